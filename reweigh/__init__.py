@@ -1,53 +1,40 @@
 """Learn policies from the data that a bandit collected, and judge them with honest intervals.
 
-Importing the package registers its Gymnasium ids.
+Importing the package registers its Gymnasium ids. The exports are listed in `__init__.pyi`.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader as _lazy_loader
 
-from reweigh._callbacks import Callback, ProgressBar
-from reweigh._lazy import lazy_exports
-from reweigh.collect import collect
-from reweigh.envs import BanditEnv
-from reweigh.log import BanditLog
-from reweigh.policy import Policy
+from reweigh import envs  # noqa: F401
+from reweigh._support.registry import register as _register
 
-if TYPE_CHECKING:
-    from reweigh._decider import Decider, Decision
-    from reweigh.agents import check_agent
-    from reweigh.formats._policy_file import load_policy
-    from reweigh.formats._read import read_log
+# Imported at once, so that the function and not its module has the name.
+from reweigh.collect import collect  # noqa: F401
 
 __version__ = "0.1.0"
 
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+# As `from reweigh import *` must not shadow a script's own `agents` or `envs`.
 __all__ = [
-    "BanditEnv",
-    "BanditLog",
-    "Callback",
-    "Decider",
-    "Decision",
-    "Policy",
-    "ProgressBar",
-    "check_agent",
-    "collect",
-    "load_policy",
-    "read_log",
+    name
+    for name in __all__
+    if name not in {"agents", "envs", "evaluation", "integrations", "protocols", "studies"}
 ]
 
-_export = lazy_exports(
-    __name__,
+_register(
     {
-        "Decider": "._decider",
-        "Decision": "._decider",
-        "check_agent": ".agents",
-        "load_policy": ".formats._policy_file",
-        "read_log": ".formats._read",
-    },
+        "write_log": "reweigh.formats.stored._log_file:write_log",
+        "write_policy": "reweigh.formats.stored._policy_file:write_policy",
+        "read_columns": "reweigh.formats.ingest._features:read_columns",
+        "vector_env": "reweigh.envs._vector:BanditVectorEnv",
+        "sb3.as_policy": "reweigh.integrations.sb3:as_policy",
+        "sb3.collect_model": "reweigh.integrations.sb3._collect:collect_model",
+        "sb3.shares_draws": "reweigh.integrations.sb3._collect:shares_draws",
+        "plots": "reweigh.studies.plots._figures",
+        # A policy file names its rule by what follows the dot, never by a module.
+        "rule.tree": "reweigh.evaluation.learners.tree._policy:TreePolicy",
+        "rule.linear": "reweigh.evaluation.learners._softmax:LinearPolicy",
+        "rule.classifier": "reweigh.evaluation.learners._classifier:ClassifierPolicy",
+        "rule.ensemble": "reweigh.evaluation.learners.auto._ensemble:EnsemblePolicy",
+    }
 )
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("agents", "evaluation", "integrations", "studies"):
-        return import_module(f"{__name__}.{name}")
-    return _export(name)

@@ -1,7 +1,9 @@
-"""The import rules of docs/architecture.md, and the public names."""
+"""The rules of docs/architecture.md that import-linter cannot check."""
 
 import ast
 import importlib
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,28 +11,34 @@ import pytest
 import reweigh
 
 PACKAGE = Path(reweigh.__file__).parent
-EXTRAS = ["stable_baselines3", "sb3_contrib", "torch", "wandb", "dask", "distributed"]
-APART = ["envs", "agents", "evaluation"]
+SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
 
 
-def imports_under(folder):
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+def test_only_public_modules_lie_at_the_top():
+    loose = {path.stem for path in SOURCES if len(path.parts) == 1}
+    assert loose == {"__init__", "__main__", "collect", "log", "policy", "protocols"}
 
 
-@pytest.mark.parametrize("part", APART)
-def test_envs_agents_and_evaluation_know_nothing_of_each_other(part):
-    others = tuple(f"reweigh.{other}" for other in APART if other != part)
-    assert [found for found in imports_under(PACKAGE / part) if found[1].startswith(others)] == []
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name.lstrip("_")
+        for text in SOURCES.values()
+        for node in ast.parse(text).body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
-def test_only_integrations_import_the_extras():
-    importers = {path for path, name in imports_under(PACKAGE) if name.split(".")[0] in EXTRAS}
-    assert {path.parent.name for path in importers} == {"integrations"}
+def test_a_logs_attributes_stay_in_its_own_file():
+    reach = re.compile(r"(?<!self)\._(header|held|read|sample|first_round|length)\b")
+    assert [path.name for path, text in SOURCES.items() if reach.search(text)] == ["log.py"]
+
+
+def test_no_private_name_is_probed_for():
+    probe = re.compile(r"(has|get)attr\([^,]+, \"_(?!_)")
+    # Other libraries' objects have no other way in.
+    ours = [path for path in SOURCES if path.parts[0] != "integrations"]
+    assert [path for path in ours if probe.search(SOURCES[path])] == []
 
 
 @pytest.mark.parametrize("package", ["", ".agents", ".envs", ".evaluation", ".studies"])
@@ -41,3 +49,11 @@ def test_every_public_name_can_be_imported_and_is_documented(package):
     )
     assert all(callable(getattr(module, name)) for name in module.__all__)
     assert [name for name in module.__all__ if name not in manual] == []
+
+
+def test_the_released_module_paths_stay():
+    from reweigh.collect import collect
+    from reweigh.log import BanditLog
+    from reweigh.policy import Policy
+
+    assert (collect, BanditLog, Policy) == (reweigh.collect, reweigh.BanditLog, reweigh.Policy)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._validation import whole_number
+from reweigh._support.validation import whole_number
 
 
 class Agent(ABC):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from reweigh._compile import jitable
+from reweigh._support.compiling import jitable
 
 # Rows of the work array. For each arm: where its mass starts and ends, a step that resolves its
 # shape, and three parameters for `log_cdf`.

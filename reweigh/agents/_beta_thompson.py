@@ -3,8 +3,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._compile import Arithmetic, jitable
-from reweigh._validation import as_vector, real_number
+from reweigh._core.kernel import Arithmetic
+from reweigh._support.compiling import jitable
+from reweigh._support.validation import as_vector, real_number
 from reweigh.agents._best_chance import (
     FIRST,
     LOWER,
@@ -100,7 +101,6 @@ class BetaThompsonSampling(CompiledAgent):
     """
 
     _arithmetic = Arithmetic(_distribution, _learn_counts)
-    _runs_compiled = True
     _uses_contexts = False
     _reward_range = (0.0, 1.0)
 

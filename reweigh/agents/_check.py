@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._sampling import draw_actions
-from reweigh._validation import as_distributions
+from reweigh._core.sampling import draw_actions
+from reweigh._support.validation import as_distributions
 
 _BATCH_SIZES = (1, 1, 7, 32, 64)
 

@@ -7,22 +7,24 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from reweigh import _ridge
-from reweigh._compile import Arithmetic, compile_for, jitable
-from reweigh._lineage import Lineage
-from reweigh._validation import as_floats, as_mask, real_number, require_cells
+from reweigh._core.kernel import Arithmetic, HasKernel, Kernel
+from reweigh._core.lineage import Lineage, learned_from, runs_as_state, runs_in_state
+from reweigh._support.compiling import compile_for, jitable
+from reweigh._support.validation import as_floats, as_mask, real_number, require_cells
+from reweigh.agents import _ridge
 from reweigh.agents._base import Agent
-from reweigh.log import BanditLog
 
 _BAD_CONTEXT, _BAD_ACTION, _BAD_REWARD = 1, 2, 3
 
 
-class CompiledAgent(Agent):
+class CompiledAgent(Agent, HasKernel):
     """Checks arguments and hands them to `_arithmetic`, which `collect`'s own loop also runs."""
 
     _arithmetic: ClassVar[Arithmetic]
     _reward_range = (-np.inf, np.inf)
     _uses_contexts = True
+    _learns = True
+    _runs_compiled = True
 
     def __init__(self, n_actions: int, *settings: float) -> None:
         super().__init__(n_actions)
@@ -30,11 +32,20 @@ class CompiledAgent(Agent):
         self._all_allowed = np.ones((1, n_actions), dtype=bool)
         self._state: np.ndarray | None = None
         self._rounds = 0
-        self._past_runs: list[Lineage] = []
+        if self._learns:
+            self.learned_from: tuple[Lineage, ...] = ()
 
-    def _remember(self, log: BanditLog) -> None:
-        """Note a run that the agent learned from, so that it is not scored on it."""
-        self._past_runs.append(Lineage.of_run(log))
+    def _kernel(self) -> Kernel | None:
+        # Looked up on the very class, so that a subclass's own methods are always called.
+        if "_arithmetic" not in vars(type(self)) or not self._runs_compiled:
+            return None
+        return Kernel(self._arithmetic, self._settings, self._reward_range, self._advance)
+
+    def _advance(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        features = self._features(contexts)
+        self._state = self._state_for(features.shape[1])
+        self._rounds += len(features)
+        return features, self._state, self._rounds - len(features)
 
     def _new_state(self, n_features: int) -> np.ndarray:
         return np.zeros((self.n_actions, 1, 1))
@@ -72,7 +83,7 @@ class CompiledAgent(Agent):
 
     def get_state(self) -> dict[str, np.ndarray]:
         learned = {} if self._state is None else {"state": self._state.copy()}
-        return {"rounds": np.array(self._rounds), **learned}
+        return {"rounds": np.array(self._rounds), **learned, **runs_as_state(learned_from(self))}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         learned = np.array(state["state"], dtype=np.float64) if "state" in state else None
@@ -81,6 +92,8 @@ class CompiledAgent(Agent):
         ):
             raise ValueError(f"a state of shape {learned.shape} does not belong to {self!r}")
         self._state, self._rounds = learned, int(state["rounds"])
+        if self._learns:
+            self.learned_from = runs_in_state(state)
 
     def __repr__(self) -> str:
         names = list(inspect.signature(type(self)).parameters)
@@ -200,7 +213,7 @@ def _probabilities_kernel(arithmetic: Arithmetic) -> Callable[..., int]:
             distribution(state, settings, t, contexts[row], allowed, out[row], work)
         return -1
 
-    return compile_for(arithmetic, probabilities)
+    return compile_for(arithmetic.distribution, probabilities)
 
 
 @cache
@@ -220,4 +233,4 @@ def _update_kernel(arithmetic: Arithmetic) -> Callable[..., tuple[int, int]]:
             learn(state, contexts, actions, rewards)
         return fault, row
 
-    return compile_for(arithmetic, update)
+    return compile_for(arithmetic.distribution, update)

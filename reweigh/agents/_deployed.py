@@ -2,8 +2,10 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._matching import call_with_mask
-from reweigh._validation import as_floats, as_mask, real_number
+from reweigh._core.lineage import Lineage, learned_from
+from reweigh._core.matching import call_with_mask
+from reweigh._core.policy import LearnedPolicy
+from reweigh._support.validation import as_floats, as_mask, real_number
 from reweigh.agents._base import Agent
 
 
@@ -15,7 +17,7 @@ class Deployed(Agent):
     """
 
     def __init__(self, policy: Any, *, epsilon: float = 0.1, n_actions: int | None = None) -> None:
-        self.policy = self._wrapped = policy
+        self.policy = policy
         self.epsilon = real_number("epsilon", epsilon, 0, 1)
         self.action_labels = getattr(policy, "action_labels", None)
         self.feature_names = getattr(policy, "feature_names", None)
@@ -24,6 +26,11 @@ class Deployed(Agent):
         if n_actions is None:
             raise ValueError("this policy has no action_labels, so Deployed needs n_actions")
         super().__init__(n_actions)
+
+    @property
+    def learned_from(self) -> tuple[Lineage, ...]:
+        """The rounds that its policy learned from."""
+        return learned_from(self.policy)
 
     def probabilities(self, contexts: Any, mask: Any = None) -> np.ndarray:
         given = as_floats("the policy's probabilities", call_with_mask(self.policy, contexts, mask))
@@ -38,6 +45,6 @@ class Deployed(Agent):
         """A deployed policy does not learn."""
 
     def __repr__(self) -> str:
-        learned = hasattr(self.policy, "_lineage")
+        learned = isinstance(self.policy, LearnedPolicy)
         name = repr(self.policy) if learned else type(self.policy).__name__
         return f"Deployed({name}, epsilon={self.epsilon})"

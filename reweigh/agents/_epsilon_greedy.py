@@ -3,8 +3,9 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._compile import Arithmetic, jitable
-from reweigh._validation import as_mask, real_number, whole_number
+from reweigh._core.kernel import Arithmetic
+from reweigh._support.compiling import jitable
+from reweigh._support.validation import as_mask, real_number, whole_number
 from reweigh.agents._compiled import RidgeAgent, find_fault, learn_ridge, predict_all
 from reweigh.agents._exploration import epsilon_greedy
 from reweigh.agents._regressors import RegressorPerAction

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from reweigh._compile import jitable
-from reweigh._validation import real_number
+from reweigh._support.compiling import jitable
+from reweigh._support.validation import real_number
 
 
 def floor_settings(floor: float, floor_decay: float) -> tuple[float, float]:

@@ -1,8 +1,9 @@
 import numpy as np
 
-from reweigh import _ridge
-from reweigh._compile import Arithmetic, jitable
-from reweigh._validation import real_number
+from reweigh._core.kernel import Arithmetic
+from reweigh._support.compiling import jitable
+from reweigh._support.validation import real_number
+from reweigh.agents import _ridge
 from reweigh.agents._compiled import RidgeAgent, learn_ridge, predict_all
 from reweigh.agents._exploration import epsilon_greedy, floor_settings, mix_uniform
 
@@ -34,7 +35,6 @@ class LinUCB(RidgeAgent):
     """
 
     _arithmetic = Arithmetic(_distribution, learn_ridge)
-    _runs_compiled = True
 
     def __init__(
         self,

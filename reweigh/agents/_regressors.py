@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._estimators import seeded_clone
+from reweigh._support.estimators import seeded_clone
 
 _GROWTH = 1.1  # refitting at geometric sizes keeps the total cost linear in the rounds
 _FEWEST_ROWS = 10  # many regressors refuse fewer, so until then the mean reward stands in

@@ -1,7 +1,8 @@
 import numpy as np
 
-from reweigh._compile import Arithmetic, jitable
-from reweigh._validation import real_number
+from reweigh._core.kernel import Arithmetic
+from reweigh._support.compiling import jitable
+from reweigh._support.validation import real_number
 from reweigh.agents._compiled import RidgeAgent, learn_ridge, predict_all
 from reweigh.agents._exploration import floor_settings, inverse_gaps, mix_uniform
 
@@ -30,7 +31,6 @@ class SquareCB(RidgeAgent):
     """
 
     _arithmetic = Arithmetic(_distribution, learn_ridge)
-    _runs_compiled = True
 
     def __init__(
         self,

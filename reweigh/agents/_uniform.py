@@ -1,9 +1,9 @@
 import numpy as np
 
-from reweigh._compile import Arithmetic, jitable
+from reweigh._core.kernel import Arithmetic
+from reweigh._support.compiling import jitable
 from reweigh.agents._compiled import CompiledAgent
 from reweigh.agents._exploration import count_allowed
-from reweigh.log import BanditLog
 
 
 @jitable
@@ -32,11 +32,8 @@ class Uniform(CompiledAgent):
     """Plays each allowed action equally often, as in an A/B test."""
 
     _arithmetic = Arithmetic(_distribution, _learn_nothing)
-    _runs_compiled = True
     _uses_contexts = False
+    _learns = False  # so it may be judged on its own log
 
     def __init__(self, n_actions: int) -> None:
         super().__init__(n_actions)
-
-    def _remember(self, log: BanditLog) -> None:
-        """It learns nothing, so it may be scored on its own log."""

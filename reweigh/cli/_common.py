@@ -14,9 +14,9 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from reweigh import ProgressBar
-from reweigh._files import require_writable
-from reweigh._json import json_safe
-from reweigh._lineage import OverlapError
+from reweigh._core.overlap import OverlapError
+from reweigh._support.files import require_writable
+from reweigh._support.strict_json import json_safe
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Seed = Annotated[int, typer.Option(help="The seed of every random draw.")]

@@ -10,11 +10,11 @@ import typer
 
 import reweigh
 from reweigh import evaluation
-from reweigh._labels import refuse_repeats
-from reweigh._lineage import OverlapError, first_fresh_row
+from reweigh._core.log import BanditLog
+from reweigh._core.overlap import OverlapError, first_fresh_row
+from reweigh._support.labels import refuse_repeats
 from reweigh.cli._common import Json, Output, Trust, command_line, require_outputs
 from reweigh.cli._log_options import Logs, reads_log
-from reweigh.log import BanditLog
 
 Alpha = Annotated[float, typer.Option(help="One minus the interval's level.")]
 Report = Annotated[Path | None, typer.Option(help="Also write an HTML report here.")]
@@ -48,7 +48,7 @@ def check(
     log = reweigh.read_log(logs, **reading)
     diagnosis = evaluation.check(log, policy=target)
     if report is not None:
-        from reweigh.studies._report import write_report
+        from reweigh.studies.report._log_report import write_report
 
         write_report(report, log, command=command_line(), diagnosis=diagnosis)
     return Output(diagnosis.to_dict(), str(diagnosis))

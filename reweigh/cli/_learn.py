@@ -8,8 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import reweigh
-from reweigh._catalog import make_learner
-from reweigh._files import atomic_path
+from reweigh._support.files import atomic_path
 from reweigh.cli._common import (
     Json,
     Output,
@@ -24,7 +23,8 @@ from reweigh.cli._common import (
 )
 from reweigh.cli._judge import Alpha, Report
 from reweigh.cli._log_options import Logs, reads_log
-from reweigh.studies._experiment import Experiment, Outcome, learn_and_judge
+from reweigh.studies.experiment._catalog import make_learner
+from reweigh.studies.experiment._experiment import Experiment, Outcome, learn_and_judge
 
 Learner = Annotated[str, typer.Option(help="auto, tree, softmax or module:factory.")]
 LearnerArgs = Annotated[
@@ -91,7 +91,7 @@ def predict(
     as_json: Json = False,
 ) -> Output:
     """Give the policy's action for each row of a table, as CSV."""
-    from reweigh.formats._predictions import predictions_csv
+    from reweigh.formats.ingest._predictions import predictions_csv
 
     require_outputs([policy, table], out)
     loaded = reweigh.load_policy(policy, trusted=trust or ())

@@ -21,8 +21,14 @@ _OPTIONS = {
     "action": _text("COLUMN", "The action column."),
     "reward": _text("COLUMN", "The reward column."),
     "cost": _text("COLUMN", "A column of costs, in place of rewards."),
-    "propensity": _text("COLUMN", "The column of the played action's probability."),
+    "propensity": _text(
+        "COLUMN", "The column of the played action's probability, or a fixed one such as 1/3."
+    ),
     "time": _text("COLUMN", "The column to order the rows by."),
+    "id": _text("COLUMN", "The column that names each round; none may appear twice."),
+    "unit": _text("COLUMN", "The column that says who a round was about, such as a customer."),
+    "metrics": _text("A,B", "Columns of further outcomes, which are not features."),
+    "keep": _text("A,B", "Other columns to carry along, which are not features."),
     "features": _text("A,B", "The context columns; by default, all others."),
     "ignore": _text("A,B", "Columns that are not features."),
     "categorical": _text("A,B", "Features whose numbers are categories."),

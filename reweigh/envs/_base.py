@@ -9,16 +9,17 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from reweigh._columns import default_names
-from reweigh._labels import Label, as_labels
-from reweigh._matching import as_policy, probabilities_by_label, shown_to, uniform
-from reweigh._validation import as_floats, as_mask, real_number, whole_number
+from reweigh._core.columns import default_names
+from reweigh._core.matching import as_policy, probabilities_by_label, shown_to, uniform
+from reweigh._support.labels import Label, as_labels
+from reweigh._support.registry import lookup
+from reweigh._support.validation import as_floats, as_mask, real_number, whole_number
 
 _TRUTH_CONTEXTS = 2**18
 _ROWS_AT_ONCE = 8192
 
 
-class Draw(NamedTuple):
+class PotentialOutcomes(NamedTuple):
     """Rounds before any action is chosen: what each action would bring."""
 
     contexts: np.ndarray
@@ -47,7 +48,7 @@ class BanditEnv(gymnasium.Env, ABC):
     problem_seed: int = 0
     low: Any = -1e30
     high: Any = 1e30
-    _round: Draw | None = None
+    _round: PotentialOutcomes | None = None
     _sampled_like: np.ndarray | None = None
     _noise_rng: np.random.Generator | None = None
 
@@ -99,9 +100,7 @@ class BanditEnv(gymnasium.Env, ABC):
     @classmethod
     def vector(cls, num_envs: int = 1, **settings: Any) -> gymnasium.vector.VectorEnv:
         """The natively vectorised form, fit to be a `vector_entry_point`."""
-        from reweigh.envs._vector import BanditVectorEnv
-
-        return BanditVectorEnv(cls(**settings), num_envs)
+        return lookup("vector_env")(cls(**settings), num_envs)
 
     def value(self, policy: Any) -> float:
         """The policy's true mean reward on the contexts that are served.
@@ -205,14 +204,14 @@ class BanditEnv(gymnasium.Env, ABC):
         if seed is not None or self._noise_rng is None:
             self._noise_rng = self.np_random.spawn(1)[0]
 
-    def _draw(self, n: int) -> Draw:
+    def _draw(self, n: int) -> PotentialOutcomes:
         assert self._noise_rng is not None
         contexts = self._contexts(n, self.np_random)
         means, masks = self._means(contexts), self._masks(contexts)
         rewards = self._shaped(
             "sample_rewards", self.sample_rewards(means, self._noise_rng), n, self.n_actions
         )
-        return Draw(contexts, masks, rewards, _best(means, masks)[:, None] - means)
+        return PotentialOutcomes(contexts, masks, rewards, _best(means, masks)[:, None] - means)
 
     def _contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
         sampled = np.asarray(self.sample_contexts(n, rng))
@@ -244,6 +243,11 @@ class BanditEnv(gymnasium.Env, ABC):
                 f"not {matrix.shape}"
             )
         return matrix
+
+
+def draws_in_bulk(env: BanditEnv) -> bool:
+    """Whether many rounds drawn at once equal as many drawn singly. A subclass's may not."""
+    return bool(vars(type(env)).get("_drawn_in_bulk"))
 
 
 def _best(means: np.ndarray, masks: np.ndarray | None) -> np.ndarray:

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from reweigh._validation import require_cells
+from reweigh._support.validation import require_cells
 from reweigh.envs._synthetic import SyntheticEnv
 
 

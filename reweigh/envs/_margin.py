@@ -1,6 +1,6 @@
 import numpy as np
 
-from reweigh._validation import real_number
+from reweigh._support.validation import real_number
 from reweigh.envs._synthetic import SyntheticEnv
 
 

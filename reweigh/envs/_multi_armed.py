@@ -4,7 +4,7 @@ from functools import cached_property
 import numpy as np
 from gymnasium import spaces
 
-from reweigh._validation import as_vector, require_cells
+from reweigh._support.validation import as_vector, require_cells
 from reweigh.envs._base import BanditEnv, Population
 from reweigh.envs._synthetic import coin_flips
 

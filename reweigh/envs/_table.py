@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._columns import Columns, as_contexts, default_names
-from reweigh._encoder import Encoder
-from reweigh._labels import Label, name_key
-from reweigh._validation import real_number, refuse_rows, require_cells, whole_number
+from reweigh._core.columns import Columns, as_columns
+from reweigh._core.encoder import Encoder
+from reweigh._support.labels import Label, name_key
+from reweigh._support.registry import lookup
+from reweigh._support.validation import real_number, refuse_rows, require_cells, whole_number
 from reweigh.envs._base import BanditEnv, Population
 
 
@@ -108,15 +109,11 @@ def _split_target(data: Any, target: Any) -> tuple[Columns, list[Label], np.ndar
     if isinstance(data, tuple):
         data, target = data
     if isinstance(data, str | os.PathLike):
-        from reweigh.formats._features import read_columns
-
-        data = read_columns(data)
-    raw = as_contexts(data)
-    table = raw if isinstance(raw, Columns) else Columns(raw, default_names(raw.shape[1]))
+        data = lookup("read_columns")(data)
+    table = as_columns(data)
     if isinstance(target, str):
         table, target = _take_column(table, target)
-    answers = as_contexts({"target": target})
-    assert isinstance(answers, Columns)
+    answers = as_columns({"target": target})
     if len(answers) != len(table):
         raise ValueError(f"the table has {len(table)} rows, but the target has {len(answers)}")
     refuse_rows(np.isnan(answers.matrix[:, 0]), lambda _: "the target is missing")

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from reweigh._validation import whole_number
-from reweigh.envs._base import BanditEnv, Draw
+from reweigh._support.validation import whole_number
+from reweigh.envs._base import BanditEnv, PotentialOutcomes
 
 
 class BanditVectorEnv(VectorEnv):
@@ -25,18 +25,18 @@ class BanditVectorEnv(VectorEnv):
         self.value = env.value
         if hasattr(env, "holdout_value"):
             self.holdout_value = env.holdout_value
-        self._env = env
-        self._rounds: Draw | None = None
+        self.single_env = env
+        self._rounds: PotentialOutcomes | None = None
 
     @property
     def optimal_value(self) -> float:
-        return self._env.optimal_value
+        return self.single_env.optimal_value
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self._env._seed(seed)
+        self.single_env._seed(seed)
         return self._next_rounds({})
 
     def step(
@@ -56,11 +56,11 @@ class BanditVectorEnv(VectorEnv):
 
     def action_masks(self) -> np.ndarray:
         if self._rounds is None or self._rounds.masks is None:
-            return np.ones((self.num_envs, self._env.n_actions), dtype=bool)
+            return np.ones((self.num_envs, self.single_env.n_actions), dtype=bool)
         return self._rounds.masks.copy()
 
     def _next_rounds(self, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
-        self._rounds = self._env._draw(self.num_envs)
+        self._rounds = self.single_env._draw(self.num_envs)
         if self._rounds.masks is not None:
             info |= self._for_all(action_mask=self._rounds.masks.astype(np.int8))
         return self._rounds.contexts.copy(), info

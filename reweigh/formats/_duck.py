@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import duckdb
+import numpy as np
 
-from reweigh._files import PathLike
+from reweigh._support.files import PathLike
 
 
 def connect(
@@ -25,3 +26,11 @@ def quoted(name: str) -> str:
 def literal_path(path: PathLike) -> str:
     """A query parameter that DuckDB's readers take as this one local file, not as a pattern."""
     return re.sub(r"[*?\[]", r"[\g<0>]", str(Path(path).absolute()))
+
+
+def fetched_column(cells: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A column from `fetchnumpy` as a plain array, with NaN, NaT or None in place of NULL."""
+    column = np.ma.getdata(cells).astype(dtype)
+    if np.ma.is_masked(cells):
+        column[np.ma.getmaskarray(cells)] = None
+    return column

@@ -10,20 +10,28 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reweigh._callbacks import Notifier
-from reweigh._files import PathLike, atomic_path, require_writable
-from reweigh._json import json_safe
-from reweigh._validation import whole_number
-from reweigh.studies import _html as page
-from reweigh.studies._study import Conclusion, Study
-from reweigh.studies._table import FORMAT_VERSION
+from reweigh._core.callbacks import Notifier
+from reweigh._support.files import PathLike, atomic_path, require_writable
+from reweigh._support.strict_json import json_safe
+from reweigh._support.validation import whole_number
+from reweigh.studies.report import _html as page
+from reweigh.studies.runner._results import FORMAT_VERSION
+from reweigh.studies.runner._study import Conclusion, Study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from reweigh.studies._runner import Measured
+    from reweigh.studies.runner._workers import Measured
 
-BUILT_IN = ("rates", "margin", "weights", "doubly-robust", "classes", "tradeoff", "coverage")
+BUILT_IN = {
+    "rates": "rates._study",
+    "margin": "_margin",
+    "weights": "_weights",
+    "doubly-robust": "_doubly_robust",
+    "classes": "_classes",
+    "tradeoff": "_tradeoff",
+    "coverage": "coverage._study",
+}
 _OUTPUTS = ("results.parquet", "summary.json", "report.html", "cells.sqlite")
 _MOST_WARNINGS = 10
 _MOST_CELLS = 1_000_000
@@ -68,7 +76,7 @@ def run_study(
 
 def find_study(study: Any, large: bool) -> Study:
     if isinstance(study, str) and study in BUILT_IN:
-        return import_module(f"reweigh.studies.built_in._{study.replace('-', '_')}").build(large)
+        return import_module(f"reweigh.studies.built_in.{BUILT_IN[study]}").build(large)
     is_file = isinstance(study, str | os.PathLike) and Path(study).is_file()
     if not (is_file or isinstance(study, Mapping)):
         raise ValueError(
@@ -76,7 +84,7 @@ def find_study(study: Any, large: bool) -> Study:
         )
     if large:
         raise ValueError("only a built-in study has a large setting; a grid sets its own size")
-    from reweigh.studies._grid import grid_study, read_grid
+    from reweigh.studies.grid._study import grid_study, read_grid
 
     return read_grid(Path(study)) if is_file else grid_study(study)
 
@@ -91,7 +99,7 @@ def conduct(
     callbacks: Iterable[Any],
     command: str,
 ) -> StudyResult:
-    from reweigh.studies._runner import measure_all
+    from reweigh.studies.runner._workers import measure_all
 
     span = _seed_range(study, seeds, seed)
     jobs = None if jobs in (None, -1) else whole_number("jobs", jobs, 1)

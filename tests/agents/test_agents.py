@@ -7,7 +7,6 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.neighbors import KNeighborsRegressor
 
 import reweigh
-from reweigh import _ridge
 from reweigh.agents import (
     BetaThompsonSampling,
     Deployed,
@@ -16,6 +15,7 @@ from reweigh.agents import (
     SquareCB,
     ThompsonSampling,
     Uniform,
+    _ridge,
     check_agent,
 )
 from reweigh.evaluation import TreeLearner, learn

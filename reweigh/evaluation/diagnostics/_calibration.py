@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._rounds import Rounds
-from reweigh.log import BanditLog
-
-from ._stretches import PARTS, Sample, allowed_counts, inverse
+from reweigh._core.log import BanditLog
+from reweigh._core.rounds import Rounds
+from reweigh.evaluation.diagnostics._sampling import PARTS, Sample, allowed_counts, inverse
 
 _STAKES = np.r_[0.9, 0.75, 0.5 ** np.arange(1, 15)]
 _ROUNDING = 1.025  # an error of this factor, as of 0.33 for 1/3, wins no bet

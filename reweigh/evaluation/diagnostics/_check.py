@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._order import OrderTest
-from reweigh._rounds import Rounds
-from reweigh._validation import real_number
-from reweigh.log import BanditLog, require_log
-
-from . import _findings as findings
-from ._calibration import Calibration, Evidence
-from ._diagnosis import Diagnosis, Finding
-from ._drift import RewardDrift, context_shifts
-from ._exploration import Exploration, Support
-from ._stretches import PARTS, Sample, Sampler, part_edges, stream
-from ._weights import Weights
+from reweigh._core.log import BanditLog, require_log, rounds_of
+from reweigh._core.rounds import Rounds
+from reweigh._support.validation import real_number
+from reweigh.evaluation.diagnostics import _findings as findings
+from reweigh.evaluation.diagnostics._calibration import Calibration, Evidence
+from reweigh.evaluation.diagnostics._diagnosis import Diagnosis, Finding
+from reweigh.evaluation.diagnostics._drift import RewardDrift, context_shifts
+from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
+from reweigh.evaluation.diagnostics._order import OrderTest
+from reweigh.evaluation.diagnostics._sampling import PARTS, Sample, Sampler, part_edges, stream
+from reweigh.evaluation.diagnostics._weights import Weights
 
 
 def check(log: BanditLog, *, policy: Any = None, alpha: float = 0.01) -> Diagnosis:
@@ -75,7 +74,7 @@ class _Scan:
     """Everything that is summed over the log."""
 
     def __init__(self, log: BanditLog, policy: Any) -> None:
-        self.exploration, self.support = Exploration(log), Support(log.n_actions)
+        self.exploration, self.support = Exploration(log), ActionCounts(log.n_actions)
         self.weights = Weights(log, policy)
         self.calibration, self.rewards = Calibration(log), RewardDrift(log)
         self.sampler, self.order = Sampler(log), OrderTest()
@@ -92,7 +91,7 @@ class _Scan:
             self.highest = max(self.highest, float(block.rewards.max()))
             cuts = (edges - block.first_round).clip(0, len(block))
             for part in range(PARTS):
-                rounds = block._rounds.cut(cuts[part], cuts[part + 1])
+                rounds = rounds_of(block).cut(cuts[part], cuts[part + 1])
                 if log.shared_draws and rounds.size:
                     rounds = self._batch_openers(rounds)
                 if rounds.size:

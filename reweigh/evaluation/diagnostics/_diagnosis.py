@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import Any
 
-from reweigh._json import json_safe
-from reweigh._labels import Label
-
-from ._exploration import GammaWindow
-from ._weights import HeavyRow
+from reweigh._support.labels import Label
+from reweigh._support.strict_json import json_safe
+from reweigh._support.wording import listed
+from reweigh.evaluation.diagnostics._exploration import GammaWindow
+from reweigh.evaluation.diagnostics._weights import HeavyRow
 
 HEAVY_COLUMNS = ("Round", "Action", "Propensity", "Reward", "Weight", "Share")
 _CONTROL_CODES = r"[\x00-\x09\x0b-\x1f\x7f-\x9f]"  # in a name, they would steer the terminal
@@ -90,7 +90,7 @@ class Diagnosis:
         return [
             ("Rounds", f"{self.rounds:,}"),
             ("Actions", f"{self.n_actions:,}"),
-            ("Features", listing(self.features, 100, quote=False) or "none"),
+            ("Features", listed(self.features, 100, quote=False)),
             ("Mean reward", number(self.logged_value)),
             ("γ (1 is uniform)", gamma),
             ("Decay of exploration", self._decay()),
@@ -158,11 +158,6 @@ def number(value: float) -> str:
     if math.isinf(value):
         return "infinite"
     return f"{value:,.0f}" if 1_000 <= abs(value) < 1e12 else f"{value:.4g}"
-
-
-def listing(names: Sequence[Any], limit: int = 5, *, quote: bool = True) -> str:
-    shown = ", ".join(map(repr if quote else str, names[:limit]))
-    return shown + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
 def _count(count: int, noun: str) -> str:

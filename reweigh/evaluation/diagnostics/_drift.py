@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._rounds import Rounds
-from reweigh.log import BanditLog
-
-from ._stretches import PARTS, Sample, allowed_counts, inverse
+from reweigh._core.log import BanditLog
+from reweigh._core.rounds import Rounds
+from reweigh.evaluation.diagnostics._sampling import PARTS, Sample, allowed_counts, inverse
 
 # Everything after each cut, and each inner eighth, quarter and half.
 _SPANS = [(start, PARTS) for start in range(1, PARTS)] + [

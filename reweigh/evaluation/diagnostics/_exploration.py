@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reweigh._rounds import Rounds
-from reweigh.log import BanditLog
-
-from ._stretches import allowed_counts
+from reweigh._core.log import BanditLog, rounds_of
+from reweigh._core.rounds import Rounds
+from reweigh.evaluation.diagnostics._sampling import allowed_counts
 
 _WINDOWS = 80
 _FIT_FROM = 10  # before this round, most loggers are still uniform
@@ -58,7 +57,7 @@ class Exploration:
         self.forced_rounds = 0  # other actions were allowed, and none had a chance
 
     def add(self, block: BanditLog) -> None:
-        gamma = gammas(block._rounds, block.n_actions)
+        gamma = gammas(rounds_of(block), block.n_actions)
         numbers = block.first_round + np.arange(len(block))
         windows = np.searchsorted(self._edges, numbers, side="right") - 1
         self._sums += np.bincount(windows, gamma / self._rounds, len(self._sums))
@@ -103,7 +102,7 @@ class Exploration:
         return float((moments[1, 2] - time * gamma) / spread)
 
 
-class Support:
+class ActionCounts:
     """For each action, the rounds in which it was allowed, played, and allowed with no chance."""
 
     def __init__(self, n_actions: int) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from reweigh._labels import Label
-from reweigh.log import BanditLog
-
-from ._calibration import Evidence
-from ._diagnosis import Finding, listing, number
-from ._drift import Shift
-from ._exploration import Exploration, Support
-from ._stretches import PARTS, part_edges
-from ._weights import Weights
+from reweigh._core.log import BanditLog
+from reweigh._support.labels import Label
+from reweigh._support.wording import listed
+from reweigh.evaluation.diagnostics._calibration import Evidence
+from reweigh.evaluation.diagnostics._diagnosis import Finding, number
+from reweigh.evaluation.diagnostics._drift import Shift
+from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
+from reweigh.evaluation.diagnostics._sampling import PARTS, part_edges
+from reweigh.evaluation.diagnostics._weights import Weights
 
 _FEW = 50  # effective rounds
 _FAST_DECAY = 0.8
@@ -37,7 +37,7 @@ def on_order(disorder: str | None) -> Iterator[Finding]:
         yield Finding("not_in_time_order", disorder, serious=True)
 
 
-def on_mismatch(log: BanditLog, evidence: Evidence, support: Support) -> Finding:
+def on_mismatch(log: BanditLog, evidence: Evidence, support: ActionCounts) -> Finding:
     too_small = not log.has_probabilities and evidence.kind in ("understated", "flatter")
     # Where some actions were seen just once, others were likely never seen, and so not listed.
     if too_small and support.played.min() == 1 and not log.has_masks:
@@ -82,7 +82,9 @@ def on_shortfall() -> Finding:
     )
 
 
-def on_support(log: BanditLog, support: Support, exploration: Exploration) -> Iterator[Finding]:
+def on_support(
+    log: BanditLog, support: ActionCounts, exploration: Exploration
+) -> Iterator[Finding]:
     closed = labels_where(log, support.impossible > 0)
     rounds = exploration.unsupported_rounds
     if rounds and (closed or not log.has_probabilities):
@@ -124,7 +126,7 @@ def on_decay(log: BanditLog, exploration: Exploration) -> Iterator[Finding]:
         )
 
 
-def on_policy(log: BanditLog, weights: Weights, support: Support) -> Iterator[Finding]:
+def on_policy(log: BanditLog, weights: Weights, support: ActionCounts) -> Iterator[Finding]:
     share = max(weights.unsupported_share, weights.shares[support.played == 0].sum())
     if share > 1e-9:
         yield Finding(
@@ -171,7 +173,7 @@ def on_context_drift(log: BanditLog, shifts: list[Shift]) -> Finding:
         "context_drift",
         f"The contexts drift: {first.feature!r} is {first.what} in {first.inside:.0%} of "
         f"{_span(log, first.parts)}, and in {first.outside:.0%} of the rest."
-        + (f" There is also drift in {listing(others)}." if others else ""),
+        + (f" There is also drift in {listed(others)}." if others else ""),
         "Estimates describe the log's mix of contexts, which may not be tomorrow's. Leave out "
         "features that only count time or rows, and evaluate on recent rounds.",
     )
@@ -195,4 +197,4 @@ def _span(log: BanditLog, parts: tuple[int, int]) -> str:
 
 
 def _actions(labels: tuple[Label, ...]) -> str:
-    return f"action{'s' * (len(labels) > 1)} {listing(labels)}"
+    return f"action{'s' * (len(labels) > 1)} {listed(labels)}"

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._labels import Label
-from reweigh._matching import PolicyOnLog
-from reweigh.log import BanditLog
-
-from ._stretches import allowed_counts, inverse
+from reweigh._core.log import BanditLog, rounds_of
+from reweigh._core.matching import PolicyOnLog
+from reweigh._support.labels import Label
+from reweigh.evaluation.diagnostics._sampling import allowed_counts, inverse
 
 _HEAVIEST = 5
 
@@ -53,7 +52,7 @@ class Weights:
     def _chances(self, block: BanditLog) -> np.ndarray | float:
         """The policy's probability of each played action."""
         if self._policy is None:
-            return 1 / allowed_counts(block._rounds, block.n_actions)
+            return 1 / allowed_counts(rounds_of(block), block.n_actions)
         given, unknown = self._policy.on(block)
         self.shares += given.sum(axis=0) / self._rounds
         if unknown is not None:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._validation import whole_number
+from reweigh._core.log import BanditLog
+from reweigh._core.overlap import overlap_warnings
+from reweigh._support.validation import whole_number
 from reweigh.evaluation.intervals._compare import meet_baseline
-from reweigh.evaluation.intervals._evaluate import overlap_warnings
 from reweigh.evaluation.intervals._pass import Pass, Question, as_alpha
 from reweigh.evaluation.intervals._plays import player
 from reweigh.evaluation.intervals._sequence import ROUNDS, Sequence
-from reweigh.log import BanditLog
 
 
 @dataclass(frozen=True, eq=False)

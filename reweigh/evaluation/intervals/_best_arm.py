@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from reweigh._callbacks import Callback
-from reweigh._labels import Label
-from reweigh._validation import real_number, whole_number
+from reweigh._core.callbacks import Callback
+from reweigh._core.log import BanditLog, require_log
+from reweigh._support.labels import Label
+from reweigh._support.validation import real_number, whole_number
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.evaluation.intervals._pass import Pass, Question, as_alpha
 from reweigh.evaluation.intervals._plays import play_arm
 from reweigh.evaluation.intervals._survey import as_range
-from reweigh.log import BanditLog, require_log
 
 _MAX_ARMS = 1000
 _TIGHTEST_NEAR = 100  # the boundary is at its best at about ten times this many rounds

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from reweigh._core.log import BanditLog, require_log
+from reweigh._core.overlap import overlap_warnings
 from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.evaluation.intervals._evaluate import overlap_warnings
 from reweigh.evaluation.intervals._pass import Pass, Question, as_alpha
 from reweigh.evaluation.intervals._plays import Player, play_greedy, player
 from reweigh.evaluation.intervals._tallies import Against
-from reweigh.log import BanditLog, require_log
 
 Name = TypeVar("Name")
 

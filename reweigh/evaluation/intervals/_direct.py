@@ -6,9 +6,9 @@ from reweigh.evaluation.intervals._bounds import Interval, student
 from reweigh.evaluation.intervals._moments import Moments
 from reweigh.evaluation.intervals._plays import Play
 from reweigh.evaluation.intervals._recursions import expectations
-from reweigh.evaluation.intervals._reward_model import RewardModel
 from reweigh.evaluation.intervals._survey import Survey
 from reweigh.evaluation.intervals._tallies import Against, Stretch, Tally
+from reweigh.evaluation.models._ridge import RidgeModel
 
 _TRUSTS_MODEL = (
     "Method 'dm' trusts a linear reward model. Its interval leaves out that model's bias, and "
@@ -19,7 +19,7 @@ _TRUSTS_MODEL = (
 class Direct(Tally):
     """The mean of Σ_a f·μ, for a model that is already fitted to the whole log."""
 
-    def __init__(self, survey: Survey, against: Against, model: RewardModel) -> None:
+    def __init__(self, survey: Survey, against: Against, model: RidgeModel) -> None:
         super().__init__(survey, against)
         self._model = model
         self._moments = Moments(3)  # 1, Σ_a f·μ, Y - μ

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reweigh._core.log import BanditLog
 from reweigh.evaluation.intervals import _recursions
 from reweigh.evaluation.intervals._bounds import (
     RARE,
@@ -19,7 +20,6 @@ from reweigh.evaluation.intervals._plays import Play
 from reweigh.evaluation.intervals._support import SeldomChoices
 from reweigh.evaluation.intervals._survey import Events, Survey
 from reweigh.evaluation.intervals._tallies import TOO_RARE, Against, Stretch, Tally
-from reweigh.log import BanditLog
 
 # A side's terms: h, hw, hwY, hΓ, and how hΓ changes with the first batch's constant prediction.
 ONE, WEIGHT, EARNED, SCORE, UNMODELLED = range(5)

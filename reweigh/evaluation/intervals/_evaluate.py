@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from reweigh._lineage import OverlapError, refuse_overlap, same_seed_warning
+from reweigh._core.log import BanditLog
+from reweigh._core.overlap import overlap_warnings
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.evaluation.intervals._pass import Pass, Question, as_alpha
 from reweigh.evaluation.intervals._plays import player
-from reweigh.log import BanditLog
 
 
 def evaluate(
@@ -38,18 +38,3 @@ def evaluate(
     leaks = overlap_warnings(policy, log, allow_overlap)
     (estimate,) = Pass(log, [question], method, reward_range).read(log).estimates(alpha)
     return replace(estimate, warnings=leaks + estimate.warnings)
-
-
-def overlap_warnings(
-    policy: Any, log: BanditLog, allow_overlap: bool, subject: str = "policy"
-) -> tuple[str, ...]:
-    """Refuse a policy that has seen the log or, if the user insists, say what that costs."""
-    try:
-        refuse_overlap(policy, log)
-    except OverlapError as error:
-        reason = error.reason.replace("The policy", f"The {subject}", 1)
-        if not allow_overlap:
-            raise OverlapError(reason, error.first_fresh, error.rows) from None
-        return (f"{reason} The interval does not hold.",)
-    warning = same_seed_warning(policy, log)
-    return (warning,) if warning else ()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reweigh.log import BanditLog
+from reweigh._core.log import BanditLog
 
 
 class DrawGroups:

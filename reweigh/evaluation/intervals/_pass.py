@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from reweigh._validation import real_number
+from reweigh._core.log import BanditLog, header_of, held_log, require_log, rounds_of
+from reweigh._support.validation import real_number
 from reweigh.evaluation.intervals._bounds import Interval
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.evaluation.intervals._plays import Player
@@ -14,10 +15,9 @@ from reweigh.evaluation.intervals._sequence import Sequence as ConfidenceSequenc
 from reweigh.evaluation.intervals._support import WeightTail
 from reweigh.evaluation.intervals._survey import Range, Survey, as_range
 from reweigh.evaluation.intervals._tallies import Against, Stretch, Tally, WeightedMean
-from reweigh.log import BanditLog, require_log
 
 if TYPE_CHECKING:
-    from reweigh.evaluation.intervals._reward_model import RewardModel
+    from reweigh.evaluation.models._ridge import RidgeModel
 
 METHODS = ("stabilized", "anytime", "dr", "dm", "ips", "snips")
 _ALIKE = (
@@ -82,8 +82,8 @@ class Pass:
             self._start(log, self.survey.stated_range)
             self.survey.timeless = True
             for block in log.blocks():
-                rounds = block._rounds._replace(batches=np.zeros_like(block.batches))
-                self.add(BanditLog._of(block._header, rounds, block.first_round))
+                rounds = rounds_of(block)._replace(batches=np.zeros_like(block.batches))
+                self.add(held_log(header_of(block), rounds, block.first_round))
         return self
 
     def estimates(self, alpha: float) -> list[Estimate]:
@@ -148,12 +148,12 @@ class Pass:
         return DoublyRobust(self.survey, against, stabilised=self._method == "stabilized")
 
 
-def _reward_model(log: BanditLog, method: str, contextual: bool) -> "RewardModel | None":
+def _reward_model(log: BanditLog, method: str, contextual: bool) -> "RidgeModel | None":
     if method not in ("stabilized", "dr", "dm"):
         return None
-    from reweigh.evaluation.intervals._reward_model import Design, RewardModel
+    from reweigh.evaluation.models._ridge import Design, RidgeModel
 
-    model = RewardModel(Design(log, contextual=contextual), log.n_actions)
+    model = RidgeModel(Design(log, contextual=contextual), log.n_actions)
     if method == "dm":
         origin = log[:1].rewards[0]
         for block in log.blocks():

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reweigh._matching import PolicyOnLog
-from reweigh.log import BanditLog
-from reweigh.policy import best_allowed
+from reweigh._core.log import BanditLog
+from reweigh._core.matching import PolicyOnLog
+from reweigh._core.policy import best_allowed
 
 _MAX_WEIGHT = 1e100  # its square and cube stay finite
 

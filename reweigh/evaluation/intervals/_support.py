@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from reweigh._core.log import BanditLog
 from reweigh.evaluation.intervals._moments import Moments
 from reweigh.evaluation.intervals._plays import Play
 from reweigh.evaluation.intervals._survey import UNBOUNDED, Survey
-from reweigh.log import BanditLog
 
 _ALARM = 4.5  # standard errors
 _ROUNDING = 0.02  # a mean weight may be off by this much if propensities were rounded

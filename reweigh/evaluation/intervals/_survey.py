@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reweigh._order import OrderTest
-from reweigh._validation import real_number, refuse_rows
-from reweigh.log import BanditLog
+from reweigh._core.log import BanditLog
+from reweigh._support.validation import real_number, refuse_rows
+from reweigh.evaluation.diagnostics._order import OrderTest
 
 Range = tuple[float, float]
 UNBOUNDED: Range = (-math.inf, math.inf)

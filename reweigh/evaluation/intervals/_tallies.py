@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from reweigh._core.log import BanditLog
 from reweigh.evaluation.intervals._bounds import (
     RARE,
     Interval,
@@ -19,7 +20,6 @@ from reweigh.evaluation.intervals._moments import Moments
 from reweigh.evaluation.intervals._plays import Play
 from reweigh.evaluation.intervals._support import Support
 from reweigh.evaluation.intervals._survey import Survey
-from reweigh.log import BanditLog
 
 Against = Literal["nothing", "logger", "greedy", "policy"]
 

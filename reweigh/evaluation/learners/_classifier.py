@@ -8,13 +8,12 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import is_classifier
 
-from reweigh._encoder import Encoder
-from reweigh._labels import Label
-from reweigh._validation import as_mask, require_cells, whole_number
-from reweigh.evaluation._weighted_fit import fit_weighted, weight_keyword
-from reweigh.policy import Rule, as_features, best_allowed
-
-from ._inputs import checked_scores, overall_ranking, require_width
+from reweigh._core.encoder import Encoder
+from reweigh._core.policy import Rule, as_features, best_allowed
+from reweigh._support.labels import Label
+from reweigh._support.validation import as_mask, require_cells, whole_number
+from reweigh.evaluation.learners._inputs import checked_scores, overall_ranking, require_width
+from reweigh.evaluation.models._weighted_fit import fit_weighted, weight_keyword
 
 
 class ClassifierPolicy(Rule):

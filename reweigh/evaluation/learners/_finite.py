@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._columns import Columns
-from reweigh._labels import Label
-from reweigh._matching import probabilities_by_label
-
-from ._inputs import checked_scores
+from reweigh._core.columns import Columns
+from reweigh._core.matching import probabilities_by_label
+from reweigh._support.labels import Label
+from reweigh.evaluation.learners._inputs import checked_scores
 
 
 class FiniteLearner:

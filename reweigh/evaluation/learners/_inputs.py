@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._validation import as_floats, as_mask, refuse_rows
+from reweigh._support.validation import as_floats, as_mask, refuse_rows
 
 
 def checked_scores(scores: Any, rows: int, mask: Any) -> tuple[np.ndarray, np.ndarray | None]:

@@ -6,13 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from reweigh._columns import default_names
-from reweigh._encoder import Encoder, Feature
-from reweigh._labels import Label
-from reweigh._validation import as_floats, as_mask, real_number
-from reweigh.policy import Rule, as_features
-
-from ._inputs import advantages, checked_scores, require_width
+from reweigh._core.columns import default_names
+from reweigh._core.encoder import Encoder, Feature
+from reweigh._core.policy import Rule, as_features
+from reweigh._support.labels import Label
+from reweigh._support.validation import as_floats, as_mask, real_number
+from reweigh.evaluation.learners._inputs import advantages, checked_scores, require_width
 
 _MAX_STEPS = 300
 _TERMS_SHOWN, _ACTIONS_SHOWN = 6, 30

@@ -4,11 +4,11 @@ from collections import Counter
 from typing import Any
 
 from reweigh.evaluation import NestedLearner, TreeLearner
-from reweigh.studies._bands import BANDS, plot_curves
-from reweigh.studies._grid import grid_study
-from reweigh.studies._statistics import paired_verdict
-from reweigh.studies._study import Conclusion, Study
-from reweigh.studies._table import Table
+from reweigh.studies.grid._study import grid_study
+from reweigh.studies.plots._bands import BANDS, plot_curves
+from reweigh.studies.runner._results import Results
+from reweigh.studies.runner._statistics import paired_verdict
+from reweigh.studies.runner._study import Conclusion, Study
 
 _GROWING = "growing"
 _TREES = {
@@ -40,7 +40,7 @@ def build(large: bool) -> Study:
     return grid_study(grid, about=about, conclude=conclude)
 
 
-def conclude(table: Table) -> Conclusion:
+def conclude(table: Results) -> Conclusion:
     cases = [key | _compare(rows) for key, rows in table.groups("env", "rounds")]
     worst = {
         name: max(case[name] / case[case["best_fixed"]] for case in cases)
@@ -64,7 +64,7 @@ def conclude(table: Table) -> Conclusion:
     return Conclusion(headline, findings, {"comparisons": cases}, figures, as_hoped=hoped)
 
 
-def _compare(rows: Table) -> dict[str, Any]:
+def _compare(rows: Results) -> dict[str, Any]:
     regrets = {key["learner"]: each["regret"] for key, each in rows.groups("learner")}
     best = min(_TREES, key=lambda name: regrets[name].mean())
     return {

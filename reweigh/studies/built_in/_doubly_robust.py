@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from reweigh.envs._margin import MarginEnv
-from reweigh.studies._bands import BANDS, plot_curves
-from reweigh.studies._grid import grid_study
-from reweigh.studies._statistics import mean_band, paired_verdict
-from reweigh.studies._study import Conclusion, Study
-from reweigh.studies._table import Table
+from reweigh.studies.grid._study import grid_study
+from reweigh.studies.plots._bands import BANDS, plot_curves
+from reweigh.studies.runner._results import Results
+from reweigh.studies.runner._statistics import mean_band, paired_verdict
+from reweigh.studies.runner._study import Conclusion, Study
 
 _PLAIN, _ROBUST = "ISWERM", "doubly robust"
 
@@ -52,7 +52,7 @@ def build(large: bool) -> Study:
     return grid_study(grid, about=about, conclude=conclude)
 
 
-def conclude(table: Table) -> Conclusion:
+def conclude(table: Results) -> Conclusion:
     cases = [key | _compare(rows) for key, rows in table.groups("env", "rounds")]
     verdicts = [case["verdict"] for case in cases]
     headline = (
@@ -76,7 +76,7 @@ def conclude(table: Table) -> Conclusion:
     return Conclusion(headline, findings, {"comparisons": cases}, figures, as_hoped=hoped)
 
 
-def _compare(rows: Table) -> dict[str, Any]:
+def _compare(rows: Results) -> dict[str, Any]:
     plain, robust = (rows.where(learner=name)["regret"] for name in (_PLAIN, _ROBUST))
     return {
         "iswerm": plain.mean(),

@@ -12,11 +12,11 @@ from reweigh import collect
 from reweigh.agents import EpsilonGreedy
 from reweigh.envs._margin import MarginEnv
 from reweigh.evaluation import TreeLearner, learn
-from reweigh.studies import _bands as bands
-from reweigh.studies._plots_style import legend
-from reweigh.studies._statistics import Band, log_slope, resampled
-from reweigh.studies._study import Conclusion, Setting, Study
-from reweigh.studies._table import Row, Table
+from reweigh.studies.plots import _bands as bands
+from reweigh.studies.plots._style import legend
+from reweigh.studies.runner._results import Results, Row
+from reweigh.studies.runner._statistics import Band, log_slope, resampled
+from reweigh.studies.runner._study import Conclusion, Setting, Study
 
 
 def build(large: bool) -> Study:
@@ -54,7 +54,7 @@ def measure(setting: Setting, seed: int) -> Iterator[Row]:
         yield {"rounds": rounds, "regret": env.optimal_value - env.value(policy)}
 
 
-def conclude(table: Table) -> Conclusion:
+def conclude(table: Results) -> Conclusion:
     slopes = [_slope(rows, **key) for key, rows in table.groups("beta", "nu")]
     ordered = all(
         later["slope"] < earlier["slope"]
@@ -80,7 +80,7 @@ def conclude(table: Table) -> Conclusion:
     )
 
 
-def _slope(rows: Table, beta: float, nu: float) -> dict[str, Any]:
+def _slope(rows: Results, beta: float, nu: float) -> dict[str, Any]:
     slope = resampled(partial(log_slope, np.array(rows.levels("rounds"))), rows.by_seed("regret"))
     bound = -(1 - beta) * (1 + nu) / (2 + nu)
     return {"beta": beta, "nu": nu, **slope.columns("slope"), "bound": bound}
@@ -99,7 +99,7 @@ def _sentence(row: dict[str, Any]) -> str:
     )
 
 
-def _plot(table: Table, slopes: list[dict[str, Any]]) -> Figure:
+def _plot(table: Results, slopes: list[dict[str, Any]]) -> Figure:
     nus, rounds = table.levels("nu"), table.levels("rounds")
     figure, panels = bands.new_panels([f"ν = {nu:g}" for nu in nus])
     for axes, nu in zip(panels, nus, strict=True):

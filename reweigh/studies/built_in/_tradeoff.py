@@ -6,12 +6,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from reweigh.evaluation import NestedLearner, Scores, SoftmaxLearner, TreeLearner
-from reweigh.studies import _bands as bands
-from reweigh.studies._grid import grid_study
-from reweigh.studies._plots_style import BLUE, GREY
-from reweigh.studies._statistics import mean_band, paired_verdict
-from reweigh.studies._study import Conclusion, Study
-from reweigh.studies._table import Table
+from reweigh.studies.grid._study import grid_study
+from reweigh.studies.plots import _bands as bands
+from reweigh.studies.plots._style import BLUE, GREY
+from reweigh.studies.runner._results import Results
+from reweigh.studies.runner._statistics import mean_band, paired_verdict
+from reweigh.studies.runner._study import Conclusion, Study
 
 _BETAS = (0.1, 0.2, 1 / 3, 0.5, 0.75, 1.0)
 _HORIZONS = (1, 10, 100)  # rounds that the policy is served for, as multiples of the log's length
@@ -44,7 +44,7 @@ def build(large: bool) -> Study:
     return grid_study(grid, about=about, conclude=conclude)
 
 
-def conclude(table: Table) -> Conclusion:
+def conclude(table: Results) -> Conclusion:
     points = [
         key
         | mean_band(rows["logged_regret"]).columns("collecting")
@@ -73,7 +73,7 @@ def conclude(table: Table) -> Conclusion:
     return Conclusion(headline, findings, {"choices": choices, "regrets": points}, figures)
 
 
-def _choices(table: Table, env: str) -> Iterator[dict[str, Any]]:
+def _choices(table: Results, env: str) -> Iterator[dict[str, Any]]:
     agents = {key["agent"]: rows for key, rows in table.where(env=env).groups("agent")}
     betas = {k: rows["agent.beta"][0] for k, rows in agents.items() if k.startswith(_GREEDY)}
     for horizon in _HORIZONS:

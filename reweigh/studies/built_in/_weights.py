@@ -12,10 +12,10 @@ from reweigh import collect
 from reweigh.agents import EpsilonGreedy
 from reweigh.envs._synthetic import SyntheticEnv, coin_flips
 from reweigh.evaluation import WeightedEstimator
-from reweigh.studies._bands import BANDS, plot_curves
-from reweigh.studies._statistics import mean_band, paired_verdict
-from reweigh.studies._study import Conclusion, Setting, Study
-from reweigh.studies._table import Row, Table
+from reweigh.studies.plots._bands import BANDS, plot_curves
+from reweigh.studies.runner._results import Results, Row
+from reweigh.studies.runner._statistics import mean_band, paired_verdict
+from reweigh.studies.runner._study import Conclusion, Setting, Study
 
 WEIGHTINGS = ("iswerm", "sqrt", "floor", "sqrt-floor", "none")
 _TEST_POINTS = 4096
@@ -107,7 +107,7 @@ def measure(setting: Setting, seed: int) -> Iterator[Row]:
             yield {"weighting": weighting, "rounds": rounds, "excess_risk": risk}
 
 
-def conclude(table: Table) -> Conclusion:
+def conclude(table: Results) -> Conclusion:
     longest = table["rounds"].max()
     findings, wins = [], []
     for key, rows in table.where(rounds=longest).groups("task", "model"):
@@ -130,7 +130,7 @@ def conclude(table: Table) -> Conclusion:
         key | mean_band(rows["excess_risk"]).columns("excess_risk")
         for key, rows in table.groups("task", "model", "weighting", "rounds")
     ]
-    cases = Table(table.columns | {"case": table["task"] + ", " + table["model"] + " model"})
+    cases = Results(table.columns | {"case": table["task"] + ", " + table["model"] + " model"})
     figure = plot_curves(cases, "excess_risk", "Excess risk", panel="case", lines=["weighting"])
     figures = {"weights": (figure, f"Excess risk over the best linear model. {BANDS}")}
     return Conclusion(headline, findings, {"means": means}, figures, as_hoped=all(won))

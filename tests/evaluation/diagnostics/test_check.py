@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reweigh import BanditLog
+from reweigh._core.log import header_of, held_log, rounds_of
 from reweigh.evaluation import check
-from reweigh.evaluation.diagnostics import _stretches
+from reweigh.evaluation.diagnostics import _sampling as _stretches
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -120,7 +121,7 @@ def test_actions_that_the_log_never_shows_are_not_called_false_probabilities():
 
 def test_constant_rewards_and_the_readers_warnings_are_reported_as_text():
     log = BanditLog({"<b>": [1, 2]}, [0, 1], [0, 0], [[0.5, 0.5]] * 2, action_labels="a\x1b")
-    log = BanditLog._of(replace(log._header, warnings=("<i> is a row id.",)), log._rounds)
+    log = held_log(replace(header_of(log), warnings=("<i> is a row id.",)), rounds_of(log))
     found = check(log)
     assert found.findings[0].code == "constant_reward"
     assert "<i> is a row id." in found.warnings
@@ -132,7 +133,7 @@ def test_constant_rewards_and_the_readers_warnings_are_reported_as_text():
 
 def test_the_size_of_a_block_changes_nothing(monkeypatch):
     log = greedy_log(3_000, 0.5, batch=7, full=False)
-    log = BanditLog._of(replace(log._header, shared_draws=True), log._rounds)
+    log = held_log(replace(header_of(log), shared_draws=True), rounds_of(log))
     whole = check(log)
     monkeypatch.setattr(_stretches, "_BLOCK_ROWS", 101)
     pieces = check(log)

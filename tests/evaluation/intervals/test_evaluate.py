@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reweigh import BanditLog
-from reweigh._lineage import Lineage
+from reweigh._core.lineage import Lineage
 from reweigh.evaluation import compare, compare_many, evaluate
 from reweigh.evaluation.intervals._compare import meet_baseline
 from reweigh.evaluation.intervals._pass import METHODS, Pass, Question
@@ -244,7 +244,7 @@ def test_training_rounds_are_refused_for_policy_and_baseline():
     log, *_ = clicks()
 
     class Learned:
-        _lineage = Lineage.of(log[:1000])
+        learned_from = (Lineage.of(log[:1000]),)
 
         def probabilities(self, contexts):
             return np.full((len(contexts), 3), 1 / 3)

@@ -1,0 +1,1 @@
+"""An agent playing an env, and the record of it."""

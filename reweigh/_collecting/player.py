@@ -1,0 +1,186 @@
+"""An agent playing an env: ask for g_t, draw from it, and update after each batch."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from reweigh._collecting.sources import (
+    AnyEnv,
+    BulkSource,
+    env_name,
+    env_names,
+    is_patched,
+    open_source,
+)
+from reweigh._core.kernel import kernel_of
+from reweigh._core.log import (
+    BanditLog,
+    rounds_of,
+)
+from reweigh._core.matching import distribution_to_draw, shown_to
+from reweigh._core.policy import Policy
+from reweigh._core.protocols import PolicyLike
+from reweigh._core.rounds import Rounds, join_rounds
+from reweigh._core.sampling import draw_actions, spawn_streams
+from reweigh._support.validation import as_distributions, refuse_rows
+
+_BLOCK_SECONDS = 0.2
+_BLOCK_CELLS = 2**18  # a block's arrays stay in the processor's cache
+
+
+class Player:
+    """Plays on from round to round. The log does not depend on how the play is cut into blocks."""
+
+    def __init__(self, env: AnyEnv, agent: PolicyLike, batch_size: int, seed: int) -> None:
+        self._name = type(agent).__name__
+        for method in ("probabilities", "update")[: 1 if isinstance(agent, Policy) else 2]:
+            if not callable(getattr(agent, method, None)):
+                raise ValueError(f"{self._name} is not an agent: it has no `{method}` method")
+        self._labels, self._features = env_names(env)
+        by_label = getattr(agent, "action_labels", None) is not None
+        if not by_label and (stated := getattr(agent, "n_actions", None)) not in (
+            None,
+            len(self._labels),
+        ):
+            raise ValueError(
+                f"{self._name} has {stated} actions, but {env_name(env)} has {len(self._labels)}"
+            )
+        env_seed, self._rng = spawn_streams(seed)
+        self._source = open_source(env, env_seed)
+        self._agent = agent
+        # Rounds played side by side cannot learn from each other, so they share a batch.
+        self._batch_size = -(-batch_size // self._source.width) * self._source.width
+        plain = not isinstance(self._source, BulkSource) or is_patched(agent)
+        self._kernel = None if plain else kernel_of(agent)
+        self._most = max(_BLOCK_CELLS // (len(self._labels) + len(self._features)), 1)
+        if self._kernel:
+            from reweigh._collecting.compiled_loop import rounds_at_once
+
+            self._most = min(self._most, rounds_at_once(len(self._labels), len(self._features)))
+        self._unlearned: list[Rounds] = []
+        self._unsent: list[Rounds] = []
+        self.played = 0
+
+    @property
+    def learned(self) -> int:
+        """The rounds that the agent has been updated on."""
+        return self.played - self.played % self._batch_size
+
+    def play(self, until: int, end: int) -> None:
+        """Play towards round `until`, for a moment. No round past `end` is ever played."""
+        deadline = time.monotonic() + _BLOCK_SECONDS
+        while self.played < until and time.monotonic() < deadline:
+            wanted = min(until - self.played, self._most)
+            into_batch = self.played % self._batch_size
+            if self._kernel and not into_batch and wanted >= self._batch_size:
+                self._play_compiled(wanted - wanted % self._batch_size)
+                return
+            wanted = min(wanted, self._batch_size - into_batch)
+            self._play_plainly(min(max(wanted, self._source.width), end - self.played))
+
+    def take_block(self) -> Rounds | None:
+        """The rounds played since the last call, also after an error cut the play short."""
+        parts, self._unsent = self._unsent, []
+        return join_rounds(parts) if parts else None
+
+    def finish(self) -> None:
+        """Let the agent learn from a last batch that is not full."""
+        if self._unlearned:
+            self._update()
+
+    def catch_up(self, log: BanditLog, learned: int) -> None:
+        """Replay `log`, of which the agent already knows the first `learned` rounds."""
+        for logged in self._replay_env(log):
+            self._rng.random(logged.size)
+            start = max(learned - self.played, 0)
+            self.played += min(start, logged.size)
+            while start < logged.size:
+                part = logged.cut(start, start + self._batch_size - self.played % self._batch_size)
+                if self.played == learned or self.played + part.size == len(log):
+                    again = self._ask(part.contexts, part.masks)
+                    assert part.probabilities is not None
+                    self._require_same("agent", np.allclose(again, part.probabilities, atol=1e-6))
+                self._advance(part)
+                start += part.size
+
+    def _replay_env(self, log: BanditLog) -> Iterator[Rounds]:
+        width = self._source.width
+        for block in log.blocks(max(self._most // width, 1) * width):
+            logged, start = rounds_of(block), 0
+            while start < logged.size:
+                contexts, _ = self._source.observe(logged.size - start)
+                part = logged.cut(start, start + len(contexts))
+                rewards, _ = self._source.act(part.actions)
+                same = np.array_equal(contexts, part.contexts, equal_nan=True)
+                self._require_same("env", same and np.array_equal(rewards, part.rewards))
+                start += part.size
+            yield logged
+
+    def _require_same(self, what: str, same: bool) -> None:
+        if not same:
+            raise ValueError(
+                f"cannot resume: the {what} does not repeat the rounds in the checkpoint. It must "
+                "be made afresh with the same settings, and draw from its seed alone"
+            )
+
+    def _play_compiled(self, count: int) -> None:
+        from reweigh._collecting.compiled_loop import play_compiled
+
+        assert isinstance(self._source, BulkSource) and self._kernel
+        contexts, masks = self._source.observe(count)
+        rewards = self._source.drawn.rewards
+        low, high = self._kernel.reward_range
+        if low > -np.inf and not low <= rewards.min() <= rewards.max() <= high:
+            raise ValueError(
+                f"{self._name} needs rewards in [{low:g}, {high:g}], "
+                f"but {env_name(self._source.env)} pays others"
+            )
+        given, actions = play_compiled(
+            self._kernel, contexts, masks, rewards, self._rng.random(count), self._batch_size
+        )
+        as_distributions(self._name, given, count, len(self._labels), None, self.played)
+        self._unsent.append(self._act(contexts, masks, given, actions))
+        self.played += count
+
+    def _play_plainly(self, most: int) -> None:
+        contexts, masks = self._source.observe(most)
+        given = self._ask(contexts, masks)
+        rounds = self._act(
+            contexts, masks, given, draw_actions(given, self._rng.random(len(given)))
+        )
+        self._unsent.append(rounds)
+        self._advance(rounds)
+
+    def _ask(self, contexts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        shown = shown_to(self._agent, contexts.copy(), self._features)
+        return distribution_to_draw(self._agent, shown, masks, self._labels, self.played)
+
+    def _act(
+        self, contexts: np.ndarray, masks: np.ndarray | None, given: np.ndarray, actions: np.ndarray
+    ) -> Rounds:
+        if np.isinf(contexts).any():
+            infinite = np.isinf(contexts).any(axis=1)
+            refuse_rows(infinite, lambda _: "the env showed an infinite context", self.played)
+        rewards, regrets = self._source.act(actions)
+        refuse_rows(
+            ~np.isfinite(rewards),
+            lambda row: f"{env_name(self._source.env)} paid {rewards[row]}, not a finite reward",
+            self.played,
+        )
+        rows = np.arange(len(actions))
+        propensities = given.take(rows * given.shape[1] + actions)
+        batches = (self.played + rows) // self._batch_size
+        return Rounds(contexts, actions, rewards, propensities, batches, given, masks, regrets)
+
+    def _advance(self, rounds: Rounds) -> None:
+        self._unlearned.append(rounds)
+        self.played += rounds.size
+        if self.played % self._batch_size == 0:
+            self._update()
+
+    def _update(self) -> None:
+        batch, self._unlearned = join_rounds(self._unlearned), []
+        if hasattr(self._agent, "update"):
+            # contexts, actions, rewards, propensities
+            self._agent.update(*(part.copy() for part in batch[:4]))

@@ -1,0 +1,1 @@
+"""Logs and policies, and how they meet."""

@@ -1,0 +1,176 @@
+"""Raw contexts with names and categories."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from reweigh._support.labels import label_text, refuse_repeats
+from reweigh._support.validation import require_cells
+
+
+@runtime_checkable
+class Frame(Protocol):
+    """A data frame of pandas, Polars or PyArrow."""
+
+    @property
+    def columns(self) -> object: ...
+
+    def __len__(self) -> int: ...
+
+
+class Columns:
+    """A table of contexts, read like a frame (`contexts["age"]`) or an array (`contexts[:, 0]`).
+
+    `matrix` holds a number as it is, a category as its index in `categories[name]`, and a
+    missing value as NaN.
+    """
+
+    def __init__(
+        self,
+        matrix: np.ndarray,
+        names: Sequence[str],
+        categories: Mapping[str, tuple[str, ...]] | None = None,
+    ) -> None:
+        self.matrix = matrix
+        self.names = tuple(names)
+        self.categories = dict(categories or {})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    def __len__(self) -> int:
+        return len(self.matrix)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(np.asarray(self))
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return self._column(key)
+        if isinstance(key, tuple | int | np.integer):
+            rows, *columns = key if isinstance(key, tuple) else (key,)
+            chosen = self.matrix[rows]
+            table = np.asarray(Columns(np.atleast_2d(chosen), self.names, self.categories))
+            return table[(slice(None) if chosen.ndim == 2 else 0, *columns)]
+        return Columns(self.matrix[key], self.names, self.categories)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if not self.categories:
+            return np.array(self.matrix, dtype=dtype, copy=copy)
+        table = np.empty(self.shape, dtype=object)
+        for position, name in enumerate(self.names):
+            table[:, position] = self._column(name)
+        return np.asarray(table, dtype=dtype)
+
+    def __repr__(self) -> str:
+        return f"Columns({len(self):,} rows: {', '.join(self.names)})"
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """Each column by name, ready for any data frame's constructor."""
+        return {name: self._column(name) for name in self.names}
+
+    def _column(self, name: str) -> np.ndarray:
+        if name not in self.names:
+            raise KeyError(f"no column {name!r}; the columns are {list(self.names)}")
+        values = self.matrix[:, self.names.index(name)]
+        if name not in self.categories:
+            return values
+        levels = np.array([*self.categories[name], None], dtype=object)
+        return levels[np.nan_to_num(values, nan=-1).astype(int)]
+
+
+Contexts: TypeAlias = (
+    Columns | Frame | ArrayLike | Mapping[str, ArrayLike] | Sequence[Mapping[str, object]]
+)
+"""Contexts in any form that users have them."""
+
+
+def default_names(count: int) -> tuple[str, ...]:
+    return tuple(f"x{position}" for position in range(count))
+
+
+def as_columns(contexts: Contexts) -> Columns:
+    """An array's columns are named x0, x1 and so on."""
+    raw = as_contexts(contexts)
+    return raw if isinstance(raw, Columns) else Columns(raw, default_names(raw.shape[1]))
+
+
+def as_contexts(contexts: Contexts) -> np.ndarray | Columns:
+    """A numeric array as a float matrix; a frame, a dict or an array with text as Columns."""
+    if isinstance(contexts, Columns):
+        return contexts
+    if isinstance(contexts, np.ndarray):
+        return _from_array(contexts)
+    if isinstance(contexts, Mapping):
+        return _from_columns(
+            {str(name): np.atleast_1d(_as_array(v)) for name, v in contexts.items()}
+        )
+    if isinstance(contexts, Frame):
+        return _from_frame(contexts)
+    if isinstance(contexts, list) and contexts and isinstance(contexts[0], Mapping):
+        names = dict.fromkeys(name for row in contexts for name in row)
+        return as_contexts({name: [row.get(name) for row in contexts] for name in names})
+    if hasattr(contexts, "toarray"):
+        shape = np.shape(cast(np.ndarray, contexts))
+        require_cells(shape[0], shape[-1], "the sparse contexts, made dense,")
+        return _from_array(contexts.toarray())
+    return _from_array(contexts)
+
+
+def _from_array(contexts: object) -> np.ndarray | Columns:
+    table = _as_array(contexts)
+    if table.ndim == 1:
+        table = table[:, None]
+    if table.ndim != 2:
+        raise ValueError(f"contexts must have shape (rounds, features), not {table.shape}")
+    if table.dtype.kind in "biuf":
+        return table.astype(np.float64, copy=False)
+    return _from_columns(dict(zip(default_names(table.shape[1]), table.T, strict=True)))
+
+
+def _as_array(values: object) -> np.ndarray:
+    array = np.asarray(values)
+    # numpy turns the numbers of a mixed list into text.
+    return np.asarray(values, dtype=object) if array.dtype.kind in "US" else array
+
+
+def _from_frame(native: Frame) -> Columns:
+    import narwhals
+
+    frame = narwhals.from_native(cast(Any, native), eager_only=True)
+    columns = {}
+    for series in frame.iter_columns():
+        if series.dtype.is_numeric():
+            cells = series.cast(narwhals.Float64).to_numpy()
+        else:
+            cells = np.array(series.to_list(), dtype=object)
+            present = ~series.is_null().to_numpy()
+            cells[~present] = None
+            if series.dtype in (narwhals.Categorical, narwhals.Enum):
+                cells[present] = [label_text(cell) for cell in cells[present]]
+        columns[str(series.name)] = cells
+    refuse_repeats("column", map(str, frame.columns))
+    return _from_columns(columns) if columns else Columns(np.empty((len(frame), 0)), ())
+
+
+def _from_columns(columns: Mapping[str, np.ndarray]) -> Columns:
+    shapes = {cells.shape for cells in columns.values()}
+    if len(shapes) != 1 or len(next(iter(shapes))) != 1:
+        raise ValueError(f"context columns must be flat and of one length, not {sorted(shapes)}")
+    matrix = np.empty((shapes.pop()[0], len(columns)))
+    categories = {}
+    for position, (name, cells) in enumerate(columns.items()):
+        if cells.dtype.kind in "biuf" or all(
+            cell is None or isinstance(cell, Number | np.bool_) for cell in cells
+        ):
+            matrix[:, position] = cells.astype(np.float64)
+            continue
+        texts = [None if cell is None or cell != cell else label_text(cell) for cell in cells]
+        categories[name] = tuple(sorted({text for text in texts if text is not None}))
+        codes = {text: code for code, text in enumerate(categories[name])}
+        matrix[:, position] = [np.nan if text is None else codes[text] for text in texts]
+    return Columns(matrix, list(columns), categories)

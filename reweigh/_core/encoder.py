@@ -1,0 +1,178 @@
+"""From raw contexts to the finite matrix that learners work on."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from reweigh._core.columns import Columns, Contexts, as_columns, as_contexts, default_names
+from reweigh._support.labels import label_text, name_key
+from reweigh._support.validation import refuse_rows, require_cells
+
+MAX_LEVELS = 100
+
+
+@dataclass(frozen=True)
+class Feature:
+    """How one raw column is encoded."""
+
+    name: str
+    levels: Sequence[str] | None = None  # a 0/1 column each; None for a number
+    fill: float = 0.0  # stands in for a missing number
+    flag_missing: bool = False  # adds a 0/1 column
+
+
+class Encoder:
+    """Keeps numbers unscaled, so that thresholds read naturally, and makes categories one-hot.
+
+    A missing number becomes the training median. A category that is new, or not among its
+    column's `MAX_LEVELS` most frequent, switches no column on.
+    """
+
+    def __init__(self, features: Sequence[Feature], warnings: Sequence[str] = ()) -> None:
+        self.features = tuple(features)
+        self.warnings = tuple(warnings)
+        self.feature_names = tuple(feature.name for feature in features)
+        # For each encoded column: its feature, and what it tests for (None for the number itself).
+        self.origins: list[tuple[Feature, str | None]] = []
+        for feature in features:
+            tests: list[str | None] = [None] if feature.levels is None else [*feature.levels]
+            self.origins += [(feature, test) for test in tests + ["missing"] * feature.flag_missing]
+        self.names = tuple(
+            feature.name if test is None else f"{feature.name}={test}"
+            for feature, test in self.origins
+        ) or ("constant",)
+
+    @classmethod
+    def fit(cls, columns: Columns) -> "Encoder":
+        features, warnings = [], []
+        for name, values in zip(columns.names, columns.matrix.T, strict=True):
+            present = values[~np.isnan(values)]
+            missing = len(present) < len(values)
+            if name not in columns.categories:
+                fill = float(np.median(present)) if len(present) else 0.0
+                features.append(Feature(name, None, fill, missing))
+                continue
+            codes, counts = np.unique(present.astype(int), return_counts=True)
+            kept = np.sort(codes[np.argsort(-counts, kind="stable")[:MAX_LEVELS]])
+            if len(kept) < len(codes):
+                warnings.append(
+                    f"Column {name!r} has {len(codes):,} categories. The {MAX_LEVELS} most "
+                    "frequent are told apart, and the rest count as one."
+                )
+            levels = [columns.categories[name][code] for code in kept]
+            features.append(Feature(name, levels, 0.0, missing))
+        return cls(features, warnings)
+
+    def select(self, contexts: Contexts) -> Columns:
+        """This encoder's raw columns, in its order: from a frame by name, an array by position."""
+        raw = as_contexts(contexts)
+        wanted = self.feature_names
+        columns = as_columns(raw)
+        position = {name: index for index, name in enumerate(columns.names)}
+        if columns.names == default_names(len(position)) and len(position) == len(wanted):
+            by_position = isinstance(raw, np.ndarray) or set(wanted) != set(position)
+            if by_position:
+                position = {name: index for index, name in enumerate(wanted)}
+        elif isinstance(raw, np.ndarray) and wanted:
+            raise ValueError(
+                f"the policy takes contexts of shape (rows, {len(wanted)}), even for one row, "
+                f"not {np.shape(np.asarray(contexts))}"
+            )
+        for name in set(wanted) - set(position):
+            alike = [other for other in columns.names if name_key(other) == name_key(name)]
+            if len(alike) == 1 and alike[0] not in wanted:
+                position[name] = position[alike[0]]
+        if absent := [name for name in wanted if name not in position]:
+            raise ValueError(
+                f"the policy needs the column {absent[0]!r}"
+                + (f" and {len(absent) - 1} more" if absent[1:] else "")
+                + f", but the contexts have {list(columns.names[:20])}"
+            )
+        order = [position[name] for name in wanted]
+        categories = {
+            name: columns.categories[columns.names[index]]
+            for name, index in zip(wanted, order, strict=True)
+            if columns.names[index] in columns.categories
+        }
+        in_place = order == list(range(len(columns.names)))
+        return Columns(columns.matrix if in_place else columns.matrix[:, order], wanted, categories)
+
+    def transform(self, contexts: Contexts) -> np.ndarray:
+        columns = self.select(contexts)
+        plain = all(f.levels is None and not f.flag_missing for f in self.features)
+        if plain and self.features and not columns.categories and np.isfinite(columns.matrix).all():
+            return columns.matrix
+        require_cells(len(columns), len(self.names), "the encoded contexts", "Use fewer features.")
+        encoded = np.zeros((len(columns), len(self.names)))
+        start = 0
+        for feature, values in zip(self.features, columns.matrix.T, strict=True):
+            texts = columns.categories.get(feature.name)
+            if feature.levels is None:
+                values = _numbers(feature.name, values, texts)
+                encoded[:, start] = np.where(np.isnan(values), feature.fill, values)
+                start += 1
+            else:
+                level = _level_indices(feature.levels, values, texts)
+                known = np.flatnonzero(level >= 0)
+                encoded[known, start + level[known]] = 1
+                start += len(feature.levels)
+            if feature.flag_missing:
+                encoded[:, start] = np.isnan(values)
+                start += 1
+        return encoded
+
+    def describe_split(self, column: int, threshold: float) -> tuple[str, str]:
+        """In the user's terms, the rows with `encoded[:, column] <= threshold`, and the others."""
+        feature, test = self.origins[column]
+        if test is not None:
+            return f"{feature.name} is not {test}", f"{feature.name} is {test}"
+        shown = repr(float(threshold)).removesuffix(".0")
+        sides = [f"{feature.name} <= {shown}", f"{feature.name} > {shown}"]
+        if feature.flag_missing:
+            sides[feature.fill > threshold] += " or missing"
+        return sides[0], sides[1]
+
+    def state(self) -> list[dict[str, Any]]:
+        return [asdict(feature) for feature in self.features]
+
+    @classmethod
+    def from_state(cls, state: Sequence[dict[str, Any]]) -> "Encoder":
+        return cls([Feature(**feature) for feature in state])
+
+
+def select_columns(names: Sequence[str], contexts: Contexts) -> Columns:
+    """As `Encoder.select`, for columns that are known by name alone."""
+    return Encoder([*map(Feature, names)]).select(contexts)
+
+
+def _numbers(name: str, values: np.ndarray, texts: Sequence[str] | None) -> np.ndarray:
+    """A numeric feature's values, also where they arrive as text."""
+    if texts is not None:
+        values = values.copy()
+        for code in np.unique(codes := np.nan_to_num(values, nan=-1).astype(int)):
+            try:
+                values[codes == code] = np.nan if code < 0 else float(texts[code])
+            except ValueError:
+                raise ValueError(
+                    f"row {(codes == code).argmax()}: column {name!r} must be a number, "
+                    f"not {texts[code]!r}"
+                ) from None
+    refuse_rows(np.isinf(values), lambda _: f"column {name!r} is infinite")
+    return values
+
+
+def _level_indices(
+    levels: Sequence[str], values: np.ndarray, texts: Sequence[str] | None
+) -> np.ndarray:
+    """Each row's index in `levels`, or -1. Categories that look like numbers may arrive as such."""
+    index = {level: position for position, level in enumerate(levels)}
+    distinct, inverse = np.unique(values, return_inverse=True)
+    found = [
+        -1
+        if np.isnan(value)
+        else index.get(label_text(value) if texts is None else texts[int(value)], -1)
+        for value in distinct
+    ]
+    return np.array(found, dtype=int)[inverse]

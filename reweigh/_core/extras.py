@@ -1,0 +1,181 @@
+"""A log's columns that are neither features nor the bandit's own: their roles and their types."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._support.labels import label_text, refuse_repeats
+from reweigh._support.validation import as_vector, refuse_rows
+from reweigh._support.wording import shown
+
+Extras = Mapping[str, np.ndarray]
+
+# Text is held as objects, with None where it is missing. Times are in UTC.
+DTYPES: dict[str, np.dtype] = {
+    "integer": np.dtype(np.int64),
+    "number": np.dtype(np.float64),
+    "time": np.dtype("datetime64[us]"),
+    "text": np.dtype(object),
+}
+INTEGER_TEXT = r"0|-?[1-9][0-9]{0,18}"  # as Python prints it, so "007" is not one
+LOST_DIGITS = "it has lost digits on its way through a float, so export it as text"
+EXACT_BELOW = 2**53
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Which of the extra columns is what, by name."""
+
+    id: str | None = None
+    time: str | None = None
+    unit: str | None = None
+    metrics: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        single = (name for name in (self.id, self.time, self.unit) if name is not None)
+        return (*single, *self.metrics, *self.keep)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Roles":
+        lists = {role: tuple(stored.get(role, ())) for role in ("metrics", "keep")}
+        return cls(stored.get("id"), stored.get("time"), stored.get("unit"), **lists)
+
+
+def type_of(column: np.ndarray) -> str:
+    return next(name for name, dtype in DTYPES.items() if dtype == column.dtype)
+
+
+def validated_extras(
+    rows: int,
+    id: ArrayLike | None,
+    time: ArrayLike | None,
+    unit: ArrayLike | None,
+    metrics: Mapping[str, ArrayLike] | None,
+    keep: Mapping[str, ArrayLike] | None,
+) -> tuple[Roles, Extras]:
+    """Typed copies of a caller's columns. The first three are named after their roles."""
+    for role, columns in (("metrics", metrics), ("keep", keep)):
+        if columns is not None and not hasattr(columns, "items"):
+            raise ValueError(f"{role} must be a dict of columns by name, not {columns!r:.60}")
+    extras: list[tuple[str, np.ndarray]] = []
+    for role, values, typed in (("id", id, _keys), ("time", time, _times), ("unit", unit, _keys)):
+        if values is not None:
+            extras.append((role, typed(role, _typed(role, values, rows))))
+    single = {role: role for role, _ in extras}
+    measured = [(str(n), _metric(str(n), v, rows)) for n, v in _items(metrics)]
+    kept = [(str(name), _typed(str(name), values, rows)) for name, values in _items(keep)]
+    names = [tuple(name for name, _ in group) for group in (measured, kept)]
+    roles = Roles(single.get("id"), single.get("time"), single.get("unit"), *names)
+    refuse_repeats("column", roles.names)
+    return roles, dict(extras + measured + kept)
+
+
+def key_hashes(keys: np.ndarray) -> np.ndarray:
+    """64 bits for each id or unit, alike for 7 and "7". Policy files store them."""
+    if keys.dtype != object:
+        return mix(keys.astype(np.uint64))
+    codes = {key: _text_code(key) for key in set(keys.tolist())}
+    return mix(np.array([codes[key] for key in keys.tolist()], dtype=np.uint64))
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser, which maps no two numbers to one."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def _text_code(text: str) -> int:
+    if re.fullmatch(INTEGER_TEXT, text) and -(2**63) <= int(text) < 2**63:
+        return int(text) % 2**64
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
+def _items(columns: Mapping[str, ArrayLike] | None) -> list[tuple[str, ArrayLike]]:
+    return [] if columns is None else list(columns.items())
+
+
+def _typed(name: str, values: ArrayLike, rows: int) -> np.ndarray:
+    """The narrowest of `DTYPES` that loses nothing."""
+    # numpy would make floats of a list of large integers, or of integers with gaps.
+    native = isinstance(getattr(values, "dtype", None), np.dtype)
+    cells = np.asarray(values) if native else np.array(_listed(values), dtype=object)
+    if cells.shape != (rows,):
+        raise ValueError(f"{name} must have shape ({rows},), not shape {cells.shape}")
+    kind = cells.dtype.kind
+    if kind in "bi" or (kind == "u" and cells.max() < 2**63):
+        return cells.astype(np.int64)
+    if kind in "fM":
+        return cells.astype(DTYPES["number" if kind == "f" else "time"])
+    items = [None if _is_missing(cell) else cell for cell in cells.tolist()]
+    present = [item for item in items if item is not None]
+    whole = [int(item) for item in present if isinstance(item, Integral | np.bool_)]
+    if len(whole) == rows and min(whole) >= -(2**63) and max(whole) < 2**63:
+        return np.array(whole, dtype=np.int64)
+    exact = all(abs(number) < EXACT_BELOW for number in whole)
+    if exact and all(isinstance(item, Real | np.bool_) for item in present):
+        return np.array(items, dtype=np.float64)
+    if all(isinstance(item, date | np.datetime64) for item in present):
+        return np.array([_in_utc(item) for item in items], dtype=DTYPES["time"])
+    return np.array([item if item is None else label_text(item) for item in items], dtype=object)
+
+
+def _listed(values: ArrayLike) -> object:
+    for method in ("to_list", "to_pylist"):
+        if hasattr(values, method):
+            return getattr(values, method)()
+    return values
+
+
+def _is_missing(cell: object) -> bool:
+    return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
+
+
+def _in_utc(moment: object) -> object:
+    if isinstance(moment, datetime) and moment.tzinfo is not None:
+        return moment.astimezone(UTC).replace(tzinfo=None)
+    return moment
+
+
+def _keys(role: str, keys: np.ndarray) -> np.ndarray:
+    absent = np.array([key is None for key in keys]) if keys.dtype == object else keys != keys
+    refuse_rows(absent, lambda _: f"every round needs its {role}")
+    if keys.dtype.kind in "iO":
+        return keys
+    if keys.dtype.kind == "f":
+        refuse_rows(
+            np.abs(keys) >= EXACT_BELOW, lambda row: f"the {role} is {keys[row]}: {LOST_DIGITS}"
+        )
+        if (keys == keys.round()).all():
+            return keys.astype(np.int64)
+    return np.array([label_text(key) for key in keys], dtype=object)
+
+
+def _times(role: str, times: np.ndarray) -> np.ndarray:
+    if times.dtype == object:
+        raise ValueError(
+            f"{role} must hold numbers or datetimes, not {shown(times[0])}; "
+            "reweigh.read_log reads times from text"
+        )
+    refuse_rows(~np.isfinite(times), lambda _: "every round needs its time")
+    refuse_rows(
+        times[1:] < times[:-1],
+        lambda row: f"the time {times[row + 1]} follows {times[row]}, but a log is in time order",
+        1,
+    )
+    return times
+
+
+def _metric(name: str, values: ArrayLike, rows: int) -> np.ndarray:
+    column = as_vector(f"the metric {name!r}", values, rows).copy()
+    refuse_rows(np.isinf(column), lambda _: f"the metric {name!r} is infinite")
+    return column

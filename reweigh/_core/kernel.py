@@ -1,0 +1,36 @@
+"""How a built-in agent lends its arithmetic to `collect`'s compiled loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Arithmetic(NamedTuple):
+    """An agent as two `jitable` functions over a state array.
+
+    distribution(state, settings, t, context, allowed, out, work) fills `out` with g_t.
+    learn(state, contexts, actions, rewards) takes a batch into `state`.
+    """
+
+    distribution: Callable[..., None]
+    learn: Callable[..., None]
+
+
+class Kernel(NamedTuple):
+    arithmetic: Arithmetic
+    settings: np.ndarray
+    reward_range: tuple[float, float]
+    advance: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, int]]
+    """Counts these contexts as learned. Gives their features, the live state, and the old count."""
+
+
+class HasKernel(ABC):
+    @abstractmethod
+    def _kernel(self) -> Kernel | None: ...
+
+
+def kernel_of(agent: object) -> Kernel | None:
+    """None for an agent that must be played through its own methods."""
+    return agent._kernel() if isinstance(agent, HasKernel) else None

@@ -1,0 +1,237 @@
+"""How a policy meets a log or an env: actions by label, features by name."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._core.columns import Columns, Contexts, Frame, as_columns
+from reweigh._core.log import BanditLog, InLogOrder, columns_of, require_log, sample_of
+from reweigh._core.protocols import AnyPolicy, PolicyLike
+from reweigh._support.labels import Label, label_text
+from reweigh._support.registry import lookup
+from reweigh._support.validation import as_distributions, as_floats, refuse_rows
+
+Given = TypeVar("Given")
+
+
+class Choice(NamedTuple):
+    probabilities: np.ndarray  # (n, K) over the log's actions; rows sum to 1 - unknown
+    unknown: np.ndarray | None  # (n,) mass on labels that the log lacks, or None if none can be
+
+
+class PolicyOnLog:
+    """Any policy, an (n, K) array or "uniform", to be asked about a log a block at a time."""
+
+    def __init__(self, policy: AnyPolicy, log: BanditLog) -> None:
+        self._log = require_log(log)
+        policy = as_policy(policy)
+        self._policy: PolicyLike | np.ndarray | str
+        if isinstance(policy, str) and policy != "uniform":
+            raise ValueError(
+                f"the only policy with a name is 'uniform', not {policy!r}; "
+                "reweigh.load_policy opens a file"
+            )
+        if isinstance(policy, str | PolicyLike):
+            self._policy = policy
+        else:
+            self._policy = as_matrix(policy, log)
+
+    def on(self, block: BanditLog) -> Choice:
+        """What the policy does in `block`, which is the log or a slice of it.
+
+        Mass on an action that a round's mask forbids is left in place: it has no support.
+        """
+        rows, n_actions = len(block), block.n_actions
+        start = block.first_round - self._log.first_round
+        if isinstance(self._policy, str):
+            return Choice(uniform(rows, n_actions, block.masks), None)
+        if isinstance(self._policy, np.ndarray):
+            given = self._policy[start : start + rows]
+            return Choice(as_distributions("the policy", given, rows, n_actions, None, start), None)
+        contexts = columns_of(block) if takes_names(self._policy) else block.contexts
+        return ask(self._policy, contexts, block.masks, block.action_labels, start)
+
+
+def as_matrix(policy: object, log: BanditLog) -> np.ndarray:
+    """A policy that is given as its probabilities in each of the log's rounds."""
+    if not hasattr(policy, "__len__"):
+        raise ValueError(
+            f"a policy needs a `probabilities` method, which {type(policy).__name__} lacks"
+        )
+    given = _columns_by_label(policy, log.action_labels) if isinstance(policy, Frame) else policy
+    matrix = as_floats("a policy without a `probabilities` method", given)
+    if matrix.shape != (len(log), log.n_actions):
+        raise ValueError(
+            f"a policy given as an array must have shape ({len(log)}, {log.n_actions}), "
+            f"the log's rounds by its n_actions, not {matrix.shape}"
+        )
+    if doubt := order_doubt("policy", policy, matrix, log):
+        raise ValueError(doubt)
+    return matrix
+
+
+def order_doubt(name: str, given: object, rows: np.ndarray, log: BanditLog) -> str | None:
+    """What to say if `rows`, made from `given`, could be in the order of the log's source."""
+    if (
+        sample_of(log).source_rows is None
+        or isinstance(given, InLogOrder)
+        or (rows == rows[0]).all()
+    ):
+        return None
+    return (
+        f"the reader sorted this log by time, so the rows of the {name} may belong to other "
+        f"rounds. Pass log.align({name}) if they are in the file's order, or "
+        f"log.align({name}, order='log') if they were computed from the log"
+    )
+
+
+def _columns_by_label(frame: Frame, labels: Sequence[Label]) -> np.ndarray:
+    """A frame of probabilities, with a column `<action>` or `prob_<action>` for each action."""
+    table = as_columns(frame)
+    for prefix in ("prob_", ""):
+        wanted = [prefix + label_text(label) for label in labels]
+        if set(wanted) <= set(table.names):
+            return np.column_stack([table[name] for name in wanted])
+    raise ValueError(
+        f"a policy given as a frame needs a column named after each action, {list(labels[:10])}, "
+        f"not {list(table.names[:10])}; an array goes by position"
+    )
+
+
+def is_sb3(model: object) -> bool:
+    return any(base.__module__.startswith("stable_baselines3") for base in type(model).__mro__)
+
+
+def as_policy(policy: Given) -> Given | PolicyLike:
+    """A stable-baselines3 model as a policy; anything else as it is."""
+    return lookup("sb3.as_policy")(policy) if is_sb3(policy) else policy
+
+
+def uniform(rows: int, n_actions: int, mask: np.ndarray | None) -> np.ndarray:
+    if mask is None:
+        return np.broadcast_to(1 / n_actions, (rows, n_actions))
+    return mask / mask.sum(axis=1, keepdims=True)
+
+
+def takes_names(policy: object) -> bool:
+    return getattr(policy, "feature_names", None) is not None
+
+
+def shown_to(
+    policy: object, observations: np.ndarray, names: Sequence[str]
+) -> np.ndarray | Columns:
+    """An env's observations by name if the policy knows those names, and else by position."""
+    wanted = getattr(policy, "feature_names", None)
+    known = wanted is not None and set(wanted) <= set(names)
+    return Columns(observations, names) if known else observations
+
+
+def distribution_to_draw(
+    agent: PolicyLike,
+    contexts: np.ndarray | Columns,
+    mask: np.ndarray | None,
+    labels: Sequence[Label],
+    first_row: int,
+) -> np.ndarray:
+    """An agent's g_t, checked, as a new array that the agent cannot change afterwards."""
+    own_mask = None if mask is None else mask.copy()
+    if getattr(agent, "action_labels", None) is not None:
+        stated: ArrayLike = probabilities_by_label(agent, contexts, own_mask, labels)
+    else:
+        stated = call_with_mask(agent, contexts, own_mask)
+    name = type(agent).__name__
+    given = as_distributions(name, stated, len(contexts), len(labels), mask, first_row)
+    totals = given.sum(axis=1, keepdims=True)
+    # float32 rows miss 1 a little, and the log must hold what is really drawn from.
+    return np.where(np.abs(totals - 1) > 1e-12, given / totals, np.minimum(given, 1))
+
+
+def ask(
+    policy: PolicyLike,
+    contexts: np.ndarray | Columns,
+    mask: np.ndarray | None,
+    labels: Sequence[Label],
+    first_row: int = 0,
+) -> Choice:
+    """The policy's distribution over `labels`, whatever order its own labels are in."""
+    if isinstance(contexts, Columns) and not contexts.categories and not takes_names(policy):
+        contexts = contexts.matrix.view(_NamedArray).with_names(contexts.names)
+    own = getattr(policy, "action_labels", None)
+    if own is None or tuple(own) == tuple(labels):
+        return Choice(_call(policy, contexts, mask, len(labels), first_row), None)
+    column = {label_text(label): index for index, label in enumerate(labels)}
+    columns = np.array([column.get(label_text(label), -1) for label in own])
+    shared = columns >= 0
+    if not shared.any():
+        raise ValueError(
+            f"the policy's actions {list(own[:10])} and the actions {list(labels[:10])} "
+            "have no label in common"
+        )
+    if mask is not None:
+        mask = np.where(shared, mask[:, columns], True)
+    given = _call(policy, contexts, mask, len(own), first_row)
+    matched = np.zeros((len(given), len(labels)))
+    matched[:, columns[shared]] = given[:, shared]
+    return Choice(matched, None if shared.all() else given[:, ~shared].sum(axis=1))
+
+
+def probabilities_by_label(
+    policy: PolicyLike,
+    contexts: np.ndarray | Columns,
+    mask: np.ndarray | None,
+    labels: Sequence[Label],
+) -> np.ndarray:
+    """As `ask`, where the policy must stay within `labels` and the mask."""
+    given, unknown = ask(policy, contexts, mask, labels)
+    if unknown is not None:
+        refuse_rows(
+            unknown > 0, lambda _: f"the policy plays an action outside {list(labels[:10])}"
+        )
+    if mask is not None:
+        as_distributions("the policy", given, len(given), len(labels), mask)
+    return given
+
+
+class _NamedArray(np.ndarray):
+    """Numeric columns as a true array for users' policies. It still answers `contexts["age"]`."""
+
+    names: tuple[str, ...] = ()
+
+    def with_names(self, names: tuple[str, ...]) -> "_NamedArray":
+        self.names = names
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        plain = self.view(np.ndarray)
+        return Columns(plain, self.names)[key] if isinstance(key, str) else plain[key]
+
+
+def _call(
+    policy: PolicyLike,
+    contexts: np.ndarray | Columns,
+    mask: np.ndarray | None,
+    n_actions: int,
+    first_row: int,
+) -> np.ndarray:
+    given = call_with_mask(policy, contexts, mask)
+    return as_distributions("the policy", given, len(contexts), n_actions, None, first_row)
+
+
+def call_with_mask(chooser: PolicyLike, contexts: Contexts, mask: ArrayLike | None) -> ArrayLike:
+    """`probabilities` of an agent or a policy, which is given a mask only if there is one."""
+    if isinstance(chooser, type):
+        raise ValueError(f"{chooser.__name__} is a class, and an instance of it is needed")
+    if mask is None:
+        return chooser.probabilities(contexts)
+    try:
+        return chooser.probabilities(contexts, mask)  # type: ignore[call-arg]
+    except TypeError as error:
+        if len(inspect.signature(chooser.probabilities).parameters) > 1:
+            raise
+        raise ValueError(
+            f"some actions are masked, so {type(chooser).__name__}.probabilities must take a "
+            "second argument, mask"
+        ) from error

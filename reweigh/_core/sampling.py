@@ -1,0 +1,21 @@
+"""Random streams, and the one way that an action is drawn from a distribution."""
+
+import numpy as np
+
+from reweigh._support.validation import whole_number
+
+
+def spawn_streams(seed: int) -> tuple[int, np.random.Generator]:
+    """A seed for the env, and an unrelated generator for the action draws.
+
+    Gymnasium's `reset(seed=s)` is the stream of `default_rng(s)`, so drawing actions from that
+    would tie them to the contexts and bias every estimate.
+    """
+    env, actions = np.random.SeedSequence(whole_number("seed", seed)).spawn(2)
+    return int(env.generate_state(1)[0] >> 1), np.random.default_rng(actions)
+
+
+def draw_actions(probabilities: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """Invert each row's cdf at a uniform in [0, 1). An action of probability 0 is never drawn."""
+    cumulative = probabilities.cumsum(axis=1)
+    return (cumulative <= (uniforms * cumulative[:, -1])[:, None]).sum(axis=1)

@@ -1,0 +1,1 @@
+"""Live use, one decision at a time."""

@@ -1,0 +1,70 @@
+"""Noticing a log that was sorted by its actions or rewards, and so is not in time order."""
+
+import math
+
+import numpy as np
+
+from reweigh._core.log import BanditLog
+
+_ALARM = 6.0  # standard errors
+_HEAVIEST = 100.0
+_LOG_CHANCE = -20.0
+
+
+class OrderTest:
+    """Takes a log a block at a time."""
+
+    def __init__(self) -> None:
+        self._rounds = self._repeated_rounds = 0
+        self._repeats = self._repeat_squares = self._expected = 0.0
+        self._rises = self._falls = self._first_change = self._last_change = 0
+        self._last: tuple[int, float] | None = None
+
+    def add(self, block: BanditLog) -> None:
+        action, reward = self._last or (-1, block.rewards[0])
+        self._last = block.actions[-1], block.rewards[-1]
+        if not block.shared_draws:
+            # In time order, 1{A_t = A_t-1} / g_t has mean at most 1, however the logger adapts.
+            repeated = np.diff(block.actions, prepend=action) == 0
+            self._repeated_rounds += int(repeated.sum())
+            weights = repeated / np.maximum(block.propensities, 1 / _HEAVIEST)
+            # This has mean 1 too, and grows with the repeats if all propensities are too small.
+            self._expected += float((1 / block.propensities).sum()) / block.n_actions
+            self._repeats += float(weights.sum())
+            self._repeat_squares += float(weights @ weights)
+        if not (self._rises and self._falls):
+            steps = np.diff(block.rewards, prepend=reward)
+            if len(changes := np.flatnonzero(steps)):
+                self._first_change = self._first_change or self._rounds + int(changes[0])
+                self._last_change = self._rounds + int(changes[-1])
+            self._rises += int((steps > 0).sum())
+            self._falls += int((steps < 0).sum())
+        self._rounds += len(block)
+
+    def finding(self) -> str | None:
+        """What is wrong with the order, if anything is."""
+        if self._sorted_by_reward():
+            cause = "sorted by reward"
+        elif self._grouped_by_action():
+            cause = "grouped by action, or else their propensities are wrong"
+        else:
+            return None
+        return f"The rows are {cause}. A log must be in time order: sort it, or give --time."
+
+    def _grouped_by_action(self) -> bool:
+        if self._repeated_rounds < self._rounds / 2:  # live systems are often a little sticky
+            return False
+        excess = self._repeats - max(self._rounds, self._expected)
+        # Squares about 1, not about the mean, which is what the martingale bound needs.
+        squares = self._repeat_squares - 2 * self._repeats + self._rounds
+        return excess > max(_ALARM * math.sqrt(max(squares, 0)), 0.2 * self._repeats)
+
+    def _sorted_by_reward(self) -> bool:
+        if bool(self._rises) == bool(self._falls):
+            return False
+        # By chance, the rewards on one side of a change all come first once in this many orders.
+        rounds, middle = self._rounds, (self._first_change + self._last_change) // 2
+        orders = (
+            math.lgamma(rounds + 1) - math.lgamma(middle + 1) - math.lgamma(rounds - middle + 1)
+        )
+        return -orders < _LOG_CHANCE and min(middle, rounds - middle) >= 10

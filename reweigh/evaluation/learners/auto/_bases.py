@@ -1,0 +1,113 @@
+"""Bases: fixed expansions of the encoded features, which the reward models are built on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK
+
+_REACH = 5.0  # standard deviations past which a linear feature is held constant
+_PIECES = 6  # of an additive model's curve in one feature
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Ramps in single features and, given `centres`, a Matérn 3/2 kernel on those ramps.
+
+    Ramp i climbs from `-height[i] / 2` to `height[i] / 2` as feature `column[i]` goes from
+    `start[i]` to `stop[i]`.
+    """
+
+    column: np.ndarray
+    start: np.ndarray
+    stop: np.ndarray
+    height: np.ndarray
+    centres: np.ndarray | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.column if self.centres is None else self.centres)
+
+    def expand(self, features: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+        expanded: np.ndarray = np.empty((len(features), self.width), dtype=dtype)
+        for first in range(0, len(features), BLOCK):
+            values = np.clip(features[first : first + BLOCK, self.column], self.start, self.stop)
+            ramps = ((values - self.start) / (self.stop - self.start) - 0.5) * self.height
+            block: np.ndarray = ramps.astype(dtype, copy=False)
+            if self.centres is not None:
+                block = matern(block, self.centres.astype(dtype))
+            expanded[first : first + BLOCK] = block
+        return expanded
+
+
+def matern(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    distance = points @ (-2 * centres.T)
+    distance += (points**2).sum(axis=1)[:, None]
+    distance += (centres**2).sum(axis=1)
+    np.sqrt(np.clip(distance, 0.0, 900.0, out=distance), out=distance)
+    return (1 + distance) * np.exp(-distance)
+
+
+def varying_columns(features: np.ndarray) -> np.ndarray:
+    """The columns that are not constant, those that most often leave their median first."""
+    departures = np.array([np.count_nonzero(values != np.median(values)) for values in features.T])
+    return np.argsort(-departures, kind="stable")[: np.count_nonzero(departures)]
+
+
+def linear_basis(features: np.ndarray, columns: np.ndarray) -> Basis:
+    """The standardised features."""
+    start, stop = np.array([_central_range(features[:, j]) for j in columns]).T
+    return Basis(columns, start, stop, np.full(len(columns), 2 * _REACH))
+
+
+def _central_range(values: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(values, [0.001, 0.999], method="nearest")
+    if low < high:  # one wild value would otherwise flatten all the rest
+        values = np.clip(values, low, high)
+    size = np.abs(values).max()
+    centre, spread = (values / size).mean() * size, (values / size).std() * size
+    return centre - _REACH * spread, max(centre + _REACH * spread, np.nextafter(centre, np.inf))
+
+
+def additive_basis(features: np.ndarray, columns: np.ndarray, max_width: int) -> Basis:
+    """A piecewise linear curve in each feature, bent at its quantiles."""
+    knots = [np.empty(0)]
+    for pieces in range(_PIECES, 0, -1):
+        knots = [_knots(features[:, j], pieces) for j in columns]
+        if sum(len(each) - 1 for each in knots) <= max_width:
+            break
+    column = np.repeat(columns, [len(each) - 1 for each in knots])
+    start = np.concatenate([each[:-1] for each in knots])
+    stop = np.concatenate([each[1:] for each in knots])
+    return Basis(column, start, stop, np.ones(len(column)))
+
+
+def _knots(values: np.ndarray, pieces: int) -> np.ndarray:
+    distinct = np.unique(values)
+    if len(distinct) <= pieces + 1:
+        return distinct
+    knots = np.unique(np.quantile(values, np.linspace(0, 1, pieces + 1)))
+    if len(knots) <= pieces // 2:  # one value fills most rows: spread the knots over the others
+        knots = np.unique(np.quantile(distinct, np.linspace(0, 1, pieces // 2 + 1)))
+    return knots
+
+
+def by_relevance(additive: Basis, coefficients: np.ndarray, sample: np.ndarray) -> Basis:
+    """Stretch each feature's ramps by how much a fitted additive model relies on them."""
+    ramps = additive.expand(sample)
+    height = np.zeros(additive.width)
+    for column in np.unique(additive.column):
+        own = additive.column == column
+        effect = (ramps[:, own] @ coefficients[own]).var(axis=0).sum()
+        height[own] = np.sqrt(effect / max(ramps[:, own].var(axis=0).sum(), 1e-12))
+    return replace(additive, height=height + 1e-6)
+
+
+def kernel_basis(ramps: Basis, sample: np.ndarray) -> Basis:
+    """A kernel centred on the rows of `sample`, about as wide as they are apart."""
+    points = ramps.expand(sample)
+    shrink = np.sqrt(3 / max(points.var(axis=0).sum(), 1e-24))
+    centres = (points * shrink).astype(np.float32)
+    return replace(ramps, height=ramps.height * shrink, centres=centres)

@@ -1,0 +1,62 @@
+"""The policy that the default learner returns."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+
+from reweigh._core.encoder import Encoder
+from reweigh._core.policy import Rule
+from reweigh._support.labels import Label
+from reweigh.evaluation.learners._inputs import require_width
+from reweigh.evaluation.learners.auto._means import Memory
+from reweigh.evaluation.learners.auto._model import Member, blended_means, model_from_state
+
+
+class EnsemblePolicy(Rule):
+    """Plays the action with the highest mean reward under a blend of reward models.
+
+    `offsets`, in standardised rewards like the means, hold costs and bar unplayed actions.
+    """
+
+    def __init__(
+        self, members: Sequence[Member], memory: Memory, offsets: np.ndarray, n_features: int
+    ) -> None:
+        self._members, self._memory = list(members), memory
+        self._offsets, self._n_features = offsets, n_features
+
+    def preferences(self, features: np.ndarray) -> np.ndarray:
+        require_width(features, self._n_features)
+        return self._means(features) + self._offsets
+
+    def describe(self, encoder: Encoder, labels: Sequence[Label]) -> str:
+        lines = [f"  {member.weight:4.0%}  {member.name}" for member in self._members]
+        if remembered := len(np.unique(self._memory.key)):
+            lines.append(f"corrected by the rewards seen at {remembered:,} repeated context(s)")
+        return "\n".join(["Play the action with the best reward as predicted by", *lines])
+
+    def _means(self, features: np.ndarray) -> np.ndarray:
+        means = blended_means(self._members, features)
+        self._memory.correct(features, means)
+        return means
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "members": [asdict(member) for member in self._members],
+            "memory": asdict(self._memory),
+            "offsets": self._offsets,
+            "n_features": self._n_features,
+        }
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        members = [
+            Member(member["name"], member["weight"], [*map(model_from_state, member["models"])])
+            for member in state["members"]
+        ]
+        rule = cls(members, Memory(**state["memory"]), state["offsets"], state["n_features"])
+        # Arrays that do not fit together fail here, not when the policy is being served.
+        if not np.isfinite(rule.preferences(np.zeros((1, rule._n_features)))).all():
+            raise ValueError("the reward models hold numbers that are not finite")
+        return rule

@@ -1,0 +1,122 @@
+"""Fitted reward models, as plain arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from reweigh.evaluation.learners.auto._bases import Basis
+from reweigh.evaluation.learners.auto._links import Link
+from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK, PooledRounds
+
+
+@dataclass(frozen=True)
+class Layers:
+    """A basis, then affine layers with rectifiers between them, then a link."""
+
+    basis: Basis
+    weights: list[np.ndarray]
+    biases: list[np.ndarray]
+    link: Link
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        """The standardised mean reward of every action."""
+        means = np.empty((len(features), len(self.biases[-1])))
+        for first in range(0, len(features), BLOCK):
+            values = self.basis.expand(features[first : first + BLOCK])
+            for weights, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
+                values = np.maximum(values @ weights + bias, 0.0)
+            outputs = values @ self.weights[-1] + self.biases[-1]
+            means[first : first + BLOCK] = self.link.means(outputs)
+        return means
+
+
+@dataclass(frozen=True)
+class Trees:
+    """A sum of trees, then a link. All nodes on one level of a tree ask the same question."""
+
+    column: np.ndarray  # (trees, depth)
+    threshold: np.ndarray  # (trees, depth); exceeding it at level d adds 2^d to the leaf's number
+    leaves: np.ndarray  # (trees, 2^depth, actions)
+    link: Link
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        outputs = np.zeros((len(features), self.leaves.shape[2]))
+        for first in range(0, len(features), BLOCK):
+            by_column = features[first : first + BLOCK].T.copy()
+            leaf = np.zeros((len(self.leaves), by_column.shape[1]), dtype=np.uint8)
+            for level in range(self.column.shape[1]):
+                above = by_column[self.column[:, level]] > self.threshold[:, level, None]
+                leaf |= above.view(np.uint8) << level
+            for values, reached in zip(self.leaves.astype(float), leaf, strict=True):
+                outputs[first : first + BLOCK] += values.take(reached, axis=0)
+        return self.link.means(outputs)
+
+
+@dataclass(frozen=True)
+class Levelled:
+    """One model's mean over the actions, weighted by `shares`, plus another model."""
+
+    level: Model
+    shares: np.ndarray
+    effects: Model
+    link: Link
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        return (self.level.means(features) @ self.shares)[:, None] + self.effects.means(features)
+
+
+Model = Layers | Trees | Levelled
+
+
+def model_from_state(state: dict[str, Any]) -> Model:
+    """Undo `dataclasses.asdict`."""
+    link = Link(**state["link"])
+    if "leaves" in state:
+        return Trees(state["column"], state["threshold"], state["leaves"], link)
+    if "level" in state:
+        level, effects = model_from_state(state["level"]), model_from_state(state["effects"])
+        return Levelled(level, state["shares"], effects, link)
+    return Layers(Basis(**state["basis"]), state["weights"], state["biases"], link)
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    weight: float
+    models: list[Model]  # averaged
+
+
+def blended_means(members: list[Member], features: np.ndarray) -> np.ndarray:
+    parts = (
+        member.weight / len(member.models) * model.means(features)
+        for member in members
+        for model in member.models
+    )
+    return sum(parts, next(parts))
+
+
+@dataclass(frozen=True)
+class FittedModel:
+    """A model, and the optimiser's own parameters, from which a like fit can start."""
+
+    model: Model
+    parameters: np.ndarray | None = None
+    levels: np.ndarray | None = None  # of a Levelled model, for each context
+
+
+class Family(Protocol):
+    """Models that differ only in their link and the strength of their penalty."""
+
+    def penalties(self, link: Link) -> np.ndarray:
+        """The penalties worth trying, the strongest first."""
+
+    def fit(
+        self, cells: PooledRounds, link: Link, penalty: float, start: FittedModel | None = None
+    ) -> FittedModel:
+        """Fit the cells that have weight."""
+
+    def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:
+        """The fitted means of the contexts from `start` up to `stop`."""

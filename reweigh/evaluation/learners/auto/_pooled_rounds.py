@@ -1,0 +1,111 @@
+"""Rounds merged into one cell for each pair of context and action."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+BLOCK = 4096  # rows that are expanded at a time, so that temporaries stay in the cache
+
+# Rounding to this many steps a standard deviation removes the last-bit differences between
+# shifted or rescaled copies of a log, which an optimiser would otherwise amplify.
+_REWARD_STEPS = 2.0**18
+
+
+def standardise(rewards: np.ndarray) -> tuple[np.ndarray, float, float]:
+    """Return the rewards at mean 0 and variance 1, with the centre and scale that undo it."""
+    if rewards.min() == rewards.max():
+        return np.zeros(len(rewards)), float(rewards[0]), 1.0
+    size = float(np.abs(rewards).max())  # squares of very large or small rewards do not exist
+    centre, scale = float((rewards / size).mean()), float((rewards / size).std())
+    standard = np.round((rewards / size - centre) / scale * _REWARD_STEPS) / _REWARD_STEPS
+    return standard, centre * size, scale * size
+
+
+def context_keys(features: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each row. Saved policies hold these keys, so it must never change."""
+    salts = np.arange(1, features.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    keys = np.empty(len(features), dtype=np.uint64)
+    for start in range(0, len(features), BLOCK):
+        block = features[start : start + BLOCK].astype(np.float64) + 0.0  # -0.0 becomes 0.0
+        bits = block.view(np.uint64) + salts
+        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+            bits ^= bits >> np.uint64(32)
+            bits *= np.uint64(factor)
+        keys[start : start + BLOCK] = (bits ^ (bits >> np.uint64(32))).sum(axis=1)
+    return keys
+
+
+@dataclass(frozen=True)
+class PooledRounds:
+    """What the reward models are fitted on. Cells are sorted by context.
+
+    Contexts are numbered by first appearance, so where none repeats they are the rounds.
+    """
+
+    features: np.ndarray  # a row for each distinct context
+    n_actions: int
+    context: np.ndarray
+    action: np.ndarray
+    count: np.ndarray
+    reward: np.ndarray  # the mean over the cell's rounds
+    scatter: np.ndarray  # the sum of squares around that mean
+    importance: np.ndarray  # the mean of 1/g_t
+    weight: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.context)
+
+    def between(self, start: int, stop: int) -> slice:
+        """The cells of the contexts from `start` up to `stop`."""
+        return slice(*np.searchsorted(self.context, [start, stop]))
+
+    def without(self, start: int, stop: int) -> PooledRounds:
+        """The same cells, with no weight on the contexts from `start` up to `stop`."""
+        weight = self.weight.copy()
+        weight[self.between(start, stop)] = 0.0
+        return replace(self, weight=weight)
+
+    def repeat_variance(self) -> float | None:
+        """The variance between rounds of one cell, if any cell has two."""
+        repeats = self.count.sum() - len(self)
+        return float(self.scatter.sum() / repeats) if repeats else None
+
+    def discounting_repeats(self, residual_variance: float) -> PooledRounds:
+        """Weigh each cell by the number of independent rounds that it is worth.
+
+        Repeats average away noise but share a model's error at their context, so a thousand
+        noiseless ones say no more about other contexts than one does.
+        """
+        noise = min((self.repeat_variance() or 0.0) / max(residual_variance, 1e-12), 0.98)
+        return replace(self, weight=1.0 / (1.0 - noise + noise / self.count))
+
+
+def merge(
+    features: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    propensities: np.ndarray,
+    n_actions: int,
+) -> tuple[PooledRounds, np.ndarray]:
+    """Return the cells, and the number of each round's context."""
+    _, first, key = np.unique(context_keys(features), return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    context = np.argsort(order)[key]
+    pairs, cell, count = np.unique(
+        context * n_actions + actions, return_inverse=True, return_counts=True
+    )
+    mean = np.bincount(cell, rewards) / count
+    cells = PooledRounds(
+        features=features if len(first) == len(features) else features[first[order]],
+        n_actions=n_actions,
+        context=pairs // n_actions,
+        action=pairs % n_actions,
+        count=count,
+        reward=mean,
+        scatter=np.bincount(cell, (rewards - mean[cell]) ** 2),
+        importance=np.bincount(cell, 1.0 / propensities) / count,
+        weight=count.astype(float),
+    )
+    return cells, context

@@ -1,0 +1,1 @@
+"""The kinds of reward model that the default learner tries."""

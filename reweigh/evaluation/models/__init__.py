@@ -1,0 +1,1 @@
+"""Models of the reward, given a context and an action."""

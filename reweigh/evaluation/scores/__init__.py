@@ -1,0 +1,1 @@
+"""The (n, K) matrix of estimated rewards, and the risk that it defines."""

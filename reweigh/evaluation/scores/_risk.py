@@ -1,0 +1,38 @@
+"""The importance-weighted empirical risk that ISWERM minimises."""
+
+from typing import Any
+
+import numpy as np
+
+from reweigh._core.log import BanditLog, require_log
+from reweigh._core.matching import PolicyOnLog
+
+
+def empirical_risk(policy: Any, log: BanditLog, reference: Any = None) -> float:
+    """R̂_T(f) = -(1/T) Σ g*(A_t|X_t) / g_t(A_t|X_t) · Y_t · f(A_t|X_t).
+
+    `reference` is g*, a policy. By default it is 1/K, on masked rows too, which makes the risk
+    minus the policy's value divided by K.
+
+    The estimate is unbiased, however the logger adapted, if the policy was fixed without these
+    rounds and g_t is positive wherever g*·f is. Neither is checked: `evaluate` does that.
+    """
+    target, weigh = PolicyOnLog(policy, require_log(log)), Reference(reference, log)
+    total = 0.0
+    for block in log.blocks():
+        played = np.arange(len(block)), block.actions
+        shares = weigh.on(block)[played] * target.on(block).probabilities[played]
+        total -= float((shares / block.propensities) @ block.rewards)
+    return total / len(log)
+
+
+class Reference:
+    """The reference mechanism g* on a log."""
+
+    def __init__(self, reference: Any, log: BanditLog) -> None:
+        self._policy = None if reference is None else PolicyOnLog(reference, log)
+
+    def on(self, block: BanditLog) -> np.ndarray:
+        if self._policy is None:
+            return np.broadcast_to(1 / block.n_actions, (len(block), block.n_actions))
+        return self._policy.on(block).probabilities

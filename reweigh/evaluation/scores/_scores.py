@@ -1,0 +1,114 @@
+"""Scores: the (n, K) matrix through which a log reaches a learner."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from reweigh._core.encoder import Encoder
+from reweigh._core.log import BanditLog, columns_of, require_log
+from reweigh._support.validation import real_number, require_cells, whole_number
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How to estimate every action's reward in every round. `learn` takes one as `scores`.
+
+    kind          "is": 1{A=a}·Y/g. "dr": μ̂ + 1{A=a}·(Y - μ̂)/g, with μ̂ from earlier batches.
+    regressor     for "dr", a scikit-learn regressor, cloned for each action; ridge by default.
+    clip          the largest value that 1/g may take.
+    time_weights  True weighs a round by the inverse of the mean Σ_a 1/g of the rounds before it.
+                  A number β weighs round t by t^-β. The weights average 1.
+    pessimism     how many standard errors to take off an action's score: that many reward
+                  standard deviations over sqrt(T·g_t(a|x)), or, where the log has only chosen
+                  propensities, over the root of the number of times the action was played.
+
+    Without `clip` and `pessimism`, the scores are unbiased wherever g_t is positive. Those two
+    trade bias for variance, and the bound on excess risk no longer holds as stated.
+    """
+
+    kind: str = "dr"
+    _: KW_ONLY
+    regressor: Any = None
+    clip: float | None = None
+    time_weights: bool | float = False
+    pessimism: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) or self.kind not in ("is", "dr"):
+            raise ValueError(f"the kind of scores must be 'is' or 'dr', not {self.kind!r}")
+        if self.regressor is not None:
+            if self.kind == "is":
+                raise ValueError("only 'dr' scores use a regressor")
+            methods = ("fit", "predict", "get_params")
+            if isinstance(self.regressor, type) or not all(
+                hasattr(self.regressor, method) for method in methods
+            ):
+                raise ValueError(
+                    "regressor must be a scikit-learn regressor such as Ridge(), "
+                    f"not {self.regressor!r}"
+                )
+        if self.clip is not None:
+            real_number("clip", self.clip, 1.0)
+        if not isinstance(self.time_weights, bool):
+            real_number("time_weights", self.time_weights, 0.0, 1.0)
+        real_number("pessimism", self.pessimism, 0.0)
+
+    def matrix(self, log: BanditLog, *, seed: int = 0) -> np.ndarray:
+        """The scores, in units of reward. `seed` goes to a regressor that has none."""
+        require_scorable(require_log(log))
+        features = Encoder.fit(columns_of(log)).transform(columns_of(log))
+        return self._matrix(log, features, whole_number("seed", seed), np.zeros(log.n_actions))
+
+    def _matrix(
+        self, log: BanditLog, features: np.ndarray, seed: int, costs: np.ndarray
+    ) -> np.ndarray:
+        if self.kind == "dr":
+            from reweigh.evaluation.models._forward import forward_means
+
+            means = forward_means(log, features, self.regressor, seed)
+        else:
+            means = np.zeros((len(log), log.n_actions))
+        scores = corrected(means, log, log.rewards, self.clip)
+        scores -= costs
+        if self.pessimism:
+            scores -= self.pessimism * log.rewards.std() / np.sqrt(_support(log))
+        if self.time_weights:
+            scores *= _time_weights(log, self.time_weights)[:, None]
+        return scores
+
+
+def require_scorable(log: BanditLog) -> None:
+    require_cells(len(log), log.n_actions, "the scores", "Learn from a slice of the log.")
+
+
+def corrected(
+    means: np.ndarray, log: BanditLog, rewards: np.ndarray, clip: float | None
+) -> np.ndarray:
+    """Add each round's importance-weighted residual to `means`, in place."""
+    played = np.arange(len(log)), log.actions
+    means[played] += (rewards - means[played]) / np.maximum(log.propensities, 1 / (clip or np.inf))
+    return means
+
+
+def _support(log: BanditLog) -> np.ndarray:
+    """How many rounds' worth of evidence each action has; at least one."""
+    if log.probabilities is None:
+        return np.maximum(np.bincount(log.actions, minlength=log.n_actions), 1)
+    return np.maximum(len(log) * log.probabilities, 1)
+
+
+def _time_weights(log: BanditLog, rule: bool | float) -> np.ndarray:
+    rounds = np.arange(1.0, len(log) + 1)
+    if rule is not True:
+        weights = (log.first_round + rounds) ** -rule
+    else:
+        # A weight must be known before its round, or it would bias the scores.
+        floor = 1 / max(len(log), 1000)  # so that one freak round does not mute all later ones
+        if log.probabilities is None:
+            spread = np.maximum(log.propensities, floor) ** -2  # its mean is Σ_a 1/g
+        else:
+            inverse = 1 / np.maximum(log.probabilities, floor)
+            spread = inverse.sum(axis=1, where=log.probabilities > 0)
+        weights = rounds / np.cumsum(np.append(log.n_actions**2, spread[:-1]))
+    return weights / weights.mean()

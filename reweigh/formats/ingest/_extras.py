@@ -1,0 +1,102 @@
+"""A table's id, time, unit, metrics and kept columns, in types that lose nothing."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from reweigh._core.extras import DTYPES, EXACT_BELOW, INTEGER_TEXT, LOST_DIGITS, Extras, Roles
+from reweigh._support.wording import shown
+from reweigh.formats._duck import fetched_column
+from reweigh.formats.ingest._typed_table import Field, TypedTable
+
+# How a spreadsheet, or any float, spells a long number.
+_ROUNDED = r"regexp_full_match({0}, '-?\d([.,]\d+)?[eE]\+\d+')"
+
+
+def extra_fields(roles: Roles, categorical: Collection[str]) -> list[Field]:
+    keys = [
+        Field(
+            name,
+            False,
+            f"NOT {_ROUNDED}",
+            f"every round needs its {role}, to the last digit",
+            LOST_DIGITS.capitalize(),
+            _ROUNDED,
+        )
+        for role, name in (("id", roles.id), ("unit", roles.unit))
+        if name is not None
+    ]
+    demand = "a metric must be a number or empty"
+    metrics = [Field(name, True, "NOT isinf({})", demand, yes_no=True) for name in roles.metrics]
+    others = [
+        Field(name, False if name in categorical else None, "true", with_text=True)
+        for name in (*filter(None, [roles.time]), *roles.keep)
+    ]
+    return keys + metrics + others
+
+
+class ExtraColumns:
+    """Settles each column's type over the whole table, and then reads it from each chunk."""
+
+    def __init__(self, cells: TypedTable, roles: Roles, moment: str | None) -> None:
+        """`moment` is SQL for the time in seconds, if it is a date that is beyond doubt."""
+        self._cells = cells
+        self._columns: dict[str, tuple[str, str]] = {}  # by name: the type, and SQL for the value
+        for name in roles.names:
+            if name in roles.metrics:
+                self._columns[name] = "number", cells.slot(name)
+            elif name == roles.time and moment is not None:
+                self._columns[name] = "time", f"make_timestamp(round(1e6 * ({moment}))::BIGINT)"
+            else:
+                self._columns[name] = self._narrowest(name, is_key=name in (roles.id, roles.unit))
+        if roles.id is not None:
+            self._refuse_repeats(roles.id)
+
+    @property
+    def selected(self) -> str:
+        values = (value for _, value in self._columns.values())
+        return "*" + "".join(f", {value} AS extra{index}" for index, value in enumerate(values))
+
+    def of(self, chunk: dict[str, np.ndarray]) -> Extras:
+        return {
+            name: fetched_column(chunk[f"extra{index}"], DTYPES[kind])
+            for index, (name, (kind, _)) in enumerate(self._columns.items())
+        }
+
+    def _narrowest(self, name: str, is_key: bool) -> tuple[str, str]:
+        cells, number = self._cells, self._cells.slot(name)
+        text = number if is_key else cells.text_slot(name)
+        if cells.types(name) & {"string", "category"} and not cells.is_numeric(name):
+            return "text", text
+        # A whole number that went through a float is still that number.
+        whole = rf"regexp_replace({text}, '^({INTEGER_TEXT})\.0$', '\1')"
+        fits = f"try_cast({whole} AS BIGINT) IS NOT NULL"
+        if self._always(f"{fits} AND regexp_full_match({whole}, '{INTEGER_TEXT}')"):
+            return "integer", f"{whole}::BIGINT"
+        long = rf"regexp_full_match({text}, '-?\d+') AND abs({number}) >= {EXACT_BELOW}"
+        if cells.is_numeric(name) and self._always(f"(isinf({number}) OR {long}) IS NOT TRUE"):
+            return "number", number
+        return "text", whole if is_key else text
+
+    def _always(self, condition: str) -> bool:
+        query = f"SELECT 1 FROM cells WHERE NOT ({condition}) LIMIT 1"
+        return not self._cells.database.execute(query).fetchall()
+
+    def _refuse_repeats(self, name: str) -> None:
+        cells, id = self._cells, self._columns[name][1]
+        # Hashes are compared first, since millions of ids would not fit in memory as text.
+        query = f"""
+            SELECT {id}, list((part, line) ORDER BY part, line) AS places FROM cells
+            WHERE hash({id}) IN (
+                SELECT hash({id}) FROM cells
+                GROUP BY ALL HAVING count(*) > 1 ORDER BY ALL LIMIT 1000
+            )
+            GROUP BY ALL HAVING count(*) > 1 ORDER BY places LIMIT 1
+        """
+        for repeated, places in cells.database.execute(query).fetchall():
+            first, second = (cells.tables[part].place(line) for part, line in places[:2])
+            raise ValueError(
+                f"{second}, column {name!r}: the id {shown(repeated)} appears twice, first at "
+                f"{first}, so one round would be counted twice. Remove the copy. If the column "
+                "says who a round is about, name it in --unit"
+            )

@@ -1,0 +1,45 @@
+"""A plain table as named columns, with no column set apart as action or reward."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from reweigh._core.columns import Columns
+from reweigh._support.validation import require_cells
+from reweigh.formats.ingest._typed_table import Field, TypedTable, coded
+from reweigh.formats.readers._source_table import workspace
+from reweigh.formats.readers._sources import as_sources, format_of, open_table
+
+
+def read_columns(
+    source: Any,
+    *,
+    categorical: Sequence[str] = (),
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Columns:
+    """Every named column of a table file or a frame. Those in `categorical` keep their text."""
+    encoding = encoding or "utf-8"
+    with workspace() as space:
+        tables = []
+        for item in as_sources(source):
+            format_of(item, "table", encoding)
+            tables.append(open_table(space, item, encoding, categorical))
+        first = tables[0]
+        as_text = {first.names[first.require(name)] for name in categorical}
+        names = [name for name in first.names if name]
+        if not names:
+            raise ValueError(f"{first.origin} has no header")
+        fields = [Field(name, False if name in as_text else None) for name in names]
+        cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
+        for warning in cells.warnings:
+            warnings.warn(warning, stacklevel=2)
+        rows = cells.count()
+        cells.require_rows(rows)
+        require_cells(rows, len(names), first.origin)
+        categories = cells.categories(names)
+        codes = {name: coded(levels) for name, levels in categories.items()}
+        matrix = np.concatenate([cells.matrix(chunk, names, codes) for chunk in cells.chunks()])
+        return Columns(matrix, names, categories)

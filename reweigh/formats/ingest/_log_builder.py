@@ -1,0 +1,236 @@
+"""From tables to a log: the checks that span a row's columns, and the log's header."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from reweigh._core.log import MAX_ACTIONS, BanditLog
+from reweigh._core.rounds import Header, Rounds, content_id
+from reweigh._support.labels import Label, label_text, name_key
+from reweigh._support.wording import listed, shown
+from reweigh.formats.ingest._copies import copy_warnings, without_copies
+from reweigh.formats.ingest._extras import ExtraColumns
+from reweigh.formats.ingest._layout import Layout, action_labels, matched
+from reweigh.formats.ingest._leaks import leak_warnings
+from reweigh.formats.ingest._probabilities import Reconciled, reconcile
+from reweigh.formats.ingest._spool import Spool
+from reweigh.formats.ingest._times import TimeOrder
+from reweigh.formats.ingest._typed_table import TypedTable, coded
+
+_Chunk = dict[str, np.ndarray]
+# Which rows have it, and for one of them the column and what is wrong.
+_Problem = tuple[np.ndarray, Callable[[int], tuple[str | None, str]]]
+_SAMPLE_CELLS = 1_000_000
+
+
+def table_log(
+    cells: TypedTable,
+    layout: Layout,
+    order: TimeOrder,
+    actions: Sequence[Label] | None,
+    warnings: list[str],
+    named: bool,
+) -> BanditLog:
+    cells.require_rows(cells.count())
+    extras = ExtraColumns(cells, layout.roles, order.moment)
+    builder, spool = _Builder(cells, layout, extras, actions), Spool()
+    for chunk in cells.chunks(extras.selected):
+        spool.append(builder.rounds(chunk, spool.size))
+    cells.require_rows(spool.size)
+    sample = spool.read(0, min(spool.size, max(_SAMPLE_CELLS // (len(layout.features) + 20), 4096)))
+    header = Header(
+        builder.labels,
+        tuple(layout.features),
+        content_id(sample, spool.size),
+        builder.categories,
+        named,
+        roles=layout.roles,
+    )
+    copies = copy_warnings(cells, layout, len(builder.labels))
+    warnings = [
+        *cells.skip_warnings(spool.size),
+        *warnings,
+        *builder.warnings(),
+        *copies,
+        *leak_warnings(header, without_copies(sample) if copies else sample, warnings),
+    ]
+    return spool.log(replace(header, warnings=tuple(dict.fromkeys(warnings))))
+
+
+class _Builder:
+    """Turns each chunk of typed cells into valid rounds."""
+
+    def __init__(
+        self, cells: TypedTable, layout: Layout, extras: ExtraColumns, given: Sequence[Label] | None
+    ) -> None:
+        self._extras = extras
+        self._cells, self._layout, self._renormalised = cells, layout, 0
+        seen = cells.distinct(
+            layout.action, MAX_ACTIONS, "actions", f"The limit is {MAX_ACTIONS:,}"
+        )
+        types = cells.types(layout.action)
+        self._warnings: list[str] = []
+        self.labels = action_labels(seen, layout, given, set(types), self._warnings)
+        self._texts = [label_text(label) for label in self.labels]
+        if types == {"boolean"}:
+            self._texts = [text.lower() for text in self._texts]
+        self.categories = cells.categories(layout.features)
+        self._codes = {name: coded(levels) for name, levels in self.categories.items()}
+        self._codes[layout.action] = matched(seen, self._texts, any_case=False)
+        self._probabilities = self._columns_by_action(layout.probabilities)
+        self._masks = self._columns_by_action(layout.masks)
+        self._batch: tuple[int, float | str, int] | None = (
+            None  # the last row's part, cell and number
+        )
+
+    def _columns_by_action(self, columns: dict[str, str]) -> dict[int, str]:
+        places = matched(columns, self._texts)
+        by_action: dict[int, str] = {}
+        for suffix, name in columns.items():
+            if suffix not in places or places[suffix] in by_action:
+                raise ValueError(
+                    f"{self._cells.tables[0].origin}: column {name!r} is not the one column for "
+                    f"one of the actions {listed(self.labels, 10)}. If it is something else, name "
+                    "it in --features or --ignore"
+                )
+            by_action[places[suffix]] = name
+        return by_action
+
+    def rounds(self, chunk: _Chunk, first_round: int) -> Rounds:
+        cells, layout = self._cells, self._layout
+        size = len(chunk["line"])
+        problems: list[_Problem] = []
+        codes = cells.matrix(chunk, [layout.action], self._codes)[:, 0]
+        actions, rows = np.nan_to_num(codes).astype(np.int64), np.arange(size)
+        problems.append((np.isnan(codes), lambda row: self._unknown_action(chunk, row)))
+        masks = probabilities = None
+        propensities = chunk[cells.slot(layout.propensity)] if layout.propensity else None
+        if self._masks:
+            masks = self._per_action(chunk, self._masks, 1) > 0
+            forbidden = "this action was played, but the mask does not allow it"
+            problems.append(
+                (~masks[rows, actions], lambda row: (self._masks[actions[row]], forbidden))
+            )
+        if self._probabilities:
+            logged = self._per_action(chunk, self._probabilities, 0)
+            fixed = reconcile(logged, actions, propensities)
+            problems += self._probability_problems(logged, fixed, actions, propensities, masks)
+            probabilities, propensities = fixed.probabilities, fixed.probabilities[rows, actions]
+        keep = ~np.logical_or.reduce([bad for bad, _ in problems])
+        if not keep.all():
+            row = int(keep.argmin())
+            name, problem = next(describe(row) for bad, describe in problems if bad[row])
+            part, line = chunk["part"][row], chunk["line"][row]
+            cells.reject(part, line, name, problem, int((~keep).sum()), size)
+            return self.rounds({key: values[keep] for key, values in chunk.items()}, first_round)
+        if self._probabilities:
+            self._renormalised += int(fixed.renormalised.sum())
+        assert propensities is not None
+        outcomes = chunk[cells.slot(layout.outcome)]
+        return Rounds(
+            cells.matrix(chunk, layout.features, self._codes),
+            actions,
+            0.0 - outcomes if layout.is_cost else outcomes,
+            propensities,
+            self._batches(chunk, layout.batch) if layout.batch else first_round + rows,
+            probabilities,
+            masks,
+            chunk[cells.slot(layout.regret)] if layout.regret else None,
+            chunk.get("source_row"),
+            self._extras.of(chunk),
+        )
+
+    def _per_action(self, chunk: _Chunk, columns: dict[int, str], default: float) -> np.ndarray:
+        matrix = np.full((len(chunk["line"]), len(self.labels)), float(default))
+        matrix[:, list(columns)] = np.nan_to_num(self._cells.matrix(chunk, [*columns.values()], {}))
+        return matrix
+
+    def _unknown_action(self, chunk: _Chunk, row: int) -> tuple[str, str]:
+        text = chunk[self._cells.slot(self._layout.action)][row]
+        why = ", which have a prob_* column each" if self._probabilities else ""
+        return (
+            self._layout.action,
+            f"{shown(text)} is not one of the actions {listed(self.labels, 10)}{why}",
+        )
+
+    def _probability_problems(
+        self,
+        logged: np.ndarray,
+        fixed: Reconciled,
+        actions: np.ndarray,
+        stated: np.ndarray | None,
+        masks: np.ndarray | None,
+    ) -> list[_Problem]:
+        names, rows = self._probabilities, np.arange(len(logged))
+        masked = np.zeros(logged.shape, dtype=bool) if masks is None else (logged > 0) & ~masks
+
+        def column(row: int) -> str:
+            return names.get(actions[row], self._layout.action)
+
+        def bad_sum(row: int) -> tuple[None, str]:
+            return (
+                None,
+                f"the columns {listed([*names.values()])} sum to {logged[row].sum():.6g}, not to 1",
+            )
+
+        def disagreement(row: int) -> tuple[str | None, str]:
+            assert stated is not None
+            return self._layout.propensity, (
+                f"the propensity is {stated[row]:.9g}, but column {column(row)!r} gives the played "
+                f"action {logged[row, actions[row]]:.9g}"
+            )
+
+        return [
+            (fixed.bad_sum, bad_sum),
+            (fixed.disagrees, disagreement),
+            (
+                fixed.probabilities[rows, actions] <= 0,
+                lambda row: (column(row), "the played action's probability must be above 0"),
+            ),
+            (
+                masked.sum(axis=1) > 0,
+                lambda row: (
+                    names[int(masked[row].argmax())],
+                    "the mask forbids this action, so its probability must be 0",
+                ),
+            ),
+        ]
+
+    def _batches(self, chunk: _Chunk, name: str) -> np.ndarray:
+        """Batch numbers as written. Named batches, and a later file's, count on from the last."""
+        values, parts = np.ma.getdata(chunk[self._cells.slot(name)]), chunk["part"]
+        if not len(values):
+            return np.empty(0, dtype=np.int64)
+        numeric = self._cells.is_numeric(name)
+        first = int(values[0]) if numeric and abs(values[0]) < 2**53 else 0
+        last_part, last_value, last_number = self._batch or (parts[0], values[0], first)
+        before = np.append(last_value, values[:-1])
+        steps = (values != before).astype(np.int64)
+        if numeric:
+            backwards = (values < before) & (parts == np.append(last_part, parts[:-1]))
+            for row in np.flatnonzero(backwards)[:1]:
+                raise ValueError(
+                    f"{self._cells.tables[parts[row]].place(chunk['line'][row], name)}: batch "
+                    f"{values[row]:.15g} follows batch {before[row]:.15g}, but a log is in time "
+                    "order. Order the rows with --time, or name it in --features or --ignore"
+                )
+            steps = np.maximum(steps, (values - before).clip(0, 2**32).astype(np.int64))
+        numbers = last_number + steps.cumsum()
+        self._batch = parts[-1], values[-1], int(numbers[-1])
+        return numbers
+
+    def warnings(self) -> list[str]:
+        warnings = self._warnings.copy()
+        if self._renormalised:
+            warnings.append(
+                f"In {self._renormalised:,} rows the prob_* columns were rounded, so they were "
+                "renormalised to sum to 1. A small probability that was rounded gives an inexact "
+                "weight: export more digits if you can."
+            )
+        spellings: dict[str, str] = {}
+        for text in self._texts[:10_000]:
+            if (other := spellings.setdefault(name_key(text), text)) != text:
+                warnings.append(f"{shown(other)} and {shown(text)} count as different actions.")
+                break
+        return warnings

@@ -1,0 +1,125 @@
+"""Logs that reweigh made itself: as they are, several as one, or with their columns used anew."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from reweigh._core.log import BanditLog, header_of, rounds_of, sample_of
+from reweigh._core.rounds import column_names
+from reweigh._core.views import joined, with_features
+from reweigh._support.labels import name_key, refuse_repeats
+from reweigh.formats.ingest._layout import Request
+from reweigh.formats.readers._source_table import SourceTable
+from reweigh.formats.stored._log_file import open_log
+
+_ROUNDS_COMPARED = 256
+
+
+def own_logs(sources: Sequence[object]) -> dict[int, BanditLog]:
+    """The sources that are logs of ours, by their place."""
+    opened = [open_log(source) if isinstance(source, Path) else source for source in sources]
+    logs = {place: log for place, log in enumerate(opened) if isinstance(log, BanditLog)}
+    for one, other in combinations(logs, 2):
+        if (round := _shared_round(logs[one], logs[other])) is not None:
+            raise ValueError(
+                f"{sources[one]} and {sources[other]} both hold round {round:,} of one run, "
+                "which would be counted twice"
+            )
+    return logs
+
+
+def as_stored(
+    sources: Sequence[object], logs: Sequence[BanditLog], request: Request
+) -> BanditLog | None:
+    """None if the request, or the logs' differences, need them to be read as plain tables."""
+    if not all(_keeps_the_columns(request, log) for log in logs):
+        return None
+    logs = [_narrowed(log, request, str(source)) for log, source in zip(logs, sources, strict=True)]
+    if len({_shape(log) for log in logs}) > 1 or not _in_time_order(logs):
+        return None
+    log = logs[0] if len(logs) == 1 else joined(logs)
+    return log if request.reward in (None, "reward") else log.with_reward(request.reward)
+
+
+def with_stored_roles(request: Request, log: BanditLog) -> Request:
+    """Read as a table, a log's extras keep their roles unless the user gives them others."""
+    roles, asked = header_of(log).roles, request.roles
+    written = column_names(header_of(log), sample_of(log))["extras"]
+    named = (*asked.names, *request.header_names, *request.ignore, *(request.features or ()))
+    taken = set(map(name_key, named))
+    free = {
+        name: column
+        for name, column in zip(roles.names, written, strict=True)
+        if name_key(column) not in taken
+    }
+    single = {}
+    for role in ("id", "time", "unit"):
+        if getattr(asked, role) is None and getattr(roles, role) in free:
+            single[role] = free.pop(getattr(roles, role))
+    metrics = tuple(free.pop(name) for name in roles.metrics if name in free)
+    merged = replace(
+        asked, **single, metrics=metrics + asked.metrics, keep=(*free.values(), *asked.keep)
+    )
+    return replace(request, roles=merged)
+
+
+def _shared_round(one: BanditLog, other: BanditLog) -> int | None:
+    """Runs on one seed are told apart by their rounds too, since the ids of two may differ."""
+    start = max(one.first_round, other.first_round)
+    stop = min(log.first_round + len(log) for log in (one, other))
+    if start >= stop or one.run_id.partition("-")[0] != other.run_id.partition("-")[0]:
+        return None
+    if one.run_id == other.run_id:
+        return start
+    start = max(start, stop - _ROUNDS_COMPARED)
+    ours, theirs = (
+        rounds_of(log[start - log.first_round : stop - log.first_round]) for log in (one, other)
+    )
+    same = all(
+        np.array_equal(a, b, equal_nan=True) for a, b in zip(ours[:4], theirs[:4], strict=True)
+    )
+    return start if same and stop - start == _ROUNDS_COMPARED else None
+
+
+def _keeps_the_columns(request: Request, log: BanditLog) -> bool:
+    roles, asked = header_of(log).roles, request.roles
+    moved = {*request.ignore, *(request.features or ())}
+    return (
+        request.action in (None, "action")
+        and request.propensity in (None, "propensity")
+        and request.reward in (None, "reward", *roles.metrics)
+        and not (request.cost or request.categorical or request.actions)
+        and all(getattr(asked, r) in (None, getattr(roles, r)) for r in ("id", "time", "unit"))
+        and set(asked.metrics) <= set(roles.metrics)
+        and set(asked.keep) <= set(roles.keep)
+        and set(map(name_key, moved)).isdisjoint(map(name_key, roles.names))
+    )
+
+
+def _shape(log: BanditLog) -> tuple[object, ...]:
+    types = frozenset((name, column.dtype) for name, column in sample_of(log).extras.items())
+    categories = tuple(log.categories.items())
+    return log.action_labels, log.feature_names, categories, header_of(log).roles, types
+
+
+def _in_time_order(logs: Sequence[BanditLog]) -> bool:
+    name = header_of(logs[0]).roles.time
+    return name is None or not any(
+        later[:1].extras[name][0] < earlier[-1:].extras[name][0]
+        for earlier, later in pairwise(logs)
+    )
+
+
+def _narrowed(log: BanditLog, request: Request, origin: str) -> BanditLog:
+    if request.features is None and not request.ignore:
+        return log
+    names = list(log.feature_names)
+    table = SourceTable(origin, names, [], "")
+    ignored = {table.require(name) for name in request.ignore}
+    wanted = names if request.features is None else request.features
+    kept = [names[position] for position in map(table.require, wanted) if position not in ignored]
+    refuse_repeats("feature", kept)
+    return with_features(log, kept)

@@ -1,0 +1,191 @@
+"""`read_log`: anyone's bandit log as a BanditLog."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from reweigh._core.extras import Roles
+from reweigh._core.log import BanditLog, with_header
+from reweigh._support.labels import Label
+from reweigh._support.wording import shown
+from reweigh.formats.ingest._layout import Request, layout_of, with_fixed_propensity
+from reweigh.formats.ingest._log_builder import table_log
+from reweigh.formats.ingest._own_logs import as_stored, own_logs, with_stored_roles
+from reweigh.formats.ingest._times import TimeOrder, order_by_time
+from reweigh.formats.ingest._typed_table import TypedTable
+from reweigh.formats.readers._frames import is_obp
+from reweigh.formats.readers._source_table import SourceTable, Workspace, workspace
+from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
+from reweigh.formats.readers.vw._as_table import vw_tables
+
+
+def read_log(
+    source: Source | Iterable[Source],
+    *,
+    action: str | None = None,
+    reward: str | None = None,
+    cost: str | None = None,
+    propensity: str | float | None = None,
+    time: str | None = None,
+    id: str | None = None,
+    unit: str | None = None,
+    metrics: str | Sequence[str] | None = None,
+    keep: str | Sequence[str] | None = None,
+    features: str | Sequence[str] | None = None,
+    ignore: str | Sequence[str] | None = None,
+    actions: str | Sequence[Label] | None = None,
+    format: str | None = None,
+    skip_invalid: bool = False,
+    categorical: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+    time_format: str | None = None,
+    hash_width: int | None = None,
+    encoding: str | None = None,
+) -> BanditLog:
+    """Read anyone's log.
+
+    A table has the columns `action`, `reward` and `propensity`, and optionally `prob_<action>`,
+    `allowed_<action>`, `time` and `batch`. A column that has no other use is a feature. Lists of
+    names may be given as "a,b,c", quoted as in CSV.
+
+    Reading cannot tell whether the propensities are the true ones: `reweigh.evaluation.check`
+    tests that.
+
+    Args:
+        source: A path, several paths, a data frame, a dict of columns, a log, or Open Bandit
+            Pipeline's dict.
+        action: The column of actions.
+        reward: The column of rewards.
+        cost: A column of costs, in place of rewards.
+        propensity: The column of the played action's probability. Where no column has that name,
+            a number or a fraction such as "1/3" states the probability of every round.
+        time: The column to order the rows by.
+        id: The column that names each round. No id may appear twice.
+        unit: The column that says who a round was about, such as a customer.
+        metrics: Columns of further outcomes.
+        keep: Other columns to carry along. These, and the four above, are in `log.extras`.
+        features: The features, if not all the other columns.
+        ignore: Columns to leave out.
+        actions: Every action, if some may never have been played.
+        format: "table", "vw" or "dsjson", if the file does not tell.
+        skip_invalid: Whether to skip and count bad rows.
+        categorical: Features whose numbers are codes.
+        decimal: "." or ",", where a file leaves that ambiguous.
+        time_format: How times are written, as for `strptime`.
+        hash_width: The number of columns to hash Vowpal Wabbit's features into.
+        encoding: The text's encoding, if not UTF-8.
+
+    Returns:
+        The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`.
+
+    Raises:
+        ValueError: For a bad row, with its line and column.
+
+    Examples:
+        >>> table = {"customer": ["a", "b"], "action": ["mail", "none"], "reward": [1, 0]}
+        >>> log = read_log(table, unit="customer", propensity="1/2")
+        >>> log.action_labels, log.feature_names, log.extras["customer"].tolist()
+        (('mail', 'none'), (), ['a', 'b'])
+    """
+    if reward is not None and cost is not None:
+        raise ValueError("give a column of rewards or one of costs, not both")
+    request = Request(
+        action,
+        reward,
+        cost,
+        None if propensity is None else str(propensity),
+        Roles(id, time, unit, tuple(as_names(metrics)), tuple(as_names(keep))),
+        None if features is None else as_names(features),
+        as_names(ignore),
+        as_names(categorical),
+        None if actions is None else _split(actions),
+    )
+    sources, encoding = as_sources(source), encoding or "utf-8"
+    own = own_logs(sources) if format in (None, "table") else {}
+    if len(own) == len(sources) and (log := as_stored(sources, [*own.values()], request)):
+        return log
+    for place, log in own.items():
+        request = with_stored_roles(request, log)
+        sources[place] = log.to_dict() if sources[place] is log else sources[place]
+    with workspace() as space:
+        tables = _tables(space, sources, request, format, encoding, hash_width)
+        tables = [with_fixed_propensity(table, request.propensity) for table in tables]
+        layout = layout_of(space, tables, request)
+        time = layout.roles.time
+        if time_format is not None:
+            if not time:
+                raise ValueError("a time format needs a column of times: name it with --time")
+            layout.categorical.add(time)  # keeps 05012024 as text
+        listed = tables[0].actions if request.actions is None else request.actions
+        cells = TypedTable(
+            space,
+            tables,
+            layout.fields(),
+            decimal=decimal,
+            skip_invalid=bool(skip_invalid),
+            totals=True,
+            action=layout.action,
+            known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
+        )
+        warnings = [warning for table in tables for warning in table.warnings]
+        warnings += layout.warnings + cells.warnings
+        order = order_by_time(cells, time, time_format, layout.batch) if time else TimeOrder()
+        if order.sorted:
+            warnings += [
+                f"The rows were not in time order, so they were sorted by column {time!r}."
+            ]
+        log = table_log(cells, layout, order, listed, warnings, named=not is_obp(sources[0]))
+    return with_header(log, shared_draws=any(each.shared_draws for each in own.values()))
+
+
+def as_names(names: str | Iterable[Label] | None) -> list[str]:
+    return [] if names is None else [str(name) for name in _split(names)]
+
+
+def _split(items: str | Iterable[Label]) -> list[Label]:
+    if isinstance(items, str):
+        try:
+            cells = next(csv.reader([items.strip()], skipinitialspace=True))
+        except csv.Error as error:
+            raise ValueError(f"{shown(items)} is not one line of names between commas") from error
+        return [cell.strip() for cell in cells if cell.strip()]
+    if not isinstance(items, Iterable):
+        raise ValueError(f"a list of names is needed, not {items!r}")
+    return list(items)
+
+
+def _tables(
+    space: Workspace,
+    sources: list[Source],
+    request: Request,
+    format: str | None,
+    encoding: str,
+    hash_width: int | None,
+) -> list[SourceTable]:
+    formats = [format_of(source, format, encoding) for source in sources]
+    if len(set(formats)) > 1:
+        raise ValueError(
+            f"one log needs one format, but these are {' and '.join(sorted(set(formats)))}"
+        )
+    paths = [source.resolve() for source in sources if isinstance(source, Path)]
+    if len(set(paths)) < len(paths):
+        twice = next(path for path in paths if paths.count(path) > 1)
+        raise ValueError(f"{twice} is given twice, which would count each of its rounds twice")
+    if formats[0] != "table":
+        if request.action or request.reward or request.cost or request.propensity:
+            raise ValueError(
+                f"a {formats[0]} log has no columns to name: its labels hold the action, the cost "
+                "and the propensity"
+            )
+        files = [source for source in sources if isinstance(source, Path)]
+        return vw_tables(space, files, formats[0], encoding, hash_width, request.roles.names)
+    return [
+        open_table(
+            space,
+            source,
+            encoding,
+            request.header_names,
+            origin="the table" if len(sources) == 1 else f"table {number}",
+        )
+        for number, source in enumerate(sources, start=1)
+    ]

@@ -1,0 +1,1 @@
+"""Others' files and frames, each as one kind of table."""

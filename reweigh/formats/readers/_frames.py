@@ -1,0 +1,181 @@
+"""Tables that are already in memory: data frames, dicts of columns, Open Bandit Pipeline's dict."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from reweigh._core.columns import Columns, default_names
+from reweigh._core.log import MAX_ACTIONS
+from reweigh._support.labels import label_text
+from reweigh._support.validation import as_floats, whole_number
+from reweigh.formats.readers._json_lines import flattened
+from reweigh.formats.readers._source_table import (
+    ColumnType,
+    SourceTable,
+    Workspace,
+    require_width,
+    tidy_name,
+)
+
+_Column = tuple[str, np.ndarray, ColumnType]
+_PANDAS_MISSING = ("NAType", "NaTType")
+
+
+def memory_table(space: Workspace, source: Any, origin: str) -> SourceTable:
+    if isinstance(source, Columns):
+        columns: list[_Column] = [
+            (name, cells, "category" if name in source.categories else "number")
+            for name, cells in source.to_dict().items()
+        ]
+    elif isinstance(source, Mapping):
+        columns = [leaf for name, cells in source.items() for leaf in _columns(str(name), cells)]
+    elif isinstance(source, list):
+        columns = list(_record_columns(source))
+    else:
+        columns = list(_frame_columns(source))
+    if not columns:
+        raise ValueError(f"{origin} has no columns")
+    require_width(origin, len(columns))
+    rows = len(columns[0][1])
+    for name, cells, _ in columns:
+        if len(cells) != rows:
+            raise ValueError(
+                f"{origin}: column {name!r} has {len(cells):,} rows, "
+                f"but {columns[0][0]!r} has {rows:,}"
+            )
+    arrays = {f"c{index}": np.ascontiguousarray(column[1]) for index, column in enumerate(columns)}
+    view = space.new_name()
+    space.database.register(view, {"line": np.arange(rows), **arrays})
+    selected = ", ".join(
+        f"{key}::VARCHAR AS {key}" if cells.dtype == object else key
+        for key, cells in arrays.items()
+    )
+    return SourceTable(
+        origin,
+        [tidy_name(name) for name, _, _ in columns],
+        [kind for _, _, kind in columns],
+        f"SELECT line, NULL::VARCHAR AS flaw, {selected} FROM {view}",
+        unit="row",
+    )
+
+
+def is_obp(source: Any) -> bool:
+    return isinstance(source, Mapping) and ("pscore" in source or "n_rounds" in source)
+
+
+def obp_table(space: Workspace, feedback: Mapping[str, Any], origin: str) -> SourceTable:
+    columns = {
+        name: feedback[key]
+        for key, name in (("action", "action"), ("reward", "reward"), ("pscore", "propensity"))
+        if feedback.get(key) is not None
+    }
+    warnings = []
+    if feedback.get("context") is not None:
+        contexts = np.asarray(feedback["context"])
+        if contexts.ndim != 2:
+            raise ValueError(f"{origin}: 'context' must be a matrix, not of shape {contexts.shape}")
+        columns |= dict(zip(default_names(contexts.shape[1]), contexts.T, strict=True))
+    positions = feedback.get("position")
+    if positions is not None and len(np.unique(positions)) > 1:
+        warnings.append(
+            "The rounds were shown at different positions. Each counts as a round of its own, "
+            "and the position is not a feature."
+        )
+    n_actions = feedback.get("n_actions")
+    if feedback.get("pi_b") is not None:
+        logged = _at_positions(as_floats("'pi_b'", feedback["pi_b"]), positions, origin)
+        columns |= {f"prob_{action}": cells for action, cells in enumerate(logged.T)}
+        n_actions = logged.shape[1] if n_actions is None else n_actions
+    if feedback.get("action_context") is not None:
+        warnings.append("Per-action features ('action_context') cannot be used, and were left out.")
+    if n_actions is not None and whole_number("n_actions", n_actions, 1) > MAX_ACTIONS:
+        raise ValueError(f"{n_actions:,} actions are past the limit of {MAX_ACTIONS:,}")
+    table = memory_table(space, columns, origin)
+    table.actions, table.warnings = None if n_actions is None else range(n_actions), warnings
+    return table
+
+
+def _at_positions(logged: np.ndarray, positions: Any, origin: str) -> np.ndarray:
+    if logged.ndim == 2:
+        return logged
+    if logged.ndim == 3 and logged.shape[2] == 1:
+        return logged[:, :, 0]
+    slots = np.asarray(positions)
+    fits = logged.ndim == 3 and slots.shape == logged.shape[:1]
+    if not fits or not np.isin(slots, range(logged.shape[2])).all():
+        raise ValueError(
+            f"{origin}: 'pi_b' must have shape (rounds, actions, positions), with a 'position' "
+            f"from 0 for each round, but its shape is {logged.shape}"
+        )
+    return logged[np.arange(len(logged)), :, slots.astype(int)]
+
+
+def _frame_columns(native: Any) -> Iterator[_Column]:
+    import narwhals
+
+    frame = narwhals.from_native(native, pass_through=True)
+    if isinstance(frame, narwhals.LazyFrame):
+        frame = frame.collect()
+    if not isinstance(frame, narwhals.DataFrame):
+        raise ValueError(
+            f"a path, several paths, a data frame or a dict of columns is needed, "
+            f"not a {type(native).__name__}"
+        )
+    for series in frame.iter_columns():
+        name, kind, absent = str(series.name), series.dtype, series.is_null().to_numpy()
+        if not absent.any() and (kind.is_integer() or kind.is_float() or kind == narwhals.Boolean):
+            yield from _columns(name, series.to_numpy())
+        elif kind.is_float():
+            yield name, series.cast(narwhals.Float64).to_numpy(), "number"
+        else:
+            cells = [
+                None if gap else cell for cell, gap in zip(series.to_list(), absent, strict=True)
+            ]
+            if kind in (narwhals.Categorical, narwhals.Enum):
+                yield name, _texts(cells), "category"
+            else:
+                yield from _columns(name, cells)
+
+
+def _columns(name: str, cells: Any) -> Iterator[_Column]:
+    if isinstance(cells, str | Mapping) or not np.iterable(cells):
+        raise ValueError(f"column {name!r} must hold a value for each row, not {cells!r:.60}")
+    if np.ma.is_masked(cells):
+        cells = np.ma.asarray(cells).tolist()
+    if hasattr(cells, "__array__") and (array := np.asarray(cells)).dtype.kind in "biuf":
+        if array.ndim == 1:
+            readable = array.dtype.newbyteorder("=") if array.itemsize <= 8 else np.dtype(float)
+            native = array.astype(readable, copy=False)
+            yield name, native, "boolean" if array.dtype == bool else "number"
+            return
+        cells = array
+    cells = [None if type(cell).__name__ in _PANDAS_MISSING else cell for cell in cells]
+    kinds = set(map(type, cells)) - {type(None)}
+    if any(issubclass(kind, dict | list | tuple | np.ndarray) for kind in kinds):
+        yield from _record_columns([{} if cell is None else {name: cell} for cell in cells])
+    elif kinds and kinds <= {bool, np.bool_}:
+        yield (
+            name,
+            _texts([cell if cell is None else str(cell).lower() for cell in cells]),
+            "boolean",
+        )
+    else:
+        yield name, _texts(cells), "string" if any(issubclass(k, str) for k in kinds) else "value"
+
+
+def _record_columns(records: Sequence[Mapping[Any, Any]]) -> Iterator[_Column]:
+    rows = [dict(flattened(record)) for record in records]
+    names = dict.fromkeys(name for row in rows for name in row)
+    require_width("the table", len(names))
+    for name in names:
+        yield from _columns(name, [row.get(name) for row in rows])
+
+
+def _texts(cells: Sequence[Any]) -> np.ndarray:
+    texts = np.empty(len(cells), dtype=object)
+    texts[:] = [
+        None if cell is None or (isinstance(cell, float) and cell != cell) else label_text(cell)
+        for cell in cells
+    ]
+    return texts

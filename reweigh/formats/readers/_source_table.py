@@ -1,0 +1,150 @@
+"""What every kind of source becomes: a query over named columns, whose rows know their place."""
+
+import csv
+import difflib
+import tempfile
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+import duckdb
+
+from reweigh._support.labels import name_key
+from reweigh._support.wording import listed
+from reweigh.formats._duck import connect, literal_path
+
+MAX_COLUMNS = 5_000
+MAX_LINE = 16_000_000  # characters
+
+# A "cell" is text that may spell anything, and a "string" is text that its source called text.
+# A "value" is text that a program made of something else, so its decimal mark is a point.
+ColumnType = Literal["cell", "string", "value", "category", "number", "boolean"]
+
+
+@dataclass
+class SourceTable:
+    """`query` gives `line`, `flaw` (why the row is unreadable, or NULL), and `c0`, `c1`, ...
+
+    Users' names never reach SQL: a column is known there by its position alone.
+    """
+
+    origin: str
+    names: list[str]
+    types: list[ColumnType]
+    query: str
+    parameters: dict[str, Any] = field(default_factory=dict)
+    unit: str = "line"
+    actions: Sequence[Any] | None = None  # where the format itself says what they are
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        require_width(self.origin, len(self.names))
+        self._by_key: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            self._by_key.setdefault(name_key(name), []).append(position)
+
+    def place(self, line: int, name: str | None = None) -> str:
+        return f"{self.origin}, {self.unit} {line}" + (f", column {name!r}" if name else "")
+
+    def find(self, name: str) -> int | None:
+        """The column of that name: spelled exactly so, or else in any case or padding."""
+        alike = self._by_key.get(name_key(name), [])
+        found = [position for position in alike if self.names[position] == name] or alike
+        if len(found) > 1:
+            raise ValueError(
+                f"{self.origin}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}"
+            )
+        return found[0] if found else None
+
+    def require(self, name: str, advice: str = "") -> int:
+        position = self.find(name)
+        if position is not None:
+            return position
+        named = [name for name in self.names if name]
+        close = difflib.get_close_matches(name, named, n=1)
+        raise ValueError(
+            f"{self.origin} has no column {name!r}"
+            + (f" (did you mean {close[0]!r}?)" if close else "")
+            + f". Its columns are {listed(named, 20)}. {advice}".rstrip()
+        )
+
+
+class Workspace:
+    """A database and a folder that last as long as one read."""
+
+    def __init__(self, database: duckdb.DuckDBPyConnection, folder: Path) -> None:
+        self.database, self._folder, self._names = database, folder, 0
+
+    def new_name(self) -> str:
+        self._names += 1
+        return f"source{self._names}"
+
+    def new_rows(self) -> "RowFile":
+        return RowFile(self._folder / f"{self.new_name()}.csv")
+
+
+@contextmanager
+def workspace() -> Iterator[Workspace]:
+    """Past its memory limit, DuckDB moves what it holds to the folder."""
+    with (
+        tempfile.TemporaryDirectory(prefix="reweigh-") as folder,
+        connect(temp_directory=folder, memory_limit="300MB", threads=1) as database,
+    ):
+        database.execute("SET TimeZone = 'UTC'")
+        try:
+            yield Workspace(database, Path(folder))
+        except (duckdb.IOException, duckdb.InvalidInputException, duckdb.DataError) as error:
+            raise ValueError(f"the table cannot be read: {str(error).splitlines()[0]}") from error
+        except duckdb.OutOfMemoryException as error:
+            raise ValueError(
+                f"the table is too large to read: {str(error).splitlines()[0]}"
+            ) from error
+
+
+class RowFile:
+    """A regular CSV file whose rows start with their line in the user's file, and their flaw."""
+
+    file: TextIO
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._delimiter = path, ","
+
+    @contextmanager
+    def writing(self, delimiter: str = ",") -> Iterator["RowFile"]:
+        self._delimiter = delimiter
+        with self._path.open("w", encoding="utf-8", errors="replace", newline="") as self.file:
+            self._writer = csv.writer(self.file, delimiter=delimiter, lineterminator="\n")
+            yield self
+
+    def add(self, line: int, cells: Iterable[Any] = (), flaw: str | None = None) -> None:
+        # Whether the writer quotes a lone carriage return depends on Python's version.
+        tidy = (cell.replace("\r", "\n") if type(cell) is str else cell for cell in cells)
+        self._writer.writerow([line, flaw, *tidy])
+
+    def table(
+        self, origin: str, names: list[str], types: list[ColumnType], **details: Any
+    ) -> SourceTable:
+        columns = "".join(
+            f", c{position}: '{'DOUBLE' if kind == 'number' else 'VARCHAR'}'"
+            for position, kind in enumerate(types)
+        )
+        query = (
+            f"FROM read_csv($path, columns = {{line: 'BIGINT', flaw: 'VARCHAR'{columns}}}, "
+            "delim = $delimiter, quote = '\"', escape = '\"', new_line = '\\n', header = false, "
+            "auto_detect = false, null_padding = true, parallel = false, "
+            f"hive_partitioning = false, max_line_size = {MAX_LINE}, buffer_size = {MAX_LINE + 64})"
+        )
+        parameters = {"path": literal_path(self._path), "delimiter": self._delimiter}
+        return SourceTable(origin, names, types, query, parameters, **details)
+
+
+def require_width(origin: str, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"{origin} has {columns:,} columns, past the limit of {MAX_COLUMNS:,}")
+
+
+def tidy_name(name: Any) -> str:
+    return unicodedata.normalize("NFC", str(name)).replace("\ufeff", "").strip()

@@ -1,0 +1,181 @@
+"""Vowpal Wabbit's text formats: `--cb` lines, and multi-line examples."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from pathlib import Path
+
+from reweigh._support.wording import shown
+from reweigh.formats.readers._source_table import MAX_COLUMNS
+from reweigh.formats.readers._text import numbered_lines
+
+_Lines = list[tuple[int, str]]
+
+
+@dataclass
+class Example:
+    """One round, or one context to decide for. Actions count from 1."""
+
+    line: int
+    features: list[tuple[str, float | str]] = field(default_factory=list)
+    action: int | None = None
+    cost: float = math.nan
+    propensity: float = math.nan
+    offered: list[int] | None = None
+    probabilities: list[float] | None = None  # in the order of `offered`
+    action_features: list[str] = field(default_factory=list)  # what tells the actions apart
+    kept_share: float = 1.0  # of such rounds, after the logger dropped some
+    details: dict[str, str] = field(default_factory=dict)  # an event's time and id, by name
+    flaw: str | None = None
+
+
+def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iterator[Example]:
+    """`n_actions`, if known, helps to tell the two formats apart in a file without labels."""
+
+    def lines() -> Iterator[tuple[int, str]]:
+        return (
+            entry
+            for entry in numbered_lines(path, encoding)
+            if not entry[1].startswith(("#", "//"))
+        )
+
+    multi_line = _is_multi_line(list(_groups(islice(lines(), 2 * MAX_COLUMNS))), n_actions)
+    for group in _groups(lines()) if multi_line else ([e] for e in lines() if e[1].strip()):
+        example = Example(group[0][0])
+        try:
+            (_read_group if multi_line else _read_line)(example, group)
+        except ValueError as error:
+            example = Example(example.line, flaw=str(error))
+        yield example
+
+
+def _groups(lines: Iterable[tuple[int, str]]) -> Iterator[_Lines]:
+    for filled, group in groupby(lines, key=lambda entry: bool(entry[1].strip())):
+        if filled:
+            yield list(group)
+
+
+def _is_multi_line(groups: list[_Lines], n_actions: int | None) -> bool:
+    heads = [[line.partition("|")[0].strip() for _, line in group] for group in groups]
+    if any(_is_shared(head) for group in heads for head in group):
+        return True
+    labels = [[head for head in group if ":" in head] for group in heads]
+    longer = [len(found) for found, group in zip(labels, heads, strict=True) if len(group) > 1]
+    if not any(labels):
+        return len(longer) > 1 and max(map(len, heads)) <= (n_actions or MAX_COLUMNS)
+    # Single lines never play action 0, which multi-line labels usually hold.
+    if all(len(found) <= 1 for found in labels) and all(
+        label.startswith("0:") for found in labels for label in found
+    ):
+        return bool(longer)
+    return len(groups) > 1 and 2 * longer.count(1) > sum(map(bool, labels))
+
+
+def _is_shared(head: str) -> bool:
+    return head.split()[:1] == ["shared"]
+
+
+def _read_line(example: Example, group: _Lines) -> None:
+    labels, body = _parts(group[0][1])
+    example.features = _features(body)
+    costed = [label for label in labels if ":" in label]
+    if len(costed) > 1:
+        raise ValueError("a round has one played action, but this line gives several a cost")
+    if costed:
+        example.action = _action(costed[0])
+        _read_label(example, costed[0])
+    if len(labels) > len(costed):
+        example.offered = sorted({_action(label) for label in labels})
+
+
+def _read_group(example: Example, group: _Lines) -> None:
+    labelled = None
+    for example.line, line in group:
+        labels, body = _parts(line)
+        if _is_shared(line.partition("|")[0]):
+            if example.line != group[0][0]:
+                raise ValueError(
+                    "a shared line starts an example, so an empty line must be above it"
+                )
+            example.features = _features(body)
+            continue
+        example.action_features.append(body.strip())
+        if len(example.action_features) > MAX_COLUMNS:
+            raise ValueError(f"the example is past the limit of {MAX_COLUMNS:,} actions")
+        for label in labels:
+            if labelled is not None:
+                raise ValueError(
+                    f"line {labelled} already labels this example, which can play one action"
+                )
+            _read_label(example, label)
+            example.action, labelled = len(example.action_features), example.line
+    example.line = labelled or group[0][0]
+    example.offered = list(range(1, len(example.action_features) + 1))
+    if not example.offered:
+        raise ValueError("the example has no action lines")
+
+
+def _parts(line: str) -> tuple[list[str], str]:
+    """The labels and the features. A word that touches the bar, or starts with ', is a tag."""
+    head, bar, body = line.partition("|")
+    if not bar:
+        raise ValueError(
+            f"a VW line has a '|' before its features, but this is {shown(line.strip())}"
+        )
+    words = head.split()
+    if words and not head[-1].isspace() and not re.match(r"\d+:", words[-1]):
+        words.pop()
+    return [word for word in words if not word.startswith("'")], body
+
+
+def _action(label: str) -> int:
+    text = label.partition(":")[0]
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
+        raise ValueError(f"the action must be a whole number from 1, not {shown(text)}")
+    return int(text)
+
+
+def _read_label(example: Example, label: str) -> None:
+    parts = label.split(":")
+    if len(parts) != 3:
+        raise ValueError(
+            f"a label is action:cost:probability, not {shown(label)}. The probability is the "
+            "propensity, which is never guessed"
+        )
+    example.cost, example.propensity = finite("cost", parts[1]), finite("probability", parts[2])
+
+
+def _features(body: str) -> list[tuple[str, float | str]]:
+    features: list[tuple[str, float | str]] = []
+    for section in body.split("|"):
+        words, prefix, scale = section.split(), "", 1.0
+        if section[:1].strip():
+            namespace, colon, weight = words.pop(0).partition(":")
+            prefix, scale = f"{namespace}^", finite("namespace's weight", weight) if colon else 1.0
+        unnamed = 0
+        for word in words:
+            name, colon, value = word.partition(":")
+            if not name:
+                name, unnamed = f":{unnamed}", unnamed + 1
+            if colon:
+                amount = scale * finite(f"value of feature {shown(name)}", value)
+                features.append((prefix + name, amount))
+            elif "=" in name[1:-1]:
+                name, _, category = name.partition("=")
+                features.append((prefix + name, category))
+            else:
+                features.append((prefix + name, scale))
+    return features
+
+
+def finite(what: str, value: object) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number) or "_" in str(value):
+        found = "but it is missing" if value is None else f"not {shown(str(value))}"
+        raise ValueError(f"the {what} must be a finite number, {found}")
+    return number

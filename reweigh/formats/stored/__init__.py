@@ -1,0 +1,1 @@
+"""reweigh's own files."""

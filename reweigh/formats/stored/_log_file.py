@@ -1,0 +1,219 @@
+"""A log as Parquet that any tool can read, with its header as JSON in the file's metadata."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+
+from reweigh._core.extras import DTYPES, type_of
+from reweigh._core.log import (
+    BanditLog,
+    header_of,
+    held_log,
+    require_log,
+    rounds_of,
+    sample_of,
+    stored_log,
+)
+from reweigh._core.rounds import Header, Rounds, column_names, validated_rounds
+from reweigh._support.files import PathLike, atomic_path, require_log_path
+from reweigh._support.labels import Label, label_text
+from reweigh.formats._duck import connect, fetched_column, literal_path, quoted
+from reweigh.formats.stored._archive import FormatError, blamed_on, require_version
+from reweigh.formats.stored._checkpoint import Checkpoint, checkpoint_folder, is_checkpoint
+
+FORMAT_VERSION = 2
+_CELLS_AT_ONCE = 4_000_000  # a larger log is written, and read, in pieces
+_ROW_GROUP_CELLS = 1_000_000
+
+
+def write_log(log: BanditLog, path: PathLike) -> None:
+    sample = sample_of(require_log(log))
+    layout = column_names(header_of(log), sample)
+    metadata = {
+        "format": "reweigh log",
+        "format_version": FORMAT_VERSION,
+        "header": asdict(header_of(log)),
+        "first_round": log.first_round,
+        "rounds": len(log),
+        "columns": layout,
+        "extra_types": {name: type_of(column) for name, column in sample.extras.items()},
+    }
+    width = sum(map(len, layout.values()))
+    piece = max(_CELLS_AT_ONCE // width, 1)
+    final = (
+        f"FORMAT parquet, ROW_GROUP_SIZE {max(_ROW_GROUP_CELLS // width, 2048)}, "
+        "KV_METADATA {reweigh: $metadata}"
+    )
+    with (
+        atomic_path(require_log_path(path)) as scratch,
+        connect(threads=1) as connection,
+        _disk_errors(path),
+    ):
+        target = {"target": str(scratch), "metadata": json.dumps(metadata)}
+        if len(log) <= piece:
+            _copy(connection, log, layout, final, target)
+            return
+        # DuckDB cannot append to Parquet, so pieces are written apart and then strung together.
+        with tempfile.TemporaryDirectory(dir=scratch.parent, prefix=scratch.name) as folder:
+            pieces = []
+            for block in log.blocks(piece):
+                name = Path(folder, f"{block.first_round}.parquet")
+                _copy(connection, block, layout, final, target | {"target": str(name)})
+                pieces.append(literal_path(name))
+            source = "FROM read_parquet($pieces, hive_partitioning = false)"
+            connection.execute(f"COPY ({source}) TO $target ({final})", target | {"pieces": pieces})
+
+
+def open_log(path: PathLike) -> BanditLog | None:
+    """The log, or the unfinished run, that reweigh stored at `path`; None if it is neither.
+
+    A table that another tool has since edited counts as neither.
+    """
+    path = Path(path)
+    folder = path if path.exists() else checkpoint_folder(path)
+    if is_checkpoint(folder):
+        found = Checkpoint.open(folder)
+        return found.log(
+            f"This run is unfinished: {folder} holds its first {found.rounds:,} rounds."
+        )
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        if file.read(4) != b"PAR1":
+            return None
+    with _read_errors(path), connect() as connection:
+        name = [literal_path(path)]
+        query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'reweigh'"
+        if (entry := connection.execute(query, name).fetchone()) is None:
+            return None
+        metadata = json.loads(entry[0])
+        require_version(path, "log", metadata["format_version"], FORMAT_VERSION)
+        count = connection.execute("SELECT num_rows FROM parquet_file_metadata(?)", name).fetchall()
+        described = connection.execute(
+            "DESCRIBE FROM read_parquet(?, hive_partitioning = false)", name
+        )
+        columns = [column for group in metadata["columns"].values() for column in group]
+        if count[0][0] != metadata["rounds"] or [c[0] for c in described.fetchall()] != columns:
+            return None
+        reader = _Reader(path, metadata)
+        start, length = metadata["first_round"], metadata["rounds"]
+        if length * len(columns) > 4 * _CELLS_AT_ONCE:
+            return stored_log(reader.header, reader, length, start)
+        return held_log(reader.header, reader(start, start + length), start)
+
+
+def _stored_values(header: Header, part: str, position: int) -> Sequence[Label] | None:
+    """What a column's codes are written as, if it is a column of codes."""
+    if part == "actions":
+        whole = all(type(label) is int and abs(label) < 2**63 for label in header.action_labels)
+        return header.action_labels if whole else [*map(label_text, header.action_labels)]
+    return header.categories.get(header.feature_names[position]) if part == "contexts" else None
+
+
+def _copy(
+    connection: duckdb.DuckDBPyConnection,
+    block: BanditLog,
+    layout: dict[str, list[str]],
+    options: str,
+    parameters: dict[str, Any],
+) -> None:
+    arrays: dict[str, np.ndarray] = {}
+    selected, parameters = [], dict(parameters)
+    rounds = rounds_of(block)
+    columns = {part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()}
+    extras = [rounds.extras[name] for name in header_of(block).roles.names]
+    for part, names in layout.items():
+        pairs = zip(names, extras if part == "extras" else columns[part], strict=True)
+        for position, (name, column) in enumerate(pairs):
+            key = f"c{len(arrays)}"
+            arrays[key] = np.ascontiguousarray(column)
+            expression = f"{key}::VARCHAR" if column.dtype == object else key
+            if (values := _stored_values(header_of(block), part, position)) is not None:
+                kind = "BIGINT" if values and isinstance(values[0], int) else "VARCHAR"
+                expression = f"(${key}::{kind}[])[{key}::BIGINT + 1]"
+                parameters[key] = list(values)
+            selected.append(f"{expression} AS {quoted(name)}")
+    connection.register("block", arrays)
+    query = f"COPY (SELECT {', '.join(selected)} FROM block) TO $target ({options})"
+    connection.execute(query, parameters)
+    connection.unregister("block")
+
+
+class _Reader:
+    """Reads and validates any stretch of a stored log, by round number."""
+
+    def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
+        self._path, self._stamp = path.absolute(), _stamp(path)
+        self.header = Header.from_json(metadata["header"])
+        self._layout, self._first_round = metadata["columns"], metadata["first_round"]
+        self._extra_types = metadata.get("extra_types", {})  # version 1 has no extras
+
+    def __call__(self, start: int, stop: int) -> Rounds:
+        first_row, rows = start - self._first_round, stop - start
+        names = ", ".join(quoted(name) for group in self._layout.values() for name in group)
+        query = (
+            f"SELECT {names}"
+            " FROM read_parquet(?, file_row_number = true, hive_partitioning = false)"
+            " WHERE file_row_number >= ? AND file_row_number < ?"
+        )
+        with _read_errors(self._path), connect() as connection:
+            if _stamp(self._path) != self._stamp:
+                raise FormatError(f"{self._path} has changed since this log was opened from it")
+            where = [literal_path(self._path), first_row, first_row + rows]
+            table = connection.execute(query, where).fetchnumpy()
+            stored = zip(self.header.roles.names, self._layout.get("extras", ()), strict=True)
+            extras = {
+                name: fetched_column(table.pop(column), DTYPES[self._extra_types[name]])
+                for name, column in stored
+            }
+            parts = {p: self._matrix(table, p, rows) for p in self._layout if p != "extras"}
+            for part in ("actions", "rewards", "propensities", "batches", "regrets"):
+                if part in parts:
+                    parts[part] = parts[part][:, 0]
+            n_actions = len(self.header.action_labels)
+            rounds = validated_rounds(n_actions=n_actions, first_row=first_row, **parts)
+            return rounds._replace(extras=extras)
+
+    def _matrix(self, table: dict[str, Any], part: str, rows: int) -> np.ndarray:
+        names = self._layout[part]
+        matrix = np.empty((rows, len(names)), dtype=np.int64 if part == "batches" else np.float64)
+        for position, name in enumerate(names):
+            cells = table.pop(name)
+            present, cells = ~np.ma.getmaskarray(cells), np.ma.getdata(cells)
+            values = _stored_values(self.header, part, position)
+            if values is None or tuple(values) == tuple(range(len(values))) != ():
+                matrix[:, position] = cells if present.all() else np.where(present, cells, np.nan)
+            else:
+                codes = {value: code for code, value in enumerate(values)}
+                matrix[:, position] = np.nan
+                matrix[present, position] = [codes[cell] for cell in cells[present].tolist()]
+        return matrix
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def _read_errors(path: Path) -> Iterator[None]:
+    with blamed_on(path, "log"):
+        try:
+            yield
+        except duckdb.Error as error:
+            raise ValueError(str(error).splitlines()[0]) from error
+
+
+@contextmanager
+def _disk_errors(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except duckdb.IOException as error:
+        raise OSError(f"cannot write {path}: {error}") from error

@@ -1,0 +1,127 @@
+"""stable-baselines3 agents by name, set up for episodes of one round."""
+
+import inspect
+import math
+from typing import Any
+
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecNormalize
+from torch.nn import ReLU
+
+from reweigh._collecting.sources import env_name, open_source
+from reweigh._core.sampling import spawn_streams
+from reweigh._support.validation import real_number, whole_number
+from reweigh.integrations._extras import missing_extra
+from reweigh.integrations.sb3._collect import own_randomness
+from reweigh.integrations.sb3._envs import SourceVecEnv, playing_width
+from reweigh.integrations.sb3._floor import require_floor_fits
+
+_EXPLORED_SHARE = 0.05  # the default floor, times the number of actions
+_SIDE_BY_SIDE = 16  # an on-policy model stands still during a rollout, so this only saves time
+_LEAST = {"learning_starts": 0, "verbose": 0, "gradient_steps": -1, "sde_sample_freq": -1}
+_SHARES = ("exploration_", "gamma", "gae_lambda", "tau")
+
+
+def make_model(name: str, env: Any, seed: int, /, **settings: Any) -> Any:
+    """`settings` are the algorithm's own, and `floor`, `normalize` and `n_envs`."""
+    algorithm = _algorithm(name)
+    _require_settings(name, algorithm, settings)
+    env_seed, draws = spawn_streams(seed)
+    source = open_source(env, env_seed)
+    asked = settings.pop("n_envs", None)
+    width = playing_width(source, asked or (1 if algorithm is DQN else _SIDE_BY_SIDE))
+    if asked not in (None, width):
+        kind = "vector env" if isinstance(env, VectorEnv) else "env"
+        raise ValueError(f"n_envs must be {width} for the {kind} {env_name(env)}, not {asked}")
+    played = SourceVecEnv(env, source, width)
+    space, n_actions = played.observation_space, int(played.action_space.n)
+    floor = real_number("floor", settings.pop("floor", _EXPLORED_SHARE / n_actions) or 0, 0, 1)
+    require_floor_fits(floor, n_actions)
+    if settings.pop("normalize", True):
+        numbers = isinstance(space, spaces.Box) and not is_image_space(space)
+        played = VecNormalize(played, norm_obs=numbers, gamma=0.0)
+    policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
+    chosen = {"policy": policy, "device": "cpu", **_defaults(algorithm, width), **settings}
+    # A fresh tanh network is an odd function, and stays blind to rewards that are even in x.
+    chosen["policy_kwargs"] = {"activation_fn": ReLU, **(settings.get("policy_kwargs") or {})}
+    try:
+        with own_randomness():
+            model = algorithm(env=played, seed=int(draws.spawn(1)[0].integers(2**31)), **chosen)
+    except (AssertionError, TypeError, ValueError, NotImplementedError, RuntimeError) as error:
+        raise ValueError(f"cannot make {name!r} for {env_name(env)}: {error}") from error
+    if not (model.verbose or model.tensorboard_log):
+        model.set_logger(Logger(None, []))  # the default one leaves a temporary folder behind
+    model._reweigh_floor = floor
+    return model
+
+
+def _algorithm(name: str) -> Any:
+    if name != "maskable-ppo":
+        return {"ppo": PPO, "a2c": A2C, "dqn": DQN}[name]
+    try:
+        from sb3_contrib import MaskablePPO
+    except ImportError as error:
+        raise missing_extra("sb3-contrib", "sb3") from error
+    return MaskablePPO
+
+
+def _defaults(algorithm: Any, width: int) -> dict[str, Any]:
+    """Nothing follows a round, so nothing is discounted, and updates can come often."""
+    if algorithm is DQN:
+        return {
+            "gamma": 0.0,
+            "learning_rate": 2e-3,
+            "learning_starts": 200,
+            "buffer_size": 100_000,
+            "batch_size": 128,
+            "train_freq": max(16 // width, 1),
+            "exploration_fraction": 0.2,
+        }
+    if algorithm is A2C:
+        return {
+            "gamma": 0.0,
+            "learning_rate": 7e-4,
+            "n_steps": -(-32 // width),
+            "normalize_advantage": True,
+            "ent_coef": 0.01,
+        }
+    n_steps = -(-256 // width)
+    return {
+        "gamma": 0.0,
+        "learning_rate": 2e-3,
+        "n_steps": n_steps,
+        "batch_size": 128 if n_steps * width % 128 == 0 else n_steps * width,
+        "n_epochs": 4,
+        "ent_coef": 0.01,
+    }
+
+
+def _require_settings(name: str, algorithm: Any, settings: dict[str, Any]) -> None:
+    """SB3 finds most bad values only when it first trains."""
+    defaults = {
+        key: parameter.default
+        for key, parameter in inspect.signature(algorithm).parameters.items()
+        if key not in ("env", "seed") and not key.startswith("_")
+    }
+    defaults |= {"floor": None, "normalize": True, "n_envs": 1}
+    for key, value in settings.items():
+        if key not in defaults:
+            raise ValueError(
+                f"{name!r} has no setting {key!r}; its settings are: {', '.join(defaults)}"
+            )
+        default = defaults[key]
+        if isinstance(default, bool):
+            if not isinstance(value, bool):
+                raise ValueError(f"{key} must be true or false, not {value!r}")
+        elif isinstance(default, int):
+            whole_number(key, value, _LEAST.get(key, 1))
+        elif isinstance(default, float) and not callable(value):
+            real_number(key, value, 0, 1 if key.startswith(_SHARES) else math.inf)
+        elif key.endswith("_kwargs") and not isinstance(value, dict | None):
+            raise ValueError(f"{key} must be a dict, not {value!r}")
+        elif key in ("target_kl", "clip_range_vf") and value is not None:
+            real_number(key, value, 0)

@@ -1,0 +1,201 @@
+"""The callback that records collecting, learning, evaluating and studies in a W&B run."""
+
+import atexit
+import contextlib
+import json
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from wandb.sdk.wandb_run import TeardownHook, TeardownStage
+
+from reweigh._core.callbacks import Callback
+from reweigh._core.log import BanditLog, require_log
+from reweigh.integrations.wandb import _uploads as uploads
+from reweigh.integrations.wandb._windows import Windows
+
+_WAITING_CELLS = 50_000_000  # logs that wait to be uploaded stay in memory
+
+
+class WandbTracker(Callback):
+    """Records into `run`, your own from `wandb.init()`. Pass it in `callbacks=[...]`.
+
+    Numbers are sent as they come. Plots, tables and artifacts take seconds, so they wait until
+    the run finishes or `flush` is called. The tracker never finishes the run, nor sets its step.
+    """
+
+    def __init__(self, run: Any, *, artifacts: bool = True, plots: bool = True) -> None:
+        if not all(hasattr(run, name) for name in ("log", "define_metric", "summary")):
+            raise ValueError(f"WandbTracker takes the run that wandb.init() returns, not {run!r}")
+        self.run = run
+        self._artifacts, self._plots = artifacts, plots
+        self._windows = Windows()
+        self._sender = ThreadPoolExecutor(1)
+        self._sending: deque[Future[None]] = deque()
+        self._waiting: list[tuple[str, Callable[[], None]]] = []
+        self._waiting_cells = 0
+        self._log: BanditLog | None = None
+        self._cells: list[Mapping[str, Any]] = []
+        # W&B has no public way to act just before a run finishes.
+        getattr(run, "_teardown_hooks", []).append(TeardownHook(self._finish, TeardownStage.EARLY))
+
+    def on_start(self, stage: str, total: int | None, config: Mapping[str, Any]) -> None:
+        if self._waiting_cells > _WAITING_CELLS and stage == "collect":
+            self.flush()
+        self.run.config.update({stage: dict(config)}, allow_val_change=True)
+        if config.get("seed") is not None:
+            self.run.config.setdefaults({"seed": config["seed"]})
+        if stage == "collect":
+            self._start_windows(total)
+        elif stage == "study":
+            self._cells = []
+
+    def on_rounds(self, block: BanditLog) -> None:
+        # On a busy machine W&B takes milliseconds to accept a row, which the rounds need not await.
+        while self._sending and self._sending[0].done():
+            self._sending.popleft().result()
+        for row in self._windows.add(block):
+            self._sending.append(self._sender.submit(self.run.log, row))
+
+    def on_step(self, stage: str, record: Mapping[str, Any]) -> None:
+        if stage == "study":
+            self._cells.append(record)
+            self.run.log({"study/cells_done": len(self._cells)})
+
+    def on_end(self, stage: str, result: Any) -> None:
+        endings = {
+            "collect": self._end_log,
+            "learn": self._end_policy,
+            "evaluate": self.add_estimates,
+            "study": self._end_study,
+        }
+        if stage in endings:
+            endings[stage](result)
+
+    def add_log(self, log: BanditLog) -> None:
+        """Record a log that was collected elsewhere, as if it had been followed."""
+        require_log(log)
+        with only_warning("the log"):
+            self._start_windows(len(log))
+            for block in log.blocks():
+                self.on_rounds(block)
+            self._end_log(log)
+
+    def add_estimates(self, estimates: Mapping[str, Any]) -> None:
+        """Record results of `evaluate` or `compare`, each under its name."""
+        if not isinstance(estimates, Mapping) or not all(
+            hasattr(each, "to_dict") for each in estimates.values()
+        ):
+            raise ValueError('add_estimates takes Estimates by name, as {"policy": estimate}')
+        with only_warning("the estimates"):
+            rows = []
+            for name, estimate in estimates.items():
+                self._plot(f"estimate_{name}", "plot_estimate", estimate)
+                rows.append(self._add_estimate(name, estimate))
+                if estimate.against_greedy is not None:
+                    rows.append(self._add_estimate(f"{name}/greedy", estimate.against_greedy))
+            self._later("the estimates", uploads.log_table, "evaluate/estimates", rows)
+
+    def add_summary(self, values: Mapping[str, Any]) -> None:
+        """Put further results, such as a simulation's true value, in the run's summary."""
+        with only_warning("the summary"):
+            self.run.summary.update(dict(values))
+
+    def flush(self) -> None:
+        """Send the plots, tables and artifacts that are waiting. What fails only warns."""
+        atexit.unregister(self._finish)
+        self._waiting_cells = 0
+        while self._waiting:
+            what, send = self._waiting.pop(0)
+            with only_warning(what):
+                send()
+
+    def _finish(self) -> None:
+        with only_warning("the last rounds"):
+            self._close_window()  # of a collection that was cut short
+        self.flush()
+        self._log = None
+
+    def _start_windows(self, total: int | None) -> None:
+        self.run.define_metric("round")
+        self.run.define_metric("collect/*", step_metric="round")
+        self._close_window()
+        self._windows.expect(total)
+
+    def _close_window(self) -> None:
+        while self._sending:
+            self._sending.popleft().result()
+        for row in self._windows.close():
+            self.run.log(row)
+
+    def _end_log(self, log: BanditLog) -> None:
+        self._close_window()
+        self._log = log if self._plots else None
+        if self._artifacts:
+            self._later("the log", uploads.upload_log, log)
+        for name in ("rewards", "probabilities", "gamma"):
+            self._plot(name, f"plot_{name}", log)
+        self._waiting_cells += len(log) * (log.n_actions + len(log.feature_names) + 5)
+
+    def _end_policy(self, policy: Any) -> None:
+        selection = policy.selection
+        told = {f"learn/{key}": selection.get(key) for key in ("chosen", "reason", "warnings")}
+        self.run.summary.update(told)
+        candidates = selection.get("candidates") or [{"name": selection.get("chosen")}]
+        self._later("the candidates", uploads.log_table, "learn/candidates", candidates)
+        if self._artifacts:
+            self._later("the policy", uploads.upload_policy, policy)
+        if self._log is not None and self._log.run_id == policy.learned_from[0].run_id:
+            self._plot("policy", "plot_policy", policy, self._log)
+            self._plot("weights", "plot_weights", self._log, policy)
+
+    def _add_estimate(self, name: str, estimate: Any) -> dict[str, Any]:
+        plain = estimate.to_dict()
+        del plain["against_greedy"]
+        plain["warnings"] = " ".join(plain["warnings"])
+        # An unbounded side is sent as infinite, lest an earlier estimate's bound stand in for it.
+        stated = plain | {"lower": estimate.lower, "upper": estimate.upper}
+        self.run.log(
+            {f"evaluate/{name}/{key}": item for key, item in stated.items() if item is not None}
+        )
+        return {"name": name, **plain}
+
+    def _end_study(self, summary: Mapping[str, Any]) -> None:
+        for key, value in summary.items():
+            if isinstance(value, list) and value and isinstance(value[0], Mapping):
+                self._later(f"the table {key}", uploads.log_table, f"study/{key}", value)
+            else:
+                self.run.summary[f"study/{key}"] = value
+        configurations: dict[str, list[Mapping[str, Any]]] = {}
+        for cell in sorted(self._cells, key=lambda cell: cell.get("seed", 0)):
+            configurations.setdefault(json.dumps(cell.get("settings", {})), []).append(cell)
+        self._cells = []
+        group = self.run.group or f"{summary.get('study', 'study')}-{self.run.id}"
+        for key, cells in configurations.items():
+            arguments = (group, json.loads(key), cells)
+            self._later("a configuration's run", uploads.log_configuration, *arguments)
+
+    def _plot(self, key: str, plot: str, *arguments: Any) -> None:
+        if self._plots:
+            self._later(f"the plot of {key}", uploads.log_plot, key, plot, *arguments)
+
+    def _later(self, what: str, send: Callable[..., None], *arguments: Any) -> None:
+        if not self._waiting:
+            atexit.register(self._finish)  # for a script that never finishes its run
+        self._waiting.append((what, partial(send, self.run, *arguments)))
+
+
+@contextlib.contextmanager
+def only_warning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(
+            f"Weights & Biases did not record {what}; the work itself is unharmed. "
+            f"{type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=3,
+        )

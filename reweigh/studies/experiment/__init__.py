@@ -1,0 +1,1 @@
+"""One run of the main job, with its parts given by name."""

@@ -1,0 +1,1 @@
+"""Studies that a user lists as envs, agents and learners."""

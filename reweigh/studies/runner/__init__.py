@@ -1,0 +1,1 @@
+"""Repeating a measurement over settings and seeds."""

@@ -1,0 +1,89 @@
+"""A study's results, a row an observation, in memory and as Parquet."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from reweigh._support.files import PathLike, atomic_path
+
+Row = Mapping[str, Any]
+
+FORMAT_VERSION = 1
+_SQL_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "f": "DOUBLE", "O": "VARCHAR"}
+
+
+class Results:
+    """Named columns of equal length. A missing number is NaN, and missing text is None."""
+
+    def __init__(self, columns: Mapping[str, np.ndarray]) -> None:
+        self.columns = dict(columns)
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Results":
+        names = dict.fromkeys(name for row in rows for name in row)
+        return cls({name: _column([row.get(name) for row in rows]) for name in names})
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.columns[name]
+
+    def where(self, **wanted: Any) -> "Results":
+        keep = np.ones(len(self), dtype=bool)
+        for name, value in wanted.items():
+            keep &= self[name] == value
+        return Results({name: column[keep] for name, column in self.columns.items()})
+
+    def levels(self, name: str) -> list[Any]:
+        """A column's distinct values, in order of appearance."""
+        return list(dict.fromkeys(self[name].tolist()))
+
+    def groups(self, *names: str) -> Iterator[tuple[dict[str, Any], "Results"]]:
+        """Each combination of those columns that occurs, and its rows."""
+        if not names:
+            yield {}, self
+            return
+        for level in self.levels(names[0]):
+            for key, rows in self.where(**{names[0]: level}).groups(*names[1:]):
+                yield {names[0]: level, **key}, rows
+
+    def by_seed(self, value: str, across: str = "rounds") -> np.ndarray:
+        """`value` as a matrix with a row a seed, and a column for each level of `across`."""
+        return np.column_stack([rows[value] for _, rows in self.groups(across)])
+
+    def write(self, path: PathLike) -> None:
+        from reweigh.formats._duck import connect, quoted
+
+        # A column travels as one JSON text, which is far quicker than a parameter a value.
+        fields = ", ".join(
+            f"""unnest(from_json(?, '["{_SQL_TYPES[column.dtype.kind]}"]')) AS {quoted(name)}"""
+            for name, column in self.columns.items()
+        )
+        texts = [
+            json.dumps([value if value == value else None for value in column.tolist()])
+            for column in self.columns.values()
+        ]
+        options = f"FORMAT parquet, KV_METADATA {{reweigh_study_format: '{FORMAT_VERSION}'}}"
+        with atomic_path(path) as scratch, connect(threads=1) as duck:
+            duck.execute(f"CREATE TABLE results AS SELECT {fields}", texts)
+            duck.execute(f"COPY results TO ? ({options})", [str(scratch)])
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value fits in one cell of a table."""
+    return value is None or isinstance(value, str | Real | np.bool_)
+
+
+def _column(values: list[Any]) -> np.ndarray:
+    kinds = {type(value) for value in values}
+    if kinds == {bool}:
+        return np.array(values)
+    if all(issubclass(kind, Integral) for kind in kinds):
+        return np.array(values, dtype=np.int64)
+    if all(issubclass(kind, Real | None) for kind in kinds):
+        return np.array(values, dtype=np.float64)
+    return np.array([None if value is None else str(value) for value in values], dtype=object)

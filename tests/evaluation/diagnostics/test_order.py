@@ -1,0 +1,59 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import reweigh
+from reweigh import agents
+from reweigh.evaluation import check, compare, evaluate
+from reweigh.evaluation.diagnostics._order import OrderTest
+from reweigh.studies.experiment._experiment import learn_and_judge
+
+MEANS = [0.1, 0.5, 0.9]
+
+
+def played(agent, seed=0, rounds=3000, **settings):
+    env = gym.make("reweigh/MultiArmed-v0", means=MEANS, **settings)
+    return reweigh.collect(env, agent(3), rounds=rounds, seed=seed)
+
+
+def order_finding(log):
+    test = OrderTest()
+    test.add(log)
+    return test.finding()
+
+
+def sorted_by(log, column, sign=1):
+    rows = np.argsort(sign * getattr(log, column), kind="stable")
+    return reweigh.BanditLog(
+        None, log.actions[rows], log.rewards[rows], None, log.propensities[rows]
+    )
+
+
+@pytest.mark.parametrize("agent", [agents.Uniform, agents.EpsilonGreedy, agents.ThompsonSampling])
+def test_a_log_in_time_order_raises_no_alarm(agent):
+    logs = (played(agent, seed, rounds) for seed in range(40) for rounds in (5, 60, 3000))
+    assert {order_finding(log) for log in logs} == {None}
+
+
+@pytest.mark.parametrize("noise", [None, 1.0])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("column", ["actions", "rewards"])
+def test_a_sorted_export_is_named_and_still_estimated_rightly(column, sign, noise):
+    log = sorted_by(played(agents.Uniform, noise=noise), column, sign)
+    assert f"by {column[:-1]}" in order_finding(log)
+    estimate = evaluate("uniform", log)
+    assert estimate.value == pytest.approx(log.rewards.mean())
+    assert estimate.lower < np.mean(MEANS) < estimate.upper
+    assert compare("uniform", log).verdict == "undecided"
+    for warnings in (estimate.warnings, check(log).warnings):
+        assert any("time order" in warning for warning in warnings)
+    with pytest.raises(ValueError, match="time order"):
+        learn_and_judge(log, "auto", 0.25, [])
+
+
+@pytest.mark.parametrize("column", ["actions", "rewards"])
+def test_the_finding_does_not_depend_on_the_blocks(column):
+    log, test = sorted_by(played(agents.EpsilonGreedy), column), OrderTest()
+    for block in log.blocks(7):
+        test.add(block)
+    assert test.finding() == order_finding(log) is not None

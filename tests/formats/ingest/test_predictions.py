@@ -1,0 +1,94 @@
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+
+from reweigh import Policy, read_log
+from reweigh.evaluation import TreeLearner, learn
+from reweigh.formats.ingest._predictions import predictions_csv
+
+
+def tree_from(log):
+    return learn(log, TreeLearner(depth=2), scores="is")
+
+
+def rows(text):
+    return list(csv.reader(io.StringIO(text)))
+
+
+@pytest.fixture(scope="module")
+def policy():
+    """Plays "=1+1" in area 007, and elsewhere "-5" for the young and "b" for the old."""
+    table = [
+        {"area": area, "Age": age, "action": action, "propensity": 1 / 3}
+        | {"reward": action == ("=1+1" if area == "007" else "-5" if age < 40 else "b")}
+        for area in ("007", "7", "x")
+        for age in (20, 30, 50, 60)
+        for action in ("=1+1", "-5", "b")
+    ]
+    return tree_from(read_log(table, categorical="area"))
+
+
+def test_columns_go_by_name_and_formulas_stay_text(policy, written):
+    path = written("Today\nextra; AGE ;Area\nq;25,5;007\nq;25,5;7\nq;55;new\n;;\n")
+    actions = predictions_csv(policy, path).split()
+    assert actions[:4] == ["action", "'=1+1", "-5", "b"]
+    assert len(actions) == 5  # a row of missing values keeps its place
+
+
+def test_masks_and_probabilities(policy, written):
+    path = written("age,area,ALLOWED_B,allowed_=1+1\n55,x,1,1\n55,x,0,0\n")
+    assert rows(predictions_csv(policy, path, probabilities=True)) == [
+        ["action", "prob_-5", "prob_=1+1", "prob_b"],
+        ["b", "0.0", "0.0", "1.0"],
+        ["-5", "1.0", "0.0", "0.0"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("age\n30\n", "no column 'area'"),
+        ("age,area\n30,x\nold,x\n", "line 3, column 'age'"),
+        ("age,area,allowed_b,allowed_-5,allowed_=1+1\n30,x,0,0,0\n", "line 2: .*allow none"),
+    ],
+)
+def test_a_bad_table_is_refused(policy, written, text, message):
+    with pytest.raises(ValueError, match=message):
+        predictions_csv(policy, written(text))
+
+
+class Coin(Policy):
+    action_labels = ("heads", "tails")
+
+    def probabilities(self, contexts, mask=None):
+        return np.full((len(contexts), 2), 0.5)
+
+
+def test_a_stochastic_policy_draws_what_predict_draws(monkeypatch):
+    monkeypatch.setattr("reweigh.formats.ingest._predictions._CELLS_AT_ONCE", 14)
+    table = {"x": np.arange(50)}
+    assert predictions_csv(Coin(), table, seed=3).split()[1:] == [
+        *Coin().predict(table["x"], seed=3)
+    ]
+    with pytest.raises(ValueError, match="needs a seed"):
+        predictions_csv(Coin(), table)
+
+
+@pytest.mark.parametrize("hash_width", [None, 32])
+def test_a_policy_learned_from_vw_is_served_on_vw_and_dsjson(written, hash_width):
+    text = "".join(
+        f"{action}:{-(action == best)}:0.5 |u city={city}\n"
+        for city, best in (("Paris", 1), ("Rome", 2))
+        for action in (1, 2)
+    )
+    policy = tree_from(read_log(written(text * 5, "log.vw"), hash_width=hash_width))
+    new = written("|u city=Rome\n|u city=Paris\n2 |u city=Paris\n", "new.vw")
+    assert predictions_csv(policy, new).split() == ["action", "2", "1", "2"]
+    event = {"c": {"u": {"city": "Rome"}, "_multi": [{}, {}]}}
+    assert predictions_csv(policy, written(json.dumps(event), "new.json")).split() == [
+        "action",
+        "2",
+    ]

@@ -1,0 +1,56 @@
+"""Files written by a release. They must open for ever, so they are never written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import reweigh
+from reweigh._core.overlap import first_fresh_row
+from reweigh.agents import EpsilonGreedy, ThompsonSampling
+
+V1 = Path(__file__).parents[1] / "fixtures" / "v1"
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+
+
+def test_a_version_1_log_opens_whole():
+    log = reweigh.read_log(V1 / "log.parquet")
+    assert {name: getattr(log, name).tolist() for name in EXPECTED["log"]} == EXPECTED["log"]
+    assert (log.action_labels, log.first_round) == (("tea", "007", 7), 10)
+    assert log.categories == {"city": ("Lima", "Oslo", "Pune")}
+    assert np.isnan(log.contexts["age"]).nonzero()[0].tolist() == list(range(7, 230, 17))
+    assert log.probabilities[0] == pytest.approx([2 / 3, 1 / 3, 0])
+    assert log.masks[0].tolist() == [True, True, False]
+    assert log.batches.tolist() == [row // 10 for row in range(10, 240)]
+
+
+@pytest.mark.parametrize("name", ["auto", "tree", "softmax"])
+def test_a_version_1_policy_acts_the_same_and_knows_its_rows(name):
+    policy, log = reweigh.load_policy(V1 / f"{name}.rwp"), reweigh.read_log(V1 / "log.parquet")
+    later = log[190:]
+    given = policy.probabilities(later.contexts, later.masks)
+    np.testing.assert_allclose(given, EXPECTED[name], atol=1e-8)
+    copy = reweigh.BanditLog(
+        log.contexts, log.actions, log.rewards, log.probabilities, action_labels=log.action_labels
+    )
+    assert first_fresh_row(policy, log) == first_fresh_row(policy, copy) == 190
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    shutil.copytree(V1 / "run.parquet.checkpoint", tmp_path / "run.parquet.checkpoint")
+    env, options = gym.make("reweigh/Quadratic-v0"), {"rounds": 60, "batch_size": 10}
+    assert len(reweigh.read_log(tmp_path / "run.parquet")) == 25
+    resumed = reweigh.collect(
+        env, EpsilonGreedy(2), **options, out=tmp_path / "run.parquet", resume=True
+    )
+    unbroken = reweigh.collect(env, EpsilonGreedy(2), **options)
+    np.testing.assert_allclose(resumed.probabilities, unbroken.probabilities)
+
+
+def test_a_version_1_decider_goes_on():
+    decider = reweigh.Decider.load(V1 / "decider.rwd", ThompsonSampling(2))
+    assert decider.pending == [1, 3]
+    assert list(decider.decide({"x": 1})) == pytest.approx(EXPECTED["decider"])

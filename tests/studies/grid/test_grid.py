@@ -1,0 +1,142 @@
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import reweigh
+from reweigh.agents import EpsilonGreedy, Uniform
+from reweigh.cli import _app
+from reweigh.evaluation import TreeLearner, learn
+from reweigh.studies import run_study
+from reweigh.studies.grid._study import grid_study
+from reweigh.studies.runner._cells import setting_digest
+
+STUMP = {"name": "tree", "depth": 1, "scores": "is"}
+
+
+def digests(**grid):
+    return [setting_digest("grid", each) for each in grid_study({"envs": "margin"} | grid).settings]
+
+
+def test_a_row_is_what_the_library_gives_by_hand():
+    agents = [{"name": EpsilonGreedy, "vary": {"beta": [0.2, 0.5]}}]
+    learners = [{"name": TreeLearner(1), "label": "stump", "scores": "is"}]
+    grid = {"envs": "quadratic", "agents": agents, "learners": learners, "rounds": [300, 100]}
+    table = run_study(grid | {"batch_size": 7}, seeds=1, seed=3, jobs=1).table
+    assert table["agent.beta"].tolist() == [0.2, 0.2, 0.5, 0.5]
+    assert table["rounds"].tolist() == [100, 300, 100, 300]
+
+    env = gym.make("reweigh/Quadratic-v0").unwrapped
+    log = reweigh.collect(env, EpsilonGreedy(2, beta=0.5), rounds=100, batch_size=7, seed=3)
+    value = env.value(learn(log, TreeLearner(1), scores="is"))
+    assert (table["value"][2], table["regret"][2]) == (value, env.optimal_value - value)
+    assert table["logged_value"][2] == log.rewards.mean()
+
+
+def test_an_env_without_a_truth_is_judged_by_playing_it(monkeypatch):
+    def doubled():
+        env = gym.make("reweigh/Margin-v0", noise=0.0)
+        return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
+
+    monkeypatch.setattr("reweigh.studies.grid._study._TRIAL_ROUNDS", 1000)
+    grid = {"envs": doubled, "agents": lambda env, seed: Uniform(2), "learners": STUMP}
+    table = run_study(grid | {"rounds": 200}, seeds=1, jobs=1).table
+    # The best policy earns |x| with x uniform: mean 1/2, standard deviation 0.29.
+    assert table["value"][0] == pytest.approx(0.5, abs=4 * 0.29 / np.sqrt(1000))
+
+
+def test_the_command_runs_a_toml_grid_and_keeps_labels_as_text(tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        'rounds = 100\nenvs = [{name = "margin", label = "<script>$x^$"}]\n'
+        'agents = ["uniform", "thompson"]\n[[learners]]\nname = "tree"\ndepth = 1\nscores = "is"\n'
+    )
+    arguments = ["study", str(tmp_path / "mine.toml"), "--out", str(tmp_path), "--jobs", "1"]
+    result = CliRunner().invoke(_app, [*arguments, "--seeds", "2", "--json"])
+    summary = json.loads(result.stdout)
+    assert (summary["study"], summary["cells"], len(summary["means"])) == ("mine", 4, 2)
+    page = (tmp_path / "report.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;$x^$" in page
+
+
+def test_the_command_names_the_line_of_bad_toml(tmp_path):
+    (tmp_path / "bad.toml").write_text("seeds = 2\nenvs = [linear]\n")
+    arguments = ["study", str(tmp_path / "bad.toml"), "--out", str(tmp_path / "out")]
+    result = CliRunner().invoke(_app, arguments)
+    assert result.exit_code == 2
+    assert "bad.toml" in result.stderr
+    assert "line 2" in result.stderr
+
+
+def test_editing_a_table_a_module_or_a_closure_changes_the_cells(tmp_path, monkeypatch):
+    data = tmp_path / "table.csv"
+    table = {"name": "table", "data": str(data)}
+    data.write_text("x,target\n1,a\n2,b\n3,a\n4,b\n")
+    before = digests(envs=table)
+    assert digests(envs=table) == before
+    data.write_text("x,target\n1,a\n2,b\n3,b\n4,b\n")
+    assert digests(envs=table) != before
+
+    monkeypatch.syspath_prepend(tmp_path)
+    source = "from reweigh.agents import Uniform\ndef make(env, seed): return Uniform(2)\n"
+    (tmp_path / "edited_agent.py").write_text(source)
+    before = digests(agents="edited_agent:make")
+    (tmp_path / "edited_agent.py").write_text(source + "# edited\n")
+    assert digests(agents="edited_agent:make") != before
+
+    def with_beta(beta):
+        return digests(agents=lambda env, seed: EpsilonGreedy(2, beta=beta))
+
+    assert with_beta(0.2) == with_beta(0.2) != with_beta(0.5)
+    assert digests(batch_size=2) != digests() != digests(rounds=7)
+    assert digests(learners=TreeLearner(1)) != digests(learners=TreeLearner(2))
+
+
+def test_a_scripts_own_class_is_known_again_by_its_code():
+    def defined(slope):
+        class Own(reweigh.BanditEnv):
+            def sample_contexts(self, n, rng):
+                return rng.random((n, 1))
+
+            def mean_rewards(self, contexts):
+                return contexts * [1, slope]
+
+        return digests(envs=Own)
+
+    assert defined(2) == defined(2) != defined(3)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ({"agent": "uniform"}, "unknown key 'agent'"),
+        ({"envs": []}, "envs is empty"),
+        ({"envs": "nowhere"}, "cannot make the env 'nowhere'"),
+        ({"envs": {"nu": 2}}, "needs a name"),
+        ({"envs": lambda: 3}, "must return a Gymnasium env"),
+        ({"envs": {"name": "margin", "vary": {"nu": 2}}}, "vary takes lists"),
+        ({"envs": {"name": "margin", "vary": {"nu": []}}}, "vary takes lists"),
+        ({"envs": {"name": "margin", "nu": 1, "vary": {"nu": [2]}}}, "both sets and varies 'nu'"),
+        ({"agents": ["uniform", "uniform"]}, "two agents are called 'uniform'"),
+        ({"agents": Uniform(2)}, "a class or a factory"),
+        ({"agents": "greedy"}, "unknown agent 'greedy'"),
+        ({"agents": {"name": "epsilon-greedy", "beta": [0.2, 0.5]}}, r"vary = \{beta = \[0.2"),
+        ({"agents": {"name": "uniform", "seeds": 3}}, "above the first"),
+        ({"learners": {"name": "tree", "scores": "ips"}}, "scores must be"),
+        ({"learners": {"name": "tree", "deep": 2}}, "its settings are: depth"),
+        ({"learners": 3}, "a learner is an object with fit"),
+        ({"rounds": []}, "rounds is empty"),
+        ({"rounds": [100, 2.5]}, "rounds must be a whole number"),
+        ({"seeds": [1, 2]}, "seeds must be a whole number"),
+    ],
+)
+def test_a_bad_grid_is_refused_with_its_cause(grid, message):
+    with pytest.raises(ValueError, match=message):
+        run_study({"envs": "margin"} | grid)
+
+
+def test_a_grid_needs_envs():
+    with pytest.raises(ValueError, match="needs envs"):
+        run_study({})
