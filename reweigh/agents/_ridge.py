@@ -12,7 +12,8 @@ updates of an inverse, these stay accurate over long runs and on badly scaled fe
 """
 
 import numpy as np
-from numba import njit
+
+from reweigh._support.compiling import compiled
 
 DIAGONAL, COEFFICIENTS = -3, -2
 
@@ -24,7 +25,7 @@ def new_models(count: int, n_features: int, penalty: float) -> np.ndarray:
     return models
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def add_row(model: np.ndarray, features: np.ndarray, target: float, weight: float) -> None:
     """Take in one observation. The coefficients are stale until `solve`."""
     d = model.shape[1] - 1
@@ -49,7 +50,7 @@ def add_row(model: np.ndarray, features: np.ndarray, target: float, weight: floa
     model[d + 1, d] += 1.0
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def solve(model: np.ndarray) -> None:
     d = model.shape[1] - 1
     for i in range(d - 1, -1, -1):
@@ -59,7 +60,7 @@ def solve(model: np.ndarray) -> None:
         model[d + 1, i] = total
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def predict(model: np.ndarray, features: np.ndarray) -> float:
     d = model.shape[1] - 1
     total = model[d + 1, 0]
@@ -68,7 +69,7 @@ def predict(model: np.ndarray, features: np.ndarray) -> float:
     return total
 
 
-@njit(cache=True, error_model="numpy", inline="always")
+@compiled(error_model="numpy", inline="always")
 def leverage(model: np.ndarray, features: np.ndarray, scratch: np.ndarray) -> float:
     """x'(X'X + λI)⁻¹x: the prediction's posterior variance for noise of variance 1."""
     d = model.shape[1] - 1
