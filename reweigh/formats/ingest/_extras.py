@@ -7,10 +7,16 @@ import numpy as np
 from reweigh._core.extras import DTYPES, EXACT_BELOW, INTEGER_TEXT, LOST_DIGITS, Extras, Roles
 from reweigh._support.wording import shown
 from reweigh.formats._duck import fetched_column
+from reweigh.formats.ingest._times import ISO_TIME
 from reweigh.formats.ingest._typed_table import Field, TypedTable
 
 # How a spreadsheet, or any float, spells a long number.
-_ROUNDED = r"regexp_full_match({0}, '-?\d([.,]\d+)?[eE]\+\d+')"
+_ROUNDED = (
+    r"(regexp_full_match({0}, '-?\d([.,]\d+)?[eE]\+\d+') OR (regexp_full_match({0}, '-?\d+\.0')"
+    f" AND abs(try_cast({{0}} AS DOUBLE)) >= {EXACT_BELOW}))"
+)
+# Other words for "missing", such as "none", may be one of a kept column's labels.
+_NO_VALUE = r"'na', 'n/a', '#n/a', '<na>', 'nan', 'null', '\n'"
 
 
 def extra_fields(roles: Roles, categorical: Collection[str]) -> list[Field]:
@@ -22,6 +28,7 @@ def extra_fields(roles: Roles, categorical: Collection[str]) -> list[Field]:
             f"every round needs its {role}, to the last digit",
             LOST_DIGITS.capitalize(),
             _ROUNDED,
+            verbatim=True,
         )
         for role, name in (("id", roles.id), ("unit", roles.unit))
         if name is not None
@@ -66,15 +73,25 @@ class ExtraColumns:
     def _narrowest(self, name: str, is_key: bool) -> tuple[str, str]:
         cells, number = self._cells, self._cells.slot(name)
         text = number if is_key else cells.text_slot(name)
+        moment = f"try_cast({text} AS TIMESTAMPTZ)"
+        is_time = f"regexp_full_match({text}, '{ISO_TIME}') AND {moment} IS NOT NULL"
+        if (
+            not is_key
+            and not cells.is_numeric(name)
+            and self._always(f"{text} IS NULL OR {is_time}")
+        ):
+            return "time", f"make_timestamp(epoch_us({moment}))"
         if cells.types(name) & {"string", "category"} and not cells.is_numeric(name):
             return "text", text
         # A whole number that went through a float is still that number.
-        whole = rf"regexp_replace({text}, '^({INTEGER_TEXT})\.0$', '\1')"
+        whole = rf"regexp_replace({text}, '^({INTEGER_TEXT})\.0+$', '\1')"
         fits = f"try_cast({whole} AS BIGINT) IS NOT NULL"
         if self._always(f"{fits} AND regexp_full_match({whole}, '{INTEGER_TEXT}')"):
             return "integer", f"{whole}::BIGINT"
         long = rf"regexp_full_match({text}, '-?\d+') AND abs({number}) >= {EXACT_BELOW}"
-        if cells.is_numeric(name) and self._always(f"(isinf({number}) OR {long}) IS NOT TRUE"):
+        word = f"isnan({number}) AND lower({text}) NOT IN ({_NO_VALUE})"
+        lossy = f"isinf({number}) OR {long} OR {word}"
+        if cells.is_numeric(name) and self._always(f"({lossy}) IS NOT TRUE"):
             return "number", number
         return "text", whole if is_key else text
 

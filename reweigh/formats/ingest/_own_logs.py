@@ -23,7 +23,8 @@ def own_logs(sources: Sequence[object]) -> dict[int, BanditLog]:
     opened = [open_log(source) if isinstance(source, Path) else source for source in sources]
     logs = {place: log for place, log in enumerate(opened) if isinstance(log, BanditLog)}
     for one, other in combinations(logs, 2):
-        if (round := _shared_round(logs[one], logs[other])) is not None:
+        by_ids = all(header_of(logs[place]).roles.id for place in (one, other))
+        if not by_ids and (round := _shared_round(logs[one], logs[other])) is not None:
             raise ValueError(
                 f"{sources[one]} and {sources[other]} both hold round {round:,} of one run, "
                 "which would be counted twice"

@@ -89,6 +89,10 @@ def read_log(
     """
     if reward is not None and cost is not None:
         raise ValueError("give a column of rewards or one of costs, not both")
+    named = {"action": action, "reward": reward, "cost": cost, "time": time, "id": id, "unit": unit}
+    for role, name in named.items():
+        if not isinstance(name, str | None):
+            raise ValueError(f"{role} takes the name of a column, not {name!r:.60}")
     request = Request(
         action,
         reward,

@@ -9,6 +9,7 @@ import duckdb
 from reweigh._support.wording import shown
 from reweigh.formats.ingest._typed_table import Field, TypedTable
 
+ISO_TIME = r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?"
 _CLOCK = r"(?:^|[T\s,]+)(?:at )?(\d\d?:\d\d.*)$"
 _CLOCKS = [
     hours + rest + suffix + zone
@@ -44,24 +45,31 @@ def order_by_time(
 ) -> TimeOrder:
     """Sort `cells` by that column, keeping the order of ties."""
     database, slot = cells.database, cells.slot(name)
+    finer = "0"
     if cells.is_numeric(name):
         moment, is_date = slot, False
+        # Times in nanoseconds have more digits than a float.
+        finer = f"coalesce(try_cast({cells.text_slot(name)} AS BIGINT), 0) * (abs({slot}) > 2 ** 53)::INT"
     elif time_format is not None:
         moment, is_date = _formatted_sql(database, slot, time_format), True
     else:
         moment, is_date = _best_reading(cells, name)
-    database.execute(f"CREATE TABLE moments AS SELECT rowid AS id, {moment} AS moment FROM cells")
+    selected = f"rowid AS id, {moment} AS moment, {finer} AS finer"
+    database.execute(f"CREATE TABLE moments AS SELECT {selected} FROM cells")
     untimed = "rowid IN (SELECT id FROM moments WHERE isfinite(moment) IS NOT TRUE)"
     cells.reject_where([(untimed, Field(name, demand=_DEMAND, advice=_ADVICE))])
     database.execute("DELETE FROM moments WHERE isfinite(moment) IS NOT TRUE")
-    steps = "SELECT moment < lag(moment) OVER () AS back FROM moments"
+    steps = (
+        "SELECT moment < lag(moment) OVER () "
+        "OR (moment = lag(moment) OVER () AND finer < lag(finer) OVER ()) AS back FROM moments"
+    )
     query = f"SELECT bool_or(back) FROM ({steps})"
     order = TimeOrder(moment if is_date else None, bool(database.execute(query).fetchall()[0][0]))
     if order.sorted:
         ties = f"{cells.slot(batch)}, " if batch else ""
         database.execute(
             "CREATE OR REPLACE TABLE cells AS SELECT cells.*, id AS source_row FROM cells "
-            f"JOIN moments ON cells.rowid = id ORDER BY moment, {ties}id"
+            f"JOIN moments ON cells.rowid = id ORDER BY moment, finer, {ties}id"
         )
     return order
 
@@ -138,7 +146,7 @@ def _moment_sql(slot: str, short_formats: Sequence[str]) -> str:
         f"ELSE try_strptime({words}, {[*short_formats, *_WORDED]}) END"
     )
     return (
-        rf"coalesce(CASE WHEN regexp_matches({slot}, '^\d{{4}}-\d\d-\d\d([T ][\d:.+Z-]+)?$') "
+        f"coalesce(CASE WHEN regexp_full_match({slot}, '{ISO_TIME}') "
         f"THEN epoch(try_cast({slot} AS TIMESTAMPTZ)) END, "
         f"epoch({day}) + {_clock_sql(slot)}, "
         f"epoch(try_strptime({slot}, ['%a %b %d %H:%M:%S %Y', '%a %b %d %H:%M:%S %Z %Y', "

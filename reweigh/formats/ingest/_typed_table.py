@@ -36,6 +36,7 @@ class Field:
     advice_if: str = "true"  # an SQL condition on the refused value
     yes_no: bool = False
     with_text: bool = False  # whether the cell is also kept as it was written
+    verbatim: bool = False  # whether a float keeps its ".0" as text
 
 
 class TypedTable:
@@ -243,7 +244,7 @@ class TypedTable:
                         f"ELSE {value} END"
                     )
             else:
-                value = _as_text(cell, kind)
+                value = _as_text(cell, kind, field.verbatim)
             values.append(f", {value} AS {self.slot(field.name)}")
             if field.with_text:
                 values.append(f", {_as_text(cell, kind)} AS {self.text_slot(field.name)}")
@@ -273,9 +274,10 @@ class TypedTable:
         self.reject_where([("flaw IS NOT NULL", None), *checks])
 
 
-def _as_text(cell: str, kind: ColumnType) -> str:
+def _as_text(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
     if kind == "number":
-        return rf"nullif(regexp_replace({cell}::VARCHAR, '\.0*$', ''), 'nan')"
+        text = f"nullif({cell}::VARCHAR, 'nan')"
+        return text if verbatim else rf"regexp_replace({text}, '\.0*$', '')"
     return text_sql(f"{cell}::VARCHAR")
 
 

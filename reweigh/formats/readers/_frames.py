@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from reweigh._core.columns import Columns, default_names
+from reweigh._core.extras import EXACT_BELOW
 from reweigh._core.log import MAX_ACTIONS
 from reweigh._support.labels import label_text
 from reweigh._support.validation import as_floats, whole_number
@@ -174,8 +175,12 @@ def _record_columns(records: Sequence[Mapping[Any, Any]]) -> Iterator[_Column]:
 
 def _texts(cells: Sequence[Any]) -> np.ndarray:
     texts = np.empty(len(cells), dtype=object)
-    texts[:] = [
-        None if cell is None or (isinstance(cell, float) and cell != cell) else label_text(cell)
-        for cell in cells
-    ]
+    texts[:] = [None if cell is None else _text(cell) for cell in cells]
     return texts
+
+
+def _text(cell: object) -> str | None:
+    """A float too large to be exact is spelled as a float, so that it is not taken for an id."""
+    if isinstance(cell, float) and not abs(cell) < EXACT_BELOW:
+        return None if cell != cell else str(cell)
+    return label_text(cell)

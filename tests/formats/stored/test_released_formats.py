@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 
 import reweigh
+from reweigh._core.lineage import known_units
 from reweigh._core.overlap import first_fresh_row
 from reweigh.agents import EpsilonGreedy, ThompsonSampling
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
+V2 = V1.with_name("v2")
+EXPECTED_2 = json.loads((V2 / "expected.json").read_text())
 
 
 def test_a_version_1_log_opens_whole():
@@ -54,3 +57,25 @@ def test_a_version_1_decider_goes_on():
     decider = reweigh.Decider.load(V1 / "decider.rwd", ThompsonSampling(2))
     assert decider.pending == [1, 3]
     assert list(decider.decide({"x": 1})) == pytest.approx(EXPECTED["decider"])
+
+
+def test_a_version_2_log_opens_with_its_extras():
+    log, rows = reweigh.read_log(V2 / "log.parquet"), range(5, 60)
+    assert (log.action_labels, log.feature_names) == (("tea", "007"), ("age", "city"))
+    assert (log.first_round, log.rewards.tolist()) == (5, EXPECTED_2["rewards"])
+    assert log.extras["id"].tolist() == [1234567890123456700 + row for row in rows]
+    assert log.extras["unit"].tolist() == [f"{row % 45:03d}" for row in rows]
+    assert log.extras["reward"].tolist() == ["xyz"[row % 3] if row % 5 else None for row in rows]
+    assert str(log.extras["time"][-1]) == "2024-03-03T11:00:00.000001"
+    spend = np.where(np.array(rows) % 7 == 3, np.nan, 2.5 * log.rewards)
+    np.testing.assert_array_equal(log.extras["spend"], spend)
+
+
+def test_a_version_2_policy_acts_the_same_and_knows_its_ids_and_units():
+    policy, log = reweigh.load_policy(V2 / "tree.rwp"), reweigh.read_log(V2 / "log.parquet")
+    assert policy.predict(log[35:].contexts).tolist() == EXPECTED_2["tree"]
+    # With other rewards, only the ids tell which rounds these are.
+    revised = reweigh.read_log(log.to_dict() | {"reward": log.rewards + 3}, id="id", unit="unit")
+    assert first_fresh_row(policy, revised) == 35
+    known = known_units(policy.learned_from[0], revised)
+    assert known.tolist() == [5 <= row % 45 < 40 for row in range(5, 60)]
