@@ -44,7 +44,7 @@ def play_compiled(
 
 @jitable
 def _draw_action(probabilities: np.ndarray, uniform: float) -> int:
-    """`_sampling.draw_actions` for one row."""
+    """`sampling.draw_actions` for one row."""
     total = 0.0
     for probability in probabilities:
         total += probability

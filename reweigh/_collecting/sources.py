@@ -1,8 +1,8 @@
 """One way to play rounds against any Gymnasium env, single or vector."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Generic, TypeAlias, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Generic, SupportsFloat, TypeAlias, TypeVar, cast
 
 import gymnasium
 import numpy as np
@@ -14,11 +14,12 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from reweigh._core.columns import default_names
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.validation import as_mask
-from reweigh.envs._base import BanditEnv, draws_in_bulk
+from reweigh.envs._bandit_env import BanditEnv, draw_rounds, draws_in_bulk, seed_rounds
 
 AnyEnv: TypeAlias = gymnasium.Env | VectorEnv
 Observed = tuple[np.ndarray, np.ndarray | None]  # contexts, masks
 Outcome = tuple[np.ndarray, np.ndarray | None]  # rewards, regrets
+Info = Mapping[str, object]
 _CHECKERS = (OrderEnforcing, PassiveEnvChecker)
 
 
@@ -64,13 +65,13 @@ def is_patched(instance: object) -> bool:
     return any(callable(getattr(type(instance), name, None)) for name in vars(instance))
 
 
-def stated_regret(info: Mapping[str, Any], reward: Any) -> Any:
+def stated_regret(info: Info, reward: SupportsFloat) -> float | None:
     """None if a wrapper has changed the reward, since the regret is then in other units."""
     if "regret" not in info:
         return None
-    paid = info.get("reward", reward)
-    unchanged = np.all(np.abs(paid - reward) <= 1e-6 * np.abs(paid))  # float32 changes no unit
-    return info["regret"] if unchanged else None
+    paid = np.asarray(info.get("reward", reward), dtype=np.float64).item()
+    unchanged = abs(paid - np.asarray(reward).item()) <= 1e-6 * abs(paid)  # but for float32
+    return np.asarray(info["regret"], dtype=np.float64).item() if unchanged else None
 
 
 def multi_step_error(name: str) -> ValueError:
@@ -100,11 +101,11 @@ class Source(ABC, Generic[Env]):
     @abstractmethod
     def act(self, actions: np.ndarray) -> Outcome: ...
 
-    def _reset(self) -> tuple[Any, dict[str, Any]]:
+    def _reset(self) -> tuple[object, Info]:
         seed, self._seed = self._seed, None
         return self.env.reset(seed=seed)
 
-    def _flat(self, observation: Any) -> np.ndarray:
+    def _flat(self, observation: object) -> np.ndarray:
         if not isinstance(self._observations, spaces.Box):
             observation = spaces.flatten(self._observations, observation)
         return np.array(observation, dtype=np.float64).ravel()
@@ -118,10 +119,10 @@ class BulkSource(Source[BanditEnv]):
 
     def __init__(self, env: BanditEnv, seed: int) -> None:
         super().__init__(env, seed)
-        env._seed(seed)
+        seed_rounds(env, seed)
 
     def observe(self, most: int) -> Observed:
-        self.drawn = self.env._draw(most)
+        self.drawn = draw_rounds(self.env, most)
         return self.drawn.contexts.astype(np.float64, copy=False), self.drawn.masks
 
     def act(self, actions: np.ndarray) -> Outcome:
@@ -163,7 +164,7 @@ class VectorSource(Source[VectorEnv]):
         super().__init__(env, seed)
         self.width = env.num_envs
         self._resets_itself = env.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
-        self._next: tuple[Any, Mapping[str, Any]] | None = None
+        self._next: tuple[object, Info] | None = None
 
     def observe(self, most: int) -> Observed:
         # Resetting by hand avoids the fake step that NEXT_STEP spends on it.
@@ -184,24 +185,34 @@ class VectorSource(Source[VectorEnv]):
         if not np.logical_or(terminated, truncated).all():
             raise multi_step_error(env_name(self.env))
         self._next = (observations, info) if self._resets_itself else None
-        regrets = stated_regret(info.get("final_info", info), rewards)
-        kept = slice(len(actions))
-        return (
-            np.array(rewards, dtype=np.float64)[kept],
-            None if regrets is None else np.array(regrets, dtype=np.float64)[kept],
-        )
+        paid = np.array(rewards, dtype=np.float64)[: len(actions)]
+        ends = [cast(Info, each.get("final_info", each)) for each in _per_env(info, self.width)]
+        regrets = list(map(stated_regret, ends, paid))
+        return paid, None if None in regrets else np.array(regrets, dtype=np.float64)
 
-    def _stated_masks(self, info: Mapping[str, Any]) -> object:
-        if "action_mask" in info:
-            stated = info.get("_action_mask", np.ones(self.width, dtype=bool))
-            everything = np.ones(self._actions.n)
-            pairs = zip(info["action_mask"], stated, strict=True)
-            return [mask if has_one else everything for mask, has_one in pairs]
+    def _stated_masks(self, info: Info) -> object:
+        infos = _per_env(info, self.width)
+        if any("action_mask" in each for each in infos):
+            return [each.get("action_mask", np.ones(self._actions.n)) for each in infos]
         inner = self.env.unwrapped
         if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
             masks = np.array(inner.call("action_masks"))
             return None if masks.all() else masks
         return None
+
+
+def _per_env(info: Info | Sequence[Info], width: int) -> Sequence[Info]:
+    """What each env of a vector said of its round. `DictInfoToList` gives this form already."""
+    if not isinstance(info, Mapping):
+        return info
+    infos: list[dict[str, object]] = [{} for _ in range(width)]
+    for key in info.keys() & {"action_mask", "final_info", "regret", "reward"}:
+        column = info[key]
+        values = _per_env(column, width) if isinstance(column, Mapping) else np.asarray(column)
+        stated = np.broadcast_to(np.asarray(info.get(f"_{key}", True)), width)
+        for index in np.flatnonzero(stated).tolist():
+            infos[index][key] = values[index]
+    return infos
 
 
 def open_source(env: AnyEnv, seed: int) -> Source:

@@ -1,8 +1,8 @@
 """Agents: each returns its whole distribution g_t, and never samples."""
 
-from reweigh.agents._base import Agent
+from reweigh.agents._agent import Agent
 from reweigh.agents._beta_thompson import BetaThompsonSampling
-from reweigh.agents._check import check_agent
+from reweigh.agents._contract import check_agent
 from reweigh.agents._deployed import Deployed
 from reweigh.agents._epsilon_greedy import EpsilonGreedy
 from reweigh.agents._linucb import LinUCB

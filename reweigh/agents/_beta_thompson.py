@@ -18,7 +18,7 @@ from reweigh.agents._best_chance import (
     normal_log_cdf,
 )
 from reweigh.agents._compiled import CompiledAgent
-from reweigh.agents._exploration import floor_settings, mix_uniform
+from reweigh.agents._strategies import floor_settings, mix_uniform
 
 _STEP = 0.2  # standard deviations of the log-odds
 _NEARLY_NORMAL = 30  # from here Paulson's approximation is within 2e-4 of the cdf
@@ -96,8 +96,13 @@ def _learn_counts(
 class BetaThompsonSampling(CompiledAgent):
     """Thompson sampling with a Beta posterior for each action. It ignores the context.
 
-    Rewards must lie in [0, 1]; a fraction counts as that share of a success. The floor is that of
-    `ThompsonSampling`.
+    Rewards must lie in [0, 1]; a fraction counts as that share of a success.
+
+    Args:
+        n_actions: The number of actions, K.
+        prior: The successes and the failures that each action starts with.
+        floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
+        floor_decay: How fast that share falls.
     """
 
     _arithmetic = Arithmetic(_distribution, _learn_counts)

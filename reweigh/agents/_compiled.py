@@ -1,18 +1,20 @@
 """The public methods of an agent whose arithmetic is compiled."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from functools import cache
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from reweigh._core.columns import Contexts
 from reweigh._core.kernel import Arithmetic, HasKernel, Kernel
 from reweigh._core.lineage import Lineage, learned_from, runs_as_state, runs_in_state
 from reweigh._support.compiling import compile_for, jitable
 from reweigh._support.validation import as_floats, as_mask, real_number, require_cells
-from reweigh.agents import _ridge
-from reweigh.agents._base import Agent
+from reweigh.agents import _online_ridge as ridge
+from reweigh.agents._agent import Agent
 
 _BAD_CONTEXT, _BAD_ACTION, _BAD_REWARD = 1, 2, 3
 
@@ -54,7 +56,7 @@ class CompiledAgent(Agent, HasKernel):
         """The state so far, or an empty one that is not yet kept."""
         return self._new_state(n_features) if self._state is None else self._state
 
-    def probabilities(self, contexts: Any, mask: Any = None) -> np.ndarray:
+    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         features = self._features(contexts)
         allowed = as_mask(mask, len(features), self.n_actions)
         out = np.empty((len(features), self.n_actions))
@@ -70,7 +72,13 @@ class CompiledAgent(Agent, HasKernel):
             raise self._refusal(_BAD_CONTEXT, bad_row, features[bad_row])
         return out
 
-    def update(self, contexts: Any, actions: Any, rewards: Any, propensities: Any = None) -> None:
+    def update(
+        self,
+        contexts: Contexts,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        propensities: ArrayLike | None = None,
+    ) -> None:
         features, played, paid = self._batch(contexts, actions, rewards)
         state = self._state_for(features.shape[1])
         fault, row = _update_kernel(self._arithmetic)(
@@ -82,10 +90,20 @@ class CompiledAgent(Agent, HasKernel):
         self._rounds += len(played)
 
     def get_state(self) -> dict[str, np.ndarray]:
+        """Take a snapshot.
+
+        Returns:
+            All that the agent has learned, and from which runs, as plain arrays.
+        """
         learned = {} if self._state is None else {"state": self._state.copy()}
         return {"rounds": np.array(self._rounds), **learned, **runs_as_state(learned_from(self))}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Go back to a snapshot.
+
+        Args:
+            state: What `get_state` returned, for an agent with the same settings.
+        """
         learned = np.array(state["state"], dtype=np.float64) if "state" in state else None
         if learned is not None and (
             learned.ndim != 3 or learned.shape != self._new_state(learned.shape[2] - 2).shape
@@ -100,9 +118,9 @@ class CompiledAgent(Agent, HasKernel):
         settings = [f"{name}={getattr(self, name)!r}" for name in names if hasattr(self, name)]
         return f"{type(self).__name__}({', '.join(settings)})"
 
-    def _features(self, contexts: Any) -> np.ndarray:
+    def _features(self, contexts: Contexts) -> np.ndarray:
         if not self._uses_contexts:
-            return np.zeros((len(contexts), 0))
+            return np.zeros((len(cast(Sized, contexts)), 0))
         # A fresh array is always contiguous and writable, so one compiled version serves all.
         features = np.array(as_floats("contexts", contexts), order="C")
         if features.ndim != 2:
@@ -115,7 +133,7 @@ class CompiledAgent(Agent, HasKernel):
         return features
 
     def _batch(
-        self, contexts: Any, actions: Any, rewards: Any
+        self, contexts: Contexts, actions: ArrayLike, rewards: ArrayLike
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         features = self._features(contexts)
         played, paid = as_floats("actions", actions).copy(), as_floats("rewards", rewards).copy()
@@ -126,7 +144,7 @@ class CompiledAgent(Agent, HasKernel):
             )
         return features, played, paid
 
-    def _refusal(self, fault: int, row: int, value: Any) -> ValueError:
+    def _refusal(self, fault: int, row: int, value: object) -> ValueError:
         low, high = self._reward_range
         needs = {
             _BAD_CONTEXT: "contexts that are finite numbers",
@@ -145,7 +163,7 @@ class RidgeAgent(CompiledAgent):
 
     def _new_state(self, n_features: int) -> np.ndarray:
         require_cells(self.n_actions * n_features, n_features, "the agent's ridge models")
-        return _ridge.new_models(self.n_actions, n_features, self.penalty)
+        return ridge.new_models(self.n_actions, n_features, self.penalty)
 
 
 @jitable
@@ -153,16 +171,16 @@ def learn_ridge(
     models: np.ndarray, contexts: np.ndarray, actions: np.ndarray, rewards: np.ndarray
 ) -> None:
     for row in range(len(actions)):
-        _ridge.add_row(models[int(actions[row])], contexts[row], rewards[row], 1.0)
+        ridge.add_row(models[int(actions[row])], contexts[row], rewards[row], 1.0)
     few = len(actions) < len(models)
     for index in range(len(actions) if few else len(models)):
-        _ridge.solve(models[int(actions[index]) if few else index])
+        ridge.solve(models[int(actions[index]) if few else index])
 
 
 @jitable
 def predict_all(models: np.ndarray, context: np.ndarray, out: np.ndarray) -> None:
     for action in range(len(models)):
-        out[action] = _ridge.predict(models[action], context)
+        out[action] = ridge.predict(models[action], context)
 
 
 @jitable

@@ -1,22 +1,29 @@
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
+from reweigh._core.columns import Contexts
 from reweigh._core.lineage import Lineage, learned_from
 from reweigh._core.matching import call_with_mask
 from reweigh._core.policy import LearnedPolicy
+from reweigh._core.protocols import (
+    PolicyLike,
+)
 from reweigh._support.validation import as_floats, as_mask, real_number
-from reweigh.agents._base import Agent
+from reweigh.agents._agent import Agent
 
 
 class Deployed(Agent):
     """A fixed policy that explores, so that its log can be learned from in turn.
 
-    The policy's action gets 1 - ε, and the other allowed actions share ε equally. `n_actions` is
-    needed only for a policy that has no `action_labels`.
+    Args:
+        policy: The policy, whose action gets 1 - ε.
+        epsilon: ε, which the other allowed actions share equally.
+        n_actions: K, for a policy that has no `action_labels`.
     """
 
-    def __init__(self, policy: Any, *, epsilon: float = 0.1, n_actions: int | None = None) -> None:
+    def __init__(
+        self, policy: PolicyLike, *, epsilon: float = 0.1, n_actions: int | None = None
+    ) -> None:
         self.policy = policy
         self.epsilon = real_number("epsilon", epsilon, 0, 1)
         self.action_labels = getattr(policy, "action_labels", None)
@@ -32,7 +39,7 @@ class Deployed(Agent):
         """The rounds that its policy learned from."""
         return learned_from(self.policy)
 
-    def probabilities(self, contexts: Any, mask: Any = None) -> np.ndarray:
+    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         given = as_floats("the policy's probabilities", call_with_mask(self.policy, contexts, mask))
         allowed = as_mask(mask, len(given), self.n_actions)
         if allowed is None:
@@ -41,8 +48,14 @@ class Deployed(Agent):
         epsilon = np.minimum(self.epsilon, others / (others + 1))
         return (1 - epsilon) * given + epsilon * allowed * (1 - given) / np.maximum(others, 1)
 
-    def update(self, contexts: Any, actions: Any, rewards: Any, propensities: Any = None) -> None:
-        """A deployed policy does not learn."""
+    def update(
+        self,
+        contexts: Contexts,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        propensities: ArrayLike | None = None,
+    ) -> None:
+        pass  # a deployed policy does not learn
 
     def __repr__(self) -> str:
         learned = isinstance(self.policy, LearnedPolicy)

@@ -1,14 +1,18 @@
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from reweigh._core.columns import Contexts
 from reweigh._core.kernel import Arithmetic
+from reweigh._core.protocols import (
+    RewardModel,
+)
 from reweigh._support.compiling import jitable
 from reweigh._support.validation import as_mask, real_number, whole_number
 from reweigh.agents._compiled import RidgeAgent, find_fault, learn_ridge, predict_all
-from reweigh.agents._exploration import epsilon_greedy
 from reweigh.agents._regressors import RegressorPerAction
+from reweigh.agents._strategies import epsilon_greedy
 
 
 @jitable
@@ -31,8 +35,20 @@ class EpsilonGreedy(RidgeAgent):
     ε_t = min(t^-β, (K-1)/K), where t is 1 plus the rounds learned from and K counts the allowed
     actions. Each other action gets ε_t/(K-1). Ties go to the lowest index.
 
-    Rewards are predicted by online ridge, or by a copy of any scikit-learn `regressor` for each
-    action, which `seed` seeds and which is refitted whenever its data has grown by a tenth.
+    Args:
+        n_actions: The number of actions, K.
+        beta: How fast exploration decays.
+        penalty: The ridge penalty, on the intercept too.
+        regressor: A scikit-learn regressor to use in place of online ridge. Each action has a
+            copy, which is refitted whenever its data has grown by a tenth.
+        seed: Goes to a regressor that has no `random_state`.
+
+    Examples:
+        >>> agent = EpsilonGreedy(2)
+        >>> agent.update([[1.0]] * 7, [1] * 7, [1.0] * 7)
+        >>> agent.update([[1.0]] * 56, [0] * 56, [0.0] * 56)
+        >>> agent.probabilities([[1.0]]).round(2).tolist()
+        [[0.25, 0.75]]
     """
 
     _arithmetic = Arithmetic(_distribution, learn_ridge)
@@ -43,7 +59,7 @@ class EpsilonGreedy(RidgeAgent):
         *,
         beta: float = 1 / 3,
         penalty: float = 1.0,
-        regressor: Any = None,
+        regressor: RewardModel | None = None,
         seed: int = 0,
     ) -> None:
         self.beta = real_number("beta", beta, 0)
@@ -52,7 +68,7 @@ class EpsilonGreedy(RidgeAgent):
         self._models = None if regressor is None else RegressorPerAction(regressor, n_actions, seed)
         self._runs_compiled = regressor is None
 
-    def probabilities(self, contexts: Any, mask: Any = None) -> np.ndarray:
+    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         if self._models is None:
             return super().probabilities(contexts, mask)
         values = self._models.predict(self._features(contexts))
@@ -63,7 +79,13 @@ class EpsilonGreedy(RidgeAgent):
             epsilon_greedy(values[row], allowed, (self._rounds + 1) ** -self.beta, out[row])
         return out
 
-    def update(self, contexts: Any, actions: Any, rewards: Any, propensities: Any = None) -> None:
+    def update(
+        self,
+        contexts: Contexts,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        propensities: ArrayLike | None = None,
+    ) -> None:
         if self._models is None:
             super().update(contexts, actions, rewards)
             return

@@ -3,9 +3,9 @@ import numpy as np
 from reweigh._core.kernel import Arithmetic
 from reweigh._support.compiling import jitable
 from reweigh._support.validation import real_number
-from reweigh.agents import _ridge
+from reweigh.agents import _online_ridge as ridge
 from reweigh.agents._compiled import RidgeAgent, learn_ridge, predict_all
-from reweigh.agents._exploration import epsilon_greedy, floor_settings, mix_uniform
+from reweigh.agents._strategies import epsilon_greedy, floor_settings, mix_uniform
 
 
 @jitable
@@ -22,7 +22,7 @@ def _distribution(
     bounds = work[0]
     predict_all(state, context, bounds)
     for action in range(len(state)):
-        bounds[action] += alpha * np.sqrt(_ridge.leverage(state[action], context, work[1]))
+        bounds[action] += alpha * np.sqrt(ridge.leverage(state[action], context, work[1]))
     epsilon_greedy(bounds, allowed, 0.0, out)
     mix_uniform(allowed, floor * t**-floor_decay, out)
 
@@ -30,8 +30,14 @@ def _distribution(
 class LinUCB(RidgeAgent):
     """Plays the highest ridge prediction plus `alpha` standard errors (Li et al., 2010).
 
-    That rule is deterministic, so it is mixed with the floor of `ThompsonSampling`. With
-    `floor=0`, the log says nothing of the actions that were not played.
+    That rule is deterministic, so with `floor=0` the log says nothing of the other actions.
+
+    Args:
+        n_actions: The number of actions, K.
+        alpha: How many standard errors to add, for noise of variance 1.
+        floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
+        floor_decay: How fast that share falls.
+        penalty: The ridge penalty, on the intercept too.
     """
 
     _arithmetic = Arithmetic(_distribution, learn_ridge)

@@ -1,10 +1,10 @@
 """Reward models from any scikit-learn regressor."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
+from reweigh._core.protocols import RewardModel, require_reward_model
 from reweigh._support.estimators import seeded_clone
 
 _GROWTH = 1.1  # refitting at geometric sizes keeps the total cost linear in the rounds
@@ -12,13 +12,11 @@ _FEWEST_ROWS = 10  # many regressors refuse fewer, so until then the mean reward
 
 
 class RegressorPerAction:
-    def __init__(self, regressor: Any, n_actions: int, seed: int) -> None:
-        if not (hasattr(regressor, "fit") and hasattr(regressor, "get_params")):
-            raise ValueError(f"regressor must be a scikit-learn regressor, not {regressor!r}")
-        self._template, self._seed = regressor, seed
+    def __init__(self, regressor: RewardModel, n_actions: int, seed: int) -> None:
+        self._template, self._seed = require_reward_model(regressor), seed
         self._rows: list[list[np.ndarray]] = [[] for _ in range(n_actions)]  # reward comes last
         self._fitted_rows = np.zeros(n_actions, dtype=np.int64)
-        self._models: list[Any] = [None] * n_actions
+        self._models: list[RewardModel | None] = [None] * n_actions
 
     def predict(self, contexts: np.ndarray) -> np.ndarray:
         values = np.zeros((len(contexts), len(self._rows)))

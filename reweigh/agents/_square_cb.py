@@ -4,7 +4,7 @@ from reweigh._core.kernel import Arithmetic
 from reweigh._support.compiling import jitable
 from reweigh._support.validation import real_number
 from reweigh.agents._compiled import RidgeAgent, learn_ridge, predict_all
-from reweigh.agents._exploration import floor_settings, inverse_gaps, mix_uniform
+from reweigh.agents._strategies import floor_settings, inverse_gaps, mix_uniform
 
 
 @jitable
@@ -26,8 +26,13 @@ def _distribution(
 class SquareCB(RidgeAgent):
     """Inverse gap weighting (Foster and Rakhlin, 2020) over online ridge.
 
-    An action predicted to pay Δ less than the best gets 1 / (K + gamma·√t·Δ), so `gamma` is in
-    units of one over the reward. The floor is that of `ThompsonSampling`, and off by default.
+    Args:
+        n_actions: The number of actions, K.
+        gamma: An action predicted to pay Δ less than the best gets 1 / (K + gamma·√t·Δ), so this
+            is in units of one over the reward.
+        floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
+        floor_decay: How fast that share falls.
+        penalty: The ridge penalty, on the intercept too.
     """
 
     _arithmetic = Arithmetic(_distribution, learn_ridge)

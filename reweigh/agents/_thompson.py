@@ -3,7 +3,7 @@ import numpy as np
 from reweigh._core.kernel import Arithmetic
 from reweigh._support.compiling import jitable
 from reweigh._support.validation import real_number
-from reweigh.agents import _ridge
+from reweigh.agents import _online_ridge as ridge
 from reweigh.agents._best_chance import (
     FIRST,
     LOWER,
@@ -16,7 +16,7 @@ from reweigh.agents._best_chance import (
     normal_log_cdf,
 )
 from reweigh.agents._compiled import RidgeAgent, learn_ridge, predict_all
-from reweigh.agents._exploration import floor_settings, greedy_action, mix_uniform
+from reweigh.agents._strategies import floor_settings, greedy_action, mix_uniform
 
 _STEP = 0.25  # standard deviations
 
@@ -70,7 +70,7 @@ def _distribution(
     variance = noise**2 if noise > 0 else _noise_variance(state)
     predict_all(state, context, work[FIRST])
     for action in range(len(state)):
-        spread = _ridge.leverage(state[action], context, work[THIRD])
+        spread = ridge.leverage(state[action], context, work[THIRD])
         work[SECOND, action] = np.sqrt(variance * spread)
     gaussian_best_chances(work, allowed, out)
     mix_uniform(allowed, floor * t**-floor_decay, out)
@@ -79,11 +79,15 @@ def _distribution(
 class ThompsonSampling(RidgeAgent):
     """Plays each action with its posterior probability of being best, under Bayesian linear models.
 
-    Coefficients have the prior N(0, σ²/penalty). The noise scale σ is estimated from the
-    residuals unless `noise` gives it. The probabilities are integrated, not simulated.
+    The probabilities are integrated, not simulated. With `floor=0` they can fall so fast that the
+    log says nothing of the other actions.
 
-    A share floor·t^-floor_decay of each round is uniform. With `floor=0`, probabilities can fall
-    so fast that the log says nothing of the other actions.
+    Args:
+        n_actions: The number of actions, K.
+        floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
+        floor_decay: How fast that share falls.
+        penalty: Coefficients have the prior N(0, σ²/penalty).
+        noise: The noise scale σ. By default it is estimated from the residuals.
     """
 
     _arithmetic = Arithmetic(_distribution, learn_ridge)

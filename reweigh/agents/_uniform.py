@@ -3,7 +3,7 @@ import numpy as np
 from reweigh._core.kernel import Arithmetic
 from reweigh._support.compiling import jitable
 from reweigh.agents._compiled import CompiledAgent
-from reweigh.agents._exploration import count_allowed
+from reweigh.agents._strategies import count_allowed
 
 
 @jitable
@@ -29,7 +29,15 @@ def _learn_nothing(
 
 
 class Uniform(CompiledAgent):
-    """Plays each allowed action equally often, as in an A/B test."""
+    """Plays each allowed action equally often, as in an A/B test.
+
+    Args:
+        n_actions: The number of actions, K.
+
+    Examples:
+        >>> Uniform(3).probabilities([[0.0]], mask=[True, False, True]).tolist()
+        [[0.5, 0.0, 0.5]]
+    """
 
     _arithmetic = Arithmetic(_distribution, _learn_nothing)
     _uses_contexts = False

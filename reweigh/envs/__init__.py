@@ -2,7 +2,7 @@
 
 import gymnasium
 
-from reweigh.envs._base import BanditEnv
+from reweigh.envs._bandit_env import BanditEnv
 
 __all__ = ["BanditEnv"]
 

@@ -3,16 +3,16 @@ import math
 import numpy as np
 
 from reweigh._support.validation import require_cells
+from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._synthetic import SyntheticEnv
 
 
+@drawn_in_bulk
 class LinearEnv(SyntheticEnv):
     """Mean rewards x·θ_a with Gaussian noise.
 
     Features are independent and uniform with variance 1, and θ_a is N(0, I / n_features).
     """
-
-    _drawn_in_bulk = True
 
     def __init__(
         self, n_actions: int = 5, n_features: int = 10, *, noise: float = 1.0, problem_seed: int = 0

@@ -1,14 +1,14 @@
 import numpy as np
 
 from reweigh._support.validation import real_number
+from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._linear import LinearEnv
 from reweigh.envs._synthetic import coin_flips
 
 
+@drawn_in_bulk
 class LogisticEnv(LinearEnv):
     """0/1 rewards whose log-odds are `intercept` plus Linear-v0's means. -4.4 gives 2% ones."""
-
-    _drawn_in_bulk = True
 
     def __init__(
         self,

@@ -1,16 +1,16 @@
 import numpy as np
 
 from reweigh._support.validation import real_number
+from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._synthetic import SyntheticEnv
 
 
+@drawn_in_bulk
 class MarginEnv(SyntheticEnv):
     """Two arms whose gap |x₁|^(1/ν) has P(gap ≤ s) = s^ν. Arm 1 is the better where x₁ > 0.
 
     X is uniform on [-1, 1] in each feature. A larger `nu` leaves fewer close calls.
     """
-
-    _drawn_in_bulk = True
 
     def __init__(
         self, *, nu: float = 1.0, n_features: int = 1, noise: float = 1.0, problem_seed: int = 0

@@ -5,17 +5,16 @@ import numpy as np
 from gymnasium import spaces
 
 from reweigh._support.validation import as_vector, require_cells
-from reweigh.envs._base import BanditEnv, Population
+from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk
 from reweigh.envs._synthetic import coin_flips
 
 
+@drawn_in_bulk
 class MultiArmedEnv(BanditEnv):
     """Arms with no context. Rewards are 0/1, or Gaussian if `noise` is given.
 
     Without `means`, they are drawn uniformly from [0.1, 0.9], for five arms by default.
     """
-
-    _drawn_in_bulk = True
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reweigh.envs._base import BanditEnv, Population
+from reweigh.envs._bandit_env import BanditEnv, Population
 
 _LOG2_TRUTH_POINTS = 16
 

@@ -1,18 +1,24 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TypeAlias, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from reweigh._core.columns import Columns, as_columns
+from reweigh._core.columns import Columns, Contexts, as_columns
 from reweigh._core.encoder import Encoder
+from reweigh._core.protocols import PolicyLike, Sb3Model
+from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, name_key
 from reweigh._support.registry import lookup
 from reweigh._support.validation import real_number, refuse_rows, require_cells, whole_number
-from reweigh.envs._base import BanditEnv, Population
+from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk
+
+LabelledData: TypeAlias = PathLike | Contexts | tuple[Contexts, ArrayLike]
 
 
+@drawn_in_bulk
 class TableEnv(BanditEnv):
     """A classification table as a bandit: the reward is 1 for the right label, and else 0.
 
@@ -21,12 +27,10 @@ class TableEnv(BanditEnv):
     columns are served one-hot, and a missing number as its column's median.
     """
 
-    _drawn_in_bulk = True
-
     def __init__(
         self,
-        data: Any = None,
-        target: Any = "target",
+        data: LabelledData | None = None,
+        target: str | ArrayLike = "target",
         *,
         holdout: float = 0.25,
         noise: float = 0.0,
@@ -82,7 +86,7 @@ class TableEnv(BanditEnv):
         normals = rng.standard_normal((len(means), 2))
         return (ndtr(normals[:, :1]) < means) + self.noise * normals[:, 1:]
 
-    def holdout_value(self, policy: Any) -> float:
+    def holdout_value(self, policy: PolicyLike | Sb3Model | str) -> float:
         """The policy's accuracy on the rows that are never served."""
         if not self.holdout_rows:
             raise ValueError("no rows were kept back: make the env with a holdout above 0")
@@ -100,17 +104,19 @@ def _merge_repeats(features: np.ndarray, answers: np.ndarray, n_labels: int) -> 
     return Population(contexts, votes / counts[:, None], counts / max(len(features), 1))
 
 
-def _split_target(data: Any, target: Any) -> tuple[Columns, list[Label], np.ndarray]:
+def _split_target(
+    data: LabelledData | None, target: str | ArrayLike
+) -> tuple[Columns, list[Label], np.ndarray]:
     """The features, the distinct labels, and each row's index among them."""
     if data is None:
         raise ValueError(
             "Table-v0 needs `data`, a file, a frame or an array, and `target`, its label column"
         )
     if isinstance(data, tuple):
-        data, target = data
+        data, target = cast(tuple[Contexts, ArrayLike], data)
     if isinstance(data, str | os.PathLike):
         data = lookup("read_columns")(data)
-    table = as_columns(data)
+    table = as_columns(cast(Contexts, data))
     if isinstance(target, str):
         table, target = _take_column(table, target)
     answers = as_columns({"target": target})

@@ -1,14 +1,12 @@
 """Many rounds of one bandit at a time, through Gymnasium's vector API."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from reweigh._support.validation import whole_number
-from reweigh.envs._base import BanditEnv, PotentialOutcomes
+from reweigh.envs._bandit_env import BanditEnv, PotentialOutcomes, draw_rounds, seed_rounds
 
 
 class BanditVectorEnv(VectorEnv):
@@ -33,15 +31,15 @@ class BanditVectorEnv(VectorEnv):
         return self.single_env.optimal_value
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         super().reset(seed=seed)
-        self.single_env._seed(seed)
+        seed_rounds(self.single_env, seed)
         return self._next_rounds({})
 
     def step(
-        self, actions: Any
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        self, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, object]]:
         if self._rounds is None:
             raise gymnasium.error.ResetNeeded("call reset before the first step")
         if not self.action_space.contains(np.asarray(actions)):
@@ -59,12 +57,12 @@ class BanditVectorEnv(VectorEnv):
             return np.ones((self.num_envs, self.single_env.n_actions), dtype=bool)
         return self._rounds.masks.copy()
 
-    def _next_rounds(self, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
-        self._rounds = self.single_env._draw(self.num_envs)
+    def _next_rounds(self, info: dict[str, object]) -> tuple[np.ndarray, dict[str, object]]:
+        self._rounds = draw_rounds(self.single_env, self.num_envs)
         if self._rounds.masks is not None:
             info |= self._for_all(action_mask=self._rounds.masks.astype(np.int8))
         return self._rounds.contexts.copy(), info
 
-    def _for_all(self, **entries: Any) -> dict[str, Any]:
+    def _for_all(self, **entries: object) -> dict[str, object]:
         """Info entries with the flags by which Gymnasium says that every env has them."""
         return entries | {f"_{key}": np.ones(self.num_envs, dtype=bool) for key in entries}

@@ -1,19 +1,19 @@
 import numpy as np
 
 from reweigh._support.validation import real_number
+from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._synthetic import SyntheticEnv
 
 _SAFE, _ORDINARY, _JACKPOT = 1.2, 1.0, 50.0
 
 
+@drawn_in_bulk
 class WheelEnv(SyntheticEnv):
     """The wheel bandit of Riquelme, Tucker and Snoek (2018).
 
     Contexts are uniform on the unit disc. Arm 0 pays 1.2 and the other four pay 1, except beyond
     radius `delta`, where the arm of the context's quadrant pays 50.
     """
-
-    _drawn_in_bulk = True
 
     def __init__(self, *, delta: float = 0.95, noise: float = 0.01, problem_seed: int = 0) -> None:
         super().__init__(5, 2, low=-1.0, high=1.0, noise=noise, problem_seed=problem_seed)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TypeAlias, TypeVar
 
-from reweigh.integrations._extras import missing_extra
+from reweigh.integrations._missing_extra import missing_extra
 
 try:
     import distributed
@@ -17,19 +17,23 @@ except ImportError as error:
 
 __all__: list[str] = []
 
+Cluster: TypeAlias = "str | distributed.Client | distributed.SpecCluster"
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 _MOST_IN_FLIGHT = 4096
 
 
 def _map_unordered(
-    function: Callable[[Any], Any], items: Sequence[Any], cluster: Any
-) -> Iterator[Any]:
+    function: Callable[[Item], Result], items: Sequence[Item], cluster: Cluster
+) -> Iterator[Result]:
     """Results as they finish. The scheduler hands a dead worker's items to the others."""
     with _connected(cluster) as client:
         if not client.nthreads():
             warnings.warn("The cluster has no workers yet; the study waits for one.", stacklevel=2)
         waiting, run = enumerate(items), uuid.uuid4().hex
         pending = distributed.as_completed(loop=client.loop)
-        in_flight: set[Any] = set()
+        in_flight: set[distributed.Future] = set()
         try:
             while True:
                 for index, item in islice(waiting, _MOST_IN_FLIGHT - len(in_flight)):
@@ -57,7 +61,7 @@ def _map_unordered(
 
 
 @contextmanager
-def _connected(cluster: Any) -> Iterator[Any]:
+def _connected(cluster: Cluster) -> Iterator[distributed.Client]:
     """A client for an address or a cluster object. A caller's own client is left open."""
     if isinstance(cluster, distributed.Client):
         yield cluster

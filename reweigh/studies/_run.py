@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,24 +10,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reweigh._core.callbacks import Notifier
+from reweigh._core.callbacks import Callback, Notifier
 from reweigh._support.files import PathLike, atomic_path, require_writable
 from reweigh._support.strict_json import json_safe
 from reweigh._support.validation import whole_number
 from reweigh.studies.report import _html as page
-from reweigh.studies.runner._results import FORMAT_VERSION
+from reweigh.studies.runner._results import FORMAT_VERSION, Row
 from reweigh.studies.runner._study import Conclusion, Study
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from reweigh.studies.runner._workers import Measured
+    from reweigh.integrations.dask import Cluster
+    from reweigh.studies.runner._scheduling import Measured
 
 BUILT_IN = {
-    "rates": "rates._study",
-    "margin": "_margin",
-    "weights": "_weights",
-    "doubly-robust": "_doubly_robust",
+    "rates": "rates._decoy",
+    "margin": "_margin_rates",
+    "weights": "_weightings",
+    "doubly-robust": "_score_kinds",
     "classes": "_classes",
     "tradeoff": "_tradeoff",
     "coverage": "coverage._study",
@@ -39,7 +40,13 @@ _MOST_CELLS = 1_000_000
 
 @dataclass(frozen=True, repr=False, eq=False)
 class StudyResult:
-    """`summary` is what `--json` prints, `table` the results by column, `figures` the plots."""
+    """What a study found. Printing it gives the findings.
+
+    Attributes:
+        summary: What `--json` prints: the headline, the findings, the warnings and the tables.
+        table: The results by column, fit for any data frame's constructor.
+        figures: The plots, by name.
+    """
 
     summary: dict[str, Any]
     table: dict[str, np.ndarray]
@@ -52,29 +59,43 @@ class StudyResult:
 
 
 def run_study(
-    study: PathLike | Mapping[str, Any],
+    study: PathLike | Mapping[str, object],
     *,
     out: PathLike | None = None,
     seeds: int | None = None,
     seed: int = 0,
     large: bool = False,
     jobs: int | None = None,
-    cluster: Any = None,
-    callbacks: Iterable[Any] = (),
+    cluster: "Cluster | None" = None,
+    callbacks: Iterable[Callback] = (),
 ) -> StudyResult:
-    """Run a built-in study by name, or a grid given as a TOML file or as a dict of the same keys.
+    """Repeat an experiment over seeds and settings.
 
-    Each setting is run under `seeds` seeds, counting from `seed`. `jobs` is the number of
-    processes, by default one a core; or `cluster` is a Dask scheduler's address or a Client.
-    Neither changes the results. Files are written only if `out`, a folder, is given; finished
-    cells are kept there, and are not run again.
+    Args:
+        study: The name of a built-in study, or a grid as a TOML file or a dict of the same keys.
+        out: A folder for the table, the plots and the report. Finished cells are kept there, and
+            are not run again. Without it nothing is written.
+        seeds: How many seeds each setting is run under. By default the study says.
+        seed: The first of them.
+        large: Whether a built-in study takes more seeds and longer runs.
+        jobs: The number of processes, by default one a core. It does not change the results.
+        cluster: A Dask scheduler's address or a Client, in place of `jobs`.
+        callbacks: These are told of each finished cell.
+
+    Returns:
+        The findings, the table and the plots.
+
+    Examples:
+        >>> grid = {"envs": "margin", "agents": "uniform", "learners": "softmax", "rounds": 50}
+        >>> run_study(grid, seeds=2, jobs=1).table["seed"].tolist()
+        [0, 1]
     """
     plan = find_study(study, large)
     command = f"run_study({plan.name!r}, seeds={seeds}, seed={seed}, large={large})"
     return conduct(plan, out, seeds, seed, jobs, cluster, callbacks, command)
 
 
-def find_study(study: Any, large: bool) -> Study:
+def find_study(study: PathLike | Mapping[str, object], large: bool) -> Study:
     if isinstance(study, str) and study in BUILT_IN:
         return import_module(f"reweigh.studies.built_in.{BUILT_IN[study]}").build(large)
     is_file = isinstance(study, str | os.PathLike) and Path(study).is_file()
@@ -84,9 +105,9 @@ def find_study(study: Any, large: bool) -> Study:
         )
     if large:
         raise ValueError("only a built-in study has a large setting; a grid sets its own size")
-    from reweigh.studies.grid._study import grid_study, read_grid
+    from reweigh.studies.grid._grid import grid_study, read_grid
 
-    return read_grid(Path(study)) if is_file else grid_study(study)
+    return grid_study(study) if isinstance(study, Mapping) else read_grid(Path(study))
 
 
 def conduct(
@@ -95,11 +116,11 @@ def conduct(
     seeds: int | None,
     seed: int,
     jobs: int | None,
-    cluster: Any,
-    callbacks: Iterable[Any],
+    cluster: "Cluster | None",
+    callbacks: Iterable[Callback],
     command: str,
 ) -> StudyResult:
-    from reweigh.studies.runner._workers import measure_all
+    from reweigh.studies.runner._scheduling import measure_all
 
     span = _seed_range(study, seeds, seed)
     jobs = None if jobs in (None, -1) else whole_number("jobs", jobs, 1)
@@ -135,7 +156,7 @@ def _seed_range(study: Study, seeds: int | None, first: int) -> range:
 
 def _summary(
     study: Study, span: range, measured: "Measured", conclusion: Conclusion
-) -> dict[str, Any]:
+) -> dict[str, object]:
     tables = {name: json_safe(list(rows)) for name, rows in conclusion.tables.items()}
     summary = {
         "format_version": FORMAT_VERSION,
@@ -162,7 +183,7 @@ def _warnings(study: Study, seeds: int, met: list[str]) -> list[str]:
 
 
 def _write_report(
-    path: Path, study: Study, conclusion: Conclusion, summary: Mapping[str, Any], command: str
+    path: Path, study: Study, conclusion: Conclusion, summary: Row, command: str
 ) -> None:
     tone = {True: "good", False: "caution", None: ""}[conclusion.as_hoped]
     size = f"{summary['cells']:,} runs; seeds for each setting: {summary['seeds']:,}."
@@ -179,7 +200,7 @@ def _write_report(
     )
 
 
-def _table_section(name: str, rows: list[dict[str, Any]]) -> page.Html:
+def _table_section(name: str, rows: Sequence[Row]) -> page.Html:
     columns = list(dict.fromkeys(key for row in rows for key in row))
     heads = [column.replace("_", " ") for column in columns]
     table = page.table(heads, ([row.get(column) for column in columns] for row in rows))

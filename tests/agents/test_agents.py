@@ -15,7 +15,7 @@ from reweigh.agents import (
     SquareCB,
     ThompsonSampling,
     Uniform,
-    _ridge,
+    _online_ridge,
     check_agent,
 )
 from reweigh.evaluation import TreeLearner, learn
@@ -107,7 +107,7 @@ def test_ridge_stays_accurate_over_ten_million_badly_scaled_rows():
         rows = np.column_stack([np.ones(500_000), contexts, rewards])
         factor = np.linalg.qr(np.vstack([factor, rows]), mode="r")
     exact = np.linalg.solve(factor[:4, :4], factor[:4, 4])
-    online = agent.get_state()["state"][0, _ridge.COEFFICIENTS, :4]
+    online = agent.get_state()["state"][0, _online_ridge.COEFFICIENTS, :4]
     np.testing.assert_allclose(online, exact, rtol=1e-5)
 
 

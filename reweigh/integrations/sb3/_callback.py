@@ -11,8 +11,8 @@ from reweigh._collecting.sources import multi_step_error, stated_regret
 from reweigh._core.callbacks import Notifier
 from reweigh._core.log import BanditLog, held_log
 from reweigh._core.rounds import Rounds
+from reweigh.integrations.sb3._action_draws import ActionDraw, algorithm_of
 from reweigh.integrations.sb3._envs import as_rows, raw_space, require_finite, vec_env_name
-from reweigh.integrations.sb3._sampling import ActionDraw, algorithm_of
 from reweigh.integrations.sb3._watcher import Outcome, Watcher
 
 

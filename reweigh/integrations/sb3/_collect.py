@@ -14,8 +14,13 @@ from stable_baselines3.common.utils import set_random_seed
 from reweigh._collecting.sources import env_name, open_source
 from reweigh._core.rounds import Rounds
 from reweigh._core.sampling import spawn_streams
+from reweigh.integrations.sb3._action_draws import (
+    ActionDraw,
+    algorithm_of,
+    require_known,
+    takes_masks,
+)
 from reweigh.integrations.sb3._envs import SourceVecEnv, playing_width
-from reweigh.integrations.sb3._sampling import ActionDraw, algorithm_of, require_known, takes_masks
 from reweigh.integrations.sb3._watcher import NextLook, Outcome, Watcher
 
 

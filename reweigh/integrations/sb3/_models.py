@@ -15,7 +15,7 @@ from torch.nn import ReLU
 from reweigh._collecting.sources import env_name, open_source
 from reweigh._core.sampling import spawn_streams
 from reweigh._support.validation import real_number, whole_number
-from reweigh.integrations._extras import missing_extra
+from reweigh.integrations._missing_extra import missing_extra
 from reweigh.integrations.sb3._collect import own_randomness
 from reweigh.integrations.sb3._envs import SourceVecEnv, playing_width
 from reweigh.integrations.sb3._floor import require_floor_fits

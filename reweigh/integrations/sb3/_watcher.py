@@ -11,14 +11,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from reweigh._core.rounds import Rounds, join_rounds
 from reweigh._support.validation import real_number, refuse_rows
-from reweigh.integrations.sb3._floor import impose_floor
-from reweigh.integrations.sb3._history import History
-from reweigh.integrations.sb3._sampling import (
+from reweigh.integrations.sb3._action_draws import (
     ActionDraw,
     last_draw,
     require_known,
     require_steady_values,
 )
+from reweigh.integrations.sb3._floor import impose_floor
+from reweigh.integrations.sb3._history import History
 
 _BLOCK_SECONDS = 0.2
 

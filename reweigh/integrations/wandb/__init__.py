@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from reweigh.integrations._extras import missing_extra
+from reweigh.integrations._missing_extra import missing_extra
 
 try:
     import wandb

@@ -1,12 +1,11 @@
 """Does a class that grows with T keep up with the best fixed class?"""
 
 from collections import Counter
-from typing import Any
 
 from reweigh.evaluation import NestedLearner, TreeLearner
-from reweigh.studies.grid._study import grid_study
+from reweigh.studies.grid._grid import grid_study
 from reweigh.studies.plots._bands import BANDS, plot_curves
-from reweigh.studies.runner._results import Results
+from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._statistics import paired_verdict
 from reweigh.studies.runner._study import Conclusion, Study
 
@@ -64,7 +63,7 @@ def conclude(table: Results) -> Conclusion:
     return Conclusion(headline, findings, {"comparisons": cases}, figures, as_hoped=hoped)
 
 
-def _compare(rows: Results) -> dict[str, Any]:
+def _compare(rows: Results) -> Record:
     regrets = {key["learner"]: each["regret"] for key, each in rows.groups("learner")}
     best = min(_TREES, key=lambda name: regrets[name].mean())
     return {
@@ -75,7 +74,7 @@ def _compare(rows: Results) -> dict[str, Any]:
     }
 
 
-def _choices(env: str, cases: list[dict[str, Any]]) -> str:
+def _choices(env: str, cases: list[Record]) -> str:
     first, *_, last = (case for case in cases if case["env"] == env)
     return (
         f"{env.capitalize()}: the best fixed class is {first['best_fixed']} at T = "

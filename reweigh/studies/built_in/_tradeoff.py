@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from reweigh.evaluation import NestedLearner, Scores, SoftmaxLearner, TreeLearner
-from reweigh.studies.grid._study import grid_study
+from reweigh.studies.grid._grid import grid_study
 from reweigh.studies.plots import _bands as bands
 from reweigh.studies.plots._style import BLUE, GREY
-from reweigh.studies.runner._results import Results
+from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._statistics import mean_band, paired_verdict
 from reweigh.studies.runner._study import Conclusion, Study
 
@@ -73,7 +74,7 @@ def conclude(table: Results) -> Conclusion:
     return Conclusion(headline, findings, {"choices": choices, "regrets": points}, figures)
 
 
-def _choices(table: Results, env: str) -> Iterator[dict[str, Any]]:
+def _choices(table: Results, env: str) -> Iterator[Record]:
     agents = {key["agent"]: rows for key, rows in table.where(env=env).groups("agent")}
     betas = {k: rows["agent.beta"][0] for k, rows in agents.items() if k.startswith(_GREEDY)}
     for horizon in _HORIZONS:
@@ -96,7 +97,7 @@ def _choices(table: Results, env: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def _plot(envs: list[str], points: list[dict[str, Any]]) -> Figure:
+def _plot(envs: list[str], points: list[Record]) -> Figure:
     figure, panels = bands.new_panels(envs)
     for axes, env in zip(panels, envs, strict=True):
         greedy = [p for p in points if p["env"] == env and p["agent"].startswith(_GREEDY)]
@@ -114,7 +115,7 @@ def _plot(envs: list[str], points: list[dict[str, Any]]) -> Figure:
     return figure
 
 
-def _draw(axes: Any, points: list[dict[str, Any]], **style: Any) -> None:
+def _draw(axes: Axes, points: list[Record], **style: Any) -> None:
     x, y = ([point[name] for point in points] for name in ("collecting", "afterwards"))
     across, up = (
         [point[f"{name}_upper"] - point[name] for point in points]

@@ -1,13 +1,16 @@
 """Envs, agents and learners by name, as the command line and study grids give them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import gymnasium
 
-from reweigh._collecting.sources import env_spaces
+from reweigh._collecting.sources import AnyEnv, env_spaces
+from reweigh._core.protocols import AgentLike, Learner, Sb3Model
+
+Made = TypeVar("Made")
 
 AGENTS = {
     "epsilon-greedy": "EpsilonGreedy",
@@ -21,7 +24,7 @@ LEARNERS = {"tree": "TreeLearner", "softmax": "SoftmaxLearner"}
 SB3_AGENTS = ("ppo", "a2c", "dqn", "maskable-ppo")
 
 
-def make_env(name: str, /, **settings: Any) -> gymnasium.Env:
+def make_env(name: str, /, **settings: object) -> gymnasium.Env:
     """Any Gymnasium id, `module:id`, or one of ours by its short name, such as "linear"."""
     ours = [spec for spec in gymnasium.registry.values() if spec.namespace == "reweigh"]
     short = {
@@ -31,7 +34,7 @@ def make_env(name: str, /, **settings: Any) -> gymnasium.Env:
     }
     try:
         env = gymnasium.make(
-            short.get(name.lower().replace("-", "").replace("_", ""), name), **settings
+            short.get(name.lower().replace("-", "").replace("_", ""), name), **cast(dict, settings)
         )
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         known = ", ".join(spec.id for spec in ours)
@@ -43,7 +46,7 @@ def make_env(name: str, /, **settings: Any) -> gymnasium.Env:
     return env
 
 
-def make_agent(name: str, env: Any, seed: int, /, **settings: Any) -> Any:
+def make_agent(name: str, env: AnyEnv, seed: int, /, **settings: object) -> AgentLike | Sb3Model:
     """A built-in or stable-baselines3 agent, a policy file to deploy, or `module:factory`."""
     if name in SB3_AGENTS:
         from reweigh.integrations.sb3._models import make_model
@@ -51,30 +54,29 @@ def make_agent(name: str, env: Any, seed: int, /, **settings: Any) -> Any:
         return make_model(name, env, seed, **settings)
     if name in AGENTS:
         agent_type = getattr(import_module("reweigh.agents"), AGENTS[name])
-        return _call(name, agent_type, int(env_spaces(env)[1].n), **settings)
+        return build(name, agent_type, int(env_spaces(env)[1].n), **settings)
     if name.endswith(".rwp"):
         from reweigh.agents import Deployed
         from reweigh.formats.stored._policy_file import load_policy
 
-        return _call(
-            name, Deployed, load_policy(name, trusted=settings.pop("trust", ())), **settings
-        )
+        trusted = cast(Sequence[str], settings.pop("trust", ()))
+        return build(name, Deployed, load_policy(name, trusted=trusted), **settings)
     if ":" in name:
-        return _call(name, import_factory(name), env, seed, **settings)
+        return build(name, import_factory(name), env, seed, **settings)
     raise ValueError(
         f"unknown agent {name!r}: use one of {', '.join([*AGENTS, *SB3_AGENTS])}, "
         "a policy file (.rwp), or module:factory"
     )
 
 
-def make_learner(name: str, /, **settings: Any) -> Any:
+def make_learner(name: str, /, **settings: object) -> Learner | str:
     """What `learn` takes for "auto", "tree", "softmax" or `module:factory`."""
     if name == "auto":
-        return _call(name, lambda: "auto", **settings)
+        return build(name, lambda: "auto", **settings)
     if name in LEARNERS:
-        return _call(name, getattr(import_module("reweigh.evaluation"), LEARNERS[name]), **settings)
+        return build(name, getattr(import_module("reweigh.evaluation"), LEARNERS[name]), **settings)
     if ":" in name:
-        return _call(name, import_factory(name), **settings)
+        return build(name, import_factory(name), **settings)
     raise ValueError(f"unknown learner {name!r}: use auto, {', '.join(LEARNERS)} or module:factory")
 
 
@@ -89,7 +91,10 @@ def import_factory(name: str) -> Callable[..., Any]:
     return factory
 
 
-def _call(name: str, factory: Callable[..., Any], /, *arguments: Any, **settings: Any) -> Any:
+def build(
+    name: str, factory: Callable[..., Made], /, *arguments: object, **settings: object
+) -> Made:
+    """Call it, or say which settings it takes."""
     signature = inspect.signature(factory)
     try:
         signature.bind(*arguments, **settings)

@@ -3,65 +3,72 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import gymnasium
 
-from reweigh._collecting.sources import env_spaces
+from reweigh._collecting.sources import AnyEnv, env_spaces
+from reweigh._core.protocols import AgentLike, Learner, Sb3Model
+from reweigh._support.files import PathLike
+from reweigh.evaluation import Scores
 from reweigh.evaluation.learners._learn import _as_scores
 from reweigh.evaluation.learners._nested import require_learner
 from reweigh.studies.experiment import _catalog
-from reweigh.studies.runner._results import is_plain
+from reweigh.studies.runner._results import Record, is_plain
 
 
 class Entry(NamedTuple):
     """One env, agent or learner. `maker` is a name, a factory, or a learner itself."""
 
     label: str
-    maker: Any
-    settings: dict[str, Any]
+    maker: str | Callable[..., object] | Learner
+    settings: dict[str, object]
 
-    def columns(self, kind: str) -> dict[str, Any]:
+    def columns(self, kind: str) -> dict[str, object]:
         plain = {f"{kind}.{key}": x for key, x in self.settings.items() if is_plain(x)}
         return {kind: self.label, **plain}
 
-    def make_env(self) -> Any:
+    def make_env(self) -> AnyEnv:
         if isinstance(self.maker, str):
             return _catalog.make_env(self.maker, **deepcopy(self.settings))
-        env = _catalog._call(self.label, self.maker, **deepcopy(self.settings))
+        env = _catalog.build(
+            self.label, cast(Callable[..., object], self.maker), **deepcopy(self.settings)
+        )
         if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             raise ValueError(f"its factory must return a Gymnasium env, not {type(env).__name__}")
         env_spaces(env)
         return env
 
-    def make_agent(self, env: Any, seed: int) -> Any:
+    def make_agent(self, env: AnyEnv, seed: int) -> AgentLike | Sb3Model:
         if isinstance(self.maker, str):
             return _catalog.make_agent(self.maker, env, seed, **deepcopy(self.settings))
         if isinstance(self.maker, type):  # Agent(n_actions, *, settings)
             n_actions = int(env_spaces(env)[1].n)
-            return _catalog._call(self.label, self.maker, n_actions, **deepcopy(self.settings))
-        return _catalog._call(self.label, self.maker, env, seed, **deepcopy(self.settings))
+            return _catalog.build(self.label, self.maker, n_actions, **deepcopy(self.settings))
+        factory = cast(Callable[..., AgentLike], self.maker)
+        return _catalog.build(self.label, factory, env, seed, **deepcopy(self.settings))
 
-    def make_learner(self) -> tuple[Any, Any]:
+    def make_learner(self) -> tuple[Learner | str, Scores | str]:
         """A fresh learner, and its scores."""
         settings = deepcopy(self.settings)
-        _as_scores(scores := settings.pop("scores", "auto"))
+        _as_scores(scores := cast(Scores | str, settings.pop("scores", "auto")))
         if self.maker == "tree":
             settings.setdefault("threads", 1)  # the cores are taken by other cells
+        learner: object
         if isinstance(self.maker, str):
             learner = _catalog.make_learner(self.maker, **settings)
         elif callable(self.maker):
-            learner = _catalog._call(self.label, self.maker, **settings)
+            learner = _catalog.build(self.label, self.maker, **settings)
         else:
-            learner = _catalog._call(self.label, lambda: deepcopy(self.maker), **settings)
+            learner = _catalog.build(self.label, lambda: deepcopy(self.maker), **settings)
         if learner != "auto":
             require_learner(learner)
-        return learner, scores
+        return cast(Learner | str, learner), scores
 
     def file_digests(self) -> list[str]:
         """Of the files that the entry names or is defined in, so that editing one reruns it."""
@@ -73,7 +80,7 @@ class Entry(NamedTuple):
         return digests
 
 
-def read_entries(kind: str, listed: Any) -> list[Entry]:
+def read_entries(kind: str, listed: object) -> list[Entry]:
     """The entries under the key `kind`s, with each `vary` table multiplied out."""
     items = listed if isinstance(listed, list | tuple) else [listed]
     if not items:
@@ -85,8 +92,8 @@ def read_entries(kind: str, listed: Any) -> list[Entry]:
     return entries
 
 
-def _expand(kind: str, item: Any) -> Iterator[Entry]:
-    settings = dict(item) if isinstance(item, Mapping) else {"name": item}
+def _expand(kind: str, item: object) -> Iterator[Entry]:
+    settings: Record = dict(item) if isinstance(item, Mapping) else {"name": item}
     maker, label, vary = (settings.pop(key, None) for key in ("name", "label", "vary"))
     if maker is None:
         raise ValueError(f"each of the {kind}s needs a name, which {item!r} lacks")
@@ -108,7 +115,7 @@ def _expand(kind: str, item: Any) -> Iterator[Entry]:
         yield Entry(" ".join([_text(label or maker), *details]), maker, settings | varied)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, float):
         return f"{value:g}"
     if isinstance(value, str | os.PathLike):
@@ -118,7 +125,7 @@ def _text(value: Any) -> str:
     return type(value).__name__ if " at 0x" in text or "\n" in text else text
 
 
-def _files(value: Any) -> Iterator[Any]:
+def _files(value: object) -> Iterator[PathLike]:
     if isinstance(value, partial):
         for part in (value.func, *value.args, *value.keywords.values()):
             yield from _files(part)

@@ -82,14 +82,14 @@ def draw_gamma(axes: Axes, path: Sequence[GammaWindow], lower_bound: bool) -> No
     _legend_above(axes)
 
 
-def draw_weights(axes: Axes, play: PolicyProfile) -> None:
-    used = play.counts > 0
+def draw_weights(axes: Axes, profile: PolicyProfile) -> None:
+    used = profile.counts > 0
     if not used.any():
         _say(axes, "Every weight is 0:\nthe policy never plays a logged action.")
         return
-    weights = play.smallest[used]
-    rounds = np.cumsum(play.counts[used][::-1])[::-1] / len(play.log)
-    mass = np.cumsum(play.totals[used][::-1])[::-1] / play.totals.sum()
+    weights = profile.smallest[used]
+    rounds = np.cumsum(profile.counts[used][::-1])[::-1] / len(profile.log)
+    mass = np.cumsum(profile.totals[used][::-1])[::-1] / profile.totals.sum()
     for shares, name, colour in ((mass, "of all weight", ORANGE), (rounds, "of rounds", BLUE)):
         axes.step(weights, shares, ".-", markersize=4, color=colour, label=name)
     lowest = min(rounds[-1], mass[-1], 0.1)
@@ -99,18 +99,18 @@ def draw_weights(axes: Axes, play: PolicyProfile) -> None:
     _legend_above(axes)
 
 
-def draw_shares(axes: Axes, play: PolicyProfile) -> None:
-    order = np.argsort(-np.maximum(play.shares, play.logged_shares), kind="stable")
+def draw_shares(axes: Axes, profile: PolicyProfile) -> None:
+    order = np.argsort(-np.maximum(profile.shares, profile.logged_shares), kind="stable")
     shown, rest = order[:_BARS], order[_BARS:]
-    shown = shown[np.argsort(-play.shares[shown], kind="stable")]
+    shown = shown[np.argsort(-profile.shares[shown], kind="stable")]
     rows = [
-        (literal(play.log.action_labels[a], 22), play.shares[a], play.logged_shares[a])
+        (literal(profile.log.action_labels[a], 22), profile.shares[a], profile.logged_shares[a])
         for a in shown
     ]
     if len(rest):
         name = f"{len(rest):,} other{'s' * (len(rest) > 1)}"
-        rows.append((name, play.shares[rest].sum(), play.logged_shares[rest].sum()))
-    if (unknown := 1 - play.shares.sum()) > 1e-4:
+        rows.append((name, profile.shares[rest].sum(), profile.logged_shares[rest].sum()))
+    if (unknown := 1 - profile.shares.sum()) > 1e-4:
         rows.append(("not in the log", unknown, 0))
     names, policy, logger = zip(*rows, strict=True)
     places = np.arange(len(rows))

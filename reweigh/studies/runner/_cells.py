@@ -8,18 +8,18 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cloudpickle
 from threadpoolctl import ThreadpoolController
 
 import reweigh
-from reweigh.studies.runner._results import FORMAT_VERSION, is_plain
+from reweigh.studies.runner._results import FORMAT_VERSION, Record, is_plain
 from reweigh.studies.runner._study import Measure, Setting
 
 _LIBRARIES = ("numpy", "scipy", "numba", "scikit-learn", "gymnasium")
@@ -34,7 +34,7 @@ class Cell(NamedTuple):
     seed: int
     code: str  # the `code_digest` of the process that planned it
 
-    def columns(self) -> dict[str, Any]:
+    def columns(self) -> Record:
         plain = {name: value for name, value in self.setting.items() if is_plain(value)}
         return {**plain, "seed": self.seed}
 
@@ -89,7 +89,7 @@ def run_cell(cell: Cell) -> tuple[str, str]:
     return cell.key, json.dumps({"rows": rows, "warnings": notes}, default=lambda x: x.item())
 
 
-def single_threaded() -> Any:
+def single_threaded() -> AbstractContextManager[object]:
     """A context in which sums are rounded alike, however many cores the process was given."""
     import_module("sklearn")  # only libraries that are loaded can be limited
     return _thread_pools(len(sys.modules)).limit(limits=1)
@@ -106,7 +106,7 @@ class KeptCells:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def get(self, key: str) -> dict[str, Any] | None:
+    def get(self, key: str) -> Record | None:
         found = self._database.execute("SELECT result FROM cells WHERE key = ?", [key]).fetchone()
         return None if found is None else json.loads(found[0])
 

@@ -10,6 +10,8 @@ import numpy as np
 from reweigh._support.files import PathLike, atomic_path
 
 Row = Mapping[str, Any]
+"""Numbers and text by column name. Which column holds which is each study's own affair."""
+Record = dict[str, Any]
 
 FORMAT_VERSION = 1
 _SQL_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "f": "DOUBLE", "O": "VARCHAR"}
@@ -32,7 +34,7 @@ class Results:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.columns[name]
 
-    def where(self, **wanted: Any) -> "Results":
+    def where(self, **wanted: object) -> "Results":
         keep = np.ones(len(self), dtype=bool)
         for name, value in wanted.items():
             keep &= self[name] == value
@@ -42,7 +44,7 @@ class Results:
         """A column's distinct values, in order of appearance."""
         return list(dict.fromkeys(self[name].tolist()))
 
-    def groups(self, *names: str) -> Iterator[tuple[dict[str, Any], "Results"]]:
+    def groups(self, *names: str) -> Iterator[tuple[Record, "Results"]]:
         """Each combination of those columns that occurs, and its rows."""
         if not names:
             yield {}, self
@@ -73,12 +75,12 @@ class Results:
             duck.execute(f"COPY results TO ? ({options})", [str(scratch)])
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     """Whether a value fits in one cell of a table."""
     return value is None or isinstance(value, str | Real | np.bool_)
 
 
-def _column(values: list[Any]) -> np.ndarray:
+def _column(values: list[object]) -> np.ndarray:
     kinds = {type(value) for value in values}
     if kinds == {bool}:
         return np.array(values)

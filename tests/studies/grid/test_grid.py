@@ -10,7 +10,7 @@ from reweigh.agents import EpsilonGreedy, Uniform
 from reweigh.cli import _app
 from reweigh.evaluation import TreeLearner, learn
 from reweigh.studies import run_study
-from reweigh.studies.grid._study import grid_study
+from reweigh.studies.grid._grid import grid_study
 from reweigh.studies.runner._cells import setting_digest
 
 STUMP = {"name": "tree", "depth": 1, "scores": "is"}
@@ -40,7 +40,7 @@ def test_an_env_without_a_truth_is_judged_by_playing_it(monkeypatch):
         env = gym.make("reweigh/Margin-v0", noise=0.0)
         return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
 
-    monkeypatch.setattr("reweigh.studies.grid._study._TRIAL_ROUNDS", 1000)
+    monkeypatch.setattr("reweigh.studies.grid._grid._TRIAL_ROUNDS", 1000)
     grid = {"envs": doubled, "agents": lambda env, seed: Uniform(2), "learners": STUMP}
     table = run_study(grid | {"rounds": 200}, seeds=1, jobs=1).table
     # The best policy earns |x| with x uniform: mean 1/2, standard deviation 0.29.

@@ -16,9 +16,9 @@ from reweigh._core.encoder import Encoder
 from reweigh._core.policy import Policy, best_allowed
 from reweigh._support.files import PathLike
 from reweigh._support.validation import as_mask
+from reweigh.integrations.sb3._action_draws import algorithm_of, require_known
 from reweigh.integrations.sb3._envs import as_observations, raw_space, require_finite, stated_names
 from reweigh.integrations.sb3._history import past_runs
-from reweigh.integrations.sb3._sampling import algorithm_of, require_known
 
 _ROWS_AT_ONCE = 8192
 

@@ -3,14 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from reweigh._core.columns import default_names
 from reweigh._core.matching import as_policy, probabilities_by_label, shown_to, uniform
+from reweigh._core.protocols import PolicyLike, Sb3Model
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.registry import lookup
 from reweigh._support.validation import as_floats, as_mask, real_number, whole_number
@@ -40,14 +42,33 @@ class BanditEnv(gymnasium.Env, ABC):
     """A contextual bandit in which one round is one episode.
 
     A subclass writes `sample_contexts` and `mean_rewards`, and if it likes `allowed_actions` and
-    `sample_rewards`. The numbers of actions and features are read off those where not given.
-    `low` and `high` bound the contexts, and `noise` is the rewards' standard deviation.
+    `sample_rewards`. It may give any of the arguments as a class attribute instead.
+
+    Args:
+        n_actions: K. By default it is read off `mean_rewards`.
+        n_features: The length of a context. By default it is read off `sample_contexts`.
+        low: The least value of each feature, for the observation space.
+        high: The greatest.
+        noise: The standard deviation of the rewards around their means.
+        action_labels: The actions' names. By default they are 0 to K - 1.
+        feature_names: The features' names. By default they are x0, x1 and so on.
+        problem_seed: Fixes the problem, and the sample on which `value` is measured.
+
+    Examples:
+        >>> class Threshold(BanditEnv):
+        ...     def sample_contexts(self, n, rng):
+        ...         return rng.uniform(size=(n, 1))
+        ...     def mean_rewards(self, contexts):
+        ...         return np.column_stack([contexts, 1 - contexts])
+        >>> env = Threshold(noise=0.1)
+        >>> env.n_actions, round(env.value("uniform"), 2), round(env.optimal_value, 2)
+        (2, 0.5, 0.75)
     """
 
     noise: float = 0.0
     problem_seed: int = 0
-    low: Any = -1e30
-    high: Any = 1e30
+    low: float | np.ndarray = -1e30
+    high: float | np.ndarray = 1e30
     _round: PotentialOutcomes | None = None
     _sampled_like: np.ndarray | None = None
     _noise_rng: np.random.Generator | None = None
@@ -57,8 +78,8 @@ class BanditEnv(gymnasium.Env, ABC):
         n_actions: int | None = None,
         n_features: int | None = None,
         *,
-        low: Any = None,
-        high: Any = None,
+        low: float | np.ndarray | None = None,
+        high: float | np.ndarray | None = None,
         noise: float | None = None,
         action_labels: Sequence[Label] | None = None,
         feature_names: Sequence[str] | None = None,
@@ -83,30 +104,72 @@ class BanditEnv(gymnasium.Env, ABC):
 
     @abstractmethod
     def sample_contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        """`n` independent contexts, with shape (n, features)."""
+        """Draw independent contexts.
+
+        Args:
+            n: How many.
+            rng: The only source of randomness to use.
+
+        Returns:
+            A matrix of shape (n, features).
+        """
 
     @abstractmethod
     def mean_rewards(self, contexts: np.ndarray) -> np.ndarray:
-        """Each action's expected reward, with shape (n, K)."""
+        """Give each action's expected reward.
+
+        Args:
+            contexts: Rows as `sample_contexts` gives them.
+
+        Returns:
+            A matrix of shape (n, K).
+        """
 
     def sample_rewards(self, means: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Rewards with these (n, K) means, of which only the played action's is revealed."""
+        """Draw every action's reward, of which only the played one is revealed.
+
+        Args:
+            means: What `mean_rewards` gave.
+            rng: The only source of randomness to use.
+
+        Returns:
+            A matrix of the same shape. By default it is the means plus Gaussian `noise`.
+        """
         return means + self.noise * rng.standard_normal((len(means), 1))
 
     def allowed_actions(self, contexts: np.ndarray) -> np.ndarray | None:
-        """Booleans of shape (n, K), or None if every action is always allowed."""
+        """Say which actions may be played.
+
+        Args:
+            contexts: Rows as `sample_contexts` gives them.
+
+        Returns:
+            Booleans of shape (n, K), or None if every action is always allowed.
+        """
         return None
 
     @classmethod
-    def vector(cls, num_envs: int = 1, **settings: Any) -> gymnasium.vector.VectorEnv:
-        """The natively vectorised form, fit to be a `vector_entry_point`."""
-        return lookup("vector_env")(cls(**settings), num_envs)
+    def vector(cls, num_envs: int = 1, **settings: object) -> gymnasium.vector.VectorEnv:
+        """Make the natively vectorised form. This method is fit to be a `vector_entry_point`.
 
-    def value(self, policy: Any) -> float:
-        """The policy's true mean reward on the contexts that are served.
+        Args:
+            num_envs: The rounds that each step plays.
+            **settings: The arguments of this class.
 
-        It is exact for finitely many contexts, and otherwise an average over a large sample that
-        `problem_seed` fixes.
+        Returns:
+            A vector env.
+        """
+        return lookup("vector_env")(cls(**settings), num_envs)  # type: ignore[arg-type]
+
+    def value(self, policy: PolicyLike | Sb3Model | str) -> float:
+        """Measure a policy's true mean reward on the contexts that are served.
+
+        Args:
+            policy: A policy, an agent, a stable-baselines3 model, or "uniform".
+
+        Returns:
+            The value. It is exact for finitely many contexts, and otherwise an average over a
+            large sample that `problem_seed` fixes.
         """
         return self._value_on(self._population, policy)
 
@@ -118,15 +181,34 @@ class BanditEnv(gymnasium.Env, ABC):
         )
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
-        self._seed(seed)
-        self._round = self._draw(1)
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
+        """Start a round.
+
+        Args:
+            seed: Fixes this round and all that follow.
+            options: Not used.
+
+        Returns:
+            The context, and an info with `action_mask` if some actions may be forbidden.
+        """
+        seed_rounds(self, seed)
+        self._round = draw_rounds(self, 1)
         masks = self._round.masks
-        info = {} if masks is None else {"action_mask": masks[0].astype(np.int8)}
+        info: dict[str, object] = {} if masks is None else {"action_mask": masks[0].astype(np.int8)}
         return self._round.contexts[0].copy(), info
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(
+        self, action: int | np.integer
+    ) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
+        """Play the round.
+
+        Args:
+            action: An index from 0 to K - 1.
+
+        Returns:
+            The same context, the reward, True, False, and an info with `regret` and `reward`.
+        """
         if self._round is None:
             raise gymnasium.error.ResetNeeded("a round is one episode: call reset before each step")
         index = int(action)
@@ -134,11 +216,15 @@ class BanditEnv(gymnasium.Env, ABC):
             raise ValueError(f"the action must be from 0 to {self.n_actions - 1}, not {action!r}")
         played, self._round = self._round, None
         reward = float(played.rewards[0, index])
-        info = {"regret": float(played.regrets[0, index]), "reward": reward}
+        info: dict[str, object] = {"regret": float(played.regrets[0, index]), "reward": reward}
         return played.contexts[0].copy(), reward, True, False, info
 
     def action_masks(self) -> np.ndarray:
-        """The current round's allowed actions, under the name that sb3-contrib looks for."""
+        """Give the current round's mask, under the name that sb3-contrib looks for.
+
+        Returns:
+            K booleans, true for each allowed action.
+        """
         if self._round is None or self._round.masks is None:
             return np.ones(self.n_actions, dtype=bool)
         return self._round.masks[0].copy()
@@ -146,26 +232,32 @@ class BanditEnv(gymnasium.Env, ABC):
     # These are worked out on first use, so a subclass may set its fields after `__init__`.
     @cached_property
     def n_features(self) -> int:
+        """The length of a context."""
         return int(self._example[0].size)
 
     @cached_property
     def n_actions(self) -> int:
+        """The number of actions, K."""
         return int(np.shape(self.mean_rewards(self._example))[-1])
 
     @cached_property
     def action_labels(self) -> tuple[Label, ...]:
+        """The actions' names."""
         return tuple(range(self.n_actions))
 
     @cached_property
     def feature_names(self) -> tuple[str, ...]:
+        """The features' names."""
         return default_names(self.n_features)
 
     @cached_property
     def action_space(self) -> spaces.Discrete:  # type: ignore[override]
+        """The indices from 0 to K - 1."""
         return spaces.Discrete(self.n_actions)
 
     @cached_property
     def observation_space(self) -> spaces.Box:  # type: ignore[override]
+        """Contexts, between `low` and `high`."""
         return spaces.Box(self.low, self.high, (self.n_features,), dtype=np.float64)
 
     @cached_property
@@ -182,36 +274,23 @@ class BanditEnv(gymnasium.Env, ABC):
             contexts, self._means(contexts), np.full(len(contexts), 1 / len(contexts))
         )
 
-    def _value_on(self, population: Population, policy: Any) -> float:
-        policy = as_policy(policy)
-        is_uniform = isinstance(policy, str) and policy == "uniform"
-        if not is_uniform and not hasattr(policy, "probabilities"):
-            raise ValueError(f"a policy needs a `probabilities` method, which {policy!r:.60} lacks")
+    def _value_on(self, population: Population, policy: PolicyLike | Sb3Model | str) -> float:
+        judged = as_policy(policy)
+        if not isinstance(judged, PolicyLike) and not (
+            isinstance(judged, str) and judged == "uniform"
+        ):
+            raise ValueError(f"a policy needs a `probabilities` method, which {judged!r:.60} lacks")
 
         def earned(contexts: np.ndarray, means: np.ndarray) -> np.ndarray:
             masks = self._masks(contexts)
-            if is_uniform:
-                given = uniform(len(contexts), self.n_actions, masks)
+            if isinstance(judged, PolicyLike):
+                shown = shown_to(judged, contexts, self.feature_names)
+                given = probabilities_by_label(judged, shown, masks, self.action_labels)
             else:
-                shown = shown_to(policy, contexts, self.feature_names)
-                given = probabilities_by_label(policy, shown, masks, self.action_labels)
+                given = uniform(len(contexts), self.n_actions, masks)
             return np.asarray((given * means).sum(axis=1))
 
         return _average(population, earned)
-
-    def _seed(self, seed: int | None) -> None:
-        super().reset(seed=seed)
-        if seed is not None or self._noise_rng is None:
-            self._noise_rng = self.np_random.spawn(1)[0]
-
-    def _draw(self, n: int) -> PotentialOutcomes:
-        assert self._noise_rng is not None
-        contexts = self._contexts(n, self.np_random)
-        means, masks = self._means(contexts), self._masks(contexts)
-        rewards = self._shaped(
-            "sample_rewards", self.sample_rewards(means, self._noise_rng), n, self.n_actions
-        )
-        return PotentialOutcomes(contexts, masks, rewards, _best(means, masks)[:, None] - means)
 
     def _contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
         sampled = np.asarray(self.sample_contexts(n, rng))
@@ -235,7 +314,7 @@ class BanditEnv(gymnasium.Env, ABC):
         allowed = self.allowed_actions(self._as_sampled(contexts))
         return as_mask(allowed, len(contexts), self.n_actions)
 
-    def _shaped(self, method: str, values: Any, rows: int, columns: int) -> np.ndarray:
+    def _shaped(self, method: str, values: ArrayLike, rows: int, columns: int) -> np.ndarray:
         matrix = as_floats(f"the result of {method}", values)
         if matrix.shape != (rows, columns):
             raise ValueError(
@@ -245,9 +324,35 @@ class BanditEnv(gymnasium.Env, ABC):
         return matrix
 
 
+EnvType = TypeVar("EnvType", bound=type[BanditEnv])
+_DRAWN_IN_BULK: set[type[BanditEnv]] = set()
+
+
+def drawn_in_bulk(kind: EnvType) -> EnvType:
+    """Marks a class whose rounds are the same, drawn singly or many at once."""
+    _DRAWN_IN_BULK.add(kind)
+    return kind
+
+
 def draws_in_bulk(env: BanditEnv) -> bool:
-    """Whether many rounds drawn at once equal as many drawn singly. A subclass's may not."""
-    return bool(vars(type(env)).get("_drawn_in_bulk"))
+    """The mark is not inherited, since a subclass may draw in a way of its own."""
+    return type(env) in _DRAWN_IN_BULK
+
+
+def seed_rounds(env: BanditEnv, seed: int | None) -> None:
+    """Seed as `reset` does, without drawing a round."""
+    gymnasium.Env.reset(env, seed=seed)
+    if seed is not None or env._noise_rng is None:
+        env._noise_rng = env.np_random.spawn(1)[0]
+
+
+def draw_rounds(env: BanditEnv, n: int) -> PotentialOutcomes:
+    assert env._noise_rng is not None
+    contexts = env._contexts(n, env.np_random)
+    means, masks = env._means(contexts), env._masks(contexts)
+    sampled = env.sample_rewards(means, env._noise_rng)
+    rewards = env._shaped("sample_rewards", sampled, n, env.n_actions)
+    return PotentialOutcomes(contexts, masks, rewards, _best(means, masks)[:, None] - means)
 
 
 def _best(means: np.ndarray, masks: np.ndarray | None) -> np.ndarray:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -14,7 +13,7 @@ from reweigh.envs._margin import MarginEnv
 from reweigh.evaluation import TreeLearner, learn
 from reweigh.studies.plots import _bands as bands
 from reweigh.studies.plots._style import legend
-from reweigh.studies.runner._results import Results, Row
+from reweigh.studies.runner._results import Record, Results, Row
 from reweigh.studies.runner._statistics import Band, log_slope, resampled
 from reweigh.studies.runner._study import Conclusion, Setting, Study
 
@@ -80,13 +79,13 @@ def conclude(table: Results) -> Conclusion:
     )
 
 
-def _slope(rows: Results, beta: float, nu: float) -> dict[str, Any]:
+def _slope(rows: Results, beta: float, nu: float) -> Record:
     slope = resampled(partial(log_slope, np.array(rows.levels("rounds"))), rows.by_seed("regret"))
     bound = -(1 - beta) * (1 + nu) / (2 + nu)
     return {"beta": beta, "nu": nu, **slope.columns("slope"), "bound": bound}
 
 
-def _sentence(row: dict[str, Any]) -> str:
+def _sentence(row: Record) -> str:
     slope, bound = Band(row["slope"], row["slope_lower"], row["slope_upper"]), row["bound"]
     remark = ""
     if slope.lower > bound:
@@ -99,7 +98,7 @@ def _sentence(row: dict[str, Any]) -> str:
     )
 
 
-def _plot(table: Results, slopes: list[dict[str, Any]]) -> Figure:
+def _plot(table: Results, slopes: list[Record]) -> Figure:
     nus, rounds = table.levels("nu"), table.levels("rounds")
     figure, panels = bands.new_panels([f"ν = {nu:g}" for nu in nus])
     for axes, nu in zip(panels, nus, strict=True):

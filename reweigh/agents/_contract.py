@@ -3,23 +3,41 @@
 import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol, cast
 
 import numpy as np
 
+from reweigh._core.matching import call_with_mask
+from reweigh._core.protocols import (
+    AgentLike,
+    Stateful,
+)
 from reweigh._core.sampling import draw_actions
 from reweigh._support.validation import as_distributions
 
 _BATCH_SIZES = (1, 1, 7, 32, 64)
 
 
-def check_agent(
-    agent: Any, n_actions: int | None = None, n_features: int | None = None, *, seed: int = 0
-) -> None:
-    """Raise a ValueError that names the first rule of the agent contract that `agent` breaks.
+class StatefulAgent(AgentLike, Stateful, Protocol): ...
 
-    A copy of the agent plays a few batches of random contexts with 0/1 rewards. `n_actions` and
-    `n_features` default to the agent's attributes of those names; `n_features` otherwise to 3.
+
+def check_agent(
+    agent: AgentLike, n_actions: int | None = None, n_features: int | None = None, *, seed: int = 0
+) -> None:
+    """Test an agent against the contract, by letting a copy play random rounds of 0/1 rewards.
+
+    Args:
+        agent: The agent, which is left as it is.
+        n_actions: K. By default it is the agent's `n_actions`, or the width of its answer.
+        n_features: The length of a context. By default it is the agent's `n_features`, or 3.
+        seed: The seed of the rounds.
+
+    Raises:
+        ValueError: It names the first rule that the agent breaks.
+
+    Examples:
+        >>> from reweigh.agents import LinUCB
+        >>> check_agent(LinUCB(3))
     """
     name = type(agent).__name__
     for method in ("probabilities", "update"):
@@ -40,11 +58,11 @@ def check_agent(
         actions = draw_actions(given, rng.random(size))
         rewards = rng.integers(2, size=size).astype(float)
         player.update(contexts, actions, rewards, given[np.arange(size), actions])
-    if hasattr(agent, "get_state"):
-        _check_state(player, copy.deepcopy(agent), contexts)
+    if isinstance(agent, Stateful):
+        _check_state(cast(StatefulAgent, player), copy.deepcopy(agent), contexts)
 
 
-def _check_probabilities(agent: Any, contexts: np.ndarray, n_actions: int) -> np.ndarray:
+def _check_probabilities(agent: AgentLike, contexts: np.ndarray, n_actions: int) -> np.ndarray:
     name, shown = type(agent).__name__, contexts.copy()
     given = as_distributions(name, agent.probabilities(shown), len(shown), n_actions).copy()
     if not np.array_equal(shown, contexts):
@@ -60,17 +78,19 @@ def _check_probabilities(agent: Any, contexts: np.ndarray, n_actions: int) -> np
     return given
 
 
-def _check_mask(agent: Any, contexts: np.ndarray, n_actions: int, rng: np.random.Generator) -> None:
+def _check_mask(
+    agent: AgentLike, contexts: np.ndarray, n_actions: int, rng: np.random.Generator
+) -> None:
     # An agent that takes no mask is still right for envs that have none.
     if len(inspect.signature(agent.probabilities).parameters) < 2:
         return
     mask = rng.random((len(contexts), n_actions)) < 0.5
     mask[np.arange(len(mask)), rng.integers(n_actions, size=len(mask))] = True
-    given = agent.probabilities(contexts.copy(), mask.copy())
+    given = call_with_mask(agent, contexts.copy(), mask.copy())
     as_distributions(type(agent).__name__, given, len(mask), n_actions, mask)
 
 
-def _check_state(trained: Any, fresh: Any, contexts: np.ndarray) -> None:
+def _check_state(trained: StatefulAgent, fresh: StatefulAgent, contexts: np.ndarray) -> None:
     name, state = type(trained).__name__, trained.get_state()
     if not isinstance(state, Mapping) or any(np.asarray(v).dtype == object for v in state.values()):
         raise ValueError(f"{name}.get_state must return a dict of plain arrays")

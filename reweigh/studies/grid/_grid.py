@@ -4,13 +4,14 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 from reweigh import collect, evaluation
+from reweigh._collecting.sources import AnyEnv
+from reweigh._core.protocols import PolicyLike
 from reweigh._support.validation import whole_number
 from reweigh.studies.experiment._experiment import _truth
+from reweigh.studies.grid._conclusion import conclude
 from reweigh.studies.grid._entries import Entry, read_entries
-from reweigh.studies.grid._findings import conclude
 from reweigh.studies.runner._cells import single_threaded
 from reweigh.studies.runner._results import Results, Row
 from reweigh.studies.runner._study import Conclusion, Setting, Study
@@ -39,7 +40,7 @@ def read_grid(path: Path) -> Study:
 
 
 def grid_study(
-    grid: Mapping[str, Any],
+    grid: Mapping[str, object],
     *,
     about: str = _ABOUT,
     conclude: Callable[[Results], Conclusion] = conclude,
@@ -99,7 +100,7 @@ def measure(setting: Setting, seed: int) -> Iterator[Row]:
                 }
 
 
-def _worth(policy: Any, env: Any, seed: int) -> dict[str, float | None]:
+def _worth(policy: PolicyLike, env: AnyEnv, seed: int) -> dict[str, float | None]:
     truth = _truth(env, policy)
     if not truth:
         trial = collect(env, policy, rounds=_TRIAL_ROUNDS, seed=seed + 2**31)
@@ -109,7 +110,7 @@ def _worth(policy: Any, env: Any, seed: int) -> dict[str, float | None]:
     return {"value": value, "regret": truth["optimal_value"] - value, **truth}
 
 
-def _lengths(rounds: Any) -> list[int]:
+def _lengths(rounds: object) -> list[int]:
     listed = rounds if isinstance(rounds, list | tuple | range) else [rounds]
     if not listed:
         raise ValueError("rounds is empty: give a number, or a list of them")

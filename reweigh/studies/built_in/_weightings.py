@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 import numpy as np
 from scipy.special import expit, xlogy
@@ -10,6 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from reweigh import collect
 from reweigh.agents import EpsilonGreedy
+from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._synthetic import SyntheticEnv, coin_flips
 from reweigh.evaluation import WeightedEstimator
 from reweigh.studies.plots._bands import BANDS, plot_curves
@@ -21,10 +21,9 @@ WEIGHTINGS = ("iswerm", "sqrt", "floor", "sqrt-floor", "none")
 _TEST_POINTS = 4096
 
 
+@drawn_in_bulk
 class BentEnv(SyntheticEnv):
     """Two arms with the signal ±x₁ + bend·(x₁² - 4/3): a mean, or for 0/1 rewards log-odds."""
-
-    _drawn_in_bulk = True
 
     def __init__(self, bend: float, binary: bool) -> None:
         super().__init__(2, 3, low=-2.0, high=2.0, noise=1.0)
@@ -39,7 +38,7 @@ class BentEnv(SyntheticEnv):
         return coin_flips(means, rng) if self.binary else super().sample_rewards(means, rng)
 
 
-class Task:
+class LinearFitProblem:
     """An env, a linear model of it, and the least risk that such a model has under uniform g*."""
 
     def __init__(self, task: str, model: str) -> None:
@@ -48,7 +47,7 @@ class Task:
         best = [self._best_fit(means) for means in self._means.T]
         self._least_risk = self._risk(np.column_stack(best))
 
-    def estimator(self) -> Any:
+    def estimator(self) -> LogisticRegression | LinearRegression:
         return LogisticRegression(C=1e4, tol=1e-6) if self.env.binary else LinearRegression()
 
     def excess_risk(self, fitted: WeightedEstimator) -> float:
@@ -71,7 +70,7 @@ class Task:
         return -float(np.mean(xlogy(self._means, chance) + xlogy(1 - self._means, 1 - chance)))
 
 
-_task = cache(Task)
+_task = cache(LinearFitProblem)
 
 
 def build(large: bool) -> Study:

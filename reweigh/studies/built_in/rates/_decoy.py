@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import product
-from typing import Any
 
 import numpy as np
 
 from reweigh import collect
 from reweigh.agents import EpsilonGreedy
-from reweigh.envs._base import BanditEnv, Population
+from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk
 from reweigh.envs._synthetic import coin_flips
 from reweigh.evaluation import FiniteLearner, learn
-from reweigh.studies.built_in.rates._findings import conclude
+from reweigh.studies.built_in.rates._slopes import conclude
 from reweigh.studies.runner._results import Row
 from reweigh.studies.runner._study import Setting, Study
 
@@ -23,13 +22,12 @@ _N_CONTEXTS = 8
 _CONTEXTS = 1e4 * np.eye(_N_CONTEXTS)
 
 
+@drawn_in_bulk
 class DecoyEnv(BanditEnv):
     """Eight contexts and three Bernoulli arms: arm 0 pays 0.9, and the others 0.4 ± gap/2.
 
     The logger settles on arm 0, so it plays the two arms that matter only when it explores.
     """
-
-    _drawn_in_bulk = True
 
     def __init__(self, gap: float, problem_seed: int) -> None:
         super().__init__(3, _N_CONTEXTS, low=0.0, high=_CONTEXTS.max(), problem_seed=problem_seed)
@@ -50,26 +48,26 @@ class DecoyEnv(BanditEnv):
         return self._equally_likely(_CONTEXTS)
 
 
-class Lookup:
+class TabularPolicy:
     """The policy that plays `arms[c]` in context c."""
 
     def __init__(self, arms: tuple[int, ...]) -> None:
         self._rows = np.eye(3)[list(arms)]
 
-    def probabilities(self, contexts: Any, mask: Any = None) -> np.ndarray:
+    def probabilities(self, contexts: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
         return self._rows.take(np.asarray(contexts).argmax(axis=1), axis=0)
 
 
 @cache
 def all_maps() -> FiniteLearner:
-    return FiniteLearner(Lookup(arms) for arms in product((1, 2), repeat=_N_CONTEXTS))
+    return FiniteLearner(TabularPolicy(arms) for arms in product((1, 2), repeat=_N_CONTEXTS))
 
 
 def measure(setting: Setting, seed: int) -> Iterator[Row]:
     env, learner = DecoyEnv(setting["gap"], seed), all_maps()
     agent = EpsilonGreedy(3, beta=setting["beta"])
     log = collect(env, agent, rounds=setting["lengths"][-1], seed=seed)
-    best = env.value(Lookup(tuple(1 + env.means[:, 1:].argmax(axis=1))))
+    best = env.value(TabularPolicy(tuple(1 + env.means[:, 1:].argmax(axis=1))))
     blind = np.random.default_rng([seed, 3])
     for rounds in setting["lengths"]:
         learned = learn(log[:rounds], learner, scores="is").rule

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from reweigh.studies.plots import _bands as bands
 from reweigh.studies.plots._style import GREY, legend, new_figure
-from reweigh.studies.runner._results import Results
+from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._statistics import Band, log_slope, resampled
 from reweigh.studies.runner._study import Conclusion
 
@@ -55,7 +54,7 @@ def _worst_slope(rounds: np.ndarray, means: np.ndarray) -> float:
     return log_slope(rounds, means.max(axis=0))
 
 
-def _worst_case(beta: float, rows: Results) -> dict[str, Any]:
+def _worst_case(beta: float, rows: Results) -> Record:
     slope_of = partial(_worst_slope, np.array(rows.levels("rounds")))
     slope, theory = resampled(slope_of, _runs(rows, "regret")), -(1 - beta) / 2
     return {
@@ -67,7 +66,7 @@ def _worst_case(beta: float, rows: Results) -> dict[str, Any]:
     }
 
 
-def _fixed_case(rows: Results) -> dict[str, Any]:
+def _fixed_case(rows: Results) -> Record:
     rounds, means = np.array(rows.levels("rounds")), rows.by_seed("regret").mean(axis=0)
     erred = means > 0
     return {
@@ -77,12 +76,12 @@ def _fixed_case(rows: Results) -> dict[str, Any]:
     }
 
 
-def _slope_sentence(row: dict[str, Any]) -> str:
+def _slope_sentence(row: Record) -> str:
     slope = Band(row["slope"], row["slope_lower"], row["slope_upper"])
     return f"β = {row['beta']:.2g}: slope {slope.text('.3f')}; the theorem has {row['theory']:.3f}."
 
 
-def _fixed_sentences(fixed: list[dict[str, Any]]) -> Iterator[str]:
+def _fixed_sentences(fixed: list[Record]) -> Iterator[str]:
     gaps = sorted({row["gap"] for row in fixed})
     faster = {
         gap: [
@@ -107,7 +106,7 @@ def _hardest(runs: np.ndarray) -> np.ndarray:
     return runs[:, runs.mean(axis=0).argmax(axis=0), np.arange(runs.shape[2])]
 
 
-def _plot_worst_case(table: Results, worst: list[dict[str, Any]]) -> Figure:
+def _plot_worst_case(table: Results, worst: list[Record]) -> Figure:
     figure, (axes,) = new_figure(width=6.4, height=4.2)
     rounds = table.levels("rounds")
     bands.set_log_axes(axes, rounds)

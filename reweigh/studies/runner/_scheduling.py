@@ -7,14 +7,17 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import joblib
 
 from reweigh._core.callbacks import Notifier
 from reweigh.studies.runner._cells import Cell, code_digest, kept_cells, run_cell, setting_digest
-from reweigh.studies.runner._results import Results, Row
+from reweigh.studies.runner._results import Record, Results, Row
 from reweigh.studies.runner._study import Study
+
+if TYPE_CHECKING:
+    from reweigh.integrations.dask import Cluster
 
 
 class Measured(NamedTuple):
@@ -29,7 +32,7 @@ def measure_all(
     seeds: range,
     store: Path | None,
     jobs: int | None,
-    cluster: Any,
+    cluster: "Cluster | None",
     notifier: Notifier,
 ) -> Measured:
     """Run the cells that `store` lacks. The table's order is the plan's, whoever finishes first."""
@@ -53,7 +56,7 @@ def measure_all(
     return Measured(Results.of(rows), len(cells), reused, warnings)
 
 
-def _record(study: Study, cell: Cell, rows: Sequence[Row]) -> dict[str, Any]:
+def _record(study: Study, cell: Cell, rows: Sequence[Row]) -> Record:
     """A cell for the callbacks, with each measured number under a name such as "regret/512"."""
     settings = cell.columns()
     record = {"seed": settings.pop("seed"), "settings": settings}
@@ -77,7 +80,7 @@ def _plan(study: Study, seeds: range) -> dict[str, Cell]:
 
 
 def _finished(
-    cells: Sequence[Cell], jobs: int | None, cluster: Any
+    cells: Sequence[Cell], jobs: int | None, cluster: "Cluster | None"
 ) -> Generator[tuple[str, str], None, None]:
     workers = min(jobs or joblib.cpu_count(), len(cells))
     if cluster is not None and cells:

@@ -1,23 +1,21 @@
 """Do doubly robust scores beat plain ISWERM in finite samples, and when not?"""
 
-from typing import Any
-
 import numpy as np
 
+from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._margin import MarginEnv
-from reweigh.studies.grid._study import grid_study
+from reweigh.studies.grid._grid import grid_study
 from reweigh.studies.plots._bands import BANDS, plot_curves
-from reweigh.studies.runner._results import Results
+from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._statistics import mean_band, paired_verdict
 from reweigh.studies.runner._study import Conclusion, Study
 
 _PLAIN, _ROBUST = "ISWERM", "doubly robust"
 
 
+@drawn_in_bulk
 class ShiftedEnv(MarginEnv):
     """Margin-v0 with 10 added to every reward, which changes no policy's regret."""
-
-    _drawn_in_bulk = True
 
     def mean_rewards(self, contexts: np.ndarray) -> np.ndarray:
         return super().mean_rewards(contexts) + 10
@@ -76,7 +74,7 @@ def conclude(table: Results) -> Conclusion:
     return Conclusion(headline, findings, {"comparisons": cases}, figures, as_hoped=hoped)
 
 
-def _compare(rows: Results) -> dict[str, Any]:
+def _compare(rows: Results) -> Record:
     plain, robust = (rows.where(learner=name)["regret"] for name in (_PLAIN, _ROBUST))
     return {
         "iswerm": plain.mean(),
