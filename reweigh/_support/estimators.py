@@ -1,9 +1,11 @@
 """Users' scikit-learn estimators."""
 
-from typing import Any
+from typing import TypeVar
+
+Estimator = TypeVar("Estimator")
 
 
-def seeded_clone(estimator: Any, seed: int) -> Any:
+def seeded_clone(estimator: Estimator, seed: int) -> Estimator:
     """An unfitted copy, with `seed` in each `random_state` that the user left unset."""
     from sklearn.base import clone
 

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
+Document: TypeAlias = dict[str, Any]
+"""A JSON object, perhaps with arrays in it. Its shape is known only when the program runs."""
+
 
 @overload
-def json_safe(value: Mapping[str, object]) -> dict[str, Any]: ...
+def json_safe(value: Mapping[str, object]) -> Document: ...
 @overload
 def json_safe(value: object) -> object: ...
 def json_safe(value: object) -> object:

@@ -9,14 +9,17 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from reweigh import ProgressBar
+from reweigh import Callback, ProgressBar
 from reweigh._core.overlap import OverlapError
 from reweigh._support.files import require_writable
-from reweigh._support.strict_json import json_safe
+from reweigh._support.strict_json import Document, json_safe
+
+if TYPE_CHECKING:
+    from reweigh.integrations.wandb import WandbTracker
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Seed = Annotated[int, typer.Option(help="The seed of every random draw.")]
@@ -32,7 +35,7 @@ Trust = Annotated[
 class Output(NamedTuple):
     """What a command returns: `data` is printed with --json, and `text` without."""
 
-    data: Mapping[str, Any]
+    data: Mapping[str, object]
     text: str
 
 
@@ -40,7 +43,7 @@ def guarded(command: Callable[..., Output]) -> Callable[..., None]:
     """Print the command's Output. Bad input ends it with one message and exit status 2."""
 
     @functools.wraps(command)
-    def run(**options: Any) -> None:
+    def run(**options: object) -> None:
         try:
             # Whatever users' code or a library prints must not get into the result.
             with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
@@ -67,24 +70,33 @@ def guarded(command: Callable[..., Output]) -> Callable[..., None]:
     return run
 
 
+class Followers(list[Callback]):
+    tracker: "WandbTracker | None" = None
+
+
 @contextlib.contextmanager
 def followers(
-    quiet: bool, project: str | None, job_type: str, config: Mapping[str, Any], **tracking: Any
-) -> Iterator[list[Any]]:
+    quiet: bool,
+    project: str | None,
+    job_type: str,
+    config: Mapping[str, object],
+    group: str | None = None,
+) -> Iterator[Followers]:
     """Callbacks: a tracker if asked for, and a progress bar unless `quiet` and off a terminal."""
     with contextlib.ExitStack() as stack:
-        callbacks: list[Any] = []
+        callbacks = Followers()
         if project is not None:
             from reweigh.integrations.wandb import _tracked
 
-            tracker = _tracked(project, config=config, job_type=job_type, **tracking)
-            callbacks.append(stack.enter_context(tracker))
+            tracker = _tracked(project, config=config, job_type=job_type, group=group)
+            callbacks.tracker = stack.enter_context(tracker)
+            callbacks.append(callbacks.tracker)
         if sys.stderr.isatty() or not quiet:
             callbacks.append(stack.enter_context(contextlib.closing(ProgressBar())))
         yield callbacks
 
 
-def settings(pairs: Sequence[str] | None, flag: str) -> dict[str, Any]:
+def settings(pairs: Sequence[str] | None, flag: str) -> Document:
     """K=V pairs. V is JSON, a fraction such as 1/3, numbers with commas between, or else text."""
     parsed = {}
     for pair in pairs or ():
@@ -112,7 +124,7 @@ def features_line(names: Sequence[str]) -> str:
     return f"Features: {', '.join(names[:20]) or 'none'}{more}"
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     if fraction := re.fullmatch(r"(\d+)/([1-9]\d*)", text):
         return int(fraction[1]) / int(fraction[2])
     spelled = {"true": "true", "false": "false", "none": "null"}.get(text.lower(), text)

@@ -64,8 +64,8 @@ def learn(
     config = {"logs": [*map(str, logs)], "learner": learner, "holdout": holdout, "seed": seed}
     with followers(as_json, wandb, "learn", config) as callbacks:
         log = reweigh.read_log(logs, **reading)
-        if wandb:
-            callbacks[0].add_log(log)
+        if callbacks.tracker:
+            callbacks.tracker.add_log(log)
         outcome = learn_and_judge(
             log, chosen, holdout, callbacks, {"alpha": alpha}, scores=scores, seed=seed
         )

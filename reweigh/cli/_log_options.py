@@ -4,16 +4,18 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+
+from reweigh.cli._common import Output
 
 Logs = Annotated[
     list[Path], typer.Argument(metavar="LOG...", help="A log, or several files that form one.")
 ]
 
 
-def _text(metavar: str, help: str) -> Any:
+def _text(metavar: str, help: str) -> object:
     return Annotated[str | None, typer.Option(metavar=metavar, help=help)]
 
 
@@ -44,13 +46,13 @@ _OPTIONS = {
 }
 
 
-def reads_log(*only: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def reads_log(*only: str) -> Callable[[Callable[..., Output]], Callable[..., Output]]:
     """Put these options, or all of them, in place of a command's `reading` dict."""
     names = only or tuple(_OPTIONS)
 
-    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(command: Callable[..., Output]) -> Callable[..., Output]:
         @functools.wraps(command)
-        def gather(**options: Any) -> Any:
+        def gather(**options: object) -> Output:
             reading = {name: options.pop(name) for name in names}
             return command(reading=reading, **options)
 

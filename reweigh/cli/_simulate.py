@@ -59,8 +59,8 @@ def run(
     )
     with followers(as_json, wandb, "run", experiment.config()) as callbacks:
         outcome = experiment.run(callbacks, command_line())
-        if wandb:
-            callbacks[0].add_summary(outcome.truth)
+        if callbacks.tracker:
+            callbacks.tracker.add_summary(outcome.truth)
     written = f"log.parquet, policy.rwp and report.html in {out}"
     data = {"true_value": None, "optimal_value": None} | outcome.summary()
     return Output(data, outcome_text(outcome, written))

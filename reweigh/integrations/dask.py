@@ -17,7 +17,7 @@ except ImportError as error:
 
 __all__: list[str] = []
 
-Cluster: TypeAlias = "str | distributed.Client | distributed.SpecCluster"
+Cluster: TypeAlias = str | distributed.Client | distributed.SpecCluster
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 

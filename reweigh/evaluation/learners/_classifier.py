@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import combinations
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from sklearn.base import is_classifier
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, is_classifier
 
+from reweigh._core.columns import Contexts
 from reweigh._core.encoder import Encoder
 from reweigh._core.policy import Rule, as_features, best_allowed
 from reweigh._support.labels import Label
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_mask, require_cells, whole_number
 from reweigh.evaluation.learners._inputs import checked_scores, overall_ranking, require_width
 from reweigh.evaluation.models._weighted_fit import fit_weighted, weight_keyword
@@ -24,7 +27,7 @@ class ClassifierPolicy(Rule):
 
     def __init__(
         self,
-        estimators: Sequence[Any],
+        estimators: Sequence[BaseEstimator],
         ranking: np.ndarray,
         n_features: int,
         pairs: np.ndarray | None = None,
@@ -37,7 +40,7 @@ class ClassifierPolicy(Rule):
     def preferences(self, features: np.ndarray) -> np.ndarray:
         return self._places(features, None)
 
-    def probabilities(self, contexts: Any, mask: Any = None) -> np.ndarray:
+    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         features = self._features(contexts)
         allowed = as_mask(mask, len(features), len(self.ranking))
         return best_allowed(self._places(features, allowed), allowed)
@@ -72,7 +75,7 @@ class ClassifierPolicy(Rule):
         names = " and ".join(dict.fromkeys(repr(estimator) for estimator in self.estimators))
         return f"Play the allowed action that wins most pairings, as judged by {names}."
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> Document:
         return {
             "estimators": list(self.estimators),
             "ranking": self.ranking,
@@ -81,11 +84,11 @@ class ClassifierPolicy(Rule):
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
+    def _from_state(cls, state: Document) -> Self:
         return cls(state["estimators"], state["ranking"], state["n_features"], state["pairs"])
 
 
-def _confidence(estimator: Any, features: np.ndarray) -> np.ndarray:
+def _confidence(estimator: BaseEstimator, features: np.ndarray) -> np.ndarray:
     """A column for each of the estimator's classes; the highest is its prediction."""
     if hasattr(estimator, "predict_proba"):
         return estimator.predict_proba(features)[:, : len(estimator.classes_)]
@@ -108,10 +111,20 @@ class ClassifierLearner:
     each pair of actions, on the rows that allow both, and the allowed actions are put to a vote.
 
     Most classifiers minimise a stand-in for the error, so the policy is the best of its class only
-    as far as that stand-in serves. `seed` fills any `random_state` that was left unset.
+    as far as that stand-in serves.
+
+    Args:
+        estimator: The classifier, or a pipeline that ends in one. It is never fitted itself.
+        seed: Fills any `random_state` that was left unset.
+
+    Examples:
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> policy = ClassifierLearner(DecisionTreeClassifier()).fit([[0], [1]], [[1, 0], [0, 1]])
+        >>> policy.predict([[0], [1]]).tolist()
+        [0, 1]
     """
 
-    estimator: Any
+    estimator: BaseEstimator
     _: KW_ONLY
     seed: int = 0
 
@@ -124,7 +137,19 @@ class ClassifierLearner:
                 "regressors"
             )
 
-    def fit(self, contexts: Any, scores: Any, mask: Any = None) -> ClassifierPolicy:
+    def fit(
+        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None
+    ) -> ClassifierPolicy:
+        """Fit the classifier to the scores.
+
+        Args:
+            contexts: A finite matrix or frame, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+
+        Returns:
+            A policy that plays the allowed action that the classifier favours.
+        """
         features = as_features(contexts)
         scores, allowed = checked_scores(scores, len(features), mask)
         ranking, width = overall_ranking(scores, allowed), features.shape[1]
@@ -141,7 +166,7 @@ class ClassifierLearner:
         rule = ClassifierPolicy(estimators, ranking, width, np.array(pairs, int).reshape(-1, 2))
         return rule._named_after(contexts)
 
-    def _fitted(self, features: np.ndarray, scores: np.ndarray) -> Any | None:
+    def _fitted(self, features: np.ndarray, scores: np.ndarray) -> BaseEstimator | None:
         """A classifier whose classes are columns of `scores`, or None if they never differ."""
         gains = scores - scores.min(axis=1, keepdims=True)
         rows, actions = np.nonzero(gains)

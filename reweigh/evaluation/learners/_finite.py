@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from reweigh._core.columns import Columns
 from reweigh._core.matching import probabilities_by_label
+from reweigh._core.protocols import PolicyLike
 from reweigh._support.labels import Label
 from reweigh.evaluation.learners._inputs import checked_scores
 
@@ -15,13 +16,25 @@ from reweigh.evaluation.learners._inputs import checked_scores
 class FiniteLearner:
     """Returns the member of `policies` with the highest total score; the first, if several tie.
 
-    A member is any object with `probabilities`. It sees raw contexts, and its answer for a row
-    must depend on that row alone: rows that repeat are asked about once.
+    Args:
+        policies: Any objects with `probabilities`. Each sees raw contexts, and its answer for a
+            row must depend on that row alone: rows that repeat are asked about once.
+
+    Examples:
+        >>> class Always:
+        ...     def __init__(self, action):
+        ...         self.action = action
+        ...
+        ...     def probabilities(self, contexts):
+        ...         return np.eye(2)[[self.action] * len(contexts)]
+        >>> learner = FiniteLearner([Always(0), Always(1)])
+        >>> learner.totals(np.zeros((2, 1)), [[1, 0], [0, 3]]).tolist()
+        [1.0, 3.0]
     """
 
     raw_contexts = True
 
-    def __init__(self, policies: Iterable[Any]) -> None:
+    def __init__(self, policies: Iterable[PolicyLike]) -> None:
         self.policies = tuple(policies)
         if not self.policies:
             raise ValueError("FiniteLearner needs at least one policy")
@@ -36,25 +49,45 @@ class FiniteLearner:
 
     def fit(
         self,
-        contexts: Any,
-        scores: Any,
-        mask: Any = None,
+        contexts: np.ndarray | Columns,
+        scores: ArrayLike,
+        mask: ArrayLike | None = None,
         *,
         action_labels: Sequence[Label] | None = None,
-    ) -> Any:
-        """`action_labels` names the columns of `scores`, for members that have labels too."""
+    ) -> PolicyLike:
+        """Choose among the policies.
+
+        Args:
+            contexts: A matrix or named columns, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+            action_labels: What the columns of `scores` stand for, for policies that have labels.
+
+        Returns:
+            The policy with the highest total score.
+        """
         totals = self.totals(contexts, scores, mask, action_labels=action_labels)
         return self.policies[int(totals.argmax())]
 
     def totals(
         self,
-        contexts: Any,
-        scores: Any,
-        mask: Any = None,
+        contexts: np.ndarray | Columns,
+        scores: ArrayLike,
+        mask: ArrayLike | None = None,
         *,
         action_labels: Sequence[Label] | None = None,
     ) -> np.ndarray:
-        """Each member's total score."""
+        """Score every policy.
+
+        Args:
+            contexts: A matrix or named columns, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+            action_labels: What the columns of `scores` stand for, for policies that have labels.
+
+        Returns:
+            Each policy's total score, in their order.
+        """
         scores, allowed = checked_scores(scores, len(contexts), mask)
         labels = self._labels(scores.shape[1]) if action_labels is None else tuple(action_labels)
         if len(labels) != scores.shape[1]:
@@ -66,7 +99,11 @@ class FiniteLearner:
         return self._totals(contexts, scores, allowed, labels)
 
     def _totals(
-        self, contexts: Any, scores: np.ndarray, mask: np.ndarray | None, labels: Sequence[Label]
+        self,
+        contexts: np.ndarray | Columns,
+        scores: np.ndarray,
+        mask: np.ndarray | None,
+        labels: Sequence[Label],
     ) -> np.ndarray:
         totals = np.empty(len(self.policies))
         for index, policy in enumerate(self.policies):
@@ -92,8 +129,8 @@ class FiniteLearner:
 
 
 def _without_repeats(
-    contexts: Any, scores: np.ndarray, allowed: np.ndarray | None
-) -> tuple[Any, np.ndarray, np.ndarray | None] | None:
+    contexts: np.ndarray | Columns, scores: np.ndarray, allowed: np.ndarray | None
+) -> tuple[np.ndarray | Columns, np.ndarray, np.ndarray | None] | None:
     """Each distinct context and mask once, with its rows' scores added up, if that saves work."""
     matrix = contexts.matrix if isinstance(contexts, Columns) else contexts
     if not isinstance(matrix, np.ndarray) or matrix.dtype.kind not in "biuf":

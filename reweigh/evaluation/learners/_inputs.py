@@ -1,13 +1,14 @@
 """What every learner asks of its scores, and what it does where they say nothing."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from reweigh._support.validation import as_floats, as_mask, refuse_rows
 
 
-def checked_scores(scores: Any, rows: int, mask: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def checked_scores(
+    scores: ArrayLike, rows: int, mask: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Scores with 0 for forbidden actions, and the mask, or None if it forbids nothing."""
     matrix = as_floats("scores", scores)
     if matrix.ndim != 2 or len(matrix) != rows or not matrix.shape[1]:

@@ -1,11 +1,13 @@
 """A class that grows with the data: the choice among learners by later rounds."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from reweigh._core.columns import Columns
 from reweigh._core.matching import probabilities_by_label
+from reweigh._core.protocols import Learner, PolicyLike
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number
 from reweigh.evaluation.learners._finite import FiniteLearner
@@ -15,16 +17,23 @@ from reweigh.evaluation.learners._inputs import checked_scores
 class NestedLearner:
     """Fits each learner on the earlier rows, keeps the best on the later ones, and refits it.
 
-    `learners` is a list, or a dict by name, with the simplest class first. The first learner
-    within `tolerance` standard errors of the best is kept. `holdout` is the later rows' share.
-
     The rows must be in time order. The winner's score on the later rows chose it, so it is
     optimistic: `evaluate` the policy on fresh rounds.
+
+    Args:
+        learners: A list, or a dict by name, with the simplest class first.
+        holdout: The later rows' share.
+        tolerance: The first learner within this many standard errors of the best is kept.
+
+    Examples:
+        >>> from reweigh.evaluation import TreeLearner
+        >>> NestedLearner([TreeLearner(1), TreeLearner(2)])
+        NestedLearner([TreeLearner(depth=1), TreeLearner(depth=2)])
     """
 
     def __init__(
         self,
-        learners: Iterable[Any] | Mapping[str, Any],
+        learners: Iterable[Learner] | Mapping[str, Learner],
         *,
         holdout: float = 0.25,
         tolerance: float = 1.0,
@@ -49,24 +58,34 @@ class NestedLearner:
 
     def fit(
         self,
-        contexts: Any,
-        scores: Any,
-        mask: Any = None,
+        contexts: np.ndarray | Columns,
+        scores: ArrayLike,
+        mask: ArrayLike | None = None,
         *,
         action_labels: Sequence[Label] | None = None,
-    ) -> Any:
-        """`action_labels` names the columns of `scores`, for finite classes with labels."""
+    ) -> PolicyLike:
+        """Choose a learner, and fit it on all the rows.
+
+        Args:
+            contexts: A matrix or named columns, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+            action_labels: What the columns of `scores` stand for, for policies that have labels.
+
+        Returns:
+            The chosen learner's policy.
+        """
         scores, allowed = checked_scores(scores, len(contexts), mask)
         chosen, _ = self._choose(contexts, scores, allowed, action_labels, lambda _: None)
         return fit_learner(self.learners[chosen], contexts, scores, allowed, action_labels)
 
     def _choose(
         self,
-        contexts: Any,
+        contexts: np.ndarray | Columns,
         scores: np.ndarray,
         mask: np.ndarray | None,
         labels: Sequence[Label] | None,
-        report: Callable[[dict[str, Any]], None],
+        report: Callable[[dict[str, object]], None],
     ) -> tuple[int, str]:
         """The index of the learner to refit, and why. `report` gets each one's mean later score."""
         cut = len(scores) - round(self.holdout * len(scores))
@@ -96,7 +115,7 @@ class NestedLearner:
         return f"NestedLearner([{', '.join(self.names)}])"
 
 
-def require_learner(learner: Any) -> None:
+def require_learner(learner: object) -> None:
     if isinstance(learner, type) or not callable(getattr(learner, "fit", None)):
         raise ValueError(
             "a learner is an object with fit(contexts, scores), such as TreeLearner(2), "
@@ -109,21 +128,21 @@ def require_learner(learner: Any) -> None:
         )
 
 
-def learner_name(learner: Any) -> str:
+def learner_name(learner: object) -> str:
     return type(learner).__name__ if type(learner).__repr__ is object.__repr__ else repr(learner)
 
 
 def fit_learner(
-    learner: Any,
-    contexts: Any,
+    learner: Learner,
+    contexts: np.ndarray | Columns,
     scores: np.ndarray,
     mask: np.ndarray | None,
     labels: Sequence[Label] | None,
-) -> Any:
+) -> PolicyLike:
     """Fit any learner; one that knows nothing of masks is given none where there is none."""
     if isinstance(learner, FiniteLearner | NestedLearner):  # their members meet the scores by label
         return learner.fit(contexts, scores, mask, action_labels=labels)
-    rule = learner.fit(contexts, scores) if mask is None else learner.fit(contexts, scores, mask)
+    rule = learner.fit(contexts, scores, *(() if mask is None else (mask,)))
     if not hasattr(rule, "probabilities"):
         raise ValueError(
             f"{type(learner).__name__}.fit must return a policy, an object with "

@@ -1,15 +1,17 @@
 """Policies that are linear in the features, fitted through a softmax."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from reweigh._core.columns import default_names
+from reweigh._core.columns import Contexts, default_names
 from reweigh._core.encoder import Encoder, Feature
 from reweigh._core.policy import Rule, as_features
 from reweigh._support.labels import Label
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_floats, as_mask, real_number
 from reweigh.evaluation.learners._inputs import advantages, checked_scores, require_width
 
@@ -40,7 +42,7 @@ class LinearPolicy(Rule):
         require_width(features, len(self.weights))
         return features @ self.weights + self.intercepts
 
-    def probabilities(self, contexts: Any, mask: Any = None) -> np.ndarray:
+    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         if not self.stochastic:
             return super().probabilities(contexts, mask)
         logits = self.preferences(self._features(contexts))
@@ -71,7 +73,7 @@ class LinearPolicy(Rule):
         encoder = Encoder([Feature(name) for name in default_names(len(self.weights))])
         return self.describe(encoder, range(len(self.intercepts)))
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> Document:
         return {
             "weights": self.weights,
             "intercepts": self.intercepts,
@@ -80,7 +82,7 @@ class LinearPolicy(Rule):
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
+    def _from_state(cls, state: Document) -> Self:
         weights, intercepts, spreads = (
             as_floats(name, state[name]) for name in ("weights", "intercepts", "spreads")
         )
@@ -93,10 +95,17 @@ class LinearPolicy(Rule):
 class SoftmaxLearner:
     """Maximises the total score of a linear softmax policy, less `penalty` / 2 × Σ weights².
 
-    Features and scores are standardised first, so their units and offsets do not matter. The
-    policy plays the softmax's likeliest action, or draws from it if `stochastic`.
-
+    Features and scores are standardised first, so their units and offsets do not matter.
     The objective is not concave: the result is the better of two local maxima, not a proven one.
+
+    Args:
+        penalty: The strength of the ridge penalty on the standardised weights.
+        stochastic: Whether the policy draws from the softmax, or plays its likeliest action.
+
+    Examples:
+        >>> policy = SoftmaxLearner().fit([[-1], [1]], [[1, 0], [0, 1]])
+        >>> policy.predict([[-2], [2]]).tolist()
+        [0, 1]
     """
 
     penalty: float = 1.0
@@ -105,7 +114,19 @@ class SoftmaxLearner:
     def __post_init__(self) -> None:
         real_number("penalty", self.penalty, 0)
 
-    def fit(self, contexts: Any, scores: Any, mask: Any = None) -> LinearPolicy:
+    def fit(
+        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None
+    ) -> LinearPolicy:
+        """Climb to a linear policy with a high total score.
+
+        Args:
+            contexts: A finite matrix or frame, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+
+        Returns:
+            The policy, with its `weights` and `intercepts` in the features' own units.
+        """
         features = as_features(contexts)
         scores, allowed = checked_scores(scores, len(features), mask)
         centres, spreads = features.mean(axis=0), _spreads(features)
@@ -139,14 +160,16 @@ def _climb(
     design: np.ndarray, gains: np.ndarray, allowed: np.ndarray | None, penalty: float
 ) -> np.ndarray:
     """Weights of shape (columns of `design`, K)."""
-    from scipy.optimize import minimize
+    from scipy.optimize import OptimizeResult, minimize
 
     zero = np.zeros(gains.shape[1] * design.shape[1])
     if not gains.any():
         return zero.reshape(design.shape[1], -1)
-    objective = _Objective(design, gains, allowed, penalty)
+    objective = _SoftmaxObjective(design, gains, allowed, penalty)
 
-    def descend(loss: Any, start: np.ndarray, steps: int) -> Any:
+    def descend(
+        loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, steps: int
+    ) -> OptimizeResult:
         return minimize(loss, start, jac=True, method="L-BFGS-B", options={"maxiter": steps})
 
     # From zero, an action that is good on average can crowd out one that is best in a corner.
@@ -156,7 +179,7 @@ def _climb(
     return min(fits, key=lambda fit: fit.fun).x.reshape(-1, design.shape[1]).T
 
 
-class _Objective:
+class _SoftmaxObjective:
     """Losses a row, with their gradients.
 
     Matrices have an action to a row, since numpy reduces a few long rows faster than many short.

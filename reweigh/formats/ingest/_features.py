@@ -1,8 +1,7 @@
 """A plain table as named columns, with no column set apart as action or reward."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,11 +9,11 @@ from reweigh._core.columns import Columns
 from reweigh._support.validation import require_cells
 from reweigh.formats.ingest._typed_table import Field, TypedTable, coded
 from reweigh.formats.readers._source_table import workspace
-from reweigh.formats.readers._sources import as_sources, format_of, open_table
+from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
 
 
 def read_columns(
-    source: Any,
+    source: Source | Iterable[Source],
     *,
     categorical: Sequence[str] = (),
     decimal: str | None = None,

@@ -8,7 +8,7 @@ from fractions import Fraction
 from reweigh._core.extras import Roles
 from reweigh._support.labels import Label, as_labels, label_text, name_key
 from reweigh._support.wording import listed
-from reweigh.formats.ingest._extras import extra_fields
+from reweigh.formats.ingest._extra_columns import extra_fields
 from reweigh.formats.ingest._numbers import text_sql
 from reweigh.formats.ingest._typed_table import Field, mask_field
 from reweigh.formats.readers._source_table import SourceTable, Workspace, tidy_name

@@ -10,7 +10,7 @@ from reweigh._core.rounds import Header, Rounds, content_id
 from reweigh._support.labels import Label, label_text, name_key
 from reweigh._support.wording import listed, shown
 from reweigh.formats.ingest._copies import copy_warnings, without_copies
-from reweigh.formats.ingest._extras import ExtraColumns
+from reweigh.formats.ingest._extra_columns import ExtraColumns
 from reweigh.formats.ingest._layout import Layout, action_labels, matched
 from reweigh.formats.ingest._leaks import leak_warnings
 from reweigh.formats.ingest._probabilities import Reconciled, reconcile

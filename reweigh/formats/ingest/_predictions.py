@@ -6,13 +6,13 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from reweigh._core.columns import Columns
 from reweigh._core.matching import probabilities_by_label
 from reweigh._core.policy import LearnedPolicy, encoder_of
+from reweigh._core.protocols import PolicyLike
 from reweigh._core.sampling import draw_actions, spawn_streams
 from reweigh._support.labels import Label, label_text
 from reweigh._support.wording import listed
@@ -25,7 +25,7 @@ from reweigh.formats.readers._source_table import (
     tidy_name,
     workspace,
 )
-from reweigh.formats.readers._sources import as_sources, format_of, open_table
+from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
 from reweigh.formats.readers.vw._as_table import vw_contexts
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -33,8 +33,8 @@ _CELLS_AT_ONCE = 2_000_000
 
 
 def predictions_csv(
-    policy: Any,
-    table: Any,
+    policy: PolicyLike,
+    table: Source,
     *,
     probabilities: bool = False,
     seed: int | None = None,
@@ -70,7 +70,7 @@ def predictions_csv(
 
 
 def _open(
-    space: Workspace, policy: Any, table: Any, format: str | None, encoding: str
+    space: Workspace, policy: PolicyLike, table: Source, format: str | None, encoding: str
 ) -> tuple[SourceTable, list[Field]]:
     source, *others = as_sources(table)
     if others:
@@ -129,7 +129,7 @@ def _require_an_allowed_action(cells: TypedTable, names: Sequence[str]) -> None:
 
 
 def _as_the_policy_spells(
-    policy: Any, categories: dict[str, tuple[str, ...]]
+    policy: PolicyLike, categories: dict[str, tuple[str, ...]]
 ) -> dict[str, tuple[str, ...]]:
     """A policy learned from a frame may know 1.0 as "1", or a category with padding."""
     spelled = dict(categories)
@@ -144,7 +144,7 @@ def _as_the_policy_spells(
 
 
 class _PredictionWriter:
-    def __init__(self, policy: Any, with_probabilities: bool, seed: int | None) -> None:
+    def __init__(self, policy: PolicyLike, with_probabilities: bool, seed: int | None) -> None:
         self.text = io.StringIO()
         self._writer = csv.writer(self.text, lineterminator="\n")
         self._policy, self._with_probabilities = policy, with_probabilities

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import duckdb
 
+from reweigh._core.extras import EXACT_BELOW
 from reweigh._support.wording import shown
 from reweigh.formats.ingest._typed_table import Field, TypedTable
 
@@ -49,7 +50,8 @@ def order_by_time(
     if cells.is_numeric(name):
         moment, is_date = slot, False
         # Times in nanoseconds have more digits than a float.
-        finer = f"coalesce(try_cast({cells.text_slot(name)} AS BIGINT), 0) * (abs({slot}) > 2 ** 53)::INT"
+        digits = f"try_cast({cells.text_slot(name)} AS BIGINT)"
+        finer = f"CASE WHEN abs({slot}) > {EXACT_BELOW} THEN {digits} END"
     elif time_format is not None:
         moment, is_date = _formatted_sql(database, slot, time_format), True
     else:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -128,9 +127,9 @@ class TypedTable:
         """Those columns as `Columns.matrix` holds them. Text without a code becomes NaN."""
         matrix = np.empty((len(chunk["line"]), len(names)))
         for index, name in enumerate(names):
-            cells: Any = chunk[self.slot(name)]
+            cells: np.ndarray | list[float] = chunk[self.slot(name)]
             if name in codes:
-                cells = [codes[name].get(text, np.nan) for text in cells.tolist()]
+                cells = [codes[name].get(text, np.nan) for text in chunk[self.slot(name)].tolist()]
             matrix[:, index] = cells
         return matrix
 

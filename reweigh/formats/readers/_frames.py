@@ -1,7 +1,6 @@
 """Tables that are already in memory: data frames, dicts of columns, Open Bandit Pipeline's dict."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from reweigh._core.columns import Columns, default_names
 from reweigh._core.extras import EXACT_BELOW
 from reweigh._core.log import MAX_ACTIONS
 from reweigh._support.labels import label_text
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_floats, whole_number
 from reweigh.formats.readers._json_lines import flattened
 from reweigh.formats.readers._source_table import (
@@ -23,7 +23,7 @@ _Column = tuple[str, np.ndarray, ColumnType]
 _PANDAS_MISSING = ("NAType", "NaTType")
 
 
-def memory_table(space: Workspace, source: Any, origin: str) -> SourceTable:
+def memory_table(space: Workspace, source: object, origin: str) -> SourceTable:
     if isinstance(source, Columns):
         columns: list[_Column] = [
             (name, cells, "category" if name in source.categories else "number")
@@ -61,11 +61,11 @@ def memory_table(space: Workspace, source: Any, origin: str) -> SourceTable:
     )
 
 
-def is_obp(source: Any) -> bool:
+def is_obp(source: object) -> bool:
     return isinstance(source, Mapping) and ("pscore" in source or "n_rounds" in source)
 
 
-def obp_table(space: Workspace, feedback: Mapping[str, Any], origin: str) -> SourceTable:
+def obp_table(space: Workspace, feedback: Document, origin: str) -> SourceTable:
     columns = {
         name: feedback[key]
         for key, name in (("action", "action"), ("reward", "reward"), ("pscore", "propensity"))
@@ -97,7 +97,7 @@ def obp_table(space: Workspace, feedback: Mapping[str, Any], origin: str) -> Sou
     return table
 
 
-def _at_positions(logged: np.ndarray, positions: Any, origin: str) -> np.ndarray:
+def _at_positions(logged: np.ndarray, positions: object, origin: str) -> np.ndarray:
     if logged.ndim == 2:
         return logged
     if logged.ndim == 3 and logged.shape[2] == 1:
@@ -112,7 +112,7 @@ def _at_positions(logged: np.ndarray, positions: Any, origin: str) -> np.ndarray
     return logged[np.arange(len(logged)), :, slots.astype(int)]
 
 
-def _frame_columns(native: Any) -> Iterator[_Column]:
+def _frame_columns(native: object) -> Iterator[_Column]:
     import narwhals
 
     frame = narwhals.from_native(native, pass_through=True)
@@ -139,7 +139,7 @@ def _frame_columns(native: Any) -> Iterator[_Column]:
                 yield from _columns(name, cells)
 
 
-def _columns(name: str, cells: Any) -> Iterator[_Column]:
+def _columns(name: str, cells: object) -> Iterator[_Column]:
     if isinstance(cells, str | Mapping) or not np.iterable(cells):
         raise ValueError(f"column {name!r} must hold a value for each row, not {cells!r:.60}")
     if np.ma.is_masked(cells):
@@ -165,7 +165,7 @@ def _columns(name: str, cells: Any) -> Iterator[_Column]:
         yield name, _texts(cells), "string" if any(issubclass(k, str) for k in kinds) else "value"
 
 
-def _record_columns(records: Sequence[Mapping[Any, Any]]) -> Iterator[_Column]:
+def _record_columns(records: Sequence[Mapping[str, object]]) -> Iterator[_Column]:
     rows = [dict(flattened(record)) for record in records]
     names = dict.fromkeys(name for row in rows for name in row)
     require_width("the table", len(names))
@@ -173,7 +173,7 @@ def _record_columns(records: Sequence[Mapping[Any, Any]]) -> Iterator[_Column]:
         yield from _columns(name, [row.get(name) for row in rows])
 
 
-def _texts(cells: Sequence[Any]) -> np.ndarray:
+def _texts(cells: Sequence[object]) -> np.ndarray:
     texts = np.empty(len(cells), dtype=object)
     texts[:] = [None if cell is None else _text(cell) for cell in cells]
     return texts

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -57,7 +56,7 @@ def json_table(space: Workspace, path: Path, encoding: str) -> SourceTable:
                 broken = broken or f"{path}, {'record' if is_array else 'line'} {number}: {record}"
                 rows.add(number, flaw=record)
                 continue
-            cells: list[Any] = [None] * len(positions)
+            cells: list[object] = [None] * len(positions)
             for name, value in flattened(record):
                 if name not in positions:
                     positions[name] = len(cells)
@@ -74,7 +73,7 @@ def json_table(space: Workspace, path: Path, encoding: str) -> SourceTable:
     return rows.table(str(path), names, types, unit="record" if is_array else "line")
 
 
-def json_object(line: str, decoder: json.JSONDecoder) -> dict[str, Any] | str:
+def json_object(line: str, decoder: json.JSONDecoder) -> dict[str, object] | str:
     """The object on a line, or else what is wrong with the line."""
     try:
         return _as_object(decoder.decode(line))
@@ -84,7 +83,7 @@ def json_object(line: str, decoder: json.JSONDecoder) -> dict[str, Any] | str:
         return "the JSON is nested too deeply, or holds a number that is too long"
 
 
-def flattened(record: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+def flattened(record: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     """`{"user": {"age": 3}, "x": [1, 2]}` has the columns `user.age`, `x.0` and `x.1`."""
     pending = [("", iter(record.items()))]
     while pending:
@@ -100,7 +99,7 @@ def flattened(record: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
             pending.pop()
 
 
-def _as_object(value: Any) -> dict[str, Any] | str:
+def _as_object(value: object) -> dict[str, object] | str:
     if isinstance(value, dict):
         return value
     return f"a JSON object with a key for each column is needed, not {shown(str(value))}"
@@ -108,7 +107,7 @@ def _as_object(value: Any) -> dict[str, Any] | str:
 
 def _array_records(
     path: Path, encoding: str, decoder: json.JSONDecoder
-) -> Iterator[tuple[int, dict[str, Any] | str]]:
+) -> Iterator[tuple[int, dict[str, object] | str]]:
     pieces, size = [], 0
     for _, line in numbered_lines(path, encoding):
         pieces.append(line)

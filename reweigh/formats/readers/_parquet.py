@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import duckdb
+from duckdb.sqltypes import DuckDBPyType
 
 from reweigh.formats._duck import literal_path
 from reweigh.formats.readers._source_table import (
@@ -28,9 +29,11 @@ def parquet_table(space: Workspace, path: Path) -> SourceTable:
         aliases = ", ".join(f"p{position}" for position in range(len(described)))
         source = f"{_SOURCE} AS file({aliases})"
 
-        def leaves(name: str, value: str, kind: Any) -> Iterator[tuple[str, str, ColumnType]]:
+        def leaves(
+            name: str, value: str, kind: DuckDBPyType
+        ) -> Iterator[tuple[str, str, ColumnType]]:
             if kind.id == "struct":
-                for index, (key, child) in enumerate(kind.children, start=1):
+                for index, (key, child) in enumerate(_children(kind), start=1):
                     yield from leaves(
                         f"{name}.{key}", f"struct_extract_at({value}, {index})", child
                     )
@@ -40,7 +43,7 @@ def parquet_table(space: Workspace, path: Path) -> SourceTable:
                 require_width(str(path), longest)
                 for index in range(longest):
                     yield from leaves(
-                        f"{name}.{index}", f"{value}[{index + 1}]", kind.children[0][1]
+                        f"{name}.{index}", f"{value}[{index + 1}]", _children(kind)[0][1]
                     )
             elif kind.id in _NUMBERS or kind.id == "boolean":
                 yield name, value, "boolean" if kind.id == "boolean" else "number"
@@ -64,3 +67,7 @@ def parquet_table(space: Workspace, path: Path) -> SourceTable:
         parameters,
         unit="row",
     )
+
+
+def _children(kind: DuckDBPyType) -> list[tuple[str, DuckDBPyType]]:
+    return cast(list[tuple[str, DuckDBPyType]], kind.children)

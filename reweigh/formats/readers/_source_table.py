@@ -4,15 +4,15 @@ import csv
 import difflib
 import tempfile
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import Literal, TextIO
 
 import duckdb
 
-from reweigh._support.labels import name_key
+from reweigh._support.labels import Label, name_key
 from reweigh._support.wording import listed
 from reweigh.formats._duck import connect, literal_path
 
@@ -35,9 +35,9 @@ class SourceTable:
     names: list[str]
     types: list[ColumnType]
     query: str
-    parameters: dict[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, object] = field(default_factory=dict)
     unit: str = "line"
-    actions: Sequence[Any] | None = None  # where the format itself says what they are
+    actions: Sequence[Label] | None = None  # where the format itself says what they are
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -119,13 +119,13 @@ class RowFile:
             self._writer = csv.writer(self.file, delimiter=delimiter, lineterminator="\n")
             yield self
 
-    def add(self, line: int, cells: Iterable[Any] = (), flaw: str | None = None) -> None:
+    def add(self, line: int, cells: Iterable[object] = (), flaw: str | None = None) -> None:
         # Whether the writer quotes a lone carriage return depends on Python's version.
         tidy = (cell.replace("\r", "\n") if type(cell) is str else cell for cell in cells)
         self._writer.writerow([line, flaw, *tidy])
 
     def table(
-        self, origin: str, names: list[str], types: list[ColumnType], **details: Any
+        self, origin: str, names: list[str], types: list[ColumnType], unit: str = "line"
     ) -> SourceTable:
         columns = "".join(
             f", c{position}: '{'DOUBLE' if kind == 'number' else 'VARCHAR'}'"
@@ -138,7 +138,7 @@ class RowFile:
             f"hive_partitioning = false, max_line_size = {MAX_LINE}, buffer_size = {MAX_LINE + 64})"
         )
         parameters = {"path": literal_path(self._path), "delimiter": self._delimiter}
-        return SourceTable(origin, names, types, query, parameters, **details)
+        return SourceTable(origin, names, types, query, parameters, unit)
 
 
 def require_width(origin: str, columns: int) -> None:
@@ -146,5 +146,5 @@ def require_width(origin: str, columns: int) -> None:
         raise ValueError(f"{origin} has {columns:,} columns, past the limit of {MAX_COLUMNS:,}")
 
 
-def tidy_name(name: Any) -> str:
+def tidy_name(name: object) -> str:
     return unicodedata.normalize("NFC", str(name)).replace("\ufeff", "").strip()

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -30,23 +30,20 @@ _ARCHIVES = (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz")
 _VW_LINE = re.compile(r"\s*(shared\b[^|,;]*|\d+:[^\s:|]+:[^\s:|]+[^|,;]*|)\|[^|](.*[^|])?$")
 
 
-def as_sources(source: Any) -> list[Source]:
+def as_sources(source: Source | Iterable[Source]) -> list[Source]:
     """Each source in turn, with paths as Path. A list of dicts is one table's rows."""
-    several = isinstance(source, list | tuple) or hasattr(source, "__next__")
-    sources = list(source) if several else [source]
+    several = isinstance(source, list | tuple | Iterator)
+    sources = list(cast(Iterable[Source], source)) if several else [cast(Source, source)]
     if not sources:
         raise ValueError("no files were given")
-    if (
-        several
-        and all(isinstance(item, Mapping) for item in sources)
-        and not _holds_columns(sources[0])
-    ):
-        return [sources]
+    rows = [item for item in sources if isinstance(item, Mapping)]
+    if several and len(rows) == len(sources) and not _holds_columns(rows[0]):
+        return [rows]
     return [Path(item) if isinstance(item, str | os.PathLike) else item for item in sources]
 
 
-def _holds_columns(item: Mapping[Any, Any]) -> bool:
-    return "n_rounds" in item or all(np.ndim(value) > 0 for value in item.values())
+def _holds_columns(item: Mapping[str, object]) -> bool:
+    return "n_rounds" in item or all(np.asarray(value, object).ndim for value in item.values())
 
 
 def format_of(source: Source, given: str | None, encoding: str) -> str:
@@ -84,7 +81,7 @@ def open_table(
     """`expected` names columns, to find a header by. `origin` is what messages call a frame."""
     if not isinstance(source, Path):
         if isinstance(source, Mapping) and is_obp(source):
-            return obp_table(space, source, origin)
+            return obp_table(space, dict(source), origin)
         return memory_table(space, source, origin)
     if _is_parquet(source):
         return parquet_table(space, source)

@@ -5,11 +5,11 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from reweigh._support.files import PathLike, atomic_path
+from reweigh._support.strict_json import Document
 
 _DOCUMENT = "document.json"
 
@@ -78,7 +78,7 @@ def write_archive(
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def read_archive(path: PathLike, kind: str, newest: int) -> dict[str, Any]:
+def read_archive(path: PathLike, kind: str, newest: int) -> Document:
     with blamed_on(path, kind), zipfile.ZipFile(path) as archive:
 
         def restore(entry: dict[str, object]) -> object:

@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,7 +47,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, header: Header, config: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, header: Header, config: Mapping[str, object]) -> None:
         self.folder, self.header = folder, header
         self._config = json.loads(json.dumps(config, default=str))
         self._ends = [0]  # block i holds rounds _ends[i] to _ends[i + 1]
@@ -56,7 +56,7 @@ class Checkpoint:
 
     @classmethod
     def start(
-        cls, out: Path, header: Header, config: Mapping[str, Any], resume: bool
+        cls, out: Path, header: Header, config: Mapping[str, object], resume: bool
     ) -> "Checkpoint":
         """The checkpoint of the run that writes `out`: the one on disk if resuming, else new."""
         fresh = cls(checkpoint_folder(out), header, config)

@@ -2,11 +2,10 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import numpy as np
@@ -24,6 +23,7 @@ from reweigh._core.log import (
 from reweigh._core.rounds import Header, Rounds, column_names, validated_rounds
 from reweigh._support.files import PathLike, atomic_path, require_log_path
 from reweigh._support.labels import Label, label_text
+from reweigh._support.strict_json import Document
 from reweigh.formats._duck import connect, fetched_column, literal_path, quoted
 from reweigh.formats.stored._archive import FormatError, blamed_on, require_version
 from reweigh.formats.stored._checkpoint import Checkpoint, checkpoint_folder, is_checkpoint
@@ -122,7 +122,7 @@ def _copy(
     block: BanditLog,
     layout: dict[str, list[str]],
     options: str,
-    parameters: dict[str, Any],
+    parameters: Mapping[str, object],
 ) -> None:
     arrays: dict[str, np.ndarray] = {}
     selected, parameters = [], dict(parameters)
@@ -149,7 +149,7 @@ def _copy(
 class _Reader:
     """Reads and validates any stretch of a stored log, by round number."""
 
-    def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
+    def __init__(self, path: Path, metadata: Document) -> None:
         self._path, self._stamp = path.absolute(), _stamp(path)
         self.header = Header.from_json(metadata["header"])
         self._layout, self._first_round = metadata["columns"], metadata["first_round"]
@@ -181,7 +181,7 @@ class _Reader:
             rounds = validated_rounds(n_actions=n_actions, first_row=first_row, **parts)
             return rounds._replace(extras=extras)
 
-    def _matrix(self, table: dict[str, Any], part: str, rows: int) -> np.ndarray:
+    def _matrix(self, table: dict[str, np.ndarray], part: str, rows: int) -> np.ndarray:
         names = self._layout[part]
         matrix = np.empty((rows, len(names)), dtype=np.int64 if part == "batches" else np.float64)
         for position, name in enumerate(names):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from reweigh._core.policy import LearnedPolicy, Policy, Rule, encoder_of, takes_
 from reweigh._support.files import PathLike
 from reweigh._support.labels import as_labels
 from reweigh._support.registry import lookup, name_of
+from reweigh._support.strict_json import Document
 from reweigh.formats.stored._archive import FormatError, blamed_on, read_archive, write_archive
 
 FORMAT_VERSION = 2
@@ -73,16 +73,17 @@ def pack_policy(value: object) -> object:
     )
 
 
-def unpack_policy(value: object, trusted: Sequence[str]) -> Any:
+def unpack_policy(value: object, trusted: Sequence[str]) -> object:
     if isinstance(value, list):
         return [unpack_policy(item, trusted) for item in value]
     if not isinstance(value, dict):
         return value
     if "$kind" not in value:
         return {key: unpack_policy(item, trusted) for key, item in value.items()}
-    kind, state = value["$kind"], unpack_policy(value["state"], trusted)
+    kind = value["$kind"]
     if kind == "skops":
-        return _load_estimator(state.tobytes(), trusted)
+        return _load_estimator(value["state"].tobytes(), trusted)
+    state: Document = {key: unpack_policy(item, trusted) for key, item in value["state"].items()}
     if kind == "learned":
         encoder = Encoder.from_state(state["encoder"])
         # Version 1 has no costs, and its lineage has no features, ids or units.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -12,8 +11,8 @@ from reweigh._core.policy import best_allowed
 from reweigh.evaluation.learners.auto._bases import varying_columns
 from reweigh.evaluation.learners.auto._ensemble import EnsemblePolicy
 from reweigh.evaluation.learners.auto._links import Link, bounded_link
-from reweigh.evaluation.learners.auto._means import ConstantFamily, remember
-from reweigh.evaluation.learners.auto._model import Member, blended_means
+from reweigh.evaluation.learners.auto._means import ConstantFamily, fit_corrections
+from reweigh.evaluation.learners.auto._model import BlendMember, blended_means
 from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK, PooledRounds, merge, standardise
 from reweigh.evaluation.learners.auto._selection import Candidate, ModelSelection
 
@@ -36,7 +35,7 @@ class AutoFit:
     rewards: np.ndarray
     costs: np.ndarray
     seed: int
-    report: Callable[[dict[str, Any]], None]
+    report: Callable[[dict[str, object]], None]
     thorough: bool = True  # False leaves out the network and the trees
 
     def __post_init__(self) -> None:
@@ -44,23 +43,23 @@ class AutoFit:
         self.played = np.bincount(self.log.actions, minlength=self.log.n_actions) > 0
         self._offsets = -self.costs / self.scale
         self._offsets[~self.played] += self._offsets.min() - self._offsets.max() + _BARRED
-        self._records: dict[str, dict[str, Any]] = {}
+        self._records: dict[str, dict[str, object]] = {}
         self._warnings: list[str] = []
 
-    def run(self) -> tuple[EnsemblePolicy, dict[str, Any]]:
+    def run(self) -> tuple[EnsemblePolicy, dict[str, object]]:
         """The policy, and its `selection`."""
         cells, context = self._merge(slice(None))
         # The matrices are small, so more threads only wait, and would change the rounding.
         with threadpool_limits(1):
             if reason := self._why_not_search(cells):
                 model = ConstantFamily().fit(cells, Link(), 0.0).model
-                members = [Member("constant", 1.0, [model])]
+                members = [BlendMember("constant", 1.0, [model])]
             else:
                 members, reason = self._search(cells, context)
-            memory = remember(cells, _cell_means(members, cells))
+            memory = fit_corrections(cells, _cell_means(members, cells))
         for member in members:
             self._records.get(member.name, {})["weight"] = member.weight
-        selection = {
+        selection: dict[str, object] = {
             "chosen": " + ".join(member.name for member in members),
             "reason": reason,
             "candidates": list(self._records.values()),
@@ -89,7 +88,7 @@ class AutoFit:
             return None
         return f"{cause}, so actions are ranked by their mean rewards, shrunk together."
 
-    def _search(self, cells: PooledRounds, context: np.ndarray) -> tuple[list[Member], str]:
+    def _search(self, cells: PooledRounds, context: np.ndarray) -> tuple[list[BlendMember], str]:
         searched, rounds = cells, np.arange(len(self.log))
         limit = _MAX_SEARCHED * 40 // max(40, cells.n_actions)
         if len(cells.features) > limit:
@@ -110,7 +109,7 @@ class AutoFit:
                 search.cross_fit(candidate)
         ranked = sorted(zip(search.blend(finalists), finalists, strict=True), key=lambda p: -p[0])
         members = [
-            Member(candidate.name, float(weight), search.refit(candidate, cells))
+            BlendMember(candidate.name, float(weight), search.refit(candidate, cells))
             for weight, candidate in ranked
             if weight > 0
         ]
@@ -158,7 +157,7 @@ class AutoFit:
         return float((predicted - self.costs[choice] / self.scale).mean() + correction)
 
 
-def _cell_means(members: list[Member], cells: PooledRounds) -> np.ndarray:
+def _cell_means(members: list[BlendMember], cells: PooledRounds) -> np.ndarray:
     """The blend's mean for each cell of a repeated context; the other cells need none."""
     means = np.zeros(len(cells))
     repeated = np.flatnonzero(np.bincount(cells.context, cells.count)[cells.context] > 1)
@@ -169,7 +168,7 @@ def _cell_means(members: list[Member], cells: PooledRounds) -> np.ndarray:
     return means
 
 
-def _reason(members: list[Member], tried: int, later: int, crossed: bool) -> str:
+def _reason(members: list[BlendMember], tried: int, later: int, crossed: bool) -> str:
     shares = ", ".join(f"{member.weight:.0%} {member.name}" for member in members)
     winner = members[0].name if len(members) == 1 else f"a blend of {shares}"
     where = "over four held-out stretches of the log" if crossed else "there"

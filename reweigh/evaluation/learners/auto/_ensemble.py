@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from reweigh._core.encoder import Encoder
 from reweigh._core.policy import Rule
 from reweigh._support.labels import Label
+from reweigh._support.strict_json import Document
 from reweigh.evaluation.learners._inputs import require_width
-from reweigh.evaluation.learners.auto._means import Memory
-from reweigh.evaluation.learners.auto._model import Member, blended_means, model_from_state
+from reweigh.evaluation.learners.auto._means import ContextCorrections
+from reweigh.evaluation.learners.auto._model import BlendMember, blended_means, model_from_state
 
 
 class EnsemblePolicy(Rule):
@@ -21,7 +22,11 @@ class EnsemblePolicy(Rule):
     """
 
     def __init__(
-        self, members: Sequence[Member], memory: Memory, offsets: np.ndarray, n_features: int
+        self,
+        members: Sequence[BlendMember],
+        memory: ContextCorrections,
+        offsets: np.ndarray,
+        n_features: int,
     ) -> None:
         self._members, self._memory = list(members), memory
         self._offsets, self._n_features = offsets, n_features
@@ -41,7 +46,7 @@ class EnsemblePolicy(Rule):
         self._memory.correct(features, means)
         return means
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> Document:
         return {
             "members": [asdict(member) for member in self._members],
             "memory": asdict(self._memory),
@@ -50,12 +55,16 @@ class EnsemblePolicy(Rule):
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
+    def _from_state(cls, state: Document) -> Self:
         members = [
-            Member(member["name"], member["weight"], [*map(model_from_state, member["models"])])
+            BlendMember(
+                member["name"], member["weight"], [*map(model_from_state, member["models"])]
+            )
             for member in state["members"]
         ]
-        rule = cls(members, Memory(**state["memory"]), state["offsets"], state["n_features"])
+        rule = cls(
+            members, ContextCorrections(**state["memory"]), state["offsets"], state["n_features"]
+        )
         # Arrays that do not fit together fail here, not when the policy is being served.
         if not np.isfinite(rule.preferences(np.zeros((1, rule._n_features)))).all():
             raise ValueError("the reward models hold numbers that are not finite")

@@ -8,7 +8,7 @@ import numpy as np
 
 from reweigh.evaluation.learners.auto._bases import Basis
 from reweigh.evaluation.learners.auto._links import Link
-from reweigh.evaluation.learners.auto._model import FittedModel, Layers
+from reweigh.evaluation.learners.auto._model import FittedModel, LayeredModel
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds, context_keys
 
 _SPREADS = np.geomspace(1e-5, 1e2, 36)  # variances of true means, on standardised rewards
@@ -49,14 +49,14 @@ class ConstantFamily:
     ) -> FittedModel:
         nothing = Basis(np.empty(0, dtype=np.int64), np.empty(0), np.empty(0), np.empty(0))
         weights = np.empty((0, cells.n_actions))
-        return FittedModel(Layers(nothing, [weights], [action_means(cells)[0]], link))
+        return FittedModel(LayeredModel(nothing, [weights], [action_means(cells)[0]], link))
 
     def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:
         return fit.model.means(np.empty((stop - start, 0)))
 
 
 @dataclass(frozen=True)
-class Memory:
+class ContextCorrections:
     """Corrections to the models' means at contexts that the log holds many times.
 
     The models are chosen for contexts they have not met; this restores what repeats have shown.
@@ -77,7 +77,7 @@ class Memory:
         means[rows, self.action[entries]] += self.correction[entries]
 
 
-def remember(cells: PooledRounds, predicted: np.ndarray) -> Memory:
+def fit_corrections(cells: PooledRounds, predicted: np.ndarray) -> ContextCorrections:
     """Keep as much of each repeated cell's residual as is unlikely to be noise."""
     visits = np.bincount(cells.context, cells.count)[cells.context]
     kept = np.argsort(-visits, kind="stable")[: min(np.count_nonzero(visits > 1), _MAX_REMEMBERED)]
@@ -91,7 +91,7 @@ def remember(cells: PooledRounds, predicted: np.ndarray) -> Memory:
         kept, correction = kept[:0], correction[:0]
     keys = context_keys(cells.features)[cells.context[kept]]
     order = np.argsort(keys, kind="stable")
-    return Memory(
+    return ContextCorrections(
         keys[order],
         cells.action[kept[order]].astype(np.int32),
         correction[order].astype(np.float32),

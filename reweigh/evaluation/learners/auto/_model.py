@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from reweigh._support.strict_json import Document
 from reweigh.evaluation.learners.auto._bases import Basis
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK, PooledRounds
 
 
 @dataclass(frozen=True)
-class Layers:
+class LayeredModel:
     """A basis, then affine layers with rectifiers between them, then a link."""
 
     basis: Basis
@@ -34,7 +35,7 @@ class Layers:
 
 
 @dataclass(frozen=True)
-class Trees:
+class BoostedTrees:
     """A sum of trees, then a link. All nodes on one level of a tree ask the same question."""
 
     column: np.ndarray  # (trees, depth)
@@ -56,7 +57,7 @@ class Trees:
 
 
 @dataclass(frozen=True)
-class Levelled:
+class LevelledModel:
     """One model's mean over the actions, weighted by `shares`, plus another model."""
 
     level: Model
@@ -68,28 +69,28 @@ class Levelled:
         return (self.level.means(features) @ self.shares)[:, None] + self.effects.means(features)
 
 
-Model = Layers | Trees | Levelled
+Model = LayeredModel | BoostedTrees | LevelledModel
 
 
-def model_from_state(state: dict[str, Any]) -> Model:
+def model_from_state(state: Document) -> Model:
     """Undo `dataclasses.asdict`."""
     link = Link(**state["link"])
     if "leaves" in state:
-        return Trees(state["column"], state["threshold"], state["leaves"], link)
+        return BoostedTrees(state["column"], state["threshold"], state["leaves"], link)
     if "level" in state:
         level, effects = model_from_state(state["level"]), model_from_state(state["effects"])
-        return Levelled(level, state["shares"], effects, link)
-    return Layers(Basis(**state["basis"]), state["weights"], state["biases"], link)
+        return LevelledModel(level, state["shares"], effects, link)
+    return LayeredModel(Basis(**state["basis"]), state["weights"], state["biases"], link)
 
 
 @dataclass(frozen=True)
-class Member:
+class BlendMember:
     name: str
     weight: float
     models: list[Model]  # averaged
 
 
-def blended_means(members: list[Member], features: np.ndarray) -> np.ndarray:
+def blended_means(members: list[BlendMember], features: np.ndarray) -> np.ndarray:
     parts = (
         member.weight / len(member.models) * model.means(features)
         for member in members
@@ -104,7 +105,7 @@ class FittedModel:
 
     model: Model
     parameters: np.ndarray | None = None
-    levels: np.ndarray | None = None  # of a Levelled model, for each context
+    levels: np.ndarray | None = None  # of a LevelledModel, for each context
 
 
 class Family(Protocol):

@@ -12,12 +12,12 @@ import numpy as np
 from reweigh.evaluation.learners.auto import _bases, _links
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._means import ConstantFamily
-from reweigh.evaluation.learners.auto._model import Family, FittedModel, Layers, Model
+from reweigh.evaluation.learners.auto._model import Family, FittedModel, LayeredModel, Model
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds
 from reweigh.evaluation.learners.auto._stack import best_blend, standard_gain, steady_blend
 from reweigh.evaluation.learners.auto.families._levelled import LevelledFamily
 from reweigh.evaluation.learners.auto.families._network import NetworkFamily
-from reweigh.evaluation.learners.auto.families._ridge import RidgeFamily
+from reweigh.evaluation.learners.auto.families._penalised_linear import RidgeFamily
 
 BLOCKS = 4
 _CENTRES = 500
@@ -67,7 +67,7 @@ class ModelSelection:
         self._try("linear", direct.make_family, [bounded, competing])
         ramps = _bases.additive_basis(features, columns, max_width)
         additive = self._try("additive", partial(RidgeFamily, ramps), self._best_links(3)).fit.model
-        assert isinstance(additive, Layers)
+        assert isinstance(additive, LayeredModel)
         if len(features) < _MIN_NONLINEAR:
             return
         centres = min(_CENTRES, max_width, max(32, 10_000 // self.cells.n_actions))

@@ -8,19 +8,19 @@ import numpy as np
 from reweigh.evaluation.learners.tree._cost import search_seconds
 from reweigh.evaluation.learners.tree._leaves import LeafChoices
 from reweigh.evaluation.learners.tree._nodes import Leaf, Node, Split
-from reweigh.evaluation.learners.tree._search import Plan, RootSearch, load_kernels
+from reweigh.evaluation.learners.tree._search import RootSearch, RootSplit, load_kernels
 from reweigh.evaluation.learners.tree._sorted_rows import (
     SortedRows,
     make_table,
     row_losses,
     side_of,
 )
-from reweigh.evaluation.learners.tree._workers import Workers
+from reweigh.evaluation.learners.tree._threads import SearchThreads
 
 _RESOLUTION = 1e9  # a cost this many times the rounding is sharp enough
 
 
-class Grower:
+class TreeGrower:
     def __init__(
         self, features: np.ndarray, choices: LeafChoices, allowed: np.ndarray | None, min_leaf: int
     ) -> None:
@@ -38,7 +38,7 @@ class Grower:
         self, depth: int, lookahead: int, time_limit: float, threads: int | None
     ) -> tuple[Node, bool]:
         """The tree whose every split is best `lookahead` levels ahead, and if time sufficed."""
-        with Workers(threads or numba.config.NUMBA_NUM_THREADS) as workers:
+        with SearchThreads(threads or numba.config.NUMBA_NUM_THREADS) as workers:
             search = RootSearch(workers, self._min_leaf)
             if math.isfinite(time_limit):
                 load_kernels(lookahead)
@@ -81,7 +81,7 @@ class Grower:
         rows: np.ndarray,
         depth: int,
         ahead: int,
-        plan: Plan | None = None,
+        plan: RootSplit | None = None,
     ) -> tuple[float, Node]:
         if depth and plan is None:
             plan = search.root(table, min(depth, ahead))

@@ -2,53 +2,71 @@
 
 Those loops run over a handful of actions, too few for numba to vectorise. These operations hand
 LLVM the vectors ready made, and it maps them to whatever registers the processor has.
+
+The search is about three to ten times as fast as with tuples of floats in plain numba, by
+`benchmarks/tree_lanes.py`.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, register_model
+
+from reweigh._support.compiling import compiled
 
 LANES = 8
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
+Index: TypeAlias = int | np.int64
+_Values: TypeAlias = Sequence[ir.Value]
+_Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value]]
 
-class _LanesType(types.Type):
+
+class Lanes(types.Type):
     """numba's name for the vector."""
 
 
-_lanes = _LanesType("TreeLanes")
+_lanes = Lanes("TreeLanes")
 
 
-@register_model(_LanesType)
+@register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
+    def __init__(self, manager: DataModelManager, kind: Lanes) -> None:
         super().__init__(manager, kind, _VECTOR)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _address(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values
+) -> ir.Value:
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.gep(builder.bitcast(data, _VECTOR.as_pointer()), [args[1]])
 
 
 @intrinsic
-def load(typing: Any, slots: Any, index: Any) -> Any:
+def load(typing: Context, slots: types.Array, index: types.Integer) -> _Intrinsic:
     """Read slot `index` of a contiguous float64 array."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values
+    ) -> ir.Value:
         return builder.load(_address(context, builder, signature, args), align=8)
 
     return _lanes(slots, types.intp), emit
 
 
 @intrinsic
-def store(typing: Any, slots: Any, index: Any, value: Any) -> Any:
+def store(typing: Context, slots: types.Array, index: types.Integer, value: Lanes) -> _Intrinsic:
     """Write slot `index` of a contiguous float64 array."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values
+    ) -> ir.Value:
         builder.store(args[2], _address(context, builder, signature, args), align=8)
         return context.get_dummy_value()
 
@@ -56,10 +74,12 @@ def store(typing: Any, slots: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def repeat(typing: Any, number: Any) -> Any:
+def repeat(typing: Context, number: types.Number) -> _Intrinsic:
     """One number in every lane."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values
+    ) -> ir.Value:
         vector = ir.Constant(_VECTOR, None)
         for lane in range(LANES):
             vector = builder.insert_element(vector, args[0], ir.IntType(32)(lane))
@@ -69,10 +89,12 @@ def repeat(typing: Any, number: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, array: Any, index: Any) -> Any:
+def prefetch(typing: Context, array: types.Array, index: types.Integer) -> _Intrinsic:
     """Start to bring an element of a contiguous array, by its flat index, into the cache."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: _Values
+    ) -> ir.Value:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
         address = builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(8).as_pointer())
         options = [ir.IntType(32)(option) for option in (0, 3, 1)]  # read, keep close, data
@@ -84,9 +106,11 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     return types.none(array, types.intp), emit
 
 
-def _lanewise(operation: Callable[[Any, Any, Any], Any]) -> Any:
+def _lanewise(
+    operation: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value],
+) -> Callable[..., Lanes]:
     @intrinsic
-    def apply(typing: Any, first: Any, second: Any) -> Any:
+    def apply(typing: Context, first: Lanes, second: Lanes) -> _Intrinsic:
         return _lanes(_lanes, _lanes), lambda _, builder, __, args: operation(builder, *args)
 
     return apply
@@ -98,7 +122,7 @@ multiply = _lanewise(lambda builder, x, y: builder.fmul(x, y, flags=["contract"]
 minimum = _lanewise(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y))
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def new_slots(count: int) -> np.ndarray:
     """Unset room for `count` vectors, none of which straddles a cache line."""
     room = np.empty((count + 1) * LANES)

@@ -3,10 +3,12 @@
 import math
 import warnings
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from reweigh._core.columns import Contexts
 from reweigh._core.policy import as_features
 from reweigh._support.validation import real_number, whole_number
 from reweigh.evaluation.learners._inputs import checked_scores
@@ -14,7 +16,7 @@ from reweigh.evaluation.learners.tree._leaves import leaf_choices
 from reweigh.evaluation.learners.tree._policy import TreePolicy
 
 if TYPE_CHECKING:
-    from reweigh.evaluation.learners.tree._grower import Grower
+    from reweigh.evaluation.learners.tree._grower import TreeGrower
 
 __all__ = ["TreeLearner", "TreePolicy"]
 
@@ -26,16 +28,23 @@ _WARN_SECONDS, _REFUSE_SECONDS = 60, 3600
 class TreeLearner:
     """Finds the tree of at most `depth` levels with the highest total score, over all thresholds.
 
-    Of equally good trees it returns one with the fewest leaves, the same for any `threads` (by
-    default, NUMBA_NUM_THREADS or all cores). Every leaf holds at least `min_leaf` rows.
+    Of equally good trees it returns one with the fewest leaves. Optimal means on these scores:
+    with noisy scores a deep tree fits the noise too.
 
-    A search that could take over a minute warns first, and one that could take over an hour is
-    refused. With `time_limit`, in seconds, it returns the best tree found by then; `math.inf`
-    waits for as long as it takes. `search="hybrid"` takes each split from the best tree that is
-    up to two levels deep, and shallower than `depth`. The result's `proven_optimal` tells whether
-    an exact search finished.
+    Args:
+        depth: The most levels: up to 3, or up to 8 with hybrid search.
+        min_leaf: The fewest rows in a leaf.
+        time_limit: The seconds after which the best tree so far is returned; `math.inf` waits for
+            as long as it takes. Without one, a search that could take over a minute warns first,
+            and one that could take over an hour is refused.
+        search: "exact", or "hybrid", which takes each split from the best tree that is up to two
+            levels deep, and shallower than `depth`.
+        threads: By default, NUMBA_NUM_THREADS or all cores. The tree does not depend on it.
 
-    Optimal means on these scores. With noisy scores a deep tree fits the noise too.
+    Examples:
+        >>> tree = TreeLearner(1).fit([[1], [2], [3]], [[1, 0], [1, 0], [0, 1]])
+        >>> tree.predict([[0], [9]]).tolist(), tree.proven_optimal
+        ([0, 1], True)
     """
 
     depth: int = 2
@@ -66,7 +75,19 @@ class TreeLearner:
         ]
         return f"TreeLearner({', '.join(changed)})"
 
-    def fit(self, contexts: Any, scores: Any, mask: Any = None) -> TreePolicy:
+    def fit(
+        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None
+    ) -> TreePolicy:
+        """Search for the best tree.
+
+        Args:
+            contexts: A finite matrix or frame, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+
+        Returns:
+            The tree. Its `proven_optimal` tells whether an exact search finished.
+        """
         grower = self._grower(contexts, scores, mask)
         if self.time_limit is None:
             self._announce(grower.seconds(self.depth, self._lookahead))
@@ -77,10 +98,20 @@ class TreeLearner:
         tree = TreePolicy(root, grower.features.shape[1], proven_optimal=proven, note=note)
         return tree._named_after(contexts)
 
-    def estimated_seconds(self, contexts: Any, scores: Any, mask: Any = None) -> float:
-        """Roughly how long `fit` takes on one core if its bounds prune little.
+    def estimated_seconds(
+        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None
+    ) -> float:
+        """Say roughly how long `fit` would take if its bounds prune little.
 
         Where the scores clearly favour one tree it is often ten times quicker or more.
+
+        Args:
+            contexts: A finite matrix or frame, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+
+        Returns:
+            The seconds on one core.
         """
         return self._grower(contexts, scores, mask).seconds(self.depth, self._lookahead)
 
@@ -88,12 +119,14 @@ class TreeLearner:
     def _lookahead(self) -> int:
         return self.depth if self.search == "exact" else int(np.clip(self.depth - 1, 1, 2))
 
-    def _grower(self, contexts: Any, scores: Any, mask: Any) -> "Grower":
-        from reweigh.evaluation.learners.tree._grower import Grower
+    def _grower(
+        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None
+    ) -> "TreeGrower":
+        from reweigh.evaluation.learners.tree._grower import TreeGrower
 
         features = as_features(contexts)
         scores, allowed = checked_scores(scores, len(features), mask)
-        return Grower(features, leaf_choices(scores, allowed), allowed, self.min_leaf)
+        return TreeGrower(features, leaf_choices(scores, allowed), allowed, self.min_leaf)
 
     def _announce(self, seconds: float) -> None:
         if seconds <= _WARN_SECONDS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from reweigh._core.columns import default_names
 from reweigh._core.encoder import Encoder, Feature
 from reweigh._core.policy import Rule
 from reweigh._support.labels import Label
+from reweigh._support.strict_json import Document
 from reweigh.evaluation.learners._inputs import require_width
 from reweigh.evaluation.learners.tree._nodes import Leaf, Node, Split
 
@@ -67,7 +68,7 @@ class TreePolicy(Rule):
         )
         return encoder, range(len(self.leaves[0].ranking))
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> Document:
         return {
             "root": asdict(self.root),
             "n_features": self.n_features,
@@ -76,7 +77,7 @@ class TreePolicy(Rule):
         }
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
+    def _from_state(cls, state: Document) -> Self:
         width = int(state["n_features"])
         root, proven = _node(state["root"], width), bool(state["proven_optimal"])
         tree = cls(root, width, proven_optimal=proven, note=str(state["note"]))
@@ -86,7 +87,7 @@ class TreePolicy(Rule):
         return tree
 
 
-def _node(state: dict[str, Any], width: int) -> Node:
+def _node(state: Document, width: int) -> Node:
     if "ranking" in state:
         return Leaf(tuple(map(int, state["ranking"])), int(state["rows"]), int(state["fallbacks"]))
     if state["feature"] not in range(width):

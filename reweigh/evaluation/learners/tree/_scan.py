@@ -3,8 +3,11 @@
 import numpy as np
 from numba import njit
 
+from reweigh._support.compiling import compiled
 from reweigh.evaluation.learners.tree._lanes import (
     LANES,
+    Index,
+    Lanes,
     add,
     load,
     minimum,
@@ -29,7 +32,7 @@ _FORBIDDEN = 2.0**60
 _ROWS_AHEAD = 16
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def relaxed_leaves(table: SortedRows, spans: np.ndarray, min_leaf: int) -> np.ndarray:
     """By (span, side), the leaf size at CUT that could still grow to `min_leaf` within the span."""
     sizes = np.empty((len(spans), 2), np.int64)
@@ -41,9 +44,9 @@ def relaxed_leaves(table: SortedRows, spans: np.ndarray, min_leaf: int) -> np.nd
     return sizes
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def scan(
-    table: SortedRows, spans: np.ndarray, first: int, step: int, min_leaf: int, stop: np.ndarray
+    table: SortedRows, spans: np.ndarray, first: Index, step: Index, min_leaf: int, stop: np.ndarray
 ) -> np.ndarray:
     """Costs by (span, RELAXED or TRUE, side), splitting on the features `first::step` only."""
     rows, actions = table.cost.shape
@@ -71,7 +74,7 @@ def scan(
     return costs
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _mark_sides(rank: np.ndarray, batch: np.ndarray, sides: np.ndarray) -> None:
     for row in range(len(sides)):
         sides[row] = 0
@@ -81,7 +84,7 @@ def _mark_sides(rank: np.ndarray, batch: np.ndarray, sides: np.ndarray) -> None:
             sides[row] |= bit if ranks[row] < cut else np.uint8(0)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _start_from_leaves(
     table: SortedRows, sides: np.ndarray, totals: np.ndarray, best: np.ndarray
 ) -> None:
@@ -107,7 +110,7 @@ def _start_from_leaves(
         store(best, slot, leaf)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _scan_feature(
     table: SortedRows,
     feature: int,
@@ -162,7 +165,7 @@ def _scan_feature(
 
 
 @njit(inline="always")
-def _if_large(cost: object, rows: object, needed: object) -> object:
+def _if_large(cost: Lanes, rows: Lanes, needed: Lanes) -> Lanes:
     """The cost where the rows are enough, and elsewhere more than any tree costs."""
     lacking = minimum(subtract(rows, needed), repeat(0.0))
     return add(cost, multiply(lacking, repeat(-_FORBIDDEN)))

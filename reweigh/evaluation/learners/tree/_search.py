@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh.evaluation.learners.tree._bounds import (
+from reweigh.evaluation.learners.tree._branch_and_bound import (
     best_subtree,
     crowded_feature,
     first_spans,
@@ -35,33 +35,33 @@ from reweigh.evaluation.learners.tree._sorted_rows import (
     side_of,
 )
 from reweigh.evaluation.learners.tree._sweep import BYTES_A_ROW, sweep, sweep_price
-from reweigh.evaluation.learners.tree._workers import Workers
+from reweigh.evaluation.learners.tree._threads import SearchThreads
 
 _SWEEP_MEMORY = 2**30  # past this, fewer threads sweep at once
 
 
-class Plan(NamedTuple):
+class RootSplit(NamedTuple):
     """A root, and the roots of its two subtrees where the search has come by them."""
 
     feature: int  # -1 for a leaf
     cut: int
-    below: "tuple[Plan, Plan] | tuple[None, None]" = (None, None)
+    below: "tuple[RootSplit, RootSplit] | tuple[None, None]" = (None, None)
 
 
 class RootSearch:
-    def __init__(self, workers: Workers, min_leaf: int) -> None:
+    def __init__(self, workers: SearchThreads, min_leaf: int) -> None:
         self.workers = workers
         self.min_leaf = min_leaf
 
-    def root(self, table: SortedRows, depth: int) -> Plan:
+    def root(self, table: SortedRows, depth: int) -> RootSplit:
         """The root of the best tree of depth 1, 2 or 3; once stopped, the best found."""
         if depth > 1 and not self.workers.stopped:
             plan = self._depth_two(table) if depth == 2 else self._depth_three(table)
             if plan.feature >= 0 or not self.workers.stopped:
                 return plan
-        return Plan(*best_stump(table, self.min_leaf)[1:])
+        return RootSplit(*best_stump(table, self.min_leaf)[1:])
 
-    def _depth_two(self, table: SortedRows) -> Plan:
+    def _depth_two(self, table: SortedRows) -> RootSplit:
         spans, best = first_spans(table, self.min_leaf)
         price, batch_seconds = sweep_price(table), scan_seconds(table, LANES)
         while len(spans) and not self.workers.stopped:
@@ -72,7 +72,7 @@ class RootSearch:
             else:
                 costs = self._scan(table, next_round(spans), batch_seconds)
                 spans, best = halve(table, spans, costs, best)
-        return Plan(best[1], best[2])
+        return RootSplit(best[1], best[2])
 
     def _scan(self, table: SortedRows, spans: np.ndarray, batch_seconds: float) -> np.ndarray:
         """Threads share out the batches of cuts, and where those are few, the features too."""
@@ -94,9 +94,9 @@ class RootSearch:
         tasks = [(table, feature, first, step, self.min_leaf) for first in range(step)]
         return np.min(self.workers.map(sweep, tasks, seconds), axis=0)
 
-    def _depth_three(self, table: SortedRows) -> Plan:
+    def _depth_three(self, table: SortedRows) -> RootSplit:
         spans, best = first_spans(table, self.min_leaf)
-        plan = Plan(best[1], best[2])
+        plan = RootSplit(best[1], best[2])
         while len(spans) and not self.workers.stopped:
             # A side that costs this much closes its half of the span, and rules out the cut too.
             budget, tried = best[0] - table.split_cost, next_round(spans)
@@ -113,7 +113,7 @@ class RootSearch:
             if improved != best:
                 best = improved
                 low, high = roots[costs[:, TRUE].sum(axis=1).argmin(), :, 1:].astype(int).tolist()
-                plan = Plan(best[1], best[2], (Plan(*low), Plan(*high)))
+                plan = RootSplit(best[1], best[2], (RootSplit(*low), RootSplit(*high)))
         return plan
 
     def _subtrees(
@@ -132,7 +132,7 @@ class RootSearch:
 def load_kernels(depth: int) -> None:
     """Compile now whatever a search will call, so that a time limit is spent on searching."""
     table = make_table(np.arange(4.0)[:, None], np.eye(2)[[0, 1, 0, 1]])
-    with Workers(1) as workers:
+    with SearchThreads(1) as workers:
         search = RootSearch(workers, 1)
         for levels in range(1, depth + 1):
             search.root(table, levels)

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from reweigh._support.compiling import compiled
 
 # Sums of whole numbers below 2**53 are exact in float64, in any order. So ties are true ties,
 # bounds need no tolerance, and the answer cannot depend on how the work was shared out.
@@ -45,7 +46,7 @@ def _whole(losses: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.rint(np.ldexp(losses, _TOTAL_BITS - exponent)))
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def side_of(table: SortedRows, feature: int, cut: int, side: int) -> SortedRows:
     """The rows on one side of a cut, in their old order."""
     keep = np.empty(len(table.cost), np.bool_)
@@ -54,7 +55,7 @@ def side_of(table: SortedRows, feature: int, cut: int, side: int) -> SortedRows:
     return _tabulate(table.cost, table.order, table.rank, keep, table.split_cost)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _tabulate(
     cost: np.ndarray, order: np.ndarray, keys: np.ndarray, keep: np.ndarray, split_cost: float
 ) -> SortedRows:
@@ -98,7 +99,7 @@ def _tabulate(
     return table
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def best_stump(table: SortedRows, min_leaf: int) -> tuple[float, int, int]:
     """Cost, feature and cut of the best tree of depth at most 1. A leaf has feature -1."""
     rows, actions = table.cost.shape

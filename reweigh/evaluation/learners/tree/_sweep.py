@@ -8,10 +8,12 @@ such prefix. A lane holds one pair (a, b).
 import math
 
 import numpy as np
-from numba import njit
 
+from reweigh._support.compiling import compiled
 from reweigh.evaluation.learners.tree._lanes import (
     LANES,
+    Index,
+    Lanes,
     add,
     load,
     minimum,
@@ -25,7 +27,7 @@ from reweigh.evaluation.learners.tree._sorted_rows import SortedRows
 BYTES_A_ROW = 700  # at most, for each thread that sweeps
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def sweep_price(table: SortedRows) -> float:
     """How many root cuts `scan` could try in the time of one sweep."""
     rows, actions = table.cost.shape
@@ -38,9 +40,9 @@ def sweep_price(table: SortedRows) -> float:
     return 2.7 * LANES * passes * swept / (actions * scanned)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def sweep(
-    table: SortedRows, root: int, first: int, step: int, min_leaf: int, stop: np.ndarray
+    table: SortedRows, root: int, first: Index, step: Index, min_leaf: int, stop: np.ndarray
 ) -> np.ndarray:
     """Costs by (cut of `root`, side), splitting on the features `first::step` only."""
     rows, actions = table.cost.shape
@@ -74,13 +76,13 @@ def sweep(
     return costs
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _pair(index: int, actions: int) -> tuple[int, int]:
     """Every ordered pair of different actions in turn. Spare lanes start over, harmlessly."""
     return (index + 1 + index // actions) % actions, index % actions
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _arrivals(table: SortedRows, root: int, side: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows in the order that they join a side, and the cut that each completes, or 0."""
     rows = len(table.cost)
@@ -94,7 +96,7 @@ def _arrivals(table: SortedRows, root: int, side: int) -> tuple[np.ndarray, np.n
     return joining, completed
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _grow_side(
     ranks: np.ndarray,
     distinct: int,
@@ -136,8 +138,8 @@ def _grow_side(
         store(least, completed[i], minimum(load(least, completed[i]), load(nodes, 3)))
 
 
-@njit(cache=True, nogil=True)
-def _update(nodes: np.ndarray, node: int, gap: object, may_cut: bool) -> None:
+@compiled(nogil=True)
+def _update(nodes: np.ndarray, node: Index, gap: Lanes, may_cut: bool | np.bool) -> None:
     total = add(load(nodes, 2 * node), gap)
     least = add(total, repeat(0.0 if may_cut else np.inf))
     while node:

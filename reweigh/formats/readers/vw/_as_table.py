@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from reweigh._core.log import MAX_ACTIONS
-from reweigh._support.labels import label_text, name_key
+from reweigh._support.labels import Label, label_text, name_key
 from reweigh._support.validation import whole_number
 from reweigh._support.wording import listed
 from reweigh.formats.readers._source_table import (
@@ -22,6 +22,8 @@ from reweigh.formats.readers._source_table import (
 )
 from reweigh.formats.readers.vw._dsjson import dsjson_examples
 from reweigh.formats.readers.vw._text_examples import Example, finite, vw_examples
+
+Cell: TypeAlias = float | str | None
 
 HASH_WIDTH = 256
 _RESERVED = re.compile(
@@ -37,14 +39,14 @@ class FeatureColumns:
         self._positions = {name: position for position, name in enumerate(types)}
         hashed = re.fullmatch(r"hash(\d+)_\d+", next(iter(types), ""))
         self._width = int(hashed[1]) if hashed else None
-        self._absent = [0 if kind == "number" else None for kind in types.values()]
+        self._absent: list[Cell] = [0 if kind == "number" else None for kind in types.values()]
 
     @classmethod
     def hashed(cls, width: int) -> "FeatureColumns":
         return cls({f"hash{width}_{slot}": "number" for slot in range(width)})
 
-    def cells(self, example: Example) -> list[Any]:
-        cells: list[Any] = self._absent.copy()
+    def cells(self, example: Example) -> list[Cell]:
+        cells = self._absent.copy()
         for name, value in _named(example):
             if self._width is not None:
                 word = f"{name}={value}" if isinstance(value, str) else name
@@ -56,7 +58,7 @@ class FeatureColumns:
             if self.types[name] != "number":
                 cells[position] = label_text(value)
             else:
-                cells[position] += finite(f"feature {name!r}", value)
+                cells[position] = float(cells[position] or 0) + finite(f"feature {name!r}", value)
         return cells
 
 
@@ -177,8 +179,8 @@ def vw_tables(
                     label = _label_cells(example, logged, masked)
                     about = map(example.details.get, details)
                     rows.add(example.line, [*label, *about, *features.cells(example)])
-        table = rows.table(str(path), list(columns), list(columns.values()), warnings=warnings)
-        table.actions = actions
+        table = rows.table(str(path), list(columns), list(columns.values()))
+        table.actions, table.warnings = actions, warnings
         tables.append(table)
     return tables
 
@@ -198,7 +200,7 @@ def _checked(examples: Iterator[Example]) -> Iterator[Example]:
         yield example
 
 
-def _label_cells(example: Example, logged: range, masked: range) -> list[Any]:
+def _label_cells(example: Example, logged: range, masked: range) -> list[Cell]:
     probabilities = dict(zip(example.offered or (), example.probabilities or (), strict=False))
     return [
         example.action,
@@ -209,7 +211,7 @@ def _label_cells(example: Example, logged: range, masked: range) -> list[Any]:
     ]
 
 
-def _mask_cells(example: Example, actions: Sequence[Any]) -> list[int]:
+def _mask_cells(example: Example, actions: Sequence[Label]) -> list[int]:
     offered = {str(action) for action in example.offered or ()}
     return [int(not offered or label_text(action) in offered) for action in actions]
 
@@ -220,7 +222,7 @@ def vw_contexts(
     format: str,
     encoding: str,
     types: dict[str, ColumnType],
-    labels: Sequence[Any],
+    labels: Sequence[Label],
 ) -> SourceTable:
     """Every example, labelled or not, in the columns of a policy learned from such a log."""
     features = FeatureColumns(types)

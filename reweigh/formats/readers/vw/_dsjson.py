@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from reweigh._support.wording import shown
 from reweigh.formats.readers._json_lines import json_object
@@ -29,7 +28,7 @@ def dsjson_examples(path: Path, encoding: str) -> Iterator[Example]:
             yield Example(number, flaw="the context is nested too deeply")
 
 
-def _example(line: int, event: dict[str, Any]) -> Example:
+def _example(line: int, event: dict[str, object]) -> Example:
     context = event.get("c", {})
     if not isinstance(context, dict) or not isinstance(context.get("_multi", []), list):
         raise ValueError("the context 'c' must be an object, and its '_multi' a list of actions")
@@ -72,21 +71,21 @@ def _example(line: int, event: dict[str, Any]) -> Example:
     return example
 
 
-def _listed(event: dict[str, Any], key: str) -> list[Any]:
+def _listed(event: dict[str, object], key: str) -> list[object]:
     items = event.get(key, [])
     if not isinstance(items, list):
         raise ValueError(f"{key!r} must be a list, not {shown(str(items))}")
     return items
 
 
-def _whole(what: str, value: Any, lowest: int) -> int:
+def _whole(what: str, value: object, lowest: int) -> int:
     number = finite(what, value)
     if not number.is_integer() or number < lowest:
         raise ValueError(f"the {what} must be a whole number from {lowest}, not {shown(value)}")
     return int(number)
 
 
-def _features(namespace: dict[str, Any], prefix: str) -> Iterator[tuple[str, float | str]]:
+def _features(namespace: dict[str, object], prefix: str) -> Iterator[tuple[str, float | str]]:
     for key, value in namespace.items():
         if key == "_text" and isinstance(value, str):
             yield from ((prefix + word, 1.0) for word in value.split())
@@ -94,7 +93,7 @@ def _features(namespace: dict[str, Any], prefix: str) -> Iterator[tuple[str, flo
             yield from _values(prefix + key, value)
 
 
-def _values(name: str, value: Any) -> Iterator[tuple[str, float | str]]:
+def _values(name: str, value: object) -> Iterator[tuple[str, float | str]]:
     if isinstance(value, dict):
         yield from _features(value, f"{name}^")
     elif isinstance(value, list):

@@ -9,7 +9,7 @@ from reweigh.evaluation.learners.auto._links import Link, recalibrated
 from reweigh.evaluation.learners.auto._pooled_rounds import context_keys, merge, standardise
 from reweigh.evaluation.learners.auto._stack import best_blend
 from reweigh.evaluation.learners.auto.families._boosted import BoostedFamily
-from reweigh.evaluation.learners.auto.families._ridge import RidgeFamily
+from reweigh.evaluation.learners.auto.families._penalised_linear import RidgeFamily
 
 LINKS = [Link(), Link("bounded", -0.5, 2.5, 0.05), Link("competing", -1.0, 2.0, 0.3)]
 

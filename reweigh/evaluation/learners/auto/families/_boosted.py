@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
 
+from reweigh._support.compiling import compiled
 from reweigh.evaluation.learners.auto._links import Link
-from reweigh.evaluation.learners.auto._model import FittedModel, Trees
+from reweigh.evaluation.learners.auto._model import BoostedTrees, FittedModel
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds
 
 _DEPTH = 5
@@ -37,7 +37,7 @@ class BoostedFamily:
     ) -> FittedModel:
         count, trees = round(1 / penalty), []
         outputs = np.zeros((len(cells.features), cells.n_actions), dtype=np.float32)
-        if start and isinstance(begun := start.model, Trees) and len(begun.leaves) < count:
+        if start and isinstance(begun := start.model, BoostedTrees) and len(begun.leaves) < count:
             assert start.parameters is not None
             trees = list(zip(begun.column, begun.threshold, begun.leaves, strict=True))
             outputs += start.parameters
@@ -52,7 +52,7 @@ class BoostedFamily:
             outputs += values[leaf]
             trees.append((self._columns[column], self._cuts[column, cut], values))
         columns, thresholds, leaves = map(np.array, zip(*trees, strict=True))
-        return FittedModel(Trees(columns, thresholds, leaves, link), outputs)
+        return FittedModel(BoostedTrees(columns, thresholds, leaves, link), outputs)
 
     def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:
         assert fit.parameters is not None
@@ -92,13 +92,13 @@ def _leaf_values(sums: np.ndarray, ridge: float, share: bool) -> np.ndarray:
     return (_RATE * (common - (slope + curvature * common) * own)).astype(np.float32)
 
 
-@njit(cache=True, inline="always")
+@compiled(inline="always")
 def _add(total: np.ndarray, part: np.ndarray) -> None:
     for k in range(len(part)):
         total[k] += part[k]
 
 
-@njit(cache=True)
+@compiled()
 def _leaf_sums(leaf: np.ndarray, moments: np.ndarray) -> np.ndarray:
     sums = np.zeros((1 << _DEPTH, moments.shape[1]))
     for row in range(len(leaf)):
@@ -106,8 +106,10 @@ def _leaf_sums(leaf: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return sums
 
 
-@njit(cache=True, fastmath=True, error_model="numpy")
-def _grow(bins: np.ndarray, moments: np.ndarray, ridge: float) -> tuple[np.ndarray, np.ndarray]:
+@compiled(fastmath=True, error_model="numpy")
+def _grow(
+    bins: np.ndarray, moments: np.ndarray, ridge: np.float32
+) -> tuple[np.ndarray, np.ndarray]:
     """One split for each level, shared by all its nodes. `moments` are slopes, then curvatures."""
     width = moments.shape[1]
     n_actions = width // 2

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from reweigh.evaluation.learners.auto._links import Link
-from reweigh.evaluation.learners.auto._model import Family, FittedModel, Levelled
+from reweigh.evaluation.learners.auto._model import Family, FittedModel, LevelledModel
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds
 
 
@@ -37,7 +37,7 @@ class LevelledFamily:
         rest = replace(cells, reward=cells.reward - levels[cells.context])
         effects = self._effects.fit(rest, link, penalty, start)
         return FittedModel(
-            Levelled(level.model, shares, effects.model, link), effects.parameters, levels
+            LevelledModel(level.model, shares, effects.model, link), effects.parameters, levels
         )
 
     def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:

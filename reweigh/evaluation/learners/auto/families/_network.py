@@ -8,7 +8,7 @@ import numpy as np
 
 from reweigh.evaluation.learners.auto._bases import Basis
 from reweigh.evaluation.learners.auto._links import Link
-from reweigh.evaluation.learners.auto._model import FittedModel, Layers
+from reweigh.evaluation.learners.auto._model import FittedModel, LayeredModel
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds
 
 _HIDDEN = 128
@@ -51,7 +51,7 @@ class NetworkFamily:
             if step % 50 == 0:  # dead units decay to denormal numbers, which are very slow
                 parameters[np.abs(parameters) < 1e-8] = 1e-8
         weights, biases = [each[:-1] for each in layers], [each[-1] for each in layers]
-        return FittedModel(Layers(self._basis, weights, biases, link))
+        return FittedModel(LayeredModel(self._basis, weights, biases, link))
 
     def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:
         return fit.model.means(self._features[start:stop])

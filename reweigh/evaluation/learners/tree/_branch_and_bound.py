@@ -9,8 +9,8 @@ Open spans of cuts are kept with the lowest bound first.
 """
 
 import numpy as np
-from numba import njit
 
+from reweigh._support.compiling import compiled
 from reweigh.evaluation.learners.tree._lanes import LANES
 from reweigh.evaluation.learners.tree._scan import (
     BOUND_0,
@@ -30,7 +30,7 @@ from reweigh.evaluation.learners.tree._sweep import sweep, sweep_price
 Root = tuple[float, int, int]  # cost, feature (-1 for a leaf) and cut
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def first_spans(table: SortedRows, min_leaf: int) -> tuple[np.ndarray, Root]:
     """One span a feature, and the single leaf as the tree to beat."""
     rows, leaf = len(table.cost), np.inf
@@ -45,13 +45,13 @@ def first_spans(table: SortedRows, min_leaf: int) -> tuple[np.ndarray, Root]:
     return _still_open(table, spans, leaf), (leaf, -1, 0)
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def next_round(spans: np.ndarray) -> np.ndarray:
     """The spans to try now. The rest wait, since a better tree may yet close them untried."""
     return spans[: LANES * (1 + len(spans) // (4 * LANES))]
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def halve(
     table: SortedRows, spans: np.ndarray, costs: np.ndarray, best: Root
 ) -> tuple[np.ndarray, Root]:
@@ -71,7 +71,7 @@ def halve(
     return _one_by_one(_still_open(table, parts, best[0])), best
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _one_by_one(spans: np.ndarray) -> np.ndarray:
     """A span for each cut if one round can try them all, which saves the last few halvings."""
     singles = np.empty((LANES, COLUMNS), np.int64)
@@ -87,7 +87,7 @@ def _one_by_one(spans: np.ndarray) -> np.ndarray:
     return singles[:count]
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def crowded_feature(table: SortedRows, spans: np.ndarray, price: float) -> int:
     """A feature on which the bound prunes so little that a sweep is cheaper, or -1."""
     tally = np.empty((len(table.order), 2), np.int64)
@@ -102,7 +102,7 @@ def crowded_feature(table: SortedRows, spans: np.ndarray, price: float) -> int:
     return -1
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def settle(
     table: SortedRows, spans: np.ndarray, feature: int, costs: np.ndarray, best: Root
 ) -> tuple[np.ndarray, Root]:
@@ -117,7 +117,7 @@ def settle(
     return _still_open(table, spans, best[0]), best
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _still_open(table: SortedRows, spans: np.ndarray, to_beat: float) -> np.ndarray:
     """The spans that could hold a better root, in order, each aimed at its middle row."""
     kept = np.empty((len(spans), 2), np.int64)  # bound and index
@@ -142,7 +142,7 @@ def _still_open(table: SortedRows, spans: np.ndarray, to_beat: float) -> np.ndar
     return ordered
 
 
-@njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def best_subtree(
     whole: SortedRows,
     root: int,

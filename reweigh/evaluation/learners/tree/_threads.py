@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _WORTH_A_THREAD = 0.0005  # seconds of work
 _UNNOTICED = 0.05
 
 
-class Workers:
+class SearchThreads:
     """Runs kernels that release the GIL and look at `stop` as they go.
 
     Long work never runs on the calling thread, which stays free to take a KeyboardInterrupt.
@@ -49,12 +49,12 @@ class Workers:
         return max(1, min(self.threads, int(seconds / _WORTH_A_THREAD)))
 
     def map(
-        self, kernel: Callable[..., T], tasks: Sequence[Sequence[Any]], seconds: float
+        self, kernel: Callable[..., T], tasks: Sequence[Sequence[object]], seconds: float
     ) -> list[T]:
         """`kernel(*task, stop)` for each task, which all together should take about `seconds`."""
         if self.shares(seconds) == 1 and seconds < _UNNOTICED:
             return [kernel(*task, self.stop) for task in tasks]
-        results: list[Any] = [None] * len(tasks)
+        results: dict[int, T] = {}
         waiting = enumerate(tasks)  # shared: a future for each task would cost more than some do
 
         def work() -> None:
@@ -66,4 +66,4 @@ class Workers:
             pass  # on Windows, a wait without a timeout is deaf to Ctrl-C
         for future in futures:
             future.result()
-        return results
+        return [results[index] for index in range(len(tasks))]

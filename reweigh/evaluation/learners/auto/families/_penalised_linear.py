@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from reweigh.evaluation.learners.auto._bases import Basis, matern
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._means import action_means
-from reweigh.evaluation.learners.auto._model import FittedModel, Layers
+from reweigh.evaluation.learners.auto._model import FittedModel, LayeredModel
 from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK, PooledRounds
 
 _MAX_ROTATED = 1024  # columns; past this the eigenvectors cost more than they save
@@ -93,9 +93,11 @@ class RidgeFamily:
             penalties[-1, -1] = 1e-3
         return penalties, 1 / np.sqrt(np.outer(self._variance, curvature) + penalties)
 
-    def _model(self, coefficients: np.ndarray, link: Link) -> Layers:
+    def _model(self, coefficients: np.ndarray, link: Link) -> LayeredModel:
         weights = np.dot(self._rotation, coefficients[:-1]).astype(np.float32)
-        return Layers(self._basis, [weights], [coefficients[-1] - self._centre @ weights], link)
+        return LayeredModel(
+            self._basis, [weights], [coefficients[-1] - self._centre @ weights], link
+        )
 
 
 def _coefficients(parameters: np.ndarray) -> np.ndarray:
