@@ -24,7 +24,8 @@ from reweigh.cli._common import (
 from reweigh.cli._judge import Alpha, Report
 from reweigh.cli._log_options import Logs, reads_log
 from reweigh.studies.experiment._catalog import make_learner
-from reweigh.studies.experiment._experiment import Experiment, Outcome, learn_and_judge
+from reweigh.studies.experiment._experiment import Outcome, learn_and_judge
+from reweigh.studies.experiment._simulation import Experiment
 
 Learner = Annotated[str, typer.Option(help="auto, tree, softmax or module:factory.")]
 LearnerArgs = Annotated[

@@ -8,7 +8,7 @@ import typer
 from reweigh.cli._common import Json, Output, Seed, Wandb, command_line, followers, settings
 from reweigh.cli._learn import Holdout, Learner, LearnerArgs, outcome_text
 from reweigh.studies.experiment._catalog import AGENTS, SB3_AGENTS
-from reweigh.studies.experiment._experiment import Experiment
+from reweigh.studies.experiment._simulation import Experiment
 
 Env = Annotated[str, typer.Argument(help="A Gymnasium id, or a short name such as linear.")]
 Agent = Annotated[

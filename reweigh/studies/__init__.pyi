@@ -1,6 +1,6 @@
 from ._run import StudyResult as StudyResult
 from ._run import run_study as run_study
-from .experiment._experiment import run_experiment as run_experiment
+from .experiment._simulation import run_experiment as run_experiment
 from .plots._figures import plot_estimate as plot_estimate
 from .plots._figures import plot_gamma as plot_gamma
 from .plots._figures import plot_policy as plot_policy

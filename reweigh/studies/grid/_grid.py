@@ -9,7 +9,7 @@ from reweigh import collect, evaluation
 from reweigh._collecting.sources import AnyEnv
 from reweigh._core.protocols import PolicyLike
 from reweigh._support.validation import whole_number
-from reweigh.studies.experiment._experiment import _truth
+from reweigh.studies.experiment._simulation import _truth
 from reweigh.studies.grid._conclusion import conclude
 from reweigh.studies.grid._entries import Entry, read_entries
 from reweigh.studies.runner._cells import single_threaded
