@@ -104,7 +104,7 @@ def collect_described(
 
     notifier = Notifier(callbacks)
     recorder = Recorder(header, notifier, path, checkpoint)
-    notifier.on_start("collect", rounds, {**config, "rounds": rounds})
+    config["rounds"] = rounds
     try:
         if player is None:
             lookup("sb3.collect_model")(
@@ -113,9 +113,11 @@ def collect_described(
                 rounds=rounds,
                 seed=seed,
                 sink=recorder.add,
-                next_look=notifier.rounds_to_next_look,
+                notifier=notifier,
+                config=config,
             )
         else:
+            notifier.on_start("collect", rounds, config)
             _play(player, agent, header.run_id, rounds, recorder, notifier)
         log = recorder.finish(partial(final_id, env))
     except BaseException as error:

@@ -1,14 +1,15 @@
 """The algorithms whose way of drawing actions is known, and the g_t of each of their steps."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import DQNPolicy
 
 _DRAWING_METHODS = (
@@ -19,7 +20,7 @@ _DRAWING_METHODS = (
     "evaluate_actions",
     "_get_action_dist_from_latent",
 )
-_LOG_TOLERANCE = 1e-3
+_TOLERANCE = 1e-3
 
 
 class ActionDraw(NamedTuple):
@@ -30,16 +31,22 @@ class ActionDraw(NamedTuple):
     actions: np.ndarray
 
 
-def algorithm_of(model: Any) -> type:
-    """The model's class, also while a floor stands in for it."""
-    return vars(type(model)).get("_without_floor", type(model))
+class Borrowed(BaseAlgorithm):
+    """A base of the subclass that a model has while it is supervised."""
+
+    algorithm: ClassVar[type[BaseAlgorithm]]
 
 
-def takes_masks(model: Any) -> bool:
+def algorithm_of(model: BaseAlgorithm) -> type[BaseAlgorithm]:
+    """The model's own class."""
+    return model.algorithm if isinstance(model, Borrowed) else type(model)
+
+
+def takes_masks(model: BaseAlgorithm) -> bool:
     return algorithm_of(model).__name__ == "MaskablePPO"
 
 
-def require_known(model: Any) -> None:
+def require_known(model: BaseAlgorithm) -> None:
     """Refuse a model that may draw its actions in a way of its own."""
     policy_types = {PPO: ActorCriticPolicy, A2C: ActorCriticPolicy, DQN: DQNPolicy}
     if "sb3_contrib" in sys.modules:
@@ -74,25 +81,30 @@ def require_known(model: Any) -> None:
         )
 
 
-def last_draw(model: Any, step: Mapping[str, Any]) -> ActionDraw:
-    """The step just played, from the local variables that SB3 shows its callbacks."""
-    actions = np.array(step["actions"], dtype=np.int64).ravel()
+def present_draw(
+    model: BaseAlgorithm, chosen: np.ndarray, masks: np.ndarray | None, least_epsilon: float
+) -> ActionDraw:
+    """What the model has just drawn from. Ask before anything else can change it."""
+    actions = np.array(chosen, dtype=np.int64).ravel()
     if isinstance(model, DQN):
-        return ActionDraw(_epsilon_greedy(model, len(actions)), None, actions)
-    masks = step["action_masks"] if takes_masks(model) else None
-    # Asked again, as a callback before ours may have used the policy since the draw.
+        return ActionDraw(_epsilon_greedy(model, len(actions), least_epsilon), None, actions)
     with torch.no_grad():
         masking = {} if masks is None else {"action_masks": masks}
-        drawn_from = model.policy.get_distribution(step["obs_tensor"], **masking).distribution
+        observations = obs_as_tensor(model._last_obs, model.device)
+        drawn_from = model.policy.get_distribution(observations, **masking).distribution
     given = drawn_from.probs.cpu().numpy().astype(np.float64)
-    logits = drawn_from.logits.cpu().numpy()[np.arange(len(actions)), actions]
-    if np.abs(logits - step["log_probs"].cpu().numpy()).max() > _LOG_TOLERANCE:
-        raise _noisy_network(model)
-    allowed = None if masks is None or masks.all() else np.array(masks, dtype=bool)
+    allowed = None if masks is None or masks.all() else masks
     return ActionDraw(given / given.sum(axis=1, keepdims=True), allowed, actions)
 
 
-def require_steady_values(model: Any) -> None:
+def require_as_stated(model: BaseAlgorithm, draw: ActionDraw, log_probs: torch.Tensor) -> None:
+    """Check a draw against the log-probabilities that an on-policy algorithm kept of it."""
+    chosen = draw.probabilities[np.arange(len(draw.actions)), draw.actions]
+    if not np.allclose(chosen, log_probs.exp().cpu().numpy(), rtol=_TOLERANCE, atol=0):
+        raise _noisy_network(model)
+
+
+def require_steady_values(model: BaseAlgorithm) -> None:
     """Refuse a DQN that explores by noise in its network, which no ε describes."""
     model.policy.set_training_mode(False)
     observations, _ = model.policy.obs_to_tensor(model._last_obs)
@@ -102,11 +114,11 @@ def require_steady_values(model: Any) -> None:
         raise _noisy_network(model)
 
 
-def _epsilon_greedy(model: Any, rows: int) -> np.ndarray:
+def _epsilon_greedy(model: BaseAlgorithm, rows: int, least: float) -> np.ndarray:
     """Unlike our own ε-greedy, DQN spreads ε over all actions, the greedy one included."""
     n_actions = int(model.action_space.n)
-    warming_up = model.num_timesteps - rows < model.learning_starts
-    epsilon = 1.0 if warming_up else min(max(float(model.exploration_rate), 0.0), 1.0)
+    warming_up = model.num_timesteps < model.learning_starts
+    epsilon = 1.0 if warming_up else min(max(float(model.exploration_rate), least), 1.0)
     given = np.full((rows, n_actions), epsilon / n_actions)
     if epsilon < 1:
         greedy, _ = model.policy.predict(model._last_obs, deterministic=True)
@@ -114,7 +126,7 @@ def _epsilon_greedy(model: Any, rows: int) -> np.ndarray:
     return given
 
 
-def _noisy_network(model: Any) -> ValueError:
+def _noisy_network(model: BaseAlgorithm) -> ValueError:
     return ValueError(
         f"the network of this {algorithm_of(model).__name__} answers differently when asked twice "
         "about one context, so the probabilities of its actions are unknown"

@@ -3,49 +3,60 @@
 import contextlib
 import copy
 import random
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
 from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.utils import set_random_seed
 
-from reweigh._collecting.sources import env_name, open_source
+from reweigh._collecting.sources import AnyEnv, env_name, open_source
+from reweigh._core.callbacks import Notifier
 from reweigh._core.rounds import Rounds
 from reweigh._core.sampling import spawn_streams
 from reweigh.integrations.sb3._action_draws import (
-    ActionDraw,
     algorithm_of,
     require_known,
     takes_masks,
 )
 from reweigh.integrations.sb3._envs import SourceVecEnv, playing_width
-from reweigh.integrations.sb3._watcher import NextLook, Outcome, Watcher
+from reweigh.integrations.sb3._floor import FLOORS_IN_COLLECT
+from reweigh.integrations.sb3._settings import resolved_settings
+from reweigh.integrations.sb3._step_logger import ShownAndPaid, StepLogger
+from reweigh.integrations.sb3._supervision import PlayedStep
 
 
-def shares_draws(env: Any, model: Any) -> bool:
+def shares_draws(env: AnyEnv, model: BaseAlgorithm) -> bool:
     """Whether one coin decides for several rounds, as DQN's does for all envs of a step."""
     require_known(model)
     return isinstance(model, DQN) and playing_width(open_source(env, 0), model.n_envs) > 1
 
 
 def collect_model(
-    env: Any,
-    model: Any,
+    env: AnyEnv,
+    model: BaseAlgorithm,
     *,
     rounds: int,
     seed: int,
     sink: Callable[[Rounds], bool],
-    next_look: NextLook | None = None,
+    notifier: Notifier,
+    config: Mapping[str, object],
 ) -> None:
     """Train `model` on `env`, and hand exactly `rounds` rounds to `sink`, unless it says stop."""
     require_known(model)
     env_seed, draws = spawn_streams(seed)
     source = open_source(env, env_seed)
     lent = SourceVecEnv(env, source, playing_width(source, model.n_envs))
-    floor = getattr(model, "_reweigh_floor", None)  # a model made by name has one
-    collector = _Collector(lent, env_name(env), rounds, sink, next_look, floor)
+    floor = FLOORS_IN_COLLECT.get(model)
+    collector = _Collector(lent, env_name(env), rounds, sink, notifier, floor)
+    resolved = {
+        "num_envs": lent.num_envs,
+        "floor": floor,
+        "agent_settings": resolved_settings(model),
+    }
+    notifier.on_start("collect", rounds, {**config, **resolved})
     with own_randomness(), _lending(model, lent, env_name(env)):
         set_random_seed(int(draws.integers(2**31)))
         model.action_space.seed(int(draws.integers(2**62)))
@@ -60,29 +71,31 @@ def own_randomness() -> Iterator[None]:
     """SB3 seeds and draws from the global generators, which the caller gets back as they were."""
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
-        with torch.random.fork_rng():
+        # Asked for all of them, torch would start up every GPU.
+        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
             yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)  # noqa: NPY002
 
 
-class _Collector(Watcher):
+class _Collector(StepLogger):
     def __init__(
         self,
         env: SourceVecEnv,
         name: str,
         rounds: int,
         sink: Callable[[Rounds], bool],
-        next_look: NextLook | None,
+        notifier: Notifier,
         floor: float | None,
     ) -> None:
-        super().__init__(floor, next_look)
+        super().__init__(floor, notifier)
         self._env, self._name, self._rounds, self._sink = env, name, rounds, sink
 
     def close(self) -> None:
         try:
-            self._on_training_end()
+            if self._played:
+                self._on_training_end()
         finally:
             self._history.keep_only_lineage()
 
@@ -94,7 +107,7 @@ class _Collector(Watcher):
         ends_rollout = self.locals.get("n_steps", 0) + 1 == self.locals.get("n_rollout_steps")
         return not self._stopped and (self._played < self._rounds or ends_rollout)
 
-    def _outcome(self, draw: ActionDraw) -> Outcome:
+    def _outcome(self, step: PlayedStep) -> ShownAndPaid:
         contexts, masks, rewards, regrets = self._env.played
         if masks is not None and not masks.all() and not takes_masks(self.model):
             raise ValueError(
@@ -108,7 +121,7 @@ class _Collector(Watcher):
 
 
 @contextlib.contextmanager
-def _lending(model: Any, env: Any, name: str) -> Iterator[None]:
+def _lending(model: BaseAlgorithm, env: SourceVecEnv, name: str) -> Iterator[None]:
     """Put `env` in the place of the model's own, under the same running normalisation."""
     buffer = "replay_buffer" if isinstance(model, DQN) else "rollout_buffer"
     own = {key: getattr(model, key) for key in ("env", "n_envs", "_vec_normalize_env", buffer)}
@@ -127,7 +140,7 @@ def _lending(model: Any, env: Any, name: str) -> Iterator[None]:
         vars(model).update(own, _last_obs=None)
 
 
-def _fresh(model: Any, buffer: str) -> Any:
+def _fresh(model: BaseAlgorithm, buffer: str) -> BaseBuffer:
     """An empty buffer for the model's present number of envs."""
     twin = copy.copy(model)
     vars(twin).update({buffer: None, "seed": None})

@@ -1,13 +1,15 @@
 """Between SB3's vector envs and a log's rows: observations, names, and our envs as theirs."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, VecTransposeImage
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from reweigh._collecting.sources import BulkSource, Source, env_name, env_names, env_spaces
 from reweigh._support.labels import Label, as_labels
@@ -24,7 +26,7 @@ def raw_space(env: VecEnv) -> spaces.Space:
     return space
 
 
-def as_rows(space: spaces.Space, observations: Any, count: int) -> np.ndarray:
+def as_rows(space: spaces.Space, observations: VecEnvObs, count: int) -> np.ndarray:
     """A batch of observations as a new matrix, laid out as `collect` lays out any env's."""
     if isinstance(space, spaces.Dict):
         return np.hstack([as_rows(part, observations[key], count) for key, part in space.items()])
@@ -36,12 +38,19 @@ def as_rows(space: spaces.Space, observations: Any, count: int) -> np.ndarray:
     return np.array([spaces.flatten(space, one) for one in each], dtype=np.float64)
 
 
-def as_observations(space: spaces.Space, rows: np.ndarray) -> Any:
+def raw_rows(model: BaseAlgorithm, seen: VecEnvObs) -> np.ndarray:
+    """The contexts that the env has just shown, given what the model saw of them."""
+    env, normalizer = model.get_env(), model.get_vec_normalize_env()
+    raw = seen if normalizer is None else normalizer.get_original_obs()
+    return as_rows(raw_space(env), raw, env.num_envs)
+
+
+def as_observations(space: spaces.Space, rows: np.ndarray) -> VecEnvObs:
     """The inverse of `as_rows`."""
     if isinstance(space, spaces.Box):
         return rows.reshape(len(rows), *space.shape).astype(space.dtype)
     each = [spaces.unflatten(space, row) for row in rows]
-    batch: Any = create_empty_array(space, len(rows))
+    batch: VecEnvObs = create_empty_array(space, len(rows))
     return concatenate(space, each, batch)
 
 
@@ -70,7 +79,7 @@ def vec_env_name(env: VecEnv) -> str:
     return env_name(inner[0]) if inner else "the model's env"
 
 
-def _stated(env: VecEnv, name: str) -> Any:
+def _stated(env: VecEnv, name: str) -> Sequence[object]:
     stated = env.get_attr(name, [0])[0] if env.has_attr(name) else None
     return () if stated is None else stated
 
@@ -85,7 +94,7 @@ class SourceVecEnv(VecEnv):
 
     def __init__(self, env: gymnasium.Env | VectorEnv, source: Source, width: int) -> None:
         labels, names = env_names(env)
-        self._attributes: dict[str, Any] = {
+        self._attributes: dict[str, object] = {
             "render_mode": None,
             "action_labels": labels,
             "feature_names": names,
@@ -96,7 +105,7 @@ class SourceVecEnv(VecEnv):
         self._source = source
         self._rounds = 0
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         self._contexts, self._masks = self._source.observe(self.num_envs)
         require_finite(self._contexts, self._rounds)
         return as_observations(self.observation_space, self._contexts)
@@ -104,7 +113,7 @@ class SourceVecEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
-    def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+    def step_wait(self) -> VecEnvStepReturn:
         rewards, regrets = self._source.act(self._actions)
         self.played = self._contexts, self._masks, rewards, regrets
         self._rounds += self.num_envs
@@ -115,19 +124,22 @@ class SourceVecEnv(VecEnv):
         everything = np.ones((self.num_envs, self.action_space.n), dtype=bool)
         return everything if self._masks is None else self._masks
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[object]:
         if attr_name not in self._attributes:
             raise AttributeError(attr_name)
         return [self._attributes[attr_name] for _ in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         self._attributes[attr_name] = value
 
-    def env_method(self, method_name: str, *_: Any, indices: Any = None, **__: Any) -> list[Any]:
-        rows = self.get_attr(method_name)[0]()
+    def env_method(
+        self, method_name: str, *_: object, indices: VecEnvIndices = None, **__: object
+    ) -> list[object]:
+        self.get_attr(method_name)  # the only method among them is this
+        rows = self.action_masks()
         return [rows[index] for index in self._get_indices(indices)]
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
 
     def close(self) -> None:

@@ -1,14 +1,21 @@
 """A least probability for each allowed action, in what a model samples and in what it trains."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import CategoricalDistribution
 
 _FORBIDDEN = -1e8  # the logit that sb3-contrib gives a masked action
 _ROUNDING = 1e-5  # float32 must not take a probability under the floor
+
+# Of the models that were made by name. Not on them, since `model.save` pickles every attribute.
+FLOORS_IN_COLLECT: "WeakKeyDictionary[BaseAlgorithm, float]" = WeakKeyDictionary()
 
 
 class FlooredDistribution(CategoricalDistribution):
@@ -26,7 +33,7 @@ class FlooredDistribution(CategoricalDistribution):
         self.apply_masking(None)
         return self
 
-    def apply_masking(self, masks: Any) -> None:
+    def apply_masking(self, masks: np.ndarray | None) -> None:
         allowed = torch.ones_like(self._logits, dtype=torch.bool)
         if masks is not None:
             allowed = torch.as_tensor(masks).to(allowed).reshape(allowed.shape)
@@ -44,47 +51,36 @@ def require_floor_fits(floor: float, n_actions: int) -> None:
         )
 
 
-def impose_floor(model: Any, floor: float) -> Callable[[], None]:
-    """Hold `model` to `floor` until the returned function is called, or its training raises.
+class Floor:
+    """It is on a model only for the moments in which that samples or trains."""
 
-    SB3 tells no callback about an exception, and `model.save` pickles whatever is set on the
-    instance. So the model borrows a subclass, which a checkpoint does not record, and which takes
-    itself off when an exception passes through it.
-    """
-    algorithm, n_actions = type(model), int(model.action_space.n)
-    require_floor_fits(floor, n_actions)
-    if hasattr(model, "_without_floor"):
-        raise ValueError("this model already has a floor: give only one LogCallback a floor")
-    policy = model.policy
-    own = getattr(policy, "action_dist", None)
+    def __init__(self, model: BaseAlgorithm, least: float) -> None:
+        self._model, self.least = model, least
+        self._n_actions = int(model.action_space.n)
+        require_floor_fits(least, self._n_actions)
+        # Q-learning is off-policy, so more exploration needs no correction.
+        self.least_epsilon = min(least * self._n_actions * (1 + 1e-12), 1.0)
 
-    def lift() -> None:
-        model.__class__ = algorithm
-        if own is not None:
+    @contextmanager
+    def on_the_network(self) -> Iterator[None]:
+        if not self.least or isinstance(self._model, DQN):
+            yield
+            return
+        policy = self._model.policy
+        own, policy.action_dist = (
+            policy.action_dist,
+            FlooredDistribution(self._n_actions, self.least),
+        )
+        try:
+            yield
+        finally:
             policy.action_dist = own
 
-    def lifting_on_error(method: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded(*arguments: Any, **options: Any) -> Any:
-            try:
-                return method(*arguments, **options)
-            except BaseException:
-                lift()
-                raise
-
-        return guarded
-
-    def sample_action(self: Any, *arguments: Any, **options: Any) -> Any:
-        # Q-learning is off-policy, so more exploration needs no correction.
-        least = min(floor * n_actions * (1 + 1e-12), 1.0)
-        self.exploration_rate = max(self.exploration_rate, least)
-        return DQN._sample_action(self, *arguments, **options)
-
-    members: dict[str, Any] = {"_without_floor": algorithm}
-    for name in ("collect_rollouts", "train", "dump_logs"):
-        members[name] = lifting_on_error(getattr(algorithm, name))
-    if own is None:
-        members["_sample_action"] = sample_action
-    else:
-        policy.action_dist = FlooredDistribution(n_actions, floor)
-    model.__class__ = type(algorithm.__name__, (algorithm,), members)
-    return lift
+    @contextmanager
+    def on_epsilon(self) -> Iterator[None]:
+        own = self._model.exploration_rate
+        self._model.exploration_rate = max(own, self.least_epsilon)
+        try:
+            yield
+        finally:
+            self._model.exploration_rate = own

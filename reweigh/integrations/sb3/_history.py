@@ -1,11 +1,11 @@
 """The rounds that a model was seen to play, so that it is never scored on them."""
 
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from gymnasium import spaces
 from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from reweigh._core.columns import default_names
 from reweigh._core.lineage import Lineage
@@ -16,10 +16,10 @@ from reweigh.integrations.sb3._envs import raw_space, stated_names
 _STEPS_A_BLOCK = 1024
 
 # Beside the models and not on them, since `model.save` pickles every attribute.
-_HISTORIES: "WeakKeyDictionary[Any, list[History]]" = WeakKeyDictionary()
+_HISTORIES: "WeakKeyDictionary[BaseAlgorithm, list[PlayedRounds]]" = WeakKeyDictionary()
 
 
-class History:
+class PlayedRounds:
     """A log that grows step by step."""
 
     header: Header
@@ -33,7 +33,7 @@ class History:
     def __bool__(self) -> bool:
         return bool(self._blocks or self._steps or self._lineage)
 
-    def follow(self, model: Any) -> None:
+    def follow(self, model: BaseAlgorithm) -> None:
         """The next rounds are this model's."""
         env = model.get_env()
         labels, names = stated_names(env)
@@ -76,6 +76,6 @@ class History:
         self._blocks, self._steps, self._log = [], [], None
 
 
-def past_runs(model: Any) -> list[Lineage]:
+def past_runs(model: BaseAlgorithm) -> list[Lineage]:
     """The logs that a model has learned from so far."""
     return [history.lineage() for history in _HISTORIES.get(model, ()) if history]

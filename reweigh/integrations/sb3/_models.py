@@ -2,23 +2,24 @@
 
 import inspect
 import math
-from typing import Any
+from typing import cast
 
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import ReLU
 
-from reweigh._collecting.sources import env_name, open_source
+from reweigh._collecting.sources import AnyEnv, env_name, open_source
 from reweigh._core.sampling import spawn_streams
 from reweigh._support.validation import real_number, whole_number
 from reweigh.integrations._missing_extra import missing_extra
 from reweigh.integrations.sb3._collect import own_randomness
 from reweigh.integrations.sb3._envs import SourceVecEnv, playing_width
-from reweigh.integrations.sb3._floor import require_floor_fits
+from reweigh.integrations.sb3._floor import FLOORS_IN_COLLECT, require_floor_fits
 
 _EXPLORED_SHARE = 0.05  # the default floor, times the number of actions
 _SIDE_BY_SIDE = 16  # an on-policy model stands still during a rollout, so this only saves time
@@ -26,13 +27,13 @@ _LEAST = {"learning_starts": 0, "verbose": 0, "gradient_steps": -1, "sde_sample_
 _SHARES = ("exploration_", "gamma", "gae_lambda", "tau")
 
 
-def make_model(name: str, env: Any, seed: int, /, **settings: Any) -> Any:
+def make_model(name: str, env: AnyEnv, seed: int, /, **settings: object) -> BaseAlgorithm:
     """`settings` are the algorithm's own, and `floor`, `normalize` and `n_envs`."""
     algorithm = _algorithm(name)
     _require_settings(name, algorithm, settings)
     env_seed, draws = spawn_streams(seed)
     source = open_source(env, env_seed)
-    asked = settings.pop("n_envs", None)
+    asked = cast(int | None, settings.pop("n_envs", None))
     width = playing_width(source, asked or (1 if algorithm is DQN else _SIDE_BY_SIDE))
     if asked not in (None, width):
         kind = "vector env" if isinstance(env, VectorEnv) else "env"
@@ -47,7 +48,10 @@ def make_model(name: str, env: Any, seed: int, /, **settings: Any) -> Any:
     policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
     chosen = {"policy": policy, "device": "cpu", **_defaults(algorithm, width), **settings}
     # A fresh tanh network is an odd function, and stays blind to rewards that are even in x.
-    chosen["policy_kwargs"] = {"activation_fn": ReLU, **(settings.get("policy_kwargs") or {})}
+    chosen["policy_kwargs"] = {
+        "activation_fn": ReLU,
+        **cast(dict, settings.get("policy_kwargs") or {}),
+    }
     try:
         with own_randomness():
             model = algorithm(env=played, seed=int(draws.spawn(1)[0].integers(2**31)), **chosen)
@@ -55,11 +59,11 @@ def make_model(name: str, env: Any, seed: int, /, **settings: Any) -> Any:
         raise ValueError(f"cannot make {name!r} for {env_name(env)}: {error}") from error
     if not (model.verbose or model.tensorboard_log):
         model.set_logger(Logger(None, []))  # the default one leaves a temporary folder behind
-    model._reweigh_floor = floor
+    FLOORS_IN_COLLECT[model] = floor
     return model
 
 
-def _algorithm(name: str) -> Any:
+def _algorithm(name: str) -> type[BaseAlgorithm]:
     if name != "maskable-ppo":
         return {"ppo": PPO, "a2c": A2C, "dqn": DQN}[name]
     try:
@@ -69,7 +73,7 @@ def _algorithm(name: str) -> Any:
     return MaskablePPO
 
 
-def _defaults(algorithm: Any, width: int) -> dict[str, Any]:
+def _defaults(algorithm: type[BaseAlgorithm], width: int) -> dict[str, object]:
     """Nothing follows a round, so nothing is discounted, and updates can come often."""
     if algorithm is DQN:
         return {
@@ -100,7 +104,9 @@ def _defaults(algorithm: Any, width: int) -> dict[str, Any]:
     }
 
 
-def _require_settings(name: str, algorithm: Any, settings: dict[str, Any]) -> None:
+def _require_settings(
+    name: str, algorithm: type[BaseAlgorithm], settings: dict[str, object]
+) -> None:
     """SB3 finds most bad values only when it first trains."""
     defaults = {
         key: parameter.default

@@ -1,5 +1,7 @@
 """LogCallback and as_policy, under an ordinary `model.learn`."""
 
+import math
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -14,9 +16,17 @@ pytest.importorskip("stable_baselines3")
 import torch
 from sb3_contrib import TRPO, MaskablePPO
 from stable_baselines3 import A2C, DQN, PPO
-from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    CheckpointCallback,
+    EvalCallback,
+    EveryNTimesteps,
+)
 from stable_baselines3.common.env_checker import check_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from reweigh.integrations.sb3 import LogCallback, as_policy
@@ -312,10 +322,133 @@ def test_a_policy_plays_as_its_model_did_when_it_was_made(algorithm, tmp_path):
         policy.probabilities([[1, 2], [np.nan, 2]])
 
 
-def test_a_loaded_model_that_lost_its_normalisation_warns(tmp_path):
-    small(PPO, shops(normalize=True)).learn(8).save(tmp_path / "model")
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("algorithm", [PPO, DQN])
+def test_a_loaded_model_warns_only_if_it_lost_its_normalisation(algorithm, tmp_path):
+    for name in ("scaled", "raw"):
+        small(algorithm, shops(normalize=name == "scaled")).learn(8).save(tmp_path / name)
     with pytest.warns(UserWarning, match="vec_normalize="):
-        as_policy(PPO.load(tmp_path / "model"))
+        as_policy(algorithm.load(tmp_path / "scaled"))
+    as_policy(algorithm.load(tmp_path / "scaled"), vec_normalize=False)
+    as_policy(algorithm.load(tmp_path / "raw"))
+
+
+@pytest.mark.filterwarnings("ignore:This model has no env")
+@pytest.mark.parametrize("in_dict", [False, True])
+@pytest.mark.parametrize("shape", [(5, 6, 3), (3, 5, 6), (5, 6, 1)])
+def test_a_loaded_model_reads_images_as_its_env_showed_them(shape, in_dict, tmp_path):
+    image = gym.spaces.Box(0, 255, shape, np.uint8)
+    space = gym.spaces.Dict(photo=image, size=gym.spaces.Discrete(2)) if in_dict else image
+
+    class Images(gym.Env):
+        observation_space, action_space = space, gym.spaces.Discrete(3)
+
+        def reset(self, *, seed=None, options=None):
+            return space.sample(), {}
+
+        def step(self, action):
+            return space.sample(), 0.0, True, False, {}
+
+    class Flat(BaseFeaturesExtractor):
+        def __init__(self, seen):
+            super().__init__(seen, math.prod(shape))
+
+        def forward(self, seen):
+            return (seen["photo"] if in_dict else seen).flatten(1)
+
+    space.seed(0)
+    policy = "MultiInputPolicy" if in_dict else "MlpPolicy"
+    model = small(A2C, Images(), policy, policy_kwargs={"features_extractor_class": Flat})
+    contexts = logged(model, 8).contexts
+    model.save(tmp_path / "model")
+    loaded, wanted = A2C.load(tmp_path / "model"), as_policy(model, deterministic=False)
+    for stated in (None, space):
+        given = as_policy(loaded, deterministic=False, observation_space=stated)
+        assert given.probabilities(contexts) == pytest.approx(wanted.probabilities(contexts))
+
+
+class Meddler(BaseCallback):
+    def __init__(self, act, at=None):
+        super().__init__()
+        self.act, self.at = act, at
+
+    def _on_training_start(self):
+        if self.at == 0:
+            self.act(self)
+
+    def _on_step(self):
+        if self.at in (None, self.n_calls):
+            self.act(self)
+        return True
+
+
+@pytest.mark.parametrize("at", [0, 5])
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_callback_that_plays_the_training_env_ends_the_log(bare, first, at):
+    env, recorder = Shop(), LogCallback()
+    meddler = Meddler(lambda it: evaluate_policy(it.model, env if bare else it.training_env, 1), at)
+    with pytest.raises(ValueError, match="another callback has played the training env"):
+        small(PPO, env).learn(16, [meddler, recorder] if first else [recorder, meddler])
+    assert "reset" not in vars(env)
+    if at:
+        assert len(recorder.log) == at
+        assert_rows_belong_together(recorder.log)
+
+
+def test_an_evaluation_between_two_calls_of_learn_does_no_harm():
+    env, recorder = Shop(), LogCallback()
+    model = small(PPO, env).learn(8, recorder)
+    evaluate_policy(model, env, 1)
+    model.learn(8, recorder, reset_num_timesteps=False)
+    assert_rows_belong_together(recorder.log)
+
+
+def test_a_callback_that_would_miss_steps_is_refused():
+    class EveryOther(CallbackList):
+        def _on_step(self):
+            return self.n_calls % 2 or super()._on_step()
+
+    for sometimes in (EveryNTimesteps(4, LogCallback()), EveryOther([LogCallback()])):
+        model = small(PPO, Shop())
+        with pytest.raises(ValueError, match="must have every step"):
+            model.learn(8, sometimes)
+        assert type(model) is PPO
+
+
+def test_what_other_callbacks_change_after_a_step_is_not_logged():
+    def meddle(callback):
+        callback.model.exploration_rate = 0.9
+        callback.locals["rewards"] += 100
+
+    rates = {"exploration_initial_eps": 0.03, "exploration_final_eps": 0.03}
+    recorder, second = LogCallback(), LogCallback()
+    small(DQN, Shop(), learning_starts=4, **rates).learn(40, [second, Meddler(meddle), recorder])
+    assert np.sort(recorder.log.probabilities[4:]) == pytest.approx(
+        np.tile([0.01, 0.01, 0.98], (36, 1))
+    )
+    assert np.array_equal(second.log.probabilities, recorder.log.probabilities)
+    assert_rows_belong_together(recorder.log)
+
+
+def test_dqns_floor_is_in_no_checkpoint(tmp_path):
+    model = small(DQN, Shop(), learning_starts=0)
+    recorder = LogCallback(0.2)
+    model.learn(40, [recorder, CheckpointCallback(30, tmp_path, "during")])
+    assert recorder.log.probabilities.min() == pytest.approx(0.2)
+    assert DQN.load(tmp_path / "during_30_steps").exploration_rate == 0.01
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN])
+def test_a_floor_is_off_after_another_callback_fails_to_start(algorithm):
+    weights = []
+    for floor in (None, 0.3):
+        model = small(algorithm, env := Shop())
+        with pytest.raises(ZeroDivisionError):
+            model.learn(8, [LogCallback(floor), Meddler(lambda _: 1 / 0, at=0)])
+        weights.append(model.learn(80).policy.parameters_to_vector())
+        assert type(model) is algorithm and "reset" not in vars(env)
+    assert np.array_equal(*weights)
 
 
 def test_a_model_is_not_scored_on_the_rounds_that_it_played():

@@ -1,5 +1,7 @@
 """stable-baselines3 models in `collect`, by name and a user's own."""
 
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -121,15 +123,17 @@ def test_the_rounds_before_an_error_are_kept():
     assert len(caught.value.partial_log) >= 20
 
 
-def test_the_sink_gets_blocks_that_end_at_each_look_and_may_stop_the_play():
-    def sink(block):
-        sizes.append(block.size)
-        return sum(sizes) >= 100
+def test_a_callback_gets_blocks_that_end_at_each_look_and_may_stop_the_play():
+    class Stop(reweigh.Callback):
+        every = 50
+
+        def on_rounds(self, block):
+            sizes.append(len(block))
+            return sum(sizes) >= 100
 
     env, sizes = gym.make(LINEAR), []
-    model = make_agent("ppo", env, 0)
-    sb3._collect_model(env, model, rounds=999, seed=0, sink=sink, next_look=lambda n: 50 - n % 50)
-    assert 50 in np.cumsum(sizes) and sum(sizes) == 100
+    log = reweigh.collect(env, make_agent("ppo", env, 0), rounds=999, callbacks=[Stop()])
+    assert sizes == [50, 50] and len(log) == 100
 
 
 @pytest.mark.parametrize(
@@ -157,3 +161,28 @@ def test_a_wrong_env_is_named():
         played("ppo", gym.make("CartPole-v1"), 10)
     with pytest.raises(ValueError, match="made for another env than reweigh/Linear-v0"):
         reweigh.collect(gym.make(LINEAR), make_agent("ppo", Sides(), 0), rounds=10)
+
+
+def test_a_model_on_the_cpu_starts_no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda *_: pytest.fail("a GPU was started"))
+    env = gym.make("reweigh/Linear-v0")
+    assert len(reweigh.collect(env, make_agent("a2c", env, 0), rounds=16)) == 16
+
+
+def test_callbacks_hear_how_the_model_plays_and_what_it_loses():
+    class Listener(reweigh.Callback):
+        def on_start(self, stage, total, config):
+            heard.append(config)
+
+        def on_step(self, stage, record):
+            heard.append(record)
+
+    heard, env = [], gym.make("reweigh/Linear-v0")
+    reweigh.collect(env, make_agent("ppo", env, 0), rounds=600, callbacks=[Listener()])
+    config, *updates = heard
+    assert (config["num_envs"], config["floor"]) == (16, 0.01)
+    settings = json.loads(json.dumps(config["agent_settings"]))
+    assert (settings["n_steps"], settings["clip_range"], settings["gamma"]) == (16, 0.2, 0)
+    assert [update["round"] for update in updates] == [256, 512]
+    assert all(update["train/value_loss"] > 0 for update in updates)
