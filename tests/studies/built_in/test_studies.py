@@ -10,8 +10,8 @@ from reweigh._collecting import compiled_loop as _compiled_loop
 from reweigh.agents import EpsilonGreedy, Uniform
 from reweigh.evaluation import WeightedEstimator
 from reweigh.studies._run import conduct, find_study
-from reweigh.studies.built_in import _classes, _doubly_robust, _margin, _tradeoff, _weights
-from reweigh.studies.built_in.rates import _study as _rates
+from reweigh.studies.built_in import _classes, _margin_rates, _score_kinds, _tradeoff, _weightings
+from reweigh.studies.built_in.rates import _slopes as _rates
 from reweigh.studies.runner._results import Results
 
 
@@ -86,14 +86,14 @@ def test_margin_says_whether_the_bound_is_kept(share, hoped):
     def loss(beta, nu, rounds):
         return {"regret": rounds ** (-share * (1 - beta) * (1 + nu) / (2 + nu))}
 
-    conclusion = _margin.conclude(invented(loss, beta=[0.5], nu=[1, 2], rounds=[10, 100]))
+    conclusion = _margin_rates.conclude(invented(loss, beta=[0.5], nu=[1, 2], rounds=[10, 100]))
     assert [row["bound"] for row in conclusion.tables["slopes"]] == pytest.approx([-1 / 3, -3 / 8])
     assert conclusion.as_hoped == hoped
 
 
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_excess_risk_vanishes_under_uniform_play_and_not_under_greedy(task):
-    problem = _weights.Task(task, "wrong")
+    problem = _weightings.Task(task, "wrong")
     risks = []
     for agent in (Uniform(2), EpsilonGreedy(2)):
         log = reweigh.collect(problem.env, agent, rounds=20_000)
@@ -107,7 +107,7 @@ def test_doubly_robust_reports_a_loss():
         return {"regret": {"a": 0.5, "b": 2.0}[env] if learner == "doubly robust" else 1.0}
 
     table = invented(loss, env="ab", rounds=[10], learner=["ISWERM", "doubly robust"])
-    conclusion = _doubly_robust.conclude(table)
+    conclusion = _score_kinds.conclude(table)
     assert "better in 1 of 2 cases, worse in 1" in conclusion.headline
     assert not conclusion.as_hoped
 

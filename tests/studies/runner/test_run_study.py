@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 import reweigh
 from reweigh.studies import run_study
 from reweigh.studies._run import conduct
-from reweigh.studies.runner import _cells
-from reweigh.studies.runner import _workers as _runner
+from reweigh.studies.runner import _cells, _scheduling
 from reweigh.studies.runner._results import Results
 from reweigh.studies.runner._statistics import log_slope, mean_band, paired_verdict, resampled
 from reweigh.studies.runner._study import Conclusion, Study
@@ -78,7 +77,7 @@ def test_only_cells_of_the_same_study_setting_seed_and_code_are_reused(tmp_path,
     changed = run(replace(TOY, settings=[{"scale": 2}, {"scale": 3}]), tmp_path, seeds=2)
     assert changed.summary["reused_cells"] == 2
     assert pq.read_table(tmp_path / "results.parquet")["scale"].to_pylist() == [2, 3, 2, 3]
-    for module in (_cells, _runner):
+    for module in (_cells, _scheduling):
         monkeypatch.setattr(module, "code_digest", lambda: "an upgrade")
     assert run(TOY, tmp_path).summary["reused_cells"] == 0
 
