@@ -65,6 +65,11 @@ class Encoder:
             features.append(Feature(name, levels, 0.0, missing))
         return cls(features, warnings)
 
+    def padded(self, names: Sequence[str]) -> "Encoder":
+        """One that takes an array with all these columns, and encodes the new ones as nothing."""
+        own = dict(zip(self.feature_names, self.features, strict=True))
+        return Encoder([own.get(name, Feature(name, ())) for name in names], self.warnings)
+
     def select(self, contexts: Contexts) -> Columns:
         """This encoder's raw columns, in its order: from a frame by name, an array by position."""
         raw = as_contexts(contexts)

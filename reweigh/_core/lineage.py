@@ -13,6 +13,7 @@ from reweigh._core.encoder import select_columns
 from reweigh._core.extras import key_hashes
 from reweigh._core.log import BanditLog, columns_of, header_of, require_log
 from reweigh._core.row_hashes import action_hashes, outcome_hashes, row_hashes, window_hashes
+from reweigh._core.units import unit_hashes
 
 _MAX_MARKS = 8192
 _WINDOWS = tuple(2**power for power in range(3, 13))
@@ -121,6 +122,10 @@ def learned_from(policy: object) -> tuple[Lineage, ...]:
     return tuple(entry for entry in entries if isinstance(entry, Lineage))
 
 
+def is_untrained_agent(policy: object) -> bool:
+    return hasattr(policy, "update") and getattr(policy, "learned_from", None) == ()
+
+
 def remember(agent: object, run_id: str, stop: int, *, formerly: str | None = None) -> None:
     """Tell a `Trained` agent that it has learned from that run, up to round `stop`."""
     if not hasattr(agent, "update") or not isinstance(getattr(agent, "learned_from", None), tuple):
@@ -162,10 +167,9 @@ def first_unseen_row(lineage: Lineage, log: BanditLog) -> int:
 def known_units(lineage: Lineage, log: BanditLog) -> np.ndarray:
     """Which rounds are about a unit that was learned from."""
     known = np.zeros(len(log), dtype=bool)
-    if (name := header_of(log).roles.unit) is not None and len(lineage.units):
-        for block in log.blocks():
-            hits, _ = _find(key_hashes(block.extras[name]), lineage.units)
-            known[hits + block.first_round - log.first_round] = True
+    for block in log.blocks() if len(lineage.units) else ():
+        if (units := unit_hashes(block)) is not None:
+            known[_find(units, lineage.units)[0] + block.first_round - log.first_round] = True
     return known
 
 

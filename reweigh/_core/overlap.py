@@ -1,6 +1,10 @@
 """The refusal to judge a policy on what it has learned from."""
 
-from reweigh._core.lineage import first_unseen_row, learned_from, shares_draws
+from collections.abc import Sequence
+
+import numpy as np
+
+from reweigh._core.lineage import first_unseen_row, known_units, learned_from, shares_draws
 from reweigh._core.log import BanditLog
 from reweigh._core.matching import as_policy
 from reweigh._core.protocols import AnyPolicy
@@ -53,3 +57,24 @@ def overlap_warnings(
         "Do not trust this estimate: the log was collected with the same env and seed as the "
         f"{subject}'s training log, so it repeats those contexts and that noise. Use another seed.",
     )
+
+
+def fresh_units(
+    policies: Sequence[AnyPolicy], log: BanditLog, allow_overlap: bool
+) -> tuple[np.ndarray, list[str]]:
+    """Which rounds to judge on, as no unit may have been learned from, and what to say of that."""
+    known = np.zeros(len(log), dtype=bool)
+    for lineage in (each for policy in policies for each in learned_from(policy)):
+        known |= known_units(lineage, log)
+    if not known.any():
+        return ~known, []
+    count = "All" if known.all() else f"{known.sum():,}"
+    reason = f"{count} of the {len(log):,} rounds are about units that were learned from"
+    if allow_overlap:
+        return np.ones(len(log), dtype=bool), [f"{reason}. The interval does not hold."]
+    if known.all():
+        raise OverlapError(
+            f"{reason}, which would flatter the policy. "
+            "`reweigh learn` and `split_log` keep each unit on one side."
+        )
+    return ~known, [f"{reason}, and are left out. The estimate is about the other units."]

@@ -23,6 +23,7 @@ from reweigh.cli._common import (
 )
 from reweigh.cli._judge import Alpha, Report
 from reweigh.cli._log_options import Logs, reads_log
+from reweigh.evaluation.learners._learn import PolicyRecipe
 from reweigh.studies.experiment._catalog import make_learner
 from reweigh.studies.experiment._experiment import Outcome, learn_and_judge
 from reweigh.studies.experiment._simulation import Experiment
@@ -67,9 +68,8 @@ def learn(
         log = reweigh.read_log(logs, **reading)
         if callbacks.tracker:
             callbacks.tracker.add_log(log)
-        outcome = learn_and_judge(
-            log, chosen, holdout, callbacks, {"alpha": alpha}, scores=scores, seed=seed
-        )
+        recipe = PolicyRecipe(chosen, scores, None, None, seed)
+        outcome = learn_and_judge(log, recipe, holdout, callbacks, alpha)
         outcome.policy.save(out)
     if report is not None:
         outcome.write_report(report, command_line())

@@ -1,11 +1,16 @@
 from .diagnostics._check import check as check
-from .intervals._anytime import confidence_path as confidence_path
+from .estimators._protocol import Estimator as Estimator
+from .estimators._protocol import Question as Question
+from .estimators._protocol import Tally as Tally
+from .estimators._protocol import WeightedRounds as WeightedRounds
 from .intervals._best_arm import BestArmStop as BestArmStop
 from .intervals._best_arm import best_arm as best_arm
 from .intervals._compare import compare as compare
 from .intervals._compare import compare_many as compare_many
+from .intervals._confidence_path import confidence_path as confidence_path
 from .intervals._estimate import Estimate as Estimate
 from .intervals._evaluate import evaluate as evaluate
+from .intervals._holdout import split_log as split_log
 from .learners._classifier import ClassifierLearner as ClassifierLearner
 from .learners._finite import FiniteLearner as FiniteLearner
 from .learners._learn import learn as learn

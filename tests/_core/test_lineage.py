@@ -113,3 +113,85 @@ def test_a_trained_agent_is_refused_on_its_own_run_and_only_there():
     with pytest.raises(OverlapError):
         evaluate(learner, own)
     assert first_fresh_row(learner, other) == first_fresh_row(uniform, other) == 0
+
+
+def with_ids(log, ids, rewards=None):
+    paid = log.rewards if rewards is None else rewards
+    return reweigh.BanditLog(log.contexts, log.actions, paid, log.probabilities, id=ids)
+
+
+def test_training_rounds_are_known_by_id_whatever_else_has_changed(tmp_path):
+    log, ids = simulate("continuous"), 10**18 + np.arange(3000)
+    stump(with_ids(log, ids)[:2000]).save(tmp_path / "policy.rwp")
+    policy = reweigh.load_policy(tmp_path / "policy.rwp")
+    for spelled in (ids, ids.astype(str)):
+        rescaled = with_ids(log, spelled, 100 * log.rewards + 1)
+        assert first_fresh_row(policy, rescaled) == 2000
+        assert first_fresh_row(policy, rescaled[1999:]) == 1
+        assert first_fresh_row(policy, rescaled[2000:]) == 0
+    assert first_fresh_row(policy, with_ids(simulate("continuous", seed=1), ids)) == 0
+
+
+def test_an_agent_is_refused_on_its_deciders_log_also_after_get_state(tmp_path):
+    rng, agent = np.random.default_rng(0), EpsilonGreedy(2)
+    decider = reweigh.Decider(agent, seed=0)
+    for step in range(300):
+        id = decider.decide(rng.normal(size=40)).id
+        if step != 5:
+            decider.report(id, rng.normal())
+    restored, reloaded = EpsilonGreedy(2), EpsilonGreedy(2)
+    restored.set_state(agent.get_state())
+    decider.save(tmp_path / "decider.rwd")
+    with pytest.warns(UserWarning, match="left out"):
+        logs = [decider.log(), decider.log(unreported=0)]
+    for learned in (agent, restored, Deployed(agent, n_actions=2)):
+        assert [first_fresh_row(learned, log) for log in logs] == [299, 300]
+    resumed = reweigh.Decider.load(tmp_path / "decider.rwd", reloaded)
+    with pytest.raises(OverlapError):
+        evaluate(reloaded, resumed.log(unreported=0))
+    assert first_fresh_row(EpsilonGreedy(2), logs[1]) == 0
+
+
+def test_your_own_agent_is_guarded_once_it_has_learned_from():
+    class Mine:
+        learned_from = ()
+
+        def probabilities(self, contexts):
+            return np.full((len(contexts), 2), 0.5)
+
+        def update(self, *batch):
+            pass
+
+    log = reweigh.collect(gym.make("reweigh/Quadratic-v0"), agent := Mine(), rounds=50)
+    assert isinstance(agent, reweigh.protocols.Trained)
+    assert (first_fresh_row(agent, log), first_fresh_row(Mine(), log)) == (50, 0)
+
+
+class Tilted(reweigh.BanditEnv):
+    def __init__(self, slope):
+        super().__init__(noise=1.0)
+        self._tilt = lambda x: slope * x
+
+    def sample_contexts(self, n, rng):
+        return rng.normal(size=(n, 1))
+
+    def mean_rewards(self, contexts):
+        return self._tilt(contexts) * [1, -1]
+
+
+def test_a_users_env_with_other_settings_is_another_run():
+    flat, again, steep = (reweigh.collect(Tilted(s), Uniform(2), rounds=300) for s in (1, 1, 2))
+    assert flat.run_id == again.run_id != steep.run_id
+    assert len(reweigh.read_log([flat, steep])) == 600
+    longer = reweigh.collect(Tilted(1), Uniform(2), rounds=400)
+    for twice in (again, longer):
+        with pytest.raises(ValueError, match="counted twice"):
+            reweigh.read_log([flat, twice])
+
+
+def test_spelling_out_a_default_names_the_same_run():
+    plain = simulate("continuous", rounds=500)
+    spelled = gym.make("reweigh/Linear-v0", problem_seed=0, noise=1, n_actions=5)
+    assert reweigh.collect(spelled, EpsilonGreedy(5), rounds=500).run_id == plain.run_id
+    other = reweigh.collect(spelled, Uniform(5), rounds=500)
+    assert "same env and seed" in evaluate(stump(plain), other).warnings[0]

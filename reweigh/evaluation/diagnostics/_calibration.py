@@ -14,12 +14,12 @@ import numpy as np
 
 from reweigh._core.log import BanditLog
 from reweigh._core.rounds import Rounds
-from reweigh.evaluation.diagnostics._sampling import PARTS, Sample, allowed_counts, inverse
+from reweigh.evaluation.diagnostics._sampling import PARTS, Sample
+from reweigh.evaluation.weights._importance import allowed_counts, inverse
 
 _STAKES = np.r_[0.9, 0.75, 0.5 ** np.arange(1, 15)]
-_ROUNDING = 1.025  # an error of this factor, as of 0.33 for 1/3, wins no bet
+ROUNDING = 1.025  # an error of this factor, as of 0.33 for 1/3, wins no bet
 _CAP = 30  # one huge weight would otherwise drown a bet's evidence in its ΣD²
-_MAX_ACTIONS_BY_FEATURE = 1_000
 # The whole log, then its halves, quarters and eighths, with their shares of the capital.
 _STRETCHES = [(0, PARTS, 0.5)] + [
     (start, start + size, size / PARTS / 6) for size in (4, 2, 1) for start in range(0, PARTS, size)
@@ -31,7 +31,6 @@ class Evidence(NamedTuple):
     kind: str  # of the bet that gained most
     action: int = 0  # if the bet was on one
     parts: tuple[int, int] = (0, PARTS)
-    feature: str | None = None
 
 
 class Calibration:
@@ -43,32 +42,27 @@ class Calibration:
         self._count = 0
         self._shortfall = np.zeros(2)
         self._top_weight = 0.0
+        self.plays = np.zeros(log.n_actions, dtype=np.int64)
 
     def add(self, rounds: Rounds, part: int) -> None:
         n_actions = self._log.n_actions
+        self.plays += np.bincount(rounds.actions, minlength=n_actions)
         if rounds.probabilities is not None:
             bets = _bets_on_distributions(rounds, rounds.probabilities)
         else:
             weights = inverse(rounds.propensities) / allowed_counts(rounds, n_actions)
             bets = _bets_on_propensities(rounds, weights, n_actions)
             self._count += rounds.size
-            self._shortfall += _moments(1 / _ROUNDING - weights)[:, 0]
+            self._shortfall += _moments(1 / ROUNDING - weights)[:, 0]
             self._top_weight = max(self._top_weight, weights.max(initial=0))
         for kind, sums in bets:
             if kind not in self._sums:
                 self._sums[kind] = np.zeros((PARTS, *sums.shape))
             self._sums[kind][part] += sums
 
-    def evidence(self, sample: Sample) -> Evidence:
+    def evidence(self) -> Evidence:
         """The e-value of all bets together, and the one that did best."""
-        found = [_over_stretches(kind, sums) for kind, sums in self._sums.items()]
-        if self._log.n_actions <= _MAX_ACTIONS_BY_FEATURE:
-            by_feature = [
-                Evidence(*_over_bets("feature", sums), feature=name)
-                for name, sums in _bets_by_feature(sample, self._log)
-            ]
-            found += [_pooled(by_feature)] if by_feature else []
-        return _pooled(found)
+        return _pooled([_over_stretches(kind, sums) for kind, sums in self._sums.items()])
 
     def shortfall(self) -> float:
         """ln e against: the lone propensities are true, and no action was too rare to show up.
@@ -91,14 +85,14 @@ def _bets_on_distributions(rounds: Rounds, logged: np.ndarray) -> Iterator[tuple
     flatter = np.sqrt(inverse(chosen)) / (np.sqrt(logged) @ ones)
     sharper = chosen / (squared @ ones)
     for kind, ratio in (("flatter", np.minimum(flatter, _CAP)), ("sharper", sharper)):
-        yield kind, _moments(np.minimum(ratio - 1, (ratio - 1) / _ROUNDING**2))
+        yield kind, _moments(np.minimum(ratio - 1, (ratio - 1) / ROUNDING**2))
     # 1{A = a} - g(a) for each action a, apart for the rounds that played it and the others.
     every_row = np.ones(rounds.size)
     played = np.bincount(rounds.actions, 1 - chosen, n_actions)
     passed = every_row @ logged - np.bincount(rounds.actions, chosen, n_actions)
     squares = every_row @ squared + np.bincount(rounds.actions, 1 - 2 * chosen, n_actions)
-    yield "overplayed", np.stack([played / _ROUNDING**2 - passed, squares])
-    yield "underplayed", np.stack([passed / _ROUNDING**2 - played, squares])
+    yield "overplayed", np.stack([played / ROUNDING**2 - passed, squares])
+    yield "underplayed", np.stack([passed / ROUNDING**2 - played, squares])
 
 
 def _bets_on_propensities(
@@ -112,7 +106,7 @@ def _bets_on_propensities(
         ("flatter", [np.minimum(rare, _CAP), rare]),
         ("sharper", [(chosen > 0.5) / chosen.clip(min=0.5)]),
     ):
-        yield kind, np.hstack([_moments(payoff / _ROUNDING - 1) for payoff in payoffs])
+        yield kind, np.hstack([_moments(payoff / ROUNDING - 1) for payoff in payoffs])
     offers = rounds.size if rounds.masks is None else rounds.masks.sum(axis=0)
     yield "overplayed", _action_bets(rounds.actions, chosen, offers, n_actions)
 
@@ -121,16 +115,34 @@ def _action_bets(
     actions: np.ndarray, chosen: np.ndarray, offers: np.ndarray | int, n_actions: int
 ) -> np.ndarray:
     """D = 1{A = a}/g(A) - 1 for each action a, over the `offers` rounds that allowed it."""
-    payoff = np.minimum(inverse(chosen), _CAP * n_actions) / _ROUNDING
+    payoff = np.minimum(inverse(chosen), _CAP * n_actions) / ROUNDING
     total, squares = (np.bincount(actions, term, n_actions) for term in (payoff, payoff**2))
     return np.stack([total - offers, squares - 2 * total + offers])
 
 
-def _bets_by_feature(sample: Sample, log: BanditLog) -> Iterator[tuple[str, np.ndarray]]:
-    """These catch a logger that goes by the context, and logs probabilities that do not."""
-    for name, rows in sample.halves(log):
-        actions, chosen = sample.rounds.actions[rows], sample.rounds.propensities[rows]
-        yield name, _action_bets(actions, chosen, len(actions), log.n_actions)
+def best_log_wealth(gains: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """Of bets with these ΣD and ΣD², at the best stake. For large ones it is about z²/2."""
+    gains = np.maximum(gains, 0)
+    return gains - squares * np.log1p(gains / np.maximum(squares, 1e-9))
+
+
+def treated_action(sample: Sample, log: BanditLog, alpha: float) -> int | None:
+    """The action, of two, whose chance the propensities are in every row, whatever was played.
+
+    That reading must leave the weights right, where the plain one does not.
+    """
+    if log.n_actions != 2 or log.has_probabilities:
+        return None
+    actions, logged = sample.rounds.actions, sample.rounds.propensities
+
+    def misfit(propensities: np.ndarray) -> float:
+        weights = inverse(propensities)
+        gaps = [(actions == action) * weights - 1 for action in (0, 1)]
+        return max((abs(gap.sum()) - 0.025 * len(gap)) / math.sqrt(1 + gap @ gap) for gap in gaps)
+
+    misfits = [misfit(np.where(actions == action, logged, 1 - logged)) for action in (0, 1)]
+    bar = math.sqrt(-2 * math.log(alpha))
+    return int(np.argmin(misfits)) if min(misfits) < bar < misfit(logged) else None
 
 
 def _over_bets(kind: str, sums: np.ndarray) -> tuple[float, str, int]:
@@ -139,9 +151,8 @@ def _over_bets(kind: str, sums: np.ndarray) -> tuple[float, str, int]:
     if not len(ahead):
         return -math.inf, kind, 0
     gains, squares = sums[:, ahead]
-    wealth = np.full(len(ahead), -np.inf)
-    for stake in _STAKES:
-        wealth = np.logaddexp(wealth, stake * gains + (math.log1p(-stake) + stake) * squares)
+    by_stake = np.outer(_STAKES, gains) + np.outer(np.log1p(-_STAKES) + _STAKES, squares)
+    wealth = np.logaddexp.reduce(by_stake)
     log_e = np.logaddexp.reduce(wealth) - math.log(len(_STAKES) * sums.shape[1])
     return float(log_e), kind, int(ahead[wealth.argmax()])
 

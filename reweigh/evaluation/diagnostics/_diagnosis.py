@@ -6,13 +6,12 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from html import escape
-from typing import Any
 
 from reweigh._support.labels import Label
 from reweigh._support.strict_json import json_safe
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._exploration import GammaWindow
-from reweigh.evaluation.diagnostics._weights import HeavyRow
+from reweigh.evaluation.weights._tally import HeavyRow
 
 HEAVY_COLUMNS = ("Round", "Action", "Propensity", "Reward", "Weight", "Share")
 _CONTROL_CODES = r"[\x00-\x09\x0b-\x1f\x7f-\x9f]"  # in a name, they would steer the terminal
@@ -68,6 +67,11 @@ class Diagnosis:
         return "caution" if self.findings else "sound"
 
     def sentence(self) -> str:
+        """Put the verdict in words.
+
+        Returns:
+            One sentence.
+        """
         if self.verdict == "sound":
             return "This log can be learned from: the checks found nothing wrong."
         if self.verdict == "unsound":
@@ -77,8 +81,12 @@ class Diagnosis:
             return f"Little can be learned from this log so far: {see}"
         return f"This log can be learned from, with care: {see}"
 
-    def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values, with None for what is infinite or unknown."""
+    def to_dict(self) -> dict[str, object]:
+        """Give the diagnosis as data.
+
+        Returns:
+            Plain JSON values, with None for what is infinite or unknown.
+        """
         return json_safe({"verdict": self.verdict, **asdict(self), "warnings": self.warnings})
 
     def _facts(self) -> list[tuple[str, str]]:

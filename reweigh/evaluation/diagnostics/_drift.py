@@ -5,14 +5,16 @@ They rest on large-sample approximations, and pass over changes too small to mat
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from reweigh._core.encoder import select_columns
 from reweigh._core.log import BanditLog
 from reweigh._core.rounds import Rounds
-from reweigh.evaluation.diagnostics._sampling import PARTS, Sample, allowed_counts, inverse
+from reweigh.evaluation.diagnostics._sampling import PARTS, Sample
+from reweigh.evaluation.weights._importance import allowed_counts, inverse
 
 # Everything after each cut, and each inner eighth, quarter and half.
 _SPANS = [(start, PARTS) for start in range(1, PARTS)] + [
@@ -21,11 +23,11 @@ _SPANS = [(start, PARTS) for start in range(1, PARTS)] + [
 _INSIDE = np.array(
     [[start <= part < stop for part in range(PARTS)] for start, stop in _SPANS], float
 )
-_LEVELS = 20
 _SHARE_THAT_MATTERS = 0.05
 _DEVIATIONS_THAT_MATTER = 0.02
 _MIN_ESS = 30
-_ACTIONS_TESTED, _ACTIONS_TESTED_BY_CONTEXT, _FEATURES_IMITATED = 200, 30, 200
+_ACTIONS_TESTED, _ACTIONS_TESTED_BY_CONTEXT, _CUT_FEATURES = 200, 30, 16
+_HINT = 1.7  # standard errors
 
 _OVERFLOW_IS_PASSED_OVER = np.errstate(over="ignore", invalid="ignore")  # by `_surest`
 
@@ -44,12 +46,11 @@ def context_shifts(sample: Sample, log: BanditLog, alpha: float) -> list[Shift]:
     sizes = np.bincount(sample.parts, minlength=PARTS)
     if not sizes.all():
         return []
-    found, categories = [], log.categories
-    for name, values in zip(log.feature_names, sample.rounds.contexts.T, strict=True):
-        events = dict(_events(values, categories.get(name)))
-        counts = np.array(
-            [np.bincount(sample.parts[rows], None, PARTS) for rows in events.values()]
-        )
+    found = []
+    for name, _, ranges in sample.ranges():
+        width = ranges.members.shape[1]
+        cells = np.bincount(ranges.bins * PARTS + sample.parts, minlength=width * PARTS)
+        counts = ranges.members @ cells.reshape(width, PARTS)
         n_inside, n_outside = (_INSIDE @ sizes)[:, None], ((1 - _INSIDE) @ sizes)[:, None]
         inside, outside = _INSIDE @ counts.T / n_inside, (1 - _INSIDE) @ counts.T / n_outside
         overall = counts.sum(axis=1) / sizes.sum()
@@ -60,24 +61,9 @@ def context_shifts(sample: Sample, log: BanditLog, alpha: float) -> list[Shift]:
         surprise[np.abs(inside - outside) < _SHARE_THAT_MATTERS] = -np.inf
         best = np.unravel_index(surprise.argmax(), surprise.shape)
         if surprise[best] > -math.log(alpha):
-            event, span = list(events)[best[1]], _SPANS[best[0]]
+            event, span = ranges.names[best[1]], _SPANS[best[0]]
             found.append(Shift(surprise[best], event, span, inside[best], outside[best], name))
     return sorted(found, key=lambda shift: -shift.surprise)
-
-
-def _events(values: np.ndarray, levels: tuple[str, ...] | None) -> Iterator[tuple[str, np.ndarray]]:
-    missing = np.isnan(values)
-    yield "missing", missing
-    if missing.all():
-        return
-    if levels is None:
-        cuts = np.quantile(values[~missing], [0.05, 0.25, 0.5, 0.75, 0.95], method="lower")
-        for cut in np.unique(cuts):
-            yield f"at most {cut:.6g}", values <= cut
-        return
-    counts = np.bincount(values[~missing].astype(int))
-    for code in np.argsort(-counts, kind="stable")[:_LEVELS]:
-        yield repr(levels[code]), values == code
 
 
 def _divergence(share: np.ndarray, overall: np.ndarray) -> np.ndarray:
@@ -98,6 +84,7 @@ class RewardDrift:
         self._uniform = np.zeros((PARTS, 6, 1))
         self._offers = np.zeros((PARTS, log.n_actions))
         self._sizes = np.zeros((PARTS, 1))
+        self._alike = np.zeros((PARTS, 3, 2 * log.n_actions))  # count, ΣY and ΣY² of like plays
 
     @_OVERFLOW_IS_PASSED_OVER
     def add(self, rounds: Rounds, part: int) -> None:
@@ -113,9 +100,29 @@ class RewardDrift:
         self._uniform[part] += sums.sum(axis=1, keepdims=True)
         self._offers[part] += rounds.size if rounds.masks is None else rounds.masks.sum(axis=0)
         self._sizes[part] += rounds.size * n_actions
+        explored = rounds.propensities * allowed_counts(rounds, n_actions) < 0.99
+        kinds = 2 * rounds.actions + explored
+        self._alike[part] += [
+            np.bincount(kinds, y, 2 * n_actions) for y in (None, rewards, rewards**2)
+        ]
+
+    @np.errstate(all="ignore")
+    def trends(self) -> bool:
+        """Whether like plays, of one action and both greedy or both not, hint at a trend.
+
+        It proves no drift: one log in ten does so by chance, and a contextual logger's learning
+        can too. But it sees a trend far too small for `shift`, since it needs no weights.
+        """
+        counts, totals, squares = self._alike.swapaxes(0, 1)
+        sizes = np.maximum(counts.sum(axis=0), 1)
+        times = np.arange(PARTS)[:, None] - np.arange(PARTS) @ counts / sizes
+        means = totals.sum(axis=0) / sizes
+        variances = np.maximum(squares.sum(axis=0) / sizes - means**2, 0)
+        error = np.sqrt((counts * times**2 * variances).sum())
+        return bool(abs((times * (totals - counts * means)).sum()) > _HINT * error > 0)
 
     @_OVERFLOW_IS_PASSED_OVER
-    def shift(self, sample: Sample, alpha: float) -> Shift | None:
+    def shift(self, sample: Sample, features: Sequence[str], alpha: float) -> Shift | None:
         """The surest change in reward, if there is one. Four families of looks share alpha."""
         # Actions whose weights rest on the most rounds, which their rewards have no part in.
         total, _, _, squares = self._by_action.sum(axis=0)[:4]
@@ -126,14 +133,16 @@ class RewardDrift:
             _surest(self._by_action[..., ranked], self._offers[:, ranked], names),
         ]
         if not self._log.has_masks:  # the sample cannot tell which actions were on offer
-            found += self._by_context(sample, ranked[:_ACTIONS_TESTED_BY_CONTEXT], names)
+            found += self._by_context(sample, features, ranked[:_ACTIONS_TESTED_BY_CONTEXT], names)
         best = max(found, key=lambda shift: shift.surprise)
         if best.surprise <= math.log(4 / alpha):
             return None
         origin = self._origin or 0.0
         return best._replace(inside=best.inside + origin, outside=best.outside + origin)
 
-    def _by_context(self, sample: Sample, actions: np.ndarray, names: list[str]) -> Iterator[Shift]:
+    def _by_context(
+        self, sample: Sample, features: Sequence[str], actions: np.ndarray, names: list[str]
+    ) -> Iterator[Shift]:
         """Changes in which contexts suit an action, which leave its mean reward as it was."""
         count = len(actions)
         slots = np.full(self._log.n_actions, count)  # the last slot holds every other action
@@ -147,24 +156,40 @@ class RewardDrift:
             offers = np.bincount(sample.parts[rows], None, PARTS)[:, None]
             return _surest(sums.reshape(6, PARTS, -1).swapaxes(0, 1)[..., :-1], offers, names)
 
-        halves = list(sample.halves(self._log))
+        halves = list(_halves(sample, features))
         for feature, rows in halves:
             shift = surest(rows, played, names[:count])
             yield shift._replace(surprise=shift.surprise - math.log(len(halves)), feature=feature)
         # A rule close to the logger's has small weights, and so little noise.
-        fitted = np.arange(len(played)) % 4 == 0
-        copied = _imitate(sample.rounds.contexts, played[:, None] == np.arange(count), fitted)
-        yield surest(~fitted, copied != played, ["a fixed rule that imitates the logger"])
+        if halves and self._log.n_actions <= _ACTIONS_TESTED and sample.parts[0] == 0:
+            rule = _early_favourites(sample, features, self._log.n_actions)
+            name = "the rule that was best at first"
+            yield surest(sample.parts > 0, rule != sample.rounds.actions, [name])
 
 
-def _imitate(contexts: np.ndarray, played: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Each context's likeliest column of `played`, by a ridge fit on `rows` that sees no reward."""
-    features = np.nan_to_num(contexts[:, :_FEATURES_IMITATED])
-    features = features / np.maximum(np.abs(features).max(axis=0), 1e-300)
-    features = (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 1e-12)
-    design = np.column_stack([features, np.ones(len(features))])
-    gram = design[rows].T @ design[rows] + np.eye(design.shape[1])
-    return (design @ np.linalg.solve(gram, design[rows].T @ played[rows])).argmax(axis=1)
+def _halves(sample: Sample, features: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
+    """For the features that cut the rounds most evenly, the name and rows of each side."""
+    cuts = []
+    for name, values in zip(sample.contexts.names, sample.contexts.matrix.T, strict=True):
+        if name in features and len(present := values[~np.isnan(values)]):
+            middle = np.median(present)
+            cuts.append((name, max(values > middle, values < middle, key=np.count_nonzero)))
+    cuts.sort(key=lambda cut: -np.count_nonzero(cut[1]))
+    for name, side in cuts[:_CUT_FEATURES]:
+        if side.any():
+            yield name, side
+            yield name, ~side
+
+
+def _early_favourites(sample: Sample, features: Sequence[str], n_actions: int) -> np.ndarray:
+    """Each round's best action, by the reward model of the log's first part."""
+    from reweigh.evaluation.models._forward import ModelRecipe  # it loads numba
+
+    recipe = ModelRecipe(select_columns(features, sample.contexts), n_actions)
+    rows, early, model = recipe.rows(sample.contexts), sample.parts == 0, recipe.new_model()
+    model.add(rows[early], sample.rounds.actions[early], sample.rounds.rewards[early])
+    model.refit()
+    return model.predict(rows).argmax(axis=1)
 
 
 def _sums(groups: np.ndarray, count: int, w: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -7,9 +7,11 @@ import numpy as np
 
 from reweigh._core.log import BanditLog, rounds_of
 from reweigh._core.rounds import Rounds
-from reweigh.evaluation.diagnostics._sampling import allowed_counts
+from reweigh.evaluation.weights._importance import allowed_counts
 
 _WINDOWS = 80
+_FLOOR_DECAY = 0.8
+_FLOOR_EDGES = np.logspace(-12, -1, 111)
 _FIT_FROM = 10  # before this round, most loggers are still uniform
 
 
@@ -100,6 +102,28 @@ class Exploration:
         if spread < math.log(2) ** 2 / 12:  # t does not even double
             return None
         return float((moments[1, 2] - time * gamma) / spread)
+
+
+class StarvedRounds:
+    """Rounds in which some action's chance was below any floor that a logger should have."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(len(_FLOOR_EDGES) + 1, dtype=np.int64)
+        self._rounds = self._stop = 0
+
+    def add(self, block: BanditLog) -> None:
+        self._rounds, self._stop = self._rounds + len(block), block.first_round + len(block)
+        floor, rounds = self._stop**-_FLOOR_DECAY, rounds_of(block)  # no later floor is higher
+        allowed = allowed_counts(rounds, block.n_actions)
+        if block.probabilities is None or block.probabilities.min() * np.min(allowed) < floor:
+            least = allowed / block.n_actions / gammas(rounds, block.n_actions)
+            slots = _FLOOR_EDGES.searchsorted(least[least < floor], "right")
+            self._counts += np.bincount(slots, minlength=len(self._counts))
+
+    @property
+    def share(self) -> float:
+        below = _FLOOR_EDGES.searchsorted(self._stop**-_FLOOR_DECAY, "right")
+        return float(self._counts[:below].sum() / self._rounds)
 
 
 class ActionCounts:

@@ -12,19 +12,25 @@ from reweigh.evaluation.diagnostics._calibration import Evidence
 from reweigh.evaluation.diagnostics._diagnosis import Finding, number
 from reweigh.evaluation.diagnostics._drift import Shift
 from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
+from reweigh.evaluation.diagnostics._features import Dependent
 from reweigh.evaluation.diagnostics._sampling import PARTS, part_edges
-from reweigh.evaluation.diagnostics._weights import Weights
+from reweigh.evaluation.diagnostics._units import Recurrence
+from reweigh.evaluation.weights._tally import SupportTally, WeightTally
 
 _FEW = 50  # effective rounds
 _FAST_DECAY = 0.8
 _FLOOR = "Give the logger a floor, so that every allowed action keeps a real chance."
+_LOG_THE_TRUTH = (
+    "Estimates from this log are biased. Log the very distribution that the action is drawn "
+    "from, after any rule that overrides it, and check that no rows were filtered out."
+)
+_CORRECTED = {"not_in_time_order", "feature_after_action"}
 _MISMATCHES = {
     "flatter": "unlikely actions were played more often than their probabilities say",
     "sharper": "likely actions were played more often than their probabilities say",
     "understated": "the propensities are too small for the number of actions",
     "overplayed": "action {action!r} was played more often than its probabilities say",
     "underplayed": "action {action!r} was played less often than its probabilities say",
-    "feature": "the play of action {action!r} follows {feature!r} more than its probabilities say",
 }
 
 
@@ -32,15 +38,20 @@ def labels_where(log: BanditLog, marked: np.ndarray) -> tuple[Label, ...]:
     return tuple(log.action_labels[action] for action in np.flatnonzero(marked))
 
 
+def blocks_verdict(finding: Finding) -> bool:
+    """Whether it makes estimates wrong in a way that `evaluate` cannot correct for."""
+    return finding.serious and finding.code not in _CORRECTED
+
+
 def on_order(disorder: str | None) -> Iterator[Finding]:
     if disorder:
         yield Finding("not_in_time_order", disorder, serious=True)
 
 
-def on_mismatch(log: BanditLog, evidence: Evidence, support: ActionCounts) -> Finding:
+def on_mismatch(log: BanditLog, evidence: Evidence, plays: np.ndarray) -> Finding:
     too_small = not log.has_probabilities and evidence.kind in ("understated", "flatter")
     # Where some actions were seen just once, others were likely never seen, and so not listed.
-    if too_small and support.played.min() == 1 and not log.has_masks:
+    if too_small and plays.min() == 1 and not log.has_masks:
         return Finding(
             "unlisted_actions",
             f"The propensities are too small for {log.n_actions:,} actions. The logger seems to "
@@ -49,17 +60,11 @@ def on_mismatch(log: BanditLog, evidence: Evidence, support: ActionCounts) -> Fi
         )
     what = _MISMATCHES[evidence.kind].format(
         action=log.action_labels[evidence.action] if evidence.action < log.n_actions else None,
-        feature=evidence.feature,
     )
     where = (
         "" if evidence.parts == (0, PARTS) else f", most clearly in {_span(log, evidence.parts)}"
     )
-    advice = (
-        "Estimates from this log are biased. Log the very distribution that the action is drawn "
-        "from, after any rule that overrides it, and check that no rows were filtered out."
-    )
-    if evidence.feature is not None:
-        advice += f" If {evidence.feature!r} is recorded after the choice, leave it out."
+    advice = _LOG_THE_TRUTH
     if too_small:
         advice += " If the logger had actions that the log does not show, list them all."
     return Finding(
@@ -71,13 +76,79 @@ def on_mismatch(log: BanditLog, evidence: Evidence, support: ActionCounts) -> Fi
     )
 
 
-def on_shortfall() -> Finding:
+def on_chance_of_treatment(log: BanditLog, treated: int) -> Finding:
+    label, other = log.action_labels[treated], log.action_labels[1 - treated]
+    return Finding(
+        "probability_mismatch",
+        f"The propensity column seems to hold the chance of treatment, that is of {label!r}, in "
+        f"the untreated rows too. It must be the chance of the action that was played.",
+        f"In the rows of {other!r}, replace p with 1 - p.",
+        serious=True,
+    )
+
+
+def on_dependent_features(log: BanditLog, dependent: list[Dependent]) -> Iterator[Finding]:
+    if doubtful := [each for each in dependent if not each.is_outcome]:
+        names = listed([each.name for each in doubtful])
+        yield Finding(
+            "probability_mismatch",
+            "The logged probabilities do not match what was played: the play of action "
+            f"{log.action_labels[doubtful[0].action]!r} follows {names} more than they say.",
+            f"If that is recorded after the action, leave it out with --ignore. If not: "
+            f"{_LOG_THE_TRUTH}",
+            serious=True,
+        )
+    if outcomes := [each.name for each in dependent if each.is_outcome]:
+        it, verb = ("they", "depend") if outcomes[1:] else ("it", "depends")
+        yield Finding(
+            "feature_after_action",
+            f"The column{'s' * (len(outcomes) > 1)} {listed(outcomes, 20)} {verb} on the action, "
+            f"so {it} must have been recorded after it. Estimates and learned policies leave out "
+            "such features.",
+            "Name each in --metrics or --ignore. If one was known before the action after all, "
+            "the propensities are wrong, and so is every estimate.",
+            serious=True,
+        )
+
+
+def on_recurrence(recurring: Recurrence) -> Finding:
+    flag = "--unit (`unit=` in Python)"
+    if not recurring.keeps_action:
+        return Finding(
+            "recurring_id",
+            f"Column {recurring.column!r} looks like an id that recurs. Rounds about one customer "
+            "are alike, which makes intervals too narrow for new customers.",
+            f"If it says who a round is about, name it with {flag}.",
+        )
+    what = "context" if recurring.column is None else repr(recurring.column)
+    return Finding(
+        "assigned_once",
+        f"Rounds with the same {what} keep their action, far more often than fresh draws would. "
+        "If each customer was assigned once, intervals are far too narrow, and a policy can "
+        "learn customers by heart. If not, rows are duplicated or the propensities are wrong.",
+        f"Name the column of customers with {flag}.",
+        serious=True,
+    )
+
+
+def on_heavy_tail(index: float) -> Finding:
+    return Finding(
+        "heavy_tails",
+        f"The rewards have a heavy tail (index {index:.2f}, where 0.5 means no variance). Their "
+        "mean rests on values too rare for this log, so intervals can be too narrow.",
+        "Cap the reward at an amount that you can defend, or state reward_range.",
+    )
+
+
+def on_shortfall(log: BanditLog) -> Finding:
     return Finding(
         "weight_shortfall",
         "The mean of 1/propensity falls well short of the number of actions. Either the "
         "propensities are overstated, or some actions had next to no chance in many rounds.",
         "Both bias estimates. Check how the propensity is computed, and log every action's "
-        f"probability and which actions were allowed. {_FLOOR}",
+        f"probability and which actions were allowed. {_FLOOR}"
+        + " It is the played action's chance, not the chance of treatment."
+        * (log.n_actions == 2),
         serious=True,
     )
 
@@ -126,8 +197,8 @@ def on_decay(log: BanditLog, exploration: Exploration) -> Iterator[Finding]:
         )
 
 
-def on_policy(log: BanditLog, weights: Weights, support: ActionCounts) -> Iterator[Finding]:
-    share = max(weights.unsupported_share, weights.shares[support.played == 0].sum())
+def on_policy(support: SupportTally, counts: ActionCounts) -> Iterator[Finding]:
+    share = max(support.impossible, support.shares[counts.played == 0].sum())
     if share > 1e-9:
         yield Finding(
             "policy_unsupported",
@@ -138,7 +209,7 @@ def on_policy(log: BanditLog, weights: Weights, support: ActionCounts) -> Iterat
         )
 
 
-def on_weights(log: BanditLog, weights: Weights) -> Iterator[Finding]:
+def on_weights(weights: WeightTally, whose: str = "The") -> Iterator[Finding]:
     heaviest = weights.heaviest()
     if heaviest and heaviest[0].share > 0.1 and heaviest[0].weight > 20 * max(weights.mean, 1):
         row = heaviest[0]
@@ -146,15 +217,16 @@ def on_weights(log: BanditLog, weights: Weights) -> Iterator[Finding]:
             "heavy_weight",
             f"One huge weight: round {row.round:,} (action {row.action!r}, propensity "
             f"{row.propensity:.3g}) has weight {number(row.weight)}, {row.share:.0%} of the total. "
-            f"The effective sample size is {number(weights.ess)} of {len(log):,} rounds.",
+            f"{whose} effective sample size is {number(weights.ess)} of {weights.rounds:,} rounds.",
             f"Check that row's propensity, and do not trust plain IPS on this log. {_FLOOR}",
         )
     elif weights.ess < _FEW:
         yield Finding(
             "small_sample",
-            f"The effective sample size is only {number(weights.ess)} (of {len(log):,} logged).",
+            f"{whose} effective sample size is only {number(weights.ess)} "
+            f"(of {weights.rounds:,} logged).",
             "Expect wide intervals. Collect more rounds"
-            + (", with more exploration." if weights.ess < len(log) / 5 else "."),
+            + (", with more exploration." if weights.ess < weights.rounds / 5 else "."),
         )
 
 
@@ -186,8 +258,8 @@ def on_reward_drift(log: BanditLog, shift: Shift) -> Finding:
         f"The rewards drift: {shift.what}{among} earns about {number(shift.inside)} in "
         f"{_span(log, shift.parts)}, and {number(shift.outside)} in the rest. The logger's own "
         "learning does not explain that.",
-        "Estimates assume that rewards stay put. Look for a change in the product, or rewards "
-        "that have yet to arrive, and use only the rounds that are like those to come.",
+        "Estimates are means over these rounds, and no forecast. Look for a change in the product, "
+        "or rewards that have yet to arrive, and use only the rounds that are like those to come.",
     )
 
 

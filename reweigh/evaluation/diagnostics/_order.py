@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
+from reweigh._core.rounds import Rounds
+from reweigh.evaluation.weights._importance import inverse
 
 _ALARM = 6.0  # standard errors
 _HEAVIEST = 100.0
@@ -12,26 +13,27 @@ _LOG_CHANCE = -20.0
 
 
 class OrderTest:
-    """Takes a log a block at a time."""
+    """Takes a log's independent draws, a block at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, n_actions: int) -> None:
+        self._n_actions = n_actions
         self._rounds = self._repeated_rounds = 0
         self._repeats = self._repeat_squares = self._expected = 0.0
         self._rises = self._falls = self._first_change = self._last_change = 0
         self._last: tuple[int, float] | None = None
 
-    def add(self, block: BanditLog) -> None:
+    def add(self, block: Rounds) -> None:
         action, reward = self._last or (-1, block.rewards[0])
         self._last = block.actions[-1], block.rewards[-1]
-        if not block.shared_draws:
-            # In time order, 1{A_t = A_t-1} / g_t has mean at most 1, however the logger adapts.
-            repeated = np.diff(block.actions, prepend=action) == 0
-            self._repeated_rounds += int(repeated.sum())
-            weights = repeated / np.maximum(block.propensities, 1 / _HEAVIEST)
-            # This has mean 1 too, and grows with the repeats if all propensities are too small.
-            self._expected += float((1 / block.propensities).sum()) / block.n_actions
-            self._repeats += float(weights.sum())
-            self._repeat_squares += float(weights @ weights)
+        # In time order, 1{A_t = A_t-1} / g_t has mean at most 1, however the logger adapts.
+        repeated = np.append(block.actions[0] == action, block.actions[1:] == block.actions[:-1])
+        self._repeated_rounds += int(np.count_nonzero(repeated))
+        weights = inverse(block.propensities)
+        # This has mean 1 too, and grows with the repeats if all propensities are too small.
+        self._expected += float(weights.sum()) / self._n_actions
+        weights = np.minimum(weights, _HEAVIEST) * repeated
+        self._repeats += float(weights.sum())
+        self._repeat_squares += float(weights @ weights)
         if not (self._rises and self._falls):
             steps = np.diff(block.rewards, prepend=reward)
             if len(changes := np.flatnonzero(steps)):
@@ -39,7 +41,7 @@ class OrderTest:
                 self._last_change = self._rounds + int(changes[-1])
             self._rises += int((steps > 0).sum())
             self._falls += int((steps < 0).sum())
-        self._rounds += len(block)
+        self._rounds += block.size
 
     def finding(self) -> str | None:
         """What is wrong with the order, if anything is."""

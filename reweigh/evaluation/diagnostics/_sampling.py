@@ -1,17 +1,21 @@
-"""How the tests read a log: in eight parts, block by block, keeping an evenly spaced sample."""
+"""How the tests read a log: in eight parts, one round a draw, keeping an evenly spread sample."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
+from reweigh._core.columns import Columns
+from reweigh._core.log import BanditLog, rounds_of
 from reweigh._core.rounds import Rounds, join_rounds
+from reweigh._core.units import unit_hashes
 
 PARTS = 8
 _BLOCK_ROWS, _BLOCK_CELLS = 65_536, 2_000_000
-_SAMPLE_ROWS, _SAMPLE_CELLS = 100_000, 4_000_000
-_CUT_FEATURES = 16
+_SAMPLE_ROWS, _SAMPLE_CELLS = 65_536, 4_000_000
+_RUN = 32  # rounds are sampled in runs, so that a customer's neighbouring visits stay together
+_LEVELS = 20
+_QUANTILES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 
 
 def stream(log: BanditLog, *, dense: bool = False) -> Iterator[BanditLog]:
@@ -25,50 +29,107 @@ def part_edges(rounds: int) -> np.ndarray:
     return np.arange(PARTS + 1) * rounds // PARTS
 
 
-def allowed_counts(rounds: Rounds, n_actions: int) -> np.ndarray | int:
-    return n_actions if rounds.masks is None else rounds.masks.sum(axis=1)
+class IndependentDraws:
+    """Rounds that share a coin or a unit are one draw to the tests. The first stands for them."""
+
+    def __init__(self, log: BanditLog) -> None:
+        self._edges = log.first_round + part_edges(len(log))
+        self._batch: int | None = None
+        self._units = np.empty(0, dtype=np.uint64)  # sorted
+
+    def of(self, block: BanditLog) -> Iterator[tuple[int, Rounds]]:
+        """Those of the next block, with the part of the log that they are in."""
+        firsts = self._firsts(block)
+        cuts = (self._edges - block.first_round).clip(0, len(block))
+        for part in np.flatnonzero(np.diff(cuts)).tolist():
+            rows = slice(cuts[part], cuts[part + 1])
+            rounds = rounds_of(block).take(rows)
+            if firsts is None:
+                yield part, rounds
+            elif firsts[rows].any():
+                yield part, rounds.take(firsts[rows])
+
+    def _firsts(self, block: BanditLog) -> np.ndarray | None:
+        firsts = None
+        if block.shared_draws:
+            firsts = np.append(block.batches[0] != self._batch, np.diff(block.batches) != 0)
+            self._batch = block.batches[-1]
+        if (hashes := unit_hashes(block)) is not None:
+            units, rows = np.unique(hashes, return_index=True)
+            slots = self._units.searchsorted(units)
+            new = slots == self._units.searchsorted(units, "right")
+            self._units = np.insert(self._units, slots[new], units[new])
+            opens = np.zeros(len(block), dtype=bool)
+            opens[rows[new]] = True
+            firsts = opens if firsts is None else firsts & opens
+        return firsts
 
 
-def inverse(propensities: np.ndarray) -> np.ndarray:
-    """1/g, kept small enough to square. A chance under 1e-100 dominates any sum either way."""
-    return 1 / np.maximum(propensities, 1e-100)
+class Ranges(NamedTuple):
+    """A feature, cut into a few bins, and the sets of bins that the tests look at."""
+
+    bins: np.ndarray  # for each round
+    members: np.ndarray  # (sets, bins), of 0 and 1
+    names: list[str]  # of the sets
+
+    @classmethod
+    def of(cls, values: np.ndarray, levels: tuple[str, ...] | None) -> "Ranges":
+        """Missing; and at most each of five quantiles, or each of the common categories."""
+        missing = np.isnan(values)
+        present = values[~missing]
+        if levels is None:
+            spaced = np.sort(present[:: len(present) // 2048 + 1])
+            places = (_QUANTILES * (len(spaced) - 1)).astype(int)
+            cuts = np.unique(spaced[places]) if len(spaced) else spaced
+            bins = np.ones(len(values), dtype=np.int8)
+            for cut in cuts:
+                bins += values > cut
+            names = [f"at most {cut:.6g}" for cut in cuts]
+            members = np.tri(len(cuts) + 1, len(cuts) + 2)
+            members[1:, 0] = 0
+        else:
+            counts = np.bincount(present.astype(int), minlength=len(levels) + 1)
+            common = np.argsort(-counts, kind="stable")[: min(_LEVELS, np.count_nonzero(counts))]
+            bin_of = np.full(len(counts), len(common) + 1, dtype=np.int8)
+            bin_of[common] = np.arange(1, len(common) + 1)
+            bins = bin_of[np.where(missing, 0, values).astype(int)]
+            names = [repr(levels[code]) for code in common]
+            members = np.eye(len(common) + 1, len(common) + 2)
+        bins[missing] = 0
+        return cls(bins.astype(np.intp), members, ["missing", *names])
 
 
 class Sample(NamedTuple):
     rounds: Rounds  # without probabilities and masks
     parts: np.ndarray  # which part of the log each round is in
+    contexts: Columns
 
-    def halves(self, log: BanditLog) -> Iterator[tuple[str, np.ndarray]]:
-        """For the features that cut the rounds most evenly, the name and rows of each side."""
-        cuts = []
-        for name, values in zip(log.feature_names, self.rounds.contexts.T, strict=True):
-            present = values[~np.isnan(values)]
-            if len(present):
-                middle = np.median(present)
-                side = max(values > middle, values < middle, key=np.count_nonzero)
-                cuts.append((name, side))
-        cuts.sort(key=lambda cut: -np.count_nonzero(cut[1]))
-        for name, side in cuts[:_CUT_FEATURES]:
-            if side.any():
-                yield name, side
-                yield name, ~side
+    def ranges(self) -> Iterator[tuple[str, np.ndarray, Ranges]]:
+        """Each feature's name, values and ranges."""
+        for name, column in zip(self.contexts.names, self.contexts.matrix.T, strict=True):
+            values = np.ascontiguousarray(column)
+            yield name, values, Ranges.of(values, self.contexts.categories.get(name))
 
 
 class Sampler:
-    """Keeps every so many of the rounds that it is shown, whatever happened in them."""
+    """Keeps every so many runs of the rounds that it is shown, whatever happened in them."""
 
     def __init__(self, log: BanditLog) -> None:
         room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(log.feature_names) + 1) + 1)
-        self._step = -(-len(log) // room)
+        self._log, self._period = log, -(-len(log) // room) * _RUN
         self._seen = 0
-        self._kept: list[Sample] = []
+        self._kept: list[tuple[Rounds, np.ndarray]] = []
 
     def add(self, rounds: Rounds, part: int) -> None:
-        rows = np.arange(-self._seen % self._step, rounds.size, self._step)
+        starts = np.arange(-(self._seen % self._period), rounds.size, self._period)
+        rows = (starts[:, None] + np.arange(_RUN)).ravel()
+        rows = rows[(rows >= 0) & (rows < rounds.size)]
         self._seen += rounds.size
-        slim = rounds._replace(probabilities=None, masks=None, regrets=None)
-        self._kept.append(Sample(slim.take(rows), np.full(len(rows), part)))
+        slim = rounds._replace(probabilities=None, masks=None, regrets=None, source_rows=None)
+        self._kept.append((slim.map(lambda c: c.take(rows, axis=0)), np.full(len(rows), part)))
 
     def sample(self) -> Sample:
-        rounds, parts = zip(*self._kept, strict=True)
-        return Sample(join_rounds(rounds), np.concatenate(parts))
+        pieces, parts = zip(*self._kept, strict=True)
+        rounds, log = join_rounds(pieces), self._log
+        contexts = Columns(rounds.contexts, log.feature_names, log.categories)
+        return Sample(rounds, np.concatenate(parts), contexts)

@@ -4,16 +4,17 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from reweigh._core.callbacks import Callback
 from reweigh._core.log import BanditLog, require_log
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, whole_number
-from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.evaluation.intervals._pass import Pass, Question, as_alpha
-from reweigh.evaluation.intervals._plays import play_arm
-from reweigh.evaluation.intervals._survey import as_range
+from reweigh.evaluation.estimators._methods import METHODS
+from reweigh.evaluation.estimators._survey import as_range
+from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
+from reweigh.evaluation.intervals._evaluation import Contrast, Evaluation, Settings
+from reweigh.evaluation.intervals._trial import Trial
+from reweigh.evaluation.weights._importance import weigh_arm
 
 _MAX_ARMS = 1000
 _TIGHTEST_NEAR = 100  # the boundary is at its best at about ten times this many rounds
@@ -28,7 +29,7 @@ class BestArm:
     best: Label | None
     """The arm shown to be best, or within the tolerance of it; None while there is none."""
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         arms = [{"action": arm, **each.to_dict()} for arm, each in self.estimates.items()]
         return {"best": self.best, "contenders": list(self.contenders), "arms": arms}
 
@@ -57,22 +58,44 @@ def best_arm(
     reward_range: tuple[float, float] | None = None,
     tolerance: float = 0.0,
 ) -> BestArm:
-    """Intervals for every arm, the arms that can still be best, and the winner if there is one.
+    """Find the single action with the highest mean reward, by intervals that may be watched.
 
     However often this is called on a growing log, the chance that it ever names an arm more than
-    `tolerance` below the best is at most `alpha`. With `reward_range` that is exact (method
-    "anytime"). Without, it is approximate: "stabilized" intervals widened to a time-uniform normal
-    boundary, which are narrower if rewards are rare. Tied arms need a `tolerance` above 0.
+    `tolerance` below the best is at most `alpha`.
+
+    Args:
+        log: The rounds so far, with at most 1,000 actions.
+        alpha: That chance.
+        reward_range: With it, the guarantee is exact (method "anytime"). Without, it is
+            approximate: "stabilized" intervals widened to a time-uniform normal boundary, which
+            are narrower if rewards are rare.
+        tolerance: How far below the best an arm may be. Tied arms need more than 0.
+
+    Returns:
+        The `estimates` of all arms, the `contenders` that can still be best, and the `best` one
+        or None.
     """
     watch = BestArmStop(alpha=alpha, reward_range=reward_range, tolerance=tolerance)
-    running = watch._start(log).read(log)
-    return watch._judge(running, log.action_labels)
+    trial = Trial({}, log, watch._method, reward_range)
+    in_order = trial.audit.in_time_order
+    running = watch._start(log, in_order, steady=in_order and not trial.audit.drifts).read()
+    estimates = [trial.reported(each, "policy") for each in watch._estimates(running)]
+    return watch._judge(estimates, log.action_labels)
 
 
 class BestArmStop(Callback):
     """Stops `collect` once `best_arm` would name an arm, looking after each `every` rounds.
 
-    `result` holds the latest look. The error rate is `best_arm`'s, whatever `every` is.
+    The error rate is `best_arm`'s, whatever `every` is.
+
+    Args:
+        alpha: As for `best_arm`.
+        reward_range: As for `best_arm`.
+        tolerance: As for `best_arm`.
+        every: The rounds between looks.
+
+    Attributes:
+        result: What `best_arm` gave at the latest look.
     """
 
     def __init__(
@@ -88,9 +111,10 @@ class BestArmStop(Callback):
         self.tolerance = real_number("tolerance", tolerance, 0)
         self.every = whole_number("every", every, 1)
         self.result: BestArm | None = None
-        self._running: Pass | None = None
+        self._running: Evaluation | None = None
+        self._method = "stabilized" if reward_range is None else "anytime"
 
-    def on_start(self, stage: str, total: int | None, config: Mapping[str, Any]) -> None:
+    def on_start(self, stage: str, total: int | None, config: Mapping[str, object]) -> None:
         if stage == "collect":
             self.result = self._running = None
 
@@ -98,21 +122,24 @@ class BestArmStop(Callback):
         self._running = self._running or self._start(block)
         for part in block.blocks():
             self._running.add(part)
-        self.result = self._judge(self._running, block.action_labels)
+        self.result = self._judge(self._estimates(self._running), block.action_labels)
         return self.result.best is not None
 
-    def _start(self, log: BanditLog) -> Pass:
+    def _start(self, log: BanditLog, in_order: bool = True, steady: bool = True) -> Evaluation:
         if require_log(log).n_actions > _MAX_ARMS:
             raise ValueError(f"best_arm takes at most {_MAX_ARMS:,} arms, not {log.n_actions:,}")
-        questions = [Question(partial(play_arm, arm)) for arm in range(log.n_actions)]
-        method = "stabilized" if self.reward_range is None else "anytime"
+        arms = [Contrast(partial(weigh_arm, arm)) for arm in range(log.n_actions)]
         # Without features, whose scaling would depend on when the first look came.
-        return Pass(log, questions, method, self.reward_range, contextual=False)
+        settings = Settings(METHODS[self._method], self.reward_range, None, None, in_order, steady)
+        return Evaluation(log, arms, settings._replace(growing=True))
 
-    def _judge(self, running: Pass, labels: tuple[Label, ...]) -> BestArm:
-        level = self.alpha / len(labels)
+    def _estimates(self, running: Evaluation) -> list[Estimate]:
+        level = self.alpha / len(running.tallies)
         if self.reward_range is None:
             level = _level_of_one_look(level, running.survey.rounds)
+        return running.estimates(level)
+
+    def _judge(self, found: list[Estimate], labels: tuple[Label, ...]) -> BestArm:
         estimates = {
             label: replace(
                 each,
@@ -120,13 +147,13 @@ class BestArmStop(Callback):
                 simultaneous=len(labels),
                 warnings=tuple(w.replace("The policy", f"Arm {label}") for w in each.warnings),
             )
-            for label, each in zip(labels, running.estimates(level), strict=True)
+            for label, each in zip(labels, found, strict=True)
         }
         leader = max(labels, key=lambda label: estimates[label].lower)
         bar = estimates[leader].lower
         contenders = tuple(label for label in labels if estimates[label].upper >= bar)
         rival = max((e.upper for arm, e in estimates.items() if arm != leader), default=None)
-        decided = rival is None or rival - self.tolerance < bar
+        decided = found[0].valid and (rival is None or rival - self.tolerance < bar)
         return BestArm(estimates, contenders, leader if decided else None)
 
 

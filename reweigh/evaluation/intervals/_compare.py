@@ -2,107 +2,123 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from reweigh._core.log import BanditLog, require_log
-from reweigh._core.overlap import overlap_warnings
-from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.evaluation.intervals._pass import Pass, Question, as_alpha
-from reweigh.evaluation.intervals._plays import Player, play_greedy, player
-from reweigh.evaluation.intervals._tallies import Against
+from reweigh._core.log import BanditLog
+from reweigh._core.protocols import AnyPolicy, RewardModel
+from reweigh.evaluation.estimators._protocol import Estimator
+from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
+from reweigh.evaluation.intervals._evaluation import Contrast, Evaluation
+from reweigh.evaluation.intervals._trial import Trial, judged_baseline
+from reweigh.evaluation.scores._costs import Costs
+from reweigh.evaluation.weights._importance import weigh_greedy
 
 Name = TypeVar("Name")
 
 
 def compare(
-    policy: Any,
+    policy: AnyPolicy,
     log: BanditLog,
-    baseline: Any = "logger",
+    baseline: AnyPolicy = "logger",
     *,
-    method: str = "stabilized",
+    method: str | Estimator = "stabilized",
     alpha: float = 0.05,
     reward_range: tuple[float, float] | None = None,
     allow_overlap: bool = False,
+    costs: Costs | None = None,
+    regressor: RewardModel | None = None,
 ) -> Estimate:
-    """The policy's lead over `baseline` in reward a round, on the same rounds, with a verdict.
+    """Estimate a policy's lead over a baseline on the same rounds, and give a verdict.
 
-    `baseline` is "logger", "greedy" (the logger's most likely action in each round), "uniform" or
-    any policy. The first two are judged by their mean over the log, so a logger that was still
-    learning may by now be better than that. With no true difference, the verdict is "better"
-    with probability about `alpha` / 2. The options and assumptions are those of `evaluate`.
+    With no true difference, the verdict is "better" with probability about `alpha` / 2. It is
+    "undecided" whenever the log has a serious fault that cannot be corrected for.
+
+    Args:
+        policy: As for `evaluate`.
+        log: The rounds, in time order.
+        baseline: "logger", "greedy" (the logger's most likely action in each round), "uniform" or
+            any policy. The first two are judged by their mean over the log, so a logger that was
+            still learning may by now be better than that.
+        method: As for `evaluate`.
+        alpha: As for `evaluate`.
+        reward_range: As for `evaluate`.
+        allow_overlap: As for `evaluate`.
+        costs: As for `evaluate`.
+        regressor: As for `evaluate`.
+
+    Returns:
+        The lead in reward a round, with its interval and its `verdict`.
+
+    Examples:
+        >>> import numpy as np, reweigh
+        >>> actions = np.random.default_rng(0).integers(2, size=1000)
+        >>> rewards = np.random.default_rng(1).random(1000) < np.array([0.2, 0.6])[actions]
+        >>> log = reweigh.BanditLog(None, actions, rewards, propensities=[0.5] * 1000)
+        >>> second = np.tile([0, 1], (1000, 1))
+        >>> compare(second, log).verdict, compare(second, log, costs={1: 0.8}).verdict
+        ('better', 'worse')
     """
-    options = (method, alpha, reward_range, allow_overlap)
-    return _compare([("policy", policy)], log, baseline, *options)[0]
+    options = method, reward_range, allow_overlap, costs, regressor
+    trial = Trial({"policy": policy, **judged_baseline(baseline)}, log, *options)
+    return leads(trial, ["policy"], baseline, as_alpha(alpha))[0]
 
 
 def compare_many(
-    policies: Mapping[Name, Any],
+    policies: Mapping[Name, AnyPolicy],
     log: BanditLog,
-    baseline: Any = "logger",
+    baseline: AnyPolicy = "logger",
     *,
-    method: str = "stabilized",
+    method: str | Estimator = "stabilized",
     alpha: float = 0.05,
     reward_range: tuple[float, float] | None = None,
     allow_overlap: bool = False,
+    costs: Costs | None = None,
+    regressor: RewardModel | None = None,
 ) -> dict[Name, Estimate]:
-    """`compare` for each named policy, with intervals that all hold at once (Bonferroni).
+    """Compare several policies, with intervals that all hold at once (Bonferroni).
 
     So the best-looking one may be picked afterwards, and its interval still holds.
+
+    Args:
+        policies: The policies, by any names.
+        log: The rounds, in time order.
+        baseline: As for `compare`.
+        method: As for `evaluate`.
+        alpha: As for `evaluate`.
+        reward_range: As for `evaluate`.
+        allow_overlap: As for `evaluate`.
+        costs: As for `evaluate`.
+        regressor: As for `evaluate`.
+
+    Returns:
+        What `compare` gives, by name.
     """
     if not isinstance(policies, Mapping) or not policies:
         raise ValueError("policies must be a dict from names to policies, with at least one")
-    subjects = [(f"policy {name!r}", policy) for name, policy in policies.items()]
-    found = _compare(subjects, log, baseline, method, alpha, reward_range, allow_overlap)
-    return dict(zip(policies, found, strict=True))
+    subjects = {f"policy {name!r}": policy for name, policy in policies.items()}
+    options = method, reward_range, allow_overlap, costs, regressor
+    trial = Trial(subjects | judged_baseline(baseline), log, *options)
+    return dict(zip(policies, leads(trial, [*subjects], baseline, as_alpha(alpha)), strict=True))
 
 
-def meet_baseline(baseline: Any, log: BanditLog) -> tuple[Against, Player | None]:
-    if not isinstance(baseline, str) or baseline == "uniform":
-        return "policy", player(baseline, log)
-    if baseline == "logger":
-        return "logger", None
-    if baseline != "greedy":
-        raise ValueError(
-            f"baseline must be 'logger', 'greedy', 'uniform' or a policy, not {baseline!r}"
-        )
-    if not require_log(log).has_probabilities:
-        raise ValueError(
-            "the baseline 'greedy' needs every action's probability, and this log has only the "
-            "chosen propensities"
-        )
-    return "greedy", play_greedy
+def leads(trial: Trial, names: list[str], baseline: AnyPolicy, alpha: float) -> list[Estimate]:
+    if baseline is None:
+        raise ValueError("baseline must be 'logger', 'greedy', 'uniform' or a policy, not None")
+    contrasts, count = trial.contrasts(names, baseline), len(names)
+    if contrasts[0].against == "logger" and trial.log.has_probabilities:
+        contrasts += [Contrast(each.policy, "greedy", weigh_greedy) for each in contrasts]
+    found = Evaluation(trial.log, contrasts, trial.settings).read().estimates(alpha / count)
 
-
-def _compare(
-    subjects: list[tuple[str, Any]],
-    log: BanditLog,
-    baseline: Any,
-    method: str,
-    alpha: float,
-    reward_range: Any,
-    allow_overlap: bool,
-) -> list[Estimate]:
-    alpha, count = as_alpha(alpha), len(subjects)
-    against, other = meet_baseline(baseline, log)
-    questions = [Question(player(policy, log), against, other) for _, policy in subjects]
-    leaks = [overlap_warnings(policy, log, allow_overlap, subject) for subject, policy in subjects]
-    baseline_leaks = overlap_warnings(baseline, log, allow_overlap, "baseline")
-    if against == "logger" and log.has_probabilities:
-        questions += [Question(each.policy, "greedy", play_greedy) for each in questions]
-    found = Pass(log, questions, method, reward_range).read(log).estimates(alpha / count)
-
-    def judged(index: int, name: str) -> Estimate:
-        estimate = found[index]
-        verdict = "better" if estimate.lower > 0 else "worse" if estimate.upper < 0 else "undecided"
+    def judged(index: int, against: str) -> Estimate:
+        lead = trial.reported(found[index], names[index % count])
+        verdict = "better" if lead.lower > 0 else "worse" if lead.upper < 0 else "undecided"
         return replace(
-            estimate,
+            lead,
             alpha=alpha,
             simultaneous=count,
-            verdict=verdict,
-            baseline=name,
-            warnings=leaks[index % count] + baseline_leaks + estimate.warnings,
+            verdict=verdict if lead.valid else "undecided",
+            baseline=against,
             against_greedy=judged(index + count, "greedy") if index + count < len(found) else None,
         )
 
-    name = baseline if isinstance(baseline, str) else "policy"
-    return [judged(index, name) for index in range(count)]
+    return [judged(i, baseline if isinstance(baseline, str) else "policy") for i in range(count)]

@@ -1,40 +1,61 @@
 """A policy's value, from a log."""
 
-from dataclasses import replace
-from typing import Any
-
 from reweigh._core.log import BanditLog
-from reweigh._core.overlap import overlap_warnings
-from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.evaluation.intervals._pass import Pass, Question, as_alpha
-from reweigh.evaluation.intervals._plays import player
+from reweigh._core.protocols import AnyPolicy, RewardModel
+from reweigh.evaluation.estimators._protocol import Estimator
+from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
+from reweigh.evaluation.intervals._evaluation import Evaluation
+from reweigh.evaluation.intervals._trial import Trial
+from reweigh.evaluation.scores._costs import Costs
 
 
 def evaluate(
-    policy: Any,
+    policy: AnyPolicy,
     log: BanditLog,
     *,
-    method: str = "stabilized",
+    method: str | Estimator = "stabilized",
     alpha: float = 0.05,
     reward_range: tuple[float, float] | None = None,
     allow_overlap: bool = False,
+    costs: Costs | None = None,
+    regressor: RewardModel | None = None,
 ) -> Estimate:
-    """The mean reward a round that `policy` would earn, with a 1 - `alpha` interval.
+    """Estimate the mean reward a round that a policy would have earned in these rounds.
 
-    `policy` is anything with `probabilities`, an (n, K) array, or "uniform". The methods:
+    It needs true propensities, and a policy that was chosen without sight of these rounds. The
+    serious tests of `check` are run first, and what they find is among the warnings.
 
-    - "stabilized": doubly robust, with time weights. Approximate, for one look at the log.
-    - "anytime": exact however often one looks, and wider. It needs `reward_range`.
-    - "ips", "snips", "dr": the textbook estimators. Their intervals run short as exploration
-      decays.
-    - "dm": the reward model alone. Its interval holds only if rewards are linear in the features.
+    Args:
+        policy: Anything with `probabilities`, an (n, K) array or frame, or "uniform".
+        log: The rounds, in time order.
+        method: "stabilized" is doubly robust, and approximate, for one look at the log. "anytime"
+            is exact however often one looks, and wider; it needs `reward_range`. "ips", "snips",
+            "dr" and "dm" are the textbook estimators. An `Estimator` is a method of your own.
+        alpha: One minus the level of the interval.
+        reward_range: The lowest and the highest reward that can be, before any costs.
+        allow_overlap: Judge a policy on rounds or units that it learned from, with a warning.
+        costs: Taken off each action's reward: a dict by label, or a number for each action. By
+            default they are those that the policy was learned with, and `{}` means none.
+        regressor: A scikit-learn regressor as the reward model, in place of ridge.
 
-    All need true propensities, and a policy chosen without sight of these rounds: one that `learn`
-    fitted to them, or to later rounds of the same run, is refused unless `allow_overlap`. All but
-    "anytime" also need contexts and rewards that do not drift.
+    Returns:
+        The value, with its interval.
+
+    Examples:
+        >>> import numpy as np, reweigh
+        >>> actions = np.random.default_rng(0).integers(2, size=1000)
+        >>> rewards = np.random.default_rng(1).random(1000) < np.array([0.2, 0.6])[actions]
+        >>> log = reweigh.BanditLog(None, actions, rewards, propensities=[0.5] * 1000)
+        >>> second = np.tile([0, 1], (1000, 1))
+        >>> found = evaluate(second, log)
+        >>> found.lower < 0.6 < found.upper
+        True
     """
     alpha = as_alpha(alpha)
-    question = Question(player(policy, log))
-    leaks = overlap_warnings(policy, log, allow_overlap)
-    (estimate,) = Pass(log, [question], method, reward_range).read(log).estimates(alpha)
-    return replace(estimate, warnings=leaks + estimate.warnings)
+    trial = Trial({"policy": policy}, log, method, reward_range, allow_overlap, costs, regressor)
+    return values(trial, ["policy"], alpha)[0]
+
+
+def values(trial: Trial, names: list[str], alpha: float) -> list[Estimate]:
+    evaluation = Evaluation(trial.log, trial.contrasts(names, None), trial.settings).read()
+    return [*map(trial.reported, evaluation.estimates(alpha), names)]

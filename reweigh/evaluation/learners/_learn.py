@@ -1,22 +1,22 @@
 """`learn`: from a log to a policy that can be served and judged."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from reweigh._core.callbacks import Notifier
+from reweigh._core.columns import Columns
 from reweigh._core.encoder import Encoder
 from reweigh._core.lineage import Lineage
-from reweigh._core.log import (
-    BanditLog,
-    columns_of,
-    require_log,
-)
+from reweigh._core.log import BanditLog, columns_of, header_of, require_log
 from reweigh._core.policy import LearnedPolicy
-from reweigh._support.labels import label_text
-from reweigh._support.validation import as_floats, require_cells, whole_number
+from reweigh._core.protocols import AnyPolicy, Learner, PolicyLike
+from reweigh._core.views import with_features
+from reweigh._support.strict_json import Document
+from reweigh._support.validation import require_cells, whole_number
+from reweigh._support.wording import listed
+from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.learners._nested import (
     NestedLearner,
     fit_learner,
@@ -25,75 +25,121 @@ from reweigh.evaluation.learners._nested import (
 )
 from reweigh.evaluation.learners._softmax import SoftmaxLearner
 from reweigh.evaluation.learners.tree._learner import TreeLearner
+from reweigh.evaluation.scores._costs import Costs, as_costs, costs_by_label
 from reweigh.evaluation.scores._risk import Reference
 from reweigh.evaluation.scores._scores import Scores, corrected, require_scorable
 
 
 def learn(
     log: BanditLog,
-    learner: Any = "auto",
+    learner: str | Learner = "auto",
     *,
     scores: str | Scores = "auto",
-    reference: Any = None,
-    costs: Any = None,
+    reference: AnyPolicy | None = None,
+    costs: Costs | None = None,
     seed: int = 0,
-    callbacks: Iterable[Any] = (),
+    callbacks: Iterable[object] = (),
 ) -> LearnedPolicy:
-    """Learn a policy from every round of `log`. Its `selection` says what was chosen, and why.
-
-    learner    "auto" blends reward models and plays their best action. Otherwise "tree",
-               "softmax", or any object with `fit(contexts, scores, mask=None)`.
-    scores     what that learner is given: "is" (ISWERM exactly), "dr", a `Scores`, or "auto".
-    reference  g*, a policy. The objective is E Σ_a g*(a|X) f(a|X) Y(a), so any g* but the
-               default 1/K changes which action is best.
-    costs      taken off each action's reward: a number an action, or a dict by label.
+    """Learn a policy from every round of a log.
 
     The bound on excess risk covers "is" scores with a learner that finds its class's optimum.
     The defaults usually do better and have no such bound. To know what any policy is worth,
-    `evaluate` it on later rounds.
+    `evaluate` it on later rounds. A feature that depends on the action is left out, with a warning.
+
+    Args:
+        log: The rounds, in time order.
+        learner: "auto" blends reward models and plays their best action. Otherwise "tree",
+            "softmax", or any `Learner`.
+        scores: What that learner is given: "is" (ISWERM exactly), "dr", a `Scores`, or "auto".
+        reference: g*, a policy. The objective is E Σ_a g*(a|X) f(a|X) Y(a), so any g* but the
+            default 1/K changes which action is best.
+        costs: Taken off each action's reward: a dict by label, or a number for each action. The
+            policy keeps them, and is judged net of them.
+        seed: The seed of every random draw.
+        callbacks: Told of the start, of each candidate and of the end.
+
+    Returns:
+        The policy. Its `selection` says what was chosen, and why.
+
+    Examples:
+        >>> import reweigh
+        >>> ages, actions = [20, 20, 60, 60] * 25, [0, 1] * 50
+        >>> log = reweigh.BanditLog({"age": ages}, actions, [1, 0, 0, 1] * 25, [[0.5, 0.5]] * 100)
+        >>> learn(log, "tree", scores="is").predict({"age": [25, 55]}).tolist()
+        [0, 1]
     """
-    require_scorable(require_log(log))
-    require_cells(len(log), len(log.feature_names), "the contexts", "Learn from a slice.")
-    learner, options = _as_learner(learner), _as_scores(scores)
-    notifier = Notifier(callbacks)
-    encoder = Encoder.fit(columns_of(log))
-    task = _LearningProblem(
-        log,
-        encoder.transform(columns_of(log)),
-        None if reference is None else Reference(reference, log).on(log),
-        _as_costs(costs, log),
-        whole_number("seed", seed),
-        lambda record: notifier.on_step("learn", record),
-    )
-    if learner is None and options is not None:
-        learner = _policy_classes(*task.features.shape)
-    name = "auto" if learner is None else learner_name(learner)
-    config = {"learner": name, "scores": str(scores), "rounds": len(log), "seed": task.seed}
-    notifier.on_start("learn", None, config)
-    rule, selection = task.auto() if learner is None else task.with_learner(learner, options)
-    selection["warnings"] += [*encoder.warnings, *_unplayed(log, options)]
-    policy = LearnedPolicy(
-        rule,
-        encoder=encoder,
-        action_labels=log.action_labels,
-        lineage=Lineage.of(log),
-        selection=selection,
-        raw_contexts=getattr(learner, "raw_contexts", False),
-    )
-    notifier.on_end("learn", policy)
-    return policy
+    recipe = PolicyRecipe(learner, scores, reference, costs, seed)
+    return recipe.fit(log, Audit(require_log(log)).after_action, callbacks)
+
+
+@dataclass(frozen=True)
+class PolicyRecipe:
+    """The choices of `learn`, which can be applied to several parts of a log."""
+
+    learner: str | Learner = "auto"
+    scores: str | Scores = "auto"
+    reference: AnyPolicy | None = None
+    costs: Costs | None = None
+    seed: int = 0
+
+    def fit(
+        self, whole: BanditLog, after_action: Sequence[str], callbacks: Iterable[object] = ()
+    ) -> LearnedPolicy:
+        require_scorable(whole)
+        require_cells(len(whole), len(whole.feature_names), "the contexts", "Learn from a slice.")
+        learner, options = _as_learner(self.learner), _as_scores(self.scores)
+        notifier, log = Notifier(callbacks), whole
+        if after_action:
+            log = with_features(whole, [f for f in whole.feature_names if f not in after_action])
+        # The members of a finite class are the user's own, and read whichever columns they like.
+        raw_contexts = getattr(learner, "raw_contexts", False)
+        encoder = Encoder.fit(columns_of(log))
+        task = _LearningProblem(
+            log,
+            columns_of(whole) if raw_contexts else None,
+            encoder.transform(columns_of(log)),
+            None if self.reference is None else Reference(self.reference, whole).on(whole),
+            as_costs(self.costs, log),
+            whole_number("seed", self.seed),
+            lambda record: notifier.on_step("learn", record),
+        )
+        if learner is None and options is not None:
+            learner = _policy_classes(*task.features.shape)
+        name = "auto" if learner is None else learner_name(learner)
+        config = {"learner": name, "scores": str(self.scores), "rounds": len(log)}
+        notifier.on_start("learn", None, config | {"seed": task.seed})
+        rule, selection = task.auto() if learner is None else task.with_learner(learner, options)
+        selection["warnings"] += [
+            *_left_out(after_action, raw_contexts),
+            *encoder.warnings,
+            *_unplayed(log, options),
+        ]
+        if raw_contexts or not header_of(whole).named_contexts:
+            encoder, log = encoder.padded(whole.feature_names), whole
+        policy = LearnedPolicy(
+            rule,
+            encoder=encoder,
+            action_labels=log.action_labels,
+            lineage=Lineage.of(log),
+            selection=selection,
+            raw_contexts=raw_contexts,
+            costs=costs_by_label(task.costs, log),
+        )
+        notifier.on_end("learn", policy)
+        return policy
 
 
 @dataclass(frozen=True)
 class _LearningProblem:
     log: BanditLog
+    raw_contexts: Columns | None  # for a learner that takes those
     features: np.ndarray
     reference: np.ndarray | None
     costs: np.ndarray
     seed: int
-    report: Callable[[dict[str, Any]], None]
+    report: Callable[[Document], None]
 
-    def auto(self) -> tuple[Any, dict[str, Any]]:
+    def auto(self) -> tuple[PolicyLike, Document]:
         from reweigh.evaluation.learners.auto._auto import AutoFit
 
         log, rewards, costs = self.log, self.log.rewards, self.costs
@@ -102,13 +148,13 @@ class _LearningProblem:
             rewards, costs = shares * (rewards - costs[log.actions]), np.zeros_like(costs)
         return AutoFit(log, self.features, rewards, costs, self.seed, self.report).run()
 
-    def with_learner(self, learner: Any, options: Scores | None) -> tuple[Any, dict[str, Any]]:
+    def with_learner(self, learner: Learner, options: Scores | None) -> tuple[PolicyLike, Document]:
         log, name = self.log, learner_name(learner)
-        contexts = columns_of(log) if getattr(learner, "raw_contexts", False) else self.features
+        contexts = self.features if self.raw_contexts is None else self.raw_contexts
         scores, described = self._scores(options)
-        candidates: list[dict[str, Any]] = []
+        candidates: list[Document] = []
 
-        def record(candidate: dict[str, Any]) -> None:
+        def record(candidate: Document) -> None:
             candidates.append(candidate | {"value": candidate["value"] * log.n_actions})
             self.report(candidates[-1])
 
@@ -127,7 +173,7 @@ class _LearningProblem:
         if options is None:
             scores, described = self._default_scores()
         else:
-            scores = options._matrix(self.log, self.features, self.seed, self.costs)
+            scores = options._matrix(self.log, self.seed, self.costs)
             kind = "doubly robust" if options.kind == "dr" else "importance-weighted"
             clipped = f" with weights clipped at {options.clip:.3g}" if options.clip else ""
             described = f"{kind} scores{clipped}"
@@ -155,7 +201,7 @@ class _LearningProblem:
         )
 
 
-def _as_learner(learner: Any) -> Any:
+def _as_learner(learner: str | Learner) -> Learner | None:
     """A learner object, or None for "auto"."""
     if not isinstance(learner, str):
         require_learner(learner)
@@ -176,7 +222,7 @@ def _policy_classes(rows: int, width: int) -> NestedLearner:
     return NestedLearner([TreeLearner(1), *penalties, *deeper])
 
 
-def _as_scores(scores: Any) -> Scores | None:
+def _as_scores(scores: str | Scores) -> Scores | None:
     if isinstance(scores, Scores):
         return scores
     if not isinstance(scores, str) or scores not in ("auto", "is", "dr"):
@@ -184,21 +230,11 @@ def _as_scores(scores: Any) -> Scores | None:
     return None if scores == "auto" else Scores(scores)
 
 
-def _as_costs(costs: Any, log: BanditLog) -> np.ndarray:
-    if costs is None:
-        return np.zeros(log.n_actions)
-    if isinstance(costs, Mapping):
-        by_text = {label_text(label): cost for label, cost in costs.items()}
-        costs = [by_text.pop(label_text(label), 0.0) for label in log.action_labels]
-        if by_text:
-            raise ValueError(
-                f"costs name the action {next(iter(by_text))!r}, but the log's actions are "
-                f"{list(log.action_labels[:10])}"
-            )
-    vector = as_floats("costs", costs)
-    if vector.shape != (log.n_actions,) or not np.isfinite(vector).all():
-        raise ValueError(f"costs must be {log.n_actions} finite numbers, one for each action")
-    return vector
+def _left_out(features: Sequence[str], raw_contexts: bool) -> list[str]:
+    if not features:
+        return []
+    fate = "No policy of the class may read" if raw_contexts else "The policy leaves out"
+    return [f"{fate} {listed(features, 20)}: such a feature depends on the action."]
 
 
 def _unplayed(log: BanditLog, options: Scores | None) -> list[str]:

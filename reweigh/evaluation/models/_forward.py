@@ -1,62 +1,107 @@
-"""Predictions of each round's rewards that use only earlier batches."""
+"""The one reward model of `learn`'s scores, `evaluate` and `check`, fitted forward in time."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from sklearn.base import clone
-from sklearn.linear_model import RidgeCV
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
-from reweigh._core.log import BanditLog
-from reweigh._support.estimators import seeded_clone
-from reweigh._support.validation import refuse_rows
+from reweigh._core.columns import Columns
+from reweigh._core.encoder import Encoder
+from reweigh._core.log import BanditLog, columns_of
+from reweigh._core.protocols import RewardModel
+from reweigh._core.units import unit_hashes
+from reweigh.evaluation.models._per_action import PerActionModel
+from reweigh.evaluation.models._ridge import DesignMatrix, RidgeModel
 
 _GROWTH = 1.5  # between refits, so that all of them together see at most 3T rows
-_MIN_ROWS = 20  # of one action, before a regressor is asked to fit them
+_OPENING_ROWS = 2000
+_SCALING_ROWS = 4000
 
 
-def forward_means(log: BanditLog, features: np.ndarray, regressor: Any, seed: int) -> np.ndarray:
-    """An (n, K) matrix of mean rewards, from one clone of `regressor` an action.
+@dataclass(frozen=True)
+class ModelRecipe:
+    """Ridge, or a user's regressor, on the columns of `sample`, which also set their encoding."""
 
-    An action with few earlier rounds gets the mean of all earlier rewards.
+    sample: Columns
+    n_actions: int
+    regressor: RewardModel | None = None
+    seed: int = 0
+
+    @cached_property
+    def _encoding(self) -> DesignMatrix | Encoder:
+        if self.regressor is not None:
+            return Encoder.fit(self.sample)
+        rows = np.linspace(0, len(self.sample) - 1, min(len(self.sample), _SCALING_ROWS))
+        return DesignMatrix(self.sample[rows.astype(int)], self.n_actions)
+
+    def rows(self, contexts: Columns) -> np.ndarray:
+        return self._encoding.transform(contexts)
+
+    def new_model(self) -> RidgeModel | PerActionModel:
+        if self.regressor is not None:
+            return PerActionModel(self.regressor, self.n_actions, self.seed)
+        assert isinstance(self._encoding, DesignMatrix)
+        return RidgeModel(self._encoding.width, self.n_actions)
+
+
+class ForwardModel:
+    """Predicts each round's rewards from earlier batches only. Give it a log's blocks in order.
+
+    Refits come at the first new batch after the data has grown by half, so their cost is linear
+    in the log's length and their places do not depend on the blocks. Units fall into two halves,
+    each predicted from the other, so that the model cannot know a customer by heart.
     """
-    means: np.ndarray = np.empty((len(log), log.n_actions))
-    template = seeded_clone(_default_regressor() if regressor is None else regressor, seed)
-    for start, stop in _stretches(log.batches):
-        if start == 0:
-            means[:stop] = _mean_of_the_others(log.rewards[:stop])[:, None]
-            continue
-        actions, rewards = log.actions[:start], log.rewards[:start]
-        means[start:stop] = rewards.mean()
-        for action in np.flatnonzero(np.bincount(actions) >= _MIN_ROWS):
-            own = np.flatnonzero(actions == action)
-            model = clone(template).fit(features[own], rewards[own])
-            means[start:stop, action] = np.ravel(model.predict(features[start:stop]))
-        if regressor is None:  # a line fitted to a few rounds can extrapolate wildly
-            np.clip(means[start:stop], rewards.min(), rewards.max(), out=means[start:stop])
-    refuse_rows(~np.isfinite(means.sum(axis=1)), lambda _: "the regressor's output is not finite")
-    return means
 
+    def __init__(self, log: BanditLog, recipe: ModelRecipe) -> None:
+        self._recipe, self._first_round = recipe, log.first_round
+        opening = log[:_OPENING_ROWS]
+        self._opening = opening.rewards[opening.batches == opening.batches[0]]
+        halves = 1 if unit_hashes(opening) is None else 2
+        self._models = [recipe.new_model() for _ in range(halves)]
+        self._given, self._fitted = np.zeros((2, halves), dtype=bool)
+        self._rounds, self._next_refit, self._batch = 0, 1, 0
 
-def _default_regressor() -> Any:
-    return make_pipeline(StandardScaler(), RidgeCV(alphas=10.0 ** np.arange(-1, 6)))
+    def predict(self, block: BanditLog) -> np.ndarray:
+        """An (n, K) matrix of mean rewards. The block is then learned from."""
+        rows, batches = self._recipe.rows(columns_of(block)), block.batches
+        units = unit_hashes(block)
+        predictions = np.empty((len(block), block.n_actions))
+        start = 0
+        while start < len(block):
+            if self._rounds >= self._next_refit and batches[start] != self._batch:
+                self._refit()
+            due = min(start + max(self._next_refit - self._rounds, 1), len(block))
+            self._batch = batches[due - 1]
+            stop = int(batches.searchsorted(self._batch, "right"))
+            halves: list[slice | np.ndarray] = [slice(start, stop)]
+            if units is not None:
+                halves = [start + np.flatnonzero(units[start:stop] >> 63 == h) for h in (0, 1)]
+            for half, own in enumerate(halves):
+                if len(own_rows := rows[own]):
+                    predictions[own] = self._predicted(half, own_rows, block, own)
+                    learner = len(halves) - 1 - half
+                    self._models[learner].add(own_rows, block.actions[own], block.rewards[own])
+                    self._given[learner] = True
+            self._rounds += stop - start
+            start = stop
+        return predictions
 
+    def _refit(self) -> None:
+        for half in np.flatnonzero(self._given):
+            self._models[half].refit()
+        self._fitted[:] = self._given
+        self._next_refit = math.ceil(self._rounds * _GROWTH)
 
-def _stretches(batches: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Ever longer runs of whole batches."""
-    ends = np.append(np.flatnonzero(np.diff(batches)) + 1, len(batches))
-    start = 0
-    while start < len(batches):
-        stop = int(ends[np.searchsorted(ends[:-1], _GROWTH * start)])
-        yield start, stop
-        start = stop
-
-
-def _mean_of_the_others(rewards: np.ndarray) -> np.ndarray:
-    """A baseline for the first batch, whose rounds do not depend on one another.
-
-    A baseline of zero would make the scores depend on where the rewards' zero lies.
-    """
-    return rewards if len(rewards) == 1 else (rewards.sum() - rewards) / (len(rewards) - 1)
+    def _predicted(
+        self, half: int, rows: np.ndarray, block: BanditLog, own: slice | np.ndarray
+    ) -> np.ndarray:
+        if self._fitted[half]:  # a line fitted to a few rounds can extrapolate wildly
+            model = self._models[half]
+            return model.predict(rows).clip(*model.fitted_range)
+        # The first batch has no earlier one. Its rounds do not depend on one another, so each
+        # takes the others' mean: zero would make scores depend on where the rewards' zero lies.
+        opening = self._opening
+        others = (opening.sum() - opening) / (len(opening) - 1) if len(opening) > 1 else opening
+        places = block.first_round - self._first_round + np.arange(len(block))[own]
+        return np.append(others, opening.mean())[places.clip(max=len(opening)), None]

@@ -1,21 +1,30 @@
 """The importance-weighted empirical risk that ISWERM minimises."""
 
-from typing import Any
-
 import numpy as np
 
 from reweigh._core.log import BanditLog, require_log
 from reweigh._core.matching import PolicyOnLog
+from reweigh._core.protocols import AnyPolicy
 
 
-def empirical_risk(policy: Any, log: BanditLog, reference: Any = None) -> float:
-    """R̂_T(f) = -(1/T) Σ g*(A_t|X_t) / g_t(A_t|X_t) · Y_t · f(A_t|X_t).
-
-    `reference` is g*, a policy. By default it is 1/K, on masked rows too, which makes the risk
-    minus the policy's value divided by K.
+def empirical_risk(policy: AnyPolicy, log: BanditLog, reference: AnyPolicy | None = None) -> float:
+    """Compute R̂_T(f) = -(1/T) Σ g*(A_t|X_t) / g_t(A_t|X_t) · Y_t · f(A_t|X_t).
 
     The estimate is unbiased, however the logger adapted, if the policy was fixed without these
     rounds and g_t is positive wherever g*·f is. Neither is checked: `evaluate` does that.
+
+    Args:
+        policy: f, in any form that `evaluate` takes.
+        log: The rounds.
+        reference: g*, a policy. By default it is 1/K, on masked rows too.
+
+    Returns:
+        The risk. With the default g*, it is minus the policy's value divided by K.
+
+    Examples:
+        >>> log = BanditLog(None, [0, 1], [1.0, 3.0], propensities=[0.5, 0.25])
+        >>> empirical_risk([[0, 1], [0, 1]], log)
+        -3.0
     """
     target, weigh = PolicyOnLog(policy, require_log(log)), Reference(reference, log)
     total = 0.0
@@ -29,7 +38,7 @@ def empirical_risk(policy: Any, log: BanditLog, reference: Any = None) -> float:
 class Reference:
     """The reference mechanism g* on a log."""
 
-    def __init__(self, reference: Any, log: BanditLog) -> None:
+    def __init__(self, reference: AnyPolicy | None, log: BanditLog) -> None:
         self._policy = None if reference is None else PolicyOnLog(reference, log)
 
     def on(self, block: BanditLog) -> np.ndarray:

@@ -1,12 +1,11 @@
 """Scores: the (n, K) matrix through which a log reaches a learner."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 
-from reweigh._core.encoder import Encoder
 from reweigh._core.log import BanditLog, columns_of, require_log
+from reweigh._core.protocols import RewardModel, require_reward_model
 from reweigh._support.validation import real_number, require_cells, whole_number
 
 
@@ -14,22 +13,29 @@ from reweigh._support.validation import real_number, require_cells, whole_number
 class Scores:
     """How to estimate every action's reward in every round. `learn` takes one as `scores`.
 
-    kind          "is": 1{A=a}·Y/g. "dr": μ̂ + 1{A=a}·(Y - μ̂)/g, with μ̂ from earlier batches.
-    regressor     for "dr", a scikit-learn regressor, cloned for each action; ridge by default.
-    clip          the largest value that 1/g may take.
-    time_weights  True weighs a round by the inverse of the mean Σ_a 1/g of the rounds before it.
-                  A number β weighs round t by t^-β. The weights average 1.
-    pessimism     how many standard errors to take off an action's score: that many reward
-                  standard deviations over sqrt(T·g_t(a|x)), or, where the log has only chosen
-                  propensities, over the root of the number of times the action was played.
-
     Without `clip` and `pessimism`, the scores are unbiased wherever g_t is positive. Those two
     trade bias for variance, and the bound on excess risk no longer holds as stated.
+
+    Args:
+        kind: "is" for 1{A=a}·Y/g, or "dr" for μ̂ + 1{A=a}·(Y - μ̂)/g, with μ̂ from earlier batches.
+        regressor: For "dr", a scikit-learn regressor that is cloned for each action. By default
+            μ̂ is the ridge model that `evaluate` uses.
+        clip: The largest value that 1/g may take.
+        time_weights: True weighs a round by the inverse of the mean Σ_a 1/g of the rounds before
+            it. A number β weighs round t by t^-β. The weights average 1.
+        pessimism: How many standard errors to take off an action's score: that many reward
+            standard deviations over sqrt(T·g_t(a|x)), or, where the log has only chosen
+            propensities, over the root of the number of times the action was played.
+
+    Examples:
+        >>> log = BanditLog(None, [0, 1], [1.0, 3.0], propensities=[0.5, 0.25])
+        >>> Scores("is").matrix(log).tolist()
+        [[2.0, 0.0], [0.0, 12.0]]
     """
 
     kind: str = "dr"
     _: KW_ONLY
-    regressor: Any = None
+    regressor: RewardModel | None = None
     clip: float | None = None
     time_weights: bool | float = False
     pessimism: float = 0.0
@@ -40,14 +46,7 @@ class Scores:
         if self.regressor is not None:
             if self.kind == "is":
                 raise ValueError("only 'dr' scores use a regressor")
-            methods = ("fit", "predict", "get_params")
-            if isinstance(self.regressor, type) or not all(
-                hasattr(self.regressor, method) for method in methods
-            ):
-                raise ValueError(
-                    "regressor must be a scikit-learn regressor such as Ridge(), "
-                    f"not {self.regressor!r}"
-                )
+            require_reward_model(self.regressor)
         if self.clip is not None:
             real_number("clip", self.clip, 1.0)
         if not isinstance(self.time_weights, bool):
@@ -55,18 +54,24 @@ class Scores:
         real_number("pessimism", self.pessimism, 0.0)
 
     def matrix(self, log: BanditLog, *, seed: int = 0) -> np.ndarray:
-        """The scores, in units of reward. `seed` goes to a regressor that has none."""
+        """Score a log.
+
+        Args:
+            log: The rounds.
+            seed: Goes to a regressor that has none.
+
+        Returns:
+            An (n, K) matrix, in units of reward.
+        """
         require_scorable(require_log(log))
-        features = Encoder.fit(columns_of(log)).transform(columns_of(log))
-        return self._matrix(log, features, whole_number("seed", seed), np.zeros(log.n_actions))
+        return self._matrix(log, whole_number("seed", seed), np.zeros(log.n_actions))
 
-    def _matrix(
-        self, log: BanditLog, features: np.ndarray, seed: int, costs: np.ndarray
-    ) -> np.ndarray:
+    def _matrix(self, log: BanditLog, seed: int, costs: np.ndarray) -> np.ndarray:
         if self.kind == "dr":
-            from reweigh.evaluation.models._forward import forward_means
+            from reweigh.evaluation.models._forward import ForwardModel, ModelRecipe
 
-            means = forward_means(log, features, self.regressor, seed)
+            recipe = ModelRecipe(columns_of(log), log.n_actions, self.regressor, seed)
+            means = ForwardModel(log, recipe).predict(log)
         else:
             means = np.zeros((len(log), log.n_actions))
         scores = corrected(means, log, log.rewards, self.clip)

@@ -12,8 +12,10 @@ from reweigh._collecting.sources import bare_env
 from reweigh._core.log import BanditLog
 from reweigh._support.validation import whole_number
 from reweigh.envs import BanditEnv
+from reweigh.evaluation.intervals._holdout import rounds_to_learn
+from reweigh.evaluation.learners._learn import PolicyRecipe
 from reweigh.studies.experiment._catalog import make_agent, make_env, make_learner
-from reweigh.studies.experiment._experiment import Outcome, _earlier_share, learn_and_judge
+from reweigh.studies.experiment._experiment import Outcome, learn_and_judge
 
 _GROUPS = ("env", "agent", "learner")
 
@@ -69,10 +71,12 @@ class Experiment:
 
     def run(self, callbacks: Sequence[Any], command: str) -> Outcome:
         learner = make_learner(self.learner, **self.learner_settings)
-        _earlier_share(whole_number("rounds", self.rounds, 1), self.holdout)
+        rounds_to_learn(whole_number("rounds", self.rounds, 1), self.holdout)
         folder = None if self.out is None else Path(self.out)
         env, log = self.collect(folder and folder / "log.parquet", callbacks)
-        outcome = learn_and_judge(log, learner, self.holdout, callbacks, seed=self.seed)
+        outcome = learn_and_judge(
+            log, PolicyRecipe(learner, seed=self.seed), self.holdout, callbacks
+        )
         outcome.truth.update(_truth(env, outcome.policy))
         if folder is not None:
             outcome.policy.save(folder / "policy.rwp")

@@ -17,7 +17,7 @@ from reweigh._core.matching import PolicyOnLog
 from reweigh._core.policy import LearnedPolicy, Rule, encoder_of, takes_raw_contexts
 from reweigh._core.rounds import join_rounds
 from reweigh.evaluation.diagnostics._sampling import stream
-from reweigh.evaluation.diagnostics._weights import Weights
+from reweigh.evaluation.weights._tally import PolicyTally
 
 _WINDOWS, _WINDOW_CELLS = 60, 2_000_000
 _STEPS_A_DECADE, _DECADES = 20, (-7, 101)  # of the weights' histogram
@@ -57,13 +57,13 @@ class PolicyProfile:
 
     def __init__(self, log: BanditLog, policy: Any = None) -> None:
         self.log = require_log(log)
-        self.weights = Weights(log, policy)
+        self.tally = PolicyTally(log, policy)
         bins = (_DECADES[1] - _DECADES[0]) * _STEPS_A_DECADE
         self.counts, self.totals = np.zeros((2, bins))
         self.smallest = np.full(bins, np.inf)
         self.logged_shares, self.uniform_shares = np.zeros((2, log.n_actions))
-        for block in stream(log, dense=not self.weights.is_uniform):
-            weights = self.weights.add(block)
+        for block in stream(log, dense=not self.tally.is_uniform):
+            weights = self.tally.add(block)
             weights = weights[weights > 0]
             steps = ((np.log10(weights) - _DECADES[0]) * _STEPS_A_DECADE).clip(0, bins - 1)
             steps = steps.astype(int)
@@ -73,12 +73,12 @@ class PolicyProfile:
             self.logged_shares += np.bincount(block.actions, minlength=log.n_actions) / len(log)
             if block.masks is None:
                 self.uniform_shares += len(block) / len(log) / log.n_actions
-            elif self.weights.is_uniform:
+            elif self.tally.is_uniform:
                 self.uniform_shares += 1 / block.masks.sum(axis=1) @ block.masks / len(log)
 
     @property
     def shares(self) -> np.ndarray:
-        return self.uniform_shares if self.weights.is_uniform else self.weights.shares
+        return self.uniform_shares if self.tally.is_uniform else self.tally.support.shares
 
 
 def feature_effects(policy: Any, log: BanditLog) -> dict[str, float]:

@@ -170,12 +170,12 @@ def _over_time(log: BanditLog, diagnosis: Diagnosis) -> Html:
 
 
 def _weights(play: PolicyProfile) -> Html:
-    whose = "uniform play" if play.weights.is_uniform else "the policy"
+    whose = "uniform play" if play.tally.is_uniform else "the policy"
     caption = (
         f"The tail of the weights of {whose} in {_rounds(play.log)}. Where a few rounds hold much "
         "of the weight, an estimate rests on those few."
     )
-    rows = heavy_rows(play.weights.heaviest())
+    rows = heavy_rows(play.tally.weights.heaviest())
     heaviest = rows and html.join(tag("p", "The heaviest rows:"), html.table(HEAVY_COLUMNS, rows))
     return html.section("Weights", html.grid(_panel(panels.draw_weights, caption, play), heaviest))
 

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from reweigh import BanditLog
 from reweigh._core.lineage import Lineage
 from reweigh.evaluation import compare, compare_many, evaluate
-from reweigh.evaluation.intervals._compare import meet_baseline
-from reweigh.evaluation.intervals._pass import METHODS, Pass, Question
-from reweigh.evaluation.intervals._plays import player
+from reweigh.evaluation.estimators import _methods
+from reweigh.evaluation.intervals._evaluation import Evaluation
+from reweigh.evaluation.intervals._trial import Trial, judged_baseline
+
+METHODS = list(_methods.METHODS)
 
 
 def clicks(seed=0, n=2000, chosen_only=False, **options):
@@ -60,10 +62,10 @@ def test_each_method_finds_the_value_and_the_lead(method):
 @pytest.mark.parametrize("shared", [False, True])
 def test_results_do_not_depend_on_the_blocks(method, baseline, shared):
     log, policy, _ = clicks(n=500, batches=np.arange(500) // 10, shared_draws=shared)
-    question = Question(player(policy, log), *(meet_baseline(baseline, log) if baseline else ()))
+    trial = Trial({"policy": policy, **judged_baseline(baseline)}, log, method, (0, 1))
     found = []
     for size in (7, 30, 500):
-        running = Pass(log, [question], method, (0, 1))
+        running = Evaluation(log, trial.contrasts(["policy"], baseline), trial.settings)
         for block in log.blocks(size):
             running.add(block)
         (each,) = running.estimates(0.05)

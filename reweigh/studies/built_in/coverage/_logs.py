@@ -1,9 +1,10 @@
 """The simulated logs of the coverage study, each with policies whose true value is known."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
+import gymnasium
 import numpy as np
 
 from reweigh._collecting.run import collect
@@ -12,6 +13,7 @@ from reweigh._core.policy import best_allowed
 from reweigh.agents import BetaThompsonSampling, EpsilonGreedy, ThompsonSampling
 from reweigh.envs._linear import LinearEnv
 from reweigh.studies.experiment._catalog import make_env
+from reweigh.studies.runner._study import Setting
 
 DECAYS = {"β=1/3": 1 / 3, "β=1/2": 1 / 2, "β=0.7": 0.7}
 _ARMS = 3
@@ -31,7 +33,7 @@ class Target(NamedTuple):
     value: float
 
 
-def simulate(setting: Mapping[str, Any], seed: int) -> tuple[BanditLog, dict[str, Target]]:
+def simulate(setting: Setting, seed: int) -> tuple[BanditLog, dict[str, Target]]:
     logger, rewards, arms, rounds = (setting[k] for k in ("logger", "rewards", "arms", "rounds"))
     if arms == "contextual":
         env, targets = _contextual_problem(rewards)
@@ -61,7 +63,9 @@ def simulate(setting: Mapping[str, Any], seed: int) -> tuple[BanditLog, dict[str
     }
 
 
-def _collect(env: Any, logger: str, beta_prior: bool, rounds: int, seed: int) -> BanditLog:
+def _collect(
+    env: gymnasium.Env, logger: str, beta_prior: bool, rounds: int, seed: int
+) -> BanditLog:
     if logger in DECAYS:
         return collect(env, EpsilonGreedy(_ARMS, beta=DECAYS[logger]), rounds=rounds, seed=seed)
     agent = (BetaThompsonSampling if beta_prior else ThompsonSampling)(_ARMS)
@@ -69,7 +73,7 @@ def _collect(env: Any, logger: str, beta_prior: bool, rounds: int, seed: int) ->
 
 
 @cache
-def _contextual_problem(rewards: str) -> tuple[Any, dict[str, Target]]:
+def _contextual_problem(rewards: str) -> tuple[gymnasium.Env, dict[str, Target]]:
     shape = {"n_actions": _ARMS, "n_features": 2}
     if rewards == "clicks":
         env = make_env("reweigh/Logistic-v0", intercept=-4.1, **shape)

@@ -1,24 +1,26 @@
 """How often the default interval holds the truth, and how wide it is beside plain IPS's."""
 
-from collections.abc import Mapping
-from itertools import pairwise, product
-from typing import Any
+from itertools import product
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from reweigh._core.log import BanditLog, header_of, held_log, rounds_of
-from reweigh.evaluation.intervals._pass import Pass, Question
-from reweigh.evaluation.intervals._plays import Play, Player
-from reweigh.studies.built_in.coverage._logs import DECAYS, Target, simulate
+from reweigh._core.log import header_of, held_log, rounds_of
+from reweigh.evaluation import compare, evaluate
+from reweigh.evaluation.intervals._evaluation import Evaluation
+from reweigh.evaluation.intervals._trial import Trial
+from reweigh.evaluation.weights._importance import at_played
+from reweigh.studies.built_in.coverage._awkward import CASES
+from reweigh.studies.built_in.coverage._logs import DECAYS, simulate
 from reweigh.studies.plots._bands import new_panels
 from reweigh.studies.plots._style import COLOURS, INK
-from reweigh.studies.runner._results import Results
-from reweigh.studies.runner._study import Conclusion, Study
+from reweigh.studies.runner._results import Record, Results
+from reweigh.studies.runner._study import Conclusion, Setting, Study
 
 _HORIZONS = (3000, 30_000)
 _Z = 1.959964
-_COVERAGE = 0.93
+_COVERAGE, _FALSE_WINS = 0.93, 0.04
+_CLEAN = "clean"
 _WIDTH = {"all": 1.25, "chosen": 1.4}
 _CELL = ("logger", "arms", "rewards", "horizon", "target", "logged")
 
@@ -28,7 +30,8 @@ def build(large: bool) -> Study:
         name="coverage",
         about=(
             "How often the default 95% interval holds a policy's true value, on logs from "
-            "ε-greedy and Thompson sampling, and how wide it is beside the textbook IPS interval."
+            "ε-greedy and Thompson sampling and on logs shaped like real ones, and how wide it is "
+            "beside the textbook IPS interval."
         ),
         settings=settings(),
         seeds=2000 if large else 500,
@@ -38,59 +41,75 @@ def build(large: bool) -> Study:
     )
 
 
-def settings() -> list[dict[str, Any]]:
+def settings() -> list[Record]:
     loggers, rewards = (*DECAYS, "thompson"), ("gaussian", "clicks")
     main = product(loggers, ("tied", "separated"), rewards, [_HORIZONS[1]])
     contextual = product(loggers, ["contextual"], rewards, [_HORIZONS[0]])
     shared = product(["shared coin"], ("tied", "separated"), rewards, [_HORIZONS[0]])
     names = ("logger", "arms", "rewards", "rounds")
-    return [dict(zip(names, each, strict=True)) for each in (*main, *contextual, *shared)]
+    clean = [dict(zip(names, each, strict=True)) for each in (*main, *contextual, *shared)]
+    return [{"case": _CLEAN, **each} for each in clean] + [{"case": name} for name in CASES]
 
 
-def measure(setting: Mapping[str, Any], seed: int) -> list[dict[str, Any]]:
+def measure(setting: Setting, seed: int) -> list[Record]:
+    if setting["case"] == _CLEAN:
+        return _measure_clean(setting, seed)
+    log, policy, value, lead, bounds = CASES[setting["case"]](np.random.default_rng(seed))
+    estimate, comparison = (ask(policy, log, reward_range=bounds) for ask in (evaluate, compare))
+    row = {
+        "covers": estimate.lower <= value <= estimate.upper,
+        "covers_lead": comparison.lower <= lead <= comparison.upper,
+        "false_win": comparison.verdict == "better" and lead <= 0,
+        "true_win": comparison.verdict == "better" and lead > 0,
+        "warned": bool(estimate.warnings),
+    }
+    return [row]
+
+
+def _measure_clean(setting: Setting, seed: int) -> list[Record]:
     """One log serves every target, both kinds of propensities and, by its prefix, both horizons."""
     full, targets = simulate(setting, seed)
     chosen = held_log(header_of(full), rounds_of(full)._replace(probabilities=None))
-    horizons = [horizon for horizon in _HORIZONS if horizon <= len(full)]
-    players = [_remembering(target) for target in targets.values()]
+    policies = {name: target.probabilities(full.contexts) for name, target in targets.items()}
+    earned = [at_played(f, full) / full.propensities * full.rewards for f in policies.values()]
     rows = []
-    for logged, log in (("all", full), ("chosen", chosen)):
-        running = Pass(log, [Question(each) for each in players], "stabilized", None)
-        earned = np.empty((len(targets), len(log)))
-        for start, stop in pairwise([0, *horizons]):
-            block = log[start:stop]
-            running.add(block)
-            earned[:, start:stop] = [play(block).weights * block.rewards for play in players]
-            found = zip(targets.items(), running.estimates(0.05), earned[:, :stop], strict=True)
-            for (name, target), estimate, terms in found:
-                ips_reach = float(_Z * terms.std(ddof=1) / np.sqrt(stop))
-                rows.append(
-                    {
-                        "horizon": stop,
-                        "target": name,
-                        "logged": logged,
-                        "covers": estimate.lower <= target.value <= estimate.upper,
-                        "width": min(estimate.upper - estimate.lower, 1e300),
-                        "ips_covers": bool(abs(terms.mean() - target.value) <= ips_reach),
-                        "ips_width": 2 * ips_reach,
-                    }
-                )
+    for (logged, log), stop in product((("all", full), ("chosen", chosen)), _HORIZONS):
+        if stop > len(log):
+            continue
+        # What `evaluate` does, for all the targets in one pass.
+        trial = Trial({n: f[:stop] for n, f in policies.items()}, log[:stop], "stabilized", None)
+        running = Evaluation(trial.log, trial.contrasts([*policies], None), trial.settings)
+        found = zip(targets.items(), running.read().estimates(0.05), earned, strict=True)
+        for (name, target), estimate, terms in found:
+            ips_reach = float(_Z * terms[:stop].std(ddof=1) / np.sqrt(stop))
+            rows.append(
+                {
+                    "horizon": stop,
+                    "target": name,
+                    "logged": logged,
+                    "covers": estimate.lower <= target.value <= estimate.upper,
+                    "width": min(estimate.upper - estimate.lower, 1e300),
+                    "warned": bool(trial.audit.findings),
+                    "ips_covers": bool(abs(terms[:stop].mean() - target.value) <= ips_reach),
+                    "ips_width": 2 * ips_reach,
+                }
+            )
     return rows
 
 
-def _remembering(target: Target) -> Player:
-    plays: dict[int, Play] = {}
-
-    def play(block: BanditLog) -> Play:
-        if block.first_round not in plays:
-            plays[block.first_round] = Play.of(target.probabilities(block.contexts), block)
-        return plays[block.first_round]
-
-    return play
-
-
 def conclude(table: Results) -> Conclusion:
-    cells = [{**key, **_summary(rows)} for key, rows in table.groups(*_CELL)]
+    cells = [{**key, **_summary(rows)} for key, rows in table.where(case=_CLEAN).groups(*_CELL)]
+    awkward = [
+        {**key, **_awkward_summary(rows)}
+        for key, rows in table.groups("case")
+        if key["case"] != _CLEAN
+    ]
+    wrong = [
+        cell
+        for cell in awkward
+        if min(cell["coverage"], cell["lead_coverage"]) < _COVERAGE
+        or cell["false_wins"] > _FALSE_WINS
+    ]
     repeats = min(cell["repeats"] for cell in cells)
     error = np.sqrt(0.95 * 0.05 / repeats)
     low = [cell for cell in cells if cell["coverage"] < _COVERAGE]
@@ -106,23 +125,38 @@ def conclude(table: Results) -> Conclusion:
         f"standard error is {error:.1%}.",
         f"Plain IPS covers {_COVERAGE:.0%} in {len(fair)} cells. In {len(wide)} of them the median "
         f"width is above {_WIDTH['all']} times IPS's ({_WIDTH['chosen']} with chosen only).",
+        f"Of {len(awkward)} logs shaped like real ones, {len(wrong)} cover less than "
+        f"{_COVERAGE:.0%} or give more than {_FALSE_WINS:.0%} false wins.",
     ]
     caption = f"A point is a cell. The dashed line marks {_COVERAGE:.0%}."
     figures = {"coverage": (_plot(cells), caption)}
-    return Conclusion(headline, findings, {"coverage": cells}, figures, not (low or wide))
+    tables = {"awkward": awkward, "coverage": cells}
+    return Conclusion(headline, findings, tables, figures, not (low or wide or wrong))
 
 
-def _summary(rows: Results) -> dict[str, Any]:
+def _awkward_summary(rows: Results) -> Record:
+    shares = {
+        "coverage": "covers",
+        "lead_coverage": "covers_lead",
+        "false_wins": "false_win",
+        "true_wins": "true_win",
+        "warned": "warned",
+    }
+    return {"repeats": len(rows)} | {name: float(rows[c].mean()) for name, c in shares.items()}
+
+
+def _summary(rows: Results) -> Record:
     width, ips_width = float(np.median(rows["width"])), float(np.median(rows["ips_width"]))
     return {
         "repeats": len(rows),
         "coverage": float(rows["covers"].mean()),
+        "alarms": float(rows["warned"].mean()),
         "ips_coverage": float(rows["ips_covers"].mean()),
         "width_ratio": min(width / ips_width, 1e300) if ips_width else None,
     }
 
 
-def _plot(cells: list[dict[str, Any]]) -> Figure:
+def _plot(cells: list[Record]) -> Figure:
     figure, panels = new_panels(["All probabilities logged", "Chosen propensities only"])
     for axes, logged in zip(panels, _WIDTH, strict=True):
         points = [(c["ips_coverage"], c["coverage"]) for c in cells if c["logged"] == logged]

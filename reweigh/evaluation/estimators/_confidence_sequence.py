@@ -6,52 +6,46 @@ import math
 import numpy as np
 from scipy.special import gammainc, gammaln
 
-from reweigh.evaluation.intervals._bounds import Interval
-from reweigh.evaluation.intervals._moments import DrawGroups
-from reweigh.evaluation.intervals._plays import Play
-from reweigh.evaluation.intervals._survey import Survey
-from reweigh.evaluation.intervals._tallies import Against, Stretch, Tally
+from reweigh.evaluation.estimators._moments import BatchSums
+from reweigh.evaluation.estimators._protocol import Interval, Question, WeightedRounds
 
 # The running sums: rounds, draws, then ΣZ and V for the lower and for the upper bound.
 ROUNDS, DRAWS, TOTALS, VARIANCES = 0, 1, slice(2, 4), slice(4, 6)
 _HOPELESS = 1e20  # a variance at which nothing is known, and digits run out
 
 
-class Sequence(Tally):
+class ConfidenceSequence:
     """Bounds from below the means of two non-negative terms: the value, and 1 less the value.
 
     Choices without support add nothing to either term, so the bounds need no further allowance.
     """
 
-    bounds_hold_without_support = True
-
-    def __init__(self, survey: Survey, against: Against) -> None:
-        super().__init__(survey, against)
-        if survey.stated_range is None:
+    def __init__(self, question: Question) -> None:
+        self._against = question.against
+        if question.reward_range is None:
             raise ValueError(
                 "method 'anytime' needs reward_range (--reward-range LOW,HIGH): what rewards can "
                 "be, not only what they have been"
             )
-        self._low, high = survey.stated_range
+        self._low, high = question.reward_range
         self._span = high - self._low
         self._sums = np.zeros((6, 1))
-        self._groups = DrawGroups()
+        self._batches = BatchSums()
         self.steps = np.empty((6, 0))
         """The running sums after each draw that the latest block completed."""
 
-    def add(self, stretch: Stretch, play: Play, baseline: Play | None) -> None:
-        block = stretch.block
-        terms = self._terms((block.rewards - self._low) / self._span, play, baseline)
+    def add(self, rounds: WeightedRounds) -> None:
+        block = rounds.log
+        terms = self._terms((block.rewards - self._low) / self._span, rounds)
         if block.shared_draws:
-            terms = self._groups.close(terms, block.batches)
+            terms = self._batches.close(terms, block.batches)
         self.steps = self._advance(terms)
         if self.steps.size:
             self._sums = self.steps[:, -1:]
-        self.support.add(block, self.contrast(play, baseline))
 
     def latest(self) -> np.ndarray:
         """The running sums now, with the last batch taken to be complete."""
-        return self._sums if self._groups.open is None else self._advance(self._groups.open)
+        return self._sums if self._batches.open is None else self._advance(self._batches.open)
 
     def interval(self, alpha: float) -> Interval:
         return Interval(*self.bounds(self.latest(), alpha)[:, 0].tolist())
@@ -66,22 +60,22 @@ class Sequence(Tally):
         weight = totals.sum(axis=0)
         value = np.divide(totals[0], weight, out=np.full(len(weight), 0.5), where=weight > 0)
         shares = np.stack([value.clip(lower, upper), lower, upper])
-        if self.against == "nothing":
+        if self._against == "nothing":
             return self._low + self._span * shares
         return self._span * (2 * shares - 1)
 
-    def _terms(self, rewards: np.ndarray, play: Play, baseline: Play | None) -> np.ndarray:
+    def _terms(self, rewards: np.ndarray, rounds: WeightedRounds) -> np.ndarray:
         """1, then the two terms. For a difference Δ their means are (1 + Δ)/2 and (1 - Δ)/2."""
         terms = np.empty((3, len(rewards)))
-        ahead, behind, common = play.weights, 1.0, 0.0
-        if baseline:
+        ahead, behind, common = rounds.weights, 1.0, 0.0
+        if rounds.other:
             # What both policies do cancels, and so need not add variance.
-            difference = play.minus(baseline)
+            difference = rounds.difference
             ahead, behind = np.maximum(difference.weights, 0), np.maximum(-difference.weights, 0)
             common = np.maximum(1 - difference.mass / 2, 0)
         terms[0], terms[1] = 1, ahead * rewards
         terms[2] = ahead - terms[1]
-        if self.against != "nothing":
+        if self._against != "nothing":
             terms[1] += behind * (1 - rewards) + common
             terms[2] += behind * rewards + common
             terms[1:] /= 2

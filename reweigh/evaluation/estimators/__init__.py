@@ -1,0 +1,1 @@
+"""The methods of `evaluate`, each behind the `Estimator` protocol."""

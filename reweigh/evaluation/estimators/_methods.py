@@ -1,0 +1,67 @@
+"""The built-in estimators, by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from reweigh.evaluation.estimators._confidence_sequence import ConfidenceSequence
+from reweigh.evaluation.estimators._protocol import Estimator, Question, Tally
+from reweigh.evaluation.estimators._textbook import TextbookTally
+
+
+@dataclass(frozen=True)
+class Method:
+    """An estimator, with what its callers must know of it. A user's own has the defaults."""
+
+    name: str
+    start: Callable[[Question], Tally]
+    uses_model: bool = True
+    weighs_time: bool = False
+    allows_for_units: bool = True
+    holds_without_support: bool = False
+    keeps_value_in_range: bool = True  # otherwise the textbook's figure is reported as it is
+
+
+# These two load numba, which the other methods do without.
+def _stabilized(question: Question) -> Tally:
+    from reweigh.evaluation.estimators.stabilized._tally import StabilizedTally
+
+    return StabilizedTally(question)
+
+
+def _direct(question: Question) -> Tally:
+    from reweigh.evaluation.estimators._direct import DirectTally
+
+    return DirectTally(question)
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method("stabilized", _stabilized, weighs_time=True),
+        Method(
+            "anytime",
+            ConfidenceSequence,
+            uses_model=False,
+            allows_for_units=False,
+            holds_without_support=True,
+        ),
+        Method("dr", partial(TextbookTally, "dr")),
+        Method("dm", _direct),
+        Method("ips", partial(TextbookTally, "ips"), uses_model=False, keeps_value_in_range=False),
+        Method(
+            "snips", partial(TextbookTally, "snips"), uses_model=False, keeps_value_in_range=False
+        ),
+    )
+}
+
+
+def as_method(method: str | Estimator) -> Method:
+    if isinstance(method, Estimator) and not isinstance(method, type):
+        return Method(str(method.name), method.start, keeps_value_in_range=False)
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(
+            f"method must be one of {', '.join(METHODS)}, or an Estimator with `name` and `start`, "
+            f"not {method!r}"
+        )
+    return METHODS[method]

@@ -1,0 +1,176 @@
+"""All that is settled before policies are judged on a log: which rounds, in what terms, and
+what about the log would make the answer wrong."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from reweigh._core.encoder import select_columns
+from reweigh._core.lineage import is_untrained_agent
+from reweigh._core.log import BanditLog, InLogOrder, header_of, held_log, require_log, rounds_of
+from reweigh._core.matching import PolicyOnLog, as_matrix, as_policy
+from reweigh._core.overlap import fresh_units, overlap_warnings
+from reweigh._core.protocols import AnyPolicy, PolicyLike, RewardModel, require_reward_model
+from reweigh._core.views import only_rows
+from reweigh._support.wording import listed
+from reweigh.evaluation.diagnostics._audit import Audit
+from reweigh.evaluation.estimators._methods import as_method
+from reweigh.evaluation.estimators._protocol import Against, Estimator
+from reweigh.evaluation.estimators._survey import as_range
+from reweigh.evaluation.intervals._estimate import Estimate
+from reweigh.evaluation.intervals._evaluation import Contrast, Settings
+from reweigh.evaluation.scores._costs import (
+    Costs,
+    as_costs,
+    costs_by_label,
+    learned_costs,
+    net_of_costs,
+)
+from reweigh.evaluation.weights._importance import Weigher, weigh_greedy, weigher
+
+BASELINE = "baseline"
+_PROBED_ROUNDS = 2000
+_NO_UNITS = (
+    "Method {!r} takes every round as independent, and so does not allow for the units. "
+    "Its interval is about these customers alone, and only if their actions were drawn afresh."
+)
+
+
+class Trial:
+    """`policies` are keyed by what messages call them, such as "policy" and `BASELINE`.
+
+    `whole` is the audit of a longer log that these rounds are from. What it found holds here too.
+
+    Attributes:
+        log: The rounds to judge on, with rewards net of costs.
+        settings: For an `Evaluation` of that log.
+    """
+
+    def __init__(
+        self,
+        policies: Mapping[str, AnyPolicy],
+        log: BanditLog,
+        method: str | Estimator,
+        reward_range: Sequence[float] | None,
+        allow_overlap: bool = False,
+        costs: Costs | None = None,
+        regressor: RewardModel | None = None,
+        whole: Audit | None = None,
+    ) -> None:
+        chosen, bounds = as_method(method), as_range(reward_range)
+        if regressor is not None and not chosen.uses_model:
+            raise ValueError(
+                f"method {chosen.name!r} has no reward model, so it takes no regressor"
+            )
+        self._policies = {name: _ready(each, require_log(log)) for name, each in policies.items()}
+        self._notes = {
+            name: [*overlap_warnings(policy, log, allow_overlap, name), *_untrained(policy, name)]
+            for name, policy in self._policies.items()
+        }
+        fresh, self._common = fresh_units([*self._policies.values()], log, allow_overlap)
+        if not fresh.all():
+            log = only_rows(log, fresh)
+            for name, policy in self._policies.items():
+                if isinstance(policy, np.ndarray):
+                    self._policies[name] = policy[fresh]
+        self.audit = audit = Audit(log, drift=chosen.weighs_time)
+        if whole is not None:
+            audit.inherit(whole)
+        self._common += [*self._audit_warnings(bounds is not None), *log.warnings]
+        self._log_is_valid, self._void = not audit.blocks_verdict, set[str]()
+        if header_of(log).roles.unit is not None and not chosen.allows_for_units:
+            self._common.insert(0, _NO_UNITS.format(chosen.name))
+            self._log_is_valid = False
+        self._void_readers_of_outcomes(log)
+        vector = learned_costs([*policies.values()], log) if costs is None else as_costs(costs, log)
+        self._costs = costs_by_label(vector, log)
+        self.log = net_of_costs(log, vector)
+        self.settings = Settings(
+            chosen,
+            bounds and (bounds[0] - float(vector.max()), bounds[1] - float(vector.min())),
+            select_columns(audit.model_features, audit.sample.contexts),
+            None if regressor is None else require_reward_model(regressor),
+            audit.in_time_order,
+            steady=audit.in_time_order and not audit.may_drift,
+        )
+
+    def weigher(self, name: str) -> Weigher:
+        return weigher(self._policies[name], self.log)
+
+    def contrasts(self, names: Sequence[str], baseline: AnyPolicy | None) -> list[Contrast]:
+        """A baseline that is a policy must have been given as `BASELINE`."""
+        if BASELINE in self._policies:
+            other = self.weigher(BASELINE)
+            return [Contrast(self.weigher(name), "policy", other) for name in names]
+        if baseline != "greedy":
+            against: Against = "nothing" if baseline is None else "logger"
+            return [Contrast(self.weigher(name), against) for name in names]
+        if not self.log.has_probabilities:
+            raise ValueError(
+                "the baseline 'greedy' needs every action's probability, and this log has only "
+                "the chosen propensities"
+            )
+        return [Contrast(self.weigher(name), "greedy", weigh_greedy) for name in names]
+
+    def reported(self, estimate: Estimate, name: str) -> Estimate:
+        """With the costs, and with all that there is to say of this policy and of the log."""
+        notes = [*self._notes.get(name, ()), *self._notes.get(BASELINE, ())]
+        warnings = [*notes, *estimate.warnings, *self._common]
+        valid = self._log_is_valid and not self._void & {name, BASELINE}
+        return replace(estimate, warnings=tuple(warnings), costs=self._costs, valid=valid)
+
+    def _audit_warnings(self, range_is_stated: bool) -> list[str]:
+        return [
+            str(finding)
+            + " This estimate does without the order." * (finding.code == "not_in_time_order")
+            for finding in self.audit.findings
+            if not (range_is_stated and finding.code == "heavy_tails")
+        ]
+
+    def _void_readers_of_outcomes(self, log: BanditLog) -> None:
+        """A policy that sees the outcome cannot be run, and no estimate of it means anything."""
+        for name, policy in self._policies.items():
+            if read := [f for f in self.audit.after_action if _reads(policy, f, log)]:
+                self._void.add(name)
+                self._notes[name].append(
+                    f"The {name} chooses by {listed(read)}, which is not known until after the "
+                    "action. Learn it again without that."
+                )
+
+
+def judged_baseline(baseline: AnyPolicy | None) -> dict[str, AnyPolicy]:
+    """The entry of a `Trial`'s policies for this baseline, if it is a policy."""
+    if baseline is None or (isinstance(baseline, str) and baseline in ("logger", "greedy")):
+        return {}
+    if isinstance(baseline, str) and baseline != "uniform":
+        raise ValueError(
+            f"baseline must be 'logger', 'greedy', 'uniform' or a policy, not {baseline!r}"
+        )
+    return {BASELINE: baseline}
+
+
+def _ready(policy: AnyPolicy, log: BanditLog) -> PolicyLike | np.ndarray | str:
+    policy = as_policy(policy)
+    if isinstance(policy, str | PolicyLike):
+        return policy
+    return as_matrix(policy, log).view(InLogOrder)
+
+
+def _untrained(policy: AnyPolicy, name: str) -> list[str]:
+    note = (
+        f"The {name} is an agent that has learned nothing yet, and is judged as it stands. To "
+        "judge how it would learn from these rounds, use reweigh.evaluation.replay."
+    )
+    return [note] * is_untrained_agent(policy)
+
+
+def _reads(policy: AnyPolicy, feature: str, log: BanditLog) -> bool:
+    """Whether the policy's choices change when that feature is taken from other rounds."""
+    opening = log[:_PROBED_ROUNDS]
+    rounds, column = rounds_of(opening), log.feature_names.index(feature)
+    contexts = rounds.contexts.copy()
+    contexts[:, column] = contexts[::-1, column]
+    changed = held_log(header_of(log), rounds._replace(contexts=contexts), log.first_round)
+    asked = PolicyOnLog(policy, log)
+    return not np.array_equal(asked.on(opening).probabilities, asked.on(changed).probabilities)

@@ -1,0 +1,59 @@
+"""What actions cost, and a log whose rewards are net of that."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._core.log import BanditLog, changed_log, header_of
+from reweigh._core.policy import LearnedPolicy
+from reweigh._core.rounds import Rounds
+from reweigh._support.labels import Label, label_text
+from reweigh._support.validation import as_floats
+
+Costs: TypeAlias = Mapping[Label, float] | ArrayLike
+
+
+def as_costs(costs: Costs | None, log: BanditLog) -> np.ndarray:
+    """A number for each of the log's actions. One that a dict leaves out costs nothing."""
+    if costs is None:
+        return np.zeros(log.n_actions)
+    if isinstance(costs, Mapping):
+        by_text = {label_text(label): cost for label, cost in costs.items()}
+        costs = [by_text.pop(label_text(label), 0.0) for label in log.action_labels]
+        if by_text:
+            raise ValueError(
+                f"costs name the action {next(iter(by_text))!r}, but the log's actions are "
+                f"{list(log.action_labels[:10])}"
+            )
+    vector = as_floats("costs", costs)
+    if vector.shape != (log.n_actions,) or not np.isfinite(vector).all():
+        raise ValueError(f"costs must be {log.n_actions} finite numbers, one for each action")
+    return vector
+
+
+def costs_by_label(costs: np.ndarray, log: BanditLog) -> dict[Label, float]:
+    return {log.action_labels[action]: float(costs[action]) for action in np.flatnonzero(costs)}
+
+
+def learned_costs(policies: Sequence[object], log: BanditLog) -> np.ndarray:
+    """The costs that any of these policies was learned with, on which they must agree."""
+    stated = [each.costs for each in policies if isinstance(each, LearnedPolicy) and each.costs]
+    by_text = [{label_text(label): cost for label, cost in each.items()} for each in stated]
+    vectors = {tuple(each.get(label_text(a), 0.0) for a in log.action_labels) for each in by_text}
+    if len(vectors) > 1:
+        raise ValueError(
+            f"the policies were learned with different costs, {' and '.join(map(str, stated))}. "
+            "Say which to judge them by, with costs= or --action-costs"
+        )
+    return as_costs(vectors.pop() if vectors else None, log)
+
+
+def net_of_costs(log: BanditLog, costs: np.ndarray) -> BanditLog:
+    return changed_log(log, header_of(log), partial(_less, costs)) if costs.any() else log
+
+
+def _less(costs: np.ndarray, rounds: Rounds) -> Rounds:
+    return rounds._replace(rewards=rounds.rewards - costs[rounds.actions], regrets=None)

@@ -1,0 +1,1 @@
+"""Importance weights, and what `check` and `evaluate` both count of them."""

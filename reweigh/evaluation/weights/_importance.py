@@ -1,0 +1,85 @@
+"""What a policy, or the difference between two, does on a block of a log."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from reweigh._core.log import BanditLog
+from reweigh._core.matching import PolicyOnLog
+from reweigh._core.policy import best_allowed
+from reweigh._core.protocols import AnyPolicy
+from reweigh._core.rounds import Rounds
+
+
+class ImportanceWeights(NamedTuple):
+    """Probabilities f(a|x), or differences of them, and the weights w = f/g that follow."""
+
+    matrix: np.ndarray  # (n, K), or (1, K) where every round has the same row
+    chosen: np.ndarray  # (n,) its entries for the played actions
+    weights: np.ndarray
+    unknown: np.ndarray | float = 0.0  # mass on labels that the log lacks
+    mass: np.ndarray | float = 1.0  # Σ|f|, the unknown included
+
+    @classmethod
+    def of(
+        cls, matrix: np.ndarray, block: BanditLog, unknown: np.ndarray | None = None
+    ) -> "ImportanceWeights":
+        if len(matrix) == 1 or matrix.strides[0] == 0:
+            matrix = np.array(matrix[:1], order="C")
+            chosen = matrix[0].take(block.actions)
+        else:
+            matrix = np.ascontiguousarray(matrix)
+            chosen = at_played(matrix, block)
+        weights = chosen * inverse(block.propensities)
+        return cls(matrix, chosen, weights, 0.0 if unknown is None else unknown)
+
+    def minus(self, other: "ImportanceWeights") -> "ImportanceWeights":
+        matrix = self.matrix - other.matrix
+        unknown = self.unknown + other.unknown
+        mass = np.abs(matrix) @ np.ones(matrix.shape[1]) + unknown
+        return ImportanceWeights(
+            matrix, self.chosen - other.chosen, self.weights - other.weights, unknown, mass
+        )
+
+    def expectation(self, values: np.ndarray) -> np.ndarray:
+        """Σ_a f·value for each round."""
+        if len(self.matrix) == 1:
+            return values @ self.matrix[0]
+        return np.einsum("ta,ta->t", self.matrix, values)
+
+
+Weigher = Callable[[BanditLog], ImportanceWeights]
+
+
+def weigher(policy: AnyPolicy, log: BanditLog) -> Weigher:
+    matched = PolicyOnLog(policy, log)
+
+    def weigh(block: BanditLog) -> ImportanceWeights:
+        matrix, unknown = matched.on(block)
+        return ImportanceWeights.of(matrix, block, unknown)
+
+    return weigh
+
+
+def weigh_greedy(block: BanditLog) -> ImportanceWeights:
+    assert block.probabilities is not None
+    return ImportanceWeights.of(best_allowed(block.probabilities, None), block)
+
+
+def weigh_arm(arm: int, block: BanditLog) -> ImportanceWeights:
+    return ImportanceWeights.of(np.eye(1, block.n_actions, arm), block)
+
+
+def at_played(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
+    """Each round's entry of an (n, K) matrix for the action that was played."""
+    return matrix.take(np.arange(0, matrix.size, block.n_actions) + block.actions)
+
+
+def allowed_counts(rounds: Rounds, n_actions: int) -> np.ndarray | int:
+    return n_actions if rounds.masks is None else rounds.masks.sum(axis=1)
+
+
+def inverse(propensities: np.ndarray) -> np.ndarray:
+    """1/g, kept small enough to square. A chance under 1e-100 dominates any sum either way."""
+    return 1 / np.maximum(propensities, 1e-100)
