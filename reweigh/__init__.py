@@ -35,6 +35,7 @@ _register(
         "rule.tree": "reweigh.evaluation.learners.tree._policy:TreePolicy",
         "rule.linear": "reweigh.evaluation.learners._softmax:LinearPolicy",
         "rule.classifier": "reweigh.evaluation.learners._classifier:ClassifierPolicy",
+        "rule.budgeted": "reweigh.evaluation.learners._budget:BudgetedPolicy",
         "rule.ensemble": "reweigh.evaluation.learners.auto._ensemble:EnsemblePolicy",
     }
 )

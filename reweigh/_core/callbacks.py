@@ -61,7 +61,7 @@ class Callback:
 class Notifier(Callback):
     """Passes each event to several callbacks, and outlives any that fails."""
 
-    def __init__(self, callbacks: Iterable[Callback]) -> None:
+    def __init__(self, callbacks: Iterable[object]) -> None:
         if not isinstance(callbacks, Iterable):
             raise ValueError("callbacks must be a list, such as callbacks=[ProgressBar()]")
         self.callbacks = list(callbacks)
@@ -94,7 +94,7 @@ class Notifier(Callback):
             self._deliver(callback)
         self._tell("on_end", stage, result)
 
-    def _deliver(self, callback: Callback) -> bool:
+    def _deliver(self, callback: object) -> bool:
         if not (blocks := self._waiting.pop(id(callback), None)):
             return False
         rounds = join_rounds([rounds_of(block) for block in blocks])
@@ -105,7 +105,7 @@ class Notifier(Callback):
         for callback in list(self.callbacks):
             self._call(callback, event, *arguments)
 
-    def _call(self, callback: Callback, event: str, *arguments: object) -> bool:
+    def _call(self, callback: object, event: str, *arguments: object) -> bool:
         try:
             return hasattr(callback, event) and bool(getattr(callback, event)(*arguments))
         except Exception as error:

@@ -1,16 +1,21 @@
 """From raw contexts to the finite matrix that learners work on."""
 
+import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
 from reweigh._core.columns import Columns, Contexts, as_columns, as_contexts, default_names
 from reweigh._support.labels import label_text, name_key
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import refuse_rows, require_cells
 
 MAX_LEVELS = 100
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,15}(\.0)?")
 
 
 @dataclass(frozen=True)
@@ -139,11 +144,11 @@ class Encoder:
             sides[feature.fill > threshold] += " or missing"
         return sides[0], sides[1]
 
-    def state(self) -> list[dict[str, Any]]:
+    def state(self) -> list[Document]:
         return [asdict(feature) for feature in self.features]
 
     @classmethod
-    def from_state(cls, state: Sequence[dict[str, Any]]) -> "Encoder":
+    def from_state(cls, state: Sequence[Document]) -> "Encoder":
         return cls([Feature(**feature) for feature in state])
 
 
@@ -168,16 +173,33 @@ def _numbers(name: str, values: np.ndarray, texts: Sequence[str] | None) -> np.n
     return values
 
 
+def level_key(level: str) -> str | float:
+    """What spellings of a category share: "PARIS " is "paris", and "01234" is 1234."""
+    text = level.strip(" ").lower()
+    return float(text) if _PLAIN_NUMBER.fullmatch(text) else text
+
+
 def _level_indices(
     levels: Sequence[str], values: np.ndarray, texts: Sequence[str] | None
 ) -> np.ndarray:
-    """Each row's index in `levels`, or -1. Categories that look like numbers may arrive as such."""
-    index = {level: position for position, level in enumerate(levels)}
+    """Each row's index in `levels`, or -1. Another spelling counts if it fits only one level."""
+    exact, loose = level_lookups(tuple(levels))
+
+    def index(value: float) -> int:
+        text = label_text(value) if texts is None else texts[int(value)]
+        return exact[text] if text in exact else loose.get(level_key(text), -1)
+
+    if len(values) == 1:
+        return np.array([-1 if math.isnan(values[0]) else index(values[0])])
     distinct, inverse = np.unique(values, return_inverse=True)
-    found = [
-        -1
-        if np.isnan(value)
-        else index.get(label_text(value) if texts is None else texts[int(value)], -1)
-        for value in distinct
-    ]
+    found = [-1 if math.isnan(value) else index(value) for value in distinct.tolist()]
     return np.array(found, dtype=int)[inverse]
+
+
+@lru_cache(maxsize=4096)
+def level_lookups(levels: tuple[str, ...]) -> tuple[dict[str, int], dict[str | float, int]]:
+    """The levels' indices by their text, and by their key where no other level has it."""
+    keys = [level_key(level) for level in levels]
+    counts = Counter(keys)
+    loose = {key: index for index, key in enumerate(keys) if counts[key] == 1}
+    return {level: index for index, level in enumerate(levels)}, loose

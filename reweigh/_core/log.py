@@ -301,7 +301,9 @@ class BanditLog:
                 ),
                 block.first_round - self.first_round,
             )
-        return changed_log(self, self._header, partial(_rewarded_by, name))
+        return changed_log(
+            self, replace(self._header, reward_name=name), partial(_rewarded_by, name)
+        )
 
     def align(self, values: ArrayLike, order: Literal["source", "log"] = "source") -> np.ndarray:
         """Match an array's rows with the rounds, where the reader has sorted those by time.

@@ -1,7 +1,7 @@
 """How a policy meets a log or an env: actions by label, features by name."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,7 +9,15 @@ from numpy.typing import ArrayLike
 
 from reweigh._core.columns import Columns, Contexts, Frame, as_columns
 from reweigh._core.log import BanditLog, InLogOrder, columns_of, require_log, sample_of
-from reweigh._core.protocols import AnyPolicy, PolicyLike
+from reweigh._core.own_policies import (
+    COLUMN,
+    CONSTANT,
+    PredictedActions,
+    action_indices,
+    column_name,
+    column_of,
+)
+from reweigh._core.protocols import AnyPolicy, FittedClassifier, PolicyLike
 from reweigh._support.labels import Label, label_text
 from reweigh._support.registry import lookup
 from reweigh._support.validation import as_distributions, as_floats, refuse_rows
@@ -23,54 +31,72 @@ class Choice(NamedTuple):
 
 
 class PolicyOnLog:
-    """Any policy, an (n, K) array or "uniform", to be asked about a log a block at a time."""
+    """Anything that can be judged, to be asked about a log a block at a time."""
 
     def __init__(self, policy: AnyPolicy, log: BanditLog) -> None:
-        self._log = require_log(log)
-        policy = as_policy(policy)
-        self._policy: PolicyLike | np.ndarray | str
-        if isinstance(policy, str) and policy != "uniform":
-            raise ValueError(
-                f"the only policy with a name is 'uniform', not {policy!r}; "
-                "reweigh.load_policy opens a file"
-            )
-        if isinstance(policy, str | PolicyLike):
-            self._policy = policy
-        else:
-            self._policy = as_matrix(policy, log)
+        self._log, self._policy = require_log(log), ready(policy, log)
 
     def on(self, block: BanditLog) -> Choice:
         """What the policy does in `block`, which is the log or a slice of it.
 
         Mass on an action that a round's mask forbids is left in place: it has no support.
         """
-        rows, n_actions = len(block), block.n_actions
+        policy, rows, n_actions = self._policy, len(block), block.n_actions
         start = block.first_round - self._log.first_round
-        if isinstance(self._policy, str):
+        if isinstance(policy, PolicyLike):
+            contexts = columns_of(block) if takes_names(policy) else block.contexts
+            return ask(policy, contexts, block.masks, block.action_labels, start)
+        if isinstance(policy, np.ndarray):
+            given = np.asarray(policy[start : start + rows])
+        elif policy == "uniform":
             return Choice(uniform(rows, n_actions, block.masks), None)
-        if isinstance(self._policy, np.ndarray):
-            given = self._policy[start : start + rows]
+        elif policy.startswith(CONSTANT):
+            given = np.array([policy.removeprefix(CONSTANT)])
+        else:
+            given = column_of(block, policy.removeprefix(COLUMN))
+        if given.ndim == 2:
             return Choice(as_distributions("the policy", given, rows, n_actions, None, start), None)
-        contexts = columns_of(block) if takes_names(self._policy) else block.contexts
-        return ask(self._policy, contexts, block.masks, block.action_labels, start)
+        played = action_indices(given, block.action_labels, start)
+        one_hot = 1.0 * (played[:, None] == np.arange(n_actions))
+        unknown = 1.0 * (played < 0) if played.min() < 0 else None
+        return Choice(np.broadcast_to(one_hot, (rows, n_actions)), unknown)
 
 
-def as_matrix(policy: object, log: BanditLog) -> np.ndarray:
-    """A policy that is given as its probabilities in each of the log's rounds."""
-    if not hasattr(policy, "__len__"):
+def ready(policy: AnyPolicy, log: BanditLog) -> PolicyLike | np.ndarray | str:
+    """An object to ask, a checked name, or an array with a row or a label for each round."""
+    policy = as_policy(policy)
+    if isinstance(policy, PolicyLike):
+        return policy
+    if not isinstance(policy, str):
+        return _as_rows(policy, log).view(InLogOrder)
+    if policy.startswith(COLUMN):
+        return COLUMN + column_name(log, policy.removeprefix(COLUMN), "of recommended actions")
+    if policy != "uniform" and not policy.startswith(CONSTANT):
         raise ValueError(
-            f"a policy needs a `probabilities` method, which {type(policy).__name__} lacks"
+            "the policies with a name are 'uniform', 'constant:LABEL' and 'column:NAME', not "
+            f"{policy!r}; reweigh.load_policy opens a file"
+        )
+    return policy
+
+
+def _as_rows(policy: object, log: BanditLog) -> np.ndarray:
+    if not isinstance(policy, Sized) or hasattr(policy, "fit"):
+        raise ValueError(
+            f"a policy needs a `probabilities` method, which {type(policy).__name__} lacks, or "
+            "must be a fitted classifier"
         )
     given = _columns_by_label(policy, log.action_labels) if isinstance(policy, Frame) else policy
-    matrix = as_floats("a policy without a `probabilities` method", given)
-    if matrix.shape != (len(log), log.n_actions):
+    rows = np.asarray(given)
+    if rows.ndim != 1:
+        rows = as_floats("a policy without a `probabilities` method", rows)
+    if rows.shape not in ((len(log), log.n_actions), (len(log),)):
         raise ValueError(
-            f"a policy given as an array must have shape ({len(log)}, {log.n_actions}), "
-            f"the log's rounds by its n_actions, not {matrix.shape}"
+            f"a policy given as an array must have shape ({len(log)}, {log.n_actions}), the log's "
+            f"rounds by its n_actions, or be a label for each round, not {rows.shape}"
         )
-    if doubt := order_doubt("policy", policy, matrix, log):
+    if doubt := order_doubt("policy", policy, rows, log):
         raise ValueError(doubt)
-    return matrix
+    return rows
 
 
 def order_doubt(name: str, given: object, rows: np.ndarray, log: BanditLog) -> str | None:
@@ -106,7 +132,9 @@ def is_sb3(model: object) -> bool:
 
 
 def as_policy(policy: Given) -> Given | PolicyLike:
-    """A stable-baselines3 model as a policy; anything else as it is."""
+    """A stable-baselines3 model or a classifier as a policy; anything else as it is."""
+    if isinstance(policy, FittedClassifier) and not isinstance(policy, PolicyLike):
+        return PredictedActions(policy)
     return lookup("sb3.as_policy")(policy) if is_sb3(policy) else policy
 
 

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import copy
 from html import escape
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ from reweigh._core.sampling import draw_actions, spawn_streams
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, label_array
 from reweigh._support.registry import lookup
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_floats, as_mask, refuse_rows
 
 if TYPE_CHECKING:
@@ -85,12 +87,12 @@ class Rule(Policy):
         """An (n, K) matrix for encoded features; higher is better."""
 
     @abstractmethod
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> Document:
         """JSON values, arrays and other rules, nested at will."""
 
     @classmethod
     @abstractmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self: ...
+    def _from_state(cls, state: Document) -> Self: ...
 
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         preferences = self.preferences(self._features(contexts))
@@ -132,7 +134,7 @@ class LearnedPolicy(Policy):
         encoder: Encoder,
         action_labels: Sequence[Label],
         lineage: Lineage,
-        selection: Mapping[str, Any] | None = None,
+        selection: Document | None = None,
         raw_contexts: bool = False,
         costs: Mapping[Label, float] | None = None,
     ) -> None:
@@ -202,6 +204,12 @@ class LearnedPolicy(Policy):
 
 def encoder_of(policy: LearnedPolicy) -> Encoder:
     return policy._encoder
+
+
+def with_rule(policy: LearnedPolicy, rule: PolicyLike) -> LearnedPolicy:
+    changed = copy(policy)
+    changed.rule = rule
+    return changed
 
 
 def takes_raw_contexts(policy: LearnedPolicy) -> bool:

@@ -140,8 +140,18 @@ class Sb3Model(Protocol):
     def get_vec_normalize_env(self) -> object: ...
 
 
-AnyPolicy: TypeAlias = PolicyLike | Sb3Model | ArrayLike | Frame | str
-"""All that can be judged on a log: also an (n, K) matrix or frame, and "uniform"."""
+@runtime_checkable
+class FittedClassifier(Protocol):
+    """A scikit-learn classifier whose classes are actions."""
+
+    classes_: np.ndarray
+
+    def predict(self, features: Any, /) -> ArrayLike: ...
+
+
+AnyPolicy: TypeAlias = PolicyLike | Sb3Model | FittedClassifier | ArrayLike | Frame | str
+"""All that can be judged on a log: also an (n, K) matrix or frame, a label for each round, a fitted
+scikit-learn classifier, "uniform", "constant:LABEL" and "column:NAME"."""
 
 
 def require_reward_model(regressor: object) -> RewardModel:

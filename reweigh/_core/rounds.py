@@ -31,6 +31,7 @@ class Header:
     shared_draws: bool = False
     warnings: tuple[str, ...] = ()
     roles: Roles = field(default_factory=Roles)
+    reward_name: str = "reward"
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Header":
@@ -44,6 +45,7 @@ class Header:
             stored["shared_draws"],
             tuple(stored["warnings"]),
             Roles.from_json(stored.get("roles", {})),
+            stored.get("reward_name", "reward"),
         )
 
 

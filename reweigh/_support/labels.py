@@ -1,10 +1,14 @@
 """Action labels, categories and column names, and when two of them are the same."""
 
+import csv
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+
+from reweigh._support.wording import shown
 
 Label = str | int | float | bool
 
@@ -42,3 +46,43 @@ def label_array(labels: tuple[Label, ...]) -> np.ndarray:
     """Labels as an array that gives each back as it was written, even if their types are mixed."""
     mixed = len({type(label) for label in labels}) > 1
     return np.array(labels, dtype=object if mixed else None)
+
+
+def matched(
+    texts: Iterable[str], targets: Sequence[str], *, any_case: bool = True
+) -> dict[str, int]:
+    """Where each text is in `targets`: as written, as a number (1.0 is 1), or in another case."""
+    exact = {target: index for index, target in enumerate(targets)}
+    by_number = {plain_number(target): index for target, index in exact.items()}
+    by_key: dict[str, int | None] = {}
+    for target, index in exact.items() if any_case else ():
+        by_key[name_key(target)] = None if name_key(target) in by_key else index
+    found = {}
+    for text in texts:
+        position = exact.get(text, by_number.get(plain_number(text)))
+        if position is None and any_case:
+            position = by_key.get(name_key(text))
+        if position is not None:
+            found[text] = position
+    return found
+
+
+def plain_number(text: str) -> str:
+    """A whole number that went through a float on its way here, without the point."""
+    return text[:-2] if re.fullmatch(r"-?\d+\.0", text) else text
+
+
+def as_names(names: str | Iterable[Label] | None) -> list[str]:
+    return [] if names is None else [str(name) for name in split_names(names)]
+
+
+def split_names(items: str | Iterable[Label]) -> list[Label]:
+    if isinstance(items, str):
+        try:
+            cells = next(csv.reader([items.strip()], skipinitialspace=True))
+        except csv.Error as error:
+            raise ValueError(f"{shown(items)} is not one line of names between commas") from error
+        return [cell.strip() for cell in cells if cell.strip()]
+    if not isinstance(items, Iterable):
+        raise ValueError(f"a list of names is needed, not {items!r}")
+    return list(items)

@@ -24,7 +24,9 @@ for _command in (
     _learn.learn,
     _judge.evaluate,
     _judge.compare,
+    _judge.plan,
     _learn.predict,
+    _learn.export,
     _study.study,
 ):
     _app.command()(guarded(_command))

@@ -1,23 +1,36 @@
-"""`check`, `evaluate` and `compare`: commands that read a log and judge."""
+"""`check`, `evaluate`, `compare` and `plan`: commands that read a log and judge."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
+from zipfile import is_zipfile
 
 import typer
 
-import reweigh
 from reweigh import evaluation
 from reweigh._core.log import BanditLog
 from reweigh._core.overlap import OverlapError, first_fresh_row
+from reweigh._core.protocols import AnyPolicy
 from reweigh._support.labels import refuse_repeats
-from reweigh.cli._common import Json, Output, Trust, command_line, require_outputs
+from reweigh._support.strict_json import Document
+from reweigh.cli._common import Json, Output, Trust, by_label, command_line, require_outputs
 from reweigh.cli._log_options import Logs, reads_log
+from reweigh.cli._policies import (
+    POLICY_FORMS,
+    ActionCosts,
+    Alpha,
+    Baseline,
+    By,
+    Guardrails,
+    Report,
+    baseline_named,
+    policy_named,
+    read_for,
+)
 
-Alpha = Annotated[float, typer.Option(help="One minus the interval's level.")]
-Report = Annotated[Path | None, typer.Option(help="Also write an HTML report here.")]
 Method = Annotated[str, typer.Option(help="stabilized, anytime, dr, ips, snips or dm.")]
 Rows = Annotated[
     str | None, typer.Option(metavar="START:STOP", help="Use only these rows, counted from 0.")
@@ -34,7 +47,7 @@ AllowOverlap = Annotated[
 def check(
     logs: Logs,
     *,
-    reading: dict[str, Any],
+    reading: Document,
     policy: Annotated[
         str | None, typer.Option(metavar="FILE", help="Judge this policy's weights, not uniform's.")
     ] = None,
@@ -44,8 +57,8 @@ def check(
 ) -> Output:
     """Say whether a log can be learned from, and what to do where it cannot."""
     require_outputs(logs, report)
-    target = None if policy is None else _policy(policy, trust)
-    log = reweigh.read_log(logs, **reading)
+    target = None if policy is None else policy_named(policy, trust)
+    log = read_for(logs, reading, [policy or ""])
     diagnosis = evaluation.check(log, policy=target)
     if report is not None:
         from reweigh.studies.report._log_report import write_report
@@ -58,49 +71,72 @@ def check(
 def evaluate(
     logs: Logs,
     *,
-    reading: dict[str, Any],
-    policy: Annotated[str, typer.Option(metavar="FILE|uniform", help="The policy to evaluate.")],
+    reading: Document,
+    policy: Annotated[str, typer.Option(help=POLICY_FORMS)],
     method: Method = "stabilized",
     rows: Rows = None,
     alpha: Alpha = 0.05,
     reward_range: RewardRange = None,
     allow_overlap: AllowOverlap = False,
+    action_costs: ActionCosts = None,
+    by: By = None,
     trust: Trust = None,
     as_json: Json = False,
 ) -> Output:
     """Estimate what a policy would earn, with an interval."""
-    target, options = _policy(policy, trust), _options(method, alpha, reward_range, allow_overlap)
-    with _rows_of(reweigh.read_log(logs, **reading), rows, [target]) as log:
+    target, options = (
+        policy_named(policy, trust),
+        _options(method, alpha, reward_range, allow_overlap, action_costs, by),
+    )
+    with _rows_of(read_for(logs, reading, [policy]), rows, [target]) as log:
         estimate = evaluation.evaluate(target, log, **options)
     return Output(estimate.to_dict() | _about(log), str(estimate))
 
 
 @reads_log()
 def compare(
-    log_file: Annotated[Path, typer.Argument(metavar="LOG", help="The log.")],
-    policies: Annotated[
-        list[str], typer.Argument(metavar="POLICY...", help="Policy files, or uniform.")
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="LOG... POLICY...", help=f"The log's files, then each policy. {POLICY_FORMS}"
+        ),
     ],
     *,
-    reading: dict[str, Any],
-    baseline: Annotated[
-        str, typer.Option(help="logger, greedy, uniform or a policy file.")
-    ] = "logger",
+    reading: Document,
+    baseline: Baseline = "logger",
+    guardrail: Guardrails = None,
+    report: Report = None,
     method: Method = "stabilized",
     rows: Rows = None,
     alpha: Alpha = 0.05,
     reward_range: RewardRange = None,
     allow_overlap: AllowOverlap = False,
+    action_costs: ActionCosts = None,
+    by: By = None,
     trust: Trust = None,
     as_json: Json = False,
 ) -> Output:
     """Say whether each policy beats the logger or another baseline, with simultaneous intervals."""
+    logs, policies = _logs_and_policies(arguments)
     refuse_repeats("policy", policies)
-    targets = {name: _policy(name, trust) for name in policies}
-    other = baseline if baseline in ("logger", "greedy") else _policy(baseline, trust)
-    options = _options(method, alpha, reward_range, allow_overlap)
-    with _rows_of(reweigh.read_log(log_file, **reading), rows, [*targets.values(), other]) as log:
-        found = evaluation.compare_many(targets, log, other, **options)
+    if report is not None and len(policies) > 1:
+        raise ValueError("a report is about one policy: compare them one at a time for that")
+    require_outputs([*map(Path, [*arguments, baseline])], report)
+    targets = {name: policy_named(name, trust) for name in policies}
+    other = baseline_named(baseline, trust)
+    options = _options(method, alpha, reward_range, allow_overlap, action_costs, by)
+    whole = read_for(logs, reading, [*policies, baseline], guardrail or ())
+    with _rows_of(whole, rows, [*targets.values(), other]) as log:
+        found = evaluation.compare_many(targets, log, other, guardrails=guardrail or (), **options)
+    if report is not None:
+        from reweigh.studies.report._log_report import write_report
+
+        (policy,), leads = targets.values(), [*found.values()]
+        options["costs"] = leads[0].costs
+        value = evaluation.evaluate(policy, log, **options)
+        write_report(
+            report, log, command=command_line(), policy=policy, estimate=value, comparisons=leads
+        )
     each = {name: estimate.to_dict() for name, estimate in found.items()}
     only = each[policies[0]] if len(policies) == 1 else {}
     return Output(
@@ -109,17 +145,59 @@ def compare(
     )
 
 
-def _policy(name: str, trust: Sequence[str] | None) -> Any:
-    return name if name == "uniform" else reweigh.load_policy(name, trusted=trust or ())
+@reads_log()
+def plan(
+    logs: Logs,
+    *,
+    reading: Document,
+    policy: Annotated[str, typer.Option(help=POLICY_FORMS)],
+    lift: Annotated[
+        str, typer.Option(help="The lead to detect: a share of the baseline, or an amount.")
+    ] = "5%",
+    baseline: Baseline = "logger",
+    alpha: Alpha = 0.05,
+    power: Annotated[float, typer.Option(help="The chance of detecting it.")] = 0.8,
+    action_costs: ActionCosts = None,
+    trust: Trust = None,
+    as_json: Json = False,
+) -> Output:
+    """Say how many rounds and days it takes to detect a lift, as now or in a split test."""
+    target, other = policy_named(policy, trust), baseline_named(baseline, trust)
+    log, costs = (
+        read_for(logs, reading, [policy, baseline]),
+        by_label(action_costs, "--action-costs"),
+    )
+    found = evaluation.plan(
+        target, log, lift, baseline=other, alpha=alpha, power=power, costs=costs
+    )
+    lines = [*(f"Warning: {warning}" for warning in found.warnings), str(found)]
+    return Output(found._asdict() | _about(log), "\n".join(lines))
 
 
-def _about(log: BanditLog) -> dict[str, Any]:
+def _logs_and_policies(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    """Logs come first. A policy file is a zip archive, and no log is."""
+
+    def is_log(path: Path) -> bool:
+        return path.exists() and not is_zipfile(path) and path.suffix != ".rwp"
+
+    if len(arguments) < 2:
+        raise ValueError("compare needs a log, and then at least one policy")
+    count = 1 + len([*takewhile(is_log, map(Path, arguments[1:-1]))])
+    return [*map(Path, arguments[:count])], arguments[count:]
+
+
+def _about(log: BanditLog) -> Document:
     return {"rounds": len(log), "n_actions": log.n_actions, "features": list(log.feature_names)}
 
 
 def _options(
-    method: str, alpha: float, reward_range: str | None, allow_overlap: bool
-) -> dict[str, Any]:
+    method: str,
+    alpha: float,
+    reward_range: str | None,
+    allow_overlap: bool,
+    costs: str | None,
+    by: str | None,
+) -> Document:
     bounds = None
     if reward_range is not None:
         try:
@@ -132,11 +210,15 @@ def _options(
         "alpha": alpha,
         "reward_range": bounds,
         "allow_overlap": allow_overlap,
+        "costs": by_label(costs, "--action-costs"),
+        "by": by,
     }
 
 
 @contextmanager
-def _rows_of(log: BanditLog, rows: str | None, policies: Sequence[Any]) -> Iterator[BanditLog]:
+def _rows_of(
+    log: BanditLog, rows: str | None, policies: Sequence[AnyPolicy]
+) -> Iterator[BanditLog]:
     """The chosen rows. A refusal of them is put in terms of the whole log and of every policy."""
     match = re.fullmatch(r"(-?\d+)?:(-?\d+)?", rows or ":")
     if match is None:

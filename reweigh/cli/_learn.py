@@ -1,32 +1,40 @@
-"""`learn` and `predict`: commands that make a policy and serve it."""
+"""`learn`, `predict` and `export`: commands that make a policy and serve it."""
 
 import csv
 import io
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import reweigh
 from reweigh._support.files import atomic_path
+from reweigh._support.strict_json import Document
 from reweigh.cli._common import (
     Json,
     Output,
     Seed,
     Trust,
     Wandb,
+    by_label,
     command_line,
-    features_line,
     followers,
     require_outputs,
     settings,
 )
-from reweigh.cli._judge import Alpha, Report
 from reweigh.cli._log_options import Logs, reads_log
-from reweigh.evaluation.learners._learn import PolicyRecipe
+from reweigh.cli._policies import (
+    ActionCosts,
+    Alpha,
+    Baseline,
+    By,
+    Guardrails,
+    Report,
+    baseline_named,
+    policy_named,
+    read_for,
+)
 from reweigh.studies.experiment._catalog import make_learner
-from reweigh.studies.experiment._experiment import Outcome, learn_and_judge
-from reweigh.studies.experiment._simulation import Experiment
 
 Learner = Annotated[str, typer.Option(help="auto, tree, softmax or module:factory.")]
 LearnerArgs = Annotated[
@@ -34,47 +42,71 @@ LearnerArgs = Annotated[
     typer.Option(metavar="K=V", help="A setting of the learner, such as depth=3; repeatable."),
 ]
 Holdout = Annotated[
-    float, typer.Option(help="The last share of rounds, kept for evaluation; 0 keeps none.")
+    str,
+    typer.Option(
+        metavar="SHARE|rolling",
+        help="The last share of rounds, kept for evaluation; 0 keeps none. With rolling, policies "
+        "from growing prefixes are judged, and the one that is written learns from all.",
+    ),
 ]
-
-_TRUTHS = {
-    "true_value": "True value",
-    "holdout_value": "On rows never served",
-    "optimal_value": "Optimum",
-}
+Scores = Annotated[str, typer.Option(help="auto, is (plain ISWERM) or dr.")]
+Reference = Annotated[
+    str | None, typer.Option(metavar="POLICY", help="The reference g*; by default uniform.")
+]
+MaxShare = Annotated[
+    str | None, typer.Option(metavar="A=0.2,B=0.1", help="The most of the rounds that each gets.")
+]
 
 
 @reads_log()
 def learn(
     logs: Logs,
     *,
-    reading: dict[str, Any],
+    reading: Document,
     out: Annotated[Path, typer.Option(help="The policy file to write.")] = Path("policy.rwp"),
     learner: Learner = "auto",
     learner_arg: LearnerArgs = None,
-    scores: Annotated[str, typer.Option(help="auto, is (plain ISWERM) or dr.")] = "auto",
-    holdout: Holdout = Experiment.holdout,
+    scores: Scores = "auto",
+    reference: Reference = None,
+    action_costs: ActionCosts = None,
+    max_share: MaxShare = None,
+    holdout: Holdout = "0.25",
+    baseline: Baseline = "logger",
+    guardrail: Guardrails = None,
+    by: By = None,
     alpha: Alpha = 0.05,
+    trust: Trust = None,
     seed: Seed = 0,
     report: Report = None,
     wandb: Wandb = None,
     as_json: Json = False,
 ) -> Output:
     """Learn a policy from a log's earlier rows, and say whether it beats the logger on the rest."""
-    require_outputs(logs, out, report)
-    chosen = make_learner(learner, **settings(learner_arg, "--learner-arg"))
-    config = {"logs": [*map(str, logs)], "learner": learner, "holdout": holdout, "seed": seed}
+    from reweigh.evaluation.learners._learn import PolicyRecipe
+    from reweigh.studies.experiment._experiment import Judging, learn_and_judge
+
+    require_outputs([*logs, Path(baseline)], out, report)
+    recipe = PolicyRecipe(
+        make_learner(learner, **settings(learner_arg, "--learner-arg")),
+        scores,
+        reference and policy_named(reference, trust),
+        by_label(action_costs, "--action-costs"),
+        by_label(max_share, "--max-share"),
+        seed,
+    )
+    judging = Judging(alpha, baseline_named(baseline, trust), by, guardrail or (), bool(report))
+    share = holdout_of(holdout)
+    config = {"logs": [*map(str, logs)], "learner": learner, "holdout": share, "seed": seed}
     with followers(as_json, wandb, "learn", config) as callbacks:
-        log = reweigh.read_log(logs, **reading)
+        log = read_for(logs, reading, [baseline, reference or ""], judging.guardrails)
         if callbacks.tracker:
             callbacks.tracker.add_log(log)
-        recipe = PolicyRecipe(chosen, scores, None, None, seed)
-        outcome = learn_and_judge(log, recipe, holdout, callbacks, alpha)
+        outcome = learn_and_judge(log, recipe, share, callbacks, judging)
         outcome.policy.save(out)
     if report is not None:
         outcome.write_report(report, command_line())
     written = f"{out} and {report}" if report else str(out)
-    return Output(outcome.summary(), outcome_text(outcome, written))
+    return Output(outcome.summary(), outcome.text(written))
 
 
 @reads_log("format", "decimal", "encoding")
@@ -82,7 +114,7 @@ def predict(
     policy: Annotated[Path, typer.Argument(help="A policy file.")],
     table: Annotated[Path, typer.Argument(help="Contexts, with columns named as in the log.")],
     *,
-    reading: dict[str, Any],
+    reading: Document,
     out: Annotated[Path | None, typer.Option(help="Write the CSV here, not to the screen.")] = None,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add each action's probability.")
@@ -104,32 +136,28 @@ def predict(
     return Output({name: cells for name, *cells in columns}, "" if out else text)
 
 
-def outcome_text(outcome: Outcome, written: str) -> str:
-    """What was learned, what it is worth, and last of all the verdict."""
-    log, estimate, comparison = outcome.log, outcome.estimate, outcome.comparison
-    lines = [
-        f"Learned from the first {outcome.learned_rounds:,} of {len(log):,} rounds.",
-        features_line(log.feature_names),
-        outcome.policy.selection["reason"],
-        *([str(outcome.policy)] if outcome.policy.proven_optimal is not None else []),
-        f"Wrote {written}.",
-        "",
-    ]
-    figures = {}
-    if estimate is not None:
-        lines.append(f"Evaluated on the last {estimate.rounds:,} rounds:")
-        figures = {
-            "Logged value": estimate._number(estimate.logged_value),
-            "Estimate": f"{estimate._number(estimate.value)}  ({estimate._interval()})",
-        }
-    show = estimate._number if estimate else "{:.4g}".format
-    figures |= {
-        title: show(outcome.truth[key]) for key, title in _TRUTHS.items() if key in outcome.truth
-    }
-    lines += [f"  {title:<22}{figure}" for title, figure in figures.items()]
-    lines += ["", *(f"Warning: {warning}" for warning in outcome.warnings)]
-    if comparison is None:
-        lines.append("No rounds were held out, so there is no interval and no verdict.")
-    else:
-        lines += [each.sentence() for each in (comparison.against_greedy, comparison) if each]
-    return "\n".join(lines)
+def export(
+    policy: Annotated[Path, typer.Argument(help="A policy file that holds a tree.")],
+    *,
+    format: Annotated[str, typer.Option(help="sql, for a CASE expression.")] = "sql",
+    out: Annotated[Path | None, typer.Option(help="Write it here, not to the screen.")] = None,
+    as_json: Json = False,
+) -> Output:
+    """Write a tree as SQL that gives the same actions as `predict`."""
+    from reweigh.evaluation.learners.tree._sql import case_expression
+
+    if format.lower() != "sql":
+        raise ValueError(f"the only format is sql, not {format!r}")
+    require_outputs([policy], out)
+    text = case_expression(reweigh.load_policy(policy))
+    if out is not None:
+        with atomic_path(out) as scratch:
+            scratch.write_bytes(f"{text}\n".encode())
+    return Output({"sql": text}, "" if out else text)
+
+
+def holdout_of(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text.lower()

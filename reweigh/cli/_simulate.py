@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from reweigh.cli._common import Json, Output, Seed, Wandb, command_line, followers, settings
-from reweigh.cli._learn import Holdout, Learner, LearnerArgs, outcome_text
+from reweigh.cli._learn import Holdout, Learner, LearnerArgs, holdout_of
 from reweigh.studies.experiment._catalog import AGENTS, SB3_AGENTS
 from reweigh.studies.experiment._simulation import Experiment
 
@@ -39,7 +39,7 @@ def run(
     agent_arg: AgentArgs = None,
     learner: Learner = "auto",
     learner_arg: LearnerArgs = None,
-    holdout: Holdout = Experiment.holdout,
+    holdout: Holdout = "0.25",
     wandb: Wandb = None,
     as_json: Json = False,
 ) -> Output:
@@ -50,7 +50,7 @@ def run(
         learner=learner,
         rounds=rounds,
         batch_size=batch_size,
-        holdout=holdout,
+        holdout=holdout_of(holdout),
         seed=seed,
         out=out,
         env_settings=settings(env_arg, "--env-arg"),
@@ -63,7 +63,7 @@ def run(
             callbacks.tracker.add_summary(outcome.truth)
     written = f"log.parquet, policy.rwp and report.html in {out}"
     data = {"true_value": None, "optimal_value": None} | outcome.summary()
-    return Output(data, outcome_text(outcome, written))
+    return Output(data, outcome.text(written))
 
 
 def collect(

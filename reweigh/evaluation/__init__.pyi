@@ -11,6 +11,7 @@ from .intervals._confidence_path import confidence_path as confidence_path
 from .intervals._estimate import Estimate as Estimate
 from .intervals._evaluate import evaluate as evaluate
 from .intervals._holdout import split_log as split_log
+from .intervals._plan import plan as plan
 from .learners._classifier import ClassifierLearner as ClassifierLearner
 from .learners._finite import FiniteLearner as FiniteLearner
 from .learners._learn import learn as learn

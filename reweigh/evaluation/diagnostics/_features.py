@@ -121,4 +121,4 @@ class _Plays:
 def _variance_within(cells: np.ndarray, values: np.ndarray) -> float:
     sizes = np.bincount(cells)
     residuals = values - (np.bincount(cells, values) / np.maximum(sizes, 1))[cells]
-    return float(residuals @ residuals) / max(len(values) - np.count_nonzero(sizes), 1)
+    return float(residuals @ residuals) / max(len(values) - int(np.count_nonzero(sizes)), 1)

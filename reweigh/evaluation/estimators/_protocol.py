@@ -91,6 +91,7 @@ class Interval(NamedTuple):
     lower: float = -math.inf
     upper: float = math.inf
     warnings: tuple[str, ...] = ()
+    standard_error: float | None = None  # where the bounds are more than a multiple of it
 
 
 class Tally(Protocol):

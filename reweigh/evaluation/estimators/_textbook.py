@@ -48,7 +48,7 @@ class TextbookTally:
             return Interval(value)
         variance, draws = self._moments.variance(influence)
         rare = not variance or size < _FEW_EVENTS * self._survey.excess_kurtosis
-        return student(value, variance, draws, alpha)._replace(warnings=(_TOO_RARE,) * rare)
+        return student(value, variance, draws, alpha)._replace(warnings=(_TOO_RARE,) * bool(rare))
 
     def _value(self, row: int) -> tuple[float, np.ndarray, float]:
         """One policy's estimate, its influence on the terms, and the effective sample size."""

@@ -12,7 +12,8 @@ from reweigh._support.validation import real_number, whole_number
 from reweigh.evaluation.estimators._methods import METHODS
 from reweigh.evaluation.estimators._survey import as_range
 from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
-from reweigh.evaluation.intervals._evaluation import Contrast, Evaluation, Settings
+from reweigh.evaluation.intervals._evaluation import Evaluation
+from reweigh.evaluation.intervals._measure import Contrast, Settings
 from reweigh.evaluation.intervals._trial import Trial
 from reweigh.evaluation.weights._importance import weigh_arm
 
@@ -30,6 +31,11 @@ class BestArm:
     """The arm shown to be best, or within the tolerance of it; None while there is none."""
 
     def to_dict(self) -> dict[str, object]:
+        """Give the result as data.
+
+        Returns:
+            Plain JSON values: `best`, `contenders`, and each of the `arms` with its estimate.
+        """
         arms = [{"action": arm, **each.to_dict()} for arm, each in self.estimates.items()]
         return {"best": self.best, "contenders": list(self.contenders), "arms": arms}
 
@@ -134,9 +140,9 @@ class BestArmStop(Callback):
         return Evaluation(log, arms, settings._replace(growing=True))
 
     def _estimates(self, running: Evaluation) -> list[Estimate]:
-        level = self.alpha / len(running.tallies)
+        level = self.alpha / len(running.reward.tallies)
         if self.reward_range is None:
-            level = _level_of_one_look(level, running.survey.rounds)
+            level = _level_of_one_look(level, running.reward.survey.rounds)
         return running.estimates(level)
 
     def _judge(self, found: list[Estimate], labels: tuple[Label, ...]) -> BestArm:

@@ -1,17 +1,15 @@
 """Whether a policy is better than another, from a log."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from reweigh._core.log import BanditLog
 from reweigh._core.protocols import AnyPolicy, RewardModel
 from reweigh.evaluation.estimators._protocol import Estimator
-from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
-from reweigh.evaluation.intervals._evaluation import Contrast, Evaluation
+from reweigh.evaluation.intervals._estimate import Estimate
+from reweigh.evaluation.intervals._judging import judge
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 from reweigh.evaluation.scores._costs import Costs
-from reweigh.evaluation.weights._importance import weigh_greedy
 
 Name = TypeVar("Name")
 
@@ -27,6 +25,8 @@ def compare(
     allow_overlap: bool = False,
     costs: Costs | None = None,
     regressor: RewardModel | None = None,
+    by: str | None = None,
+    guardrails: str | Sequence[str] = (),
 ) -> Estimate:
     """Estimate a policy's lead over a baseline on the same rounds, and give a verdict.
 
@@ -45,9 +45,13 @@ def compare(
         allow_overlap: As for `evaluate`.
         costs: As for `evaluate`.
         regressor: As for `evaluate`.
+        by: As for `evaluate`.
+        guardrails: Limits on how the log's metrics may change from the baseline, such as
+            "unsubscribed<=0.001" or "visits>=-2%". With any, "better" becomes "ship" if all are
+            shown to hold, and else "undecided". One that is shown to be broken gives "blocked".
 
     Returns:
-        The lead in reward a round, with its interval and its `verdict`.
+        The lead in reward a round, with its interval, its `lift` and its `verdict`.
 
     Examples:
         >>> import numpy as np, reweigh
@@ -59,8 +63,8 @@ def compare(
         ('better', 'worse')
     """
     options = method, reward_range, allow_overlap, costs, regressor
-    trial = Trial({"policy": policy, **judged_baseline(baseline)}, log, *options)
-    return leads(trial, ["policy"], baseline, as_alpha(alpha))[0]
+    trial = Trial({"policy": policy, **_against(baseline)}, log, *options)
+    return judge(trial, ["policy"], baseline, alpha, by, guardrails)[0]
 
 
 def compare_many(
@@ -74,6 +78,8 @@ def compare_many(
     allow_overlap: bool = False,
     costs: Costs | None = None,
     regressor: RewardModel | None = None,
+    by: str | None = None,
+    guardrails: str | Sequence[str] = (),
 ) -> dict[Name, Estimate]:
     """Compare several policies, with intervals that all hold at once (Bonferroni).
 
@@ -89,6 +95,8 @@ def compare_many(
         allow_overlap: As for `evaluate`.
         costs: As for `evaluate`.
         regressor: As for `evaluate`.
+        by: As for `evaluate`.
+        guardrails: As for `compare`.
 
     Returns:
         What `compare` gives, by name.
@@ -97,28 +105,12 @@ def compare_many(
         raise ValueError("policies must be a dict from names to policies, with at least one")
     subjects = {f"policy {name!r}": policy for name, policy in policies.items()}
     options = method, reward_range, allow_overlap, costs, regressor
-    trial = Trial(subjects | judged_baseline(baseline), log, *options)
-    return dict(zip(policies, leads(trial, [*subjects], baseline, as_alpha(alpha)), strict=True))
+    trial = Trial(subjects | _against(baseline), log, *options)
+    leads = judge(trial, [*subjects], baseline, alpha, by, guardrails)
+    return dict(zip(policies, leads, strict=True))
 
 
-def leads(trial: Trial, names: list[str], baseline: AnyPolicy, alpha: float) -> list[Estimate]:
+def _against(baseline: AnyPolicy | None) -> dict[str, AnyPolicy]:
     if baseline is None:
         raise ValueError("baseline must be 'logger', 'greedy', 'uniform' or a policy, not None")
-    contrasts, count = trial.contrasts(names, baseline), len(names)
-    if contrasts[0].against == "logger" and trial.log.has_probabilities:
-        contrasts += [Contrast(each.policy, "greedy", weigh_greedy) for each in contrasts]
-    found = Evaluation(trial.log, contrasts, trial.settings).read().estimates(alpha / count)
-
-    def judged(index: int, against: str) -> Estimate:
-        lead = trial.reported(found[index], names[index % count])
-        verdict = "better" if lead.lower > 0 else "worse" if lead.upper < 0 else "undecided"
-        return replace(
-            lead,
-            alpha=alpha,
-            simultaneous=count,
-            verdict=verdict if lead.valid else "undecided",
-            baseline=against,
-            against_greedy=judged(index + count, "greedy") if index + count < len(found) else None,
-        )
-
-    return [judged(i, baseline if isinstance(baseline, str) else "policy") for i in range(count)]
+    return judged_baseline(baseline)

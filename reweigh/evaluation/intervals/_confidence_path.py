@@ -60,7 +60,7 @@ def confidence_path(
     trial = Trial(policies, log, "anytime", reward_range, allow_overlap, costs)
     log = trial.log
     running = Evaluation(log, trial.contrasts(["policy"], baseline), trial.settings)
-    (sequence,) = running.tallies
+    (sequence,) = running.reward.tallies
     assert isinstance(sequence, ConfidenceSequence)
     points, passed = [], 0.0
 

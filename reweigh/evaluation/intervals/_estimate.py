@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from html import escape
+from typing import NamedTuple
 
 from reweigh._support.labels import Label, label_text
 from reweigh._support.validation import real_number
-from reweigh._support.wording import listed
+from reweigh._support.wording import aligned, listed
 
 _BASELINES = {
     "logger": "the logger",
@@ -16,8 +17,58 @@ _BASELINES = {
 }
 
 
+_GUARDRAILS = {"holds": "holds", "broken": "is broken", "undecided": "is not shown to hold"}
+POWER = 0.8
+
+
 def as_alpha(alpha: float) -> float:
     return real_number("alpha", alpha, 0, 1, strict=True)
+
+
+class Lift(NamedTuple):
+    """A lead, in percent of the size of the baseline's value."""
+
+    value: float
+    lower: float
+    upper: float
+
+    def __str__(self) -> str:
+        digits = min(max(1 - math.floor(math.log10(self.upper - self.lower or 1)), 0), 6)
+        return "{} ({} to {})".format(*(f"{each:+,.{digits}f}%" for each in self))
+
+
+class GuardrailResult(NamedTuple):
+    limit: str  # as it was written
+    metric: str
+    status: str  # "holds", "broken" or "undecided"
+
+    def __str__(self) -> str:
+        return f"{self.limit} {_GUARDRAILS[self.status]}"
+
+
+class Plan(NamedTuple):
+    """How many new rounds would show a lead. Days are None unless the log's times are dates."""
+
+    lead: float
+    lift: float | None  # the same, in percent of the baseline's value
+    power: float
+    rounds_needed: int  # under the present logger
+    days_needed: float | None
+    split_test_rounds: int  # in all, with half for the policy and half for the baseline
+    split_test_days: float | None
+    warnings: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        logger, split = (
+            f"{float(f'{rounds:.2g}'):,.0f} rounds"
+            + (f" ({math.ceil(days):,} days)" if days else "")
+            for rounds, days in (self[3:5], self[5:7])
+        )
+        size = f"{self.lead:.2g}" + ("" if self.lift is None else f" ({self.lift:.3g}%)")
+        return (
+            f"To detect a difference of {size} with {self.power:.0%} power would take about "
+            f"{logger} under the present logger, or {split} in a split test."
+        ).replace("(1 days)", "(1 day)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +85,23 @@ class Estimate:
         alpha: One minus the interval's level.
         rounds: How many rounds were used.
         logged_value: Their mean reward, net of any costs.
-        verdict: From `compare`: "better", "worse" or "undecided".
-        baseline: From `compare`: "logger", "greedy", "uniform", or "policy" for any other.
+        verdict: From `compare`: "better", "worse" or "undecided". With guardrails, "ship" takes
+            the place of "better", and "blocked" says that one is broken.
+        baseline: From `compare`: the name that it was given by, or else "policy".
         simultaneous: How many intervals hold together with probability 1 - `alpha`.
         against_greedy: Beside a comparison with the logger, the one with its greedy rule, if
             every action's probability is logged.
         costs: What was taken off each action's reward, on both sides.
         valid: False if a fault, which the warnings name, makes the interval unfit to act on.
+        outcome: The name of the column that was estimated.
+        baseline_value: From `compare`: the baseline's own mean reward, self-normalised.
+        lift: From `compare`: the lead in percent of that, with `value`, `lower` and `upper`. It is
+            None if the baseline's value may be 0.
+        metrics: The same estimate for each of the log's metrics. Each interval holds by itself.
+        segments: With `by`, the same for each level of that column. These intervals hold at once.
+        small: Whether this is a segment of fewer than 100 effective rounds.
+        guardrails: Each one's `limit`, `metric` and `status`: "holds", "broken" or "undecided".
+        plan: For an undecided lead, what `plan` gives for a lead as large as the estimate.
     """
 
     value: float
@@ -58,6 +119,14 @@ class Estimate:
     against_greedy: "Estimate | None" = None
     costs: Mapping[Label, float] = field(default_factory=dict, hash=False)
     valid: bool = True
+    outcome: str = "reward"
+    baseline_value: float | None = None
+    lift: Lift | None = None
+    metrics: "Mapping[str, Estimate]" = field(default_factory=dict, hash=False)
+    segments: "Mapping[Label, Estimate]" = field(default_factory=dict, hash=False)
+    small: bool = False
+    guardrails: tuple[GuardrailResult, ...] = ()
+    plan: Plan | None = None
 
     def to_dict(self) -> dict[str, object]:
         """Give the estimate as data.
@@ -71,6 +140,14 @@ class Estimate:
         plain["warnings"] = list(self.warnings)
         plain["against_greedy"] = self.against_greedy and self.against_greedy.to_dict()
         plain["costs"] = {label_text(label): cost for label, cost in self.costs.items()}
+        for name, parts in (("metrics", self.metrics), ("segments", self.segments)):
+            plain[name] = {label_text(key): each.to_dict() for key, each in parts.items()}
+        plain |= dict(
+            zip(("lift", "lift_lower", "lift_upper"), self.lift or [None] * 3, strict=True)
+        )
+        plain["guardrails"] = [each._asdict() for each in self.guardrails]
+        plain["plan"] = self.plan and self.plan._asdict() | {"warnings": []}
+        plain["rounds_needed"] = self.plan and self.plan.rounds_needed
         return plain
 
     def sentence(self) -> str:
@@ -91,33 +168,79 @@ class Estimate:
                     f"A fault that the warnings name makes this estimate{net} unreliable: {about}."
                 )
             return f"The policy earns{net} {about}; {logger}."
-        other = _BASELINES.get(self.baseline, "the baseline")
-        if self.verdict == "undecided":
+        other, direction = self._baseline_name(), self._direction()
+        if direction == "undecided":
             opening = f"This log cannot tell whether the policy is better or worse than {other}"
         else:
-            opening = f"The policy is {self.verdict} than {other}"
+            opening = f"The policy is {direction} than {other}"
         if not bounded:
             return f"{opening}: it does not bound the difference."
         if not self.valid:
             return f"{opening}: a fault that the warnings name makes the estimate unreliable."
-        return f"{opening}: the difference in reward{net} is {about}."
+        lift = f", a lift of {self.lift}" if self.lift else ""
+        return f"{opening}: the difference in {self.outcome}{net} is {about}{lift}."
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
 
     def _repr_html_(self) -> str:
         first, *rest = map(escape, self._lines())
-        return f"<p><strong>{first}</strong></p>" + "".join(f"<p>{line}</p>" for line in rest)
+        return f"<p><strong>{first}</strong></p><pre>{chr(10).join(rest)}</pre>"
 
     def _lines(self) -> list[str]:
-        costs = [f"{label!r} {cost:g}" for label, cost in self.costs.items()]
         return [
             self.sentence(),
             *([self.against_greedy.sentence()] if self.against_greedy else []),
-            *([f"Costs taken off both sides: {listed(costs, 10, quote=False)}."] if costs else []),
+            *self._details(),
             f"Method {self.method}, {self.rounds:,} rounds, effective sample size {self.ess:,.1f}.",
             *(f"Warning: {warning}" for warning in self.warnings),
+            *self._next_steps(),
         ]
+
+    def _details(self) -> list[str]:
+        costs = [f"{label!r} {cost:g}" for label, cost in self.costs.items()]
+        lines = [f"Costs taken off both sides: {listed(costs, 10, quote=False)}."] * bool(costs)
+        for title, parts in (("Metric", self.metrics), ("Segment", self.segments)):
+            lines += aligned(self._table(title, parts)) if parts else []
+        return lines
+
+    def _table(
+        self, title: str, parts: "Mapping[str, Estimate] | Mapping[Label, Estimate]"
+    ) -> list[list[str]]:
+        """The metrics or the segments, under a header."""
+        titles = ["Policy", "Logger"] if self.baseline is None else ["Change", "Baseline", "Lift"]
+        rows = [[title, "Rounds", titles[0], "Interval", *titles[1:]]]
+        for name, each in parts.items():
+            level = each.logged_value if self.baseline is None else each.baseline_value
+            rows.append(
+                [
+                    f"{name}{' (small)' * each.small}",
+                    f"{each.rounds:,}",
+                    each._number(each.value),
+                    f"{each._number(each.lower)} to {each._number(each.upper)}",
+                    "unknown" if level is None else each._number(level).lstrip("+"),
+                    *[str(each.lift or "unknown")] * (self.baseline is not None),
+                ]
+            )
+        return rows
+
+    def _next_steps(self) -> list[str]:
+        limits = "; ".join(map(str, self.guardrails))
+        decision = {"ship": "Ship it", "undecided": "Undecided"}.get(
+            self.verdict or "", "Do not ship it"
+        )
+        lines = [f"{decision}. Guardrails: {limits}."] * bool(limits)
+        return lines + [str(self.plan)] * bool(self.plan)
+
+    def _direction(self) -> str:
+        if not self.valid or self.lower <= 0 <= self.upper:
+            return "undecided"
+        return "better" if self.lower > 0 else "worse"
+
+    def _baseline_name(self) -> str:
+        kind, _, name = (self.baseline or "").partition(":")
+        named = {"constant": f"always playing {name!r}", "column": f"the actions in {name!r}"}
+        return (_BASELINES | named).get(kind, "the baseline")
 
     def _interval(self) -> str:
         kind = "simultaneous interval" if self.simultaneous > 1 else "interval"

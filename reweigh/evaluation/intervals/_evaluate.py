@@ -3,8 +3,8 @@
 from reweigh._core.log import BanditLog
 from reweigh._core.protocols import AnyPolicy, RewardModel
 from reweigh.evaluation.estimators._protocol import Estimator
-from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
-from reweigh.evaluation.intervals._evaluation import Evaluation
+from reweigh.evaluation.intervals._estimate import Estimate
+from reweigh.evaluation.intervals._judging import judge
 from reweigh.evaluation.intervals._trial import Trial
 from reweigh.evaluation.scores._costs import Costs
 
@@ -19,6 +19,7 @@ def evaluate(
     allow_overlap: bool = False,
     costs: Costs | None = None,
     regressor: RewardModel | None = None,
+    by: str | None = None,
 ) -> Estimate:
     """Estimate the mean reward a round that a policy would have earned in these rounds.
 
@@ -26,7 +27,8 @@ def evaluate(
     serious tests of `check` are run first, and what they find is among the warnings.
 
     Args:
-        policy: Anything with `probabilities`, an (n, K) array or frame, or "uniform".
+        policy: Anything with `probabilities`, a fitted scikit-learn classifier, an (n, K) array
+            or frame, a label for each round, "uniform", "constant:LABEL" or "column:NAME".
         log: The rounds, in time order.
         method: "stabilized" is doubly robust, and approximate, for one look at the log. "anytime"
             is exact however often one looks, and wider; it needs `reward_range`. "ips", "snips",
@@ -37,9 +39,10 @@ def evaluate(
         costs: Taken off each action's reward: a dict by label, or a number for each action. By
             default they are those that the policy was learned with, and `{}` means none.
         regressor: A scikit-learn regressor as the reward model, in place of ridge.
+        by: A feature or a kept column. Each of its levels gets an estimate in `segments`.
 
     Returns:
-        The value, with its interval.
+        The value, with its interval, and the same for each of the log's `metrics`.
 
     Examples:
         >>> import numpy as np, reweigh
@@ -51,11 +54,5 @@ def evaluate(
         >>> found.lower < 0.6 < found.upper
         True
     """
-    alpha = as_alpha(alpha)
     trial = Trial({"policy": policy}, log, method, reward_range, allow_overlap, costs, regressor)
-    return values(trial, ["policy"], alpha)[0]
-
-
-def values(trial: Trial, names: list[str], alpha: float) -> list[Estimate]:
-    evaluation = Evaluation(trial.log, trial.contrasts(names, None), trial.settings).read()
-    return [*map(trial.reported, evaluation.estimates(alpha), names)]
+    return judge(trial, ["policy"], None, alpha, by)[0]

@@ -7,7 +7,7 @@ import numpy as np
 from reweigh._core.log import BanditLog
 from reweigh._support.wording import listed
 from reweigh.evaluation.estimators._moments import Moments
-from reweigh.evaluation.estimators._survey import UNBOUNDED, Survey
+from reweigh.evaluation.estimators._survey import UNBOUNDED, Range, Survey
 from reweigh.evaluation.weights._importance import ImportanceWeights
 from reweigh.evaluation.weights._tally import SupportTally
 
@@ -36,7 +36,7 @@ class MissingSupport:
             self._seldom_mass += float(seldom.sum())
             self._seldom_plays += float(logged.sum(where=seldom > 0))
 
-    def findings(self) -> tuple[float, list[str]]:
+    def findings(self, bounds: Range) -> tuple[float, list[str]]:
         """The share of the policy's choices that has no support, and the reasons."""
         share, found = self.tally.impossible, []
         if share > 0:
@@ -46,14 +46,10 @@ class MissingSupport:
             )
         if not self._log.has_probabilities:
             share = self._infer(share, found)
-        if share > 0 and self._survey.range == UNBOUNDED:
+        if share > 0 and bounds == UNBOUNDED:
             found[-1] += " Rewards there could be anything; reward_range would bound them."
         thin = self._seldom_mass / self.tally.rounds
-        if (
-            self._survey.range == UNBOUNDED
-            and self._seldom_plays < _FEW_PLAYS
-            and thin > _THIN_SHARE
-        ):
+        if bounds == UNBOUNDED and self._seldom_plays < _FEW_PLAYS and thin > _THIN_SHARE:
             found.append(
                 f"Thin support: {_percent(thin)} of the {self._subject}'s choices are ones that "
                 f"the logger seldom makes, with {self._seldom_plays:.1f} plays to be expected. "

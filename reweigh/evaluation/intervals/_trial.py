@@ -2,24 +2,27 @@
 what about the log would make the answer wrong."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
 
 from reweigh._core.encoder import select_columns
 from reweigh._core.lineage import is_untrained_agent
-from reweigh._core.log import BanditLog, InLogOrder, header_of, held_log, require_log, rounds_of
-from reweigh._core.matching import PolicyOnLog, as_matrix, as_policy
+from reweigh._core.log import BanditLog, header_of, held_log, require_log, rounds_of
+from reweigh._core.matching import PolicyOnLog, ready
 from reweigh._core.overlap import fresh_units, overlap_warnings
 from reweigh._core.protocols import AnyPolicy, PolicyLike, RewardModel, require_reward_model
 from reweigh._core.views import only_rows
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._audit import Audit
-from reweigh.evaluation.estimators._methods import as_method
+from reweigh.evaluation.diagnostics._findings import on_heavy_tail
+from reweigh.evaluation.diagnostics._tails import heavy_tail
+from reweigh.evaluation.estimators._methods import METHODS, as_method
 from reweigh.evaluation.estimators._protocol import Against, Estimator
 from reweigh.evaluation.estimators._survey import as_range
 from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.evaluation.intervals._evaluation import Contrast, Settings
+from reweigh.evaluation.intervals._measure import Contrast, Settings
 from reweigh.evaluation.scores._costs import (
     Costs,
     as_costs,
@@ -63,17 +66,14 @@ class Trial:
             raise ValueError(
                 f"method {chosen.name!r} has no reward model, so it takes no regressor"
             )
-        self._policies = {name: _ready(each, require_log(log)) for name, each in policies.items()}
+        self._policies = {name: ready(each, require_log(log)) for name, each in policies.items()}
         self._notes = {
             name: [*overlap_warnings(policy, log, allow_overlap, name), *_untrained(policy, name)]
             for name, policy in self._policies.items()
         }
         fresh, self._common = fresh_units([*self._policies.values()], log, allow_overlap)
         if not fresh.all():
-            log = only_rows(log, fresh)
-            for name, policy in self._policies.items():
-                if isinstance(policy, np.ndarray):
-                    self._policies[name] = policy[fresh]
+            log, self._policies = only_rows(log, fresh), self._on_rows(fresh)
         self.audit = audit = Audit(log, drift=chosen.weighs_time)
         if whole is not None:
             audit.inherit(whole)
@@ -94,6 +94,32 @@ class Trial:
             audit.in_time_order,
             steady=audit.in_time_order and not audit.may_drift,
         )
+
+    def only(self, rows: np.ndarray) -> "Trial":
+        """The same question, about the rounds that the boolean `rows` marks."""
+        part = copy(self)
+        part.log, part._policies = only_rows(self.log, rows), self._on_rows(rows)
+        return part
+
+    def metrics(self, needed: Sequence[str]) -> dict[str, Settings]:
+        """How to judge each metric. Only the reward was tested for drift, so rounds weigh alike."""
+        found = {}
+        for name in header_of(self.log).roles.metrics:
+            try:
+                measured = self.log.with_reward(name)
+            except ValueError as error:
+                if name in needed:
+                    raise
+                self._common.append(f"The metric {name!r} is left out. In {error}.")
+                continue
+            method, bounds = self.settings.method, None
+            if method.name == "anytime":  # it needs a range, which only a yes-or-no metric has
+                clicks = all(np.isin(block.rewards, (0, 1)).all() for block in measured.blocks())
+                method, bounds = (method, (0.0, 1.0)) if clicks else (METHODS["stabilized"], None)
+            found[name] = self.settings._replace(method=method, reward_range=bounds, steady=False)
+            if index := heavy_tail(self.audit.sample.rounds.extras[name].astype(float)):
+                self._common.append(f"For the metric {name!r}: {on_heavy_tail(index).message}")
+        return found
 
     def weigher(self, name: str) -> Weigher:
         return weigher(self._policies[name], self.log)
@@ -118,7 +144,13 @@ class Trial:
         notes = [*self._notes.get(name, ()), *self._notes.get(BASELINE, ())]
         warnings = [*notes, *estimate.warnings, *self._common]
         valid = self._log_is_valid and not self._void & {name, BASELINE}
-        return replace(estimate, warnings=tuple(warnings), costs=self._costs, valid=valid)
+        return replace(
+            estimate, warnings=tuple(dict.fromkeys(warnings)), costs=self._costs, valid=valid
+        )
+
+    def _on_rows(self, rows: np.ndarray) -> dict[str, PolicyLike | np.ndarray | str]:
+        pairs = self._policies.items()
+        return {name: each[rows] if isinstance(each, np.ndarray) else each for name, each in pairs}
 
     def _audit_warnings(self, range_is_stated: bool) -> list[str]:
         return [
@@ -143,18 +175,11 @@ def judged_baseline(baseline: AnyPolicy | None) -> dict[str, AnyPolicy]:
     """The entry of a `Trial`'s policies for this baseline, if it is a policy."""
     if baseline is None or (isinstance(baseline, str) and baseline in ("logger", "greedy")):
         return {}
-    if isinstance(baseline, str) and baseline != "uniform":
+    if isinstance(baseline, str) and baseline != "uniform" and ":" not in baseline:
         raise ValueError(
             f"baseline must be 'logger', 'greedy', 'uniform' or a policy, not {baseline!r}"
         )
     return {BASELINE: baseline}
-
-
-def _ready(policy: AnyPolicy, log: BanditLog) -> PolicyLike | np.ndarray | str:
-    policy = as_policy(policy)
-    if isinstance(policy, str | PolicyLike):
-        return policy
-    return as_matrix(policy, log).view(InLogOrder)
 
 
 def _untrained(policy: AnyPolicy, name: str) -> list[str]:

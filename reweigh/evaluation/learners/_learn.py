@@ -1,6 +1,6 @@
 """`learn`: from a log to a policy that can be served and judged."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,13 +10,15 @@ from reweigh._core.columns import Columns
 from reweigh._core.encoder import Encoder
 from reweigh._core.lineage import Lineage
 from reweigh._core.log import BanditLog, columns_of, header_of, require_log
-from reweigh._core.policy import LearnedPolicy
+from reweigh._core.policy import LearnedPolicy, Rule
 from reweigh._core.protocols import AnyPolicy, Learner, PolicyLike
 from reweigh._core.views import with_features
+from reweigh._support.labels import Label
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import require_cells, whole_number
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._audit import Audit
+from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
 from reweigh.evaluation.learners._nested import (
     NestedLearner,
     fit_learner,
@@ -37,6 +39,7 @@ def learn(
     scores: str | Scores = "auto",
     reference: AnyPolicy | None = None,
     costs: Costs | None = None,
+    max_share: Mapping[Label, float] | None = None,
     seed: int = 0,
     callbacks: Iterable[object] = (),
 ) -> LearnedPolicy:
@@ -55,6 +58,8 @@ def learn(
             default 1/K changes which action is best.
         costs: Taken off each action's reward: a dict by label, or a number for each action. The
             policy keeps them, and is judged net of them.
+        max_share: The largest share of rounds that an action may get, by label. The default
+            learner and "softmax" can keep to it, and any other is refused.
         seed: The seed of every random draw.
         callbacks: Told of the start, of each candidate and of the end.
 
@@ -68,7 +73,7 @@ def learn(
         >>> learn(log, "tree", scores="is").predict({"age": [25, 55]}).tolist()
         [0, 1]
     """
-    recipe = PolicyRecipe(learner, scores, reference, costs, seed)
+    recipe = PolicyRecipe(learner, scores, reference, costs, max_share, seed)
     return recipe.fit(log, Audit(require_log(log)).after_action, callbacks)
 
 
@@ -80,6 +85,7 @@ class PolicyRecipe:
     scores: str | Scores = "auto"
     reference: AnyPolicy | None = None
     costs: Costs | None = None
+    max_share: Mapping[Label, float] | None = None
     seed: int = 0
 
     def fit(
@@ -100,15 +106,24 @@ class PolicyRecipe:
             encoder.transform(columns_of(log)),
             None if self.reference is None else Reference(self.reference, whole).on(whole),
             as_costs(self.costs, log),
+            as_limits(self.max_share, log) if self.max_share else None,
             whole_number("seed", self.seed),
             lambda record: notifier.on_step("learn", record),
         )
         if learner is None and options is not None:
-            learner = _policy_classes(*task.features.shape)
+            learner = SoftmaxLearner() if self.max_share else _policy_classes(*task.features.shape)
+        if self.max_share and not isinstance(learner, SoftmaxLearner | None):
+            raise ValueError(
+                f"{learner_name(learner)} cannot keep to max_share: use the learner 'auto' or "
+                "'softmax'"
+            )
         name = "auto" if learner is None else learner_name(learner)
         config = {"learner": name, "scores": str(self.scores), "rounds": len(log)}
         notifier.on_start("learn", None, config | {"seed": task.seed})
         rule, selection = task.auto() if learner is None else task.with_learner(learner, options)
+        if task.limits is not None:
+            assert isinstance(rule, Rule)
+            rule = BudgetedPolicy.fit(rule, task.limits, task.features, log.masks)
         selection["warnings"] += [
             *_left_out(after_action, raw_contexts),
             *encoder.warnings,
@@ -136,6 +151,7 @@ class _LearningProblem:
     features: np.ndarray
     reference: np.ndarray | None
     costs: np.ndarray
+    limits: np.ndarray | None
     seed: int
     report: Callable[[Document], None]
 
@@ -165,7 +181,10 @@ class _LearningProblem:
             chosen, why = learner._choose(contexts, fresh, log.masks, log.action_labels, record)
             learner, name = learner.learners[chosen], learner.names[chosen]
             reason = f"{why} It was then fitted on all rounds, with {described}."
-        rule = fit_learner(learner, contexts, scores, log.masks, log.action_labels)
+        if isinstance(learner, SoftmaxLearner) and self.limits is not None:
+            rule: PolicyLike = learner._fit(contexts, scores, log.masks, self.limits)
+        else:
+            rule = fit_learner(learner, contexts, scores, log.masks, log.action_labels)
         return rule, {"chosen": name, "reason": reason, "candidates": candidates, "warnings": []}
 
     def _scores(self, options: Scores | None) -> tuple[np.ndarray, str]:

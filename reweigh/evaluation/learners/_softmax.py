@@ -16,6 +16,7 @@ from reweigh._support.validation import as_floats, as_mask, real_number
 from reweigh.evaluation.learners._inputs import advantages, checked_scores, require_width
 
 _MAX_STEPS = 300
+_FINE = 50.0
 _TERMS_SHOWN, _ACTIONS_SHOWN = 6, 30
 
 
@@ -127,12 +128,22 @@ class SoftmaxLearner:
         Returns:
             The policy, with its `weights` and `intercepts` in the features' own units.
         """
+        return self._fit(contexts, scores, mask, None)
+
+    def _fit(
+        self,
+        contexts: Contexts,
+        scores: ArrayLike,
+        mask: ArrayLike | None,
+        limits: np.ndarray | None,
+    ) -> LinearPolicy:
+        """`limits` are the shares of the rows that each action should about keep within."""
         features = as_features(contexts)
         scores, allowed = checked_scores(scores, len(features), mask)
         centres, spreads = features.mean(axis=0), _spreads(features)
         scales = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
         design = np.column_stack([(features - centres) * scales, np.ones(len(features))])
-        fitted = _climb(design, advantages(scores, allowed), allowed, self.penalty)
+        fitted = _climb(design, advantages(scores, allowed), allowed, self.penalty, limits)
         weights = fitted[:-1] * scales[:, None]
         intercepts = fitted[-1] - centres @ weights
         rule = LinearPolicy(weights, intercepts, stochastic=bool(self.stochastic), spreads=spreads)
@@ -157,7 +168,11 @@ def _softmax(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
 
 
 def _climb(
-    design: np.ndarray, gains: np.ndarray, allowed: np.ndarray | None, penalty: float
+    design: np.ndarray,
+    gains: np.ndarray,
+    allowed: np.ndarray | None,
+    penalty: float,
+    limits: np.ndarray | None,
 ) -> np.ndarray:
     """Weights of shape (columns of `design`, K)."""
     from scipy.optimize import OptimizeResult, minimize
@@ -165,7 +180,7 @@ def _climb(
     zero = np.zeros(gains.shape[1] * design.shape[1])
     if not gains.any():
         return zero.reshape(design.shape[1], -1)
-    objective = _SoftmaxObjective(design, gains, allowed, penalty)
+    objective = _SoftmaxObjective(design, gains, allowed, penalty, limits)
 
     def descend(
         loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, steps: int
@@ -186,9 +201,14 @@ class _SoftmaxObjective:
     """
 
     def __init__(
-        self, design: np.ndarray, gains: np.ndarray, allowed: np.ndarray | None, penalty: float
+        self,
+        design: np.ndarray,
+        gains: np.ndarray,
+        allowed: np.ndarray | None,
+        penalty: float,
+        limits: np.ndarray | None,
     ) -> None:
-        self._design, self._penalty = design, penalty
+        self._design, self._penalty, self._limits = design, penalty, limits
         self._allowed = None if allowed is None else np.ascontiguousarray(allowed.T)
         self._gains = np.ascontiguousarray(gains.T) / np.abs(gains).max()
         self._gains /= np.sqrt(np.mean(self._gains**2))
@@ -196,9 +216,15 @@ class _SoftmaxObjective:
     def loss(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the softmax policy's gain."""
         shares = _softmax(self._logits(weights), self._allowed)
-        earned = np.einsum("at,at->t", shares, self._gains)
-        shares *= earned - self._gains
-        return self._penalised(weights, -earned.sum(), shares)
+        gains, refund = self._gains, 0.0
+        if self._limits is not None:  # a quadratic fine on the excess, whose slope is a price
+            used = shares.mean(axis=1)
+            excess = np.maximum(used - self._limits, 0)
+            gains = gains - _FINE * excess[:, None]
+            refund = len(self._design) * _FINE * excess @ (used - excess / 2)
+        earned = np.einsum("at,at->t", shares, gains)
+        shares *= earned - gains
+        return self._penalised(weights, -earned.sum() - refund, shares)
 
     def log_loss(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         """That of logistic regression, with each action weighted by its gain over the worst."""

@@ -68,7 +68,7 @@ class RidgeModel:
         shared = np.linalg.solve(pooled, self._targets.sum(axis=0))
         targets = (self._targets + self._penalty @ shared)[..., None]
         self._coefficients = np.linalg.solve(self._grams + self._penalty, targets)[..., 0]
-        self._coefficients[:, 0] += self._origin
+        self._coefficients[:, 0] += self._origin or 0.0
         self.fitted_range = self._seen
 
     def predict(self, rows: np.ndarray) -> np.ndarray:

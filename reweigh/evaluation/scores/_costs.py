@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from reweigh._core.log import BanditLog, changed_log, header_of
 from reweigh._core.policy import LearnedPolicy
 from reweigh._core.rounds import Rounds
-from reweigh._support.labels import Label, label_text
+from reweigh._support.labels import Label, label_text, matched
 from reweigh._support.validation import as_floats
 
 Costs: TypeAlias = Mapping[Label, float] | ArrayLike
@@ -21,17 +21,27 @@ def as_costs(costs: Costs | None, log: BanditLog) -> np.ndarray:
     if costs is None:
         return np.zeros(log.n_actions)
     if isinstance(costs, Mapping):
-        by_text = {label_text(label): cost for label, cost in costs.items()}
-        costs = [by_text.pop(label_text(label), 0.0) for label in log.action_labels]
-        if by_text:
-            raise ValueError(
-                f"costs name the action {next(iter(by_text))!r}, but the log's actions are "
-                f"{list(log.action_labels[:10])}"
-            )
+        costs = by_action("costs name", costs, log, 0.0)
     vector = as_floats("costs", costs)
     if vector.shape != (log.n_actions,) or not np.isfinite(vector).all():
         raise ValueError(f"costs must be {log.n_actions} finite numbers, one for each action")
     return vector
+
+
+def by_action(
+    what: str, given: Mapping[Label, float], log: BanditLog, default: float
+) -> list[float]:
+    """A dict's entries in the order of the log's actions."""
+    places = matched(map(label_text, given), [*map(label_text, log.action_labels)])
+    entries = [default] * log.n_actions
+    for label, entry in given.items():
+        if label_text(label) not in places:
+            raise ValueError(
+                f"{what} the action {label_text(label)!r}, but the log's actions are "
+                f"{list(log.action_labels[:10])}"
+            )
+        entries[places[label_text(label)]] = entry
+    return entries
 
 
 def costs_by_label(costs: np.ndarray, log: BanditLog) -> dict[Label, float]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
+from reweigh._core.log import BanditLog, rounds_of
 from reweigh._core.matching import PolicyOnLog
 from reweigh._core.policy import best_allowed
 from reweigh._core.protocols import AnyPolicy
@@ -78,6 +78,20 @@ def at_played(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
 
 def allowed_counts(rounds: Rounds, n_actions: int) -> np.ndarray | int:
     return n_actions if rounds.masks is None else rounds.masks.sum(axis=1)
+
+
+def logger_probabilities(block: BanditLog) -> np.ndarray:
+    """All of g_t. Where only the played action's is logged, the others share the rest evenly.
+
+    That stand-in sets time weights and widens the interval. No round is weighted by it.
+    """
+    if block.probabilities is not None:
+        return block.probabilities
+    others = np.maximum(allowed_counts(rounds_of(block), block.n_actions) - 1, 1)
+    allowed = np.ones(block.n_actions) if block.masks is None else block.masks
+    shared = ((1 - block.propensities) / others)[:, None] * allowed
+    shared[np.arange(len(block)), block.actions] = block.propensities
+    return shared
 
 
 def inverse(propensities: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from reweigh._core.extras import Roles
-from reweigh._support.labels import Label, as_labels, label_text, name_key
+from reweigh._support.labels import Label, as_labels, label_text, matched, name_key, plain_number
 from reweigh._support.wording import listed
 from reweigh.formats.ingest._extra_columns import extra_fields
 from reweigh.formats.ingest._numbers import text_sql
@@ -223,30 +223,6 @@ def _per_action_columns(
 def per_action_suffix(name: str, prefix: str) -> str | None:
     match = _PER_ACTION.fullmatch(name)
     return match[2] if match and match[1].lower() == prefix else None
-
-
-def matched(
-    texts: Iterable[str], targets: Sequence[str], *, any_case: bool = True
-) -> dict[str, int]:
-    """Where each text is in `targets`: as written, as a number (1.0 is 1), or in another case."""
-    exact = {target: index for index, target in enumerate(targets)}
-    by_number = {plain_number(target): index for target, index in exact.items()}
-    by_key: dict[str, int | None] = {}
-    for target, index in exact.items() if any_case else ():
-        by_key[name_key(target)] = None if name_key(target) in by_key else index
-    found = {}
-    for text in texts:
-        position = exact.get(text, by_number.get(plain_number(text)))
-        if position is None and any_case:
-            position = by_key.get(name_key(text))
-        if position is not None:
-            found[text] = position
-    return found
-
-
-def plain_number(text: str) -> str:
-    """A whole number that went through a float on its way here, without the point."""
-    return text[:-2] if re.fullmatch(r"-?\d+\.0", text) else text
 
 
 def action_labels(

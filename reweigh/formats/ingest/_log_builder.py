@@ -7,11 +7,11 @@ import numpy as np
 
 from reweigh._core.log import MAX_ACTIONS, BanditLog
 from reweigh._core.rounds import Header, Rounds, content_id
-from reweigh._support.labels import Label, label_text, name_key
+from reweigh._support.labels import Label, label_text, matched, name_key
 from reweigh._support.wording import listed, shown
 from reweigh.formats.ingest._copies import copy_warnings, without_copies
 from reweigh.formats.ingest._extra_columns import ExtraColumns
-from reweigh.formats.ingest._layout import Layout, action_labels, matched
+from reweigh.formats.ingest._layout import Layout, action_labels
 from reweigh.formats.ingest._leaks import leak_warnings
 from reweigh.formats.ingest._probabilities import Reconciled, reconcile
 from reweigh.formats.ingest._spool import Spool
@@ -46,6 +46,7 @@ def table_log(
         builder.categories,
         named,
         roles=layout.roles,
+        reward_name=f"minus {layout.outcome}" if layout.is_cost else layout.outcome,
     )
     copies = copy_warnings(cells, layout, len(builder.labels))
     warnings = [

@@ -14,9 +14,9 @@ from reweigh._core.matching import probabilities_by_label
 from reweigh._core.policy import LearnedPolicy, encoder_of
 from reweigh._core.protocols import PolicyLike
 from reweigh._core.sampling import draw_actions, spawn_streams
-from reweigh._support.labels import Label, label_text
+from reweigh._support.labels import Label, label_text, matched
 from reweigh._support.wording import listed
-from reweigh.formats.ingest._layout import matched, per_action_suffix
+from reweigh.formats.ingest._layout import per_action_suffix
 from reweigh.formats.ingest._typed_table import Field, TypedTable, coded, mask_field
 from reweigh.formats.readers._source_table import (
     ColumnType,

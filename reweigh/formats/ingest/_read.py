@@ -1,13 +1,11 @@
 """`read_log`: anyone's bandit log as a BanditLog."""
 
-import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from reweigh._core.extras import Roles
 from reweigh._core.log import BanditLog, with_header
-from reweigh._support.labels import Label
-from reweigh._support.wording import shown
+from reweigh._support.labels import Label, as_names, split_names
 from reweigh.formats.ingest._layout import Request, layout_of, with_fixed_propensity
 from reweigh.formats.ingest._log_builder import table_log
 from reweigh.formats.ingest._own_logs import as_stored, own_logs, with_stored_roles
@@ -102,7 +100,7 @@ def read_log(
         None if features is None else as_names(features),
         as_names(ignore),
         as_names(categorical),
-        None if actions is None else _split(actions),
+        None if actions is None else split_names(actions),
     )
     sources, encoding = as_sources(source), encoding or "utf-8"
     own = own_logs(sources) if format in (None, "table") else {}
@@ -140,22 +138,6 @@ def read_log(
             ]
         log = table_log(cells, layout, order, listed, warnings, named=not is_obp(sources[0]))
     return with_header(log, shared_draws=any(each.shared_draws for each in own.values()))
-
-
-def as_names(names: str | Iterable[Label] | None) -> list[str]:
-    return [] if names is None else [str(name) for name in _split(names)]
-
-
-def _split(items: str | Iterable[Label]) -> list[Label]:
-    if isinstance(items, str):
-        try:
-            cells = next(csv.reader([items.strip()], skipinitialspace=True))
-        except csv.Error as error:
-            raise ValueError(f"{shown(items)} is not one line of names between commas") from error
-        return [cell.strip() for cell in cells if cell.strip()]
-    if not isinstance(items, Iterable):
-        raise ValueError(f"a list of names is needed, not {items!r}")
-    return list(items)
 
 
 def _tables(

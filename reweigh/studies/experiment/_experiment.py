@@ -1,105 +1,142 @@
 """The main job: learn from a log's earlier rounds, and judge on the later ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from reweigh._core.callbacks import Notifier
-from reweigh._core.log import BanditLog
-from reweigh._core.policy import LearnedPolicy
-from reweigh._support.strict_json import Document
+from reweigh._core.log import BanditLog, columns_of, header_of
+from reweigh._core.matching import PolicyOnLog
+from reweigh._core.overlap import first_fresh_row
+from reweigh._core.policy import LearnedPolicy, encoder_of, with_rule
+from reweigh._core.protocols import AnyPolicy
+from reweigh._core.views import only_rows
+from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.diagnostics._check import diagnose
-from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
-from reweigh.evaluation.intervals._compare import leads
 from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
-from reweigh.evaluation.intervals._evaluate import values
-from reweigh.evaluation.intervals._holdout import rounds_to_learn, split_log
-from reweigh.evaluation.intervals._trial import Trial
+from reweigh.evaluation.intervals._guardrails import as_guardrails
+from reweigh.evaluation.intervals._holdout import rounds_to_learn, stages
+from reweigh.evaluation.intervals._judging import judge
+from reweigh.evaluation.intervals._segments import segment_column
+from reweigh.evaluation.intervals._trial import Trial, judged_baseline
+from reweigh.evaluation.learners._budget import BudgetedPolicy
 from reweigh.evaluation.learners._learn import PolicyRecipe
+from reweigh.studies.experiment._outcome import Outcome
+
+ROLLING = "rolling"
+_STRETCHES = 5
+_BUDGET_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, np.inf)
+
+Holdout = float | str
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A policy learned from the start of a log, and what the rest of the log says of it."""
+class Judging:
+    """What is asked of the held-out rounds."""
 
-    log: BanditLog
-    policy: LearnedPolicy
-    learned_rounds: int
-    diagnosis: Diagnosis
-    estimate: Estimate | None = None
-    comparison: Estimate | None = None
-    truth: dict[str, float] = field(default_factory=dict)
+    alpha: float = 0.05
+    baseline: AnyPolicy = "logger"
+    by: str | None = None
+    guardrails: Sequence[str] = ()
+    budget_curve: bool = False
 
-    @property
-    def warnings(self) -> list[str]:
-        judged = [each.warnings for each in (self.estimate, self.comparison) if each]
-        # These findings undo the verdict; the others are advice for the next log.
-        grave = [str(f) for f in self.diagnosis.findings if f.serious or f.code.endswith("drift")]
-        notes = [grave, self.log.warnings, self.policy.selection["warnings"], *judged]
-        return list(dict.fromkeys(note for group in notes for note in group))
+    def require_answerable(self, log: BanditLog, audit: Audit) -> None:
+        """Fail before the learning, and not after it."""
+        as_alpha(self.alpha)
+        as_guardrails(self.guardrails, header_of(log).roles.metrics)
+        for baseline in judged_baseline(self.baseline).values():
+            PolicyOnLog(baseline, log).on(log[:1000])
+        if self.by is not None:
+            segment_column(log, self.by, audit)
 
-    def summary(self) -> Document:
-        """Flat JSON values. What was not judged is None."""
-        estimate = self.estimate.to_dict() if self.estimate else {}
-        lead = self.comparison.to_dict() if self.comparison else {}
-        greedy = self.comparison and self.comparison.against_greedy
-        return {
-            "rounds": len(self.log),
-            "learned_rounds": self.learned_rounds,
-            "evaluated_rounds": len(self.log) - self.learned_rounds,
-            "n_actions": self.log.n_actions,
-            "features": list(self.policy.feature_names),
-            "chosen": self.policy.selection["chosen"],
-            **{
-                key: estimate.get(key) for key in ("logged_value", "value", "lower", "upper", "ess")
-            },
-            "baseline": estimate.get("logged_value"),
-            "difference": lead.get("value"),
-            "difference_lower": lead.get("lower"),
-            "difference_upper": lead.get("upper"),
-            "verdict": lead.get("verdict"),
-            "verdict_against_greedy": greedy and greedy.verdict,
-            **self.truth,
-            "warnings": self.warnings,
-        }
 
-    def write_report(self, path: Path, command: str) -> None:
-        from reweigh.studies.report._log_report import write_report
-
-        write_report(
-            path,
-            self.log,
-            command=command,
-            diagnosis=self.diagnosis,
-            policy=self.policy,
-            estimate=self.estimate,
-            comparisons=[self.comparison] if self.comparison else [],
-            truth=self.truth,
-        )
+def cuts_of(rounds: int, holdout: Holdout) -> list[int]:
+    """The rows from which a newly learned policy is judged."""
+    if holdout == ROLLING:
+        return [rounds_to_learn(rounds, left / _STRETCHES) for left in range(_STRETCHES - 1, 0, -1)]
+    if isinstance(holdout, str):
+        raise ValueError(f"holdout must be a share of the rounds or 'rolling', not {holdout!r}")
+    return [cut for cut in [rounds_to_learn(rounds, holdout)] if cut < rounds]
 
 
 def learn_and_judge(
     log: BanditLog,
     recipe: PolicyRecipe,
-    holdout: float,
+    holdout: Holdout,
     callbacks: Sequence[object],
-    alpha: float = 0.05,
+    judging: Judging | None = None,
 ) -> Outcome:
-    """Learn from all but the last `holdout` share of `log`, and judge that policy on the rest."""
-    alpha, judged = as_alpha(alpha), rounds_to_learn(len(log), holdout) < len(log)
+    """Each stretch after the first is played by a policy learned from those before it.
+
+    With a share as the `holdout` there are two stretches, and the result is the judged policy.
+    With "rolling" there are five, and it is a last policy that learns from them all.
+    """
+    judging, cuts = judging or Judging(), cuts_of(len(log), holdout)
     diagnosis, audit = diagnose(log)
-    if not judged:
+    judging.require_answerable(log, audit)
+    if not cuts:
         return Outcome(log, recipe.fit(log, audit.after_action, callbacks), len(log), diagnosis)
     if not audit.in_time_order:
-        raise ValueError(
-            f"{audit.findings[0]} As it is, its last rows are no fair test of a policy."
+        raise ValueError(f"{audit.findings[0]} As it is, its last rows are no fair test.")
+    stage, rolling = stages(log, cuts, recipe.seed), holdout == ROLLING
+    held_out = _new_to_baseline(stage > 0, log, judging.baseline)
+    judged = only_rows(log, held_out)
+    scales = _BUDGET_SCALES if recipe.max_share and judging.budget_curve else ()
+    played = np.zeros((1 + len(scales), len(judged), log.n_actions))
+    for number in np.unique(stage[held_out]):
+        earlier, later = (
+            only_rows(log, stage < number),
+            only_rows(log, held_out & (stage == number)),
         )
-    earlier, later = split_log(log, holdout, seed=recipe.seed)
-    policy = recipe.fit(earlier, audit.after_action, callbacks)
-    trial = Trial({"policy": policy}, later, "stabilized", None, whole=audit)
-    (estimate,), (lead,) = (
-        values(trial, ["policy"], alpha),
-        leads(trial, ["policy"], "logger", alpha),
-    )
+        policy = recipe.fit(earlier, audit.after_action, () if rolling else callbacks)
+        variants = [policy, *(_rebudgeted(policy, scale, earlier) for scale in scales)]
+        for matrix, variant in zip(played, variants, strict=True):
+            if variant:
+                matrix[stage[held_out] == number] = (
+                    PolicyOnLog(variant, later).on(later).probabilities
+                )
+    if rolling:
+        earlier, policy = log, recipe.fit(log, audit.after_action, callbacks)
+
+    def ask(
+        matrix: np.ndarray, baseline: AnyPolicy | None, guardrails: Sequence[str] = ()
+    ) -> Estimate:
+        policies = {"policy": judged.align(matrix, "log"), **judged_baseline(baseline)}
+        trial = Trial(policies, judged, "stabilized", None, costs=recipe.costs, whole=audit)
+        trial.settings = trial.settings._replace(steady=trial.settings.steady and not rolling)
+        return judge(trial, ["policy"], baseline, judging.alpha, judging.by, guardrails)[0]
+
+    estimate, lead = ask(played[0], None), ask(played[0], judging.baseline, judging.guardrails)
     Notifier(callbacks).on_end("evaluate", {"policy": estimate, "against_logger": lead})
-    return Outcome(log, policy, len(earlier), diagnosis, estimate, lead)
+    outcome = Outcome(log, policy, len(earlier), diagnosis, estimate, lead, judged, rolling)
+    if not isinstance(policy.rule, BudgetedPolicy):
+        return outcome
+    limited = policy.rule.limits < 1
+    curve = [
+        (m[:, limited].sum() / len(m), ask(m, None)) for m in played[1:] if m.any(axis=1).all()
+    ]
+    return replace(outcome, budgets=curve)
+
+
+def _new_to_baseline(held_out: np.ndarray, log: BanditLog, baseline: AnyPolicy) -> np.ndarray:
+    """Yesterday's policy may have learned from some of the held-out rounds."""
+    fresh = held_out & (np.arange(len(log)) >= first_fresh_row(baseline, log))
+    if not fresh.any():
+        raise ValueError(
+            "the baseline learned from the held-out rounds, which would flatter it. "
+            "Give a log that goes on past its training"
+        )
+    return fresh
+
+
+def _rebudgeted(policy: LearnedPolicy, scale: float, log: BanditLog) -> LearnedPolicy | None:
+    """With every limit multiplied by `scale`, if those can be met."""
+    rule = policy.rule
+    assert isinstance(rule, BudgetedPolicy)
+    limits = np.where(rule.limits < 1, np.minimum(rule.limits * min(scale, 1e9), 1), 1)
+    features = encoder_of(policy).transform(columns_of(log))
+    try:
+        return with_rule(policy, BudgetedPolicy.fit(rule.rule, limits, features, log.masks))
+    except ValueError:
+        return None

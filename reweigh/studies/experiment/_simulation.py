@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gymnasium.wrappers import TimeLimit
 
@@ -12,10 +12,10 @@ from reweigh._collecting.sources import bare_env
 from reweigh._core.log import BanditLog
 from reweigh._support.validation import whole_number
 from reweigh.envs import BanditEnv
-from reweigh.evaluation.intervals._holdout import rounds_to_learn
-from reweigh.evaluation.learners._learn import PolicyRecipe
 from reweigh.studies.experiment._catalog import make_agent, make_env, make_learner
-from reweigh.studies.experiment._experiment import Outcome, learn_and_judge
+
+if TYPE_CHECKING:
+    from reweigh.studies.experiment._outcome import Outcome
 
 _GROUPS = ("env", "agent", "learner")
 
@@ -27,7 +27,7 @@ class Experiment:
     learner: str = "auto"
     rounds: int = 20_000
     batch_size: int = 1
-    holdout: float = 0.25
+    holdout: float | str = 0.25
     seed: int = 0
     out: str | Path | None = None
     env_settings: Mapping[str, Any] = field(default_factory=dict)
@@ -69,9 +69,12 @@ class Experiment:
         arguments = (self.rounds, self.batch_size, self.seed, out, callbacks, resume)
         return env, collect_described(env, agent, *arguments, own if ":" in self.agent else {})
 
-    def run(self, callbacks: Sequence[Any], command: str) -> Outcome:
+    def run(self, callbacks: Sequence[Any], command: str) -> "Outcome":
+        from reweigh.evaluation.learners._learn import PolicyRecipe
+        from reweigh.studies.experiment._experiment import cuts_of, learn_and_judge
+
         learner = make_learner(self.learner, **self.learner_settings)
-        rounds_to_learn(whole_number("rounds", self.rounds, 1), self.holdout)
+        cuts_of(whole_number("rounds", self.rounds, 1), self.holdout)
         folder = None if self.out is None else Path(self.out)
         env, log = self.collect(folder and folder / "log.parquet", callbacks)
         outcome = learn_and_judge(

@@ -1,27 +1,18 @@
 """What the plots show, summed over a log block by block."""
 
-from typing import Any
-
 import numpy as np
 
 from reweigh._core.log import (
     BanditLog,
-    columns_of,
-    header_of,
-    held_log,
     require_log,
-    rounds_of,
     sample_of,
 )
-from reweigh._core.matching import PolicyOnLog
-from reweigh._core.policy import LearnedPolicy, Rule, encoder_of, takes_raw_contexts
-from reweigh._core.rounds import join_rounds
+from reweigh._core.protocols import AnyPolicy
 from reweigh.evaluation.diagnostics._sampling import stream
 from reweigh.evaluation.weights._tally import PolicyTally
 
 _WINDOWS, _WINDOW_CELLS = 60, 2_000_000
 _STEPS_A_DECADE, _DECADES = 20, (-7, 101)  # of the weights' histogram
-_PREDICTIONS, _MOST_FEATURES = 16_000, 100  # for the features' effects
 
 
 class Timeline:
@@ -55,7 +46,7 @@ class Timeline:
 class PolicyProfile:
     """A policy on a log: the histogram of its weights, and its share of each action."""
 
-    def __init__(self, log: BanditLog, policy: Any = None) -> None:
+    def __init__(self, log: BanditLog, policy: AnyPolicy | None = None) -> None:
         self.log = require_log(log)
         self.tally = PolicyTally(log, policy)
         bins = (_DECADES[1] - _DECADES[0]) * _STEPS_A_DECADE
@@ -79,55 +70,3 @@ class PolicyProfile:
     @property
     def shares(self) -> np.ndarray:
         return self.uniform_shares if self.tally.is_uniform else self.tally.support.shares
-
-
-def feature_effects(policy: Any, log: BanditLog) -> dict[str, float]:
-    """How far the policy moves when one feature is shuffled, as a share of how far when all are.
-
-    It rests on a sample of rounds. Of very many features, those that vary most often are tried.
-    """
-    if not hasattr(policy, "probabilities") or not log.feature_names:
-        return {}
-    wanted = _PREDICTIONS // min(len(log.feature_names), _MOST_FEATURES)
-    sample = _evenly_spaced(log, min(wanted, 2_000, _WINDOW_CELLS // log.n_actions or 1))
-    own = rounds_of(sample).contexts
-    others = own[_far_partners(len(own))]
-    usual = _leanings(policy, sample, own)
-    whole = np.abs(_leanings(policy, sample, others) - usual).sum() or 1.0
-    differs = ((own != others) & ~(np.isnan(own) & np.isnan(others))).sum(axis=0)
-    effects = {}
-    for column in np.argsort(-differs, kind="stable")[: min(_MOST_FEATURES, (differs > 0).sum())]:
-        swapped = own.copy()
-        swapped[:, column] = others[:, column]
-        moved = np.abs(_leanings(policy, sample, swapped) - usual).sum()
-        effects[log.feature_names[column]] = float(moved / whole)
-    return effects
-
-
-def _far_partners(count: int) -> np.ndarray:
-    """A fixed shuffle, by the golden ratio, which follows no cycle that a log may have."""
-    return np.argsort(np.arange(1, count + 1) * (5**0.5 - 1) / 2 % 1)
-
-
-def _evenly_spaced(log: BanditLog, count: int) -> BanditLog:
-    rows = log.first_round + np.unique(np.linspace(0, len(log) - 1, count).astype(int))
-    pieces = []
-    for block in stream(log):
-        inside = rows - block.first_round
-        pieces.append(rounds_of(block).take(inside[(inside >= 0) & (inside < len(block))]))
-    return held_log(header_of(log), join_rounds(pieces))
-
-
-def _leanings(policy: Any, sample: BanditLog, contexts: np.ndarray) -> np.ndarray:
-    """A model's scores, which move even where its choice does not; otherwise the choices."""
-    changed = held_log(header_of(sample), rounds_of(sample)._replace(contexts=contexts))
-    rule = (
-        policy.rule
-        if isinstance(policy, LearnedPolicy) and not takes_raw_contexts(policy)
-        else None
-    )
-    if not isinstance(rule, Rule) or hasattr(rule, "leaves"):  # a tree's scores are only ranks
-        return PolicyOnLog(policy, changed).on(changed).probabilities
-    scores = rule.preferences(encoder_of(policy).transform(columns_of(changed)))
-    scores = np.where(np.isfinite(scores), scores, np.nan)  # -inf marks an action it never plays
-    return np.nan_to_num(scores - np.nanmean(scores, axis=1, keepdims=True))

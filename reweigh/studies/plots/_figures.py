@@ -8,7 +8,8 @@ from reweigh.evaluation.diagnostics._exploration import Exploration
 from reweigh.evaluation.diagnostics._sampling import stream
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.studies.plots import _panels as panels
-from reweigh.studies.plots._data import PolicyProfile, Timeline, feature_effects
+from reweigh.studies.plots._data import PolicyProfile, Timeline
+from reweigh.studies.plots._effects import feature_effects
 from reweigh.studies.plots._intervals import difference_mark, plot_marks, value_marks
 from reweigh.studies.plots._style import new_figure
 
@@ -81,7 +82,8 @@ def plot_policy(policy: AnyPolicy, log: BanditLog) -> Figure:
     """Draw the policy's share of each action beside the logger's, and the features that it goes by.
 
     A feature's bar is how far the policy moves when that feature is shuffled, as a share of how
-    far it moves when all are. That describes the policy, and not what causes reward.
+    far it moves when all are. That describes the policy, and not what causes reward. Only
+    features on which the log shows the best action to depend are drawn.
 
     Args:
         policy: Any policy that `evaluate` takes.

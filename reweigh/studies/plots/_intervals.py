@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from reweigh.evaluation.intervals._estimate import _BASELINES, Estimate
+from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.studies.plots._style import BLUE, GREEN, GREY, INK, RED, literal, new_figure
 
 _TRUTH_NAMES = {
@@ -47,13 +47,9 @@ def value_marks(estimate: Estimate | None, truth: Mapping[str, float | None]) ->
     return marks + [Mark(_TRUTH_NAMES.get(n, n), value, INK, None, estimate) for n, value in known]
 
 
-def baseline_name(comparison: Estimate) -> str:
-    return _BASELINES.get(comparison.baseline or "", "the baseline")
-
-
 def difference_mark(comparison: Estimate) -> Mark:
-    colour = {"better": GREEN, "worse": RED}.get(comparison.verdict or "", GREY)
-    return Mark(f"vs {baseline_name(comparison)}", comparison.value, colour, comparison)
+    colour = {"better": GREEN, "worse": RED}.get(comparison._direction(), GREY)
+    return Mark(f"vs {comparison._baseline_name()}", comparison.value, colour, comparison)
 
 
 def plot_marks(marks: Sequence[Mark], *, differences: bool = False) -> Figure:

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from reweigh.evaluation.diagnostics._exploration import GammaWindow
+from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.studies.plots._data import PolicyProfile, Timeline
 from reweigh.studies.plots._style import (
     BLUE,
@@ -128,6 +129,18 @@ def draw_effects(axes: Axes, effects: Mapping[str, float]) -> None:
     names = names[:_BARS]
     axes.barh(range(len(names)), [effects[name] for name in names], 0.6, color=GREEN)
     _bar_axes(axes, [literal(name, 22) for name in names], "Effect of shuffling")
+
+
+def draw_budgets(axes: Axes, budgets: Sequence[tuple[float, Estimate]], own: float) -> None:
+    shares, values, lower, upper = np.array([(s, e.value, e.lower, e.upper) for s, e in budgets]).T
+    axes.fill_between(shares, lower, upper, color=BLUE, alpha=0.2, linewidth=0)
+    axes.plot(shares, values, "o-", markersize=4, color=BLUE, label="policy")
+    axes.axhline(budgets[0][1].logged_value, color=GREY, linestyle="--", lw=1.2, label="logger")
+    axes.axvline(own, color=ORANGE, linestyle=":", label="your budget")
+    axes.set_xlabel("Share of rounds that get a limited action")
+    axes.set_ylabel(f"Mean {literal(budgets[0][1].outcome)}")
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    _legend_above(axes)
 
 
 def _legend_above(axes: Axes) -> None:

@@ -1,12 +1,13 @@
 """The look of every plot. Nothing here touches pyplot or matplotlib's global settings."""
 
-import io
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from reweigh._support.figures import LabelledFigure
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart, and two more.
 COLOURS = (
@@ -17,20 +18,11 @@ BLUE, ORANGE, GREEN, RED = COLOURS[0], COLOURS[1], COLOURS[2], COLOURS[5]
 INK, GREY, PALE = "#1f2933", "#6b7480", "#e3e6ea"
 
 
-class _NotebookFigure(Figure):
-    """A notebook draws a plain Figure only once pyplot has set up its backend."""
-
-    def _repr_png_(self) -> bytes:
-        image = io.BytesIO()
-        self.savefig(image, format="png")
-        return image.getvalue()
-
-
 def new_figure(
     rows: int = 1, columns: int = 1, *, width: float = 5.2, height: float = 3.2, **options: Any
 ) -> tuple[Figure, list[Axes]]:
     """A figure of that many inches, and its axes row by row. `options` go to `subplots`."""
-    figure = _NotebookFigure(figsize=(width, height), layout="constrained", facecolor="white")
+    figure = LabelledFigure(figsize=(width, height), layout="constrained", facecolor="white")
     panels = list(np.ravel(figure.subplots(rows, columns, **options)))
     for axes in panels:
         axes.set_prop_cycle(color=COLOURS)

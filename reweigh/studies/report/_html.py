@@ -4,13 +4,14 @@ import base64
 import io
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import jinja2
 from markupsafe import Markup
 
 from reweigh._support.files import PathLike, atomic_path
+from reweigh.studies.plots._style import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -71,6 +72,21 @@ def table(columns: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
 
 def facts(pairs: Iterable[tuple[object, object]]) -> Html:
     return _piece("facts", pairs)
+
+
+def cards(figures: Iterable[tuple[str, str, str]]) -> Html:
+    """Large figures side by side, each with a title above it and a note below."""
+    return _piece("cards", figures)
+
+
+def bar(share: float) -> Html:
+    return _piece("bar", round(100 * share))
+
+
+def panel(draw: Callable[..., None], caption: str, *data: object) -> Html:
+    plot, (axes,) = new_figure(height=3.0)
+    draw(axes, *data)
+    return figure(plot, caption)
 
 
 def figure(plot: "Figure", caption: str) -> Html:

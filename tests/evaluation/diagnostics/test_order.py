@@ -4,8 +4,10 @@ import pytest
 
 import reweigh
 from reweigh import agents
+from reweigh._core.log import rounds_of
 from reweigh.evaluation import check, compare, evaluate
 from reweigh.evaluation.diagnostics._order import OrderTest
+from reweigh.evaluation.learners._learn import PolicyRecipe
 from reweigh.studies.experiment._experiment import learn_and_judge
 
 MEANS = [0.1, 0.5, 0.9]
@@ -17,8 +19,8 @@ def played(agent, seed=0, rounds=3000, **settings):
 
 
 def order_finding(log):
-    test = OrderTest()
-    test.add(log)
+    test = OrderTest(3)
+    test.add(rounds_of(log))
     return test.finding()
 
 
@@ -48,12 +50,12 @@ def test_a_sorted_export_is_named_and_still_estimated_rightly(column, sign, nois
     for warnings in (estimate.warnings, check(log).warnings):
         assert any("time order" in warning for warning in warnings)
     with pytest.raises(ValueError, match="time order"):
-        learn_and_judge(log, "auto", 0.25, [])
+        learn_and_judge(log, PolicyRecipe(), 0.25, [])
 
 
 @pytest.mark.parametrize("column", ["actions", "rewards"])
 def test_the_finding_does_not_depend_on_the_blocks(column):
-    log, test = sorted_by(played(agents.EpsilonGreedy), column), OrderTest()
+    log, test = sorted_by(played(agents.EpsilonGreedy), column), OrderTest(3)
     for block in log.blocks(7):
-        test.add(block)
+        test.add(rounds_of(block))
     assert test.finding() == order_finding(log) is not None

@@ -162,15 +162,14 @@ def test_an_action_without_support_gives_the_whole_range(method, chosen_only):
         assert compare(always(2, log), log, method=method).verdict == "undecided"
 
 
-def test_a_mean_weight_far_below_one_is_no_support():
+@pytest.mark.parametrize(("propensity", "cause"), [(1, "could not play"), (0.9, "mean weight")])
+def test_a_mean_weight_far_below_one_is_no_support(propensity, cause):
     rng = np.random.default_rng(0)
-    log = BanditLog(
-        None, rng.integers(2, size=3000), rng.normal(size=3000), propensities=np.ones(3000)
-    )
+    actions, rewards = rng.integers(2, size=3000), rng.normal(size=3000)
+    log = BanditLog(None, actions, rewards, propensities=np.full(3000, propensity))
     found = evaluate(always(0, log), log)
     assert found.lower == -math.inf
-    assert "mean weight" in found.warnings[0]
-    assert "floor" in found.warnings[-1]
+    assert cause in found.warnings[0]
 
 
 def test_actions_unplayed_by_chance_keep_their_support():

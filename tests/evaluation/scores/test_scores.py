@@ -34,8 +34,8 @@ def test_importance_weighted_scores_by_hand():
 
 
 def test_doubly_robust_scores_by_hand():
-    # So few rounds are predicted by the mean of the earlier ones: 1, then 1.5.
-    expected = [[1, 1], [1, 1 + (2 - 1) * 4], [1.5, 1.5 + (-3 - 1.5) * 10]]
+    # The third round's means are 1 and 2, each shrunk halfway to their own mean, 1.5.
+    expected = [[1, 1], [1, 1 + (2 - 1) * 4], [1.25, 1.75 + (-3 - 1.75) * 10]]
     assert Scores("dr").matrix(LOG) == pytest.approx(np.array(expected))
 
 

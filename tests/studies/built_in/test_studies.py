@@ -11,7 +11,7 @@ from reweigh.agents import EpsilonGreedy, Uniform
 from reweigh.evaluation import WeightedEstimator
 from reweigh.studies._run import conduct, find_study
 from reweigh.studies.built_in import _classes, _margin_rates, _score_kinds, _tradeoff, _weightings
-from reweigh.studies.built_in.rates import _slopes as _rates
+from reweigh.studies.built_in.rates import _decoy, _slopes
 from reweigh.studies.runner._results import Results
 
 
@@ -34,16 +34,16 @@ def test_rates_is_the_stated_experiment():
         product((0.2, 1 / 3, 0.5), (0.02, 0.04, 0.08, 0.16, 0.32, 0.64))
     )
     assert study.settings[0]["lengths"] == [512, 1024, 2048, 4096, 8192, 16384]
-    env = _rates.DecoyEnv(0.16, 0)
+    env = _decoy.DecoyEnv(0.16, 0)
     np.testing.assert_allclose(np.sort(env.means), [[0.32, 0.48, 0.9]] * 8)
-    values = [env.value(policy) for policy in _rates.all_maps().policies]
+    values = [env.value(policy) for policy in _decoy.all_maps().policies]
     assert (len(values), min(values), max(values)) == pytest.approx((256, 0.32, 0.48))
 
 
 def test_the_rates_logger_is_greedy_on_per_context_means_and_compiled(monkeypatch):
     calls, play = [], _compiled_loop.play_compiled
     monkeypatch.setattr(_compiled_loop, "play_compiled", lambda *x: calls.append(1) or play(*x))
-    log = reweigh.collect(_rates.DecoyEnv(0.64, 1), EpsilonGreedy(3, beta=0.5), rounds=1000)
+    log = reweigh.collect(_decoy.DecoyEnv(0.64, 1), EpsilonGreedy(3, beta=0.5), rounds=1000)
     assert calls
     totals, counts = np.zeros((2, 8, 3))
     for t, context in enumerate(log.contexts.argmax(axis=1)):
@@ -57,9 +57,9 @@ def test_the_rates_logger_is_greedy_on_per_context_means_and_compiled(monkeypatc
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_rates_cell_matches_iswerm_worked_by_hand(seed):
-    env = _rates.DecoyEnv(0.08, seed)
+    env = _decoy.DecoyEnv(0.08, seed)
     log = reweigh.collect(env, EpsilonGreedy(3, beta=0.2), rounds=2048, seed=seed)
-    for row in _rates.measure({"beta": 0.2, "gap": 0.08, "lengths": [512, 2048]}, seed):
+    for row in _decoy.measure({"beta": 0.2, "gap": 0.08, "lengths": [512, 2048]}, seed):
         seen, totals = log[: row["rounds"]], np.zeros((8, 3))
         places = seen.contexts.argmax(axis=1), seen.actions
         np.add.at(totals, places, seen.rewards / seen.propensities)
@@ -73,7 +73,7 @@ def test_rates_takes_the_worst_gap_and_says_where_the_theorem_is_missed():
         return {"regret": envelope * (1 if gap == rounds else 0.1), "control_regret": 1.0}
 
     table = invented(loss, beta=[0.2, 0.5], gap=[10, 100], rounds=[10, 100])
-    conclusion = _rates.conclude(table)
+    conclusion = _slopes.conclude(table)
     worst = conclusion.tables["worst_case"]
     assert [row["slope"] for row in worst] == pytest.approx([-0.4, -0.1])
     assert [row["control_slope"] for row in worst] == pytest.approx([0, 0])
@@ -93,7 +93,7 @@ def test_margin_says_whether_the_bound_is_kept(share, hoped):
 
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_excess_risk_vanishes_under_uniform_play_and_not_under_greedy(task):
-    problem = _weightings.Task(task, "wrong")
+    problem = _weightings.LinearFitProblem(task, "wrong")
     risks = []
     for agent in (Uniform(2), EpsilonGreedy(2)):
         log = reweigh.collect(problem.env, agent, rounds=20_000)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from reweigh import BanditLog
 from reweigh.evaluation import SoftmaxLearner, TreeLearner, compare, evaluate, learn
 from reweigh.studies.plots import _figures as _plots
-from reweigh.studies.plots._data import feature_effects
+from reweigh.studies.plots._effects import feature_effects
 from reweigh.studies.report import _html
 from reweigh.studies.report._log_report import write_report
 
@@ -157,9 +157,9 @@ def test_the_policy_plot_finds_the_feature_that_matters(log, linear):
         def probabilities(self, contexts):
             return np.eye(3)[np.where(contexts[FEATURE] > 0, 1, 2)]
 
-    assert feature_effects(Sign(), log) == {FEATURE: 1, "idle": 0}
+    assert feature_effects(Sign(), log) == {FEATURE: 1}
     effects = feature_effects(linear, log)
-    assert effects[FEATURE] > 0.9 > 0.2 > effects["idle"]
+    assert effects[FEATURE] > 0.9 and "idle" not in effects
     figure = _plots.plot_policy(Sign(), log)
     assert isinstance(figure, Figure)
     positive = (log.contexts[FEATURE] > 0).mean()

@@ -14,6 +14,8 @@ TERMS = 6
 class Calibrated(NamedTuple):
     value: float
     mass: float  # the mean of Σ_a f, which is below 1 for one sign of a difference
+    intercept: float
+    slope: float
     influence: np.ndarray  # on each term; it turns a group's sums into its part of the error
 
 
@@ -59,7 +61,7 @@ class ScoreSums:
         value = (intercept * sums[MASS] + slope * sums[PREDICTED]) / total
         residual = np.array([-intercept, 1, -slope]) * leverage
         influence = np.array([-value, intercept, slope, *residual]) / total
-        return Calibrated(float(value), float(sums[MASS] / total), influence)
+        return Calibrated(float(value), float(sums[MASS] / total), intercept, slope, influence)
 
     def _slope(self) -> float:
         """Shrunk as if by one more round, in which Y varied as usual and m did not follow."""

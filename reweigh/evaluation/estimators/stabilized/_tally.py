@@ -14,9 +14,8 @@ from reweigh.evaluation.estimators.stabilized._time_weights import TimeWeights
 from reweigh.evaluation.estimators.stabilized._unseen import (
     PossiblePlays,
     ResidualTails,
-    logger_probabilities,
 )
-from reweigh.evaluation.weights._importance import at_played
+from reweigh.evaluation.weights._importance import at_played, logger_probabilities
 
 _GROUPS_WHILE_GROWING = 251  # every look at a growing log goes through them all, for every arm
 
@@ -64,7 +63,7 @@ class StabilizedTally:
             part.scores.add(
                 policy, block.actions, block.propensities, rewards, predictions, weights, groups
             )
-            part.plays.add(policy, logger, weights, block)
+            part.plays.add(policy, logger, predictions, weights, block)
 
     def interval(self, alpha: float) -> Interval:
         survey = self._survey
@@ -76,7 +75,7 @@ class StabilizedTally:
         uninformed = any(fit.mass > 0.5 and part.scores.ess < 2 for part, fit in fits)
         if survey.range == UNBOUNDED and (uninformed or survey.low == survey.high):
             return Interval(value)
-        errors = sum(part.sign * part.scores.by_group @ fit.influence for part, fit in fits)
+        errors = np.sum([part.sign * part.scores.by_group @ fit.influence for part, fit in fits], 0)
         sizes = self._parts[0].scores.by_group[..., ONE]
         # 4. The plays that could have been drawn, with the worst rewards that they could have had.
         down, up = np.concatenate([self._unseen(*each) for each in fits], axis=1) / [
@@ -87,7 +86,7 @@ class StabilizedTally:
         clusterings = [each[size > 0] for each, size in zip(errors, sizes, strict=True)]
         lower = value - max(reach(each, down, alpha) for each in clusterings)
         upper = value + max(reach(-each, up, alpha) for each in clusterings)
-        return Interval(value, lower, upper)
+        return Interval(value, lower, upper, (), float(max(map(np.linalg.norm, clusterings))))
 
     def _new_draws(self, block: BanditLog) -> np.ndarray:
         """Which rounds were drawn with another coin than the one before."""
@@ -108,11 +107,10 @@ class StabilizedTally:
 
     def _unseen(self, part: _Part, fit: Calibrated) -> np.ndarray:
         """Expected counts and total losses, of plays that would lower and raise the estimate."""
-        low, high = self._survey.range
-        if (low, high) == UNBOUNDED:
-            distances = self._residuals.worst(part.scores.ess)
+        counts, masses, predicted = part.plays.histogram().T
+        if self._survey.range == UNBOUNDED:
+            losses = masses * self._residuals.worst(counts[::-1].cumsum()[::-1])
         else:
-            mean = self._survey.origin + (fit.value / fit.mass if fit.mass else 0)
-            distances = max(mean - low, 0), max(high - mean, 0)
-        plays = part.plays.histogram()
-        return np.stack([plays * [1, distance] for distance in distances[:: part.sign]])
+            imputed = (self._survey.origin + fit.intercept) * masses + fit.slope * predicted
+            losses = ((np.outer(self._survey.range, masses) - imputed) * [[-1], [1]]).clip(0)
+        return np.stack([np.column_stack([counts, each]) for each in losses[:: part.sign]])

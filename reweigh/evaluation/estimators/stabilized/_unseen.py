@@ -1,47 +1,43 @@
 """The plays that a log could have held and does not: their weights, and their worst rewards."""
 
-import math
-
 import numpy as np
 
-from reweigh._core.log import BanditLog, rounds_of
+from reweigh._core.log import BanditLog
 from reweigh._support.compiling import compiled
-from reweigh.evaluation.weights._importance import allowed_counts
 
 _OCTAVES, _BINS_AN_OCTAVE = 32, 8  # each way from a weight of 1
 _KEPT_RESIDUALS = 1000
-_LARGER_SAMPLE = 5
-_WIDEST_TAIL = 0.02
-
-
-def logger_probabilities(block: BanditLog) -> np.ndarray:
-    """All of g_t. Where only the played action's is logged, the others share the rest evenly.
-
-    That stand-in sets time weights and widens the interval. No round is weighted by it.
-    """
-    if block.probabilities is not None:
-        return block.probabilities
-    others = np.maximum(allowed_counts(rounds_of(block), block.n_actions) - 1, 1)
-    allowed = np.ones(block.n_actions) if block.masks is None else block.masks
-    shared = ((1 - block.propensities) / others)[:, None] * allowed
-    shared[np.arange(len(block)), block.actions] = block.propensities
-    return shared
+_LARGER_SAMPLE = 3
+_WIDEST_TAIL = 0.1
 
 
 class PossiblePlays:
     """A histogram of a policy's choices by their weight h·f/g, whether or not they were drawn."""
 
     def __init__(self) -> None:
-        # The plays that were to be expected, Σg, and their total weight, Σh·f.
-        self._bins = np.zeros((2 * _OCTAVES * _BINS_AN_OCTAVE, 2))
+        # The plays that were to be expected, Σg, their weight, Σh·f, and that times predictions.
+        self._bins = np.zeros((2 * _OCTAVES * _BINS_AN_OCTAVE, 3))
 
     def add(
-        self, policy: np.ndarray, logger: np.ndarray, time_weights: np.ndarray, block: BanditLog
+        self,
+        policy: np.ndarray,
+        logger: np.ndarray,
+        predictions: np.ndarray,
+        time_weights: np.ndarray,
+        block: BanditLog,
     ) -> None:
-        _add(self._bins, policy, logger, time_weights, block.actions, block.has_probabilities)
+        _add(
+            self._bins,
+            policy,
+            logger,
+            predictions,
+            time_weights,
+            block.actions,
+            block.has_probabilities,
+        )
 
     def histogram(self) -> np.ndarray:
-        """A row for each bin that holds any: the expected plays, and their total weight."""
+        """A row for each bin that holds any, from the lightest."""
         return self._bins[self._bins[:, 1] > 0]
 
 
@@ -62,13 +58,13 @@ class ResidualTails:
                 errors = np.partition(errors, -_KEPT_RESIDUALS)[-_KEPT_RESIDUALS:]
             self._tails[side] = np.sort(np.append(kept, errors))[-_KEPT_RESIDUALS:]
 
-    def worst(self, ess: float) -> tuple[float, float]:
-        """How far down and up a sample several times the policy's own would have reached."""
-        share = min(1 / (_LARGER_SAMPLE * max(ess, 1)), _WIDEST_TAIL)
-        count = math.ceil(share * self._rounds)
+    def worst(self, plays: np.ndarray) -> np.ndarray:
+        """How far down and up samples would reach that were a few times as large as `plays`."""
+        shares = 1 / np.maximum(_LARGER_SAMPLE * plays, 1 / _WIDEST_TAIL)
+        tails = np.array(self._tails)[:, ::-1]
+        counts = np.ceil(shares * self._rounds).astype(int).clip(max=tails.shape[1])
         margin = 1 + 3 / self._rounds  # a handful of rewards says little of their own range
-        down, up = (margin * max(float(tail[-count:].mean()), 0) for tail in self._tails)
-        return down, up
+        return margin * (tails.cumsum(axis=1)[:, counts - 1] / counts).clip(0)
 
 
 @compiled(error_model="numpy")
@@ -76,6 +72,7 @@ def _add(
     bins: np.ndarray,
     policy: np.ndarray,
     logger: np.ndarray,
+    predictions: np.ndarray,
     time_weights: np.ndarray,
     actions: np.ndarray,
     exact: bool,
@@ -86,9 +83,10 @@ def _add(
             mass, chance = time_weights[t] * policy[t * step, action], logger[t, action]
             if mass and chance:
                 # A float's leading bits are its logarithm, near enough.
-                place = (np.float64(mass / chance).view(np.int64) >> 49) - 1023 * _BINS_AN_OCTAVE
+                place = int(np.float64(mass / chance).view(np.int64) >> 49) - 1023 * _BINS_AN_OCTAVE
                 place = min(max(place + len(bins) // 2, 0), len(bins) - 1)
                 # An even share hides uneven chances, so a play that was drawn counts in full.
                 count = chance if exact or action != actions[t] else 1.0
                 bins[place, 0] += count
                 bins[place, 1] += count * mass / chance
+                bins[place, 2] += count * mass / chance * predictions[t, action]

@@ -8,6 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from reweigh._core.encoder import Encoder
+from reweigh._support.figures import LabelledFigure
 from reweigh._support.labels import Label
 from reweigh.evaluation.learners.tree._nodes import Leaf, Node
 
@@ -16,7 +17,7 @@ _GREY = "#8a8f98"
 
 
 def plot_tree(root: Node, encoder: Encoder, labels: Sequence[Label]) -> Figure:
-    figure = Figure()
+    figure = LabelledFigure()
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
     depth, places = _depth(root), count()

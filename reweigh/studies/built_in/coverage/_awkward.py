@@ -46,7 +46,7 @@ def improving_logger(rng: Generator, n: int = 5000) -> KnownCase:
     logged = np.column_stack([(1 - middle) / 2 - tilt, middle, (1 - middle) / 2 + tilt])
     actions = (rng.random((n, 1)) > logged.cumsum(axis=1)[:, :2]).sum(axis=1)
     rewards = means[actions] + 0.5 * time + rng.normal(size=n)
-    return _case(_Plays(actions, logged[np.arange(n), actions], 3), rewards, 1, 0.25, 0)
+    return _case(_Draws(actions, logged[np.arange(n), actions], 3), rewards, 1, 0.25, 0)
 
 
 def clicks_less_a_cost(rng: Generator, n: int = 1000, rate: float = 0.004) -> KnownCase:
@@ -84,11 +84,11 @@ def returning_customers(
     assigned_once: bool = False,
     named: bool = True,
 ) -> KnownCase:
-    """Customers differ and come back, and no action is better. Unless `named`, ids are a feature."""
+    """Customers differ and come back, and no action is better. Ids are the unit, if `named`."""
     who = rng.integers(customers, size=n)
     plays = _plays(rng, 0.5, customers if assigned_once else n)
     if assigned_once:
-        plays = _Plays(plays.actions[who], plays.propensities[who], plays.n_actions)
+        plays = _Draws(plays.actions[who], plays.propensities[who], plays.n_actions)
     tastes = 0.7 * rng.normal(size=(customers, 1)) + 0.3 * rng.normal(size=(customers, 3))
     rewards = tastes[who, plays.actions] + 0.7 * rng.normal(size=n)
     age, income = rng.integers(18, 80, customers), rng.normal(50, 10, customers).round(1)
@@ -121,20 +121,20 @@ CASES: dict[str, Callable[[Generator], KnownCase]] = {
 }
 
 
-class _Plays(NamedTuple):
+class _Draws(NamedTuple):
     actions: np.ndarray
     propensities: np.ndarray
     n_actions: int
 
 
-def _plays(rng: Generator, epsilon: float | np.ndarray, n: int, n_actions: int = 3) -> _Plays:
+def _plays(rng: Generator, epsilon: float | np.ndarray, n: int, n_actions: int = 3) -> _Draws:
     """Action 0, but uniform with probability epsilon."""
     actions = np.where(rng.random(n) < epsilon, rng.integers(n_actions, size=n), 0)
-    return _Plays(actions, epsilon / n_actions + (1 - epsilon) * (actions == 0), n_actions)
+    return _Draws(actions, epsilon / n_actions + (1 - epsilon) * (actions == 0), n_actions)
 
 
 def _case(
-    plays: _Plays,
+    plays: _Draws,
     rewards: np.ndarray,
     always: int,
     value: float,

@@ -146,5 +146,5 @@ def test_what_is_left_out_is_said(monkeypatch):
     log = simulate(linear, 50)
     monkeypatch.setattr(_auto, "_MAX_COLUMNS", 2)
     assert "only the 2" in learn(log).selection["warnings"][0]
-    monkeypatch.setattr(_auto, "_MAX_ACTIONS", 2)
+    monkeypatch.setattr(_auto, "MAX_ACTIONS", 2)
     assert "no model of the features" in learn(log).selection["warnings"][0]

@@ -1,0 +1,174 @@
+"""The reward, or one metric, on its way through an estimator to an `Estimate`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from reweigh._core.columns import Columns
+from reweigh._core.log import BanditLog, header_of
+from reweigh._core.protocols import RewardModel
+from reweigh._support.validation import refuse_rows
+from reweigh.evaluation.estimators._methods import Method
+from reweigh.evaluation.estimators._protocol import Against, Interval, Question, WeightedRounds
+from reweigh.evaluation.estimators._survey import UNBOUNDED, Range, Survey
+from reweigh.evaluation.intervals._estimate import Estimate
+from reweigh.evaluation.intervals._pairing import Pairing, Precision
+from reweigh.evaluation.intervals._support import MissingSupport
+from reweigh.evaluation.weights._importance import ImportanceWeights, Weigher
+
+if TYPE_CHECKING:
+    from reweigh.evaluation.models._forward import ForwardModel, ModelRecipe
+
+_TAKEN_FOR_CLICKS = "The interval assumes that rewards are 0 or 1; reward_range would state it."
+_LARGEST_REWARD, _LEAST_PROPENSITY = 1e50, 1e-100  # so that their powers stay finite
+_ALIKE = (
+    "The policy and the baseline choose alike in every one of these rounds. They may still differ "
+    "on contexts that the log lacks."
+)
+
+
+class Contrast(NamedTuple):
+    """A policy, and what it is measured against."""
+
+    policy: Weigher
+    against: Against = "nothing"
+    baseline: Weigher | None = None
+
+
+class Settings(NamedTuple):
+    method: Method
+    reward_range: Range | None = None
+    contexts: Columns | None = None  # a sample of the features that the reward model may use
+    regressor: RewardModel | None = None
+    in_time_order: bool = True
+    steady: bool = True
+    growing: bool = False
+
+
+Counter = Callable[[int, ImportanceWeights, ImportanceWeights | None], WeightedRounds]
+
+
+class Measure:
+    """A tally for each contrast, with the survey and the reward model that they share."""
+
+    def __init__(self, log: BanditLog, contrasts: Sequence[Contrast], settings: Settings) -> None:
+        self._log, self._contrasts, self._settings = log, contrasts, settings
+        self.survey = Survey(log, settings.reward_range)
+        facts = self.survey, lambda: self._recipe, settings.steady, settings.growing
+        self.tallies = [
+            settings.method.start(Question(log, each.against, settings.reward_range, *facts))
+            for each in contrasts
+        ]
+        self._pairings = {
+            index: Pairing(log, self.survey)
+            for index, each in enumerate(contrasts)
+            if each.against in ("logger", "policy") or (each.against == "greedy" and not index)
+        }
+        self.precisions: dict[int, Precision | None] = {}
+        """For each lead that was estimated, what further rounds would give."""
+
+    def open(self, block: BanditLog) -> Counter:
+        """Take in a block. The result counts it for one contrast, given that one's weights."""
+        self._refuse_impossible(block)
+        self.survey.add(block)
+        predict: Callable[[], np.ndarray] = cache(partial(self._predict, block))
+
+        def count(
+            index: int, policy: ImportanceWeights, other: ImportanceWeights | None
+        ) -> WeightedRounds:
+            self.tallies[index].add(rounds := WeightedRounds(block, policy, other, predict))
+            if index in self._pairings:
+                self._pairings[index].add(rounds)
+            return rounds
+
+        return count
+
+    def estimate(self, index: int, alpha: float, support: MissingSupport, ess: float) -> Estimate:
+        found, survey = self._bounded(index, alpha, support), self.survey
+        assumed = survey.low == survey.high and survey.range not in (UNBOUNDED, survey.stated_range)
+        estimate = Estimate(
+            value=float(found.value),
+            lower=float(found.lower),
+            upper=float(found.upper),
+            ess=ess,
+            warnings=found.warnings + (_TAKEN_FOR_CLICKS,) * assumed,
+            method=self._settings.method.name,
+            alpha=alpha,
+            rounds=survey.rounds,
+            logged_value=survey.mean,
+            outcome=header_of(self._log).reward_name,
+        )
+        if not (pairing := self._pairings.get(index)):
+            return estimate
+        supported = not support.findings(survey.range)[0]
+        self.precisions[index] = pairing.precision(found, alpha) if supported else None
+        lift = pairing.lift(found, alpha) if supported else None
+        return replace(estimate, baseline_value=pairing.baseline_value, lift=lift)
+
+    @cached_property
+    def _recipe(self) -> "ModelRecipe":
+        from reweigh.evaluation.models._forward import ModelRecipe  # it loads numba
+
+        contexts = self._settings.contexts or Columns(np.empty((1, 0)), ())
+        return ModelRecipe(contexts, self._log.n_actions, self._settings.regressor)
+
+    @cached_property
+    def _model(self) -> "ForwardModel":
+        from reweigh.evaluation.models._forward import ForwardModel
+
+        return ForwardModel(self._log, self._recipe)
+
+    def _predict(self, block: BanditLog) -> np.ndarray:
+        if self._settings.in_time_order:
+            return self._model.predict(block)
+        return np.full((len(block), block.n_actions), self.survey.origin)
+
+    def _bounded(self, index: int, alpha: float, support: MissingSupport) -> Interval:
+        """Widened by what unsupported choices could earn, and cut to what is possible."""
+        against, method = self._contrasts[index].against, self._settings.method
+        differs = support.tally.shares.any() or support.tally.impossible
+        if against in ("greedy", "policy") and method.name != "anytime" and not differs:
+            return Interval(0.0, 0.0, 0.0, (_ALIKE,) * (against == "policy"))
+        value, lower, upper, warnings, error = Interval(*self.tallies[index].interval(alpha))
+        if not (lower <= upper and math.isfinite(value)):
+            raise ValueError(f"method {method.name!r} gave {value} in ({lower}, {upper})")
+        low, high = self.survey.range
+        share, reasons = support.findings((low, high))
+        if share and not method.holds_without_support:
+            # Plain weighting takes an unsupported choice to earn 0, which may be out of range.
+            reach = high - low if method.keeps_value_in_range else max(high, 0) - min(low, 0)
+            lower, upper = lower - share * reach, upper + share * reach
+        if against == "logger" and method.name != "anytime":
+            low, high = low - self.survey.mean, high - self.survey.mean
+        elif against != "nothing":
+            low, high = low - high, high - low
+        lower, upper = max(lower, low), min(upper, high)
+        if lower >= upper or self.survey.rounds < 3 or (share >= 1 and against == "nothing"):
+            lower, upper = low, high
+        if method.keeps_value_in_range:
+            value = min(max(value, lower), upper)
+        if math.isinf(upper - lower) and not reasons:
+            reasons = ["Too few rounds bear on this estimate to bound it."]
+        return Interval(value, lower, upper, (*reasons, *warnings), error)
+
+    def _refuse_impossible(self, block: BanditLog) -> None:
+        rewards, stated = block.rewards, self._settings.reward_range
+        least, most = stated or (-_LARGEST_REWARD, _LARGEST_REWARD)
+        first_row = block.first_round - self._log.first_round
+        limit = "reward_range" if stated else "the range that can be worked with,"
+        refuse_rows(
+            (rewards < least) | (rewards > most),
+            lambda row: f"the reward {rewards[row]:g} is outside {limit} ({least:g}, {most:g})",
+            first_row,
+        )
+        refuse_rows(
+            block.propensities < _LEAST_PROPENSITY,
+            lambda row: (
+                f"an action of propensity {block.propensities[row]:g} cannot have been drawn"
+            ),
+            first_row,
+        )

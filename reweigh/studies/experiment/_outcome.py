@@ -1,0 +1,129 @@
+"""What learning and judging came to, as data, as text and as a report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reweigh._core.log import BanditLog, header_of
+from reweigh._core.policy import LearnedPolicy
+from reweigh._support.strict_json import Document
+from reweigh._support.wording import listed
+from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
+from reweigh.evaluation.intervals._estimate import Estimate
+
+_TRUTHS = {
+    "true_value": "True value",
+    "holdout_value": "On rows never served",
+    "optimal_value": "Optimum",
+}
+_ROLLING = (
+    "Each was played by a policy learned from the rounds before it. The figures are the mean of "
+    "those policies; the one that was written learned from more rounds, and was not itself judged."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    log: BanditLog
+    policy: LearnedPolicy
+    learned_rounds: int
+    diagnosis: Diagnosis
+    estimate: Estimate | None = None
+    comparison: Estimate | None = None
+    judged: BanditLog | None = None
+    rolling: bool = False
+    budgets: Sequence[tuple[float, Estimate]] = ()  # by the limited actions' share of the rounds
+    truth: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def warnings(self) -> list[str]:
+        judged = [each.warnings for each in (self.estimate, self.comparison) if each]
+        # These findings undo the verdict; the others are advice for the next log.
+        grave = [str(f) for f in self.diagnosis.findings if f.serious or f.code.endswith("drift")]
+        notes = [grave, self.log.warnings, self.policy.selection["warnings"], *judged]
+        return list(dict.fromkeys(note for group in notes for note in group))
+
+    def summary(self) -> Document:
+        """JSON values. What was not judged is None."""
+        estimate: Document = self.estimate.to_dict() if self.estimate else {}
+        lead: Document = self.comparison.to_dict() if self.comparison else {}
+        of_lead = "lift", "lift_lower", "lift_upper", "costs", "guardrails", "rounds_needed"
+        return {
+            "rounds": len(self.log),
+            "learned_rounds": self.learned_rounds,
+            "evaluated_rounds": estimate.get("rounds", 0),
+            "n_actions": self.log.n_actions,
+            "features": self._features(),
+            "chosen": self.policy.selection["chosen"],
+            **{
+                key: estimate.get(key) for key in ("logged_value", "value", "lower", "upper", "ess")
+            },
+            "baseline": lead.get("baseline_value"),
+            "difference": lead.get("value"),
+            "difference_lower": lead.get("lower"),
+            "difference_upper": lead.get("upper"),
+            **{key: lead.get(key) for key in (*of_lead, "metrics", "segments", "verdict")},
+            "verdict_against_greedy": (lead.get("against_greedy") or {}).get("verdict"),
+            **self.truth,
+            "warnings": self.warnings,
+        }
+
+    def text(self, written: str) -> str:
+        """What was learned, what it is worth, and last of all the verdict."""
+        estimate, lead, features = self.estimate, self.comparison, self._features()
+        lines = [
+            f"Learned from {self._learned()}.",
+            f"Features: {listed(features, 20, quote=False)}"
+            + " (--json lists all)" * (len(features) > 20),
+            self.policy.selection["reason"],
+            *([str(self.policy)] if self.policy.proven_optimal is not None else []),
+            f"Wrote {written}.",
+            "",
+        ]
+        figures = {}
+        if estimate is not None:
+            lines.append(
+                f"Evaluated on {self._held_out()}" + (f". {_ROLLING}" if self.rolling else ":")
+            )
+            figures = {
+                "Logged value": estimate._number(estimate.logged_value),
+                "Estimate": f"{estimate._number(estimate.value)}  ({estimate._interval()})",
+            }
+        show = estimate._number if estimate else "{:.4g}".format
+        figures |= {
+            name: show(self.truth[key]) for key, name in _TRUTHS.items() if key in self.truth
+        }
+        lines += [f"  {title:<22}{figure}" for title, figure in figures.items()]
+        lines += [*(lead._details() if lead else ()), ""]
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        if lead is None:
+            return "\n".join(
+                [*lines, "No rounds were held out, so there is no interval and no verdict."]
+            )
+        lines += [each.sentence() for each in (lead.against_greedy, lead) if each]
+        return "\n".join(lines + lead._next_steps())
+
+    def write_report(self, path: Path, command: str) -> None:
+        from reweigh.studies.report._log_report import Findings, write_findings
+
+        comparisons = [self.comparison] if self.comparison else []
+        facts = self.policy, self.estimate, comparisons, self.truth, self.judged, self.budgets
+        caveat = _ROLLING if self.rolling else None
+        write_findings(path, Findings(self.log, self.diagnosis, *facts, caveat), command)
+
+    @property
+    def _by_unit(self) -> bool:
+        return header_of(self.log).roles.unit is not None
+
+    def _features(self) -> list[str]:
+        return list(self.policy.feature_names)
+
+    def _learned(self) -> str:
+        if self.learned_rounds == len(self.log):
+            return f"all {len(self.log):,} rounds"
+        counts = f"{self.learned_rounds:,} of {len(self.log):,} rounds"
+        return f"{counts}, with each unit kept whole" if self._by_unit else f"the first {counts}"
+
+    def _held_out(self) -> str:
+        rounds = f"{self.estimate.rounds if self.estimate else 0:,} rounds"
+        return f"{rounds} about other units" if self._by_unit else f"the last {rounds}"
