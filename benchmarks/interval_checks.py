@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from reweigh import BanditLog, collect
-from reweigh.agents import BetaThompsonSampling, EpsilonGreedy
+from reweigh.agents import BetaThompsonSampling, EpsilonGreedy, ThompsonSampling
 from reweigh.evaluation import BestArmStop, compare, confidence_path, evaluate, learn
 
 
@@ -68,6 +68,18 @@ def false_wins(means, noise, repeats):
     print(f"False wins, arms {means}: {wins[0] / repeats:.1%} all, {wins[1] / repeats:.1%} chosen")
 
 
+def three_arms(means, repeats):
+    """The problems of Hadad et al. (2021): the third arm's lead over the first, at 90%."""
+    env, rows = gym.make("reweigh/MultiArmed-v0", means=means, noise=3**-0.5), []
+    for seed in range(repeats):
+        log = collect(env, ThompsonSampling(3, floor_decay=0.7), rounds=10_000, seed=seed)
+        third, first = (np.tile(np.eye(3)[arm], (len(log), 1)) for arm in (2, 0))
+        lead = compare(third, log, first, alpha=0.1)
+        rows.append((lead.lower <= means[2] - means[0] <= lead.upper, lead.upper - lead.lower))
+    covered, width = np.mean(rows, axis=0)
+    print(f"Three arms {means}: covered {covered:.1%}, mean radius {width / 2:.3f}", flush=True)
+
+
 def first_arm(log):
     return np.tile(np.eye(log.n_actions)[0], (len(log), 1))
 
@@ -102,6 +114,8 @@ if __name__ == "__main__":
     parser.add_argument("--logs", type=int, default=60, help="fresh logs for each policy")
     parser.add_argument("--repeats", type=int, default=1000)
     arguments = parser.parse_args()
+    three_arms((0.9, 1, 1.1), arguments.repeats)
+    three_arms((0.5, 1, 1.5), arguments.repeats)
     false_wins((0.5, 1.0, 1.5), 1.0, arguments.repeats)
     false_wins((0.01, 0.02, 0.03), None, arguments.repeats)
     without_floor(arguments.repeats // 2)

@@ -99,6 +99,7 @@ class Estimate:
             None if the baseline's value may be 0.
         metrics: The same estimate for each of the log's metrics. Each interval holds by itself.
         segments: With `by`, the same for each level of that column. These intervals hold at once.
+        by: That column.
         small: Whether this is a segment of fewer than 100 effective rounds.
         guardrails: Each one's `limit`, `metric` and `status`: "holds", "broken" or "undecided".
         plan: For an undecided lead, what `plan` gives for a lead as large as the estimate.
@@ -124,6 +125,7 @@ class Estimate:
     lift: Lift | None = None
     metrics: "Mapping[str, Estimate]" = field(default_factory=dict, hash=False)
     segments: "Mapping[Label, Estimate]" = field(default_factory=dict, hash=False)
+    by: str | None = None
     small: bool = False
     guardrails: tuple[GuardrailResult, ...] = ()
     plan: Plan | None = None
@@ -200,7 +202,7 @@ class Estimate:
     def _details(self) -> list[str]:
         costs = [f"{label!r} {cost:g}" for label, cost in self.costs.items()]
         lines = [f"Costs taken off both sides: {listed(costs, 10, quote=False)}."] * bool(costs)
-        for title, parts in (("Metric", self.metrics), ("Segment", self.segments)):
+        for title, parts in (("Metric", self.metrics), (self.by or "", self.segments)):
             lines += aligned(self._table(title, parts)) if parts else []
         return lines
 
@@ -254,5 +256,5 @@ class Estimate:
         if not 1e-8 < width < 1e12:
             return f"{number:{sign}.6g}"
         # A click rate keeps two digits of its own, however wide its interval.
-        scale = min(width, max(abs(self.value), abs(self.logged_value), width / 1000))
+        scale = min(width / 3, max(abs(self.value), abs(self.logged_value), width / 1000))
         return f"{number:{sign},.{max(1 - math.floor(math.log10(scale)), 0)}f}"

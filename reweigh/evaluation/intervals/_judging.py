@@ -61,7 +61,7 @@ def judge(
             for level, each in by_level.items()
         }
         plan = _plan(estimate, evaluation.reward.precisions.get(index))
-        return guarded(replace(estimate, segments=levels, plan=plan), limits)
+        return guarded(replace(estimate, segments=levels, by=by, plan=plan), limits)
 
     return [finished(index, baseline) for index in range(count)]
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import logsumexp, softmax
+from scipy.special import softmax
 
 from reweigh._core.columns import Contexts
 from reweigh._core.encoder import Encoder
@@ -110,14 +110,18 @@ def _prices(
 ) -> np.ndarray:
     from scipy.optimize import minimize
 
+    rows = np.ascontiguousarray(gaps.T)  # numpy reduces a few long rows fastest
+
     def dual(prices: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = (gaps - prices) / temperature
-        totals = logsumexp(logits, axis=1, keepdims=True)
-        shares = np.exp(logits - totals).mean(axis=0)
-        return temperature * totals.mean() + prices @ limits, limits - shares
+        net = rows - prices[:, None]
+        best = net.max(axis=0)
+        odds = np.exp(np.maximum((net - best) / temperature, -50))
+        totals = odds.sum(axis=0)
+        value = (best + temperature * np.log(totals)).mean() + prices @ limits
+        return value, limits - odds @ (1 / totals) / len(gaps)
 
     # At this price an action is as good as barred, which a limit of 0 needs.
     most = 30 - gaps[np.isfinite(gaps)].min()
     bounds = [(most * (limit == 0), most * (limit < 1)) for limit in limits]
-    options = {"ftol": 0, "gtol": 1e-5, "maxls": 50}
+    options = {"ftol": 1e-13, "gtol": 1e-4, "maxls": 50}
     return minimize(dual, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x

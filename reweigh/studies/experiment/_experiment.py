@@ -26,6 +26,7 @@ from reweigh.studies.experiment._outcome import Outcome
 
 ROLLING = "rolling"
 _STRETCHES = 5
+_PRICED_ROUNDS = 10_000
 _BUDGET_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, np.inf)
 
 Holdout = float | str
@@ -90,7 +91,7 @@ def learn_and_judge(
             only_rows(log, held_out & (stage == number)),
         )
         policy = recipe.fit(earlier, audit.after_action, () if rolling else callbacks)
-        variants = [policy, *(_rebudgeted(policy, scale, earlier) for scale in scales)]
+        variants = [policy, *(_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in scales)]
         for matrix, variant in zip(played, variants, strict=True):
             if variant:
                 matrix[stage[held_out] == number] = (

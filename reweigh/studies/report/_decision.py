@@ -34,12 +34,14 @@ def decision(found: Findings) -> Html:
         first and _figures(found, first),
         tag("p", f"About the held-out rounds: {found.caveat}") if found.caveat else None,
         html.grid(
-            lead and lead.guardrails and _guardrails(lead),
-            found.policy is not None and _shares(found),
+            html.join(
+                _guardrails(lead) if lead and lead.guardrails else None,
+                None if found.policy is None else _shares(found),
+            ),
             found.policy is not None and _who(found),
         ),
         _table("Other metrics", first._table("Metric", first.metrics)) if first else None,
-        _table("Segments", first._table("Segment", first.segments)) if first else None,
+        _table("Segments", first._table(first.by or "", first.segments)) if first else None,
         _budgets(found),
     )
 

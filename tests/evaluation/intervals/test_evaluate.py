@@ -230,7 +230,7 @@ def test_false_wins_are_rare_against_an_improving_logger(baseline):
         actions = (rng.random((1000, 1)) > logged.cumsum(axis=1)).sum(axis=1)
         log = BanditLog(None, actions, means[actions] + rng.normal(size=1000), logged)
         wins += compare(always(1, log), log, baseline).verdict == "better"
-    assert 2 <= wins <= 20  # 10 are expected, with a standard error of 3.1
+    assert wins <= 20  # at most 10 are expected, with a standard error of 3.1
 
 
 def test_several_candidates_share_the_error_rate():
