@@ -8,7 +8,6 @@ from pathlib import Path
 from reweigh._core.callbacks import Notifier
 from reweigh._core.log import BanditLog, held_log, rounds_of, with_header
 from reweigh._core.rounds import Header, Rounds, join_rounds
-from reweigh._support.files import remove_stale_scratch
 from reweigh.formats.stored._checkpoint import AgentState, Checkpoint
 
 _CHECKPOINT_SECONDS = 1.0
@@ -52,7 +51,6 @@ class Recorder:
         log = with_header(log, run_id=final_id(log))
         if self._out is None or self._checkpoint is None:
             return log
-        remove_stale_scratch(self._out)
         log.save(self._out)
         if on_disk:
             from reweigh.formats.stored._log_file import open_log

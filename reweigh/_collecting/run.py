@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -16,7 +17,7 @@ from reweigh._core.log import BanditLog
 from reweigh._core.matching import is_sb3
 from reweigh._core.protocols import AgentLike, PolicyLike, Sb3Model, Stateful
 from reweigh._core.rounds import Header
-from reweigh._support.files import PathLike, require_log_path
+from reweigh._support.files import PathLike, require_log_path, sole_writer
 from reweigh._support.registry import lookup
 from reweigh._support.validation import require_cells, whole_number
 from reweigh.formats.stored._checkpoint import AgentState, Checkpoint
@@ -71,6 +72,22 @@ def collect_described(
     settings: Mapping[str, object],
 ) -> BanditLog:
     """`collect`, for a caller that knows further `settings` which a resumed run must share."""
+    path = None if out is None else require_log_path(out)
+    with nullcontext() if path is None else sole_writer(path):
+        return _collect(env, agent, rounds, batch_size, seed, path, callbacks, resume, settings)
+
+
+def _collect(
+    env: AnyEnv,
+    agent: AgentLike | PolicyLike | Sb3Model,
+    rounds: int,
+    batch_size: int,
+    seed: int,
+    path: Path | None,
+    callbacks: Iterable[Callback],
+    resume: bool,
+    settings: Mapping[str, object],
+) -> BanditLog:
     rounds = whole_number("rounds", rounds, 1)
     labels, features = env_names(env)
     config = {
@@ -90,9 +107,8 @@ def collect_described(
             "a stable-baselines3 agent updates on its own schedule: "
             "set its n_steps or train_freq, not the batch size"
         )
-    if resume and out is None:
+    if resume and path is None:
         raise ValueError("resume needs `out`, the file of the run to go on with")
-    path = None if out is None else require_log_path(out)
     _require_room(rounds, len(labels) + len(features) + 5, path)
     shared_draws = bool(sb3 and lookup("sb3.shares_draws")(env, agent))
     header = Header(labels, features, planned_id(env, config), shared_draws=shared_draws)

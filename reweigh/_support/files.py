@@ -1,26 +1,35 @@
-"""Writing a file so that a crash or a full disk never damages what was there."""
+"""Writing a file so that a crash, a full disk or a second writer never damages what was there."""
 
 import glob
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from reweigh._support.janitor import remove_after_death
 
 PathLike = str | os.PathLike[str]
 
 
+class WriteError(OSError):
+    """A failed write, under the name that the user knows. It keeps the cause's `errno`."""
+
+    def __str__(self) -> str:
+        return f"cannot write {self.filename}: {self.strerror}"
+
+
 def require_writable(path: PathLike) -> Path:
     """Fail before long work starts, not after it, if `path` cannot become a file."""
-    target = Path(path)
-    if target.is_dir():
-        raise ValueError(f"cannot write {target}: it is a folder, and a file name is needed")
+    # Only a real write finds a read-only mount, a full disk or too long a name.
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ValueError(f"cannot write {target}: {error}") from error
-    return target
+        with _scratch_beside(path) as scratch:
+            scratch.write_bytes(b"\0")
+    except WriteError as error:
+        raise ValueError(str(error)) from error
+    return Path(path)
 
 
 def require_log_path(path: PathLike) -> Path:
@@ -33,15 +42,47 @@ def require_log_path(path: PathLike) -> Path:
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only once it is whole and on disk."""
-    target = require_writable(path).resolve()
-    scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
+    with _scratch_beside(path) as scratch:
         yield scratch
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
-        scratch.replace(target)
+        scratch.replace(Path(path).resolve())
+
+
+@contextmanager
+def sole_writer(path: PathLike, name: PathLike | None = None) -> Iterator[None]:
+    """Refuse any other run that asks for the file `path`, until this one ends or dies.
+
+    For a folder, pass a file in it, and the folder as the `name` that the refusal gives.
+    """
+    from filelock import FileLock, Timeout
+
+    target = require_writable(path).resolve()
+    marker = target.with_name(f".{target.name}.lock")
+    lock = FileLock(marker, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ValueError(
+            f"{name or path} is locked: another run is writing it. Wait for that one to end, "
+            "or write somewhere else"
+        ) from None
+    try:
+        remove_stale_scratch(target)
+        yield
     finally:
-        scratch.unlink(missing_ok=True)
+        # Before the release, since after it the marker may be another run's.
+        with suppress(OSError):
+            marker.unlink()
+        lock.release()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder among the system's temporary files, which is gone afterwards."""
+    with tempfile.TemporaryDirectory(prefix="reweigh-") as folder:
+        remove_after_death(folder)
+        yield Path(folder)
 
 
 def remove_stale_scratch(path: PathLike) -> None:
@@ -49,6 +90,27 @@ def remove_stale_scratch(path: PathLike) -> None:
     target = Path(path).resolve()
     for stale in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp*"):
         if stale.is_dir():
-            shutil.rmtree(stale)
+            shutil.rmtree(stale, ignore_errors=True)
         else:
-            stale.unlink()
+            stale.unlink(missing_ok=True)
+
+
+@contextmanager
+def _scratch_beside(path: PathLike) -> Iterator[Path]:
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            kind = "a folder" if Path(path).is_dir() else "a device or a pipe"
+            raise ValueError(f"cannot write {path}: it is {kind}, and a file name is needed")
+        target = Path(path).resolve()
+        if not target.parent.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+        remove_after_death(scratch)
+        try:
+            yield scratch
+        finally:
+            scratch.unlink(missing_ok=True)
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror or str(error), os.fspath(path)) from error

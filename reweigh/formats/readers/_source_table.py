@@ -2,7 +2,6 @@
 
 import csv
 import difflib
-import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Literal, TextIO
 
 import duckdb
 
+from reweigh._support.files import scratch_folder
 from reweigh._support.labels import Label, name_key
 from reweigh._support.wording import listed
 from reweigh.formats._duck import connect, literal_path
@@ -90,12 +90,12 @@ class Workspace:
 def workspace() -> Iterator[Workspace]:
     """Past its memory limit, DuckDB moves what it holds to the folder."""
     with (
-        tempfile.TemporaryDirectory(prefix="reweigh-") as folder,
-        connect(temp_directory=folder, memory_limit="300MB", threads=1) as database,
+        scratch_folder() as folder,
+        connect(temp_directory=str(folder), memory_limit="300MB", threads=1) as database,
     ):
         database.execute("SET TimeZone = 'UTC'")
         try:
-            yield Workspace(database, Path(folder))
+            yield Workspace(database, folder)
         except (duckdb.IOException, duckdb.InvalidInputException, duckdb.DataError) as error:
             raise ValueError(f"the table cannot be read: {str(error).splitlines()[0]}") from error
         except duckdb.OutOfMemoryException as error:

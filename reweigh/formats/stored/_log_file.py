@@ -54,7 +54,7 @@ def write_log(log: BanditLog, path: PathLike) -> None:
     with (
         atomic_path(require_log_path(path)) as scratch,
         connect(threads=1) as connection,
-        _disk_errors(path),
+        _disk_errors(),
     ):
         target = {"target": str(scratch), "metadata": json.dumps(metadata)}
         if len(log) <= piece:
@@ -212,8 +212,9 @@ def _read_errors(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _disk_errors(path: PathLike) -> Iterator[None]:
+def _disk_errors() -> Iterator[None]:
     try:
         yield
     except duckdb.IOException as error:
-        raise OSError(f"cannot write {path}: {error}") from error
+        # DuckDB names the scratch file, and ends with the cause.
+        raise OSError(str(error).splitlines()[0].rpartition(": ")[2]) from error

@@ -91,7 +91,10 @@ def learn_and_judge(
             only_rows(log, held_out & (stage == number)),
         )
         policy = recipe.fit(earlier, audit.after_action, () if rolling else callbacks)
-        variants = [policy, *(_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in scales)]
+        variants = [
+            policy,
+            *(_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in scales),
+        ]
         for matrix, variant in zip(played, variants, strict=True):
             if variant:
                 matrix[stage[held_out] == number] = (
