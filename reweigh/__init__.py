@@ -30,6 +30,7 @@ _register(
         "sb3.as_policy": "reweigh.integrations.sb3:as_policy",
         "sb3.collect_model": "reweigh.integrations.sb3._collect:collect_model",
         "sb3.shares_draws": "reweigh.integrations.sb3._collect:shares_draws",
+        "replay": "reweigh._collecting.replay:replay",
         "plots": "reweigh.studies.plots._figures",
         # A policy file names its rule by what follows the dot, never by a module.
         "rule.tree": "reweigh.evaluation.learners.tree._policy:TreePolicy",

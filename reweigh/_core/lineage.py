@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -157,10 +158,17 @@ def shares_draws(lineage: Lineage, log: BanditLog) -> bool:
     )
 
 
+def replay_id(source: BanditLog, digest: str) -> str:
+    """The run id of a replay, which says how far into its source it may have reached."""
+    return f"{source.run_id}.to{source.first_round + len(source)}_{digest}"
+
+
 def first_unseen_row(lineage: Lineage, log: BanditLog) -> int:
     """The row of `log` after the last that was learned from, or could have been foreseen."""
     if f"{log.run_id}.".startswith(f"{lineage.run_id}."):  # the run itself, or some of its rows
         return min(max(lineage.stop - log.first_round, 0), len(log))
+    if replayed := re.match(rf"{re.escape(log.run_id)}\.to(\d+)_", lineage.run_id):
+        return min(max(int(replayed[1]) - log.first_round, 0), len(log))
     return max(_after_known_ids(lineage, log), _after_known_hashes(lineage, log))
 
 

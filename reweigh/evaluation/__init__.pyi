@@ -1,3 +1,4 @@
+from ._replay import replay as replay
 from .diagnostics._check import check as check
 from .estimators._protocol import Estimator as Estimator
 from .estimators._protocol import Question as Question

@@ -1,0 +1,1 @@
+from reweigh._collecting.replay import replay as replay
