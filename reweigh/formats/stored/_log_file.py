@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -21,12 +22,14 @@ from reweigh._core.log import (
     stored_log,
 )
 from reweigh._core.rounds import Header, Rounds, column_names, validated_rounds
+from reweigh._support.digests import fingerprint
 from reweigh._support.files import PathLike, atomic_path, require_log_path
 from reweigh._support.labels import Label, label_text
 from reweigh._support.strict_json import Document
 from reweigh.formats._duck import connect, fetched_column, literal_path, quoted
 from reweigh.formats.stored._archive import FormatError, blamed_on, require_version
 from reweigh.formats.stored._checkpoint import Checkpoint, checkpoint_folder, is_checkpoint
+from reweigh.formats.stored._checksum import BLANK, matches_checksum, seal
 
 FORMAT_VERSION = 2
 _CELLS_AT_ONCE = 4_000_000  # a larger log is written, and read, in pieces
@@ -44,31 +47,33 @@ def write_log(log: BanditLog, path: PathLike) -> None:
         "rounds": len(log),
         "columns": layout,
         "extra_types": {name: type_of(column) for name, column in sample.extras.items()},
+        "digest": _digest(log),
     }
     width = sum(map(len, layout.values()))
     piece = max(_CELLS_AT_ONCE // width, 1)
     final = (
         f"FORMAT parquet, ROW_GROUP_SIZE {max(_ROW_GROUP_CELLS // width, 2048)}, "
-        "KV_METADATA {reweigh: $metadata}"
+        "KV_METADATA {reweigh: $metadata, checksum: $checksum}"
     )
     with (
         atomic_path(require_log_path(path)) as scratch,
         connect(threads=1) as connection,
         _disk_errors(),
     ):
-        target = {"target": str(scratch), "metadata": json.dumps(metadata)}
+        target = {"target": str(scratch), "metadata": json.dumps(metadata), "checksum": BLANK}
         if len(log) <= piece:
             _copy(connection, log, layout, final, target)
-            return
-        # DuckDB cannot append to Parquet, so pieces are written apart and then strung together.
-        with tempfile.TemporaryDirectory(dir=scratch.parent, prefix=scratch.name) as folder:
-            pieces = []
-            for block in log.blocks(piece):
-                name = Path(folder, f"{block.first_round}.parquet")
-                _copy(connection, block, layout, final, target | {"target": str(name)})
-                pieces.append(literal_path(name))
-            source = "FROM read_parquet($pieces, hive_partitioning = false)"
-            connection.execute(f"COPY ({source}) TO $target ({final})", target | {"pieces": pieces})
+        else:
+            # DuckDB cannot append to Parquet, so pieces are written apart and strung together.
+            with tempfile.TemporaryDirectory(dir=scratch.parent, prefix=scratch.name) as folder:
+                pieces = []
+                for block in log.blocks(piece):
+                    name = Path(folder, f"{block.first_round}.parquet")
+                    _copy(connection, block, layout, final, target | {"target": str(name)})
+                    pieces.append(literal_path(name))
+                query = "COPY (FROM read_parquet($pieces, hive_partitioning = false)) TO $target"
+                connection.execute(f"{query} ({final})", target | {"pieces": pieces})
+        seal(scratch)
 
 
 def open_log(path: PathLike) -> BanditLog | None:
@@ -86,27 +91,54 @@ def open_log(path: PathLike) -> BanditLog | None:
     if not path.is_file():
         return None
     with path.open("rb") as file:
-        if file.read(4) != b"PAR1":
+        if file.read(4) != b"PAR1" and path.suffix != ".parquet":
             return None
     with _read_errors(path), connect() as connection:
         name = [literal_path(path)]
+        query = "SELECT created_by, num_rows FROM parquet_file_metadata(?)"
+        [(writer, rows)] = connection.execute(query, name).fetchall()
+        # Other tools copy the metadata, with its checksum, into the files that they write.
+        rewritten = not (writer or "DuckDB").startswith("DuckDB")
+        if not rewritten and not matches_checksum(path):
+            raise FormatError(f"{path} is damaged: its bytes do not match its checksum")
         query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'reweigh'"
         if (entry := connection.execute(query, name).fetchone()) is None:
             return None
         metadata = json.loads(entry[0])
         require_version(path, "log", metadata["format_version"], FORMAT_VERSION)
-        count = connection.execute("SELECT num_rows FROM parquet_file_metadata(?)", name).fetchall()
         described = connection.execute(
             "DESCRIBE FROM read_parquet(?, hive_partitioning = false)", name
         )
         columns = [column for group in metadata["columns"].values() for column in group]
-        if count[0][0] != metadata["rounds"] or [c[0] for c in described.fetchall()] != columns:
+        if rows != metadata["rounds"] or [c[0] for c in described.fetchall()] != columns:
             return None
-        reader = _Reader(path, metadata)
-        start, length = metadata["first_round"], metadata["rounds"]
-        if length * len(columns) > 4 * _CELLS_AT_ONCE:
-            return stored_log(reader.header, reader, length, start)
-        return held_log(reader.header, reader(start, start + length), start)
+        reader, start = _Reader(path, metadata), metadata["first_round"]
+        try:
+            if rows * len(columns) > 4 * _CELLS_AT_ONCE:
+                log = stored_log(reader.header, reader, rows, start)
+            else:
+                log = held_log(reader.header, reader(start, start + rows), start)
+            edited = rewritten and metadata.get("digest") not in (_digest(log), None)
+        except FormatError:
+            if not rewritten:
+                raise
+            return None
+        return None if edited else log
+
+
+def _digest(log: BanditLog) -> str:
+    """Of the stored values in their order, whatever blocks they come in."""
+    sums: dict[str, int] = {}
+    for block in log.blocks():
+        rounds = rounds_of(block)._replace(source_rows=None)
+        extras = {f"extra {name}": column for name, column in rounds.extras.items()}
+        for name, array in (rounds.arrays() | extras).items():
+            if array.dtype == object:
+                array = np.frombuffer("".join(map("{!a},".format, array)).encode(), np.uint8)
+            elif array.dtype.kind == "f":  # neither a NaN nor a zero need keep its sign
+                array = np.where(np.isnan(array), np.nan, array + 0.0)
+            sums[name] = zlib.crc32(array.tobytes(), sums.get(name, 0))
+    return fingerprint(sorted(sums.items()))
 
 
 def _stored_values(header: Header, part: str, position: int) -> Sequence[Label] | None:

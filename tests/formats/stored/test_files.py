@@ -104,6 +104,47 @@ def test_a_newer_or_damaged_log_gets_a_clear_error(log, tmp_path):
         reweigh.read_log(path)
 
 
+@pytest.fixture(scope="module")
+def small_file(tmp_path_factory):
+    path, rng = tmp_path_factory.mktemp("log") / "log.parquet", np.random.default_rng(0)
+    contexts = {"x": [*rng.normal(size=39), -np.nan], "city": ["Köln", None] * 20}
+    given = {"action_labels": ["b", "a"], "batches": [0] * 40, "unit": ["u", "é"] * 20}
+    reweigh.BanditLog(contexts, [0, 1] * 20, rng.random(40), None, [0.5] * 40, **given).save(path)
+    return path
+
+
+@given(place=st.floats(0, 1, exclude_max=True), bit=st.integers(0, 7))
+def test_a_log_with_a_flipped_bit_is_refused_or_unharmed(small_file, place, bit):
+    data = bytearray(small_file.read_bytes())
+    data[int(place * len(data))] ^= 1 << bit
+    damaged = small_file.with_name("flipped.parquet")
+    damaged.write_bytes(data)
+    try:
+        log = reweigh.read_log(damaged)
+    except ValueError as error:
+        assert "flipped.parquet is damaged" in str(error)
+    else:
+        assert_same_log(log, reweigh.read_log(small_file))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda table: table.sort_by("reward"),
+        lambda table: table.set_column(1, "reward", [np.arange(40.0)]),
+        lambda table: table.set_column(0, "action", [["a", "new"] * 20]),
+        lambda table: table.set_column(4, "unit", [["v"] * 40]),
+    ],
+)
+def test_a_log_edited_with_pyarrow_is_an_ordinary_table(small_file, tmp_path, edit):
+    table, path = pq.read_table(small_file), tmp_path / "edited.parquet"
+    pq.write_table(table, path, compression="zstd")
+    assert_same_log(reweigh.read_log(path), reweigh.read_log(small_file))
+    pq.write_table(edit(table), path)
+    assert b"reweigh" in pq.read_schema(path).metadata
+    assert_same_log(reweigh.read_log(path), reweigh.read_log(edit(table)))
+
+
 @pytest.mark.parametrize("learner", ["auto", "tree", "softmax", "finite"])
 def test_a_saved_policy_is_arrays_and_json_and_acts_the_same(log, learner, tmp_path):
     if learner == "finite":
