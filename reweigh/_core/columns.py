@@ -106,9 +106,7 @@ def as_contexts(contexts: Contexts) -> np.ndarray | Columns:
     if isinstance(contexts, np.ndarray):
         return _from_array(contexts)
     if isinstance(contexts, Mapping):
-        return _from_columns(
-            {str(name): np.atleast_1d(_as_array(v)) for name, v in contexts.items()}
-        )
+        return _from_columns({str(name): _as_cells(cells) for name, cells in contexts.items()})
     if isinstance(contexts, Frame):
         return _from_frame(contexts)
     if isinstance(contexts, list) and contexts and isinstance(contexts[0], Mapping):
@@ -138,6 +136,28 @@ def _as_array(values: object) -> np.ndarray:
     return np.asarray(values, dtype=object) if array.dtype.kind in "US" else array
 
 
+def _as_cells(values: object) -> np.ndarray:
+    cells = [values] if isinstance(values, str) else values
+    if isinstance(cells, list) and cells and isinstance(cells[0], str):
+        return np.array(cells, dtype=object)
+    return np.atleast_1d(_as_array(cells))
+
+
+def only_row(native: Frame) -> Columns:
+    """A frame of one row, by its cells alone: asking for each column takes ten times as long."""
+    import narwhals
+
+    if hasattr(native, "iloc"):
+        names, cells = native.columns, cast(Any, native).to_numpy(object, na_value=None)[0]
+    else:
+        frame = narwhals.from_native(cast(Any, native), eager_only=True)
+        names, cells = frame.columns, frame.row(0)
+    keys = [*map(str, np.asarray(names, dtype=object))]
+    refuse_repeats("column", keys)
+    row = np.fromiter(cells, dtype=object)
+    return _from_columns(dict(zip(keys, row[:, None], strict=True)))
+
+
 def _from_frame(native: Frame) -> Columns:
     import narwhals
 
@@ -162,15 +182,17 @@ def _from_columns(columns: Mapping[str, np.ndarray]) -> Columns:
     if len(shapes) != 1 or len(next(iter(shapes))) != 1:
         raise ValueError(f"context columns must be flat and of one length, not {sorted(shapes)}")
     matrix = np.empty((shapes.pop()[0], len(columns)))
-    categories = {}
+    categories: dict[str, tuple[str, ...]] = {}
     for position, (name, cells) in enumerate(columns.items()):
-        if cells.dtype.kind in "biuf" or all(
+        if len(cells) == 1 and type(only := cells[0]) is str:
+            categories[name], matrix[0, position] = (only,), 0
+        elif cells.dtype.kind in "biuf" or all(
             cell is None or isinstance(cell, Number | np.bool_) for cell in cells
         ):
             matrix[:, position] = cells.astype(np.float64)
-            continue
-        texts = [None if cell is None or cell != cell else label_text(cell) for cell in cells]
-        categories[name] = tuple(sorted({text for text in texts if text is not None}))
-        codes = {text: code for code, text in enumerate(categories[name])}
-        matrix[:, position] = [np.nan if text is None else codes[text] for text in texts]
+        else:
+            texts = [None if cell is None or cell != cell else label_text(cell) for cell in cells]
+            categories[name] = tuple(sorted({text for text in texts if text is not None}))
+            codes = {text: code for code, text in enumerate(categories[name])}
+            matrix[:, position] = [np.nan if text is None else codes[text] for text in texts]
     return Columns(matrix, list(columns), categories)

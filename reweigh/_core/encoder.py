@@ -6,16 +6,28 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 
-from reweigh._core.columns import Columns, Contexts, as_columns, as_contexts, default_names
+from reweigh._core.columns import (
+    Columns,
+    Contexts,
+    Frame,
+    as_columns,
+    as_contexts,
+    default_names,
+    only_row,
+)
 from reweigh._support.labels import label_text, name_key
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import refuse_rows, require_cells
+from reweigh._support.wording import listed
 
 MAX_LEVELS = 100
+_FEWEST_NEW, _NEW_SHARE = 3, 0.05
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,15}(\.0)?")
+_Lookups = tuple[dict[str, int], dict[str | float, int]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,8 @@ class Feature:
     levels: Sequence[str] | None = None  # a 0/1 column each; None for a number
     fill: float = 0.0  # stands in for a missing number
     flag_missing: bool = False  # adds a 0/1 column
+    # The share of values like those learned from that will be none of the levels, if it is known.
+    unmatched: float | None = None
 
 
 class Encoder:
@@ -67,7 +81,13 @@ class Encoder:
                     "frequent are told apart, and the rest count as one."
                 )
             levels = [columns.categories[name][code] for code in kept]
-            features.append(Feature(name, levels, 0.0, missing))
+            # By Good and Turing, new categories come about as often as those seen just once did.
+            # Two standard errors are added.
+            ranked = np.sort(counts)
+            once = int((ranked[-MAX_LEVELS:] == 1).sum())
+            unmatched = ranked[:-MAX_LEVELS].sum() + once + 2 * math.sqrt(2 * once)
+            share = min(float(unmatched) / max(len(present), 1), 1.0)
+            features.append(Feature(name, levels, 0.0, missing, share))
         return cls(features, warnings)
 
     def padded(self, names: Sequence[str]) -> "Encoder":
@@ -77,8 +97,12 @@ class Encoder:
 
     def select(self, contexts: Contexts) -> Columns:
         """This encoder's raw columns, in its order: from a frame by name, an array by position."""
-        raw = as_contexts(contexts)
         wanted = self.feature_names
+        if getattr(contexts, "shape", ())[:1] == (1,) and hasattr(contexts, "columns") and wanted:
+            contexts = only_row(cast(Frame, contexts))
+        raw = as_contexts(contexts)
+        if isinstance(raw, Columns) and raw.names == wanted:
+            return raw
         columns = as_columns(raw)
         position = {name: index for index, name in enumerate(columns.names)}
         if columns.names == default_names(len(position)) and len(position) == len(wanted):
@@ -115,6 +139,8 @@ class Encoder:
         if plain and self.features and not columns.categories and np.isfinite(columns.matrix).all():
             return columns.matrix
         require_cells(len(columns), len(self.names), "the encoded contexts", "Use fewer features.")
+        if len(columns) == 1:
+            return self._row(columns)
         encoded = np.zeros((len(columns), len(self.names)))
         start = 0
         for feature, values in zip(self.features, columns.matrix.T, strict=True):
@@ -130,6 +156,25 @@ class Encoder:
                 start += len(feature.levels)
             if feature.flag_missing:
                 encoded[:, start] = np.isnan(values)
+                start += 1
+        return encoded
+
+    def _row(self, columns: Columns) -> np.ndarray:
+        """As `transform`, without the numpy calls that would take most of a decision's time."""
+        encoded, start = np.zeros((1, len(self.names))), 0
+        for feature, value in zip(self.features, columns.matrix[0].tolist(), strict=True):
+            texts = columns.categories.get(feature.name)
+            if feature.levels is None:
+                if texts is not None or math.isinf(value):
+                    (value,) = _numbers(feature.name, np.array([value]), texts)
+                encoded[0, start] = feature.fill if math.isnan(value) else value
+                start += 1
+            else:
+                if (level := _level_index(level_lookups(tuple(feature.levels)), value, texts)) >= 0:
+                    encoded[0, start + level] = 1
+                start += len(feature.levels)
+            if feature.flag_missing:
+                encoded[0, start] = math.isnan(value)
                 start += 1
         return encoded
 
@@ -150,6 +195,46 @@ class Encoder:
     @classmethod
     def from_state(cls, state: Sequence[Document]) -> "Encoder":
         return cls([Feature(**feature) for feature in state])
+
+
+class NewValues:
+    """Counts the categories that an encoder does not know, to warn when they are many."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._present, self._new = Counter[str](), Counter[str]()
+        self._examples: dict[str, list[str]] = {}
+
+    def add(self, contexts: Contexts) -> "NewValues":
+        columns = self._encoder.select(contexts)
+        for feature, values in zip(self._encoder.features, columns.matrix.T, strict=True):
+            if feature.levels:
+                name, texts = feature.name, columns.categories.get(feature.name)
+                present = values[~np.isnan(values)]
+                new = present[_level_indices(feature.levels, present, texts) < 0]
+                self._present[name] += len(present)
+                self._new[name] += len(new)
+                if not self._examples.get(name):
+                    self._examples[name] = [_text(value, texts) for value in np.unique(new)[:3]]
+        return self
+
+    def warnings(self, subject: str = "policy") -> list[str]:
+        """Where they are clearly more than the rounds that were learned from led one to expect."""
+        found = []
+        for feature in self._encoder.features:
+            new, present = self._new[feature.name], self._present[feature.name]
+            usual = feature.unmatched
+            if usual is None:  # a version 1 policy, whose rarer categories are not recorded
+                usual = 0.9 * (len(feature.levels or ()) >= MAX_LEVELS)
+            chance = 3 * math.sqrt(present * usual * (1 - usual))
+            if new >= max(_FEWEST_NEW, (usual + _NEW_SHARE) * present + chance):
+                found.append(
+                    f"{new / present:.0%} of the values in column {feature.name!r} are new to the "
+                    f"{subject}, such as {listed(self._examples[feature.name])}. It knows "
+                    f"{listed(feature.levels or (), 3)}, and treats all others alike. Check that "
+                    "they are spelled as in the log that it learned from, or learn it again."
+                )
+        return found
 
 
 def select_columns(names: Sequence[str], contexts: Contexts) -> Columns:
@@ -182,22 +267,32 @@ def level_key(level: str) -> str | float:
 def _level_indices(
     levels: Sequence[str], values: np.ndarray, texts: Sequence[str] | None
 ) -> np.ndarray:
-    """Each row's index in `levels`, or -1. Another spelling counts if it fits only one level."""
-    exact, loose = level_lookups(tuple(levels))
-
-    def index(value: float) -> int:
-        text = label_text(value) if texts is None else texts[int(value)]
-        return exact[text] if text in exact else loose.get(level_key(text), -1)
-
-    if len(values) == 1:
-        return np.array([-1 if math.isnan(values[0]) else index(values[0])])
+    """Each row's index in `levels`, or -1."""
     distinct, inverse = np.unique(values, return_inverse=True)
-    found = [-1 if math.isnan(value) else index(value) for value in distinct.tolist()]
+    lookups = level_lookups(tuple(levels))
+    found = [_level_index(lookups, value, texts) for value in distinct.tolist()]
     return np.array(found, dtype=int)[inverse]
 
 
+def _level_index(lookups: _Lookups, value: float, texts: Sequence[str] | None) -> int:
+    """Another spelling counts if it fits only one level."""
+    if math.isnan(value):
+        return -1
+    (exact, loose), text = lookups, _text(value, texts)
+    if text in exact:
+        return exact[text]
+    key = level_key(text)
+    if key not in loose and texts is None and value in (0, 1):  # a boolean arrives as a number
+        key = "true" if value else "false"
+    return loose.get(key, -1)
+
+
+def _text(value: float, texts: Sequence[str] | None) -> str:
+    return label_text(value) if texts is None else texts[int(value)]
+
+
 @lru_cache(maxsize=4096)
-def level_lookups(levels: tuple[str, ...]) -> tuple[dict[str, int], dict[str | float, int]]:
+def level_lookups(levels: tuple[str, ...]) -> _Lookups:
     """The levels' indices by their text, and by their key where no other level has it."""
     keys = [level_key(level) for level in levels]
     counts = Counter(keys)

@@ -1,5 +1,6 @@
 """Policies: fixed maps from a context to a distribution over actions."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._core.columns import Columns, Contexts, as_contexts
-from reweigh._core.encoder import Encoder, select_columns
+from reweigh._core.encoder import Encoder, NewValues, select_columns
 from reweigh._core.lineage import Lineage, learned_from
 from reweigh._core.matching import call_with_mask, probabilities_by_label
 from reweigh._core.protocols import PolicyLike
@@ -169,6 +170,15 @@ class LearnedPolicy(Policy):
                 self.action_labels,
             )
         return given
+
+    def predict(
+        self, contexts: Contexts, mask: ArrayLike | None = None, *, seed: int | None = None
+    ) -> np.ndarray:
+        """As `Policy.predict`, with a warning if many of a column's categories are new."""
+        columns = self._encoder.select(contexts)
+        for warning in NewValues(self._encoder).add(columns).warnings() if len(columns) > 1 else ():
+            warnings.warn(warning, stacklevel=2)
+        return super().predict(columns, mask, seed=seed)
 
     @property
     def proven_optimal(self) -> bool | None:

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from reweigh._core.encoder import select_columns
+from reweigh._core.encoder import NewValues, select_columns
 from reweigh._core.lineage import is_untrained_agent
 from reweigh._core.log import BanditLog, header_of, held_log, require_log, rounds_of
 from reweigh._core.matching import PolicyOnLog, ready
 from reweigh._core.overlap import fresh_units, overlap_warnings
+from reweigh._core.policy import LearnedPolicy, encoder_of
 from reweigh._core.protocols import AnyPolicy, PolicyLike, RewardModel, require_reward_model
 from reweigh._core.views import only_rows
 from reweigh._support.wording import listed
@@ -83,6 +84,10 @@ class Trial:
             self._common.insert(0, _NO_UNITS.format(chosen.name))
             self._log_is_valid = False
         self._void_readers_of_outcomes(log)
+        for name, policy in self._policies.items():
+            if isinstance(policy, LearnedPolicy):
+                new = NewValues(encoder_of(policy)).add(audit.sample.contexts)
+                self._notes[name] += new.warnings(name)
         vector = learned_costs([*policies.values()], log) if costs is None else as_costs(costs, log)
         self._costs = costs_by_label(vector, log)
         self.log = net_of_costs(log, vector)
