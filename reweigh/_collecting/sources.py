@@ -12,9 +12,16 @@ from gymnasium.vector.utils import iterate
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from reweigh._core.columns import default_names
+from reweigh._core.log import action_count
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.validation import as_mask
-from reweigh.envs._bandit_env import BanditEnv, draw_rounds, draws_in_bulk, seed_rounds
+from reweigh.envs._bandit_env import (
+    BanditEnv,
+    count_played,
+    draw_rounds,
+    draws_in_bulk,
+    seed_rounds,
+)
 
 AnyEnv: TypeAlias = gymnasium.Env | VectorEnv
 Observed = tuple[np.ndarray, np.ndarray | None]  # contexts, masks
@@ -44,7 +51,8 @@ def env_spaces(env: AnyEnv) -> tuple[spaces.Space, spaces.Discrete]:
 def env_names(env: AnyEnv) -> tuple[tuple[Label, ...], tuple[str, ...]]:
     """The env's action labels and feature names, where it has ones that fit its spaces."""
     observations, actions = env_spaces(env)
-    first, count, width = int(actions.start), int(actions.n), spaces.flatdim(observations)
+    first, count = int(actions.start), action_count(actions.n)
+    width = spaces.flatdim(observations)
     labels = getattr(env.unwrapped, "action_labels", ())
     names = getattr(env.unwrapped, "feature_names", ())
     return (
@@ -126,6 +134,7 @@ class BulkSource(Source[BanditEnv]):
         return self.drawn.contexts.astype(np.float64, copy=False), self.drawn.masks
 
     def act(self, actions: np.ndarray) -> Outcome:
+        count_played(self.env, len(actions))
         cells = np.arange(len(actions)) * self.env.n_actions + actions
         return self.drawn.rewards.take(cells), self.drawn.regrets.take(cells)
 

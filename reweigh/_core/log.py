@@ -561,6 +561,14 @@ def _labels(
     return tuple(range(n_actions))
 
 
+def action_count(n_actions: object) -> int:
+    """A stated number of actions, checked before anything is made for each of them."""
+    count = whole_number("n_actions", n_actions, 1)
+    if count > MAX_ACTIONS:
+        raise ValueError(f"{count:,} actions are past the limit of {MAX_ACTIONS:,}")
+    return count
+
+
 def require_log(log: object) -> BanditLog:
     if not isinstance(log, BanditLog):
         raise ValueError(

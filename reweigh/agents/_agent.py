@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._core.columns import Contexts
-from reweigh._support.validation import whole_number
+from reweigh._core.log import action_count
 
 
 class Agent(ABC):
@@ -20,7 +20,7 @@ class Agent(ABC):
     """
 
     def __init__(self, n_actions: int) -> None:
-        self.n_actions = whole_number("n_actions", n_actions, 1)
+        self.n_actions = action_count(n_actions)
 
     @abstractmethod
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:

@@ -8,6 +8,7 @@ __all__ = ["BanditEnv"]
 
 _MODULES = {
     "Digits": "_digits",
+    "Drift": "_drift",
     "Linear": "_linear",
     "Logistic": "_logistic",
     "Margin": "_margin",

@@ -1,24 +1,41 @@
 """The base class of every bandit environment."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
 
 from reweigh._core.columns import default_names
+from reweigh._core.log import action_count
 from reweigh._core.matching import as_policy, probabilities_by_label, shown_to, uniform
 from reweigh._core.protocols import PolicyLike, Sb3Model
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.registry import lookup
-from reweigh._support.validation import as_floats, as_mask, real_number, whole_number
+from reweigh._support.validation import (
+    as_floats,
+    as_mask,
+    real_number,
+    require_cells,
+    whole_number,
+)
+from reweigh.envs._signatures import accepting_render_mode, takes_rounds
+from reweigh.envs._truth import (
+    Population,
+    RoundNumbers,
+    as_round_numbers,
+    equally_likely,
+    paired_with_rounds,
+)
 
 _TRUTH_CONTEXTS = 2**18
-_ROWS_AT_ONCE = 8192
 
 
 class PotentialOutcomes(NamedTuple):
@@ -30,19 +47,12 @@ class PotentialOutcomes(NamedTuple):
     regrets: np.ndarray  # (n, K)
 
 
-class Population(NamedTuple):
-    """Contexts, their mean rewards, and the share of all rounds that each stands for."""
-
-    contexts: np.ndarray
-    means: np.ndarray
-    shares: np.ndarray
-
-
 class BanditEnv(gymnasium.Env, ABC):
     """A contextual bandit in which one round is one episode.
 
     A subclass writes `sample_contexts` and `mean_rewards`, and if it likes `allowed_actions` and
-    `sample_rewards`. It may give any of the arguments as a class attribute instead.
+    `sample_rewards`. It may give any of the arguments as a class attribute instead. Every
+    subclass accepts `render_mode=None`.
 
     Args:
         n_actions: K. By default it is read off `mean_rewards`.
@@ -72,7 +82,16 @@ class BanditEnv(gymnasium.Env, ABC):
     _round: PotentialOutcomes | None = None
     _sampled_like: np.ndarray | None = None
     _noise_rng: np.random.Generator | None = None
+    _rounds_since_seed = 0
+    _first_round: tuple[np.ndarray, np.ndarray] | None = None  # its context, and its means
+    _stated_optimum: float | None = None
 
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls):
+            cls.__init__ = accepting_render_mode(cls.__init__)  # type: ignore[method-assign]
+
+    @accepting_render_mode
     def __init__(
         self,
         n_actions: int | None = None,
@@ -86,7 +105,7 @@ class BanditEnv(gymnasium.Env, ABC):
         problem_seed: int | None = None,
     ) -> None:
         if n_actions is not None:
-            self.n_actions = whole_number("n_actions", n_actions, 1)
+            self.n_actions = action_count(n_actions)
         if n_features is not None:
             self.n_features = whole_number("n_features", n_features, 1)
         if low is not None:
@@ -117,6 +136,9 @@ class BanditEnv(gymnasium.Env, ABC):
     @abstractmethod
     def mean_rewards(self, contexts: np.ndarray) -> np.ndarray:
         """Give each action's expected reward.
+
+        An env that drifts takes a second argument, `rounds`: an array with the number of each
+        row's round, counted from 0 at the last seeded `reset`.
 
         Args:
             contexts: Rows as `sample_contexts` gives them.
@@ -149,36 +171,72 @@ class BanditEnv(gymnasium.Env, ABC):
         return None
 
     @classmethod
-    def vector(cls, num_envs: int = 1, **settings: object) -> gymnasium.vector.VectorEnv:
+    def vector(
+        cls,
+        num_envs: int = 1,
+        *,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+        **settings: object,
+    ) -> gymnasium.vector.VectorEnv:
         """Make the natively vectorised form. This method is fit to be a `vector_entry_point`.
 
         Args:
             num_envs: The rounds that each step plays.
+            autoreset_mode: By default a step also shows the next rounds. Gymnasium's wrappers for
+                observations need "NextStep", in which every other step only resets.
             **settings: The arguments of this class.
 
         Returns:
             A vector env.
         """
-        return lookup("vector_env")(cls(**settings), num_envs)  # type: ignore[arg-type]
+        env = cls(**settings)  # type: ignore[arg-type]
+        return lookup("vector_env")(env, num_envs, autoreset_mode)
 
-    def value(self, policy: PolicyLike | Sb3Model | str) -> float:
+    def value(
+        self, policy: PolicyLike | Sb3Model | str, rounds: RoundNumbers | None = None
+    ) -> float:
         """Measure a policy's true mean reward on the contexts that are served.
 
         Args:
             policy: A policy, an agent, a stable-baselines3 model, or "uniform".
+            rounds: For an env that `drifts`, the round to judge it in, or those to average over,
+                such as `range(1500, 2000)`. They count from 0, as the rows of a log from
+                `collect` do, and may lie in the future. By default they are all that have been
+                played since the env was last seeded, or round 0. Any other env ignores this.
 
         Returns:
             The value. It is exact for finitely many contexts, and otherwise an average over a
-            large sample that `problem_seed` fixes.
+            large sample that `problem_seed` fixes. Asking changes nothing.
         """
-        return self._value_on(self._population, policy)
+        return self._value_on(self._population, policy, rounds)
+
+    def optimal_value_in(self, rounds: RoundNumbers | None) -> float:
+        """Measure what the best action for each context and round earns.
+
+        Args:
+            rounds: As for `value`.
+
+        Returns:
+            The value, by the same measure as `value`. If the env drifts in those rounds, no
+            fixed policy may reach it. A log's regrets are measured against the same actions.
+        """
+        return self._true_average(
+            self._population, rounds, lambda contexts, means: _best(means, self._masks(contexts))
+        )
+
+    @property
+    def optimal_value(self) -> float:
+        """The value of the best possible policy: `optimal_value_in` the rounds played so far."""
+        return self.optimal_value_in(None) if self._stated_optimum is None else self._stated_optimum
+
+    @optimal_value.setter
+    def optimal_value(self, stated: float) -> None:
+        self._stated_optimum = stated
 
     @cached_property
-    def optimal_value(self) -> float:
-        """The value of the best possible policy, by the same measure as `value`."""
-        return _average(
-            self._population, lambda contexts, means: _best(means, self._masks(contexts))
-        )
+    def drifts(self) -> bool:
+        """Whether the means depend on the round, because `mean_rewards` takes `rounds`."""
+        return takes_rounds(self.mean_rewards)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, object] | None = None
@@ -186,7 +244,7 @@ class BanditEnv(gymnasium.Env, ABC):
         """Start a round.
 
         Args:
-            seed: Fixes this round and all that follow.
+            seed: Fixes this round, which becomes round 0, and all that follow.
             options: Not used.
 
         Returns:
@@ -215,6 +273,7 @@ class BanditEnv(gymnasium.Env, ABC):
         if index != action or not 0 <= index < self.n_actions:
             raise ValueError(f"the action must be from 0 to {self.n_actions - 1}, not {action!r}")
         played, self._round = self._round, None
+        count_played(self, 1)
         reward = float(played.rewards[0, index])
         info: dict[str, object] = {"regret": float(played.regrets[0, index]), "reward": reward}
         return played.contexts[0].copy(), reward, True, False, info
@@ -238,7 +297,7 @@ class BanditEnv(gymnasium.Env, ABC):
     @cached_property
     def n_actions(self) -> int:
         """The number of actions, K."""
-        return int(np.shape(self.mean_rewards(self._example))[-1])
+        return action_count(np.shape(self._stated_means(self._example, np.zeros(2, np.int64)))[-1])
 
     @cached_property
     def action_labels(self) -> tuple[Label, ...]:
@@ -266,15 +325,54 @@ class BanditEnv(gymnasium.Env, ABC):
 
     @cached_property
     def _population(self) -> Population:
-        stream = np.random.default_rng([self.problem_seed, 1])
-        return self._equally_likely(self._contexts(_TRUTH_CONTEXTS, stream))
-
-    def _equally_likely(self, contexts: np.ndarray) -> Population:
-        return Population(
-            contexts, self._means(contexts), np.full(len(contexts), 1 / len(contexts))
+        require_cells(_TRUTH_CONTEXTS, self.n_features, "the sample for the env's true values")
+        stand_in = copy(self)
+        contexts = stand_in._contexts(
+            _TRUTH_CONTEXTS, np.random.default_rng([self.problem_seed, 1])
         )
+        self._sampled_like = stand_in._sampled_like
+        return equally_likely(contexts)
 
-    def _value_on(self, population: Population, policy: PolicyLike | Sb3Model | str) -> float:
+    def _true_average(
+        self,
+        population: Population,
+        rounds: RoundNumbers | None,
+        measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    ) -> float:
+        numbers = (
+            range(max(self._rounds_since_seed, 1)) if rounds is None else as_round_numbers(rounds)
+        )
+        if not self.drifts:
+            numbers = range(1)
+            self._warn_of_hidden_drift()
+        values, shares = [], []
+        for rows, at in paired_with_rounds(len(population.shares), numbers, self.n_actions):
+            contexts, known = population.contexts[rows], population.means
+            # A copy is asked, so that an env which counts its calls does not count these.
+            means = copy(self)._means(contexts, at) if known is None else known[rows]
+            values.append(measure(contexts, means))
+            shares.append(population.shares[rows])
+        return float(np.average(np.concatenate(values), weights=np.concatenate(shares)))
+
+    def _warn_of_hidden_drift(self) -> None:
+        if self._first_round is None:
+            return
+        context, means = self._first_round
+        now = copy(self)._means(context, np.zeros(1, dtype=np.int64))
+        if not np.allclose(now, means, rtol=1e-5, atol=1e-5 * np.abs(means).max(), equal_nan=True):
+            warnings.warn(
+                f"the mean rewards of {type(self).__name__} have changed since its first round, "
+                "and this value is about its present state alone. To be judged over its rounds, "
+                "an env that drifts must write mean_rewards(self, contexts, rounds)",
+                stacklevel=4,
+            )
+
+    def _value_on(
+        self,
+        population: Population,
+        policy: PolicyLike | Sb3Model | str,
+        rounds: RoundNumbers | None = None,
+    ) -> float:
         judged = as_policy(policy)
         if not isinstance(judged, PolicyLike) and not (
             isinstance(judged, str) and judged == "uniform"
@@ -290,7 +388,16 @@ class BanditEnv(gymnasium.Env, ABC):
                 given = uniform(len(contexts), self.n_actions, masks)
             return np.asarray((given * means).sum(axis=1))
 
-        return _average(population, earned)
+        return self._true_average(population, rounds, earned)
+
+    def _draw_outcomes(
+        self, rounds: np.ndarray, noise_rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """These rounds' contexts, and every action's mean and reward."""
+        contexts = self._contexts(len(rounds), self.np_random)
+        means = self._means(contexts, rounds)
+        sampled = self.sample_rewards(means, noise_rng)
+        return contexts, means, self._shaped("sample_rewards", sampled, len(rounds), self.n_actions)
 
     def _contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
         sampled = np.asarray(self.sample_contexts(n, rng))
@@ -306,8 +413,11 @@ class BanditEnv(gymnasium.Env, ABC):
         dtype = like.dtype if like.dtype.kind in "biu" else contexts.dtype
         return contexts.astype(dtype, copy=False).reshape(len(contexts), *like.shape[1:])
 
-    def _means(self, contexts: np.ndarray) -> np.ndarray:
-        means = self.mean_rewards(self._as_sampled(contexts))
+    def _stated_means(self, contexts: np.ndarray, rounds: np.ndarray) -> np.ndarray:
+        return self.mean_rewards(*((contexts, rounds) if self.drifts else (contexts,)))
+
+    def _means(self, contexts: np.ndarray, rounds: np.ndarray) -> np.ndarray:
+        means = self._stated_means(self._as_sampled(contexts), rounds)
         return self._shaped("mean_rewards", means, len(contexts), self.n_actions)
 
     def _masks(self, contexts: np.ndarray) -> np.ndarray | None:
@@ -340,31 +450,29 @@ def draws_in_bulk(env: BanditEnv) -> bool:
 
 
 def seed_rounds(env: BanditEnv, seed: int | None) -> None:
-    """Seed as `reset` does, without drawing a round."""
+    """Seed as `reset` does, without drawing a round. A seed starts again from round 0."""
     gymnasium.Env.reset(env, seed=seed)
     if seed is not None or env._noise_rng is None:
-        env._noise_rng = env.np_random.spawn(1)[0]
+        env._noise_rng, env._rounds_since_seed = env.np_random.spawn(1)[0], 0
 
 
 def draw_rounds(env: BanditEnv, n: int) -> PotentialOutcomes:
+    """The next rounds. They count only once `count_played` is told."""
     assert env._noise_rng is not None
-    contexts = env._contexts(n, env.np_random)
-    means, masks = env._means(contexts), env._masks(contexts)
-    sampled = env.sample_rewards(means, env._noise_rng)
-    rewards = env._shaped("sample_rewards", sampled, n, env.n_actions)
+    contexts, means, rewards = env._draw_outcomes(
+        env._rounds_since_seed + np.arange(n), env._noise_rng
+    )
+    masks = env._masks(contexts)
+    if not env._rounds_since_seed:
+        env._first_round = contexts[:1].copy(), means[:1].copy()
     return PotentialOutcomes(contexts, masks, rewards, _best(means, masks)[:, None] - means)
+
+
+def count_played(env: BanditEnv, n: int) -> None:
+    env._rounds_since_seed += n
 
 
 def _best(means: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     allowed = means if masks is None else np.where(masks, means, -np.inf)
     # numpy reduces over long rows much faster than over short ones.
     return np.ascontiguousarray(allowed.T).max(axis=0)
-
-
-def _average(
-    population: Population, measure: Callable[[np.ndarray, np.ndarray], np.ndarray]
-) -> float:
-    contexts, means, shares = population
-    parts = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(shares), _ROWS_AT_ONCE))
-    values = np.concatenate([measure(contexts[rows], means[rows]) for rows in parts])
-    return float(np.average(values, weights=shares))

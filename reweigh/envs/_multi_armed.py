@@ -4,9 +4,10 @@ from functools import cached_property
 import numpy as np
 from gymnasium import spaces
 
-from reweigh._support.validation import as_vector, require_cells
-from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk
+from reweigh._support.validation import as_vector
+from reweigh.envs._bandit_env import BanditEnv, drawn_in_bulk
 from reweigh.envs._synthetic import coin_flips
+from reweigh.envs._truth import Population, equally_likely
 
 
 @drawn_in_bulk
@@ -28,7 +29,6 @@ class MultiArmedEnv(BanditEnv):
         if n_actions is None:
             n_actions = 5 if given is None else len(given)
         super().__init__(n_actions, 1, noise=noise, problem_seed=problem_seed)
-        require_cells(n_actions, 100, "the env's arms")
         self.observation_space = spaces.Box(0, 1, (1,))
         drawn = np.random.default_rng([problem_seed, 0]).uniform(0.1, 0.9, n_actions)
         self.means = drawn if given is None else given
@@ -49,7 +49,7 @@ class MultiArmedEnv(BanditEnv):
 
     @cached_property
     def _population(self) -> Population:
-        return self._equally_likely(np.zeros((1, 1)))
+        return equally_likely(np.zeros((1, 1)))
 
 
 make_vector = MultiArmedEnv.vector

@@ -4,7 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
-from reweigh.envs._bandit_env import BanditEnv, Population
+from reweigh._support.validation import require_cells
+from reweigh.envs._bandit_env import BanditEnv
+from reweigh.envs._truth import Population, equally_likely
 
 _LOG2_TRUTH_POINTS = 16
 
@@ -28,8 +30,11 @@ class SyntheticEnv(BanditEnv):
 
         if type(self).sample_contexts is not SyntheticEnv.sample_contexts:
             return super()._population
+        require_cells(
+            2**_LOG2_TRUTH_POINTS, self.n_features, "the sample for the env's true values"
+        )
         points = qmc.Sobol(self.n_features, rng=self.problem_seed).random_base2(_LOG2_TRUTH_POINTS)
-        return self._equally_likely(self._from_uniforms(points))
+        return equally_likely(self._from_uniforms(points))
 
 
 def coin_flips(means: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -13,7 +13,8 @@ from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, name_key
 from reweigh._support.registry import lookup
 from reweigh._support.validation import real_number, refuse_rows, require_cells, whole_number
-from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk
+from reweigh.envs._bandit_env import BanditEnv, drawn_in_bulk
+from reweigh.envs._truth import Population
 
 LabelledData: TypeAlias = PathLike | Contexts | tuple[Contexts, ArrayLike]
 
@@ -65,7 +66,7 @@ class TableEnv(BanditEnv):
         self._means_of = {
             context.tobytes(): means
             for part in (self._kept_back, self._served)
-            for context, means in zip(part.contexts, part.means, strict=True)
+            for context, means in zip(part.contexts, cast(np.ndarray, part.means), strict=True)
         }
 
     def sample_contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
@@ -101,7 +102,7 @@ def _merge_repeats(features: np.ndarray, answers: np.ndarray, n_labels: int) -> 
     contexts, inverse, counts = np.unique(features, axis=0, return_inverse=True, return_counts=True)
     votes = np.zeros((len(contexts), n_labels))
     np.add.at(votes, (inverse.ravel(), answers), 1)
-    return Population(contexts, votes / counts[:, None], counts / max(len(features), 1))
+    return Population(contexts, counts / max(len(features), 1), votes / counts[:, None])
 
 
 def _split_target(

@@ -5,26 +5,39 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from reweigh._support.validation import whole_number
-from reweigh.envs._bandit_env import BanditEnv, PotentialOutcomes, draw_rounds, seed_rounds
+from reweigh._support.validation import require_cells, whole_number
+from reweigh.envs._bandit_env import (
+    BanditEnv,
+    PotentialOutcomes,
+    count_played,
+    draw_rounds,
+    seed_rounds,
+)
 
 
 class BanditVectorEnv(VectorEnv):
-    """Each step plays `num_envs` rounds and shows the next ones, so no step is spent on a reset."""
+    """Each step plays `num_envs` rounds. Every autoreset mode plays the same ones for a seed."""
 
-    def __init__(self, env: BanditEnv, num_envs: int) -> None:
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+    def __init__(self, env: BanditEnv, num_envs: int, autoreset_mode: AutoresetMode | str) -> None:
+        modes = [mode.value for mode in AutoresetMode]
+        if not isinstance(autoreset_mode, AutoresetMode) and autoreset_mode not in modes:
+            raise ValueError(f"autoreset_mode must be one of {modes}, not {autoreset_mode!r}")
+        self._mode = AutoresetMode(autoreset_mode)
+        self.metadata = {"autoreset_mode": self._mode}
         self.num_envs = whole_number("num_envs", num_envs, 1)
+        require_cells(num_envs, env.n_actions + env.n_features, "a step of the vector env")
         self.single_action_space = env.action_space
         self.single_observation_space = env.observation_space
         self.action_space = batch_space(env.action_space, num_envs)
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_labels, self.feature_names = env.action_labels, env.feature_names
-        self.value = env.value
+        self.value, self.optimal_value_in = env.value, env.optimal_value_in
+        self.drifts = env.drifts
         if hasattr(env, "holdout_value"):
             self.holdout_value = env.holdout_value
         self.single_env = env
         self._rounds: PotentialOutcomes | None = None
+        self._has_started = False
 
     @property
     def optimal_value(self) -> float:
@@ -33,24 +46,34 @@ class BanditVectorEnv(VectorEnv):
     def reset(
         self, *, seed: int | None = None, options: dict[str, object] | None = None
     ) -> tuple[np.ndarray, dict[str, object]]:
+        if not np.all(np.asarray((options or {}).get("reset_mask", True))):
+            raise ValueError(
+                "all the rounds of a step end together, so reset_mask must be all True"
+            )
         super().reset(seed=seed)
         seed_rounds(self.single_env, seed)
+        self._has_started = True
         return self._next_rounds({})
 
     def step(
         self, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, object]]:
+        every = np.ones(self.num_envs, dtype=bool)
         if self._rounds is None:
-            raise gymnasium.error.ResetNeeded("call reset before the first step")
+            if not self._has_started or self._mode == AutoresetMode.DISABLED:
+                raise gymnasium.error.ResetNeeded("no round has been started: call reset first")
+            contexts, info = self._next_rounds({})
+            return contexts, np.zeros(self.num_envs), ~every, ~every, info
         if not self.action_space.contains(np.asarray(actions)):
             raise ValueError(f"the actions must lie in {self.action_space}, not {actions!r}")
-        played, cells = self._rounds, (np.arange(self.num_envs), actions)
-        final_info = self._for_all(regret=played.regrets[cells], reward=played.rewards[cells])
-        contexts, info = self._next_rounds(
-            self._for_all(final_obs=played.contexts, final_info=final_info)
-        )
-        ended = np.ones(self.num_envs, dtype=bool)
-        return contexts, played.rewards[cells], ended, ~ended, info
+        played, self._rounds = self._rounds, None
+        count_played(self.single_env, self.num_envs)
+        cells = np.arange(self.num_envs), actions
+        contexts = played.contexts
+        info = self._for_all(regret=played.regrets[cells], reward=played.rewards[cells])
+        if self._mode == AutoresetMode.SAME_STEP:
+            contexts, info = self._next_rounds(self._for_all(final_obs=contexts, final_info=info))
+        return contexts, played.rewards[cells], every, ~every, info
 
     def action_masks(self) -> np.ndarray:
         if self._rounds is None or self._rounds.masks is None:

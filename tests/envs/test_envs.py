@@ -11,6 +11,7 @@ from reweigh.agents import EpsilonGreedy, Uniform
 
 TABLE = {"data": [[0, 1], [0, 1], [0, 1], [1, 1], [2, 1]], "target": list("aabbc"), "holdout": 0}
 NAMES = ["Linear", "Logistic", "MultiArmed", "Quadratic", "Margin", "Wheel", "Digits", "Table"]
+NAMES += ["Drift"]
 
 
 def make(name, maker=gym.make, **settings):
@@ -111,6 +112,30 @@ def test_a_users_env_has_masks_and_a_truth_that_respects_them():
     assert not log.probabilities[~log.masks].any()
 
 
+def test_every_env_accepts_a_render_mode_of_none():
+    class Own(Shop):
+        def __init__(self, price=1):
+            self.price = price
+
+    class PassesOn(Shop):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+
+    class Draws(Shop):
+        def __init__(self, render_mode=None):
+            self.render_mode = render_mode
+
+    for name in NAMES:
+        assert make(name, render_mode=None).render_mode is None
+        assert make(name, gym.make_vec, render_mode=None).render_mode is None
+    for kind in (Shop, Own, PassesOn):
+        assert gym.make(gym.envs.registration.EnvSpec("Own-v0", kind), render_mode=None).reset()
+        with pytest.raises(TypeError, match="draws nothing"):
+            kind(render_mode="rgb_array")
+    assert Own(3, render_mode=None).price == 3
+    assert Draws(render_mode="ansi").render_mode == "ansi"
+
+
 def test_kept_back_rows_are_never_served():
     rows = np.arange(40.0)[:, None]
     env = gym.make("reweigh/Table-v0", data=rows, target=np.arange(40) % 2)
@@ -139,6 +164,9 @@ def test_a_table_from_a_file_equals_the_frame(tmp_path):
     [
         ("Linear", {"n_actions": 0}, "n_actions"),
         ("Linear", {"noise": -1}, "noise"),
+        ("Linear", {"n_actions": 2_000_000}, "2,000,000 actions are past the limit"),
+        ("MultiArmed", {"n_actions": 10**12}, "past the limit"),
+        ("Drift", {"change": "jump"}, "'switch' or 'slide'"),
         ("Margin", {"nu": 0}, "nu"),
         ("MultiArmed", {"means": [0.5, 2]}, r"means in \[0, 1\]"),
         ("Table", {"target": "label"}, "no column 'label'"),

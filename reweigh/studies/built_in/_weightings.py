@@ -43,7 +43,8 @@ class LinearFitProblem:
 
     def __init__(self, task: str, model: str) -> None:
         self.env = BentEnv(0.0 if model == "right" else 0.5, binary=task == "classification")
-        self._contexts, self._means, _ = (part[:_TEST_POINTS] for part in self.env._population)
+        self._contexts = self.env._population.contexts[:_TEST_POINTS]
+        self._means = self.env.mean_rewards(self._contexts)
         best = [self._best_fit(means) for means in self._means.T]
         self._least_risk = self._risk(np.column_stack(best))
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from reweigh import collect
 from reweigh.agents import EpsilonGreedy
-from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk
+from reweigh.envs._bandit_env import BanditEnv, drawn_in_bulk
 from reweigh.envs._synthetic import coin_flips
+from reweigh.envs._truth import Population, equally_likely
 from reweigh.evaluation import FiniteLearner, learn
 from reweigh.studies.built_in.rates._slopes import conclude
 from reweigh.studies.runner._results import Row
@@ -45,7 +46,7 @@ class DecoyEnv(BanditEnv):
 
     @cached_property
     def _population(self) -> Population:
-        return self._equally_likely(_CONTEXTS)
+        return equally_likely(_CONTEXTS)
 
 
 class TabularPolicy:
