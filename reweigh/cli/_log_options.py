@@ -4,11 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
-from reweigh.cli._common import Output
+from reweigh.cli._common import Output, require_outputs
 
 Logs = Annotated[
     list[Path], typer.Argument(metavar="LOG...", help="A log, or several files that form one.")
@@ -31,6 +31,15 @@ _OPTIONS = {
     "unit": _text("COLUMN", "The column that says who a round was about, such as a customer."),
     "metrics": _text("A,B", "Columns of further outcomes, which are not features."),
     "keep": _text("A,B", "Other columns to carry along, which are not features."),
+    "rewards": Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A table of rewards to join on --id; repeatable."),
+    ],
+    "window": _text("7d", "How long a round waits for rewards. Open rounds are left out."),
+    "missing_reward": Annotated[
+        float | None, typer.Option(help="The reward of a round that has none, such as 0.")
+    ],
+    "reward_time": _text("COLUMN", "The times in --rewards, if not named as in the log."),
     "features": _text("A,B", "The context columns; by default, all others."),
     "ignore": _text("A,B", "Columns that are not features."),
     "categorical": _text("A,B", "Features whose numbers are categories."),
@@ -54,6 +63,9 @@ def reads_log(*only: str) -> Callable[[Callable[..., Output]], Callable[..., Out
         @functools.wraps(command)
         def gather(**options: object) -> Output:
             reading = {name: options.pop(name) for name in names}
+            if reading.get("rewards"):
+                outputs = cast(list[Path | None], [options.get("out"), options.get("report")])
+                require_outputs(cast(list[Path], reading["rewards"]), *outputs)
             return command(reading=reading, **options)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]

@@ -37,6 +37,7 @@ class Request:
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
     actions: Sequence[Label] | None = None
+    missing_reward: float | None = None
 
     @property
     def header_names(self) -> list[str]:
@@ -60,6 +61,7 @@ class Layout:
     features: list[str] = field(default_factory=list)
     categorical: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
+    missing_reward: float | None = None  # what an empty cell of the outcome means
 
     def fields(self) -> list[Field]:
         what = "cost" if self.is_cost else "reward"
@@ -68,9 +70,9 @@ class Layout:
             Field(
                 self.outcome,
                 True,
-                "isfinite({})",
+                "isfinite({})" if self.missing_reward is None else "NOT isinf({})",
                 f"the {what} must be a finite number",
-                advice="If a missing value means 0, fill it in",
+                advice="Give it a value with --missing-reward or, if it means 0, fill it in",
                 advice_if="isnan({})",
                 yes_no=True,
             ),
@@ -110,8 +112,7 @@ def with_fixed_propensity(table: SourceTable, name: str | None) -> SourceTable:
         raise ValueError(
             f"{table.origin} has a column 'propensity', so it cannot also be {name} throughout"
         )
-    query = f"SELECT *, {chance:.17e} AS c{len(table.names)} FROM ({table.query})"
-    return replace(table, names=[*table.names, name], types=[*table.types, "number"], query=query)
+    return table.with_columns({name: f"{chance:.17e}"}, "number")
 
 
 def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request) -> Layout:
@@ -135,6 +136,7 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
             tuple(map(written, asked.keep)),
         ),
         categorical={written(name) for name in request.categorical},
+        missing_reward=request.missing_reward,
     )
     chosen = None if request.features is None else [written(name) for name in request.features]
     roles = [*filter(None, (layout.action, layout.outcome, layout.propensity)), *layout.roles.names]
@@ -156,7 +158,7 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     layout.propensity = layout.propensity or by_default("propensity")
     layout.roles = replace(layout.roles, time=layout.roles.time or by_default("time"))
     layout.batch, layout.regret = by_default("batch"), by_default("regret")
-    _per_action_columns(space, table, layout, spare)
+    per_action_columns(space, table, layout, spare)
     if not layout.propensity and not layout.probabilities:
         raise ValueError(
             f"{table.origin} has no column 'propensity', only {listed(free, 20)}. {_NO_PROPENSITY}"
@@ -166,7 +168,6 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
         n for n in (free if chosen is None else chosen) if n in free and n not in taken
     ]
     if chosen is None:
-        _require_same_columns(tables, ignored)
         layout.warnings += unnamed_warnings(table)
     return layout
 
@@ -189,14 +190,7 @@ def _ignored(tables: Sequence[SourceTable], names: Iterable[str]) -> set[str]:
     return {name for table in tables for name in table.names if name_key(name) in keys}
 
 
-def _require_same_columns(tables: Sequence[SourceTable], ignored: set[str]) -> None:
-    for other in tables[1:]:
-        for name in other.names:
-            if name and name not in ignored:
-                tables[0].require(name, f"{other.origin} has it: leave it out with --ignore")
-
-
-def _per_action_columns(
+def per_action_columns(
     space: Workspace, table: SourceTable, layout: Layout, names: list[str]
 ) -> None:
     """`prob_rain` is a feature, unless some such column is named after an action."""

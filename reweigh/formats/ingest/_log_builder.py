@@ -65,7 +65,7 @@ class _Builder:
     def __init__(
         self, cells: TypedTable, layout: Layout, extras: ExtraColumns, given: Sequence[Label] | None
     ) -> None:
-        self._extras = extras
+        self._extras, self._filled = extras, 0
         self._cells, self._layout, self._renormalised = cells, layout, 0
         seen = cells.distinct(
             layout.action, MAX_ACTIONS, "actions", f"The limit is {MAX_ACTIONS:,}"
@@ -129,6 +129,9 @@ class _Builder:
             self._renormalised += int(fixed.renormalised.sum())
         assert propensities is not None
         outcomes = chunk[cells.slot(layout.outcome)]
+        if layout.missing_reward is not None:
+            self._filled += int(np.isnan(outcomes).sum())
+            outcomes = np.nan_to_num(outcomes, nan=layout.missing_reward)
         return Rounds(
             cells.matrix(chunk, layout.features, self._codes),
             actions,
@@ -223,6 +226,11 @@ class _Builder:
 
     def warnings(self) -> list[str]:
         warnings = self._warnings.copy()
+        if self._filled:
+            warnings.append(
+                f"In {self._filled:,} rows column {self._layout.outcome!r} is empty, and is read "
+                f"as {self._layout.missing_reward:g}."
+            )
         if self._renormalised:
             warnings.append(
                 f"In {self._renormalised:,} rows the prob_* columns were rounded, so they were "

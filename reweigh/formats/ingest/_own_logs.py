@@ -7,18 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of, rounds_of, sample_of
+from reweigh._core.extras import key_hashes
+from reweigh._core.log import BanditLog, header_of, rounds_of, sample_of, with_header
 from reweigh._core.rounds import column_names
 from reweigh._core.views import joined, with_features
 from reweigh._support.labels import name_key, refuse_repeats
 from reweigh.formats.ingest._layout import Request
 from reweigh.formats.readers._source_table import SourceTable
+from reweigh.formats.stored._journal_file import LIVE_RUN
 from reweigh.formats.stored._log_file import open_log
 
 _ROUNDS_COMPARED = 256
 
 
-def own_logs(sources: Sequence[object]) -> dict[int, BanditLog]:
+def own_logs(sources: Sequence[object], origins: Sequence[str]) -> dict[int, BanditLog]:
     """The sources that are logs of ours, by their place."""
     opened = [open_log(source) if isinstance(source, Path) else source for source in sources]
     logs = {place: log for place, log in enumerate(opened) if isinstance(log, BanditLog)}
@@ -26,10 +28,18 @@ def own_logs(sources: Sequence[object]) -> dict[int, BanditLog]:
         by_ids = all(header_of(logs[place]).roles.id for place in (one, other))
         if not by_ids and (round := _shared_round(logs[one], logs[other])) is not None:
             raise ValueError(
-                f"{sources[one]} and {sources[other]} both hold round {round:,} of one run, "
+                f"{origins[one]} and {origins[other]} both hold round {round:,} of one run, "
                 "which would be counted twice"
             )
-    return logs
+    return _with_deciders_apart(logs, origins)
+
+
+def role_columns(log: BanditLog) -> dict[str, str]:
+    """What the columns of the log's id, time and unit are called in its table."""
+    roles = header_of(log).roles
+    written = dict(zip(roles.names, _extra_columns(log), strict=True))
+    single = {role: getattr(roles, role) for role in ("id", "time", "unit")}
+    return {role: written[name] for role, name in single.items() if name is not None}
 
 
 def as_stored(
@@ -45,16 +55,15 @@ def as_stored(
     return log if request.reward in (None, "reward") else log.with_reward(request.reward)
 
 
-def with_stored_roles(request: Request, log: BanditLog) -> Request:
+def with_stored_roles(request: Request, log: BanditLog, renamed: Sequence[str]) -> Request:
     """Read as a table, a log's extras keep their roles unless the user gives them others."""
     roles, asked = header_of(log).roles, request.roles
-    written = column_names(header_of(log), sample_of(log))["extras"]
     named = (*asked.names, *request.header_names, *request.ignore, *(request.features or ()))
     taken = set(map(name_key, named))
     free = {
         name: column
-        for name, column in zip(roles.names, written, strict=True)
-        if name_key(column) not in taken
+        for name, column in zip(roles.names, _extra_columns(log), strict=True)
+        if name_key(column) not in taken and column not in renamed
     }
     single = {}
     for role in ("id", "time", "unit"):
@@ -65,6 +74,42 @@ def with_stored_roles(request: Request, log: BanditLog) -> Request:
         asked, **single, metrics=metrics + asked.metrics, keep=(*free.values(), *asked.keep)
     )
     return replace(request, roles=merged)
+
+
+def _extra_columns(log: BanditLog) -> list[str]:
+    return column_names(header_of(log), sample_of(log))["extras"]
+
+
+def _with_deciders_apart(
+    logs: dict[int, BanditLog], origins: Sequence[str]
+) -> dict[int, BanditLog]:
+    """Each Decider counts from 0, so an id that two share is no copy, and is no id of the whole."""
+    ids = {
+        place: np.concatenate([key_hashes(block.extras[name]) for block in log.blocks()])
+        for place, log in logs.items()
+        if len(logs) > 1 and len(log) and log.run_id.startswith(LIVE_RUN)
+        if (name := header_of(log).roles.id)
+    }
+    clash = None
+    for one, other in combinations(ids, 2):
+        if shared := int(np.isin(ids[one], ids[other]).sum()):
+            clash = f"{origins[one]} and {origins[other]} have {shared:,} ids in common"
+            if len({logs[place].run_id.partition(".")[0] for place in (one, other)}) == 1:
+                raise ValueError(
+                    f"{clash}. They are from one Decider, so those rounds would be counted twice: "
+                    "use the later one alone"
+                )
+    if clash is None:
+        return logs
+    note = f"{clash}. They are from different Deciders, so the ids are only a kept column."
+    changed = {}
+    for place in ids:
+        roles = header_of(logs[place]).roles
+        roles = replace(roles, id=None, keep=(*filter(None, [roles.id]), *roles.keep))
+        changed[place] = with_header(
+            logs[place], roles=roles, warnings=(*logs[place].warnings, note)
+        )
+    return logs | changed
 
 
 def _shared_round(one: BanditLog, other: BanditLog) -> int | None:

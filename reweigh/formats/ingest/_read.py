@@ -1,20 +1,39 @@
 """`read_log`: anyone's bandit log as a BanditLog."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from reweigh._core.extras import Roles
 from reweigh._core.log import BanditLog, with_header
 from reweigh._support.labels import Label, as_names, split_names
 from reweigh.formats.ingest._layout import Request, layout_of, with_fixed_propensity
 from reweigh.formats.ingest._log_builder import table_log
-from reweigh.formats.ingest._own_logs import as_stored, own_logs, with_stored_roles
+from reweigh.formats.ingest._own_logs import as_stored, own_logs
+from reweigh.formats.ingest._several_tables import aligned_tables
 from reweigh.formats.ingest._times import TimeOrder, order_by_time
 from reweigh.formats.ingest._typed_table import TypedTable
+from reweigh.formats.ingest.late_rewards._join import RewardTable
+from reweigh.formats.ingest.late_rewards._reading import read_with_rewards
+from reweigh.formats.ingest.late_rewards._waiting import Waiting, Window
 from reweigh.formats.readers._frames import is_obp
 from reweigh.formats.readers._source_table import SourceTable, Workspace, workspace
 from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
 from reweigh.formats.readers.vw._as_table import vw_tables
+from reweigh.formats.stored._journal_file import LIVE_RUN
+
+
+class _Spelling(NamedTuple):
+    """The user's options about how the files are written."""
+
+    format: str | None
+    encoding: str
+    decimal: str | None
+    time_format: str | None
+    hash_width: int | None
+    skip_invalid: bool
 
 
 def read_log(
@@ -39,6 +58,10 @@ def read_log(
     time_format: str | None = None,
     hash_width: int | None = None,
     encoding: str | None = None,
+    rewards: Source | Iterable[Source] | None = None,
+    window: Window | None = None,
+    missing_reward: float | None = None,
+    reward_time: str | None = None,
 ) -> BanditLog:
     """Read anyone's log.
 
@@ -51,7 +74,7 @@ def read_log(
 
     Args:
         source: A path, several paths, a data frame, a dict of columns, a log, or Open Bandit
-            Pipeline's dict.
+            Pipeline's dict. A path may be a Decider's journal.
         action: The column of actions.
         reward: The column of rewards.
         cost: A column of costs, in place of rewards.
@@ -72,6 +95,12 @@ def read_log(
         time_format: How times are written, as for `strptime`.
         hash_width: The number of columns to hash Vowpal Wabbit's features into.
         encoding: The text's encoding, if not UTF-8.
+        rewards: One or more tables with the columns of the id and the reward. A round's reward
+            is then the sum of those with its id.
+        window: How long a round waits for rewards, such as "7d". Later ones do not count, and
+            rounds whose window is still open at the latest time in any table are left out.
+        missing_reward: The reward of a round that has none, such as 0 for "did not buy".
+        reward_time: The column of times in `rewards`, if it is not named as in the log.
 
     Returns:
         The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`.
@@ -102,19 +131,47 @@ def read_log(
         as_names(categorical),
         None if actions is None else split_names(actions),
     )
-    sources, encoding = as_sources(source), encoding or "utf-8"
-    own = own_logs(sources) if format in (None, "table") else {}
-    if len(own) == len(sources) and (log := as_stored(sources, [*own.values()], request)):
+    encoding, waiting = encoding or "utf-8", Waiting.of(window, missing_reward)
+    spelling = _Spelling(format, encoding, decimal, time_format, hash_width, bool(skip_invalid))
+    apart = None
+    if rewards is not None:
+        outcome = request.header_names[1]
+        how = decimal, time_format, encoding, bool(skip_invalid)
+        apart = RewardTable(as_sources(rewards), outcome, cost is not None, reward_time, *how)
+        request = replace(request, reward=None, cost=None)
+    elif reward_time is not None:
+        raise ValueError("reward_time names a column of the table of rewards, but none is given")
+    else:
+        request = replace(request, missing_reward=waiting.missing_reward)
+    read = partial(_one_log, request=request, spelling=spelling, rewards=apart)
+    return read_with_rewards(as_sources(source), read, apart, waiting)
+
+
+def _one_log(
+    sources: list[Source],
+    origins: list[str],
+    request: Request,
+    spelling: _Spelling,
+    rewards: RewardTable | None,
+) -> BanditLog:
+    own = own_logs(sources, origins) if spelling.format in (None, "table") else {}
+    if len(own) == len(sources) and (log := as_stored(origins, [*own.values()], request)):
         return log
+    warnings: list[str] = []
     for place, log in own.items():
-        request = with_stored_roles(request, log)
-        sources[place] = log.to_dict() if sources[place] is log else sources[place]
+        warnings += log.warnings if log.run_id.startswith(LIVE_RUN) else ()
+        sources[place] = sources[place] if isinstance(sources[place], Path) else log.to_dict()
     with workspace() as space:
-        tables = _tables(space, sources, request, format, encoding, hash_width)
-        tables = [with_fixed_propensity(table, request.propensity) for table in tables]
+        tables = _tables(space, sources, origins, request, spelling)
+        for place, table in enumerate(tables):
+            if place not in own or len(own) == len(tables):
+                table = with_fixed_propensity(table, request.propensity)
+            tables[place] = table if rewards is None else rewards.stand_in(table, place not in own)
+        shared = () if rewards is None else (request.roles.id, request.roles.time)
+        tables, request, notes = aligned_tables(space, tables, own, request, shared)
         layout = layout_of(space, tables, request)
         time = layout.roles.time
-        if time_format is not None:
+        if spelling.time_format is not None:
             if not time:
                 raise ValueError("a time format needs a column of times: name it with --time")
             layout.categorical.add(time)  # keeps 05012024 as text
@@ -123,15 +180,17 @@ def read_log(
             space,
             tables,
             layout.fields(),
-            decimal=decimal,
-            skip_invalid=bool(skip_invalid),
+            decimal=spelling.decimal,
+            skip_invalid=spelling.skip_invalid,
             totals=True,
             action=layout.action,
             known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
         )
-        warnings = [warning for table in tables for warning in table.warnings]
-        warnings += layout.warnings + cells.warnings
-        order = order_by_time(cells, time, time_format, layout.batch) if time else TimeOrder()
+        warnings += [warning for table in tables for warning in table.warnings]
+        warnings += notes + layout.warnings + cells.warnings
+        order = TimeOrder()
+        if time:
+            order = order_by_time(cells, time, spelling.time_format, layout.batch)
         if order.sorted:
             warnings += [
                 f"The rows were not in time order, so they were sorted by column {time!r}."
@@ -143,20 +202,16 @@ def read_log(
 def _tables(
     space: Workspace,
     sources: list[Source],
+    origins: list[str],
     request: Request,
-    format: str | None,
-    encoding: str,
-    hash_width: int | None,
+    spelling: _Spelling,
 ) -> list[SourceTable]:
-    formats = [format_of(source, format, encoding) for source in sources]
+    encoding = spelling.encoding
+    formats = [format_of(source, spelling.format, encoding) for source in sources]
     if len(set(formats)) > 1:
         raise ValueError(
             f"one log needs one format, but these are {' and '.join(sorted(set(formats)))}"
         )
-    paths = [source.resolve() for source in sources if isinstance(source, Path)]
-    if len(set(paths)) < len(paths):
-        twice = next(path for path in paths if paths.count(path) > 1)
-        raise ValueError(f"{twice} is given twice, which would count each of its rounds twice")
     if formats[0] != "table":
         if request.action or request.reward or request.cost or request.propensity:
             raise ValueError(
@@ -164,14 +219,9 @@ def _tables(
                 "and the propensity"
             )
         files = [source for source in sources if isinstance(source, Path)]
-        return vw_tables(space, files, formats[0], encoding, hash_width, request.roles.names)
+        names = request.roles.names
+        return vw_tables(space, files, formats[0], encoding, spelling.hash_width, names)
     return [
-        open_table(
-            space,
-            source,
-            encoding,
-            request.header_names,
-            origin="the table" if len(sources) == 1 else f"table {number}",
-        )
-        for number, source in enumerate(sources, start=1)
+        open_table(space, source, encoding, request.header_names, origin=origin)
+        for source, origin in zip(sources, origins, strict=True)
     ]

@@ -83,10 +83,12 @@ def _formatted_sql(database: duckdb.DuckDBPyConnection, slot: str, time_format: 
         raise ValueError(f"the time format {time_format!r} is not valid: {error}") from error
     database.execute("SET VARIABLE time_format = ?", [time_format])
     pattern = "getvariable('time_format')"
-    # A format for the date alone also serves dates that have a time of day.
+    # A format for the date alone also serves dates that have a time of day. A journal's
+    # times, or another file's, may be in ISO 8601 all the same.
     return (
         f"coalesce(epoch(try_strptime({slot}, {pattern})), "
-        f"epoch(try_strptime({_day_sql(slot)}, {pattern})) + {_clock_sql(slot)})"
+        f"epoch(try_strptime({_day_sql(slot)}, {pattern})) + {_clock_sql(slot)}, "
+        f"{_iso_sql(slot)})"
     )
 
 
@@ -148,11 +150,17 @@ def _moment_sql(slot: str, short_formats: Sequence[str]) -> str:
         f"ELSE try_strptime({words}, {[*short_formats, *_WORDED]}) END"
     )
     return (
-        f"coalesce(CASE WHEN regexp_full_match({slot}, '{ISO_TIME}') "
-        f"THEN epoch(try_cast({slot} AS TIMESTAMPTZ)) END, "
+        f"coalesce({_iso_sql(slot)}, "
         f"epoch({day}) + {_clock_sql(slot)}, "
         f"epoch(try_strptime({slot}, ['%a %b %d %H:%M:%S %Y', '%a %b %d %H:%M:%S %Z %Y', "
         "'%d/%b/%Y:%H:%M:%S %z', '%Y%m%dT%H%M%S', '%Y%m%dT%H%M%SZ'])))"
+    )
+
+
+def _iso_sql(slot: str) -> str:
+    return (
+        f"CASE WHEN regexp_full_match({slot}, '{ISO_TIME}') "
+        f"THEN epoch(try_cast({slot} AS TIMESTAMPTZ)) END"
     )
 
 

@@ -5,7 +5,7 @@ import difflib
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TextIO
 
@@ -69,6 +69,26 @@ class SourceTable:
             f"{self.origin} has no column {name!r}"
             + (f" (did you mean {close[0]!r}?)" if close else "")
             + f". Its columns are {listed(named, 20)}. {advice}".rstrip()
+        )
+
+    def with_columns(self, values: Mapping[str, str], kind: ColumnType) -> "SourceTable":
+        """With further columns at the end, each given by its name and its SQL."""
+        added = (f"{sql} AS c{at}" for at, sql in enumerate(values.values(), len(self.names)))
+        return replace(
+            self,
+            names=[*self.names, *values],
+            types=[*self.types, *[kind] * len(values)],
+            query=f"SELECT *, {', '.join(added)} FROM ({self.query})",
+        )
+
+    def without(self, names: Sequence[str]) -> "SourceTable":
+        left = [position for position, name in enumerate(self.names) if name not in names]
+        selected = "".join(f", c{old} AS c{new}" for new, old in enumerate(left))
+        return replace(
+            self,
+            names=[self.names[position] for position in left],
+            types=[self.types[position] for position in left],
+            query=f"SELECT line, flaw{selected} FROM ({self.query})",
         )
 
 

@@ -42,6 +42,13 @@ def as_sources(source: Source | Iterable[Source]) -> list[Source]:
     return [Path(item) if isinstance(item, str | os.PathLike) else item for item in sources]
 
 
+def refuse_files_given_twice(sources: Sequence[Source]) -> None:
+    paths = [source.resolve() for source in sources if isinstance(source, Path)]
+    if len(set(paths)) < len(paths):
+        twice = next(path for path in paths if paths.count(path) > 1)
+        raise ValueError(f"{twice} is given twice, which would count each of its rows twice")
+
+
 def _holds_columns(item: Mapping[str, object]) -> bool:
     return "n_rounds" in item or all(np.asarray(value, object).ndim for value in item.values())
 

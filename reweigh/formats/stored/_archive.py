@@ -1,6 +1,7 @@
 """The container of policies, checkpoints and deciders: a zip of one JSON document and arrays."""
 
 import json
+import sqlite3
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -38,6 +39,7 @@ def blamed_on(path: PathLike, kind: str) -> Iterator[None]:
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise FormatError(f"cannot open the {kind} {path}: {error.strerror}") from error
     except (
+        sqlite3.DatabaseError,
         zipfile.BadZipFile,
         zlib.error,
         ArithmeticError,

@@ -187,8 +187,6 @@ def test_several_files_are_one_log(written):
     assert log.contexts["x"].tolist() == ["u", "u", "v"]
     with pytest.raises(ValueError, match="given twice"):
         read_log([first, first])
-    with pytest.raises(ValueError, match="3.csv has no column"):
-        read_log([first, written(with_actions("a"), "3.csv")])
 
 
 def test_ids_and_give_aways_are_warned_of_and_honest_features_are_not():
