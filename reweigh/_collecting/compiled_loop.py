@@ -1,11 +1,13 @@
 """The loop of `collect` for a built-in agent on a built-in env, compiled whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from reweigh._core.kernel import Arithmetic, Kernel
+from reweigh._core.rounds import Rounds
 from reweigh._support.compiling import compile_for, jitable
 
 _FLOPS_AT_ONCE = 2e8  # about a tenth of a second, so that Ctrl-C and checkpoints get their turn
@@ -15,31 +17,44 @@ def rounds_at_once(n_actions: int, n_features: int) -> int:
     return max(int(_FLOPS_AT_ONCE / (n_actions * (n_features**2 + 200))), 1)
 
 
+class Offer(NamedTuple):
+    """Rounds to be played: every action's reward, and the uniform that will pick among them."""
+
+    contexts: np.ndarray
+    masks: np.ndarray | None
+    rewards: np.ndarray
+    uniforms: np.ndarray
+
+
 def play_compiled(
-    kernel: Kernel,
-    contexts: np.ndarray,
-    masks: np.ndarray | None,
-    rewards: np.ndarray,
-    uniforms: np.ndarray,
-    batch_size: int,
+    kernel: Kernel, offer: Offer, earlier: Sequence[Rounds], batch_size: int, wait: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Play whole batches, given every action's reward. Returns g_t and the actions."""
-    features, state, rounds_before = kernel.advance(contexts)
-    probabilities = np.empty(rewards.shape)
-    actions = np.empty(len(rewards), dtype=np.int64)
+    """Play whole batches, and return g_t and the actions.
+
+    After the first `wait` rounds, each round lets the agent learn from one more: first from the
+    `earlier` ones, and then from these.
+    """
+    count, n_actions = offer.rewards.shape
+    contexts = np.concatenate([*(part.contexts for part in earlier), offer.contexts])
+    actions = np.concatenate([*(part.actions for part in earlier), np.empty(count, np.int64)])
+    paid = np.concatenate([*(part.rewards for part in earlier), np.empty(count)])
+    features, state, rounds_before = kernel.advance(contexts, max(count - wait, 0))
+    probabilities = np.empty((count, n_actions))
     _loop(kernel.arithmetic)(
         state,
         kernel.settings,
         rounds_before,
         features,
-        np.ones((1, rewards.shape[1]), dtype=bool) if masks is None else masks,
-        rewards,
-        uniforms,
+        np.ones((1, n_actions), dtype=bool) if offer.masks is None else offer.masks,
+        offer.rewards,
+        offer.uniforms,
         batch_size,
+        wait,
         probabilities,
         actions,
+        paid,
     )
-    return probabilities, actions
+    return probabilities, actions[-count:]
 
 
 @jitable
@@ -76,23 +91,28 @@ def _loop(arithmetic: Arithmetic) -> Callable[..., None]:
         rewards: np.ndarray,
         uniforms: np.ndarray,
         batch_size: int,
+        wait: int,
         probabilities: np.ndarray,
         actions: np.ndarray,
+        paid: np.ndarray,
     ) -> None:
         work = np.empty((8, max(rewards.shape[1], contexts.shape[1] + 1)))
-        paid = np.empty(batch_size)
-        for start in range(0, len(actions), batch_size):
-            stop, t = start + batch_size, rounds_before + start + 1
+        earlier, learned = len(actions) - len(rewards), 0
+        for start in range(0, len(rewards), batch_size):
+            stop, t = start + batch_size, rounds_before + learned + 1
             for row in range(start, stop):
-                given = probabilities[row]
-                if row > start and _repeats_last_row(contexts, masks, row):
+                given, at = probabilities[row], earlier + row
+                if row > start and _repeats_last_row(contexts, masks, at):
                     for action in range(len(given)):
                         given[action] = probabilities[row - 1, action]
                 else:
                     allowed = masks[min(row, len(masks) - 1)]
-                    distribution(state, settings, t, contexts[row], allowed, given, work)
-                actions[row] = _draw_action(given, uniforms[row])
-                paid[row - start] = rewards[row, actions[row]]
-            learn(state, contexts[start:stop], actions[start:stop], paid)
+                    distribution(state, settings, t, contexts[at], allowed, given, work)
+                actions[at] = _draw_action(given, uniforms[row])
+                paid[at] = rewards[row, actions[at]]
+            due = start + batch_size - wait
+            if due > learned:
+                learn(state, contexts[learned:due], actions[learned:due], paid[learned:due])
+                learned = due
 
     return compile_for(arithmetic.distribution, play)

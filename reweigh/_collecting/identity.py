@@ -21,7 +21,9 @@ def planned_id(env: AnyEnv, config: Mapping[str, object]) -> str:
         if not (_is_plain(defaults.get(name)) and value == defaults[name])
     }
     world = fingerprint(env_name(env), settings, config["seed"])
-    return f"{world}-{fingerprint({**config, 'env_settings': settings})}"
+    # Stored runs that have no delay were named without it.
+    named = {name: value for name, value in config.items() if (name, value) != ("delay", 0)}
+    return f"{world}-{fingerprint({**named, 'env_settings': settings})}"
 
 
 def final_id(env: AnyEnv, log: BanditLog) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from reweigh._collecting.backlog import Backlog
 from reweigh._collecting.sources import (
     AnyEnv,
     BulkSource,
@@ -32,7 +33,9 @@ _BLOCK_CELLS = 2**18  # a block's arrays stay in the processor's cache
 class Player:
     """Plays on from round to round. The log does not depend on how the play is cut into blocks."""
 
-    def __init__(self, env: AnyEnv, agent: PolicyLike, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, env: AnyEnv, agent: PolicyLike, batch_size: int, seed: int, delay: int = 0
+    ) -> None:
         self._name = type(agent).__name__
         for method in ("probabilities", "update")[: 1 if isinstance(agent, Policy) else 2]:
             if not callable(getattr(agent, method, None)):
@@ -48,7 +51,7 @@ class Player:
             )
         env_seed, self._rng = spawn_streams(seed)
         self._source = open_source(env, env_seed)
-        self._agent = agent
+        self._agent, self._delay = agent, delay
         # Rounds played side by side cannot learn from each other, so they share a batch.
         self._batch_size = -(-batch_size // self._source.width) * self._source.width
         plain = not isinstance(self._source, BulkSource) or is_patched(agent)
@@ -58,14 +61,10 @@ class Player:
             from reweigh._collecting.compiled_loop import rounds_at_once
 
             self._most = min(self._most, rounds_at_once(len(self._labels), len(self._features)))
-        self._unlearned: list[Rounds] = []
+        self._unlearned = Backlog()
         self._unsent: list[Rounds] = []
         self.played = 0
-
-    @property
-    def learned(self) -> int:
-        """The rounds that the agent has been updated on."""
-        return self.played - self.played % self._batch_size
+        self.learned = 0  # the rounds that the agent has been updated on
 
     def play(self, until: int, end: int) -> None:
         """Play towards round `until`, for a moment. No round past `end` is ever played."""
@@ -85,19 +84,20 @@ class Player:
         return join_rounds(parts) if parts else None
 
     def finish(self) -> None:
-        """Let the agent learn from a last batch that is not full."""
-        if self._unlearned:
-            self._update()
+        """Let the agent learn from a last batch that is not full, and from delayed rewards."""
+        self._update(self.played)
 
     def catch_up(self, log: BanditLog, learned: int) -> None:
         """Replay `log`, of which the agent already knows the first `learned` rounds."""
+        self.learned, first_informed = learned, learned + self._delay if learned else 0
         for logged in self._replay_env(log):
             self._rng.random(logged.size)
             start = max(learned - self.played, 0)
             self.played += min(start, logged.size)
             while start < logged.size:
                 part = logged.cut(start, start + self._batch_size - self.played % self._batch_size)
-                if self.played == learned or self.played + part.size == len(log):
+                is_last = self.played + part.size == len(log)
+                if self.played == first_informed or (is_last and self.played > first_informed):
                     again = self._ask(part.contexts, part.masks)
                     assert part.probabilities is not None
                     self._require_same("agent", np.allclose(again, part.probabilities, atol=1e-6))
@@ -125,7 +125,7 @@ class Player:
             )
 
     def _play_compiled(self, count: int) -> None:
-        from reweigh._collecting.compiled_loop import play_compiled
+        from reweigh._collecting.compiled_loop import Offer, play_compiled
 
         assert isinstance(self._source, BulkSource) and self._kernel
         contexts, masks = self._source.observe(count)
@@ -136,12 +136,20 @@ class Player:
                 f"{self._name} needs rewards in [{low:g}, {high:g}], "
                 f"but {env_name(self._source.env)} pays others"
             )
+        waiting = self.played - self.learned
+        due = max(waiting + count - self._delay, 0)
         given, actions = play_compiled(
-            self._kernel, contexts, masks, rewards, self._rng.random(count), self._batch_size
+            self._kernel,
+            Offer(contexts, masks, rewards, self._rng.random(count)),
+            self._unlearned.take(due),
+            self._batch_size,
+            self._delay - waiting,
         )
         as_distributions(self._name, given, count, len(self._labels), None, self.played)
         self._unsent.append(self._act(contexts, masks, given, actions))
+        self._unlearned.add(self._unsent[-1].cut(max(due - waiting, 0), count))
         self.played += count
+        self.learned += due
 
     def _play_plainly(self, most: int) -> None:
         contexts, masks = self._source.observe(most)
@@ -174,13 +182,15 @@ class Player:
         return Rounds(contexts, actions, rewards, propensities, batches, given, masks, regrets)
 
     def _advance(self, rounds: Rounds) -> None:
-        self._unlearned.append(rounds)
+        self._unlearned.add(rounds)
         self.played += rounds.size
         if self.played % self._batch_size == 0:
-            self._update()
+            self._update(self.played - self._delay)
 
-    def _update(self) -> None:
-        batch, self._unlearned = join_rounds(self._unlearned), []
+    def _update(self, until: int) -> None:
+        if until <= self.learned:
+            return
+        batch, self.learned = join_rounds(self._unlearned.take(until - self.learned)), until
         if hasattr(self._agent, "update"):
             # contexts, actions, rewards, propensities
             self._agent.update(*(part.copy() for part in batch[:4]))

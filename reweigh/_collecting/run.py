@@ -33,6 +33,7 @@ def collect(
     out: PathLike | None = None,
     callbacks: Iterable[Callback] = (),
     resume: bool = False,
+    delay: int = 0,
 ) -> BanditLog:
     """Let an agent play an env. Each action is drawn from the very vector that is logged.
 
@@ -46,6 +47,9 @@ def collect(
         callbacks: These follow the run, and may stop it.
         resume: Whether to go on from the checkpoint. Given an env and an agent made as before,
             that ends with the log of an unbroken run.
+        delay: A round's reward is held back until so many more rounds have been played, and
+            reaches the agent at its next update. The log has each reward in its own round, and
+            the agent gets those that are left when the run ends.
 
     Returns:
         The log. If anything is raised, the rounds so far are the exception's `partial_log`.
@@ -57,7 +61,9 @@ def collect(
         >>> len(log), float(log.propensities[0])
         (100, 0.5)
     """
-    return collect_described(env, agent, rounds, batch_size, seed, out, callbacks, resume, {})
+    return collect_described(
+        env, agent, rounds, batch_size, seed, out, callbacks, resume, {}, delay
+    )
 
 
 def collect_described(
@@ -70,11 +76,14 @@ def collect_described(
     callbacks: Iterable[Callback],
     resume: bool,
     settings: Mapping[str, object],
+    delay: int = 0,
 ) -> BanditLog:
     """`collect`, for a caller that knows further `settings` which a resumed run must share."""
     path = None if out is None else require_log_path(out)
     with nullcontext() if path is None else sole_writer(path):
-        return _collect(env, agent, rounds, batch_size, seed, path, callbacks, resume, settings)
+        return _collect(
+            env, agent, rounds, batch_size, seed, path, callbacks, resume, settings, delay
+        )
 
 
 def _collect(
@@ -87,6 +96,7 @@ def _collect(
     callbacks: Iterable[Callback],
     resume: bool,
     settings: Mapping[str, object],
+    delay: int,
 ) -> BanditLog:
     rounds = whole_number("rounds", rounds, 1)
     labels, features = env_names(env)
@@ -95,6 +105,7 @@ def _collect(
         "env_settings": plain_settings(env),
         "agent": _agent_name(agent),
         "batch_size": whole_number("batch_size", batch_size, 1),
+        "delay": whole_number("delay", delay),
         "seed": whole_number("seed", seed),
         "num_envs": getattr(env, "num_envs", 1),
         **settings,
@@ -107,12 +118,16 @@ def _collect(
             "a stable-baselines3 agent updates on its own schedule: "
             "set its n_steps or train_freq, not the batch size"
         )
+    if sb3 and delay:
+        raise ValueError(
+            "a stable-baselines3 agent learns from each step at once: it takes no delay"
+        )
     if resume and path is None:
         raise ValueError("resume needs `out`, the file of the run to go on with")
     _require_room(rounds, len(labels) + len(features) + 5, path)
     shared_draws = bool(sb3 and lookup("sb3.shares_draws")(env, agent))
     header = Header(labels, features, planned_id(env, config), shared_draws=shared_draws)
-    player = None if sb3 else Player(env, cast(PolicyLike, agent), batch_size, seed)
+    player = None if sb3 else Player(env, cast(PolicyLike, agent), batch_size, seed, delay)
     checkpoint = None if path is None else Checkpoint.start(path, header, config, resume)
     header = header if checkpoint is None else checkpoint.header
     if player is not None and checkpoint is not None and checkpoint.rounds:

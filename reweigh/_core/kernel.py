@@ -22,8 +22,8 @@ class Kernel(NamedTuple):
     arithmetic: Arithmetic
     settings: np.ndarray
     reward_range: tuple[float, float]
-    advance: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, int]]
-    """Counts these contexts as learned. Gives their features, the live state, and the old count."""
+    advance: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray, int]]
+    """Counts so many rounds as learned. Gives the features, the live state, and the old count."""
 
 
 class HasKernel(ABC):

@@ -43,11 +43,11 @@ class CompiledAgent(Agent, HasKernel):
             return None
         return Kernel(self._arithmetic, self._settings, self._reward_range, self._advance)
 
-    def _advance(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    def _advance(self, contexts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, int]:
         features = self._features(contexts)
         self._state = self._state_for(features.shape[1])
-        self._rounds += len(features)
-        return features, self._state, self._rounds - len(features)
+        self._rounds += count
+        return features, self._state, self._rounds - count
 
     def _new_state(self, n_features: int) -> np.ndarray:
         return np.zeros((self.n_actions, 1, 1))
