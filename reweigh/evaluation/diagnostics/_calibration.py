@@ -19,6 +19,7 @@ from reweigh.evaluation.weights._importance import allowed_counts, inverse
 
 _STAKES = np.r_[0.9, 0.75, 0.5 ** np.arange(1, 15)]
 ROUNDING = 1.025  # an error of this factor, as of 0.33 for 1/3, wins no bet
+_LEAST_CHANCE, _SINGLE_ERROR = 1e-30, 1e-6  # of single precision
 _CAP = 30  # one huge weight would otherwise drown a bet's evidence in its ΣD²
 # The whole log, then its halves, quarters and eighths, with their shares of the capital.
 _STRETCHES = [(0, PARTS, 0.5)] + [
@@ -46,9 +47,9 @@ class Calibration:
 
     def add(self, rounds: Rounds, part: int) -> None:
         n_actions = self._log.n_actions
-        self.plays += np.bincount(rounds.actions, minlength=n_actions)
+        self.plays += (plays := np.bincount(rounds.actions, minlength=n_actions))
         if rounds.probabilities is not None:
-            bets = _bets_on_distributions(rounds, rounds.probabilities)
+            bets = _bets_on_distributions(rounds, rounds.probabilities, plays)
         else:
             weights = inverse(rounds.propensities) / allowed_counts(rounds, n_actions)
             bets = _bets_on_propensities(rounds, weights, n_actions)
@@ -78,19 +79,22 @@ def _moments(gains: np.ndarray) -> np.ndarray:
     return np.array([[gains.sum()], [gains @ gains]])
 
 
-def _bets_on_distributions(rounds: Rounds, logged: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    chosen, n_actions = rounds.propensities, logged.shape[1]
-    ones, squared = np.ones(n_actions), logged * logged
+def _bets_on_distributions(
+    rounds: Rounds, logged: np.ndarray, plays: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
+    # Single precision and a row for each action are for speed. `ROUNDING` dwarfs their error.
+    chosen = rounds.propensities.astype(np.float32).clip(_LEAST_CHANCE)
+    chances = logged.T.astype(np.float32, order="C")
+    scratch = np.square(chances)
+    squares, sharper = scratch.sum(axis=1), chosen / scratch.sum(axis=0)
     # q(A)/g(A) for q ∝ g^τ. A stake under 1 mixes q with g, which stands for a τ nearer to 1.
-    flatter = np.sqrt(inverse(chosen)) / (np.sqrt(logged) @ ones)
-    sharper = chosen / (squared @ ones)
-    for kind, ratio in (("flatter", np.minimum(flatter, _CAP)), ("sharper", sharper)):
-        yield kind, _moments(np.minimum(ratio - 1, (ratio - 1) / ROUNDING**2))
+    flatter = 1 / (np.sqrt(chosen) * np.sqrt(chances, out=scratch).sum(axis=0))
+    for kind, gains in (("flatter", np.minimum(flatter, _CAP) - 1), ("sharper", sharper - 1)):
+        yield kind, _moments(np.minimum(gains, gains / ROUNDING**2))
     # 1{A = a} - g(a) for each action a, apart for the rounds that played it and the others.
-    every_row = np.ones(rounds.size)
-    played = np.bincount(rounds.actions, 1 - chosen, n_actions)
-    passed = every_row @ logged - np.bincount(rounds.actions, chosen, n_actions)
-    squares = every_row @ squared + np.bincount(rounds.actions, 1 - 2 * chosen, n_actions)
+    when_played = np.bincount(rounds.actions, rounds.propensities, len(plays))
+    played, passed = plays - when_played, chances.sum(axis=1) - when_played
+    squares = squares + plays - 2 * when_played + _SINGLE_ERROR * rounds.size
     yield "overplayed", np.stack([played / ROUNDING**2 - passed, squares])
     yield "underplayed", np.stack([passed / ROUNDING**2 - played, squares])
 

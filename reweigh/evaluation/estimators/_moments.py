@@ -52,7 +52,7 @@ class Moments:
     def add(self, terms: np.ndarray, block: BanditLog) -> None:
         self._rounds += len(block)
         self.sums += terms.sum(axis=1)
-        self.products += terms @ terms.T
+        self.products += np.vecdot(terms[:, None], terms)  # faster than a thin matrix product
         if block.shared_draws:
             closed = self._batches.close(terms, block.batches)
             self._closed_batches += closed.shape[1]

@@ -34,8 +34,8 @@ class Question:
     reward_range: Range | None
     survey: Survey  # of the rounds shown so far
     recipe: "Callable[[], ModelRecipe]"
-    steady: bool  # whether a policy's value can be taken to be the same in every round
     growing: bool  # whether more rounds may follow those of `log`
+    steady: bool  # whether the answer can be taken to be the same in every round
 
 
 class WeightedRounds:

@@ -136,7 +136,8 @@ class BestArmStop(Callback):
             raise ValueError(f"best_arm takes at most {_MAX_ARMS:,} arms, not {log.n_actions:,}")
         arms = [Contrast(partial(weigh_arm, arm)) for arm in range(log.n_actions)]
         # Without features, whose scaling would depend on when the first look came.
-        settings = Settings(METHODS[self._method], self.reward_range, None, None, in_order, steady)
+        settings = Settings(METHODS[self._method], self.reward_range, None, None, in_order)
+        settings = settings if steady else settings._replace(steady=())
         return Evaluation(log, arms, settings._replace(growing=True))
 
     def _estimates(self, running: Evaluation) -> list[Estimate]:

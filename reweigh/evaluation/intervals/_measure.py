@@ -45,7 +45,7 @@ class Settings(NamedTuple):
     contexts: Columns | None = None  # a sample of the features that the reward model may use
     regressor: RewardModel | None = None
     in_time_order: bool = True
-    steady: bool = True
+    steady: tuple[Against, ...] = ("nothing", "policy")  # whose answer is the same in every round
     growing: bool = False
 
 
@@ -58,10 +58,10 @@ class Measure:
     def __init__(self, log: BanditLog, contrasts: Sequence[Contrast], settings: Settings) -> None:
         self._log, self._contrasts, self._settings = log, contrasts, settings
         self.survey = Survey(log, settings.reward_range)
-        facts = self.survey, lambda: self._recipe, settings.steady, settings.growing
+        facts = settings.reward_range, self.survey, lambda: self._recipe, settings.growing
         self.tallies = [
-            settings.method.start(Question(log, each.against, settings.reward_range, *facts))
-            for each in contrasts
+            settings.method.start(Question(log, against, *facts, against in settings.steady))
+            for _, against, _ in contrasts
         ]
         self._pairings = {
             index: Pairing(log, self.survey)

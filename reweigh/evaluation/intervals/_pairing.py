@@ -90,6 +90,8 @@ class Pairing:
             middle = value - tie * reach * doubt
             spread = math.sqrt(max(middle**2 - (1 - doubt**2) * (value**2 - reach**2), 0))
             ends.append(100 * float(middle + side * spread) / (1 - doubt**2))
+        if self._survey.low >= 0:  # a policy cannot then earn less than nothing
+            ends[0] = max(ends[0], min(-100.0, 100 * value))
         return Lift(100 * value, *ends)
 
     def precision(self, lead: Interval, alpha: float) -> Precision | None:
@@ -107,7 +109,9 @@ class Pairing:
         clustering = max(self._variance(usual) / independent, 1) if independent else 1.0
         return Precision(
             error * math.sqrt(rounds * change),
-            max(lead.value - lead.lower - z * error, 0) * rounds * change,
+            max(max(lead.value - lead.lower, lead.upper - lead.value) - z * error, 0)
+            * rounds
+            * change,
             math.sqrt(2 * variances.sum() * clustering),
             _rounds_a_day(self._log),
         )

@@ -97,7 +97,7 @@ class Trial:
             select_columns(audit.model_features, audit.sample.contexts),
             None if regressor is None else require_reward_model(regressor),
             audit.in_time_order,
-            steady=audit.in_time_order and not audit.may_drift,
+            _steady(audit),
         )
 
     def only(self, rows: np.ndarray) -> "Trial":
@@ -121,7 +121,7 @@ class Trial:
             if method.name == "anytime":  # it needs a range, which only a yes-or-no metric has
                 clicks = all(np.isin(block.rewards, (0, 1)).all() for block in measured.blocks())
                 method, bounds = (method, (0.0, 1.0)) if clicks else (METHODS["stabilized"], None)
-            found[name] = self.settings._replace(method=method, reward_range=bounds, steady=False)
+            found[name] = self.settings._replace(method=method, reward_range=bounds, steady=())
             if index := heavy_tail(self.audit.sample.rounds.extras[name].astype(float)):
                 self._common.append(f"For the metric {name!r}: {on_heavy_tail(index).message}")
         return found
@@ -185,6 +185,17 @@ def judged_baseline(baseline: AnyPolicy | None) -> dict[str, AnyPolicy]:
             f"baseline must be 'logger', 'greedy', 'uniform' or a policy, not {baseline!r}"
         )
     return {BASELINE: baseline}
+
+
+def _steady(audit: Audit) -> tuple[Against, ...]:
+    """The questions whose answer can be taken to be the same in every round.
+
+    The logger and its greedy rule change, so a lead over them never is. A faint trend that all
+    actions share moves a value, but cancels between two policies.
+    """
+    if audit.drifts or not audit.in_time_order:
+        return ()
+    return ("policy",) if audit.may_drift else ("nothing", "policy")
 
 
 def _untrained(policy: AnyPolicy, name: str) -> list[str]:

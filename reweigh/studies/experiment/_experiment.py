@@ -108,7 +108,8 @@ def learn_and_judge(
     ) -> Estimate:
         policies = {"policy": judged.align(matrix, "log"), **judged_baseline(baseline)}
         trial = Trial(policies, judged, "stabilized", None, costs=recipe.costs, whole=audit)
-        trial.settings = trial.settings._replace(steady=trial.settings.steady and not rolling)
+        if rolling:
+            trial.settings = trial.settings._replace(steady=())
         return judge(trial, ["policy"], baseline, judging.alpha, judging.by, guardrails)[0]
 
     estimate, lead = ask(played[0], None), ask(played[0], judging.baseline, judging.guardrails)

@@ -292,6 +292,8 @@ def test_open_bandit_logs(shared_data):
         for name in ("men", "women")
     )
     found, plain = evaluate("uniform", men), evaluate("uniform", men, method="ips")
-    assert found.lower < 0.0046 < found.upper < 0.02
+    # The upper end allows for clicks on the heaviest plays, of which three weigh 3.6% in all.
+    assert 0.001 < found.lower < 0.0046 < found.upper < 0.05
+    assert compare("uniform", men).lower >= -men.rewards.mean()
     assert (plain.value, plain.ess) == pytest.approx((0.00300863, 655.71), rel=1e-5)
     assert any("weight 21,739" in warning for warning in evaluate("uniform", women).warnings)

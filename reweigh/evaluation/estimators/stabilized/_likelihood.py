@@ -33,10 +33,10 @@ def _threshold(errors: np.ndarray, unseen: np.ndarray, alpha: float) -> float:
     order = np.argsort(-sizes)
     expected = sizes[order][unseen[order, 0].cumsum() >= 1][:1]  # the worst play that is likely
     squares = errors * errors
-    fourth = squares @ squares + (expected**4).sum()
-    events = squares.sum() ** 2 / fourth if fourth else 0.0
+    fourth = max(squares @ squares, (expected**4).sum())
+    events = squares.sum() ** 2 / fourth if fourth else 0.0  # for clicks, their number
     normal = quantile(math.inf, alpha) ** 2 / 2
-    threshold = normal + (math.log(2 / alpha) - normal) / (1 + events / 2)
+    threshold = normal + (math.log(2 / alpha) - normal) / (1 + events)
     return threshold * quantile(len(errors), alpha) ** 2 / 2 / normal
 
 

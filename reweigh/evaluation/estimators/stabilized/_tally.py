@@ -37,8 +37,7 @@ class StabilizedTally:
         signs = [1] if question.against == "nothing" else [1, -1]
         self._parts = [_Part(sign, ScoreSums(clusterings), PossiblePlays()) for sign in signs]
         self._residuals = ResidualTails()
-        # The logger and its greedy rule change, so a lead over them is not the same in each round.
-        steady = question.steady and question.against in ("nothing", "policy") and not has_units
+        steady = question.steady and not has_units
         self._time = TimeWeights(None if question.growing else len(log)) if steady else None
         self._most_groups = _GROUPS_WHILE_GROWING if question.growing else GROUPS
         self._draws, self._batch = 0, None
