@@ -13,6 +13,8 @@ parameters:
     values: [linear, quadratic]
   agent.beta:
     values: [0.0, 0.33, 0.5]
+  scores:
+    values: [auto, is]
   rounds:
     value: 10000
   seed:

@@ -46,7 +46,8 @@ class Callback:
 
         Args:
             stage: The stage's name.
-            record: A candidate in "learn", or a cell in "study".
+            record: A candidate in "learn", a cell in "study", or in "collect" the `round` and the
+                losses of a stable-baselines3 model that has just trained.
         """
 
     def on_end(self, stage: str, result: Any) -> None:
@@ -147,7 +148,8 @@ class ProgressBar(Callback):
 
     def on_step(self, stage: str, record: Mapping[str, Any]) -> None:
         assert self._bar is not None
-        self._bar.advance(self._task)
+        if stage != "collect":  # which counts rounds
+            self._bar.advance(self._task)
 
     def on_end(self, stage: str, result: Any) -> None:
         if self._bar is not None:

@@ -8,7 +8,6 @@ import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -17,7 +16,6 @@ import typer
 from reweigh import Callback, ProgressBar
 from reweigh._core.overlap import OverlapError
 from reweigh._support.files import require_writable
-from reweigh._support.labels import Label, as_names, refuse_repeats
 from reweigh._support.strict_json import Document, json_safe
 
 if TYPE_CHECKING:
@@ -119,25 +117,6 @@ def require_outputs(inputs: Sequence[Path], *outputs: Path | None) -> None:
 
 def command_line() -> str:
     return shlex.join(["reweigh", *sys.argv[1:]])
-
-
-def by_label(text: str | None, flag: str) -> dict[Label, float] | None:
-    """ "a=1,b=20%", quoted as in CSV where a label has a comma."""
-    if text is None:
-        return None
-    pairs = [pair.rpartition("=") for pair in as_names(text)]
-    refuse_repeats(f"action in {flag},", (label.strip() for label, _, _ in pairs))
-    try:
-        if all(label for label, _, _ in pairs):
-            return {
-                label.strip(): float(
-                    Fraction(n.removesuffix("%")) / (100 if n.endswith("%") else 1)
-                )
-                for label, _, n in pairs
-            }
-    except (ValueError, ZeroDivisionError):
-        pass
-    raise ValueError(f'{flag} takes a number for each action, as in "a=0.2,b=0.1", not {text!r}')
 
 
 def _value(text: str) -> object:

@@ -16,7 +16,7 @@ from reweigh._core.overlap import OverlapError, first_fresh_row
 from reweigh._core.protocols import AnyPolicy
 from reweigh._support.labels import refuse_repeats
 from reweigh._support.strict_json import Document
-from reweigh.cli._common import Json, Output, Trust, by_label, command_line, require_outputs
+from reweigh.cli._common import Json, Output, Trust, command_line, require_outputs
 from reweigh.cli._log_options import Logs, reads_log
 from reweigh.cli._policies import (
     POLICY_FORMS,
@@ -26,10 +26,9 @@ from reweigh.cli._policies import (
     By,
     Guardrails,
     Report,
-    baseline_named,
-    policy_named,
     read_for,
 )
+from reweigh.studies.experiment._written import baseline_named, by_label, policy_named
 
 Method = Annotated[str, typer.Option(help="stabilized, anytime, dr, ips, snips or dm.")]
 Rows = Annotated[

@@ -16,7 +16,6 @@ from reweigh.cli._common import (
     Seed,
     Trust,
     Wandb,
-    by_label,
     command_line,
     followers,
     require_outputs,
@@ -30,11 +29,10 @@ from reweigh.cli._policies import (
     By,
     Guardrails,
     Report,
-    baseline_named,
-    policy_named,
     read_for,
 )
 from reweigh.studies.experiment._catalog import make_learner
+from reweigh.studies.experiment._written import baseline_named, by_label, policy_named
 
 Learner = Annotated[str, typer.Option(help="auto, tree, softmax or module:factory.")]
 LearnerArgs = Annotated[
@@ -96,7 +94,14 @@ def learn(
     )
     judging = Judging(alpha, baseline_named(baseline, trust), by, guardrail or (), bool(report))
     share = holdout_of(holdout)
-    config = {"logs": [*map(str, logs)], "learner": learner, "holdout": share, "seed": seed}
+    config: Document = {
+        "logs": [*map(str, logs)],
+        "learner": learner,
+        "holdout": share,
+        "seed": seed,
+    }
+    config |= {"reference": reference, "action_costs": action_costs, "max_share": max_share}
+    config |= {"baseline": baseline, "guardrail": guardrail, "by": by, "alpha": alpha}
     with followers(as_json, wandb, "learn", config) as callbacks:
         log = read_for(logs, reading, [baseline, reference or ""], judging.guardrails)
         if callbacks.tracker:

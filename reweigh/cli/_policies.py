@@ -8,11 +8,9 @@ import typer
 
 import reweigh
 from reweigh._core.log import BanditLog
-from reweigh._core.own_policies import COLUMN, CONSTANT
-from reweigh._core.protocols import AnyPolicy
+from reweigh._core.own_policies import COLUMN
 from reweigh._support.labels import as_names, name_key
 from reweigh._support.strict_json import Document
-from reweigh.studies.experiment._catalog import build, import_factory
 
 POLICY_FORMS = "A policy file, uniform, constant:LABEL, column:NAME or module:factory."
 
@@ -34,23 +32,6 @@ Guardrails = Annotated[
         metavar="METRIC<=X", help="A limit on a metric's change, such as 0.01 or 5%; repeatable."
     ),
 ]
-
-
-def policy_named(name: str, trust: Sequence[str] | None) -> AnyPolicy:
-    if name == "uniform" or name.startswith((COLUMN, CONSTANT)):
-        return name
-    module, _, factory = name.partition(":")
-    if (
-        factory.isidentifier()
-        and module.replace(".", "").isidentifier()
-        and not Path(name).exists()
-    ):
-        return build(name, import_factory(name))
-    return reweigh.load_policy(name, trusted=trust or ())
-
-
-def baseline_named(name: str, trust: Sequence[str] | None) -> AnyPolicy:
-    return name if name in ("logger", "greedy") else policy_named(name, trust)
 
 
 def read_for(

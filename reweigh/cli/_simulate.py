@@ -5,9 +5,19 @@ from typing import Annotated
 
 import typer
 
-from reweigh.cli._common import Json, Output, Seed, Wandb, command_line, followers, settings
-from reweigh.cli._learn import Holdout, Learner, LearnerArgs, holdout_of
+from reweigh.cli._common import Json, Output, Seed, Trust, Wandb, command_line, followers, settings
+from reweigh.cli._learn import (
+    Holdout,
+    Learner,
+    LearnerArgs,
+    MaxShare,
+    Reference,
+    Scores,
+    holdout_of,
+)
+from reweigh.cli._policies import ActionCosts, Alpha, Baseline, By, Guardrails
 from reweigh.studies.experiment._catalog import AGENTS, SB3_AGENTS
+from reweigh.studies.experiment._procedure import Procedure
 from reweigh.studies.experiment._simulation import Experiment
 
 Env = Annotated[str, typer.Argument(help="A Gymnasium id, or a short name such as linear.")]
@@ -19,11 +29,16 @@ Agent = Annotated[
 ]
 Rounds = Annotated[int, typer.Option(help="How many rounds to play.")]
 BatchSize = Annotated[int, typer.Option(help="Rounds between the agent's updates.")]
+Delay = Annotated[int, typer.Option(help="Rounds for which each reward is held back.")]
 EnvArgs = Annotated[
     list[str] | None, typer.Option(metavar="K=V", help="A setting of the env; repeatable.")
 ]
 AgentArgs = Annotated[
     list[str] | None, typer.Option(metavar="K=V", help="A setting of the agent; repeatable.")
+]
+ScoresArgs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="K=V", help="A setting of the scores, such as clip=20; repeatable."),
 ]
 
 
@@ -35,11 +50,22 @@ def run(
     seed: Seed = 0,
     out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("reweigh-run"),
     batch_size: BatchSize = 1,
+    delay: Delay = 0,
     env_arg: EnvArgs = None,
     agent_arg: AgentArgs = None,
     learner: Learner = "auto",
     learner_arg: LearnerArgs = None,
+    scores: Scores = "auto",
+    scores_arg: ScoresArgs = None,
+    reference: Reference = None,
+    action_costs: ActionCosts = None,
+    max_share: MaxShare = None,
     holdout: Holdout = "0.25",
+    baseline: Baseline = "logger",
+    guardrail: Guardrails = None,
+    by: By = None,
+    alpha: Alpha = 0.05,
+    trust: Trust = None,
     wandb: Wandb = None,
     as_json: Json = False,
 ) -> Output:
@@ -50,12 +76,25 @@ def run(
         learner=learner,
         rounds=rounds,
         batch_size=batch_size,
-        holdout=holdout_of(holdout),
+        delay=delay,
         seed=seed,
         out=out,
         env_settings=settings(env_arg, "--env-arg"),
         agent_settings=settings(agent_arg, "--agent-arg"),
         learner_settings=settings(learner_arg, "--learner-arg"),
+        procedure=Procedure(
+            scores=scores,
+            scores_settings=settings(scores_arg, "--scores-arg"),
+            reference=reference,
+            action_costs=action_costs,
+            max_share=max_share,
+            holdout=holdout_of(holdout),
+            baseline=baseline,
+            guardrail=guardrail or (),
+            by=by,
+            alpha=alpha,
+            trust=trust or (),
+        ),
     )
     with followers(as_json, wandb, "run", experiment.config()) as callbacks:
         outcome = experiment.run(callbacks, command_line())
@@ -74,6 +113,7 @@ def collect(
     rounds: Rounds = Experiment.rounds,
     seed: Seed = 0,
     batch_size: BatchSize = 1,
+    delay: Delay = 0,
     env_arg: EnvArgs = None,
     agent_arg: AgentArgs = None,
     resume: Annotated[
@@ -88,12 +128,13 @@ def collect(
         agent=agent,
         rounds=rounds,
         batch_size=batch_size,
+        delay=delay,
         seed=seed,
         env_settings=settings(env_arg, "--env-arg"),
         agent_settings=settings(agent_arg, "--agent-arg"),
     )
     with followers(as_json, wandb, "collect", experiment.config()) as callbacks:
-        _, log = experiment.collect(out, callbacks, resume)
+        log = experiment.collect(experiment.make_env(), out, callbacks, resume)
     mean = sum(float(block.rewards.sum()) for block in log.blocks()) / len(log)
     return Output(
         {"rounds": len(log), "n_actions": log.n_actions, "logged_value": mean},

@@ -22,6 +22,9 @@ def study(
     ] = None,
     seed: Annotated[int, typer.Option(help="The first seed; the others count up from it.")] = 0,
     large: Annotated[bool, typer.Option("--large", help="More seeds and longer runs.")] = False,
+    keep_logs: Annotated[
+        bool, typer.Option("--keep-logs", help="Also write each run's log, under logs/.")
+    ] = False,
     jobs: Annotated[int | None, typer.Option(help="Processes; by default one a core.")] = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
@@ -30,14 +33,15 @@ def study(
     as_json: Json = False,
 ) -> Output:
     """Repeat an experiment over seeds and settings, and write a table, plots and a report."""
-    plan = find_study(name, large)
+    plan = find_study(name, large, keep_logs)
     config = {"study": plan.name, "large": large, "seed": seed}
     with followers(as_json, wandb, "study", config, group=plan.name) as callbacks:
         result = conduct(plan, out, seeds, seed, jobs, cluster, callbacks, command_line())
     reused, cells = result.summary["reused_cells"], result.summary["cells"]
+    tables = ", ".join(f"{name}.parquet" for name in ("results", *result.tables))
     lines = [
         repr(result),
         f"Ran {cells - reused:,} cells, and reused {reused:,}.",
-        f"Wrote results.parquet, summary.json, report.html and the plots in {out}",
+        f"Wrote {tables}, summary.json, report.html and the plots in {out}",
     ]
     return Output(result.summary, "\n".join(lines))

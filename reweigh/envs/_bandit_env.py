@@ -85,6 +85,7 @@ class BanditEnv(gymnasium.Env, ABC):
     _rounds_since_seed = 0
     _first_round: tuple[np.ndarray, np.ndarray] | None = None  # its context, and its means
     _stated_optimum: float | None = None
+    _action_costs: np.ndarray | float = 0.0
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -350,7 +351,7 @@ class BanditEnv(gymnasium.Env, ABC):
             contexts, known = population.contexts[rows], population.means
             # A copy is asked, so that an env which counts its calls does not count these.
             means = copy(self)._means(contexts, at) if known is None else known[rows]
-            values.append(measure(contexts, means))
+            values.append(measure(contexts, means - self._action_costs))
             shares.append(population.shares[rows])
         return float(np.average(np.concatenate(values), weights=np.concatenate(shares)))
 
@@ -447,6 +448,18 @@ def drawn_in_bulk(kind: EnvType) -> EnvType:
 def draws_in_bulk(env: BanditEnv) -> bool:
     """The mark is not inherited, since a subclass may draw in a way of its own."""
     return type(env) in _DRAWN_IN_BULK
+
+
+def less_costs(env: BanditEnv, costs: np.ndarray) -> BanditEnv:
+    """A copy whose true values are net of what each action costs."""
+    net = copy(env)
+    net._action_costs = costs
+    return net
+
+
+def means_at_start(env: BanditEnv, contexts: np.ndarray) -> np.ndarray:
+    """Each action's mean reward in round 0, for contexts as a log holds them."""
+    return copy(env)._means(np.asarray(contexts), np.zeros(len(contexts), dtype=np.int64))
 
 
 def seed_rounds(env: BanditEnv, seed: int | None) -> None:

@@ -1,6 +1,8 @@
 """DuckDB, set up so that users' names and paths stay text and nothing leaves the machine."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import duckdb
@@ -34,3 +36,12 @@ def fetched_column(cells: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if np.ma.is_masked(cells):
         column[np.ma.getmaskarray(cells)] = None
     return column
+
+
+@contextmanager
+def disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.IOException as error:
+        # DuckDB names the scratch file, and ends with the cause.
+        raise OSError(str(error).splitlines()[0].rpartition(": ")[2]) from error

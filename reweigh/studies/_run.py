@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from reweigh._core.callbacks import Callback, Notifier
-from reweigh._support.files import PathLike, atomic_path, require_writable
+from reweigh._support.files import PathLike, atomic_path, require_writable, sole_writer
 from reweigh._support.strict_json import json_safe
 from reweigh._support.validation import whole_number
 from reweigh.studies.report import _html as page
-from reweigh.studies.runner._results import FORMAT_VERSION, Row
+from reweigh.studies.runner._results import FORMAT_VERSION, Results, Row
 from reweigh.studies.runner._study import Conclusion, Study
 
 if TYPE_CHECKING:
@@ -31,9 +32,10 @@ BUILT_IN = {
     "doubly-robust": "_score_kinds",
     "classes": "_classes",
     "tradeoff": "_tradeoff",
+    "zhan": "_zhan",
     "coverage": "coverage._study",
 }
-_OUTPUTS = ("results.parquet", "summary.json", "report.html", "cells.sqlite")
+_OUTPUTS = ("results.parquet", "summary.json", "report.html")
 _MOST_WARNINGS = 10
 _MOST_CELLS = 1_000_000
 
@@ -46,11 +48,13 @@ class StudyResult:
         summary: What `--json` prints: the headline, the findings, the warnings and the tables.
         table: The results by column, fit for any data frame's constructor.
         figures: The plots, by name.
+        tables: A grid's further tables, "curves" and "estimates", in the form of `table`.
     """
 
     summary: dict[str, Any]
     table: dict[str, np.ndarray]
     figures: dict[str, "Figure"]
+    tables: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         lines = [f"- {finding}" for finding in self.summary["findings"]]
@@ -65,6 +69,7 @@ def run_study(
     seeds: int | None = None,
     seed: int = 0,
     large: bool = False,
+    keep_logs: bool = False,
     jobs: int | None = None,
     cluster: "Cluster | None" = None,
     callbacks: Iterable[Callback] = (),
@@ -78,6 +83,7 @@ def run_study(
         seeds: How many seeds each setting is run under. By default the study says.
         seed: The first of them.
         large: Whether a built-in study takes more seeds and longer runs.
+        keep_logs: Whether each cell's log is written to `out`, under `logs`.
         jobs: The number of processes, by default one a core. It does not change the results.
         cluster: A Dask scheduler's address or a Client, in place of `jobs`.
         callbacks: These are told of each finished cell.
@@ -90,12 +96,21 @@ def run_study(
         >>> run_study(grid, seeds=2, jobs=1).table["seed"].tolist()
         [0, 1]
     """
-    plan = find_study(study, large)
+    plan = find_study(study, large, keep_logs)
     command = f"run_study({plan.name!r}, seeds={seeds}, seed={seed}, large={large})"
     return conduct(plan, out, seeds, seed, jobs, cluster, callbacks, command)
 
 
-def find_study(study: PathLike | Mapping[str, object], large: bool) -> Study:
+def find_study(
+    study: PathLike | Mapping[str, object], large: bool, keep_logs: bool = False
+) -> Study:
+    found = _study_named(study, large)
+    if keep_logs and found.keep_logs is None:
+        raise ValueError(f"the study {found.name} cannot keep its logs; a grid can")
+    return replace(found, keep_logs=True) if keep_logs else found
+
+
+def _study_named(study: PathLike | Mapping[str, object], large: bool) -> Study:
     if isinstance(study, str) and study in BUILT_IN:
         return import_module(f"reweigh.studies.built_in.{BUILT_IN[study]}").build(large)
     is_file = isinstance(study, str | os.PathLike) and Path(study).is_file()
@@ -126,23 +141,51 @@ def conduct(
     jobs = None if jobs in (None, -1) else whole_number("jobs", jobs, 1)
     if jobs is not None and cluster is not None:
         raise ValueError("give jobs or a cluster, not both: a cluster brings its own workers")
+    if study.keep_logs and out is None:
+        raise ValueError("keep_logs needs `out`, the folder that the logs are written to")
     notifier = Notifier(callbacks)
-    paths = [] if out is None else [require_writable(Path(out, name)) for name in _OUTPUTS]
-    store = paths[-1] if paths else None
-    measured = measure_all(study, span, store, jobs, cluster, notifier)
-    conclusion = study.conclude(measured.table)
-    summary = _summary(study, span, measured, conclusion)
-    figures = {name: figure for name, (figure, _) in conclusion.figures.items()}
-    if out is not None:
-        measured.table.write(paths[0])
-        with atomic_path(paths[1]) as scratch:
-            scratch.write_text(json.dumps(summary, indent=1), encoding="utf-8")
-        _write_report(paths[2], study, conclusion, summary, command)
-        for name, figure in figures.items():
-            with atomic_path(Path(out, f"{name}.png")) as scratch:
-                figure.savefig(scratch, format="png", dpi=150)
-    notifier.on_end("study", summary)
-    return StudyResult(summary, measured.table.columns, figures)
+    with _claimed(out, bool(study.keep_logs)) as folder:
+        measured = measure_all(study, span, folder, jobs, cluster, notifier)
+        conclusion = study.conclude(measured.table)
+        result = StudyResult(
+            _summary(study, span, measured, conclusion),
+            measured.table.columns,
+            {name: figure for name, (figure, _) in conclusion.figures.items()},
+            {name: table.columns for name, table in measured.table.beside.items()},
+        )
+        if folder is not None:
+            _write_results(folder, result)
+            _write_report(folder / "report.html", study, conclusion, result.summary, command)
+    notifier.on_end("study", result.summary)
+    return result
+
+
+@contextmanager
+def _claimed(out: PathLike | None, keep_logs: bool) -> Iterator[Path | None]:
+    """The folder, once it is known that this run, and no other, can write there."""
+    if out is None:
+        yield None
+        return
+    from reweigh.studies.runner._store import CELLS_FILE
+
+    with sole_writer(Path(out, CELLS_FILE), out):
+        for name in (*_OUTPUTS, *["logs/log.parquet"] * keep_logs):
+            require_writable(Path(out, name))
+        try:
+            yield Path(out)
+        except OSError as error:
+            error.add_note(f"The finished cells are kept in {out}, and are not run again.")
+            raise
+
+
+def _write_results(folder: Path, result: StudyResult) -> None:
+    for name, columns in {"results": result.table, **result.tables}.items():
+        Results(columns).write(folder / f"{name}.parquet")
+    with atomic_path(folder / "summary.json") as scratch:
+        scratch.write_text(json.dumps(result.summary, indent=1), encoding="utf-8")
+    for name, figure in result.figures.items():
+        with atomic_path(folder / f"{name}.png") as scratch:
+            figure.savefig(scratch, format="png", dpi=150)
 
 
 def _seed_range(study: Study, seeds: int | None, first: int) -> range:

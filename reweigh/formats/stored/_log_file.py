@@ -26,7 +26,7 @@ from reweigh._support.digests import fingerprint
 from reweigh._support.files import PathLike, atomic_path, require_log_path
 from reweigh._support.labels import Label, label_text
 from reweigh._support.strict_json import Document
-from reweigh.formats._duck import connect, fetched_column, literal_path, quoted
+from reweigh.formats._duck import connect, disk_errors, fetched_column, literal_path, quoted
 from reweigh.formats.stored._archive import FormatError, blamed_on, require_version
 from reweigh.formats.stored._checkpoint import Checkpoint, checkpoint_folder, is_checkpoint
 from reweigh.formats.stored._checksum import BLANK, matches_checksum, seal
@@ -58,7 +58,7 @@ def write_log(log: BanditLog, path: PathLike) -> None:
     with (
         atomic_path(require_log_path(path)) as scratch,
         connect(threads=1) as connection,
-        _disk_errors(),
+        disk_errors(),
     ):
         target = {"target": str(scratch), "metadata": json.dumps(metadata), "checksum": BLANK}
         if len(log) <= piece:
@@ -241,12 +241,3 @@ def _read_errors(path: Path) -> Iterator[None]:
             yield
         except duckdb.Error as error:
             raise ValueError(str(error).splitlines()[0]) from error
-
-
-@contextmanager
-def _disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except duckdb.IOException as error:
-        # DuckDB names the scratch file, and ends with the cause.
-        raise OSError(str(error).splitlines()[0].rpartition(": ")[2]) from error

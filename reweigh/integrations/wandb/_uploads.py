@@ -1,29 +1,20 @@
-"""What takes time to send to a run: tables, plots, artifacts, and a study's runs."""
+"""What takes time to send to a run: tables, plots and artifacts."""
 
-import tempfile
-import uuid
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from pathlib import Path
-from typing import Any
 
 import wandb
 
-from reweigh._core.log import (
-    BanditLog,
-)
+from reweigh._core.log import BanditLog
+from reweigh._core.policy import LearnedPolicy
+from reweigh._support.files import scratch_folder
 from reweigh._support.registry import lookup
 
 _TABLE_ROWS = 10_000  # W&B cuts a longer table short
-_INHERITED = (
-    *("mode", "base_url", "api_key", "root_dir"),
-    *("x_disable_stats", "x_disable_meta", "x_disable_machine_info"),
-)
-
-Row = Mapping[str, Any]
 
 
-def log_table(run: Any, key: str, rows: Sequence[Row]) -> None:
+def log_table(run: wandb.Run, key: str, rows: Sequence[Mapping[str, object]]) -> None:
     """A long table goes on under `key`_2, `key`_3 and so on."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     for page, start in enumerate(range(0, len(rows), _TABLE_ROWS), 1):
@@ -32,79 +23,74 @@ def log_table(run: Any, key: str, rows: Sequence[Row]) -> None:
         run.log({key if page == 1 else f"{key}_{page}": table})
 
 
-def log_plot(run: Any, key: str, plot: str, *arguments: Any) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "plot.png")
-        getattr(lookup("plots"), plot)(*arguments).savefig(path, dpi=150)
-        run.log({f"plots/{key}": wandb.Image(str(path))})
+def log_plot(run: wandb.Run, key: str, plot: str, *arguments: object) -> None:
+    with scratch_folder() as folder:
+        getattr(lookup("plots"), plot)(*arguments).savefig(folder / "plot.png", dpi=150)
+        run.log({f"plots/{key}": wandb.Image(str(folder / "plot.png"))})
 
 
-def log_artifact_name(log_run_id: str) -> str:
-    return f"log-{log_run_id}"
+class Artifacts:
+    """A run's logs and policies, with the edges between them in W&B's lineage graph."""
+
+    def __init__(self) -> None:
+        self._logs: dict[str, wandb.Artifact] = {}
+        self._used: set[str] = set()
+
+    def add_log(self, run: wandb.Run, log: BanditLog, collected_here: bool) -> None:
+        metadata = {
+            "log_id": log.run_id,
+            "first_round": log.first_round,
+            "rounds": len(log),
+            "n_actions": log.n_actions,
+            "n_features": len(log.feature_names),
+        }
+        name = _name("log", log.run_id)
+        artifact = _artifact(name, "log", "log.parquet", log.save, metadata)
+        if collected_here or run.offline:  # where W&B cannot mark an input
+            self._logs[name] = run.log_artifact(artifact)
+        else:
+            run.use_artifact(artifact)
+            self._used.add(name)
+
+    def add_policy(self, run: wandb.Run, policy: LearnedPolicy) -> None:
+        lineage = policy.learned_from[0]
+        metadata = {
+            "chosen": policy.selection.get("chosen"),
+            "lineage": {
+                "log_id": lineage.run_id,
+                "log_artifact": self._source_of(policy),
+                "start": lineage.start,
+                "stop": lineage.stop,
+            },
+        }
+        name = _name("policy", lineage.run_id)
+        run.log_artifact(_artifact(name, "policy", "policy.rwp", policy.save, metadata))
+
+    def use_log_of(self, run: wandb.Run, policy: LearnedPolicy) -> None:
+        if run.offline or (name := self._source_of(policy)) in self._used:
+            return
+        self._used.add(name)
+        if name in self._logs:
+            run.use_artifact(self._logs[name].wait())
+        else:
+            with contextlib.suppress(wandb.errors.CommError):  # no run has uploaded that log
+                run.use_artifact(f"{name}:latest", type="log")
+
+    def _source_of(self, policy: LearnedPolicy) -> str:
+        """Some rows of a run, such as those about some units, have its id with more after a dot."""
+        name = _name("log", policy.learned_from[0].run_id)
+        return name if name in {*self._logs, *self._used} else name.partition(".")[0]
 
 
-def upload_log(run: Any, log: BanditLog) -> None:
-    metadata = {
-        "log_id": log.run_id,
-        "first_round": log.first_round,
-        "rounds": len(log),
-        "n_actions": log.n_actions,
-        "n_features": len(log.feature_names),
-    }
-    _upload(run, log_artifact_name(log.run_id), "log", "log.parquet", log.save, metadata)
+def _name(kind: str, run_id: str) -> str:
+    return f"{kind}-{run_id}"
 
 
-def upload_policy(run: Any, policy: Any) -> None:
-    lineage = policy.learned_from[0]
-    metadata = {
-        "chosen": policy.selection.get("chosen"),
-        "lineage": {
-            "log_id": lineage.run_id,
-            "log_artifact": log_artifact_name(lineage.run_id),
-            "start": lineage.start,
-            "stop": lineage.stop,
-        },
-    }
-    _upload(run, f"policy-{lineage.run_id}", "policy", "policy.rwp", policy.save, metadata)
-
-
-def _upload(
-    run: Any, name: str, kind: str, file: str, save: Callable[[Path], None], metadata: Row
-) -> None:
+def _artifact(
+    name: str, kind: str, file: str, save: Callable[[Path], None], metadata: Mapping[str, object]
+) -> wandb.Artifact:
     artifact = wandb.Artifact(name, type=kind, metadata=dict(metadata))
-    with tempfile.TemporaryDirectory() as folder:
-        save(Path(folder, file))
-        artifact.add_file(str(Path(folder, file)))  # W&B takes its own copy
-    run.log_artifact(artifact)
-
-
-def log_configuration(parent: Any, group: str, setting: Row, cells: Sequence[Row]) -> None:
-    """One configuration of a study, with all its seeds, as a run of its own in `group`."""
-    inherited = {name: getattr(parent.settings, name) for name in _INHERITED}
-    run = wandb.init(
-        project=parent.project or None,
-        entity=parent.entity or None,
-        id=uuid.uuid4().hex,  # or a WANDB_RUN_ID meant for the parent would name them all
-        name=", ".join(f"{name}={value}" for name, value in setting.items())[:128] or None,
-        group=group,
-        job_type="configuration",
-        config={**setting, "seeds": [cell.get("seed") for cell in cells]},
-        reinit="create_new",
-        settings=wandb.Settings(**inherited, silent=True, console="off"),
-    )
-    try:
-        rows = [{key: cell[key] for key in cell if key != "settings"} for cell in cells]
-        log_table(run, "seeds", rows)
-        run.summary.update(_means(rows))
-    finally:
-        run.finish()
-
-
-def _means(rows: Sequence[Row]) -> dict[str, float]:
-    """The mean over seeds of each number that every seed has."""
-    columns: dict[str, list[Any]] = {name: [row.get(name) for row in rows] for name in rows[0]}
-    return {
-        f"mean/{name}": sum(values) / len(values)
-        for name, values in columns.items()
-        if name != "seed" and all(isinstance(value, Real) for value in values)
-    }
+    with scratch_folder() as folder:
+        save(folder / file)
+        artifact.add_file(str(folder / file))  # W&B takes its own copy
+    return artifact

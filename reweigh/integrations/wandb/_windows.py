@@ -1,7 +1,7 @@
 """A stream of rounds as under a hundred rows of means and extremes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import reduce
 
 import numpy as np
@@ -81,6 +81,27 @@ class Windows:
             self._regret = None
         else:
             self._regret += float(part.regrets.sum())
+
+
+class LossWindows:
+    """A model may train after every step, so its losses are averaged over 1/60 of the run."""
+
+    def __init__(self, total: int | None) -> None:
+        self._length = 1000 if total is None else total // _WINDOWS
+        self._sent_at = self._round = 0.0
+        self._held: dict[str, list[float]] = {}
+
+    def add(self, record: Mapping[str, float]) -> Iterator[dict[str, float]]:
+        self._round = record["round"]
+        for key in record.keys() - {"round"}:
+            self._held.setdefault(f"losses/{key.removeprefix('train/')}", []).append(record[key])
+        if self._round - self._sent_at >= self._length:
+            yield from self.close()
+
+    def close(self) -> Iterator[dict[str, float]]:
+        held, self._held, self._sent_at = self._held, {}, self._round
+        if held:
+            yield {"losses/round": self._round} | {key: sum(x) / len(x) for key, x in held.items()}
 
 
 def _gammas(rounds: Rounds, n_actions: int) -> np.ndarray:

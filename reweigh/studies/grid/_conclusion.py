@@ -1,47 +1,114 @@
 """What the results of a user's grid say."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
+from reweigh.studies.grid._estimators import CASE, ESTIMATES, accuracy
+from reweigh.studies.grid._ranking import ranking, standing
 from reweigh.studies.plots._bands import BANDS, plot_curves
-from reweigh.studies.runner._results import Results, Row
-from reweigh.studies.runner._statistics import mean_band, paired_verdict
-from reweigh.studies.runner._study import Conclusion
+from reweigh.studies.plots._bench import plot_accuracy, plot_play
+from reweigh.studies.runner._results import Record, Results, Row
+from reweigh.studies.runner._statistics import mean_band, paired_verdict, share_band
+from reweigh.studies.runner._study import CURVES, Conclusion
 
 
 def conclude(table: Results) -> Conclusion:
+    parts = [_of_agents(table)]
+    if "learner" in table.columns:
+        parts.insert(0, _of_learners(table))
+    if ESTIMATES in table.beside:
+        parts.insert(0, _of_estimators(table.beside[ESTIMATES]))
+    counts = [f"{len(table.levels('env'))} env(s)", *(part.headline for part in parts[::-1])]
+    return Conclusion(
+        f"{', '.join(counts[:-1])} and {counts[-1]}, after {table['rounds'].max():,} rounds.",
+        [finding for part in parts for finding in part.findings],
+        {name: rows for part in parts for name, rows in part.tables.items()},
+        {name: figure for part in parts for name, figure in part.figures.items()},
+    )
+
+
+def _of_agents(table: Results) -> Conclusion:
+    alone = "learner" not in table.columns
+    runs = table if alone else table.where(learner=table["learner"][0])
+    ranks = {
+        (key["env"], key["rounds"]): [key | row for row in ranking(rows)]
+        for key, rows in runs.groups("env", "rounds")
+    }
+    longest = [rows for (_, rounds), rows in ranks.items() if rounds == table["rounds"].max()]
+    agents, curves = table.levels("agent"), table.beside[CURVES]
+    findings = [standing(rows) for rows in longest if alone or len(agents) > 1]
+    if len(longest) > 1 and len(agents) > 1:
+        totals: Counter[str] = Counter()
+        for row in (row for rows in longest for row in rows):
+            totals[row["agent"]] += row["rank"]
+        order = [
+            f"{a} {totals[a] / len(longest):.3g}" for a in sorted(agents, key=totals.__getitem__)
+        ]
+        findings.append(f"Mean rank over the envs: {', '.join(order)}.")
+    earned = plot_curves(
+        runs, "logged_value", "Reward while collecting", panel="env", lines=["agent"], log=False
+    )
+    figures = {
+        "regret": (plot_play(curves), f"The agents' regret so far, or else their reward. {BANDS}"),
+        "logged-value": (earned, f"The agent's mean reward over the first T rounds. {BANDS}"),
+    }
+    tables = {"agents": [row for rows in ranks.values() for row in rows]}
+    return Conclusion(f"{len(agents)} agent(s)", findings, tables, figures)
+
+
+def _of_learners(table: Results) -> Conclusion:
     longest = table.where(rounds=table["rounds"].max())
-    leads = [_lead(key["env"], rows) for key, rows in longest.groups("env")]
-    findings = [sentence for lead in leads for sentence in lead]
+    findings = [text for key, rows in longest.groups("env") for text in _lead(key["env"], rows)]
     # Only what differs between the curves names them.
     lines = [name for name in ("agent", "learner") if len(table.levels(name)) > 1] or ["learner"]
-    first_learner = table.where(learner=table["learner"][0])
+    figure = plot_curves(table, "value", "Policy's value", panel="env", lines=lines, log=False)
+    caption = f"The value of the policy learned from the first T rounds. {BANDS}"
+    tables = {"means": _means(table, "value", "logged_value")}
+    if "verdict" in table.columns:
+        tables["verdicts"] = [
+            key | {"verdict": verdict} | share_band(rows["verdict"] == verdict).columns("share")
+            for key, rows in table.groups("env", "agent", "learner", "rounds")
+            for verdict in filter(None, rows.levels("verdict"))
+        ]
+    count = f"{len(table.levels('learner'))} learner(s)"
+    return Conclusion(count, findings, tables, {"value": (figure, caption)})
+
+
+def _of_estimators(table: Results) -> Conclusion:
+    groups = table.groups(*CASE, "rounds", "estimator")
+    scored = [key | accuracy(rows) for key, rows in groups]
+    cases: dict[tuple[str, ...], list[Record]] = {}
+    for row in scored:
+        if row["rounds"] == table["rounds"].max():
+            cases.setdefault(tuple(row[name] for name in CASE), []).append(row)
+    findings = [
+        f"{env}, the policy {policy} on the log of {agent}: {_best_estimator(rows)}"
+        for (env, agent, policy), rows in cases.items()
+    ]
+    caption = "Each estimator's {}, by the length of the log. Bars are 95% intervals."
     figures = {
-        "value": (
-            plot_curves(table, "value", "Policy's value", panel="env", lines=lines, log=False),
-            f"The value of the policy learned from the first T rounds. {BANDS}",
-        ),
-        "logged-value": (
-            plot_curves(
-                first_learner,
-                "logged_value",
-                "Reward while collecting",
-                panel="env",
-                lines=["agent"],
-                log=False,
-            ),
-            f"The agent's mean reward over the first T rounds. {BANDS}",
-        ),
+        name: (plot_accuracy(Results.of(scored), name, CASE), caption.format(words))
+        for name, words in (("rmse", "root mean squared error"), ("coverage", "coverage"))
     }
-    envs, agents, learners = (len(table.levels(name)) for name in ("env", "agent", "learner"))
-    headline = (
-        f"{envs} env(s), {agents} agent(s) and {learners} learner(s), "
-        f"after {table['rounds'].max():,} rounds."
+    count = f"{len(table.levels('estimator'))} estimator(s)"
+    return Conclusion(count, findings, {"estimators": scored}, figures)
+
+
+def _best_estimator(rows: list[Record]) -> str:
+    best = min(rows, key=lambda row: np.nan_to_num(row["rmse"], nan=np.inf))
+    short = [
+        f"{row['estimator']} ({row['coverage']:.0%})"
+        for row in rows
+        if row["coverage_upper"] < row["level"]
+    ]
+    coverage = (
+        f"Coverage is clearly below its level for {', '.join(short)}."
+        if short
+        else "No coverage is clearly below its level."
     )
-    return Conclusion(
-        headline, findings, {"means": _means(table, "value", "logged_value")}, figures
-    )
+    return f"the least RMSE is that of {best['estimator']}, {best['rmse']:.3g}. {coverage}"
 
 
 def _means(table: Results, *values: str) -> list[Row]:
@@ -58,7 +125,7 @@ def _lead(env: str, rows: Results) -> Iterator[str]:
         for key, each in rows.groups("agent", "learner")
     }
     best, *others = sorted(values, key=lambda name: -np.mean(values[name]))
-    optimum = rows.columns.get("optimal_value", np.array([np.nan]))[0]
+    optimum = rows.columns.get("optimal_value", np.array([np.nan])).mean()
     ceiling = "" if np.isnan(optimum) else f", where the optimum is {optimum:.4g}"
     worth = f"{mean_band(values[best]).text('.4g')}{ceiling}"
     if not others:

@@ -1,6 +1,7 @@
-"""The envs, agents and learners that a grid lists."""
+"""The envs, agents, learners, estimators and policies that a grid lists."""
 
 import hashlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -15,30 +16,40 @@ import gymnasium
 from reweigh._collecting.sources import AnyEnv, env_spaces
 from reweigh._core.protocols import AgentLike, Learner, Sb3Model
 from reweigh._support.files import PathLike
-from reweigh.evaluation import Scores
-from reweigh.evaluation.learners._learn import _as_scores
+from reweigh.evaluation import Estimator
+from reweigh.evaluation.estimators._methods import METHODS, as_method
 from reweigh.evaluation.learners._nested import require_learner
 from reweigh.studies.experiment import _catalog
+from reweigh.studies.experiment._procedure import JUDGING_KEYS, Procedure
+from reweigh.studies.experiment._written import dotted
 from reweigh.studies.runner._results import Record, is_plain
+
+PLAY_KEYS = {"batch_size": 1, "delay": 0}  # options of `collect`, whose defaults are the least
+_EVALUATE_KEYS = ("alpha", "reward_range", "regressor")
+_OWN_NAMES = {"agent": _catalog.AGENTS, "learner": _catalog.LEARNERS}
 
 
 class Entry(NamedTuple):
-    """One env, agent or learner. `maker` is a name, a factory, or a learner itself."""
+    """One thing that a grid lists. `maker` is a name, a factory, or the thing itself.
+
+    `settings` go to the maker, and `options` to the call that uses what it makes.
+    """
 
     label: str
     maker: str | Callable[..., object] | Learner
-    settings: dict[str, object]
+    settings: Record
+    options: Record
 
     def columns(self, kind: str) -> dict[str, object]:
-        plain = {f"{kind}.{key}": x for key, x in self.settings.items() if is_plain(x)}
+        given = dotted(self.settings | self.options, ["scores"])
+        plain = {f"{kind}.{key}": x for key, x in given.items() if is_plain(x)}
         return {kind: self.label, **plain}
 
-    def make_env(self) -> AnyEnv:
+    def make_env(self, **defaults: object) -> AnyEnv:
+        settings = defaults | deepcopy(self.settings)
         if isinstance(self.maker, str):
-            return _catalog.make_env(self.maker, **deepcopy(self.settings))
-        env = _catalog.build(
-            self.label, cast(Callable[..., object], self.maker), **deepcopy(self.settings)
-        )
+            return _catalog.make_env(self.maker, **settings)
+        env = _catalog.build(self.label, cast(Callable[..., object], self.maker), **settings)
         if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
             raise ValueError(f"its factory must return a Gymnasium env, not {type(env).__name__}")
         env_spaces(env)
@@ -53,26 +64,47 @@ class Entry(NamedTuple):
         factory = cast(Callable[..., AgentLike], self.maker)
         return _catalog.build(self.label, factory, env, seed, **deepcopy(self.settings))
 
-    def make_learner(self) -> tuple[Learner | str, Scores | str]:
-        """A fresh learner, and its scores."""
+    def make_learner(self) -> Learner | str:
         settings = deepcopy(self.settings)
-        _as_scores(scores := cast(Scores | str, settings.pop("scores", "auto")))
         if self.maker == "tree":
             settings.setdefault("threads", 1)  # the cores are taken by other cells
-        learner: object
         if isinstance(self.maker, str):
-            learner = _catalog.make_learner(self.maker, **settings)
-        elif callable(self.maker):
-            learner = _catalog.build(self.label, self.maker, **settings)
+            learner: object = _catalog.make_learner(self.maker, **settings)
         else:
-            learner = _catalog.build(self.label, lambda: deepcopy(self.maker), **settings)
+            learner = self.make()
         if learner != "auto":
             require_learner(learner)
-        return cast(Learner | str, learner), scores
+        return cast(Learner | str, learner)
+
+    def procedure(self) -> Procedure:
+        """A learner learns from all of a log, unless something is asked of held-out rounds."""
+        judged = any(key in self.options for key in (*JUDGING_KEYS, "guardrails"))
+        return Procedure.from_config(({} if judged else {"holdout": 0}) | deepcopy(self.options))
+
+    def make_estimator(self) -> Record:
+        """The arguments of `evaluate` that it stands for."""
+        named = isinstance(self.maker, str) and (self.maker in METHODS or ":" not in self.maker)
+        method = (
+            _catalog.build(self.label, lambda: self.maker, **self.settings)
+            if named
+            else self.make()
+        )
+        as_method(cast(Estimator, method))
+        options = deepcopy(self.options)
+        if isinstance(regressor := options.get("regressor"), str):
+            options["regressor"] = _catalog.build(regressor, _catalog.import_factory(regressor))
+        return {"method": method, **options}
+
+    def make(self) -> object:
+        """From `module:factory`, a factory, or a copy of the thing itself."""
+        maker = _catalog.import_factory(self.maker) if isinstance(self.maker, str) else self.maker
+        factory = maker if callable(maker) else lambda: deepcopy(maker)
+        return _catalog.build(self.label, factory, **deepcopy(self.settings))
 
     def file_digests(self) -> list[str]:
         """Of the files that the entry names or is defined in, so that editing one reruns it."""
-        paths = (path for each in (self.maker, *self.settings.values()) for path in _files(each))
+        parts = (self.maker, *self.settings.values(), *self.options.values())
+        paths = (path for each in parts for path in _files(each))
         digests = []
         for path in filter(os.path.isfile, paths):
             with Path(path).open("rb") as file:
@@ -80,28 +112,46 @@ class Entry(NamedTuple):
         return digests
 
 
-def read_entries(kind: str, listed: object) -> list[Entry]:
-    """The entries under the key `kind`s, with each `vary` table multiplied out."""
+def read_entries(
+    kind: str, listed: object, shared: Mapping[str, list[int]] | None = None
+) -> list[Entry]:
+    """The entries of that kind, with each `vary` table multiplied out.
+
+    Each is also tried with the `shared` values of every option that it does not set.
+    """
     items = listed if isinstance(listed, list | tuple) else [listed]
-    if not items:
-        raise ValueError(f"{kind}s is empty: list at least one")
-    entries = [entry for item in items for entry in _expand(kind, item)]
+    expanded = (entry for item in items for entry in _expand(kind, item))
+    entries = [each for entry in expanded for each in _with_shared(entry, shared or {})]
     labels = [entry.label for entry in entries]
     if repeated := next((label for label in labels if labels.count(label) > 1), None):
-        raise ValueError(f"two {kind}s are called {repeated!r}: drop one, or give it a label")
+        raise ValueError(
+            f"two {_plural(kind)} are called {repeated!r}: drop one, or give it a label"
+        )
     return entries
+
+
+def _with_shared(entry: Entry, shared: Mapping[str, list[int]]) -> Iterator[Entry]:
+    unset = {key: values for key, values in shared.items() if key not in entry.options}
+    for values in product(*unset.values()):
+        chosen = dict(zip(unset, values, strict=True))
+        details = [f"{key}={value}" for key, value in chosen.items() if len(unset[key]) > 1]
+        yield entry._replace(
+            label=" ".join([entry.label, *details]), options=entry.options | chosen
+        )
 
 
 def _expand(kind: str, item: object) -> Iterator[Entry]:
     settings: Record = dict(item) if isinstance(item, Mapping) else {"name": item}
     maker, label, vary = (settings.pop(key, None) for key in ("name", "label", "vary"))
     if maker is None:
-        raise ValueError(f"each of the {kind}s needs a name, which {item!r} lacks")
-    if not (isinstance(maker, str) or callable(maker) or kind == "learner"):
+        raise ValueError(f"each of the {_plural(kind)} needs a name, which {item!r} lacks")
+    if kind in ("env", "agent") and not (isinstance(maker, str) or callable(maker)):
         raise ValueError(
             f"each run makes its {kind} afresh, so give a name, a class or a factory, not {maker!r}"
         )
-    vary = {} if vary is None else vary
+    vary = dotted(vary, ["scores"]) if isinstance(vary, Mapping) else {} if vary is None else vary
+    if kind == "learner":
+        settings = dotted(settings, ["scores"])
     if not isinstance(vary, Mapping) or not all(
         isinstance(values, list | tuple | range) and values for values in vary.values()
     ):
@@ -112,7 +162,31 @@ def _expand(kind: str, item: object) -> Iterator[Entry]:
         varied = dict(zip(vary, values, strict=True))
         named = varied if label else settings | varied
         details = (f"{key}={_text(value)}" for key, value in named.items())
-        yield Entry(" ".join([_text(label or maker), *details]), maker, settings | varied)
+        given = settings | varied
+        options = {key: given.pop(key) for key in list(given) if _is_option(kind, maker, key)}
+        yield Entry(" ".join([_text(label or maker), *details]), maker, given, options)
+
+
+def _is_option(kind: str, maker: object, key: str) -> bool:
+    """Whether a key is for `collect`, `learn` or `evaluate`. The maker has the first claim."""
+    if kind == "learner" and key == "scores":
+        return True
+    known = {"agent": PLAY_KEYS, "estimator": _EVALUATE_KEYS}.get(kind, ())
+    if not (key in known or (kind == "learner" and Procedure.takes(key))):
+        return False
+    if isinstance(maker, str) and maker in _OWN_NAMES.get(kind, ()):
+        package = {"agent": "agents", "learner": "evaluation"}[kind]
+        maker = f"reweigh.{package}:{_OWN_NAMES[kind][maker]}"
+    if isinstance(maker, str) and ":" in maker and not maker.endswith(".rwp"):
+        maker = _catalog.import_factory(maker)
+    if not callable(maker):
+        return not (key == "batch_size" and maker in _catalog.SB3_AGENTS)
+    parameters = inspect.signature(maker).parameters
+    return key not in parameters and all(p.kind != p.VAR_KEYWORD for p in parameters.values())
+
+
+def _plural(kind: str) -> str:
+    return "policies" if kind == "policy" else f"{kind}s"
 
 
 def _text(value: object) -> str:
@@ -120,6 +194,8 @@ def _text(value: object) -> str:
         return f"{value:g}"
     if isinstance(value, str | os.PathLike):
         return str(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}={_text(item)}" for key, item in value.items()) + "}"
     text = getattr(value, "__name__", None) or repr(value)
     # An address differs from run to run, and a table of data is no label.
     return type(value).__name__ if " at 0x" in text or "\n" in text else text

@@ -1,35 +1,43 @@
-"""A grid: every learner on the logs of every agent in every env."""
+"""A grid: every learner and estimator on the logs of every agent in every env."""
 
 import tomllib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from reweigh import collect, evaluation
-from reweigh._collecting.sources import AnyEnv
-from reweigh._core.protocols import PolicyLike
+from reweigh._collecting.sources import env_names
 from reweigh._support.validation import whole_number
-from reweigh.studies.experiment._simulation import _truth
+from reweigh.studies.experiment._procedure import Procedure
+from reweigh.studies.experiment._true_values import knowing_env
 from reweigh.studies.grid._conclusion import conclude
-from reweigh.studies.grid._entries import Entry, read_entries
-from reweigh.studies.runner._cells import single_threaded
-from reweigh.studies.runner._results import Results, Row
-from reweigh.studies.runner._study import Conclusion, Setting, Study
+from reweigh.studies.grid._entries import PLAY_KEYS, Entry, read_entries
+from reweigh.studies.grid._estimators import target_policy
+from reweigh.studies.grid._measure import TRIAL_ROUNDS, CellEntries, env_for, measure
+from reweigh.studies.runner._results import Results
+from reweigh.studies.runner._study import Conclusion, Study
 
 _DEFAULTS = {
     "name": "grid",
     "agents": "epsilon-greedy",
     "learners": "auto",
+    "estimators": (),
+    "policies": ("optimal", "uniform"),
     "rounds": (1000, 4000),
-    "batch_size": 1,
+    **PLAY_KEYS,
     "seeds": 10,
+    "new_problems": False,
+    "keep_logs": False,
 }
-_TRIAL_ROUNDS = 10_000
-_ABOUT = (
-    "Each agent plays each env once for each seed. Each learner learns from the first T rounds of "
-    "that log. A policy's value is the env's own truth or, where the env knows none, its mean "
-    f"reward over {_TRIAL_ROUNDS:,} fresh rounds."
-)
+_LISTS = ("reward_range", "guardrail", "guardrails", "trust")
+_ABOUT = {
+    "agents": "Each agent plays each env once for each seed, on the same contexts and noise.",
+    "new_problems": "Each seed draws a new problem.",
+    "learners": "Each learner learns from the first T rounds of each log. A policy's value is the "
+    f"env's own truth or, where the env knows none, its mean reward over {TRIAL_ROUNDS:,} fresh "
+    "rounds. If the env drifts, that is in the held-out rounds, or else in the next T/3.",
+    "estimators": "Each estimator judges each policy on the first T rounds of each log, and is "
+    "compared with the policy's true value in those rounds.",
+}
 
 
 def read_grid(path: Path) -> Study:
@@ -42,92 +50,97 @@ def read_grid(path: Path) -> Study:
 def grid_study(
     grid: Mapping[str, object],
     *,
-    about: str = _ABOUT,
+    about: str | None = None,
     conclude: Callable[[Results], Conclusion] = conclude,
 ) -> Study:
     """Check the grid, and make each of its parts once, so that a slip costs no long run."""
-    keys = ["envs", *_DEFAULTS]
-    if unknown := [key for key in grid if key not in keys]:
-        raise ValueError(f"unknown key {unknown[0]!r} in the grid: use {', '.join(keys)}")
-    if "envs" not in grid:
-        raise ValueError('the grid needs envs, such as envs = ["linear"]')
-    grid = {**_DEFAULTS, **grid}
-    shared = {
-        "lengths": _lengths(grid["rounds"]),
-        "batch_size": whole_number("batch_size", grid["batch_size"], 1),
-    }
-    seeds = whole_number("seeds", grid["seeds"], 1)
-    envs, agents, learners = (read_entries(k, grid[f"{k}s"]) for k in ("env", "agent", "learner"))
-    _try_out(envs, agents, learners)
-    files = {id(entry): entry.file_digests() for entry in (*envs, *agents, *learners)}
+    grid = _completed(grid)
+    shared = {"lengths": sorted(_numbers(grid, "rounds")), "new_problems": grid["new_problems"]}
+    envs = read_entries("env", grid["envs"])
+    agents = read_entries("agent", grid["agents"], {key: _numbers(grid, key) for key in PLAY_KEYS})
+    learners = read_entries("learner", grid["learners"])
+    estimators = read_entries("estimator", grid["estimators"])
+    policies = read_entries("policy", grid["policies"]) if estimators else []
+    cells = [
+        CellEntries(env, agent, learners, estimators, policies) for env in envs for agent in agents
+    ]
+    for first in range(0, len(cells), len(agents)):
+        _try_out(cells[first], agents, _numbers(grid, "rounds"), bool(grid["new_problems"]))
+    rest = [*learners, *estimators, *policies]
+    files = {id(entry): entry.file_digests() for entry in (*envs, *agents, *rest)}
     settings = [
         {
-            **env.columns("env"),
-            **agent.columns("agent"),
+            **cell.env.columns("env"),
+            **cell.agent._replace(options={}).columns("agent"),
+            **cell.agent.options,
             **shared,
-            "entries": (env, agent, *learners),
-            "files": [files[id(entry)] for entry in (env, agent, *learners)],
+            "entries": cell,
+            "files": [files[id(entry)] for entry in (cell.env, cell.agent, *rest)],
         }
-        for env in envs
-        for agent in agents
+        for cell in cells
     ]
-    row_names = ("learner", "rounds")
-    return Study(str(grid["name"]), about, settings, seeds, measure, conclude, row_names)
+    return Study(
+        str(grid["name"]),
+        about or " ".join(sentence for key, sentence in _ABOUT.items() if grid[key]),
+        settings,
+        whole_number("seeds", grid["seeds"], 1),
+        measure,
+        conclude,
+        row_names=("learner", "rounds"),
+        keep_logs=bool(grid["keep_logs"]),
+    )
 
 
-def measure(setting: Setting, seed: int) -> Iterator[Row]:
-    env_entry, agent_entry, *learners = setting["entries"]
-    lengths = setting["lengths"]
-    with closing(env_entry.make_env()) as env:
-        agent = agent_entry.make_agent(env, seed)
-        with single_threaded():  # again, for the libraries that making the agent has loaded
-            log = collect(
-                env, agent, rounds=lengths[-1], batch_size=setting["batch_size"], seed=seed
-            )
-        for entry in learners:
-            for rounds in lengths:
-                learner, scores = entry.make_learner()
-                seen = log[:rounds]
-                with single_threaded():
-                    policy = evaluation.learn(seen, learner, scores=scores, seed=seed)
-                yield {
-                    **entry.columns("learner"),
-                    "rounds": rounds,
-                    "logged_value": seen.rewards.mean(),
-                    "logged_regret": None if seen.regrets is None else seen.regrets.mean(),
-                    **_worth(policy, env, seed),
-                    "chosen": policy.selection["chosen"],
-                }
+def _completed(grid: Mapping[str, object]) -> dict[str, object]:
+    keys = ["envs", *_DEFAULTS]
+    if unknown := [key for key in grid if key not in keys]:
+        hint = f", or set {unknown[0]} in a learner's table" * Procedure.takes(str(unknown[0]))
+        raise ValueError(f"unknown key {unknown[0]!r} in the grid: use {', '.join(keys)}{hint}")
+    if "envs" not in grid:
+        raise ValueError('the grid needs envs, such as envs = ["linear"]')
+    if "policies" in grid and not grid.get("estimators"):
+        raise ValueError('policies are for estimators to judge: add, say, estimators = ["ips"]')
+    whole = {**_DEFAULTS, **({"learners": ()} if grid.get("estimators") else {}), **grid}
+    for key in ("envs", "agents", "policies", "rounds", *PLAY_KEYS):
+        if isinstance(listed := whole[key], list | tuple | range) and not listed:
+            raise ValueError(f"{key} is empty: list at least one")
+    for key in ("new_problems", "keep_logs"):
+        if not isinstance(whole[key], bool):
+            raise ValueError(f"{key} must be true or false, not {whole[key]!r}")
+    return whole
 
 
-def _worth(policy: PolicyLike, env: AnyEnv, seed: int) -> dict[str, float | None]:
-    truth = _truth(env, policy)
-    if not truth:
-        trial = collect(env, policy, rounds=_TRIAL_ROUNDS, seed=seed + 2**31)
-        regret = None if trial.regrets is None else trial.regrets.mean()
-        return {"value": trial.rewards.mean(), "regret": regret}
-    value = truth.pop("true_value")
-    return {"value": value, "regret": truth["optimal_value"] - value, **truth}
+def _numbers(grid: Mapping[str, object], key: str) -> list[int]:
+    listed = given if isinstance(given := grid[key], list | tuple | range) else [given]
+    return list(dict.fromkeys(whole_number(key, count, PLAY_KEYS.get(key, 1)) for count in listed))
 
 
-def _lengths(rounds: object) -> list[int]:
-    listed = rounds if isinstance(rounds, list | tuple | range) else [rounds]
-    if not listed:
-        raise ValueError("rounds is empty: give a number, or a list of them")
-    return sorted({whole_number("rounds", count, 1) for count in listed})
-
-
-def _try_out(envs: Sequence[Entry], agents: Sequence[Entry], learners: Sequence[Entry]) -> None:
-    for learner in learners:
-        with _blaming("learner", learner):
-            learner.make_learner()
-    for entry in envs:
-        with _blaming("env", entry):
-            env = entry.make_env()
-        with closing(env):
-            for agent in agents:
-                with _blaming("agent", agent):
-                    agent.make_agent(env, 0)
+def _try_out(
+    cell: CellEntries, agents: list[Entry], lengths: list[int], new_problems: bool
+) -> None:
+    with _blaming("env", cell.env):
+        env, _ = env_for(cell.env, 0, new_problems)
+    with closing(env):
+        for entry in agents:
+            with _blaming("agent", entry):
+                entry.make_agent(env, 0)
+                for key, value in entry.options.items():
+                    whole_number(key, value, PLAY_KEYS[key])
+        for entry in cell.learners:
+            with _blaming("learner", entry):
+                entry.make_learner()
+                entry.procedure().require_fits(env_names(env)[0], min(lengths))
+        for entry in cell.estimators:
+            with _blaming("estimator", entry):
+                entry.make_estimator()
+        for entry in cell.policies:
+            if (known := knowing_env(env)) is None:
+                raise ValueError(
+                    f"estimators are compared with the truth, which the env {cell.env.label!r} "
+                    "does not know: it must be a BanditEnv, without wrappers"
+                )
+            with _blaming("policy", entry):
+                known.value(target_policy(entry, known))
 
 
 @contextmanager
@@ -136,10 +149,10 @@ def _blaming(kind: str, entry: Entry) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         hint = ""
-        for key, value in entry.settings.items():
-            if isinstance(value, list):
+        for key, value in (entry.settings | entry.options).items():
+            if isinstance(value, list) and key not in _LISTS:
                 hint = f" To try each value in turn, write vary = {{{key} = {value}}}."
-            elif key in _DEFAULTS or key == "envs":
+            elif key in entry.settings and key in ("envs", *_DEFAULTS):
                 hint = f" In TOML, the grid's own {key} must stand above the first [[table]]."
         message = f"the {kind} {entry.label!r}: {str(error).rstrip('.')}.{hint}"
         raise ValueError(message) from error

@@ -1,14 +1,13 @@
-"""One cell of a study: what identifies it, how it is run, and where it is kept."""
+"""One cell of a study: what identifies it, and how it is run."""
 
 import hashlib
 import io
 import json
-import sqlite3
+import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.metadata import version
@@ -19,8 +18,9 @@ import cloudpickle
 from threadpoolctl import ThreadpoolController
 
 import reweigh
-from reweigh.studies.runner._results import FORMAT_VERSION, Record, is_plain
-from reweigh.studies.runner._study import Measure, Setting
+from reweigh._core.log import BanditLog
+from reweigh.studies.runner._results import Record, Row, is_plain
+from reweigh.studies.runner._study import Measure, Setting, SideRows
 
 _LIBRARIES = ("numpy", "scipy", "numba", "scikit-learn", "gymnasium")
 # Thread limits, warning filters and torch's generator belong to a process, not to a thread.
@@ -33,10 +33,23 @@ class Cell(NamedTuple):
     setting: Setting
     seed: int
     code: str  # the `code_digest` of the process that planned it
+    keep_log: bool = False
 
     def columns(self) -> Record:
         plain = {name: value for name, value in self.setting.items() if is_plain(value)}
         return {**plain, "seed": self.seed}
+
+    def log_name(self) -> str:
+        """Within the study's folder. The digest keeps an edited setting's log from an old one's."""
+        labels = " ".join(str(self.setting.get(kind, "")) for kind in ("env", "agent"))
+        words = "-".join(re.findall(r"[A-Za-z0-9]+(?:\.\d+)?", labels))[:80]
+        return f"logs/{words}-{self.key[:10]}-seed{self.seed}.parquet"
+
+
+class FinishedCell(NamedTuple):
+    key: str
+    result: str  # its rows, its rows for other tables and its warnings, as JSON
+    log: BanditLog | None
 
 
 @cache
@@ -69,8 +82,7 @@ def _object_digest(value: object) -> str:
     return hashlib.sha256(stream.getvalue()).hexdigest()
 
 
-def run_cell(cell: Cell) -> tuple[str, str]:
-    """The cell's key, and its rows and warnings as JSON."""
+def run_cell(cell: Cell) -> FinishedCell:
     if cell.code != code_digest():
         raise ValueError(
             "a worker's results could differ from this machine's: install the same reweigh, "
@@ -80,13 +92,17 @@ def run_cell(cell: Cell) -> tuple[str, str]:
         warnings.simplefilter("always", UserWarning)
         warnings.simplefilter("always", RuntimeWarning)
         try:
-            rows = list(cell.measure(cell.setting, cell.seed))
+            found = list(cell.measure(cell.setting, cell.seed))
         except Exception as error:
             named = ", ".join(f"{name}={value}" for name, value in cell.columns().items())
             error.add_note(f"(in the study's cell {named})")
             raise
     notes = list(dict.fromkeys(str(each.message) for each in caught))
-    return cell.key, json.dumps({"rows": rows, "warnings": notes}, default=lambda x: x.item())
+    rows: list[Row] = [each for each in found if not isinstance(each, SideRows | BanditLog)]
+    beside = [each for each in found if isinstance(each, SideRows)]
+    result = {"rows": rows, "beside": beside, "warnings": notes}
+    log = next((each for each in found if cell.keep_log and isinstance(each, BanditLog)), None)
+    return FinishedCell(cell.key, json.dumps(result, default=lambda x: x.tolist()), log)
 
 
 def single_threaded() -> AbstractContextManager[object]:
@@ -98,43 +114,3 @@ def single_threaded() -> AbstractContextManager[object]:
 @lru_cache(maxsize=1)
 def _thread_pools(_modules_loaded: int) -> ThreadpoolController:
     return ThreadpoolController()
-
-
-class KeptCells:
-    """Finished cells by key. Each is written whole or not at all."""
-
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-
-    def get(self, key: str) -> Record | None:
-        found = self._database.execute("SELECT result FROM cells WHERE key = ?", [key]).fetchone()
-        return None if found is None else json.loads(found[0])
-
-    def put(self, key: str, result: str) -> None:
-        self._database.execute("INSERT OR REPLACE INTO cells VALUES (?, ?)", [key, result])
-
-
-@contextmanager
-def kept_cells(path: Path | None) -> Iterator[KeptCells]:
-    """The cells in that file, or with None a store that lasts only for the block."""
-    try:
-        with closing(sqlite3.connect(path or ":memory:", isolation_level=None)) as database:
-            # One study at a time, and no wait for the disk after each cell.
-            database.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; "
-                "PRAGMA synchronous = NORMAL"
-            )
-            (found,) = database.execute("PRAGMA user_version").fetchone()
-            if found not in (0, FORMAT_VERSION):
-                raise ValueError(
-                    f"{path} has format version {found}, and this reweigh reads version "
-                    f"{FORMAT_VERSION}: upgrade reweigh, or choose another folder"
-                )
-            database.execute("CREATE TABLE IF NOT EXISTS cells (key TEXT PRIMARY KEY, result TEXT)")
-            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-            yield KeptCells(database)
-    except sqlite3.Error as error:
-        raise ValueError(
-            f"cannot keep cells in {path}: {error}. If no other study is running in that folder, "
-            "delete the file to start afresh"
-        ) from error

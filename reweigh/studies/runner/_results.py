@@ -18,15 +18,26 @@ _SQL_TYPES = {"b": "BOOLEAN", "i": "BIGINT", "f": "DOUBLE", "O": "VARCHAR"}
 
 
 class Results:
-    """Named columns of equal length. A missing number is NaN, and missing text is None."""
+    """Named columns of equal length. A missing number is NaN, and missing text is None.
+
+    `beside` holds a study's other tables, whose rows are of another kind.
+    """
 
     def __init__(self, columns: Mapping[str, np.ndarray]) -> None:
         self.columns = dict(columns)
+        self.beside: dict[str, Results] = {}
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> "Results":
+        """A row that holds lists stands for as many rows as those are long."""
         names = dict.fromkeys(name for row in rows for name in row)
-        return cls({name: _column([row.get(name) for row in rows]) for name in names})
+        sizes = [next((len(x) for x in row.values() if isinstance(x, list)), 1) for row in rows]
+
+        def cells(name: str) -> Iterator[object]:
+            for row, size in zip(rows, sizes, strict=True):
+                yield from value if isinstance(value := row.get(name), list) else [value] * size
+
+        return cls({name: _column([*cells(name)]) for name in names})
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -58,7 +69,7 @@ class Results:
         return np.column_stack([rows[value] for _, rows in self.groups(across)])
 
     def write(self, path: PathLike) -> None:
-        from reweigh.formats._duck import connect, quoted
+        from reweigh.formats._duck import connect, disk_errors, quoted
 
         # A column travels as one JSON text, which is far quicker than a parameter a value.
         fields = ", ".join(
@@ -70,7 +81,7 @@ class Results:
             for column in self.columns.values()
         ]
         options = f"FORMAT parquet, KV_METADATA {{reweigh_study_format: '{FORMAT_VERSION}'}}"
-        with atomic_path(path) as scratch, connect(threads=1) as duck:
+        with atomic_path(path) as scratch, disk_errors(), connect(threads=1) as duck:
             duck.execute(f"CREATE TABLE results AS SELECT {fields}", texts)
             duck.execute(f"COPY results TO ? ({options})", [str(scratch)])
 

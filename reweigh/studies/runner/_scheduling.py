@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import joblib
 
 from reweigh._core.callbacks import Notifier
-from reweigh.studies.runner._cells import Cell, code_digest, kept_cells, run_cell, setting_digest
+from reweigh._core.cell_record import CellRecord
+from reweigh.studies.runner._cells import Cell, FinishedCell, code_digest, run_cell, setting_digest
 from reweigh.studies.runner._results import Record, Results, Row
-from reweigh.studies.runner._study import Study
+from reweigh.studies.runner._store import KeptCells
+from reweigh.studies.runner._study import CURVES, Study
 
 if TYPE_CHECKING:
     from reweigh.integrations.dask import Cluster
@@ -30,49 +32,54 @@ class Measured(NamedTuple):
 def measure_all(
     study: Study,
     seeds: range,
-    store: Path | None,
+    folder: Path | None,
     jobs: int | None,
     cluster: "Cluster | None",
     notifier: Notifier,
 ) -> Measured:
-    """Run the cells that `store` lacks. The table's order is the plan's, whoever finishes first."""
+    """Run the cells that `folder` lacks. The table is in the plan's order, whoever ends first."""
     cells = _plan(study, seeds)
-    with kept_cells(store) as kept:
-        results = {key: found for key in cells if (found := kept.get(key)) is not None}
+    with closing(KeptCells(folder)) as kept:
+        results = {key: found for key in cells if (found := kept.get(cells[key])) is not None}
         reused = len(results)
         config = {"name": study.name, "seeds": len(seeds), "cells": len(cells), "reused": reused}
         waiting = [cell for key, cell in cells.items() if key not in results]
         notifier.on_start("study", len(cells), config)
         for key, found in results.items():
-            notifier.on_step("study", _record(study, cells[key], found["rows"]))
+            notifier.on_step("study", _record(study, cells[key], found))
         with closing(_finished(waiting, jobs, cluster)) as finished:
-            for key, result in finished:
-                kept.put(key, result)
-                results[key] = json.loads(result)
-                notifier.on_step("study", _record(study, cells[key], results[key]["rows"]))
-    rows = [cell.columns() | row for key, cell in cells.items() for row in results[key]["rows"]]
+            for done in finished:
+                kept.put(cells[done.key], done)
+                results[done.key] = json.loads(done.result)
+                notifier.on_step("study", _record(study, cells[done.key], results[done.key]))
     notes = Counter(note for key in cells for note in results[key]["warnings"])
     warnings = [f"In {n:,} of {len(cells):,} cells: {note}" for note, n in notes.most_common()]
-    return Measured(Results.of(rows), len(cells), reused, warnings)
+    return Measured(_table(cells, results), len(cells), reused, warnings)
 
 
-def _record(study: Study, cell: Cell, rows: Sequence[Row]) -> Record:
-    """A cell for the callbacks, with each measured number under a name such as "regret/512"."""
-    settings = cell.columns()
-    record = {"seed": settings.pop("seed"), "settings": settings}
-    for row in rows:
-        place = [str(row[name]) for name in study.row_names if name in row]
-        for name, value in row.items():
-            if isinstance(value, float | bool) and "." not in name:
-                record["/".join([name, *place])] = value
-    return record
+def _table(cells: dict[str, Cell], results: dict[str, Record]) -> Results:
+    rows: list[Row] = []
+    beside: dict[str, list[Row]] = {}
+    for key, cell in cells.items():
+        place, log = cell.columns(), {"log": cell.log_name()} if cell.keep_log else {}
+        rows += [place | row | log for row in results[key]["rows"]]
+        for name, columns in results[key]["beside"]:
+            beside.setdefault(name, []).append(place | columns)
+    table = Results.of(rows)
+    table.beside = {name: Results.of(listed) for name, listed in beside.items()}
+    return table
+
+
+def _record(study: Study, cell: Cell, result: Record) -> CellRecord:
+    settings, play = cell.columns(), dict(result["beside"]).get(CURVES)
+    return CellRecord(settings.pop("seed"), settings, result["rows"], study.row_names, play)
 
 
 def _plan(study: Study, seeds: range) -> dict[str, Cell]:
     digests = [setting_digest(study.name, setting) for setting in study.settings]
     # Seed by seed, so that a setting which fails does so early.
     cells = (
-        Cell(f"{digest}/{seed}", study.measure, setting, seed, code_digest())
+        Cell(f"{digest}/{seed}", study.measure, setting, seed, code_digest(), bool(study.keep_logs))
         for seed in seeds
         for digest, setting in zip(digests, study.settings, strict=True)
     )
@@ -81,7 +88,7 @@ def _plan(study: Study, seeds: range) -> dict[str, Cell]:
 
 def _finished(
     cells: Sequence[Cell], jobs: int | None, cluster: "Cluster | None"
-) -> Generator[tuple[str, str], None, None]:
+) -> Generator[FinishedCell, None, None]:
     workers = min(jobs or joblib.cpu_count(), len(cells))
     if cluster is not None and cells:
         from reweigh.integrations.dask import _map_unordered

@@ -25,13 +25,19 @@ class Band(NamedTuple):
         return {name: self.mean, f"{name}_lower": self.lower, f"{name}_upper": self.upper}
 
 
-def mean_band(values: np.ndarray) -> Band:
-    """The mean of one value a seed, with Student's interval."""
+def mean_band(values: np.ndarray, together: int = 1) -> Band:
+    """The mean of one value a seed, with Student's interval. That many hold `together`."""
     mean, n = float(np.mean(values)), len(values)
     if n < 2:
         return Band(mean, math.nan, math.nan)
-    half = float(stats.t.ppf(0.975, n - 1) * np.std(values, ddof=1) / math.sqrt(n))
+    half = float(stats.t.ppf(1 - 0.025 / together, n - 1) * np.std(values, ddof=1) / math.sqrt(n))
     return Band(mean, mean - half, mean + half)
+
+
+def share_band(hits: np.ndarray) -> Band:
+    """The share of seeds in which something happened, with Clopper and Pearson's interval."""
+    found = stats.binomtest(int(hits.sum()), len(hits))
+    return Band(found.statistic, *found.proportion_ci())
 
 
 def log_slope(rounds: np.ndarray, means: np.ndarray) -> float:

@@ -2,15 +2,27 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from reweigh._core.log import BanditLog
 from reweigh.studies.runner._results import Results, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+CURVES = "curves"
+"""The side table of an agent's `reward`, `regret` and `cumulative_regret`, against `round`."""
+
+
+class SideRows(NamedTuple):
+    """Rows for another table than the results, by column. One value stands for all of them."""
+
+    table: str
+    columns: Row
+
+
 Setting = Mapping[str, Any]
-Measure = Callable[[Setting, int], Iterable[Row]]
+Measure = Callable[[Setting, int], Iterable[Row | SideRows | BanditLog]]
 
 
 @dataclass(frozen=True)
@@ -39,3 +51,4 @@ class Study:
     measure: Measure
     conclude: Callable[[Results], Conclusion]
     row_names: Sequence[str] = ("rounds",)  # the columns that tell a cell's rows apart
+    keep_logs: bool | None = None  # None if `measure` does not give its log

@@ -5,9 +5,10 @@ import os
 import struct
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import pairwise
 from pathlib import Path
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -16,15 +17,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reweigh
+from reweigh._core.views import only_rows
 from reweigh.agents import EpsilonGreedy
 from reweigh.evaluation import check, compare, evaluate, learn
+from reweigh.studies import run_experiment, run_study
 
 pytest.importorskip("wandb.sdk")
 
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
-from reweigh.integrations.wandb import WandbTracker, _require_key, _tracked
+from reweigh.integrations.wandb import WandbTracker, _tracked
 from reweigh.integrations.wandb._windows import Windows
 
 BLOCK, HEADER = 32_768, 7  # of the LevelDB log format
@@ -192,30 +195,141 @@ def test_one_run_is_shared_with_sb3s_own_callback():
     assert_windows_match(saved, recorder.log)
 
 
-def test_a_studys_configurations_are_runs_in_its_group():
-    from reweigh.studies import run_study
+def test_a_model_by_name_is_recorded_with_its_settings_and_losses():
+    pytest.importorskip("stable_baselines3")
+    from reweigh.studies.experiment._catalog import make_agent
 
-    grid = {
-        "envs": ["multiarmed"],
-        "agents": ["uniform", "epsilon-greedy"],
-        "learners": ["softmax"],
-        "rounds": [100, 200],
-    }
+    class Heard(list):
+        def on_step(self, stage, record):
+            self.append(record)
+
+    env, heard = gym.make("reweigh/Linear-v0"), Heard()
+    with wandb.init(project="p") as run:
+        model = make_agent("ppo", env, 0, n_steps=2, batch_size=32, n_epochs=1)
+        tracker = WandbTracker(run, plots=False, artifacts=False)
+        reweigh.collect(env, model, rounds=3840, callbacks=[tracker, heard])
+    (saved,) = saved_runs()
+    config = saved.config["collect"]
+    assert (config["num_envs"], config["agent_settings"]["learning_rate"]) == (16, 0.002)
+    # It trains every 32 rounds, and a row stands for 64.
+    assert saved.column("losses/round") == [*range(64, 3840, 64), 3808]
+    wanted = np.reshape([each["train/value_loss"] for each in heard[:-1]], (-1, 2)).mean(axis=1)
+    assert saved.column("losses/value_loss")[:-1] == pytest.approx(wanted)
+    assert saved.axes["losses/*"] == "losses/round"
+
+
+def test_a_users_own_steps_survive_a_tracker_that_is_not_live():
+    with wandb.init(project="p") as run:
+        tracker = WandbTracker(run, live=False, artifacts=False, plots=False)
+        run.log({"mine": 0}, step=0)
+        log = collected(tracker)
+        tracker.add_estimates({"uniform": evaluate("uniform", log, method="ips")})
+        run.log({"mine": 1}, step=1)
+        assert run.step == 1
+    (saved,) = saved_runs()
+    assert saved.column("mine") == [0, 1]
+    assert_windows_match(saved, log)
+    assert "evaluate/uniform/value" in saved.summary
+
+
+GRID = {"envs": "multiarmed", "agents": ["uniform", "epsilon-greedy"], "rounds": [100, 200]}
+
+
+def test_a_studys_configurations_are_runs_with_curves_under_the_same_keys():
+    learners = {"name": "softmax", "scores": "is", "vary": {"penalty": [1, 9]}}
     with _tracked("p", config={}, job_type="study", group="decay") as tracker:
-        result = run_study(grid, seeds=2, jobs=1, callbacks=[tracker])
+        result = run_study(GRID | {"learners": learners}, seeds=2, jobs=1, callbacks=[tracker])
     runs = saved_runs()
-    assert [saved.run.run_group for saved in runs] == ["decay"] * 3
+    assert [saved.run.run_group for saved in runs] == ["decay"] * 5
     (parent,) = (saved for saved in runs if saved.run.job_type == "study")
     assert parent.summary["study/headline"] == result.summary["headline"]
     assert parent.column("study/cells_done") == [1, 2, 3, 4]
-    children = {saved.config["agent"]: saved for saved in runs if saved is not parent}
-    for agent in grid["agents"]:
-        rows = (result.table["agent"] == agent) & (result.table["rounds"] == 200)
-        wanted, seeds = result.table["logged_value"][rows], children[agent].table("seeds")
-        (key,) = (key for key in seeds[0] if key.startswith("logged_value") and "200" in key)
-        assert [row[key] for row in seeds] == wanted.tolist()
-        assert children[agent].summary[f"mean/{key}"] == pytest.approx(wanted.mean())
-        assert children[agent].config["seeds"] == [0, 1]
+    table, curves = result.table, result.tables["curves"]
+    runs.remove(parent)
+    for saved in runs:
+        agent, learner = saved.config["agent"], saved.config["learner"]
+        assert saved.config["seeds"] == [0, 1]
+        assert f"penalty={saved.config['learner.penalty']}" in learner
+        assert saved.axes["collect/*"] == saved.axes["mean/*"] == "round"
+        for key in ("reward", "regret", "cumulative_regret"):
+            wanted = curves[key][curves["agent"] == agent].reshape(2, -1).mean(axis=0)
+            assert saved.column(f"collect/{key}") == pytest.approx(wanted)
+        values = table["value"][(table["agent"] == agent) & (table["learner"] == learner)]
+        points = {row["round"]: row["mean/value"] for row in saved.history if "mean/value" in row}
+        assert points == pytest.approx({100: values[::2].mean(), 200: values[1::2].mean()})
+        assert [row[f"value/{learner}/200"] for row in saved.table("seeds")] == [*values[1::2]]
+
+
+@pytest.fixture
+def in_a_sweep(monkeypatch):
+    """Sets what W&B's agent sets for a trial."""
+
+    def start(**parameters):
+        Path("trial.yaml").write_text(json.dumps({k: {"value": x} for k, x in parameters.items()}))
+        for name, value in {
+            "SWEEP_ID": "s",
+            "RUN_ID": "trial",
+            "SWEEP_PARAM_PATH": "trial.yaml",
+        }.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+
+    return start
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_inside_a_sweep_a_studys_runs_have_their_own_ids_and_configs(in_a_sweep):
+    in_a_sweep(agent="the trial's")
+    with wandb.init() as run:
+        run_study(GRID | {"learners": []}, seeds=2, jobs=1, callbacks=[WandbTracker(run)])
+    runs = {saved.config["agent"]: saved for saved in saved_runs()}
+    assert runs.pop("the trial's").run.run_id == "trial"
+    assert sorted(runs) == sorted(GRID["agents"])
+    assert len({saved.run.run_id for saved in runs.values()} - {"trial"}) == 2
+    assert all(not x.run.sweep_id and x.column("collect/regret") for x in runs.values())
+
+
+def test_a_sweeps_nested_config_runs_and_runs_again_after_tracking(in_a_sweep):
+    in_a_sweep(agent={"beta": 0.1}, learner={"name": "softmax"}, scores={"kind": "is", "clip": 9})
+    with wandb.init(config={"env": "margin", "rounds": 300}) as run:
+        tracker = WandbTracker(run, artifacts=False, plots=False)
+        first = run_experiment(dict(run.config), callbacks=[tracker])
+        assert "beta=0.1" in run.config["collect"]["agent"]
+        assert "clip=9" in run.config["learn"]["scores"]
+        assert run_experiment(run.config) == first
+
+
+def test_a_disabled_run_leaves_nothing_on_disk(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    with _tracked("p", config={}, job_type="run") as tracker:
+        learn(collected(tracker), "softmax", scores="is", callbacks=[tracker])
+        tracker.flush()
+    wandb.teardown()
+    assert [path for path in Path().rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("source", ["collected", "added", "uploaded before", "never uploaded"])
+def test_the_policys_run_uses_its_log(source, monkeypatch):
+    """W&B refuses `use_artifact` offline, so this alone of its calls is replaced."""
+    used = []
+
+    def use(artifact, type=None):
+        used.append(artifact if isinstance(artifact, str) else artifact.name)
+        if source == "never uploaded":
+            raise wandb.errors.CommError("not found")
+
+    with wandb.init(project="p") as run:
+        monkeypatch.setattr(run, "use_artifact", use)
+        monkeypatch.setattr(wandb.Run, "offline", False)
+        monkeypatch.setattr(wandb.Artifact, "wait", lambda artifact: artifact)
+        tracker = WandbTracker(run, plots=False)
+        log = collected(*[tracker] * (source == "collected"), rounds=200)
+        if source == "added":
+            tracker.add_log(log)
+        for part in (log[:100], only_rows(log, np.arange(200) % 2 == 0)):
+            learn(part, "softmax", scores="is", callbacks=[tracker])
+    assert used == [f"log-{log.run_id}" + ":latest" * ("uploaded" in source)]
+    assert ("log" in saved_runs()[0].artifacts) == (source == "collected")
 
 
 def test_a_failing_tracker_warns_and_never_costs_the_log(monkeypatch):
@@ -245,17 +359,24 @@ def test_failed_work_marks_the_run_and_is_raised_as_it_was():
     assert saved_runs()[0].exit_code == 1
 
 
-def test_a_missing_key_is_found_before_wandb_starts(monkeypatch):
-    settings = SimpleNamespace(
-        mode="online", api_key=None, identity_token_file=None, base_url="http://localhost:8080"
-    )
-    found = SimpleNamespace(singleton=lambda: SimpleNamespace(settings=settings))
-    monkeypatch.setattr("reweigh.integrations.wandb.wandb_setup", found)
-    monkeypatch.setattr(wandb, "init", lambda **_: pytest.fail("W&B was started"))
-    with pytest.raises(ValueError, match="wandb login"), _tracked("p", config={}, job_type="run"):
+def test_a_missing_key_stops_the_command_before_any_work(monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:  # which refuses all
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.delenv("WANDB_API_KEY", raising=False)
+        refused = pytest.raises(ValueError, match="wandb login.*WANDB_MODE=offline")
+        with refused, _tracked("p", config={}, job_type="run"):
+            pytest.fail("the work was started")
+        server.shutdown()
+
+
+def test_wandb_alone_decides_whether_there_is_a_key(monkeypatch):
+    Path("netrc").write_text(f"machine api.wandb.ai login user password {'0' * 40}")
+    monkeypatch.setenv("WANDB_MODE", "online")
+    monkeypatch.setattr(wandb, "init", lambda **_: 1 / 0)  # so nothing leaves this machine
+    with pytest.raises(ZeroDivisionError), _tracked("p", config={}, job_type="run"):
         pytest.fail("the work was started")
-    Path("netrc").write_text("machine localhost:8080 login user password made-up")
-    assert _require_key(settings) is None
 
 
 def test_bad_arguments_are_explained():
@@ -293,8 +414,6 @@ def test_a_script_that_never_finishes_its_run_still_uploads():
 
 def test_the_example_sweep_holds_configs_that_an_experiment_takes():
     import yaml
-
-    from reweigh.studies import run_experiment
 
     examples = Path(__file__).parents[3] / "examples"
     sweep = yaml.safe_load((examples / "sweep.yaml").read_text())

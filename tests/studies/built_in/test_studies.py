@@ -10,7 +10,14 @@ from reweigh._collecting import compiled_loop as _compiled_loop
 from reweigh.agents import EpsilonGreedy, Uniform
 from reweigh.evaluation import WeightedEstimator
 from reweigh.studies._run import conduct, find_study
-from reweigh.studies.built_in import _classes, _margin_rates, _score_kinds, _tradeoff, _weightings
+from reweigh.studies.built_in import (
+    _classes,
+    _margin_rates,
+    _score_kinds,
+    _tradeoff,
+    _weightings,
+    _zhan,
+)
 from reweigh.studies.built_in.rates import _decoy, _slopes
 from reweigh.studies.runner._results import Results
 
@@ -123,6 +130,18 @@ def test_classes_are_ranked_by_their_worst_case():
     assert "depth 2, has 3.0 times" in headline
 
 
+@pytest.mark.parametrize(("weighted", "hoped"), [(0.014, True), (0.02, False)])
+def test_zhan_is_held_to_the_papers_figure_by_the_papers_own_scores(weighted, hoped):
+    regrets = {"is": 0.01, "dr": 0.03, "dr, weights t^-0.5": weighted, "default": 0.004}
+    table = invented(
+        lambda env, rounds, learner: {"regret": regrets[learner] * 20_000 / rounds},
+        **{"env": "a", "rounds": [5000, 20_000, 80_000], "learner": regrets},
+    )
+    conclusion = _zhan.conclude(table)
+    assert f"(dr, weights t^-0.5) has the regret {weighted}" in conclusion.headline
+    assert conclusion.as_hoped == hoped
+
+
 def test_a_longer_horizon_favours_more_exploration():
     regrets = {"ε-greedy β=0.2": (0.5, 0.01), "ε-greedy β=1": (0.1, 0.1)}
     table = invented(
@@ -136,7 +155,7 @@ def test_a_longer_horizon_favours_more_exploration():
 
 
 @pytest.mark.parametrize(
-    "name", ["rates", "margin", "weights", "doubly-robust", "classes", "tradeoff"]
+    "name", ["rates", "margin", "weights", "doubly-robust", "classes", "tradeoff", "zhan"]
 )
 def test_each_study_runs_on_one_seed_and_has_a_larger_setting(name):
     study, large = find_study(name, False), find_study(name, True)

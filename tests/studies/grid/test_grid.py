@@ -1,4 +1,5 @@
 import json
+import tomllib
 
 import gymnasium as gym
 import numpy as np
@@ -6,13 +7,16 @@ import pytest
 from typer.testing import CliRunner
 
 import reweigh
-from reweigh.agents import EpsilonGreedy, Uniform
+from reweigh._core.callbacks import Notifier
+from reweigh.agents import EpsilonGreedy, ThompsonSampling, Uniform
 from reweigh.cli import _app
-from reweigh.evaluation import TreeLearner, learn
+from reweigh.evaluation import Scores, SoftmaxLearner, TreeLearner, compare, learn
 from reweigh.studies import run_study
 from reweigh.studies.grid._grid import grid_study
 from reweigh.studies.runner._cells import setting_digest
+from reweigh.studies.runner._scheduling import measure_all
 
+MARGIN = "reweigh/Margin-v0"
 STUMP = {"name": "tree", "depth": 1, "scores": "is"}
 
 
@@ -35,12 +39,90 @@ def test_a_row_is_what_the_library_gives_by_hand():
     assert table["logged_value"][2] == log.rewards.mean()
 
 
+def measured(seed=0, **grid):
+    """Each cell's own rows, without the plots."""
+    study = grid_study({"envs": "margin", "rounds": 200} | grid)
+    return measure_all(study, range(seed, seed + 1), None, 1, None, Notifier(())).table
+
+
+def test_batch_sizes_and_the_settings_of_scores_can_be_varied():
+    grid = tomllib.loads("""
+        batch_size = [1, 50]
+        agents = ["thompson", {name = "linucb", batch_size = 20}]
+        [[learners]]
+        name = "softmax"
+        scores = {kind = "is", time_weights = 0.5}
+        vary = {scores.clip = [2, 30]}
+    """)
+    table = measured(**grid)
+    assert table["batch_size"].tolist() == [1, 1, 50, 50, 20, 20]
+    assert table.levels("agent")[1:] == ["thompson batch_size=50", "linucb batch_size=20"]
+    assert table["learner.scores.clip"].tolist() == [2, 30] * 3
+    env = gym.make(MARGIN).unwrapped
+    log = reweigh.collect(env, ThompsonSampling(2), rounds=200, batch_size=50)
+    scores = [Scores("is", clip=clip, time_weights=0.5) for clip in (2, 30)]
+    assert [*table["value"][2:4]] == [env.value(learn(log, "softmax", scores=x)) for x in scores]
+
+
+def test_delays_can_be_varied():
+    table = measured(learners=[], delay=[0, 60])
+    log = reweigh.collect(gym.make(MARGIN), EpsilonGreedy(2), rounds=200, delay=60)
+    assert table["agent"].tolist() == ["epsilon-greedy delay=0", "epsilon-greedy delay=60"]
+    assert table["logged_value"][0] != table["logged_value"][1] == log.rewards.mean()
+
+
+def test_a_maker_keeps_a_setting_that_shares_an_options_name():
+    def agent(env, seed, batch_size):
+        return EpsilonGreedy(2, beta=1 / batch_size)
+
+    def learner(costs):
+        return SoftmaxLearner(penalty=costs)
+
+    table = measured(
+        agents={"name": agent, "batch_size": 4},
+        learners={"name": learner, "costs": 5, "scores": "is"},
+    )
+    env = gym.make(MARGIN).unwrapped
+    log = reweigh.collect(env, EpsilonGreedy(2, beta=0.25), rounds=200)
+    assert table["value"][0] == env.value(learn(log, SoftmaxLearner(penalty=5), scores="is"))
+
+
+def test_a_learner_may_be_judged_on_held_out_rounds_net_of_costs():
+    asked = {"costs": {1: 0.1}, "baseline": "constant:0", "guardrail": "regret<=0", "alpha": 0.2}
+    result = run_study(
+        {"envs": "margin", "rounds": 400, "learners": STUMP | asked}, seeds=1, jobs=1
+    )
+    log = reweigh.collect(gym.make(MARGIN), EpsilonGreedy(2), rounds=400)
+    policy = learn(log[:300], TreeLearner(1), scores="is", costs={1: 0.1})
+    lead = compare(policy, log[300:], baseline="constant:0", alpha=0.2)
+    assert result.table["difference"][0] == pytest.approx(lead.value, abs=0.02)
+    assert result.table["difference[regret]"][0] < 0
+    (verdict,) = result.summary["verdicts"]
+    assert (verdict["verdict"], verdict["share"]) == (result.table["verdict"][0], 1)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_policy_from_a_drifting_env_is_valued_in_the_rounds_that_follow(wrapped):
+    class Flips(reweigh.BanditEnv):
+        def sample_contexts(self, n, rng):
+            return rng.random((n, 1))
+
+        def mean_rewards(self, contexts, rounds):
+            return np.column_stack([rounds < 350, rounds >= 350]) * 1.0
+
+    envs = (lambda: gym.Wrapper(Flips())) if wrapped else Flips
+    table = measured(envs=envs, agents="uniform", learners=STUMP, rounds=[150, 300, 1500])
+    # The second policy plays arm 0 in the rounds 300 to 399.
+    assert table["value"] == pytest.approx([1, 0.5, 1], abs=0.02)
+    assert table["regret"] == pytest.approx([0, 0.5, 0], abs=0.02)
+
+
 def test_an_env_without_a_truth_is_judged_by_playing_it(monkeypatch):
     def doubled():
         env = gym.make("reweigh/Margin-v0", noise=0.0)
         return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
 
-    monkeypatch.setattr("reweigh.studies.grid._grid._TRIAL_ROUNDS", 1000)
+    monkeypatch.setattr("reweigh.studies.grid._measure.TRIAL_ROUNDS", 1000)
     grid = {"envs": doubled, "agents": lambda env, seed: Uniform(2), "learners": STUMP}
     table = run_study(grid | {"rounds": 200}, seeds=1, jobs=1).table
     # The best policy earns |x| with x uniform: mean 1/2, standard deviation 0.29.
@@ -127,6 +209,21 @@ def test_a_scripts_own_class_is_known_again_by_its_code():
         ({"learners": {"name": "tree", "scores": "ips"}}, "scores must be"),
         ({"learners": {"name": "tree", "deep": 2}}, "its settings are: depth"),
         ({"learners": 3}, "a learner is an object with fit"),
+        ({"learners": {"name": "tree", "scores.clipp": 2}}, "its settings are: kind"),
+        ({"learners": {"name": "auto", "costs": {"tea": 1}}}, "costs name the action 'tea'"),
+        ({"learners": {"name": "auto", "holdout": "late"}}, "holdout must be"),
+        ({"scores": "is"}, "set scores in a learner's table"),
+        ({"batch_size": [1, 0]}, "batch_size must be"),
+        ({"agents": {"name": "uniform", "batch_size": 0}}, "batch_size must be"),
+        ({"estimators": "ipw"}, "method must be one of"),
+        ({"estimators": {"name": "ips", "clip": 3}}, "unexpected keyword argument 'clip'"),
+        ({"estimators": "ips", "policies": "constant:tea"}, "no label in common"),
+        ({"estimators": "ips", "policies": 3}, "needs a `probabilities` method"),
+        ({"estimators": "ips", "envs": lambda: gym.Wrapper(gym.make(MARGIN))}, "does not know"),
+        ({"policies": "uniform"}, "for estimators to judge"),
+        ({"new_problems": "yes"}, "must be true or false"),
+        ({"new_problems": True, "envs": lambda: gym.make(MARGIN)}, "problem_seed"),
+        ({"keep_logs": True}, "keep_logs needs `out`"),
         ({"rounds": []}, "rounds is empty"),
         ({"rounds": [100, 2.5]}, "rounds must be a whole number"),
         ({"seeds": [1, 2]}, "seeds must be a whole number"),

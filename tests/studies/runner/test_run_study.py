@@ -1,5 +1,7 @@
 import json
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -97,6 +99,59 @@ def test_a_newer_or_damaged_store_is_refused(tmp_path):
         run(TOY, tmp_path)
 
 
+def test_a_second_run_is_refused_at_once_and_a_dead_ones_lock_clears_itself(tmp_path):
+    program = f"""
+from reweigh.studies._run import conduct
+from reweigh.studies.runner._study import Study
+measure = lambda setting, seed: [{{"draw": 0.5}}] if seed < 1 else input("running\\n")
+study = Study("toy", "", {TOY.settings}, 6, measure, None)
+conduct(study, {str(tmp_path)!r}, None, 0, 1, None, (), "")
+"""
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-uc", program], **pipes) as first:
+        assert first.stdout.readline() == b"running\n"
+        with pytest.raises(ValueError, match="is locked: another run") as caught:
+            run(replace(TOY, measure=None), tmp_path)
+        assert "delete" not in str(caught.value)
+        first.kill()
+    assert run(TOY, tmp_path).summary["reused_cells"] == 2
+
+
+@pytest.mark.parametrize("taken", ["report.html", "cells.sqlite", "logs/log.parquet"])
+def test_an_unwritable_output_is_found_before_any_cell_runs(tmp_path, taken):
+    (tmp_path / taken).mkdir(parents=True)
+    with pytest.raises(ValueError, match=f"cannot write .*{taken.rpartition('/')[2]}"):
+        run(replace(TOY, measure=None, keep_logs=True), tmp_path)
+
+
+@pytest.mark.parametrize("full_at", ["cells.sqlite", "results.parquet"])
+def test_a_full_disk_keeps_the_finished_cells_and_says_so(tmp_path, full_at):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class Filler:
+        left = 5 if full_at == "cells.sqlite" else 12
+
+        def on_step(self, stage, record):
+            self.left -= 1
+            if not self.left:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+
+    try:
+        with pytest.raises(OSError, match=f"cannot write {tmp_path / full_at}") as caught:
+            run(TOY, tmp_path, callbacks=[Filler()])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "delete" not in str(caught.value)
+    assert "finished cells are kept" in caught.value.__notes__[0]
+    assert run(TOY, tmp_path).summary["reused_cells"] == (5 if full_at == "cells.sqlite" else 12)
+
+
+def test_a_cells_own_database_error_is_not_blamed_on_the_store(tmp_path):
+    with pytest.raises(sqlite3.OperationalError):
+        run(replace(TOY, measure=lambda *_: sqlite3.connect(tmp_path)), tmp_path)
+
+
 def test_a_failing_cell_is_named_and_earlier_ones_are_kept(tmp_path):
     failing = replace(TOY, measure=lambda setting, seed: draw(setting, seed) if seed < 2 else 1 / 0)
     with pytest.raises(ZeroDivisionError) as caught:
@@ -138,6 +193,7 @@ def test_callbacks_hear_of_every_cell():
         (GRID, {"seed": 2**70}, "seeds must stay under"),
         (GRID, {"jobs": 0}, "jobs must be"),
         (GRID, {"jobs": 2, "cluster": "unused"}, "not both"),
+        ("margin", {"keep_logs": True}, "cannot keep its logs"),
         (GRID, {"large": True}, "only a built-in study"),
     ],
 )
