@@ -15,6 +15,12 @@ def spawn_streams(seed: int) -> tuple[int, np.random.Generator]:
     return int(env.generate_state(1)[0] >> 1), np.random.default_rng(actions)
 
 
+def draw_action(probabilities: np.ndarray, uniform: float) -> int:
+    """`draw_actions` for a single distribution, in fewer NumPy calls."""
+    cumulative = probabilities.cumsum()
+    return int(cumulative.searchsorted(uniform * cumulative[-1], "right"))
+
+
 def draw_actions(probabilities: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """Invert each row's cdf at a uniform in [0, 1). An action of probability 0 is never drawn."""
     cumulative = probabilities.cumsum(axis=1)

@@ -56,7 +56,10 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
 def test_a_version_1_decider_goes_on():
     decider = reweigh.Decider.load(V1 / "decider.rwd", ThompsonSampling(2))
     assert decider.pending == [1, 3]
-    assert list(decider.decide({"x": 1})) == pytest.approx(EXPECTED["decider"])
+    decision, (unsaved_id, action, probability) = decider.decide({"x": 1}), EXPECTED["decider"]
+    log = decider.log(unreported=0)
+    assert log.extras["id"].tolist() == [0, 1, 2, 3, decision.id] and decision.id != unsaved_id
+    assert log.probabilities[-1, log.action_labels.index(action)] == pytest.approx(probability)
 
 
 def test_a_version_2_log_opens_with_its_extras():

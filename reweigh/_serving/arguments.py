@@ -1,0 +1,81 @@
+"""The ids, times, rewards and offers that a caller passes, as a journal holds them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, date, datetime, timedelta
+from numbers import Integral, Real
+from uuid import UUID
+
+import numpy as np
+
+from reweigh._core.columns import Frame
+from reweigh._support.labels import Label, as_labels, label_text
+from reweigh._support.validation import as_mask, real_number
+from reweigh._support.wording import listed, shown
+
+Key = int | str
+Time = datetime | date | np.datetime64 | str | float
+
+DATES, NUMBERS = "dates", "numbers"
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_UNIX_SECONDS = 1e9, 1e10  # from 2001 to 2286
+
+
+def as_key(role: str, value: object) -> Key:
+    """An id or a unit, exact to every digit."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value) if -(2**63) <= int(value) < 2**63 else str(value)
+    if isinstance(value, str | UUID) and str(value).strip():
+        return str(value)
+    raise ValueError(f"the {role} must be a whole number or text, not {value!r:.80}")
+
+
+def as_reward(value: object) -> float:
+    return real_number("reward", int(value) if isinstance(value, bool | np.bool_) else value)
+
+
+def as_time(value: object, kind: str | None) -> tuple[float, str]:
+    """A number or a date's microseconds since 1970, and which. Earlier times were of `kind`."""
+    if isinstance(value, Real) and not isinstance(value, np.timedelta64):
+        number = real_number("time", value)
+        if kind != DATES:
+            exact = isinstance(value, Integral) and abs(number) < 2**63
+            return int(value) if exact else number, NUMBERS  # type: ignore[call-overload]
+        if _UNIX_SECONDS[0] <= number < _UNIX_SECONDS[1]:
+            return round(number * 1e6), DATES
+    elif kind != NUMBERS:
+        return (_as_datetime(value) - _EPOCH) // timedelta(microseconds=1), DATES
+    raise ValueError(f"the times so far are {kind}, so this one cannot be {value!r:.80}")
+
+
+def allowed_actions(
+    labels: Sequence[Label], mask: object, candidates: Iterable[Label] | None
+) -> tuple[np.ndarray | None, list[Label] | None]:
+    """A (1, K) mask of what is both allowed and on offer, and the offer as it was listed."""
+    allowed = as_mask(mask, 1, len(labels))
+    if candidates is None:
+        return allowed, None
+    if isinstance(candidates, str | Mapping | Frame) or not isinstance(candidates, Iterable):
+        raise ValueError(f"candidates must be a list of action labels, not {candidates!r:.80}")
+    offered, texts = as_labels(candidates), [*map(label_text, labels)]
+    wanted = {*map(label_text, offered)}
+    if unknown := wanted.difference(texts):
+        raise ValueError(
+            f"the candidate {shown(min(unknown))} is not one of the actions {listed(labels, 10)}"
+        )
+    on_offer = np.array([[text in wanted for text in texts]])
+    return as_mask(on_offer if allowed is None else on_offer & allowed, 1, len(labels)), [*offered]
+
+
+def _as_datetime(value: object) -> datetime:
+    """Without a zone it is in UTC, as in a table."""
+    try:
+        moment = (
+            value.astype("datetime64[us]").item() if isinstance(value, np.datetime64) else value
+        )
+        if not isinstance(moment, datetime) or moment != moment:
+            moment = datetime.fromisoformat(str(moment))
+    except ValueError:
+        raise ValueError(
+            f"the time must be a datetime, ISO 8601 text or a number, not {value!r:.80}"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
