@@ -18,10 +18,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-def pages_with(language):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.stem
-    )
+WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") or blocks(page, "console")]
 
 
 def run(command, folder):
@@ -33,20 +30,16 @@ def run(command, folder):
     assert done.returncode == 0, done.stderr
 
 
-@pages_with("python")
-def test_python_examples_run(page, tmp_path):
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
+def test_examples_run(page, tmp_path):
+    """A page's Python runs first, so that its commands can use the files that it wrote."""
     code = "\n".join(blocks(page, "python"))
     for package in EXTRAS:
         if package in code and not find_spec(package):
             pytest.skip(f"{package} is not installed")
     (tmp_path / "page.py").write_text(code, "utf-8")
-    run([sys.executable, "page.py"], tmp_path)
-
-
-@pages_with("console")
-def test_console_examples_run(page, tmp_path):
     commands = re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.M)
-    run(["bash", "-ec", "\n".join(commands)], tmp_path)
+    run(["bash", "-ec", "\n".join([f"'{sys.executable}' page.py", *commands])], tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

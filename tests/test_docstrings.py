@@ -1,7 +1,9 @@
-"""The examples in docstrings run."""
+"""Docstrings name every public argument, and their examples run."""
 
 import doctest
 import importlib
+import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,8 @@ WITH_EXAMPLES = sorted(
     for path in PACKAGE.rglob("*.py")
     if ">>> " in path.read_text("utf-8")
 )
+PUBLIC = ["", ".agents", ".envs", ".evaluation", ".protocols", ".studies"]
+PUBLIC += [".integrations.sb3", ".integrations.wandb"]
 EXTRAS = {"sb3": "stable_baselines3", "wandb": "wandb", "dask": "distributed"}
 
 
@@ -28,3 +32,31 @@ def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testmod(imported(name))
     assert attempted > failed == 0
+
+
+def public_callables(package):
+    module = imported(f"reweigh{package}")
+    for name in module.__all__:
+        yield name, (public := getattr(module, name))
+        for kind in getattr(public, "__mro__", ()):
+            if kind.__module__.startswith("reweigh"):
+                for own, method in inspect.getmembers(kind, inspect.isroutine):
+                    if own in vars(kind) and not own.startswith("_"):
+                        yield f"{name}.{own}", getattr(public, own, method)
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_every_public_argument_is_documented(package):
+    missing = []
+    for name, public in public_callables(package):
+        text = inspect.getdoc(public) or ""
+        if "constructor is not public" in text or "listed here are public" in text:
+            continue
+        arguments = set(inspect.signature(public).parameters) - {"self", "args", "kwargs"}
+        missing += [name] * (not text)
+        missing += [
+            f"{name}({each})"
+            for each in sorted(arguments)
+            if not each.startswith("_") and not re.search(rf"\b{each}\b[\w, ]*:", text)
+        ]
+    assert missing == []

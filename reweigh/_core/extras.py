@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.labels import label_text, refuse_repeats
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_vector, refuse_rows
 from reweigh._support.wording import shown
 
@@ -45,7 +45,7 @@ class Roles:
         return (*single, *self.metrics, *self.keep)
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Roles":
+    def from_json(cls, stored: Document) -> "Roles":
         lists = {role: tuple(stored.get(role, ())) for role in ("metrics", "keep")}
         return cls(stored.get("id"), stored.get("time"), stored.get("unit"), **lists)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from reweigh._core.extras import Extras, Roles
 from reweigh._support.digests import fingerprint
 from reweigh._support.labels import Label, as_labels, label_text
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import (
     SUM_TOLERANCE,
     as_distributions,
@@ -34,7 +35,7 @@ class Header:
     reward_name: str = "reward"
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Header":
+    def from_json(cls, stored: Document) -> "Header":
         """The inverse of `dataclasses.asdict` and a trip through JSON."""
         return cls(
             as_labels(stored["action_labels"]),

@@ -1,18 +1,21 @@
 """Regression and classification of the outcome given a context and an action, by ISWERM."""
 
 import warnings
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
 
+from reweigh._core.columns import Contexts
 from reweigh._core.encoder import Encoder
 from reweigh._core.log import BanditLog, columns_of, require_log
-from reweigh._core.matching import PolicyOnLog
+from reweigh._core.matching import PolicyOnLog, order_doubt
+from reweigh._core.protocols import AnyPolicy
 from reweigh._support.labels import label_text
 from reweigh._support.validation import as_vector, refuse_rows, require_cells, whole_number
 from reweigh.evaluation.models._weighted_fit import fit_weighted, weight_keyword
@@ -28,7 +31,7 @@ def _gives_probabilities(model: "WeightedEstimator") -> bool:
 class WeightedEstimator(BaseEstimator):
     """Fits `estimator` to a log's outcomes, as if `reference` had chosen the actions.
 
-    `reference` is g*, any policy; by default it is uniform. The `weighting` of a round is
+    The `weighting` of a round is
 
     - "iswerm": g*/g_t of the played action. Even a wrong model tends to its best fit under g*.
     - "sqrt": the square root of that.
@@ -39,16 +42,27 @@ class WeightedEstimator(BaseEstimator):
     All but "iswerm" vary less, and are biased towards the logger's habits unless the model is
     right. No weighting says anything of an action in contexts where the logger never plays it.
 
-    Each action gets its own copy of the estimator. With `per_action=False` a single copy sees the
-    action as one-hot columns after the features. `seed` fills any unset `random_state`.
+    Args:
+        estimator: A scikit-learn regressor, classifier or pipeline that takes `sample_weight`.
+        weighting: One of the above.
+        reference: g*, any policy. By default it is uniform.
+        per_action: Whether each action gets its own copy of the estimator. Otherwise a single copy
+            sees the action as one-hot columns after the features.
+        seed: Fills any unset `random_state`.
+
+    Examples:
+        >>> from sklearn.linear_model import LinearRegression
+        >>> log = BanditLog({"x": [1, 2, 1, 2]}, [0, 0, 1, 1], [1, 2, 5, 3], [[0.5, 0.5]] * 4)
+        >>> WeightedEstimator(LinearRegression()).fit(log).predict({"x": [3]}).round(6).tolist()
+        [[3.0, 1.0]]
     """
 
     def __init__(
         self,
-        estimator: Any,
+        estimator: BaseEstimator,
         *,
         weighting: str = "iswerm",
-        reference: Any = None,
+        reference: AnyPolicy | None = None,
         per_action: bool = True,
         seed: int = 0,
     ) -> None:
@@ -59,11 +73,26 @@ class WeightedEstimator(BaseEstimator):
         self.seed = seed
 
     def weights(self, log: BanditLog) -> np.ndarray:
-        """Each round's weight. `fit` scales them to a mean of 1, so penalties keep their sense."""
+        """Weigh a log's rounds.
+
+        Args:
+            log: The rounds.
+
+        Returns:
+            Their weights. `fit` scales these to a mean of 1, so that penalties keep their sense.
+        """
         return _weights(require_log(log), self.weighting, self.reference)
 
-    def fit(self, log: BanditLog, y: Any = None) -> Self:
-        """`y` is an outcome for each round, where that is not the reward."""
+    def fit(self, log: BanditLog, y: ArrayLike | None = None) -> Self:
+        """Fit copies of the estimator.
+
+        Args:
+            log: The rounds.
+            y: An outcome for each round, where that is not the reward.
+
+        Returns:
+            This model.
+        """
         weight_keyword(self.estimator)
         whole_number("seed", self.seed)
         weights, outcomes = self.weights(log), self._outcomes(log, y)
@@ -84,19 +113,40 @@ class WeightedEstimator(BaseEstimator):
             self.estimators_ = [fit_weighted(self.estimator, design, outcomes, weights, self.seed)]
         return self
 
-    def predict(self, contexts: Any, actions: Any = None) -> np.ndarray:
-        """The outcome of each row's action, given by label; or of every action, as (n, K)."""
+    def predict(self, contexts: Contexts, actions: ArrayLike | None = None) -> np.ndarray:
+        """Predict outcomes.
+
+        Args:
+            contexts: Rows with the log's features.
+            actions: One label for all rows, or one for each.
+
+        Returns:
+            The outcome of each row's action or, with no `actions`, of every action as (n, K).
+        """
         return self._ask("predict", contexts, actions)
 
     @available_if(_gives_probabilities)
-    def predict_proba(self, contexts: Any, actions: Any = None) -> np.ndarray:
-        """As `predict`, with one more axis for the probabilities of `classes_`."""
+    def predict_proba(self, contexts: Contexts, actions: ArrayLike | None = None) -> np.ndarray:
+        """Predict the chance of each class.
+
+        Args:
+            contexts: As for `predict`.
+            actions: As for `predict`.
+
+        Returns:
+            What `predict` gives, with one more axis for `classes_`.
+        """
         return self._ask("predict_proba", contexts, actions)
 
-    def score(self, log: BanditLog, y: Any = None) -> float:
-        """Minus the mean loss under g*: squared error, log loss or, failing that, error rate.
+    def score(self, log: BanditLog, y: ArrayLike | None = None) -> float:
+        """Judge the fit. It always weights by g*/g_t, so that every `weighting` can be compared.
 
-        It always weights by g*/g_t, so that models of every `weighting` can be compared.
+        Args:
+            log: Rounds that it was not fitted to.
+            y: As for `fit`.
+
+        Returns:
+            Minus the mean loss under g*: squared error, log loss or, failing that, error rate.
         """
         weights = _weights(require_log(log), "iswerm", self.reference)
         outcomes = self._outcomes(log, y)
@@ -111,10 +161,12 @@ class WeightedEstimator(BaseEstimator):
             losses = self.predict(columns_of(log), played) != outcomes
         return -float(np.average(losses, weights=weights))
 
-    def _outcomes(self, log: BanditLog, y: Any) -> np.ndarray:
+    def _outcomes(self, log: BanditLog, y: ArrayLike | None) -> np.ndarray:
         outcomes = log.rewards if y is None else np.asarray(y)
         if outcomes.shape != (len(log),):
             raise ValueError(f"y must have shape ({len(log)},), not {outcomes.shape}")
+        if y is not None and (doubt := order_doubt("y", y, outcomes, log)):
+            raise ValueError(doubt)
         if not is_classifier(self.estimator):
             outcomes = as_vector("y", outcomes)
         if outcomes.dtype.kind == "f":
@@ -136,7 +188,7 @@ class WeightedEstimator(BaseEstimator):
 
     def _fit_each(
         self, features: np.ndarray, actions: np.ndarray, outcomes: np.ndarray, weights: np.ndarray
-    ) -> list[Any]:
+    ) -> list[BaseEstimator]:
         constant = DummyClassifier() if is_classifier(self.estimator) else DummyRegressor()
         pooled = fit_weighted(constant, features, outcomes, weights, self.seed)
         models = [pooled] * len(self.action_labels_)
@@ -158,7 +210,7 @@ class WeightedEstimator(BaseEstimator):
         require_cells(len(features), features.shape[1] + n_actions, "the features and actions")
         return np.column_stack([features, actions[:, None] == np.arange(n_actions)])
 
-    def _ask(self, method: str, contexts: Any, labels: Any) -> np.ndarray:
+    def _ask(self, method: str, contexts: Contexts, labels: ArrayLike | None) -> np.ndarray:
         check_is_fitted(self, "estimators_")
         features = self._encoder.transform(contexts)
         rows, n_actions = len(features), len(self.action_labels_)
@@ -186,7 +238,7 @@ class WeightedEstimator(BaseEstimator):
                 answers[rows] = model.predict(design)
         return answers
 
-    def _indices(self, labels: Any, rows: int) -> np.ndarray:
+    def _indices(self, labels: ArrayLike, rows: int) -> np.ndarray:
         given = np.asarray(labels, dtype=object)
         if given.shape not in ((), (rows,)):
             raise ValueError(f"actions must be one label or {rows}, not shape {given.shape}")
@@ -198,7 +250,7 @@ class WeightedEstimator(BaseEstimator):
         return actions
 
 
-def _weights(log: BanditLog, weighting: str, reference: Any) -> np.ndarray:
+def _weights(log: BanditLog, weighting: str, reference: AnyPolicy | None) -> np.ndarray:
     if weighting not in _POWERS:
         raise ValueError(f"weighting must be one of {list(_POWERS)}, not {weighting!r}")
     if weighting == "none":

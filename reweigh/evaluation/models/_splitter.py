@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.model_selection import BaseCrossValidator
 
 from reweigh._core.log import BanditLog
@@ -16,6 +16,13 @@ class ForwardSplit(BaseCrossValidator):
 
     Shuffled folds leak on a bandit's log, since later propensities depend on earlier rewards.
     Cuts fall between batches: a log's own, or for plain arrays those given as `groups`.
+
+    Args:
+        n_splits: How many stretches are tested.
+
+    Examples:
+        >>> [(len(train), len(test)) for train, test in ForwardSplit(2).split(np.zeros((9, 1)))]
+        [(3, 3), (6, 3)]
     """
 
     # Under scikit-learn's metadata routing, this asks for `groups` to be passed on.
@@ -24,13 +31,32 @@ class ForwardSplit(BaseCrossValidator):
     def __init__(self, n_splits: int = 3) -> None:
         self.n_splits = whole_number("n_splits", n_splits, 1)
 
-    def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
+    def get_n_splits(self, X: object = None, y: object = None, groups: object = None) -> int:
+        """Count the splits.
+
+        Args:
+            X: Not used.
+            y: Not used.
+            groups: Not used.
+
+        Returns:
+            `n_splits`.
+        """
         return self.n_splits
 
     def split(
-        self, X: Any, y: Any = None, groups: Any = None
+        self, X: BanditLog | np.ndarray, y: object = None, groups: ArrayLike | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Row numbers to train on and to test on, for each split."""
+        """Make the splits.
+
+        Args:
+            X: A log, or rows in time order.
+            y: Not used.
+            groups: Each row's batch. By default they are the log's, or else every row is one.
+
+        Yields:
+            The numbers of the rows to train on, and of those to test on.
+        """
         rows = X.shape[0] if hasattr(X, "shape") else len(X)
         if groups is None:
             groups = X.batches if isinstance(X, BanditLog) else np.arange(rows)

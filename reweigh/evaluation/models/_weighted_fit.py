@@ -1,18 +1,17 @@
 """Fitting a user's scikit-learn estimator with sample weights."""
 
 import inspect
-from typing import Any
 
 import numpy as np
 from sklearn import get_config
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.dummy import DummyClassifier
 from sklearn.pipeline import Pipeline
 
 from reweigh._support.estimators import seeded_clone
 
 
-def weight_keyword(estimator: Any) -> str:
+def weight_keyword(estimator: BaseEstimator) -> str:
     """The name under which the estimator's `fit` takes sample weights."""
     if isinstance(estimator, type) or not hasattr(estimator, "__sklearn_tags__"):
         raise ValueError(f"an instance of a scikit-learn estimator is needed, not {estimator!r}")
@@ -26,8 +25,12 @@ def weight_keyword(estimator: Any) -> str:
 
 
 def fit_weighted(
-    estimator: Any, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, seed: int
-) -> Any:
+    estimator: BaseEstimator,
+    features: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    seed: int,
+) -> BaseEstimator:
     """A fitted copy, in which `seed` stands in for every `random_state` that was left unset."""
     if is_classifier(estimator) and (targets == targets[0]).all():
         estimator = DummyClassifier()  # many classifiers refuse a single class
