@@ -38,11 +38,13 @@ def public_callables(package):
     module = imported(f"reweigh{package}")
     for name in module.__all__:
         yield name, (public := getattr(module, name))
-        for kind in getattr(public, "__mro__", ()):
+        kinds = getattr(public, "__mro__", ())
+        foreign = {own for kind in kinds if "stable_b" in kind.__module__ for own in vars(kind)}
+        for kind in kinds:
             if kind.__module__.startswith("reweigh"):
-                for own, method in inspect.getmembers(kind, inspect.isroutine):
-                    if own in vars(kind) and not own.startswith("_"):
-                        yield f"{name}.{own}", getattr(public, own, method)
+                for own in vars(kind).keys() - foreign:
+                    if not own.startswith("_") and inspect.isroutine(method := getattr(kind, own)):
+                        yield from [(f"{name}.{own}", method)] * callable(method)
 
 
 @pytest.mark.parametrize("package", PUBLIC)

@@ -58,7 +58,7 @@ class StoredDecision(NamedTuple):
         return float(np.frombuffer(self.probabilities, "<f8")[self.action])
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     """A decision, with its reward if it has one."""
 
     number: int
@@ -117,11 +117,11 @@ class Journal:
         if self._connection is not None:
             self._connection.close()
 
-    def find(self, id: Key) -> Entry | None:
+    def find(self, id: Key) -> JournalEntry | None:
         rows = self._rows(_FIND, (str(id),))
         return _entry(rows[0]) if rows else None
 
-    def rewarded_after(self, reward_number: int) -> list[Entry]:
+    def rewarded_after(self, reward_number: int) -> list[JournalEntry]:
         """Up to `AT_ONCE` of the next rewards, in the order of their reports."""
         return [*map(_entry, self._rows(_REWARDED, (reward_number, self.AT_ONCE)))]
 
@@ -284,8 +284,8 @@ class Journal:
         return FormatError(f"{self._name} is damaged, or is not a reweigh journal: {error}")
 
 
-def _entry(row: tuple) -> Entry:
-    return Entry(row[0], row[1], row[2], row[3], StoredDecision._make(row[4:]))
+def _entry(row: tuple) -> JournalEntry:
+    return JournalEntry(row[0], row[1], row[2], row[3], StoredDecision._make(row[4:]))
 
 
 # A connection that crosses a fork corrupts its database, and web servers fork after they start.

@@ -14,7 +14,7 @@ from reweigh._core.lineage import remember
 from reweigh._core.matching import takes_names
 from reweigh._core.protocols import AgentLike, Stateful
 from reweigh._serving.contexts import typed_row
-from reweigh._serving.journal import Entry, Journal
+from reweigh._serving.journal import JournalEntry, Journal
 from reweigh._serving.versions import learns, version_name
 from reweigh._support.labels import label_text
 from reweigh.formats.stored._archive import blamed_on
@@ -90,13 +90,13 @@ class Pupil:
             schooling.learned, schooling.ahead = snapshot[0], set()
         self._snapshot_at = 0 if snapshot is None else snapshot[0]
 
-    def try_out(self, entry: Entry, reward: float) -> None:
+    def try_out(self, entry: JournalEntry, reward: float) -> None:
         """Learn from a reward before it is stored, so that one which the agent refuses is not."""
         if entry.number not in self.schooling.ahead:
             self._teach(entry, reward, must=entry.decision.version == self._number)
             self.schooling.ahead.add(entry.number)
 
-    def stored(self, entry: Entry, reward_number: int | None) -> None:
+    def stored(self, entry: JournalEntry, reward_number: int | None) -> None:
         """The reward that was tried out has this number, or another process was quicker."""
         if reward_number == self.schooling.learned + 1:
             self.schooling.learned += 1
@@ -129,7 +129,7 @@ class Pupil:
             self._interval = max(self._interval, stored.tell() // _SNAPSHOT_BYTES_A_REWARD)
             self._journal.add_snapshot(self._number, learned, stored.getvalue())
 
-    def _teach(self, entry: Entry, reward: float, must: bool) -> None:
+    def _teach(self, entry: JournalEntry, reward: float, must: bool) -> None:
         decision, features = entry.decision, self._version.features
         if decision.version not in self._versions:
             self._versions = self._journal.versions()

@@ -83,7 +83,7 @@ class BanditEnv(gymnasium.Env, ABC):
     _sampled_like: np.ndarray | None = None
     _noise_rng: np.random.Generator | None = None
     _rounds_since_seed = 0
-    _first_round: tuple[np.ndarray, np.ndarray] | None = None  # its context, and its means
+    _opening_round: tuple[np.ndarray, np.ndarray] | None = None  # its context, and its means
     _stated_optimum: float | None = None
     _action_costs: np.ndarray | float = 0.0
 
@@ -356,9 +356,9 @@ class BanditEnv(gymnasium.Env, ABC):
         return float(np.average(np.concatenate(values), weights=np.concatenate(shares)))
 
     def _warn_of_hidden_drift(self) -> None:
-        if self._first_round is None:
+        if self._opening_round is None:
             return
-        context, means = self._first_round
+        context, means = self._opening_round
         now = copy(self)._means(context, np.zeros(1, dtype=np.int64))
         if not np.allclose(now, means, rtol=1e-5, atol=1e-5 * np.abs(means).max(), equal_nan=True):
             warnings.warn(
@@ -477,7 +477,7 @@ def draw_rounds(env: BanditEnv, n: int) -> PotentialOutcomes:
     )
     masks = env._masks(contexts)
     if not env._rounds_since_seed:
-        env._first_round = contexts[:1].copy(), means[:1].copy()
+        env._opening_round = contexts[:1].copy(), means[:1].copy()
     return PotentialOutcomes(contexts, masks, rewards, _best(means, masks)[:, None] - means)
 
 

@@ -16,7 +16,7 @@ from reweigh import BanditLog, Decider, load_policy, read_log
 from reweigh._core.log import header_of
 from reweigh._core.overlap import first_fresh_row
 from reweigh._serving import pupil
-from reweigh.agents import BetaThompson, Deployed, EpsilonGreedy, Uniform
+from reweigh.agents import BetaThompsonSampling, Deployed, EpsilonGreedy, Uniform
 from reweigh.evaluation import TreeLearner, learn
 
 FORK = multiprocessing.get_context("fork")
@@ -167,7 +167,7 @@ def test_any_calls_with_repeats_and_restarts_keep_each_ids_first_content(tmp_pat
 
 
 def test_a_reward_that_the_agent_refuses_is_not_stored(path):
-    decider = Decider(BetaThompson(2), seed=0, journal=path)
+    decider = Decider(BetaThompsonSampling(2), seed=0, journal=path)
     decider.decide(None, id="a")
     with pytest.raises(ValueError, match="rewards in"):
         decider.report("a", 5)
