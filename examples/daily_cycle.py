@@ -54,7 +54,7 @@ def main(folder):
             challenger = learn(log[:cut], TreeLearner(depth=1), scores="dr")
             lead = compare(challenger, log[cut:], baseline=in_service)
             print(
-                f"Day {day}: {len(log):,} rounds, the latest earning {log[cut:].rewards.mean():.3f}. "
+                f"Day {day}: {len(log):,} rounds, lately earning {log[cut:].rewards.mean():.3f}. "
                 f"The new policy leads by {lead.lower:+.3f} to {lead.upper:+.3f}."
             )
             if lead.lower > 0:

@@ -17,7 +17,7 @@ from reweigh._core.protocols import PolicyLike, Stateful
 from reweigh._core.sampling import draw_action, spawn_streams
 from reweigh._serving.arguments import DATES, NUMBERS, Key, Time, as_key, as_reward, as_time
 from reweigh._serving.contexts import Context, GivenContext
-from reweigh._serving.journal import JournalEntry, Journal, StoredDecision
+from reweigh._serving.journal import Journal, JournalEntry, StoredDecision
 from reweigh._serving.pupil import schooling_of, state_of
 from reweigh._serving.saved import SavedDecider, read_decider, write_decider
 from reweigh._serving.service import Call, Occasion, Service

@@ -14,7 +14,7 @@ from reweigh._core.lineage import remember
 from reweigh._core.matching import takes_names
 from reweigh._core.protocols import AgentLike, Stateful
 from reweigh._serving.contexts import typed_row
-from reweigh._serving.journal import JournalEntry, Journal
+from reweigh._serving.journal import Journal, JournalEntry
 from reweigh._serving.versions import learns, version_name
 from reweigh._support.labels import label_text
 from reweigh.formats.stored._archive import blamed_on

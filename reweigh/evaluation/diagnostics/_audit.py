@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from reweigh._core.log import BanditLog, header_of
 from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._calibration import Calibration, treated_action
+from reweigh.evaluation.diagnostics._copies import CopyTest
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 from reweigh.evaluation.diagnostics._drift import RewardDrift
 from reweigh.evaluation.diagnostics._features import feature_tests
+from reweigh.evaluation.diagnostics._leaks import leak_findings
 from reweigh.evaluation.diagnostics._order import OrderTest
 from reweigh.evaluation.diagnostics._sampling import IndependentDraws, Sampler, stream
 from reweigh.evaluation.diagnostics._tails import heavy_tail
@@ -42,9 +44,9 @@ class Audit:
         self._calibration, self._order = Calibration(log), OrderTest(log.n_actions)
         self._drift = RewardDrift(log) if drift else None
         self._lowest, self._highest = math.inf, -math.inf
-        draws, sampler = IndependentDraws(log), Sampler(log)
+        draws, sampler, copies = IndependentDraws(log), Sampler(log), CopyTest(log)
         for block in stream(log) if blocks is None else blocks:
-            for observe in also:
+            for observe in (*also, copies.add):
                 observe(block)
             self._lowest = min(self._lowest, float(block.rewards.min()))
             self._highest = max(self._highest, float(block.rewards.max()))
@@ -60,6 +62,8 @@ class Audit:
         self.model_features = log.feature_names
         self.drifts = False
         self.findings = [*findings.on_order(self._order.finding()), *self._on_draws()]
+        copied = [*copies.findings()]
+        self.findings += [*copied, *leak_findings(log, self.after_action, bool(copied))]
         self.findings += self._on_rewards()
         self.may_drift = self.drifts or bool(self._drift and self._drift.trends())
 

@@ -7,7 +7,6 @@ import numpy as np
 from reweigh._core.extras import DTYPES, EXACT_BELOW, INTEGER_TEXT, LOST_DIGITS, Extras, Roles
 from reweigh._support.wording import shown
 from reweigh.formats._duck import fetched_column
-from reweigh.formats.ingest._times import ISO_TIME
 from reweigh.formats.ingest._typed_table import Field, TypedTable
 
 # How a spreadsheet, or any float, spells a long number.
@@ -60,9 +59,8 @@ class ExtraColumns:
             self._refuse_repeats(roles.id)
 
     @property
-    def selected(self) -> str:
-        values = (value for _, value in self._columns.values())
-        return "*" + "".join(f", {value} AS extra{index}" for index, value in enumerate(values))
+    def selected(self) -> dict[str, str]:
+        return {f"extra{index}": value for index, (_, value) in enumerate(self._columns.values())}
 
     def of(self, chunk: dict[str, np.ndarray]) -> Extras:
         return {
@@ -73,31 +71,22 @@ class ExtraColumns:
     def _narrowest(self, name: str, is_key: bool) -> tuple[str, str]:
         cells, number = self._cells, self._cells.slot(name)
         text = number if is_key else cells.text_slot(name)
-        moment = f"try_cast({text} AS TIMESTAMPTZ)"
-        is_time = f"regexp_full_match({text}, '{ISO_TIME}') AND {moment} IS NOT NULL"
-        if (
-            not is_key
-            and not cells.is_numeric(name)
-            and self._always(f"{text} IS NULL OR {is_time}")
-        ):
-            return "time", f"make_timestamp(epoch_us({moment}))"
+        moment, may_be_dates = cells.iso_slot(name), not (is_key or cells.is_numeric(name))
+        if may_be_dates and cells.always(f"{text} IS NULL OR {moment} IS NOT NULL"):
+            return "time", f"make_timestamp({moment})"
         if cells.types(name) & {"string", "category"} and not cells.is_numeric(name):
             return "text", text
         # A whole number that went through a float is still that number.
         whole = rf"regexp_replace({text}, '^({INTEGER_TEXT})\.0+$', '\1')"
         fits = f"try_cast({whole} AS BIGINT) IS NOT NULL"
-        if self._always(f"{fits} AND regexp_full_match({whole}, '{INTEGER_TEXT}')"):
+        if cells.always(f"{fits} AND regexp_full_match({whole}, '{INTEGER_TEXT}')"):
             return "integer", f"{whole}::BIGINT"
         long = rf"regexp_full_match({text}, '-?\d+') AND abs({number}) >= {EXACT_BELOW}"
         word = f"isnan({number}) AND lower({text}) NOT IN ({_NO_VALUE})"
         lossy = f"isinf({number}) OR {long} OR {word}"
-        if cells.is_numeric(name) and self._always(f"({lossy}) IS NOT TRUE"):
+        if cells.is_numeric(name) and cells.always(f"({lossy}) IS NOT TRUE"):
             return "number", number
         return "text", whole if is_key else text
-
-    def _always(self, condition: str) -> bool:
-        query = f"SELECT 1 FROM cells WHERE NOT ({condition}) LIMIT 1"
-        return not self._cells.database.execute(query).fetchall()
 
     def _refuse_repeats(self, name: str) -> None:
         cells, id = self._cells, self._columns[name][1]

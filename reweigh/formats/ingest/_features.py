@@ -7,8 +7,8 @@ import numpy as np
 
 from reweigh._core.columns import Columns
 from reweigh._support.validation import require_cells
-from reweigh.formats.ingest._typed_table import Field, TypedTable, coded
-from reweigh.formats.readers._source_table import workspace
+from reweigh.formats.ingest._typed_table import Field, TypedTable
+from reweigh.formats.readers._source_table import Workspace, in_workspace
 from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
 
 
@@ -20,25 +20,33 @@ def read_columns(
     encoding: str | None = None,
 ) -> Columns:
     """Every named column of a table file or a frame. Those in `categorical` keep their text."""
-    encoding = encoding or "utf-8"
-    with workspace() as space:
-        tables = []
-        for item in as_sources(source):
-            format_of(item, "table", encoding)
-            tables.append(open_table(space, item, encoding, categorical))
-        first = tables[0]
-        as_text = {first.names[first.require(name)] for name in categorical}
-        names = [name for name in first.names if name]
-        if not names:
-            raise ValueError(f"{first.origin} has no header")
-        fields = [Field(name, False if name in as_text else None) for name in names]
-        cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
-        for warning in cells.warnings:
-            warnings.warn(warning, stacklevel=2)
-        rows = cells.count()
-        cells.require_rows(rows)
-        require_cells(rows, len(names), first.origin)
-        categories = cells.categories(names)
-        codes = {name: coded(levels) for name, levels in categories.items()}
-        matrix = np.concatenate([cells.matrix(chunk, names, codes) for chunk in cells.chunks()])
-        return Columns(matrix, names, categories)
+    return _columns(as_sources(source), categorical, decimal, encoding or "utf-8")
+
+
+@in_workspace
+def _columns(
+    space: Workspace,
+    sources: Sequence[Source],
+    categorical: Sequence[str],
+    decimal: str | None,
+    encoding: str,
+) -> Columns:
+    tables = []
+    for item in sources:
+        format_of(item, "table", encoding)
+        tables.append(open_table(space, item, encoding, categorical))
+    first = tables[0]
+    as_text = {first.names[first.require(name)] for name in categorical}
+    names = [name for name in first.names if name and name not in {*first.indexes} - as_text]
+    if not names:
+        raise ValueError(f"{first.origin} has no header")
+    fields = [Field(name, False if name in as_text else None) for name in names]
+    cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
+    for warning in cells.warnings:
+        warnings.warn(warning, stacklevel=2)
+    rows = cells.count()
+    cells.require_rows(rows)
+    require_cells(rows, len(names), first.origin)
+    categories = cells.categories(names)
+    matrix = np.concatenate([cells.matrix(chunk, names) for chunk in cells.chunks()])
+    return Columns(matrix, names, categories)

@@ -160,15 +160,23 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     layout.batch, layout.regret = by_default("batch"), by_default("regret")
     per_action_columns(space, table, layout, spare)
     if not layout.propensity and not layout.probabilities:
-        raise ValueError(
-            f"{table.origin} has no column 'propensity', only {listed(free, 20)}. {_NO_PROPENSITY}"
-        )
+        hint = f"Its other columns are {listed(free, 20)}. " * bool(free)
+        raise ValueError(f"{table.origin} has no column 'propensity'. {hint}{_NO_PROPENSITY}")
+    kept = (name for name in table.kept if name in spare)
+    layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *kept))
     taken = {field.name for field in layout.fields()}
+    taken |= {*table.indexes} - {*(chosen or ()), *layout.categorical}
     layout.features = [
         n for n in (free if chosen is None else chosen) if n in free and n not in taken
     ]
     if chosen is None:
         layout.warnings += unnamed_warnings(table)
+    layout.warnings += [
+        f"Column {name!r} is used as a feature. If it is not known before the action is chosen, "
+        "leave it out with --ignore."
+        for name in layout.features
+        if name.lower() in ("action", "reward", "propensity", "regret")
+    ]
     return layout
 
 

@@ -9,19 +9,18 @@ from reweigh._core.log import MAX_ACTIONS, BanditLog
 from reweigh._core.rounds import Header, Rounds, content_id
 from reweigh._support.labels import Label, label_text, matched, name_key
 from reweigh._support.wording import listed, shown
-from reweigh.formats.ingest._copies import copy_warnings, without_copies
+from reweigh.formats.ingest._counts import count_warnings
 from reweigh.formats.ingest._extra_columns import ExtraColumns
 from reweigh.formats.ingest._layout import Layout, action_labels
-from reweigh.formats.ingest._leaks import leak_warnings
 from reweigh.formats.ingest._probabilities import Reconciled, reconcile
 from reweigh.formats.ingest._spool import Spool
 from reweigh.formats.ingest._times import TimeOrder
-from reweigh.formats.ingest._typed_table import TypedTable, coded
+from reweigh.formats.ingest._typed_table import TypedTable
 
 _Chunk = dict[str, np.ndarray]
 # Which rows have it, and for one of them the column and what is wrong.
 _Problem = tuple[np.ndarray, Callable[[int], tuple[str | None, str]]]
-_SAMPLE_CELLS = 1_000_000
+_SAMPLE_ROWS = 4096
 
 
 def table_log(
@@ -35,10 +34,13 @@ def table_log(
     cells.require_rows(cells.count())
     extras = ExtraColumns(cells, layout.roles, order.moment)
     builder, spool = _Builder(cells, layout, extras, actions), Spool()
-    for chunk in cells.chunks(extras.selected):
+    also = ["source_row"] * order.sorted + [
+        cells.slot(name) for name in filter(None, [layout.batch])
+    ]
+    for chunk in cells.chunks(extras.selected | dict(zip(also, also, strict=True))):
         spool.append(builder.rounds(chunk, spool.size))
     cells.require_rows(spool.size)
-    sample = spool.read(0, min(spool.size, max(_SAMPLE_CELLS // (len(layout.features) + 20), 4096)))
+    sample = spool.read(0, min(spool.size, _SAMPLE_ROWS))
     header = Header(
         builder.labels,
         tuple(layout.features),
@@ -48,13 +50,11 @@ def table_log(
         roles=layout.roles,
         reward_name=f"minus {layout.outcome}" if layout.is_cost else layout.outcome,
     )
-    copies = copy_warnings(cells, layout, len(builder.labels))
     warnings = [
         *cells.skip_warnings(spool.size),
         *warnings,
         *builder.warnings(),
-        *copies,
-        *leak_warnings(header, without_copies(sample) if copies else sample, warnings),
+        *count_warnings(header, sample),
     ]
     return spool.log(replace(header, warnings=tuple(dict.fromkeys(warnings))))
 
@@ -77,8 +77,8 @@ class _Builder:
         if types == {"boolean"}:
             self._texts = [text.lower() for text in self._texts]
         self.categories = cells.categories(layout.features)
-        self._codes = {name: coded(levels) for name, levels in self.categories.items()}
-        self._codes[layout.action] = matched(seen, self._texts, any_case=False)
+        places = matched(seen, self._texts, any_case=False)
+        self._seen, self._places = seen, np.array([places.get(text, -1) for text in seen])
         self._probabilities = self._columns_by_action(layout.probabilities)
         self._masks = self._columns_by_action(layout.masks)
         self._batch: tuple[int, float | str, int] | None = (
@@ -102,9 +102,9 @@ class _Builder:
         cells, layout = self._cells, self._layout
         size = len(chunk["line"])
         problems: list[_Problem] = []
-        codes = cells.matrix(chunk, [layout.action], self._codes)[:, 0]
-        actions, rows = np.nan_to_num(codes).astype(np.int64), np.arange(size)
-        problems.append((np.isnan(codes), lambda row: self._unknown_action(chunk, row)))
+        places = self._places[chunk[cells.slot(layout.action)].astype(np.int64)]
+        actions, rows = np.maximum(places, 0), np.arange(size)
+        problems.append((places < 0, lambda row: self._unknown_action(chunk, row)))
         masks = probabilities = None
         propensities = chunk[cells.slot(layout.propensity)] if layout.propensity else None
         if self._masks:
@@ -133,7 +133,7 @@ class _Builder:
             self._filled += int(np.isnan(outcomes).sum())
             outcomes = np.nan_to_num(outcomes, nan=layout.missing_reward)
         return Rounds(
-            cells.matrix(chunk, layout.features, self._codes),
+            cells.matrix(chunk, layout.features),
             actions,
             0.0 - outcomes if layout.is_cost else outcomes,
             propensities,
@@ -147,11 +147,11 @@ class _Builder:
 
     def _per_action(self, chunk: _Chunk, columns: dict[int, str], default: float) -> np.ndarray:
         matrix = np.full((len(chunk["line"]), len(self.labels)), float(default))
-        matrix[:, list(columns)] = np.nan_to_num(self._cells.matrix(chunk, [*columns.values()], {}))
+        matrix[:, list(columns)] = np.nan_to_num(self._cells.matrix(chunk, [*columns.values()]))
         return matrix
 
     def _unknown_action(self, chunk: _Chunk, row: int) -> tuple[str, str]:
-        text = chunk[self._cells.slot(self._layout.action)][row]
+        text = self._seen[int(chunk[self._cells.slot(self._layout.action)][row])]
         why = ", which have a prob_* column each" if self._probabilities else ""
         return (
             self._layout.action,

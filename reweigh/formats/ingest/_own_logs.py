@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations, pairwise
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -13,11 +14,24 @@ from reweigh._core.rounds import column_names
 from reweigh._core.views import joined, with_features
 from reweigh._support.labels import name_key, refuse_repeats
 from reweigh.formats.ingest._layout import Request
+from reweigh.formats.readers._parquet import parquet_files
 from reweigh.formats.readers._source_table import SourceTable
+from reweigh.formats.readers._sources import Source
+from reweigh.formats.stored._checkpoint import is_checkpoint
 from reweigh.formats.stored._journal_file import LIVE_RUN
 from reweigh.formats.stored._log_file import open_log
 
 _ROUNDS_COMPARED = 256
+
+
+def with_folders_of_logs(sources: Sequence[Source]) -> list[Source]:
+    """A folder of our own logs stands for its files, so that each keeps its header."""
+    opened: list[Source] = []
+    for source in sources:
+        is_folder = isinstance(source, Path) and source.is_dir() and not is_checkpoint(source)
+        files = parquet_files(cast(Path, source)) if is_folder else []
+        opened += files if files and open_log(files[0]) is not None else [source]
+    return opened
 
 
 def own_logs(sources: Sequence[object], origins: Sequence[str]) -> dict[int, BanditLog]:

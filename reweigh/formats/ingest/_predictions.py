@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from reweigh._core.columns import Columns
+from reweigh._core.encoder import Encoder, NewValues
 from reweigh._core.matching import probabilities_by_label
 from reweigh._core.policy import LearnedPolicy, encoder_of
 from reweigh._core.protocols import PolicyLike
@@ -17,13 +18,13 @@ from reweigh._core.sampling import draw_actions, spawn_streams
 from reweigh._support.labels import Label, label_text, matched
 from reweigh._support.wording import listed
 from reweigh.formats.ingest._layout import per_action_suffix
-from reweigh.formats.ingest._typed_table import Field, TypedTable, coded, mask_field
+from reweigh.formats.ingest._typed_table import Field, TypedTable, mask_field
 from reweigh.formats.readers._source_table import (
     ColumnType,
     SourceTable,
     Workspace,
+    in_workspace,
     tidy_name,
-    workspace,
 )
 from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
 from reweigh.formats.readers.vw._as_table import vw_contexts
@@ -46,35 +47,53 @@ def predictions_csv(
 
     The actions are those of `policy.predict` with that seed. `allowed_<action>` columns are masks.
     """
-    with workspace() as space:
-        source, fields = _open(space, policy, table, format, encoding or "utf-8")
-        names = [field.name for field in fields]
-        labels = getattr(policy, "action_labels", None)
-        masks = _mask_columns(source, names, labels)
-        cells = TypedTable(
-            space, [source], [*fields, *map(mask_field, masks.values())], decimal=decimal
-        )
-        cells.require_rows(cells.count())
-        if labels is not None and len(masks) == len(labels):
-            _require_an_allowed_action(cells, list(masks.values()))
-        categories = cells.categories(names)
-        codes = {name: coded(levels) for name, levels in categories.items()}
-        categories = _as_the_policy_spells(policy, categories)
-        for warning in source.warnings + cells.warnings:
-            warnings.warn(warning, stacklevel=2)
-        output = _PredictionWriter(policy, probabilities, seed)
-        for chunk in cells.chunks():
-            contexts = Columns(cells.matrix(chunk, names, codes), names, categories)
-            output.add(contexts, list(masks), cells.matrix(chunk, list(masks.values()), {}))
-        return output.text.getvalue()
-
-
-def _open(
-    space: Workspace, policy: PolicyLike, table: Source, format: str | None, encoding: str
-) -> tuple[SourceTable, list[Field]]:
     source, *others = as_sources(table)
     if others:
         raise ValueError("predictions are made for one table at a time")
+    text, notes = _predicted(
+        policy, source, probabilities, seed, format, decimal, encoding or "utf-8"
+    )
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return text
+
+
+@in_workspace
+def _predicted(
+    space: Workspace,
+    policy: PolicyLike,
+    table: Source,
+    probabilities: bool,
+    seed: int | None,
+    format: str | None,
+    decimal: str | None,
+    encoding: str,
+) -> tuple[str, list[str]]:
+    """And the warnings."""
+    source, fields = _open(space, policy, table, format, encoding)
+    names = [field.name for field in fields]
+    labels = getattr(policy, "action_labels", None)
+    masks = _mask_columns(source, names, labels)
+    cells = TypedTable(
+        space, [source], [*fields, *map(mask_field, masks.values())], decimal=decimal
+    )
+    cells.require_rows(cells.count())
+    if labels is not None and len(masks) == len(labels):
+        _require_an_allowed_action(cells, list(masks.values()))
+    categories = cells.categories(names)
+    categories = _as_the_policy_spells(policy, categories)
+    output = _PredictionWriter(policy, probabilities, seed)
+    new = NewValues(encoder_of(policy) if isinstance(policy, LearnedPolicy) else Encoder([]))
+    for chunk in cells.chunks():
+        contexts = Columns(cells.matrix(chunk, names), names, categories)
+        output.add(contexts, list(masks), cells.matrix(chunk, list(masks.values())))
+        new.add(contexts)
+    return output.text.getvalue(), source.warnings + cells.warnings + new.warnings()
+
+
+def _open(
+    space: Workspace, policy: PolicyLike, source: Source, format: str | None, encoding: str
+) -> tuple[SourceTable, list[Field]]:
     format = format_of(source, format, encoding)
     if not isinstance(policy, LearnedPolicy):
         if format != "table":

@@ -1,6 +1,7 @@
 """`read_log`: anyone's bandit log as a BanditLog."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,15 +12,14 @@ from reweigh._core.log import BanditLog, with_header
 from reweigh._support.labels import Label, as_names, split_names
 from reweigh.formats.ingest._layout import Request, layout_of, with_fixed_propensity
 from reweigh.formats.ingest._log_builder import table_log
-from reweigh.formats.ingest._own_logs import as_stored, own_logs
+from reweigh.formats.ingest._own_logs import as_stored, own_logs, with_folders_of_logs
 from reweigh.formats.ingest._several_tables import aligned_tables
 from reweigh.formats.ingest._times import TimeOrder, order_by_time
 from reweigh.formats.ingest._typed_table import TypedTable
 from reweigh.formats.ingest.late_rewards._join import RewardTable
 from reweigh.formats.ingest.late_rewards._reading import read_with_rewards
 from reweigh.formats.ingest.late_rewards._waiting import Waiting, Window
-from reweigh.formats.readers._frames import is_obp
-from reweigh.formats.readers._source_table import SourceTable, Workspace, workspace
+from reweigh.formats.readers._source_table import SourceTable, Workspace, in_workspace
 from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
 from reweigh.formats.readers.vw._as_table import vw_tables
 from reweigh.formats.stored._journal_file import LIVE_RUN
@@ -74,7 +74,7 @@ def read_log(
 
     Args:
         source: A path, several paths, a data frame, a dict of columns, a log, or Open Bandit
-            Pipeline's dict. A path may be a Decider's journal.
+            Pipeline's dict. A path may be a folder of Parquet files, or a Decider's journal.
         action: The column of actions.
         reward: The column of rewards.
         cost: A column of costs, in place of rewards.
@@ -144,7 +144,7 @@ def read_log(
     else:
         request = replace(request, missing_reward=waiting.missing_reward)
     read = partial(_one_log, request=request, spelling=spelling, rewards=apart)
-    return read_with_rewards(as_sources(source), read, apart, waiting)
+    return read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
 
 
 def _one_log(
@@ -157,52 +157,67 @@ def _one_log(
     own = own_logs(sources, origins) if spelling.format in (None, "table") else {}
     if len(own) == len(sources) and (log := as_stored(origins, [*own.values()], request)):
         return log
-    warnings: list[str] = []
     for place, log in own.items():
-        warnings += log.warnings if log.run_id.startswith(LIVE_RUN) else ()
         sources[place] = sources[place] if isinstance(sources[place], Path) else log.to_dict()
-    with workspace() as space:
-        tables = _tables(space, sources, origins, request, spelling)
-        for place, table in enumerate(tables):
-            if place not in own or len(own) == len(tables):
-                table = with_fixed_propensity(table, request.propensity)
-            tables[place] = table if rewards is None else rewards.stand_in(table, place not in own)
-        shared = () if rewards is None else (request.roles.id, request.roles.time)
-        tables, request, notes = aligned_tables(space, tables, own, request, shared)
-        layout = layout_of(space, tables, request)
-        time = layout.roles.time
-        if spelling.time_format is not None:
-            if not time:
-                raise ValueError("a time format needs a column of times: name it with --time")
-            layout.categorical.add(time)  # keeps 05012024 as text
-        listed = tables[0].actions if request.actions is None else request.actions
-        cells = TypedTable(
-            space,
-            tables,
-            layout.fields(),
-            decimal=spelling.decimal,
-            skip_invalid=spelling.skip_invalid,
-            totals=True,
-            action=layout.action,
-            known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
-        )
-        warnings += [warning for table in tables for warning in table.warnings]
-        warnings += notes + layout.warnings + cells.warnings
-        order = TimeOrder()
-        if time:
-            order = order_by_time(cells, time, spelling.time_format, layout.batch)
-        if order.sorted:
-            warnings += [
-                f"The rows were not in time order, so they were sorted by column {time!r}."
-            ]
-        log = table_log(cells, layout, order, listed, warnings, named=not is_obp(sources[0]))
+    log = _from_tables(sources, origins, own, request, spelling, rewards)
     return with_header(log, shared_draws=any(each.shared_draws for each in own.values()))
+
+
+@in_workspace
+def _from_tables(
+    space: Workspace,
+    sources: list[Source],
+    origins: list[str],
+    own: Mapping[int, BanditLog],
+    request: Request,
+    spelling: _Spelling,
+    rewards: RewardTable | None,
+) -> BanditLog:
+    tables = _tables(space, sources, origins, own, request, spelling)
+    for place, table in enumerate(tables):
+        if place not in own or len(own) == len(tables):
+            table = with_fixed_propensity(table, request.propensity)
+        tables[place] = table if rewards is None else rewards.stand_in(table, place not in own)
+    shared = () if rewards is None else (request.roles.id, request.roles.time)
+    tables, request, notes = aligned_tables(space, tables, own, request, shared)
+    layout = layout_of(space, tables, request)
+    time = layout.roles.time
+    if spelling.time_format is not None:
+        if not time:
+            raise ValueError("a time format needs a column of times: name it with --time")
+        layout.categorical.add(time)  # keeps 05012024 as text
+    listed = tables[0].actions if request.actions is None else request.actions
+    cells = TypedTable(
+        space,
+        tables,
+        layout.fields(),
+        decimal=spelling.decimal,
+        skip_invalid=spelling.skip_invalid,
+        totals=True,
+        action=layout.action,
+        known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
+    )
+    warnings = [w for log in own.values() if log.run_id.startswith(LIVE_RUN) for w in log.warnings]
+    warnings += [warning for table in tables for warning in table.warnings]
+    warnings += notes + layout.warnings + cells.warnings
+    order = TimeOrder()
+    if time:
+        order = order_by_time(cells, time, spelling.time_format, layout.batch)
+    elif grouped := [name for table in tables for name in table.grouped_by]:
+        warnings += [
+            f"The rounds are in the order of their folders, by {grouped[0]!r}, and are taken "
+            "to be in time order. If the logger was learning, name a column of times in --time."
+        ]
+    if order.sorted:
+        warnings += [f"The rows were not in time order, so they were sorted by column {time!r}."]
+    return table_log(cells, layout, order, listed, warnings, named=not tables[0].positional)
 
 
 def _tables(
     space: Workspace,
     sources: list[Source],
     origins: list[str],
+    own: Mapping[int, BanditLog],
     request: Request,
     spelling: _Spelling,
 ) -> list[SourceTable]:
@@ -219,9 +234,11 @@ def _tables(
                 "and the propensity"
             )
         files = [source for source in sources if isinstance(source, Path)]
-        names = request.roles.names
-        return vw_tables(space, files, formats[0], encoding, spelling.hash_width, names)
+        named = request.roles.names, request.categorical
+        return vw_tables(space, files, formats[0], encoding, spelling.hash_width, *named)
+    paths = [each.absolute() for each in sources if isinstance(each, Path)]
+    root = Path(os.path.commonpath(paths)) if paths and not own else None
     return [
-        open_table(space, source, encoding, request.header_names, origin=origin)
+        open_table(space, source, encoding, request.header_names, origin=origin, root=root)
         for source, origin in zip(sources, origins, strict=True)
     ]

@@ -10,7 +10,6 @@ from reweigh._core.extras import EXACT_BELOW
 from reweigh._support.wording import shown
 from reweigh.formats.ingest._typed_table import Field, TypedTable
 
-ISO_TIME = r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?"
 _CLOCK = r"(?:^|[T\s,]+)(?:at )?(\d\d?:\d\d.*)$"
 _CLOCKS = [
     hours + rest + suffix + zone
@@ -46,21 +45,26 @@ def order_by_time(
 ) -> TimeOrder:
     """Sort `cells` by that column, keeping the order of ties."""
     database, slot = cells.database, cells.slot(name)
-    finer = "0"
+    finer, iso = "0", f"{cells.iso_slot(name)} / 1e6"
     if cells.is_numeric(name):
         moment, is_date = slot, False
         # Times in nanoseconds have more digits than a float.
         digits = f"try_cast({cells.text_slot(name)} AS BIGINT)"
         finer = f"CASE WHEN abs({slot}) > {EXACT_BELOW} THEN {digits} END"
     elif time_format is not None:
-        moment, is_date = _formatted_sql(database, slot, time_format), True
+        # A journal's times, or another file's, may be in ISO 8601 all the same.
+        moment, is_date = f"coalesce({_formatted_sql(database, slot, time_format)}, {iso})", True
+    elif cells.always(f"{iso} IS NOT NULL"):
+        moment, is_date = iso, True
     else:
-        moment, is_date = _best_reading(cells, name)
+        moment, is_date = _best_reading(cells, name, iso)
     selected = f"rowid AS id, {moment} AS moment, {finer} AS finer"
     database.execute(f"CREATE TABLE moments AS SELECT {selected} FROM cells")
-    untimed = "rowid IN (SELECT id FROM moments WHERE isfinite(moment) IS NOT TRUE)"
-    cells.reject_where([(untimed, Field(name, demand=_DEMAND, advice=_ADVICE))])
-    database.execute("DELETE FROM moments WHERE isfinite(moment) IS NOT TRUE")
+    untimed = "FROM moments WHERE isfinite(moment) IS NOT TRUE"
+    if database.execute(f"SELECT 1 {untimed} LIMIT 1").fetchall():
+        field = Field(name, demand=_DEMAND, advice=_ADVICE)
+        cells.reject_where([(f"rowid IN (SELECT id {untimed})", field)])
+        database.execute(f"DELETE {untimed}")
     steps = (
         "SELECT moment < lag(moment) OVER () "
         "OR (moment = lag(moment) OVER () AND finer < lag(finer) OVER ()) AS back FROM moments"
@@ -83,16 +87,14 @@ def _formatted_sql(database: duckdb.DuckDBPyConnection, slot: str, time_format: 
         raise ValueError(f"the time format {time_format!r} is not valid: {error}") from error
     database.execute("SET VARIABLE time_format = ?", [time_format])
     pattern = "getvariable('time_format')"
-    # A format for the date alone also serves dates that have a time of day. A journal's
-    # times, or another file's, may be in ISO 8601 all the same.
+    # A format for the date alone also serves dates that have a time of day.
     return (
         f"coalesce(epoch(try_strptime({slot}, {pattern})), "
-        f"epoch(try_strptime({_day_sql(slot)}, {pattern})) + {_clock_sql(slot)}, "
-        f"{_iso_sql(slot)})"
+        f"epoch(try_strptime({_day_sql(slot)}, {pattern})) + {_clock_sql(slot)})"
     )
 
 
-def _best_reading(cells: TypedTable, name: str) -> tuple[str, bool]:
+def _best_reading(cells: TypedTable, name: str, iso: str) -> tuple[str, bool]:
     """SQL for the reading that fits the most cells, and whether it is the only one.
 
     A tie is an error only if the orders differ.
@@ -101,8 +103,8 @@ def _best_reading(cells: TypedTable, name: str) -> tuple[str, bool]:
     short = rf"regexp_matches({slot}, '^\D*\d\d?[-/. ]+\d\d?[-/. ]+\d\d')"
     query = f"SELECT part, line, {slot} FROM cells WHERE {short} LIMIT 1"
     if (example := database.execute(query).fetchone()) is None:
-        return _moment_sql(slot, []), True
-    readings = {hint: _moment_sql(slot, formats) for hint, formats in _READINGS.items()}
+        return _moment_sql(slot, iso, []), True
+    readings = {hint: _moment_sql(slot, iso, formats) for hint, formats in _READINGS.items()}
     columns = ", ".join(f"{sql} AS r{index}" for index, sql in enumerate(readings.values()))
     database.execute(f"CREATE TABLE readings AS SELECT rowid AS id, {columns} FROM cells")
     fits = [
@@ -139,7 +141,7 @@ def _orders_differ(database: duckdb.DuckDBPyConnection, first: int, second: int)
     return bool(database.execute(query).fetchall()[0][0])
 
 
-def _moment_sql(slot: str, short_formats: Sequence[str]) -> str:
+def _moment_sql(slot: str, iso: str, short_formats: Sequence[str]) -> str:
     """Seconds since 1970, or NULL. A time without a zone counts as UTC."""
     words = rf"regexp_replace(lower({_day_sql(slot)}), '^(mon|tue|wed|thu|fri|sat|sun)[a-z]*', '')"
     words = rf"regexp_replace(replace({words}, 'sept ', 'sep '), '(\d)(st|nd|rd|th)\b', '\1')"
@@ -150,17 +152,9 @@ def _moment_sql(slot: str, short_formats: Sequence[str]) -> str:
         f"ELSE try_strptime({words}, {[*short_formats, *_WORDED]}) END"
     )
     return (
-        f"coalesce({_iso_sql(slot)}, "
-        f"epoch({day}) + {_clock_sql(slot)}, "
+        f"coalesce({iso}, epoch({day}) + {_clock_sql(slot)}, "
         f"epoch(try_strptime({slot}, ['%a %b %d %H:%M:%S %Y', '%a %b %d %H:%M:%S %Z %Y', "
         "'%d/%b/%Y:%H:%M:%S %z', '%Y%m%dT%H%M%S', '%Y%m%dT%H%M%SZ'])))"
-    )
-
-
-def _iso_sql(slot: str) -> str:
-    return (
-        f"CASE WHEN regexp_full_match({slot}, '{ISO_TIME}') "
-        f"THEN epoch(try_cast({slot} AS TIMESTAMPTZ)) END"
     )
 
 

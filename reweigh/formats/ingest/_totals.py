@@ -10,6 +10,7 @@ from reweigh.formats.readers._source_table import SourceTable
 _TOTAL = r"(?i)^\s*(totals?|totale|totaal|sum|summe|gesamt|average|avg|mean)\s*(\(.*\))?(:.*)?\s*$"
 _SUBTOTAL = r"(?i)^\s*(grand |sub[- ]?)total\s*(\(.*\))?:?\s*$"
 _OF_GROUP = r"(?i)\S\s+total\s*$"  # "Paris Total", but also a product's name
+_ANY_WORD = "(?i)tota|sum|gesamt|average|avg|mean"
 _FLAW = "this is a totals row, not a round. Remove it"
 
 
@@ -21,17 +22,19 @@ def marks_sql(table: SourceTable, action: str | None, search: bool) -> str:
         for position, role in (places | {0: places.get(0, "first")}).items()
         if search and table.types[position] in ("cell", "string", "category")
     }
-    words = "".join(
-        f"CASE WHEN regexp_matches({cell}, '{_TOTAL}') "
-        f"THEN '{role} ' || lower(regexp_extract({cell}, '{_TOTAL}', 1)) "
-        f"WHEN regexp_matches({cell}, '{_OF_GROUP}') THEN 'group:' || trim({cell}) END, "
-        for role, cell in cells.items()
-    )
-    subtotal = "".join(f"regexp_matches({cell}, '{_SUBTOTAL}') OR " for cell in cells.values())
-    return (
-        f"coalesce({words}NULL::VARCHAR) AS total, "
-        f"CASE WHEN {subtotal}false THEN '{_FLAW}' ELSE flaw END AS flaw"
-    )
+    words = ""
+    for role, cell in cells.items():
+        # These tests are quick, and pass over numbers, dates and nearly all other text.
+        worded = f"{cell} >= ':' OR {cell} < '-' OR contains({cell}, 'l') OR contains({cell}, 'L')"
+        found = f"CASE WHEN {worded} THEN regexp_matches({cell}, '{_ANY_WORD}') END"
+        words += (
+            f"CASE WHEN ({found}) IS NOT TRUE THEN NULL "
+            f"WHEN regexp_matches({cell}, '{_SUBTOTAL}') THEN 'subtotal' "
+            f"WHEN regexp_matches({cell}, '{_TOTAL}') "
+            f"THEN '{role} ' || lower(regexp_extract({cell}, '{_TOTAL}', 1)) "
+            f"WHEN regexp_matches({cell}, '{_OF_GROUP}') THEN 'group:' || trim({cell}) END, "
+        )
+    return f"coalesce({words}NULL::VARCHAR) AS total, flaw"
 
 
 def flag_totals(
@@ -43,6 +46,7 @@ def flag_totals(
     """
     if not database.execute("SELECT 1 FROM cells WHERE total IS NOT NULL LIMIT 1").fetchall():
         return
+    database.execute(f"UPDATE cells SET flaw = '{_FLAW}' WHERE total = 'subtotal'")
     query = f"""
         WITH counted AS NOT MATERIALIZED (
             SELECT rowid AS id, part, line, total, list_sum([{", ".join(missing)}]::INT[]) AS gaps

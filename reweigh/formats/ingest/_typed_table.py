@@ -1,25 +1,20 @@
 """The wanted columns of one or more tables, typed, with bad rows refused or counted."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from reweigh._support.wording import shown
-from reweigh.formats.ingest._numbers import (
-    Profile,
-    decimal_mark,
-    holds_numbers,
-    number_sql,
-    profiles_of,
-    text_sql,
-)
+from reweigh.formats.ingest._numbers import add_spelled_numbers, number_sql, text_sql
+from reweigh.formats.ingest._profiles import Profile, holds_numbers, number_styles, profiles_of
 from reweigh.formats.ingest._totals import flag_totals, marks_sql
 from reweigh.formats.readers._source_table import ColumnType, SourceTable, Workspace
 
 MAX_CATEGORIES = 1_000_000  # over all of a table's columns
 _CELLS_AT_ONCE = 2_000_000
-_WIDE = 30
+_ROWS_AT_ONCE = 61_440  # half of one of DuckDB's row groups
+_ISO_TIME = r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?"
 _SKIPPABLE_SHARE = 0.05
 
 
@@ -72,6 +67,9 @@ class TypedTable:
             for table, positions in zip(tables, self._positions, strict=True)
         ]
         self._settle_kinds(profiles)
+        numbers = ["part", "line", *(self.slot(field.name) for field in fields if field.numeric)]
+        self._fetched = {slot: slot for slot in numbers}
+        add_spelled_numbers(self.database)
         for part in range(len(tables)):
             self._load(part, profiles[part], decimal, marks_sql(tables[part], action, totals))
         self._check_rows(known_actions)
@@ -80,7 +78,15 @@ class TypedTable:
         return self._slots[name]
 
     def text_slot(self, name: str) -> str:
-        return f"text_{self._slots[name]}"
+        return "text_" * self.is_numeric(name) + self._slots[name]
+
+    def iso_slot(self, name: str) -> str:
+        """For text that is kept `with_text`: its microseconds since 1970, if it is in ISO 8601."""
+        return f"iso_{self._slots[name]}"
+
+    def always(self, condition: str) -> bool:
+        query = f"SELECT 1 FROM cells WHERE NOT ({condition}) LIMIT 1"
+        return not self.database.execute(query).fetchall()
 
     def types(self, name: str) -> set[ColumnType]:
         """What the sources call that column."""
@@ -93,13 +99,23 @@ class TypedTable:
         return int(self.database.execute("SELECT count(*) FROM cells").fetchall()[0][0])
 
     def distinct(self, name: str, limit: int, what: str, advice: str) -> list[str]:
+        """A column's texts in order. From now on, `chunks` gives each as its place among them."""
         slot = self.slot(name)
         # The estimate is cheap, and refuses a column of millions of ids without holding them.
-        query = f"SELECT approx_count_distinct({slot}) FROM cells"
-        if self.database.execute(query).fetchall()[0][0] <= 2 * limit + 100:
-            query = f"SELECT DISTINCT {slot} FROM cells WHERE {slot} IS NOT NULL"
-            if len(texts := self.database.execute(query).fetchnumpy()[slot]) <= limit:
-                return sorted(texts.tolist())
+        estimate = f"SELECT approx_count_distinct({slot}) FROM cells"
+        if (
+            self.count() <= limit
+            or self.database.execute(estimate).fetchall()[0][0] <= 2 * limit + 100
+        ):
+            texts = f"SELECT DISTINCT {slot} FROM cells WHERE {slot} IS NOT NULL ORDER BY 1"
+            self.database.execute(f"CREATE OR REPLACE TYPE levels_{slot} AS ENUM ({texts})")
+            [(levels,)] = self.database.execute(
+                f"SELECT enum_range(NULL::levels_{slot})"
+            ).fetchall()
+            if len(levels) <= limit:
+                code = f"enum_code({slot}::levels_{slot})::DOUBLE" if levels else "NULL"
+                self._fetched[slot] = f"coalesce({code}, 'nan'::DOUBLE)"
+                return list(levels)
         raise ValueError(f"column {name!r} has too many {what}. {advice}")
 
     def categories(self, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -111,32 +127,34 @@ class TypedTable:
                 found[field.name] = tuple(self.distinct(field.name, left, "categories", advice))
         return found
 
-    def chunks(self, selected: str = "*") -> Iterator[dict[str, np.ndarray]]:
-        """The rows in order, a few at a time, by slot. `selected` is SQL for the columns."""
+    def chunks(self, also: Mapping[str, str] = {}) -> Iterator[dict[str, np.ndarray]]:
+        """The rows in order, a few at a time: `part`, `line`, the numbers and the codes by slot.
+
+        `also` has SQL for further columns.
+        """
+        selected = ", ".join(f"{sql} AS {key}" for key, sql in {**self._fetched, **also}.items())
         [(last,)] = self.database.execute("SELECT coalesce(max(rowid), -1) FROM cells").fetchall()
-        step = min(_CELLS_AT_ONCE // (len(self.fields) + 2), 100_000)
+        step = min(_CELLS_AT_ONCE // (len(self.fields) + 2), _ROWS_AT_ONCE)
         for start in range(0, last + 1, step):
             query = f"SELECT {selected} FROM cells WHERE rowid >= ? AND rowid < ?"
             chunk = self.database.execute(query, [start, start + step]).fetchnumpy()
             if len(chunk["line"]):
                 yield chunk
 
-    def matrix(
-        self, chunk: dict[str, np.ndarray], names: Sequence[str], codes: dict[str, dict[str, int]]
-    ) -> np.ndarray:
-        """Those columns as `Columns.matrix` holds them. Text without a code becomes NaN."""
+    def matrix(self, chunk: dict[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
+        """Those columns as `Columns.matrix` holds them."""
         matrix = np.empty((len(chunk["line"]), len(names)))
         for index, name in enumerate(names):
-            cells: np.ndarray | list[float] = chunk[self.slot(name)]
-            if name in codes:
-                cells = [codes[name].get(text, np.nan) for text in chunk[self.slot(name)].tolist()]
-            matrix[:, index] = cells
+            matrix[:, index] = chunk[self.slot(name)]
         return matrix
 
     def reject(
         self, part: int, line: int, name: str | None, problem: str, rows: int = 1, among: int = 1
     ) -> None:
         """Refuse the table for this row, or count it as skipped. `rows` of `among` are bad."""
+        self._skipped += rows
+        if self._first_skipped:  # finding a line can take a pass over the file
+            return
         table = self.tables[part]
         written = None if name is None else table.names[table.require(name)]
         message = f"{table.place(line, written)}: {problem}"
@@ -146,8 +164,7 @@ class TypedTable:
             elif self._skip_invalid is not None:
                 message += ". --skip-invalid leaves out such rows"
             raise ValueError(message)
-        self._skipped += rows
-        self._first_skipped = self._first_skipped or message
+        self._first_skipped = message
 
     def reject_where(self, problems: Sequence[tuple[str, Field | None]]) -> None:
         """Reject each row that meets one of the SQL conditions, each about its field."""
@@ -221,41 +238,28 @@ class TypedTable:
             for field, position in zip(self.fields, positions, strict=True)
             if field.numeric
         }
-        values = []
-        # Planning `number_sql` for each of many columns is slow, so a wide table shares it.
-        shared: dict[tuple[str, str], list[str]] = {}
+        styles, values = number_styles(table, numeric, decimal, self.warnings), []
         for field, position in zip(self.fields, positions, strict=True):
-            cell, kind = f"c{position}", table.types[position]
-            if field.numeric and kind == "number":
-                value = f"coalesce({cell}::DOUBLE, 'nan'::DOUBLE)"
-            elif field.numeric:
-                mark = "." if kind == "value" else decimal
-                mark = mark or decimal_mark(table, position, numeric, self.warnings)
-                style = mark, numeric[position].currency
-                if len(numeric) > _WIDE:
-                    shared.setdefault(style, []).append(f"{cell}::VARCHAR")
-                    value = f"list{list(shared).index(style)}[{len(shared[style])}]"
-                else:
-                    value = number_sql(f"{cell}::VARCHAR", *style)
-                if field.yes_no:
-                    value = (
-                        f"CASE lower(trim({cell}::VARCHAR)) WHEN 'yes' THEN 1 WHEN 'no' THEN 0 "
-                        f"ELSE {value} END"
-                    )
-            else:
+            cell, kind, slot = f"c{position}", table.types[position], self.slot(field.name)
+            if not field.numeric:
                 value = _as_text(cell, kind, field.verbatim)
-            values.append(f", {value} AS {self.slot(field.name)}")
-            if field.with_text:
+            elif kind == "number":
+                value = f"coalesce({cell}::DOUBLE, 'nan'::DOUBLE)"
+            else:
+                how = *styles[position], field.yes_no, table.false_numbers
+                value = number_sql(f"{cell}::VARCHAR", *how)
+            values.append(f", {value} AS {slot}")
+            if field.with_text and field.numeric:
                 values.append(f", {_as_text(cell, kind)} AS {self.text_slot(field.name)}")
-        lists = "".join(
-            f", list_transform([{', '.join(group)}], lambda x: {number_sql('x', *style)})"
-            f" AS list{i}"
-            for i, (style, group) in enumerate(shared.items())
-        )
+            elif field.with_text:
+                is_iso = f"regexp_full_match({slot}, '{_ISO_TIME}')"
+                moment = f"epoch_us(try_cast({slot} AS TIMESTAMPTZ))"
+                values.append(
+                    f", CASE WHEN {is_iso} THEN {moment} END AS {self.iso_slot(field.name)}"
+                )
         self.database.execute(
             f"{'INSERT INTO cells' if part else 'CREATE TABLE cells AS'} "
-            f"SELECT {part} AS part, line, {marks}"
-            f"{''.join(values)} FROM (SELECT *{lists} FROM ({table.query}))",
+            f"SELECT {part} AS part, line, {marks}{''.join(values)} FROM ({table.query})",
             table.parameters,
         )
 
@@ -277,11 +281,7 @@ def _as_text(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
     if kind == "number":
         text = f"nullif({cell}::VARCHAR, 'nan')"
         return text if verbatim else rf"regexp_replace({text}, '\.0*$', '')"
-    return text_sql(f"{cell}::VARCHAR")
-
-
-def coded(levels: Sequence[str]) -> dict[str, int]:
-    return {level: code for code, level in enumerate(levels)}
+    return text_sql(f"{cell}::VARCHAR", line_ends=kind == "cell")
 
 
 def mask_field(name: str) -> Field:

@@ -1,6 +1,8 @@
 """Tables that are already in memory: data frames, dicts of columns, Open Bandit Pipeline's dict."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from reweigh._core.log import MAX_ACTIONS
 from reweigh._support.labels import label_text
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_floats, whole_number
+from reweigh._support.wording import listed
 from reweigh.formats.readers._json_lines import flattened
 from reweigh.formats.readers._source_table import (
     ColumnType,
@@ -21,6 +24,10 @@ from reweigh.formats.readers._source_table import (
 
 _Column = tuple[str, np.ndarray, ColumnType]
 _PANDAS_MISSING = ("NAType", "NaTType")
+_OBP_KEYS = {
+    *("n_rounds", "n_actions", "context", "action_context", "action", "position", "reward"),
+    *("pscore", "pi_b", "expected_reward", "action_embed", "q_x_e", "p_e_a"),
+}
 
 
 def memory_table(space: Workspace, source: object, origin: str) -> SourceTable:
@@ -62,21 +69,69 @@ def memory_table(space: Workspace, source: object, origin: str) -> SourceTable:
 
 
 def is_obp(source: object) -> bool:
-    return isinstance(source, Mapping) and ("pscore" in source or "n_rounds" in source)
+    """Whether it is Open Bandit Pipeline's dict, and not just a table with a column `pscore`."""
+    if not isinstance(source, Mapping) or not ("pscore" in source or "n_rounds" in source):
+        return False
+    return (
+        source.keys() <= _OBP_KEYS
+        or any(isinstance(source.get(key), Integral) for key in ("n_rounds", "n_actions"))
+        or any(np.asarray(source.get(key), object).ndim > 1 for key in ("context", "pi_b"))
+    )
 
 
-def obp_table(space: Workspace, feedback: Document, origin: str) -> SourceTable:
-    columns = {
-        name: feedback[key]
-        for key, name in (("action", "action"), ("reward", "reward"), ("pscore", "propensity"))
-        if feedback.get(key) is not None
+def dict_table(
+    space: Workspace, source: Mapping[str, object], origin: str, expected: Collection[str]
+) -> SourceTable:
+    """`pscore` is the propensity, unless a column has that name or `expected` names another."""
+    obp = is_obp(source)
+    columns, actions, warnings = _obp_columns(dict(source), origin) if obp else (source, None, [])
+    table = memory_table(space, columns, origin)
+    if "pscore" in columns:
+        _refuse_continuous(columns.get("action"), origin)
+    if "pscore" in columns and "propensity" in expected:
+        if table.find("propensity") is None:
+            names = ["propensity" if name == "pscore" else name for name in table.names]
+            table = replace(table, names=names)
+        else:
+            warnings.append(
+                "The table has both 'propensity' and 'pscore', and the first is taken for the "
+                "played action's probability. If the second is, name it in --propensity."
+            )
+    table.actions, table.warnings = actions, warnings
+    table.positional = obp and all(key in _OBP_KEYS or key not in columns for key in source)
+    return table
+
+
+def _refuse_continuous(actions: object, origin: str) -> None:
+    """Actions that recur, such as discounts of 0.1 and 0.2, are only labels."""
+    played = np.asarray(actions, object).ravel().tolist()
+    fractions = {each for each in played if isinstance(each, float | np.floating) and each % 1 > 0}
+    if len(fractions) > max(len(played) / 2, 2):
+        raise ValueError(
+            f"{origin}: the actions are continuous, such as {min(fractions):.6g}, so 'pscore' is "
+            "a density and no probability. Only a choice among a set of actions can be read"
+        )
+
+
+def _obp_columns(
+    feedback: Document, origin: str
+) -> tuple[Mapping[str, object], range | None, list[str]]:
+    """And the actions, and warnings."""
+    feedback = {key: value for key, value in feedback.items() if value is not None}
+    columns: dict[str, object] = {
+        key: feedback[key] for key in ("action", "reward", "pscore") if key in feedback
     }
     warnings = []
-    if feedback.get("context") is not None:
+    if "context" in feedback:
         contexts = np.asarray(feedback["context"])
         if contexts.ndim != 2:
             raise ValueError(f"{origin}: 'context' must be a matrix, not of shape {contexts.shape}")
         columns |= dict(zip(default_names(contexts.shape[1]), contexts.T, strict=True))
+    rows = np.asarray(feedback.get("action"), object).shape
+    others = {key: value for key, value in feedback.items() if key not in _OBP_KEYS}
+    columns |= {k: v for k, v in others.items() if np.asarray(v, object).shape == rows != ()}
+    if unused := [key for key in others if key not in columns]:
+        warnings.append(f"Left out {listed(unused)}, for want of one value for each round.")
     positions = feedback.get("position")
     if positions is not None and len(np.unique(positions)) > 1:
         warnings.append(
@@ -92,9 +147,7 @@ def obp_table(space: Workspace, feedback: Document, origin: str) -> SourceTable:
         warnings.append("Per-action features ('action_context') cannot be used, and were left out.")
     if n_actions is not None and whole_number("n_actions", n_actions, 1) > MAX_ACTIONS:
         raise ValueError(f"{n_actions:,} actions are past the limit of {MAX_ACTIONS:,}")
-    table = memory_table(space, columns, origin)
-    table.actions, table.warnings = None if n_actions is None else range(n_actions), warnings
-    return table
+    return columns, None if n_actions is None else range(n_actions), warnings
 
 
 def _at_positions(logged: np.ndarray, positions: object, origin: str) -> np.ndarray:

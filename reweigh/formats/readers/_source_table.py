@@ -3,11 +3,12 @@
 import csv
 import difflib
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import Concatenate, Literal, ParamSpec, TextIO, TypeVar
 
 import duckdb
 
@@ -18,6 +19,8 @@ from reweigh.formats._duck import connect, literal_path
 
 MAX_COLUMNS = 5_000
 MAX_LINE = 16_000_000  # characters
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
 
 # A "cell" is text that may spell anything, and a "string" is text that its source called text.
 # A "value" is text that a program made of something else, so its decimal mark is a point.
@@ -39,6 +42,12 @@ class SourceTable:
     unit: str = "line"
     actions: Sequence[Label] | None = None  # where the format itself says what they are
     warnings: list[str] = field(default_factory=list)
+    kept: Sequence[str] = ()  # columns that the format says are to be carried along
+    indexes: Collection[str] = ()  # columns that label the rows, and so are no features
+    locate: Callable[[int], tuple[str, int]] | None = None  # a `line` as a file and a place in it
+    grouped_by: Sequence[str] = ()  # columns, other than of time, whose values order the rows
+    false_numbers: bool = True  # whether a cell may be like 18_25, which DuckDB takes for 1825
+    positional: bool = False  # whether the features came as one matrix, without names
 
     def __post_init__(self) -> None:
         require_width(self.origin, len(self.names))
@@ -47,7 +56,8 @@ class SourceTable:
             self._by_key.setdefault(name_key(name), []).append(position)
 
     def place(self, line: int, name: str | None = None) -> str:
-        return f"{self.origin}, {self.unit} {line}" + (f", column {name!r}" if name else "")
+        origin, number = self.locate(line) if self.locate else (self.origin, line)
+        return f"{origin}, {self.unit} {number}" + (f", column {name!r}" if name else "")
 
     def find(self, name: str) -> int | None:
         """The column of that name: spelled exactly so, or else in any case or padding."""
@@ -95,8 +105,9 @@ class SourceTable:
 class Workspace:
     """A database and a folder that last as long as one read."""
 
-    def __init__(self, database: duckdb.DuckDBPyConnection, folder: Path) -> None:
+    def __init__(self, database: duckdb.DuckDBPyConnection, folder: Path, in_place: bool) -> None:
         self.database, self._folder, self._names = database, folder, 0
+        self.reads_in_place = in_place  # whether DuckDB is given users' text files as they are
 
     def new_name(self) -> str:
         self._names += 1
@@ -106,22 +117,36 @@ class Workspace:
         return RowFile(self._folder / f"{self.new_name()}.csv")
 
 
-@contextmanager
-def workspace() -> Iterator[Workspace]:
-    """Past its memory limit, DuckDB moves what it holds to the folder."""
-    with (
-        scratch_folder() as folder,
-        connect(temp_directory=str(folder), memory_limit="300MB", threads=1) as database,
-    ):
-        database.execute("SET TimeZone = 'UTC'")
+def in_workspace(read: Callable[Concatenate[Workspace, _P], _Result]) -> Callable[_P, _Result]:
+    """Give `read` a workspace. If a file turns out to need tidying, `read` is run once more."""
+
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
+        with suppress(duckdb.Error), _workspace(in_place=True) as space:
+            return read(space, *args, **kwargs)
         try:
-            yield Workspace(database, folder)
+            with _workspace(in_place=False) as space:
+                return read(space, *args, **kwargs)
         except (duckdb.IOException, duckdb.InvalidInputException, duckdb.DataError) as error:
             raise ValueError(f"the table cannot be read: {str(error).splitlines()[0]}") from error
         except duckdb.OutOfMemoryException as error:
             raise ValueError(
                 f"the table is too large to read: {str(error).splitlines()[0]}"
             ) from error
+
+    return wraps(read)(run)
+
+
+@contextmanager
+def _workspace(in_place: bool) -> Iterator[Workspace]:
+    """Past its memory limit, DuckDB moves what it holds to the folder."""
+    with (
+        scratch_folder() as folder,
+        connect(temp_directory=str(folder), memory_limit="300MB", threads=1) as database,
+    ):
+        database.execute("SET TimeZone = 'UTC'")
+        # Prefetching holds a whole row group, which pandas makes a million rows long.
+        database.execute("SET disable_parquet_prefetching = true")
+        yield Workspace(database, folder, in_place)
 
 
 class RowFile:

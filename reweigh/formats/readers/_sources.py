@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -13,21 +14,22 @@ from reweigh._core.columns import Columns, Frame
 from reweigh._core.log import BanditLog
 from reweigh._support.files import PathLike
 from reweigh.formats.readers._delimited import delimited_table
-from reweigh.formats.readers._frames import is_obp, memory_table, obp_table
+from reweigh.formats.readers._frames import dict_table, memory_table
 from reweigh.formats.readers._json_lines import json_table
-from reweigh.formats.readers._parquet import parquet_table
+from reweigh.formats.readers._parquet import is_parquet, parquet_table
 from reweigh.formats.readers._source_table import SourceTable, Workspace
 from reweigh.formats.readers._text import numbered_lines
+from reweigh.formats.readers.vw._json_examples import is_vw_json
+from reweigh.formats.readers.vw._text_examples import is_vw_text
 
 Source: TypeAlias = (
     PathLike | BanditLog | Columns | Frame | Mapping[str, object] | Sequence[Mapping[str, object]]
 )
-"""One table: a file, a log, a frame, a dict of columns or a list of rows."""
+"""One table: a file or a folder, a log, a frame, a dict of columns or a list of rows."""
 
 FORMATS = ("table", "vw", "dsjson")
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _ARCHIVES = (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz")
-_VW_LINE = re.compile(r"\s*(shared\b[^|,;]*|\d+:[^\s:|]+:[^\s:|]+[^|,;]*|)\|[^|](.*[^|])?$")
 
 
 def as_sources(source: Source | Iterable[Source]) -> list[Source]:
@@ -44,8 +46,8 @@ def as_sources(source: Source | Iterable[Source]) -> list[Source]:
 
 def refuse_files_given_twice(sources: Sequence[Source]) -> None:
     paths = [source.resolve() for source in sources if isinstance(source, Path)]
-    if len(set(paths)) < len(paths):
-        twice = next(path for path in paths if paths.count(path) > 1)
+    given = Counter(paths)
+    for twice in (p for p in paths if given[p] > 1 or not given.keys().isdisjoint(p.parents)):
         raise ValueError(f"{twice} is given twice, which would count each of its rows twice")
 
 
@@ -65,15 +67,12 @@ def format_of(source: Source, given: str | None, encoding: str) -> str:
     _require_file(source)
     if given is not None:
         return given
-    if _suffix(source) in (".csv", ".tsv") or _is_parquet(source):
+    if _suffix(source) in (".csv", ".tsv") or is_parquet(source):
         return "table"
     head = _head(source, encoding)
-    if any(line.startswith("{") and re.search(r'"(_label\w+|_multi)"\s*:', line) for line in head):
+    if is_vw_json(head):
         return "dsjson"
-    is_vw = _suffix(source) in (".vw", ".ldf") or 2 * sum(
-        bool(_VW_LINE.match(line)) for line in head
-    ) > len(head)
-    return "vw" if is_vw else "table"
+    return "vw" if _suffix(source) in (".vw", ".ldf") or is_vw_text(head) else "table"
 
 
 def open_table(
@@ -84,14 +83,18 @@ def open_table(
     *,
     origin: str = "the table",
     keep_empty_rows: bool = False,
+    root: Path | None = None,
 ) -> SourceTable:
-    """`expected` names columns, to find a header by. `origin` is what messages call a frame."""
+    """`expected` names columns, to find a header by. `origin` is what messages call a frame.
+
+    `root` is the folder that holds all of a log's files.
+    """
+    if isinstance(source, Mapping):
+        return dict_table(space, source, origin, expected)
     if not isinstance(source, Path):
-        if isinstance(source, Mapping) and is_obp(source):
-            return obp_table(space, dict(source), origin)
         return memory_table(space, source, origin)
-    if _is_parquet(source):
-        return parquet_table(space, source)
+    if is_parquet(source):
+        return parquet_table(space, source, expected, root)
     opens_as_json = any(
         re.match(r'\{\s*"|\[\s*(\{|$)', line) for line in _head(source, encoding)[:1]
     )
@@ -102,7 +105,7 @@ def open_table(
 
 def _require_file(path: Path) -> None:
     if path.is_dir():
-        raise ValueError(f"{path} is a folder: name the files in it")
+        return
     if not path.exists():
         raise ValueError(f"there is no file {path}")
     if not path.is_file() or not os.access(path, os.R_OK):
@@ -117,11 +120,6 @@ def _require_file(path: Path) -> None:
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(5) == b"PAR1\x15" or path.suffix.lower() in (".parquet", ".pq")
 
 
 def _head(path: Path, encoding: str) -> list[str]:

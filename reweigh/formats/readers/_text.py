@@ -3,20 +3,32 @@
 import gzip
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, cast
 
 from reweigh.formats.readers._source_table import MAX_LINE
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_UNREADABLE = OSError, EOFError, zlib.error
+_BYTES_AT_ONCE = 100_000
+
+
+def byte_blocks(path: Path) -> Iterator[bytes]:
+    """Whole lines, many at a time."""
+    try:
+        with _opener(path)(path, "rb") as file:
+            while block := file.read(_BYTES_AT_ONCE):
+                yield block + file.readline(MAX_LINE)
+    except _UNREADABLE as error:
+        raise ValueError(f"{path} cannot be read: {error}") from error
 
 
 def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
     advice = "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16"
     number = 0
     try:
-        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+        with _opener(path)(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             while line := file.readline(MAX_LINE):
                 number += 1
                 if len(line) == MAX_LINE:
@@ -35,6 +47,10 @@ def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
         raise ValueError(f"{path} is not {encoding} text. {advice}") from error
     except LookupError as error:
         raise ValueError(f"there is no text encoding {encoding!r}") from error
-    except (OSError, EOFError, zlib.error) as error:
+    except _UNREADABLE as error:
         where = f" past line {number}" if number else ""
         raise ValueError(f"{path} cannot be read{where}: {error}") from error
+
+
+def _opener(path: Path) -> Callable[..., IO]:
+    return cast(Callable[..., IO], gzip.open if path.suffix.lower() == ".gz" else open)

@@ -39,7 +39,11 @@ class Outcome:
     def warnings(self) -> list[str]:
         judged = [each.warnings for each in (self.estimate, self.comparison) if each]
         # These findings undo the verdict; the others are advice for the next log.
-        grave = [str(f) for f in self.diagnosis.findings if f.serious or f.code.endswith("drift")]
+        grave = [
+            str(f)
+            for f in self.diagnosis.findings
+            if f.serious or f.code.endswith(("drift", "_leak", "row_id", "duplicate_rows"))
+        ]
         notes = [grave, self.log.warnings, self.policy.selection["warnings"], *judged]
         return list(dict.fromkeys(note for group in notes for note in group))
 

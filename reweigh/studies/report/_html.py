@@ -11,7 +11,6 @@ import jinja2
 from markupsafe import Markup
 
 from reweigh._support.files import PathLike, atomic_path
-from reweigh.studies.plots._style import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -92,6 +91,8 @@ def panel(draw: Callable[..., None], caption: str, *data: object) -> Html:
 def figure(plot: "Figure", caption: str) -> Html:
     """A figure as an embedded SVG image, whose ids and styles cannot meet those of the page."""
     from matplotlib import rc_context
+
+    from reweigh.studies.plots._style import new_figure
 
     image = io.BytesIO()
     # Text stays text, so the reader's fonts draw the scripts that matplotlib's lacks.

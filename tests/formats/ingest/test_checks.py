@@ -189,36 +189,6 @@ def test_several_files_are_one_log(written):
         read_log([first, first])
 
 
-def test_ids_and_give_aways_are_warned_of_and_honest_features_are_not():
-    rng, n = np.random.default_rng(0), 3000
-    segment, signal = rng.integers(3, size=n), rng.normal(size=n)
-    explores = rng.random(n) < 0.02
-    actions = np.where(explores, (segment + rng.integers(1, 3, size=n)) % 3, segment)
-    clicks = (rng.random(n) < 0.2 / (1 + np.exp(-3 * signal))).astype(float)
-    log = read_log(
-        {
-            "action": actions,
-            "reward": clicks,
-            "propensity": np.where(explores, 0.01, 0.98),
-            "segment": segment,
-            "signal": signal,
-            "income": rng.integers(10**7, size=n),
-            "row": rng.permutation(n),
-            "event": [f"e{row}" for row in range(n)],
-            "shown": np.array(["x", "y", "z"])[actions],
-            "revenue": clicks * rng.uniform(1, 50, size=n),
-            "outcome": np.where(clicks, "won", "lost"),
-        }
-    )
-    assert [warning.split(",")[0] for warning in log.warnings] == [
-        "Column 'row' looks like a row id",
-        "Column 'event' looks like a row id",
-        "Column 'shown' gives away the action",
-        "Column 'revenue' gives away the reward",
-        "Column 'outcome' gives away the reward",
-    ]
-
-
 def test_a_large_log_stays_on_disk_and_holds_the_same_rounds(monkeypatch):
     rng, n = np.random.default_rng(0), 500
     table = {

@@ -1,6 +1,5 @@
 """What everyday exports add to a log: totals, copies, percentages and blanks."""
 
-import numpy as np
 import pytest
 
 from reweigh import read_log
@@ -53,63 +52,6 @@ def test_an_action_called_total_is_legal_if_it_recurs_or_is_listed(written):
 def test_a_rare_category_called_average_is_legal(written):
     path = written(lines([*ROWS[:4], "average,30,a,1,0.5", *ROWS[4:]]))
     assert len(read_log(path)) == len(read_columns(path)) == 9
-
-
-def simulated(n, seed=0, contexts=None, explore=0.3, noise=0.0):
-    """Epsilon-greedy on three actions. `contexts` is how many there are to draw from."""
-    rng = np.random.default_rng(seed)
-    x = rng.integers(contexts or 10**12, size=n)
-    actions = np.where(rng.random(n) < explore, rng.integers(3, size=n), x % 3)
-    return {
-        "x": np.sin(x),
-        "action": actions,
-        "reward": (actions == x % 3) + noise * rng.normal(size=n),
-        "propensity": explore / 3 + (1 - explore) * (actions == x % 3),
-    }
-
-
-def copy_warnings(table, rows=slice(None)):
-    log = read_log({name: values[rows] for name, values in table.items()})
-    return [warning for warning in log.warnings if "duplicates" in warning]
-
-
-@pytest.mark.parametrize("copies", [150, 1000, 2000])
-@pytest.mark.parametrize("telling", ["feature", "time", "reward"])
-def test_copied_rows_are_counted(telling, copies):
-    table = simulated(1000, contexts=None if telling == "feature" else 3, noise=telling == "reward")
-    if telling == "time":
-        table["time"] = np.arange(1000)
-    if telling == "reward":  # rewards alone need more copies to tell
-        copies = max(copies, 300)
-    assert not copy_warnings(table)
-    (warning,) = copy_warnings(table, np.arange(1000 + copies) % 1000)
-    assert warning.startswith(f"At least {copies:,} rows")
-
-
-def test_neither_copies_nor_sorting_make_a_feature_look_like_a_leak():
-    table = simulated(1000, explore=1)
-    (warning,) = read_log({name: np.tile(values, 2) for name, values in table.items()}).warnings
-    assert "duplicates" in warning
-    table = simulated(1000, contexts=4, explore=1)
-    order = np.argsort(table["action"])
-    assert not read_log({name: values[order] for name, values in table.items()}).warnings
-
-
-def test_copies_are_found_in_a_sample_and_without_a_propensity_column(monkeypatch):
-    monkeypatch.setattr("reweigh.formats.ingest._copies._SAMPLE_ROWS", 500)
-    table = simulated(1000, explore=1) | {f"prob_{k}": np.full(1000, 1 / 3) for k in range(3)}
-    del table["propensity"]
-    assert copy_warnings(table, np.arange(2000) % 1000)
-
-
-@pytest.mark.parametrize("explore", [0.01, 0.3, 1])
-@pytest.mark.parametrize("contexts", [1, 30, 1000, 10_000])
-def test_rows_alike_by_chance_are_no_copies(contexts, explore):
-    table = simulated(2000, contexts, contexts, explore)
-    assert not copy_warnings(table, np.argsort(table["action"]))
-    assert not copy_warnings(table | {"propensity": table["propensity"] / 10})
-    rounded = simulated(2000, contexts, 1, explore, noise=contexts / 10)
-    assert not copy_warnings(rounded | {"reward": rounded["reward"].round()})
 
 
 @pytest.mark.parametrize(

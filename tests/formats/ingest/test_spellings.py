@@ -156,9 +156,8 @@ def test_number_like_text_becomes_categories_only_with_a_warning(written, cells,
     assert said in log.warnings[0]
 
 
-def test_a_column_that_starts_out_empty_is_judged_by_its_later_cells(written, monkeypatch):
-    monkeypatch.setattr("reweigh.formats.ingest._numbers._SAMPLE_CELLS", 1)
-    log = read_log(written(with_feature(*[""] * 300, "red")))
+def test_a_column_that_starts_out_empty_is_judged_by_its_later_cells(written):
+    log = read_log(written(with_feature(*[""] * 30_000, "red")))
     assert log.categories == {"x": ("red",)}
 
 

@@ -147,6 +147,8 @@ def test_a_bad_example_is_refused_by_line_or_skipped(written, format, text, mess
         ("cb_test.ldf", 2, -0.5),
         ("cb_test_medium.ldf", 10, -0.5),
         ("dsjson_cb.json", 23, 0.521739),
+        ("cb_test.json", 2, -0.5),
+        ("cb_multi_cost.dat", 5, -2.4),
         ("cb_simple.json", 1, 1),
         ("cb_simple_pdrop.json", 1, 1),
     ],

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from reweigh._core.extras import INTEGER_TEXT, Roles
-from reweigh._core.log import BanditLog, header_of, rounds_of, with_header
+from reweigh._core.log import BanditLog, header_of, with_header
 from reweigh._support.labels import name_key
 from reweigh._support.wording import listed, shown
 from reweigh.formats.ingest._extra_columns import extra_fields
-from reweigh.formats.ingest._leaks import leak_warnings
 from reweigh.formats.ingest._times import order_by_time
 from reweigh.formats.ingest._typed_table import Field, TypedTable
 from reweigh.formats.ingest.late_rewards._waiting import (
@@ -20,16 +19,14 @@ from reweigh.formats.ingest.late_rewards._waiting import (
     missing_note,
     only_usable,
     ticks_per_second,
-    with_notes,
     with_rewards,
 )
-from reweigh.formats.readers._source_table import SourceTable, Workspace, workspace
+from reweigh.formats.readers._source_table import SourceTable, Workspace, in_workspace
 from reweigh.formats.readers._sources import Source, format_of, open_table
 
 _NAME_THE_TIME = "Name the column of the rewards' times with --reward-time"
 _EARLIEST_UNIX_TIME = 1e8  # 1973
 _SURE_TO_SEE = 15  # so many rewards fail to come by chance less than once in a million times
-_SAMPLE_CELLS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,10 @@ class RewardTable:
         return replace(table, warnings=[*table.warnings, *notes])
 
 
-def join_rewards(log: BanditLog, source: RewardTable, waiting: Waiting) -> BanditLog:
+@in_workspace
+def join_rewards(
+    space: Workspace, log: BanditLog, source: RewardTable, waiting: Waiting
+) -> BanditLog:
     """The rounds whose window has closed, each with the sum of the rewards within its window."""
     roles = header_of(log).roles
     if roles.id is None:
@@ -67,11 +67,10 @@ def join_rewards(log: BanditLog, source: RewardTable, waiting: Waiting) -> Bandi
             "rewards are joined by an id that no two rounds share: name its column in --id"
         )
     timeline = None if waiting.window is None else RoundTimes(log, waiting)
-    with workspace() as space:
-        origin, notes = _load_rewards(space, source, roles, timeline)
-        _load_rounds(space, log, roles.id, timeline)
-        rewards, counted = _sums(space, len(log), origin, waiting, timeline)
-        [(last,)] = space.database.execute("SELECT max(time) FROM rewards").fetchall()
+    origin, notes = _load_rewards(space, source, roles, timeline)
+    _load_rounds(space, log, roles.id, timeline)
+    rewards, counted = _sums(space, len(log), origin, waiting, timeline)
+    [(last,)] = space.database.execute("SELECT max(time) FROM rewards").fetchall()
     notes, closed = counted + notes, np.ones(len(log), dtype=bool)
     missing = np.isnan(rewards)
     if timeline is not None:
@@ -91,9 +90,7 @@ def join_rewards(log: BanditLog, source: RewardTable, waiting: Waiting) -> Bandi
     rewards[missing] = waiting.missing_reward or 0.0
     log = with_rewards(log, 0.0 - rewards if source.is_cost else rewards)
     log = with_header(log, reward_name="minus " * source.is_cost + source.outcome)
-    log = only_usable(log, closed, notes)
-    sample = rounds_of(log[: max(_SAMPLE_CELLS // (len(log.feature_names) + 20), 4096)])
-    return with_notes(log, leak_warnings(header_of(log), sample, [*log.warnings]))
+    return only_usable(log, closed, notes)
 
 
 def _load_rewards(

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TypeAlias
 from reweigh._core.log import MAX_ACTIONS
 from reweigh._support.labels import Label, label_text, name_key
 from reweigh._support.validation import whole_number
-from reweigh._support.wording import listed
+from reweigh._support.wording import listed, shown
 from reweigh.formats.readers._source_table import (
     MAX_COLUMNS,
     ColumnType,
@@ -20,14 +21,16 @@ from reweigh.formats.readers._source_table import (
     require_width,
     tidy_name,
 )
-from reweigh.formats.readers.vw._dsjson import dsjson_examples
-from reweigh.formats.readers.vw._text_examples import Example, finite, vw_examples
+from reweigh.formats.readers.vw._json_examples import json_examples
+from reweigh.formats.readers.vw._text_examples import Example, TextValue, finite, vw_examples
 
 Cell: TypeAlias = float | str | None
 
 HASH_WIDTH = 256
+EVAL_ACTION = "eval_action"
 _RESERVED = re.compile(
-    r"(action|reward|propensity|time|timestamp|batch|regret|(prob|allowed|hash\d+)[_\s].*|)", re.I
+    r"(action|reward|propensity|time|timestamp|batch|regret|eval_action|(prob|allowed|hash\d+)[_\s].*|)",
+    re.I,
 )
 
 
@@ -48,38 +51,74 @@ class FeatureColumns:
     def cells(self, example: Example) -> list[Cell]:
         cells = self._absent.copy()
         for name, value in _named(example):
+            position = self._positions.get(name)
             if self._width is not None:
                 word = f"{name}={value}" if isinstance(value, str) else name
                 digest = zlib.crc32(unicodedata.normalize("NFC", word).encode(errors="replace"))
-                name = f"hash{self._width}_{digest % self._width}"
-                value = 1.0 if isinstance(value, str) else value
-            if (position := self._positions.get(name)) is None:
-                continue
-            if self.types[name] != "number":
-                cells[position] = label_text(value)
-            else:
-                cells[position] = float(cells[position] or 0) + finite(f"feature {name!r}", value)
+                position, value = digest % self._width, 1.0 if isinstance(value, str) else value
+            elif position is not None and self.types[name] != "number":
+                if cells[position] is None:
+                    cells[position] = label_text(value)
+                    continue
+                # A policy that learned one category here keeps the least, whatever their order.
+                cells[position], value = sorted([label_text(value), str(cells[position])])
+                position, value = self._positions.get(_one_of(name, value)), 1.0
+            elif isinstance(value, str) and _one_of(name, value) in self._positions:
+                position, value = self._positions[_one_of(name, value)], 1.0
+            if position is not None:
+                if isinstance(value, str):
+                    value = finite(f"value of the numeric feature {shown(name)}", value)
+                cells[position] = float(cells[position] or 0) + value
         return cells
 
 
 def _named(example: Example) -> Iterator[tuple[str, float | str]]:
-    """A feature's second category in one example, as in `tag=a tag=b`, is a column of its own."""
-    filled = set()
     for name, value in example.features:
         name = tidy_name(name)
-        if _RESERVED.fullmatch(name):
-            name = f"^{name}"
-        if isinstance(value, str) and name in filled:
-            name, value = tidy_name(f"{name}={value}"), 1.0
-        filled.add(name)
-        yield name, value
+        yield f"^{name}" if _RESERVED.fullmatch(name) else name, value
+
+
+def _one_of(name: str, category: str) -> str:
+    return tidy_name(f"{name}={category}")
+
+
+@dataclass
+class _Values:
+    """What one feature has held."""
+
+    numbers: int = 0
+    words: int = 0  # text in a number's place
+    categories: set[str] = field(default_factory=set)  # past HASH_WIDTH, only some of them
+    is_text: bool = False
+    is_set: bool = False  # whether an example has had it twice, as in `tag=a tag=b`
+
+    def add(self, value: float | str, again: bool) -> None:
+        self.is_set |= again
+        if not isinstance(value, str):
+            self.numbers += 1
+            return
+        self.words += isinstance(value, TextValue)
+        self.is_text |= not isinstance(value, TextValue)
+        if len(self.categories) <= HASH_WIDTH:
+            self.categories.add(value)
+
+    def columns(self, name: str, categorical: bool) -> dict[str, ColumnType]:
+        """As in a table, stray text among numbers is refused. A set has a column a member."""
+        if not (self.is_text or categorical or self.words > self.numbers):
+            return {name: "number"}
+        if not self.is_set:
+            return {name: "category"}
+        members = [_one_of(name, category) for category in sorted(self.categories)]
+        return dict.fromkeys([name] * bool(self.numbers) + members, "number")
 
 
 @dataclass
 class _FirstReading:
     """What a first pass over the rounds finds."""
 
-    types: dict[str, ColumnType] = field(default_factory=dict)
+    features: dict[str, _Values] = field(default_factory=dict)
+    remarks: Counter[str] = field(default_factory=Counter)
+    has_eval_actions: bool = False
     n_actions: int = 0
     fewest_offered: int = MAX_ACTIONS
     unlabelled: int = 0
@@ -93,10 +132,15 @@ class _FirstReading:
         if example.action is None:
             self.unlabelled += example.flaw is None
             return
-        for name, value in _named(example) if len(self.types) <= HASH_WIDTH else ():
-            if isinstance(value, str) or name not in self.types:
-                self.types[name] = "category" if isinstance(value, str) else "number"
-        self.n_actions = max(self.n_actions, example.action, *(example.offered or ()))
+        seen = set()
+        for name, value in _named(example) if len(self.features) <= HASH_WIDTH else ():
+            if name not in self.features:
+                self.features[name] = _Values()
+            self.features[name].add(value, name in seen)
+            seen.add(name)
+        self.remarks.update(example.remarks)
+        self.has_eval_actions |= example.eval_action is not None
+        self.n_actions = max(self.n_actions, example.highest_action)
         self.fewest_offered = min(self.fewest_offered, len(example.offered or ()) or MAX_ACTIONS)
         self.all_probabilities &= example.probabilities is not None and example.kept_share == 1
         self.thinned |= example.kept_share < 1
@@ -105,8 +149,22 @@ class _FirstReading:
         self.actions_move |= any(known != given for known, given in pairs)
         self.action_features += example.action_features[len(self.action_features) :]
 
+    def types(self, categorical: Collection[str]) -> dict[str, ColumnType]:
+        keys, types = set(map(name_key, categorical)), dict[str, ColumnType]()
+        for name, values in self.features.items():
+            types |= values.columns(name, name_key(name) in keys and values.words > 0)
+        return types
+
     def warnings(self) -> list[str]:
-        warnings = []
+        warnings = [
+            remark.format(f"{count:,} example{'s' * (count > 1)}")
+            for remark, count in self.remarks.items()
+        ]
+        if self.has_eval_actions:
+            warnings.append(
+                "The action before each label is read as a candidate policy's, as under --eval. "
+                f"Judge that policy as column:{EVAL_ACTION}."
+            )
         if self.unlabelled:
             warnings.append(
                 f"Left out {self.unlabelled:,} example{'s' * (self.unlabelled > 1)} without a "
@@ -133,7 +191,7 @@ def examples_of(
     path: Path, format: str, encoding: str, n_actions: int | None = None
 ) -> Iterator[Example]:
     if format == "dsjson":
-        return dsjson_examples(path, encoding)
+        return json_examples(path, encoding)
     return vw_examples(path, encoding, n_actions)
 
 
@@ -144,6 +202,7 @@ def vw_tables(
     encoding: str,
     hash_width: int | None,
     wanted: Collection[str],
+    categorical: Collection[str] = (),
 ) -> list[SourceTable]:
     """`wanted` names columns. `Timestamp` and `EventId` are read only if they are among them."""
     if hash_width is not None and whole_number("hash_width", hash_width, 1) > 4096:
@@ -152,8 +211,8 @@ def vw_tables(
     for path in paths:
         for example in _checked(examples_of(path, format, encoding)):
             survey.add(example)
-    warnings, features = survey.warnings(), FeatureColumns(survey.types)
-    if hash_width is not None or len(survey.types) > HASH_WIDTH:
+    warnings, features = survey.warnings(), FeatureColumns(survey.types(categorical))
+    if hash_width is not None or len(features.types) > HASH_WIDTH:
         features = FeatureColumns.hashed(hash_width or HASH_WIDTH)
         warnings.append(
             f"The features were hashed into {len(features.types):,} columns. --hash-width sets "
@@ -163,24 +222,24 @@ def vw_tables(
     logged = actions if survey.all_probabilities else range(0)
     masked = actions if survey.fewest_offered < survey.n_actions else range(0)
     details = [name for name in survey.details if name_key(name) in map(name_key, wanted)]
+    kept = [EVAL_ACTION] * survey.has_eval_actions
     require_width(str(paths[0]), 4 + len(logged) + len(masked) + len(features.types))
     columns: dict[str, ColumnType] = dict.fromkeys(["action", "reward", "propensity"], "number")
     columns |= {f"prob_{action}": "number" for action in logged}
     columns |= {f"allowed_{action}": "number" for action in masked}
-    columns |= dict.fromkeys(details, "cell")
+    columns |= dict.fromkeys(details + kept, "cell")
     columns |= features.types
     tables = []
     for path in paths:
         with space.new_rows().writing() as rows:
             for example in _checked(examples_of(path, format, encoding)):
-                if example.flaw is not None:
-                    rows.add(example.line, flaw=example.flaw)
-                elif example.action is not None:
+                if example.action is not None or example.flaw is not None:
+                    about = [*map(example.details.get, details), *[example.eval_action] * len(kept)]
                     label = _label_cells(example, logged, masked)
-                    about = map(example.details.get, details)
-                    rows.add(example.line, [*label, *about, *features.cells(example)])
+                    cells, flaw = _feature_cells(features, example)
+                    rows.add(example.line, [*label, *about, *cells], flaw)
         table = rows.table(str(path), list(columns), list(columns.values()))
-        table.actions, table.warnings = actions, warnings
+        table.actions, table.warnings, table.kept = actions, warnings, kept
         tables.append(table)
     return tables
 
@@ -190,7 +249,7 @@ def _checked(examples: Iterator[Example]) -> Iterator[Example]:
         if example.action is not None:
             if not 0 < example.propensity <= 1:
                 flaw = f"the propensity must be above 0 and at most 1, not {example.propensity:g}"
-            elif max(example.action, *(example.offered or [0])) > MAX_ACTIONS:
+            elif example.highest_action > MAX_ACTIONS:
                 flaw = f"an action is past the limit of {MAX_ACTIONS:,} actions"
             elif example.offered and example.action not in example.offered:
                 flaw = f"action {example.action} was played, but is not among those offered"
@@ -198,6 +257,14 @@ def _checked(examples: Iterator[Example]) -> Iterator[Example]:
                 flaw = None
             example = example if flaw is None else Example(example.line, flaw=flaw)
         yield example
+
+
+def _feature_cells(features: FeatureColumns, example: Example) -> tuple[list[Cell], str | None]:
+    """And the example's flaw."""
+    try:
+        return features.cells(example), example.flaw
+    except ValueError as error:
+        return [], str(error)
 
 
 def _label_cells(example: Example, logged: range, masked: range) -> list[Cell]:
@@ -230,13 +297,9 @@ def vw_contexts(
     known = False
     with space.new_rows().writing() as rows:
         for example in examples_of(path, format, encoding, len(labels)):
-            try:
-                cells = features.cells(example)
-            except ValueError as error:
-                rows.add(example.line, flaw=str(error))
-                continue
-            known = known or any(cells) or example.flaw is not None
-            rows.add(example.line, cells + _mask_cells(example, masked), example.flaw)
+            cells, flaw = _feature_cells(features, example)
+            known = known or any(cells) or flaw is not None
+            rows.add(example.line, cells + _mask_cells(example, masked), flaw)
     names = [*types, *(f"allowed_{label_text(label)}" for label in masked)]
     table = rows.table(str(path), names, [*types.values(), *["number"] * len(masked)])  # type: ignore[list-item]
     if types and not known:

@@ -12,6 +12,19 @@ from reweigh.formats.readers._source_table import MAX_COLUMNS
 from reweigh.formats.readers._text import numbered_lines
 
 _Lines = list[tuple[int, str]]
+_LINE = re.compile(
+    r"\s*(shared\b[^|,;]*|(\d+(:[^\s:|]+)? +)*\d+:[^\s:|]+:[^\s:|]+[^|,;]*|)\|[^|](.*[^|])?$"
+)
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
+_HAS_CHANCE = re.compile(r"[^:]*:[^:]*:(?!0*\.?0*$)")
+_UNPLAYED_COSTS = (
+    "The costs of unplayed actions, which {} give, are not used: a round's reward is that of the "
+    "action with a probability."
+)
+
+
+class TextValue(str):
+    """The `leeds` of `town:leeds`: a category, in the place where a number could stand."""
 
 
 @dataclass
@@ -28,7 +41,17 @@ class Example:
     action_features: list[str] = field(default_factory=list)  # what tells the actions apart
     kept_share: float = 1.0  # of such rounds, after the logger dropped some
     details: dict[str, str] = field(default_factory=dict)  # an event's time and id, by name
+    eval_action: int | None = None  # what a candidate policy would have played
+    remarks: list[str] = field(default_factory=list)  # warnings, with {} for how many examples
     flaw: str | None = None
+
+    @property
+    def highest_action(self) -> int:
+        return max(self.action or 0, self.eval_action or 0, *(self.offered or ()))
+
+
+def is_vw_text(lines: list[str]) -> bool:
+    return 2 * sum(bool(_LINE.match(line)) for line in lines) > len(lines)
 
 
 def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iterator[Example]:
@@ -41,11 +64,20 @@ def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iter
             if not entry[1].startswith(("#", "//"))
         )
 
-    multi_line = _is_multi_line(list(_groups(islice(lines(), 2 * MAX_COLUMNS))), n_actions)
+    opening = list(islice(lines(), 2 * MAX_COLUMNS))
+    multi_line = _is_multi_line(list(_groups(opening)), n_actions)
+    has_eval_labels = not multi_line and _has_eval_labels(opening)
     for group in _groups(lines()) if multi_line else ([e] for e in lines() if e[1].strip()):
         example = Example(group[0][0])
         try:
-            (_read_group if multi_line else _read_line)(example, group)
+            if multi_line:
+                _read_group(example, group)
+            else:
+                labels, body = _parts(group[0][1])
+                if has_eval_labels and labels and ":" not in labels[0]:
+                    example.eval_action = _action(labels.pop(0))
+                example.features = _features(body)
+                read_labels(example, labels)
         except ValueError as error:
             example = Example(example.line, flaw=str(error))
         yield example
@@ -62,6 +94,8 @@ def _is_multi_line(groups: list[_Lines], n_actions: int | None) -> bool:
     if any(_is_shared(head) for group in heads for head in group):
         return True
     labels = [[head for head in group if ":" in head] for group in heads]
+    # Beside the played action's label, the other lines may have costs without a probability.
+    labels = [[head for head in found if head.count(":") > 1] or found for found in labels]
     longer = [len(found) for found, group in zip(labels, heads, strict=True) if len(group) > 1]
     if not any(labels):
         return len(longer) > 1 and max(map(len, heads)) <= (n_actions or MAX_COLUMNS)
@@ -77,23 +111,49 @@ def _is_shared(head: str) -> bool:
     return head.split()[:1] == ["shared"]
 
 
-def _read_line(example: Example, group: _Lines) -> None:
-    labels, body = _parts(group[0][1])
-    example.features = _features(body)
-    costed = [label for label in labels if ":" in label]
-    if len(costed) > 1:
-        raise ValueError("a round has one played action, but this line gives several a cost")
-    if costed:
-        example.action = _action(costed[0])
-        _read_label(example, costed[0])
-    if len(labels) > len(costed):
+def _has_eval_labels(lines: _Lines) -> bool:
+    """Whether `2 1:0:0.5` is a candidate policy's action and a label, and no list of those allowed.
+
+    A list of allowed actions varies in length or in order, and names no action twice.
+    """
+    heads = [_parts(line)[0] for _, line in lines if "|" in line]
+    labelled = [head for head in heads if any(":" in word for word in head)]
+    led = [head for head in labelled if ":" not in head[0]]
+    if not led or any(":" not in word for head in labelled for word in head[1:]):
+        return False
+    return len(led) == len(labelled) or any(head[1].startswith(f"{head[0]}:") for head in led)
+
+
+def read_labels(example: Example, labels: list[str]) -> None:
+    """The labels of a one-line example. Where it names several actions, only those are allowed."""
+    if costed := [label for label in labels if ":" in label]:
+        label = costed[read_played(example, costed)]
+        example.action = _action(label)
+    if len(labels) > bool(costed):
         example.offered = sorted({_action(label) for label in labels})
 
 
+def read_played(example: Example, labels: list[str]) -> int:
+    """Take the cost and the propensity from the one label that has both, and say which it is."""
+    played = [index for index, label in enumerate(labels) if _HAS_CHANCE.match(label)] or [0]
+    if len(played) > 1:
+        raise ValueError("a round has one played action, but this one gives several a probability")
+    parts = labels[played[0]].split(":")
+    if len(parts) != 3:
+        raise ValueError(
+            f"a label is action:cost:probability, not {shown(':'.join(parts))}. The probability "
+            "is the propensity, which is never guessed"
+        )
+    example.cost, example.propensity = finite("cost", parts[1]), finite("probability", parts[2])
+    example.remarks += [_UNPLAYED_COSTS] * (len(labels) > 1)
+    return played[0]
+
+
 def _read_group(example: Example, group: _Lines) -> None:
-    labelled = None
+    labels: list[str] = []
+    places: list[tuple[int, int]] = []  # each label's action and line
     for example.line, line in group:
-        labels, body = _parts(line)
+        found, body = _parts(line)
         if _is_shared(line.partition("|")[0]):
             if example.line != group[0][0]:
                 raise ValueError(
@@ -104,14 +164,18 @@ def _read_group(example: Example, group: _Lines) -> None:
         example.action_features.append(body.strip())
         if len(example.action_features) > MAX_COLUMNS:
             raise ValueError(f"the example is past the limit of {MAX_COLUMNS:,} actions")
-        for label in labels:
-            if labelled is not None:
-                raise ValueError(
-                    f"line {labelled} already labels this example, which can play one action"
-                )
-            _read_label(example, label)
-            example.action, labelled = len(example.action_features), example.line
-    example.line = labelled or group[0][0]
+        labels += found
+        places += [(len(example.action_features), example.line)] * len(found)
+    played = [
+        place for place, label in zip(places, labels, strict=True) if _HAS_CHANCE.match(label)
+    ]
+    example.line = (played[1:] or played or places or [(0, group[0][0])])[0][1]
+    if played[1:]:
+        raise ValueError(
+            f"line {played[0][1]} already labels this example, which can play one action"
+        )
+    if labels:
+        example.action = places[read_played(example, labels)][0]
     example.offered = list(range(1, len(example.action_features) + 1))
     if not example.offered:
         raise ValueError("the example has no action lines")
@@ -137,16 +201,6 @@ def _action(label: str) -> int:
     return int(text)
 
 
-def _read_label(example: Example, label: str) -> None:
-    parts = label.split(":")
-    if len(parts) != 3:
-        raise ValueError(
-            f"a label is action:cost:probability, not {shown(label)}. The probability is the "
-            "propensity, which is never guessed"
-        )
-    example.cost, example.propensity = finite("cost", parts[1]), finite("probability", parts[2])
-
-
 def _features(body: str) -> list[tuple[str, float | str]]:
     features: list[tuple[str, float | str]] = []
     for section in body.split("|"):
@@ -159,7 +213,9 @@ def _features(body: str) -> list[tuple[str, float | str]]:
             name, colon, value = word.partition(":")
             if not name:
                 name, unnamed = f":{unnamed}", unnamed + 1
-            if colon:
+            if _is_text(value):
+                features.append((prefix + name, TextValue(value)))
+            elif colon:
                 amount = scale * finite(f"value of feature {shown(name)}", value)
                 features.append((prefix + name, amount))
             elif "=" in name[1:-1]:
@@ -168,6 +224,17 @@ def _features(body: str) -> list[tuple[str, float | str]]:
             else:
                 features.append((prefix + name, scale))
     return features
+
+
+def _is_text(value: str) -> bool:
+    """`nan` and `1,5` are numbers gone wrong, and no categories."""
+    if not value:
+        return False
+    try:
+        float(value)
+    except ValueError:
+        return not _DECIMAL_COMMA.fullmatch(value)
+    return "_" in value
 
 
 def finite(what: str, value: object) -> float:
