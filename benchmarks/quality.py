@@ -27,12 +27,23 @@ BATCH = 100
 Method = Callable[[BanditLog, np.ndarray], np.ndarray]  # a log and contexts, to actions
 
 
-def split_table(path: Path, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def table_paths(folder: str) -> list[Path]:
+    paths = sorted([*Path(folder).glob("*.tsv*"), *Path(folder).glob("tables/*.tsv*")])
+    if not paths:
+        raise argparse.ArgumentTypeError(f"{folder} holds no .tsv or .tsv.gz table")
+    return paths
+
+
+def read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
     cells = np.loadtxt(path, delimiter="\t", dtype=str)
     is_target = cells[0] == "target"
     labels = np.unique(cells[1:, is_target].ravel(), return_inverse=True)[1]
+    return cells[1:, ~is_target].astype(float), labels
+
+
+def split_table(path: Path, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     served, kept, served_labels, kept_labels = train_test_split(
-        cells[1:, ~is_target].astype(float), labels, test_size=0.3, random_state=seed
+        *read_table(path), test_size=0.3, random_state=seed
     )
     scaler = StandardScaler().fit(served)
     return scaler.transform(served), scaler.transform(kept), served_labels, kept_labels
@@ -103,14 +114,12 @@ def print_row(name: str, cells: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--data", type=table_paths, required=True, metavar="DIR")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--rounds", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    paths = sorted([*options.data.glob("*.tsv*"), *options.data.glob("tables/*.tsv*")])
-    if not paths:
-        parser.error(f"{options.data} holds no .tsv or .tsv.gz table")
+    paths = options.data
     if "vw" in options.methods and find_spec("vowpalwabbit") is None:
         print("vowpalwabbit is not installed, so its column is left out")
         options.methods.remove("vw")

@@ -14,15 +14,18 @@ from reweigh._collecting.sources import (
     is_patched,
     open_source,
 )
-from reweigh._core.kernel import kernel_of
+from reweigh._core.columns import Columns
+from reweigh._core.kernel import kernel_of, learn_layout, steady_for
 from reweigh._core.log import (
     BanditLog,
+    header_of,
     rounds_of,
 )
 from reweigh._core.matching import distribution_to_draw, shown_to
+from reweigh._core.observations import from_one_hot, one_hot
 from reweigh._core.policy import Policy
 from reweigh._core.protocols import PolicyLike
-from reweigh._core.rounds import Rounds, join_rounds
+from reweigh._core.rounds import Header, Rounds, join_rounds
 from reweigh._core.sampling import draw_actions, spawn_streams
 from reweigh._support.validation import as_distributions, refuse_rows
 
@@ -34,13 +37,14 @@ class Player:
     """Plays on from round to round. The log does not depend on how the play is cut into blocks."""
 
     def __init__(
-        self, env: AnyEnv, agent: PolicyLike, batch_size: int, seed: int, delay: int = 0
+        self, env: AnyEnv, agent: PolicyLike, header: Header, batch_size: int, seed: int, delay: int
     ) -> None:
         self._name = type(agent).__name__
         for method in ("probabilities", "update")[: 1 if isinstance(agent, Policy) else 2]:
             if not callable(getattr(agent, method, None)):
                 raise ValueError(f"{self._name} is not an agent: it has no `{method}` method")
         self._labels, self._features = env_names(env)
+        self._header = header
         by_label = getattr(agent, "action_labels", None) is not None
         if not by_label and (stated := getattr(agent, "n_actions", None)) not in (
             None,
@@ -49,13 +53,15 @@ class Player:
             raise ValueError(
                 f"{self._name} has {stated} actions, but {env_name(env)} has {len(self._labels)}"
             )
+        if header.feature_names != self._features:
+            learn_layout(agent, header)
         env_seed, self._rng = spawn_streams(seed)
         self._source = open_source(env, env_seed)
         self._agent, self._delay = agent, delay
         # Rounds played side by side cannot learn from each other, so they share a batch.
         self._batch_size = -(-batch_size // self._source.width) * self._source.width
-        plain = not isinstance(self._source, BulkSource) or is_patched(agent)
-        self._kernel = None if plain else kernel_of(agent)
+        self._plain = not isinstance(self._source, BulkSource) or is_patched(agent)
+        self._kernel = None if self._plain else kernel_of(agent)
         self._most = max(_BLOCK_CELLS // (len(self._labels) + len(self._features)), 1)
         if self._kernel:
             from reweigh._collecting.compiled_loop import rounds_at_once
@@ -75,8 +81,17 @@ class Player:
             if self._kernel and not into_batch and wanted >= self._batch_size:
                 self._play_compiled(wanted - wanted % self._batch_size)
                 return
-            wanted = min(wanted, self._batch_size - into_batch)
+            wanted = min(wanted, self._next_change() - self.played)
             self._play_plainly(min(max(wanted, self._source.width), end - self.played))
+
+    def _next_change(self) -> int:
+        """The end of the first batch after which the agent may choose otherwise."""
+        informed = (
+            0
+            if self._plain or self._kernel
+            else self.learned + steady_for(self._agent) + self._delay
+        )
+        return -(-max(informed, self.played + 1) // self._batch_size) * self._batch_size
 
     def take_block(self) -> Rounds | None:
         """The rounds played since the last call, also after an error cut the play short."""
@@ -108,6 +123,9 @@ class Player:
         width = self._source.width
         for block in log.blocks(max(self._most // width, 1) * width):
             logged, start = rounds_of(block), 0
+            if header_of(block).one_hot_by_position:
+                flat = one_hot(block.contexts, block.feature_names, block.categories)
+                logged = logged._replace(contexts=flat)
             while start < logged.size:
                 contexts, _ = self._source.observe(logged.size - start)
                 part = logged.cut(start, start + len(contexts))
@@ -161,7 +179,12 @@ class Player:
         self._advance(rounds)
 
     def _ask(self, contexts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        shown = shown_to(self._agent, contexts.copy(), self._features)
+        wanted = getattr(self._agent, "feature_names", None)
+        if self._header.one_hot_by_position and wanted and not {*wanted} <= {*self._features}:
+            shown: np.ndarray | Columns = from_one_hot(contexts, self._header)
+        else:
+            names = self._features if self._header.categories else self._header.feature_names
+            shown = shown_to(self._agent, contexts.copy(), names)
         return distribution_to_draw(self._agent, shown, masks, self._labels, self.played)
 
     def _act(
@@ -184,8 +207,7 @@ class Player:
     def _advance(self, rounds: Rounds) -> None:
         self._unlearned.add(rounds)
         self.played += rounds.size
-        if self.played % self._batch_size == 0:
-            self._update(self.played - self._delay)
+        self._update(self.played - self.played % self._batch_size - self._delay)
 
     def _update(self, until: int) -> None:
         if until <= self.learned:

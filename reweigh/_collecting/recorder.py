@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reweigh._core.callbacks import Notifier
 from reweigh._core.log import BanditLog, held_log, rounds_of, with_header
+from reweigh._core.observations import as_logged
 from reweigh._core.rounds import Header, Rounds, join_rounds
 from reweigh.formats.stored._checkpoint import AgentState, Checkpoint
 
@@ -41,7 +42,7 @@ class Recorder:
         return self._notifier.on_rounds(block)
 
     def keep(self, rounds: Rounds) -> BanditLog:
-        self._buffer.append(held_log(self._header, rounds, self.recorded))
+        self._buffer.append(held_log(self._header, as_logged(self._header, rounds), self.recorded))
         return self._buffer[-1]
 
     def finish(self, final_id: Callable[[BanditLog], str]) -> BanditLog:

@@ -15,7 +15,7 @@ from scipy import stats
 from reweigh._core.columns import Columns
 from reweigh._core.lineage import remember, replay_id
 from reweigh._core.log import BanditLog, header_of, held_log, require_log, rounds_of
-from reweigh._core.matching import distribution_to_draw, shown_to
+from reweigh._core.matching import distribution_to_draw, observed_by, shown_to
 from reweigh._core.overlap import overlap_warnings
 from reweigh._core.policy import Policy
 from reweigh._core.protocols import AgentLike, PolicyLike
@@ -155,7 +155,10 @@ class _Replayer:
     def _shown(self, rounds: Rounds) -> np.ndarray | Columns:
         names, categories = self._header.feature_names, self._header.categories
         if categories:
-            return Columns(rounds.contexts.copy(), names, categories)
+            columns = Columns(rounds.contexts.copy(), names, categories)
+            return (
+                observed_by(self._agent, columns) if self._header.one_hot_by_position else columns
+            )
         return shown_to(self._agent, rounds.contexts.copy(), names)
 
 

@@ -10,11 +10,12 @@ from typing import cast
 from reweigh._collecting.identity import final_id, plain_settings, planned_id
 from reweigh._collecting.player import Player
 from reweigh._collecting.recorder import Recorder
-from reweigh._collecting.sources import AnyEnv, env_name, env_names
+from reweigh._collecting.sources import AnyEnv, env_name, env_names, env_spaces
 from reweigh._core.callbacks import Callback, Notifier
 from reweigh._core.lineage import remember
 from reweigh._core.log import BanditLog
 from reweigh._core.matching import is_sb3
+from reweigh._core.observations import named_after
 from reweigh._core.protocols import AgentLike, PolicyLike, Sb3Model, Stateful
 from reweigh._core.rounds import Header
 from reweigh._support.files import PathLike, require_log_path, sole_writer
@@ -127,7 +128,8 @@ def _collect(
     _require_room(rounds, len(labels) + len(features) + 5, path)
     shared_draws = bool(sb3 and lookup("sb3.shares_draws")(env, agent))
     header = Header(labels, features, planned_id(env, config), shared_draws=shared_draws)
-    player = None if sb3 else Player(env, cast(PolicyLike, agent), batch_size, seed, delay)
+    header = named_after(header, env_spaces(env)[0])
+    player = None if sb3 else Player(env, cast(PolicyLike, agent), header, batch_size, seed, delay)
     checkpoint = None if path is None else Checkpoint.start(path, header, config, resume)
     header = header if checkpoint is None else checkpoint.header
     if player is not None and checkpoint is not None and checkpoint.rounds:

@@ -93,6 +93,22 @@ def default_names(count: int) -> tuple[str, ...]:
     return tuple(f"x{position}" for position in range(count))
 
 
+def part_names(name: str, count: int) -> list[str]:
+    """The columns for a value that holds so many numbers, named as in a JSON log."""
+    return [name] if count == 1 else [f"{name}.{at}" for at in range(count)]
+
+
+def flat_entries(nested: Mapping, rows: int, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """The columns of a dict of arrays, dicts and tuples, as Gymnasium shows that many rounds."""
+    for key, value in nested.items():
+        if isinstance(value, Mapping | tuple):
+            parts = value if isinstance(value, Mapping) else dict(enumerate(value))
+            yield from flat_entries(parts, rows, f"{prefix}{key}.")
+        else:
+            table = _as_cells(value).reshape(rows, -1)
+            yield from zip(part_names(f"{prefix}{key}", table.shape[1]), table.T, strict=True)
+
+
 def as_columns(contexts: Contexts) -> Columns:
     """An array's columns are named x0, x1 and so on."""
     raw = as_contexts(contexts)

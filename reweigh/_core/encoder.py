@@ -3,7 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import cast
@@ -17,6 +18,7 @@ from reweigh._core.columns import (
     as_columns,
     as_contexts,
     default_names,
+    flat_entries,
     only_row,
 )
 from reweigh._support.labels import label_text, name_key
@@ -100,6 +102,8 @@ class Encoder:
         wanted = self.feature_names
         if getattr(contexts, "shape", ())[:1] == (1,) and hasattr(contexts, "columns") and wanted:
             contexts = only_row(cast(Frame, contexts))
+        if isinstance(contexts, Mapping):
+            contexts = _unnested(contexts, wanted)
         raw = as_contexts(contexts)
         if isinstance(raw, Columns) and raw.names == wanted:
             return raw
@@ -240,6 +244,20 @@ class NewValues:
 def select_columns(names: Sequence[str], contexts: Contexts) -> Columns:
     """As `Encoder.select`, for columns that are known by name alone."""
     return Encoder([*map(Feature, names)]).select(contexts)
+
+
+def _unnested(contexts: Mapping, wanted: Sequence[str]) -> Contexts:
+    """One observation of a Dict space, or a vector env's batch of them, if that has `wanted`."""
+    if all(name in contexts and not getattr(contexts[name], "shape", ())[1:] for name in wanted):
+        return contexts
+    first = contexts
+    while isinstance(first, Mapping | tuple) and first:
+        first = next(iter(first.values() if isinstance(first, Mapping) else first))
+    for rows in (1, *getattr(first, "shape", ())[:1]):
+        with suppress(ValueError):
+            if (columns := dict(flat_entries(contexts, rows))).keys() >= set(wanted):
+                return columns
+    return contexts
 
 
 def _numbers(name: str, values: np.ndarray, texts: Sequence[str] | None) -> np.ndarray:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.columns import Columns, Contexts, Frame, as_columns
-from reweigh._core.log import BanditLog, InLogOrder, columns_of, require_log, sample_of
+from reweigh._core.columns import Columns, Contexts, Frame, as_columns, default_names
+from reweigh._core.log import BanditLog, InLogOrder, columns_of, header_of, require_log, sample_of
+from reweigh._core.observations import one_hot
 from reweigh._core.own_policies import (
     COLUMN,
     CONSTANT,
@@ -45,6 +46,8 @@ class PolicyOnLog:
         start = block.first_round - self._log.first_round
         if isinstance(policy, PolicyLike):
             contexts = columns_of(block) if takes_names(policy) else block.contexts
+            if header_of(block).one_hot_by_position:
+                contexts = observed_by(policy, contexts)
             return ask(policy, contexts, block.masks, block.action_labels, start)
         if isinstance(policy, np.ndarray):
             given = np.asarray(policy[start : start + rows])
@@ -155,6 +158,14 @@ def shown_to(
     wanted = getattr(policy, "feature_names", None)
     known = wanted is not None and set(wanted) <= set(names)
     return Columns(observations, names) if known else observations
+
+
+def observed_by(policy: object, observations: Columns) -> np.ndarray | Columns:
+    """As `shown_to`, for Dict observations: by position they are Gymnasium's flat vectors."""
+    wanted = getattr(policy, "feature_names", None)
+    if wanted is not None and tuple(wanted) != default_names(len(wanted)):
+        return observations
+    return one_hot(observations, observations.names, observations.categories)
 
 
 def distribution_to_draw(

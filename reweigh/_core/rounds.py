@@ -33,6 +33,7 @@ class Header:
     warnings: tuple[str, ...] = ()
     roles: Roles = field(default_factory=Roles)
     reward_name: str = "reward"
+    one_hot_by_position: bool = False  # as its env showed categories to agents that know no names
 
     @classmethod
     def from_json(cls, stored: Document) -> "Header":
@@ -47,6 +48,7 @@ class Header:
             tuple(stored["warnings"]),
             Roles.from_json(stored.get("roles", {})),
             stored.get("reward_name", "reward"),
+            stored.get("one_hot_by_position", False),
         )
 
 

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from itertools import chain
 from numbers import Integral, Number
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.columns import Columns, Frame, default_names
+from reweigh._core.columns import Columns, Frame, default_names, flat_entries
 from reweigh._support.labels import label_text, refuse_repeats
 from reweigh._support.wording import shown
 
@@ -53,6 +54,8 @@ class GivenContext:
             context = _frame_row(cast(Frame, context))
         if hasattr(context, "keys"):
             table = dict(cast(Mapping[object, object], context))
+            if not _PLAIN.issuperset(map(type, table.values())):
+                table = dict(chain.from_iterable(map(_observed_cells, table.items())))
             self._names, cells = tuple(map(str, table)), [*table.values()]
         else:
             array = np.asarray([0.0] if context is None else context, dtype=object)
@@ -124,6 +127,12 @@ def _finite(name: str, cell: float | str) -> float:
     except OverflowError:
         pass
     raise ValueError(f"a context must be finite, but {name!r} is {cell!r:.60}")
+
+
+def _observed_cells(entry: tuple[object, object]) -> Iterable[tuple[object, object]]:
+    """The arrays and dicts in an env's own observation have a cell for each number."""
+    nested = isinstance(entry[1], np.ndarray | Mapping | tuple)
+    return flat_entries(dict([entry]), 1) if nested else [entry]
 
 
 def _as_cell(value: object) -> Cell:

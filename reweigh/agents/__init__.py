@@ -1,6 +1,7 @@
 """Agents: each returns its whole distribution g_t, and never samples."""
 
 from reweigh.agents._agent import Agent
+from reweigh.agents._auto import AutoAgent
 from reweigh.agents._beta_thompson import BetaThompsonSampling
 from reweigh.agents._contract import check_agent
 from reweigh.agents._deployed import Deployed
@@ -12,6 +13,7 @@ from reweigh.agents._uniform import Uniform
 
 __all__ = [
     "Agent",
+    "AutoAgent",
     "BetaThompsonSampling",
     "Deployed",
     "EpsilonGreedy",

@@ -1,20 +1,24 @@
 """The public methods of an agent whose arithmetic is compiled."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sized
+import json
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import cache
 from typing import ClassVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.columns import Contexts
+from reweigh._core.columns import Columns, Contexts, Frame
 from reweigh._core.kernel import Arithmetic, HasKernel, Kernel
 from reweigh._core.lineage import Lineage, learned_from, runs_as_state, runs_in_state
-from reweigh._support.compiling import compile_for, jitable
+from reweigh._core.observations import one_hot
+from reweigh._core.rounds import Header
+from reweigh._support.compiling import compile_for, compiled, jitable
 from reweigh._support.validation import as_floats, as_mask, real_number, require_cells
-from reweigh.agents import _online_ridge as ridge
 from reweigh.agents._agent import Agent
+from reweigh.agents.models import _online_ridge as ridge
+from reweigh.agents.models._model import as_rows, require_width
 
 _BAD_CONTEXT, _BAD_ACTION, _BAD_REWARD = 1, 2, 3
 
@@ -27,6 +31,8 @@ class CompiledAgent(Agent, HasKernel):
     _uses_contexts = True
     _learns = True
     _runs_compiled = True
+    _layout: Mapping[str, Sequence[str] | None] | None = None  # a Dict env's columns and levels
+    _shown_if_set: tuple[str, ...] = ()  # stored runs are known by a repr that lacks these
 
     def __init__(self, n_actions: int, *settings: float) -> None:
         super().__init__(n_actions)
@@ -42,6 +48,19 @@ class CompiledAgent(Agent, HasKernel):
         if "_arithmetic" not in vars(type(self)) or not self._runs_compiled:
             return None
         return Kernel(self._arithmetic, self._settings, self._reward_range, self._advance)
+
+    def _learn_layout(self, header: Header) -> None:
+        if self._uses_contexts and "probabilities" not in vars(type(self)):
+            self._adopt_layout({name: header.categories.get(name) for name in header.feature_names})
+
+    def _adopt_layout(self, layout: Mapping[str, Sequence[str] | None]) -> None:
+        self._layout, self.feature_names = layout, tuple(layout)
+
+    def _flat(self, contexts: Contexts) -> Contexts:
+        """A Dict env's observation, or its columns, as the vector that was learned from."""
+        if not self._layout or not isinstance(contexts, Mapping | Columns | Frame):
+            return contexts
+        return one_hot(contexts, list(self._layout), self._layout)
 
     def _advance(self, contexts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, int]:
         features = self._features(contexts)
@@ -79,7 +98,7 @@ class CompiledAgent(Agent, HasKernel):
         rewards: ArrayLike,
         propensities: ArrayLike | None = None,
     ) -> None:
-        features, played, paid = self._batch(contexts, actions, rewards)
+        features, played, paid = self._batch(self._features(contexts), actions, rewards)
         state = self._state_for(features.shape[1])
         fault, row = _update_kernel(self._arithmetic)(
             state, features, played, paid, *self._reward_range
@@ -96,6 +115,7 @@ class CompiledAgent(Agent, HasKernel):
             All that the agent has learned, and from which runs, as plain arrays.
         """
         learned = {} if self._state is None else {"state": self._state.copy()}
+        learned |= {"layout": np.array(json.dumps(self._layout))} if self._layout else {}
         return {"rounds": np.array(self._rounds), **learned, **runs_as_state(learned_from(self))}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
@@ -110,32 +130,31 @@ class CompiledAgent(Agent, HasKernel):
         ):
             raise ValueError(f"a state of shape {learned.shape} does not belong to {self!r}")
         self._state, self._rounds = learned, int(state["rounds"])
+        if "layout" in state:
+            self._adopt_layout(json.loads(str(state["layout"])))
         if self._learns:
             self.learned_from = runs_in_state(state)
 
     def __repr__(self) -> str:
-        names = list(inspect.signature(type(self)).parameters)
-        settings = [f"{name}={getattr(self, name)!r}" for name in names if hasattr(self, name)]
+        settings = [
+            f"{name}={getattr(self, name)!r}"
+            for name, argument in inspect.signature(type(self)).parameters.items()
+            if hasattr(self, name)
+            and not (name in self._shown_if_set and getattr(self, name) == argument.default)
+        ]
         return f"{type(self).__name__}({', '.join(settings)})"
 
     def _features(self, contexts: Contexts) -> np.ndarray:
         if not self._uses_contexts:
             return np.zeros((len(cast(Sized, contexts)), 0))
-        # A fresh array is always contiguous and writable, so one compiled version serves all.
-        features = np.array(as_floats("contexts", contexts), order="C")
-        if features.ndim != 2:
-            raise ValueError(f"contexts must have shape (rounds, features), not {features.shape}")
-        if self._state is not None and features.shape[1] != self._state.shape[2] - 2:
-            raise ValueError(
-                f"the agent has learned from {self._state.shape[2] - 2} features, "
-                f"but these contexts have {features.shape[1]}"
-            )
+        features = as_rows(self._flat(contexts))
+        if self._state is not None:
+            require_width(self._state.shape[2] - 2, features.shape[1])
         return features
 
     def _batch(
-        self, contexts: Contexts, actions: ArrayLike, rewards: ArrayLike
+        self, features: np.ndarray, actions: ArrayLike, rewards: ArrayLike
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        features = self._features(contexts)
         played, paid = as_floats("actions", actions).copy(), as_floats("rewards", rewards).copy()
         if not played.shape == paid.shape == (len(features),):
             raise ValueError(
@@ -184,6 +203,19 @@ def predict_all(models: np.ndarray, context: np.ndarray, out: np.ndarray) -> Non
 
 
 @jitable
+def noise_variance(models: np.ndarray) -> float:
+    """Pooled over the actions, or 0. The prior is one residual the size of a typical reward."""
+    last = models.shape[2] - 1
+    residual, explained, rows = 0.0, 0.0, 0.0
+    for action in range(len(models)):
+        residual += models[action, last, last]
+        rows += models[action, last + 1, last]
+        for term in range(last):
+            explained += models[action, last, term] * models[action, term, last] ** 2
+    return (residual + (residual + explained) / rows) / (rows + 1) if residual > 0 else 0.0
+
+
+@jitable
 def _all_finite(values: np.ndarray) -> bool:
     finite = True
     for value in values:
@@ -191,7 +223,7 @@ def _all_finite(values: np.ndarray) -> bool:
     return finite
 
 
-@jitable
+@compiled(error_model="numpy")
 def find_fault(
     n_actions: int,
     contexts: np.ndarray,

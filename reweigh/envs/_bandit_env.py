@@ -400,6 +400,9 @@ class BanditEnv(gymnasium.Env, ABC):
         sampled = self.sample_rewards(means, noise_rng)
         return contexts, means, self._shaped("sample_rewards", sampled, len(rounds), self.n_actions)
 
+    def _count_played(self, n: int) -> None:
+        self._rounds_since_seed += n
+
     def _contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
         sampled = np.asarray(self.sample_contexts(n, rng))
         self._sampled_like = sampled[:0]
@@ -482,7 +485,7 @@ def draw_rounds(env: BanditEnv, n: int) -> PotentialOutcomes:
 
 
 def count_played(env: BanditEnv, n: int) -> None:
-    env._rounds_since_seed += n
+    env._count_played(n)
 
 
 def _best(means: np.ndarray, masks: np.ndarray | None) -> np.ndarray:

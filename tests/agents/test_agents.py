@@ -8,6 +8,7 @@ from sklearn.neighbors import KNeighborsRegressor
 
 import reweigh
 from reweigh.agents import (
+    AutoAgent,
     BetaThompsonSampling,
     Deployed,
     EpsilonGreedy,
@@ -15,12 +16,20 @@ from reweigh.agents import (
     SquareCB,
     ThompsonSampling,
     Uniform,
-    _online_ridge,
     check_agent,
 )
+from reweigh.agents.models import _online_ridge
 from reweigh.evaluation import TreeLearner, learn
 
-BUILT_IN = [EpsilonGreedy, ThompsonSampling, BetaThompsonSampling, SquareCB, LinUCB, Uniform]
+BUILT_IN = [
+    AutoAgent,
+    EpsilonGreedy,
+    ThompsonSampling,
+    BetaThompsonSampling,
+    SquareCB,
+    LinUCB,
+    Uniform,
+]
 ORIGIN = np.zeros((1, 1))
 
 

@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from reweigh._collecting.sources import multi_step_error, stated_regret
 from reweigh._core.callbacks import Callback, Notifier
 from reweigh._core.log import BanditLog, held_log
+from reweigh._core.observations import as_logged
 from reweigh._core.rounds import Rounds
 from reweigh.integrations.sb3._action_draws import algorithm_of
 from reweigh.integrations.sb3._env_use import refuse_evaluation_on
@@ -95,7 +96,8 @@ class LogCallback(StepLogger):
 
     def _deliver(self, block: Rounds) -> bool:
         first_round = self._sent - block.size
-        return self._notifier.on_rounds(held_log(self._history.header, block, first_round))
+        header = self._history.header
+        return self._notifier.on_rounds(held_log(header, as_logged(header, block), first_round))
 
     def _warn_of_masks(self) -> None:
         infos = self.training_env.unwrapped.reset_infos

@@ -10,6 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from reweigh._core.columns import default_names
 from reweigh._core.lineage import Lineage
 from reweigh._core.log import BanditLog, held_log
+from reweigh._core.observations import as_logged, named_after
 from reweigh._core.rounds import Header, Rounds, content_id, join_rounds
 from reweigh.integrations.sb3._envs import raw_space, stated_names
 
@@ -43,6 +44,7 @@ class PlayedRounds:
             run_id="",
             shared_draws=isinstance(model, DQN) and env.num_envs > 1,
         )
+        header = named_after(header, raw_space(env))
         if self and header != self.header:
             raise ValueError(
                 "this LogCallback holds rounds with other actions, features or kind of draws; "
@@ -62,6 +64,7 @@ class PlayedRounds:
         if self._log is None:
             rounds = join_rounds(self._blocks + self._steps)
             self._blocks, self._steps = [rounds], []
+            rounds = as_logged(self.header, rounds)
             header = replace(self.header, run_id=content_id(rounds, rounds.size))
             self._log = held_log(header, rounds)
         return self._log

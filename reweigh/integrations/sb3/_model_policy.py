@@ -1,6 +1,8 @@
 """A trained stable-baselines3 model as a Policy."""
 
 import copy
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
@@ -14,7 +16,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from reweigh._core.columns import Columns, Contexts, as_contexts, default_names
 from reweigh._core.encoder import Encoder
+from reweigh._core.observations import named_after, one_hot
 from reweigh._core.policy import Policy, best_allowed
+from reweigh._core.rounds import Header
 from reweigh._support.files import PathLike
 from reweigh._support.validation import as_mask
 from reweigh.integrations.sb3._action_draws import algorithm_of, require_known
@@ -115,8 +119,12 @@ class ModelPolicy(Policy):
         return f"Policy({self._name}, {kind}, {self._n_actions} actions)"
 
     def _rows(self, contexts: Contexts) -> np.ndarray:
-        raw = as_contexts(contexts)
         names = self.feature_names or default_names(spaces.flatdim(self._space))
+        observed = named_after(Header((), names, ""), self._space)
+        if observed.feature_names != names and isinstance(contexts, Mapping | Columns):
+            with suppress(ValueError):  # the columns may also be those of the flat vector
+                contexts = one_hot(contexts, observed.feature_names, observed.categories)
+        raw = as_contexts(contexts)
         if isinstance(raw, Columns) and self.feature_names is None and not raw.categories:
             raw = raw.matrix  # with no names to go by, columns go by position
         columns = Encoder.fit(Columns(np.zeros((1, len(names))), names)).select(raw)

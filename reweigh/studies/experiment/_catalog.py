@@ -13,6 +13,7 @@ from reweigh._core.protocols import AgentLike, Learner, Sb3Model
 Made = TypeVar("Made")
 
 AGENTS = {
+    "auto": "AutoAgent",
     "epsilon-greedy": "EpsilonGreedy",
     "thompson": "ThompsonSampling",
     "beta-thompson": "BetaThompsonSampling",

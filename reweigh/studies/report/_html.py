@@ -83,6 +83,8 @@ def bar(share: float) -> Html:
 
 
 def panel(draw: Callable[..., None], caption: str, *data: object) -> Html:
+    from reweigh.studies.plots._style import new_figure
+
     plot, (axes,) = new_figure(height=3.0)
     draw(axes, *data)
     return figure(plot, caption)
@@ -91,8 +93,6 @@ def panel(draw: Callable[..., None], caption: str, *data: object) -> Html:
 def figure(plot: "Figure", caption: str) -> Html:
     """A figure as an embedded SVG image, whose ids and styles cannot meet those of the page."""
     from matplotlib import rc_context
-
-    from reweigh.studies.plots._style import new_figure
 
     image = io.BytesIO()
     # Text stays text, so the reader's fonts draw the scripts that matplotlib's lacks.

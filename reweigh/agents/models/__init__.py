@@ -1,0 +1,1 @@
+"""Online reward models, which the agents explore over."""

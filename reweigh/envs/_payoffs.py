@@ -1,0 +1,120 @@
+"""A table's features, and what each action pays in each of its rows."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._core.columns import Columns, Contexts, as_columns
+from reweigh._support.files import PathLike
+from reweigh._support.labels import Label, as_names, label_text, name_key
+from reweigh._support.registry import lookup
+from reweigh._support.validation import as_floats, refuse_rows, require_cells
+
+LabelledData: TypeAlias = PathLike | Contexts | tuple[Contexts, ArrayLike]
+ByClass: TypeAlias = Mapping[Label, Mapping[Label, float | Sequence[float]]]
+Payoffs: TypeAlias = str | Sequence[str] | ArrayLike | ByClass
+
+
+class PayoffTable(NamedTuple):
+    """Action a pays one of the equally likely `outcomes[kinds[row], a]`."""
+
+    features: Columns
+    actions: Sequence[Label]
+    kinds: np.ndarray
+    outcomes: np.ndarray
+
+
+def payoff_table(
+    data: LabelledData | None, target: str | ArrayLike, payoffs: Payoffs | None
+) -> PayoffTable:
+    if data is None:
+        raise ValueError(
+            "Table-v0 needs `data`, a file, a frame or an array, and `target`, its label column"
+        )
+    if isinstance(data, tuple):
+        data, target = cast(tuple[Contexts, ArrayLike], data)
+    if isinstance(data, str | os.PathLike):
+        data = lookup("read_columns")(data)
+    table = as_columns(cast(Contexts, data))
+    if payoffs is not None and not isinstance(payoffs, Mapping):
+        return _by_row(table, payoffs)
+    table, classes, kinds = _split_target(table, target)
+    if payoffs is not None:
+        return PayoffTable(table, *_by_class(classes, kinds, payoffs))
+    require_cells(len(table), len(classes), "the table's rewards", "Is the target a class?")
+    return PayoffTable(table, classes, kinds, np.eye(len(classes))[..., None])
+
+
+def _by_row(table: Columns, payoffs: str | Sequence[str] | ArrayLike) -> PayoffTable:
+    actions: Sequence[Label] = ()
+    if np.asarray(payoffs).dtype.kind == "U":
+        actions, columns = as_names(cast(Sequence[str], payoffs)), []
+        for name in actions:
+            table, column = _take_column(table, name, "payoffs")
+            columns.append(column)
+        payoffs = np.column_stack(columns)
+    paid = as_floats("payoffs", payoffs)
+    if paid.ndim != 2 or len(paid) != len(table):
+        raise ValueError(f"payoffs must have shape ({len(table)}, actions), not {paid.shape}")
+    refuse_rows(~np.isfinite(paid).all(axis=1), lambda _: "a payoff is missing or infinite")
+    return PayoffTable(
+        table, actions or range(paid.shape[1]), np.arange(len(paid)), paid[..., None]
+    )
+
+
+def _by_class(
+    classes: list[Label], kinds: np.ndarray, payoffs: ByClass
+) -> tuple[list[Label], np.ndarray, np.ndarray]:
+    stated = {label_text(label): row for label, row in payoffs.items()}
+    rows = [stated.get(label_text(label)) for label in classes]
+    actions = list(rows[0]) if isinstance(rows[0], Mapping) else []
+    cells = []
+    for label, row in zip(classes, rows, strict=True):
+        if not isinstance(row, Mapping) or not row or row.keys() != set(actions):
+            raise ValueError(
+                f"payoffs must map every class to the same actions' payoffs, as in {{class: "
+                f"{{action: payoff}}}}, but the class {label!r} has {row!r}"
+            )
+        cells += [as_floats("payoffs", row[action]).ravel() for action in actions]
+    if not all(cell.size and np.isfinite(cell).all() for cell in cells):
+        raise ValueError("a payoff must be a finite number, or a list of equally likely ones")
+    length = math.lcm(*map(len, cells))
+    require_cells(len(cells), length, "the lists of payoffs, made equally long,")
+    outcomes = np.reshape([np.resize(cell, length) for cell in cells], (len(classes), -1, length))
+    return actions, kinds, outcomes
+
+
+def _split_target(
+    table: Columns, target: str | ArrayLike
+) -> tuple[Columns, list[Label], np.ndarray]:
+    """The features, the distinct labels, and each row's index among them."""
+    if isinstance(target, str):
+        table, target = _take_column(table, target, "target")
+    answers = as_columns({"target": target})
+    if len(answers) != len(table):
+        raise ValueError(f"the table has {len(table)} rows, but the target has {len(answers)}")
+    refuse_rows(np.isnan(answers.matrix[:, 0]), lambda _: "the target is missing")
+    distinct, indices = np.unique(answers["target"], return_inverse=True)
+    if len(distinct) < 2:
+        raise ValueError(f"the target needs at least two labels, and has {distinct.tolist()}")
+    labels = [int(v) if isinstance(v, float) and v.is_integer() else v for v in distinct.tolist()]
+    return table, labels, indices
+
+
+def _take_column(table: Columns, wanted: str, setting: str) -> tuple[Columns, np.ndarray]:
+    alike = [name for name in table.names if name_key(name) == name_key(wanted)]
+    if wanted not in alike and len(alike) != 1:
+        raise ValueError(
+            f"the table has no column {wanted!r}: set {setting} to one of {table.names}"
+        )
+    name = wanted if wanted in alike else alike[0]
+    rest = Columns(
+        np.delete(table.matrix, table.names.index(name), axis=1),
+        [other for other in table.names if other != name],
+        {other: levels for other, levels in table.categories.items() if other != name},
+    )
+    return rest, table[name]
