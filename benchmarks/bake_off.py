@@ -56,7 +56,9 @@ def bake_off(paths: list[Path], seed: int) -> None:
         rows, labels = read_table(path)
         env = gym.make("reweigh/Table-v0", data=rows, target=labels, holdout=0, replace=False)
         played = (AGENTS[name](int(labels.max()) + 1) for name in names)
-        losses = [1 - reweigh.collect(env, a, len(rows), seed=seed).rewards.mean() for a in played]
+        losses = [
+            1 - reweigh.collect(env, a, rounds=len(rows), seed=seed).rewards.mean() for a in played
+        ]
         if rival:
             losses.append(min(vowpal_wabbit_loss(rows, labels, r, seed) for r in (0.1, 0.5, 2)))
         print_row(path.name.partition(".")[0], [f"{loss:.3f}" for loss in losses])
@@ -75,7 +77,7 @@ def regrets(rounds: int, seeds: range) -> None:
             np.mean(
                 [
                     reweigh.collect(
-                        env, make(int(env.action_space.n)), rounds, seed=seed
+                        env, make(int(env.action_space.n)), rounds=rounds, seed=seed
                     ).regrets.sum()
                     for env, seed in zip(envs, seeds, strict=True)
                 ]
@@ -99,7 +101,7 @@ def main() -> None:
             bake_off(options.data, options.seed)
         regrets(options.rounds, range(options.seed, options.seed + 5))
         began = time.perf_counter()
-        reweigh.collect(gym.make("reweigh/Linear-v0"), agents.AutoAgent(5), 100_000)
+        reweigh.collect(gym.make("reweigh/Linear-v0"), agents.AutoAgent(5), rounds=100_000)
         print(f"AutoAgent plays {1e5 / (time.perf_counter() - began):,.0f} rounds a second")
 
 

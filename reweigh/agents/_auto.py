@@ -6,6 +6,7 @@ from reweigh.agents._strategies import floor_settings
 from reweigh.agents.models._model import Forecast
 
 _RATE, _OPTIMISM = 64.0, 1.2  # the second is in posterior deviations
+_EVEN, _MOST_FLOORS = 4.0, 4.0
 
 
 class AutoAgent(Explorer):
@@ -18,6 +19,7 @@ class AutoAgent(Explorer):
     Args:
         n_actions: The number of actions, K.
         floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
+            It is up to four times that while the rewards vary by less than a quarter of their mean.
         floor_decay: How fast that share falls.
 
     Examples:
@@ -34,6 +36,10 @@ class AutoAgent(Explorer):
         self.floor, self.floor_decay = floor_settings(floor, floor_decay)
         super().__init__(n_actions, 1.0, _RATE, self.floor, self.floor_decay, True)
         self._use("kernel", 1.0, None, 0)
+
+    def _settings_for(self, forecast: Forecast) -> np.ndarray:
+        # Where rewards hardly vary, exploring is cheap, and nothing else would find a rare prize.
+        return self._settings * [1, np.clip(forecast.evenness / _EVEN, 1, _MOST_FLOORS), 1, 1]
 
     def _values(self, forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
         return forecast.centres + _OPTIMISM * forecast.deviations, forecast.deviations

@@ -70,6 +70,9 @@ class Explorer(RidgeAgent):
         # A subclass's own methods may change its choices at any update.
         return self._model.steady_for if self._model and "_explore" in vars(type(self)) else 1
 
+    def _settings_for(self, forecast: Forecast) -> np.ndarray:
+        return self._settings
+
     def _values(self, forecast: Forecast) -> tuple[np.ndarray, np.ndarray]:
         """What to explore by, and its deviations."""
         return forecast.means, forecast.deviations
@@ -82,7 +85,7 @@ class Explorer(RidgeAgent):
         forecast, allowed = self._model.forecast(rows), as_mask(mask, len(rows), self.n_actions)
         out = np.empty((len(rows), self.n_actions))
         _rows_kernel(self._explore)(
-            self._settings,
+            self._settings_for(forecast),
             self._model.rounds + 1,
             forecast.noise,
             np.array(self._values(forecast)),

@@ -27,7 +27,7 @@ def explore_by_gaps(
     if scales_itself:
         gamma = gamma * np.sqrt(count_allowed(allowed)) / noise if noise > 0 else 0.0
     inverse_gaps(work[FIRST], allowed, gamma * np.sqrt(t), out)
-    mix_uniform(allowed, floor * t**-floor_decay, out)
+    mix_uniform(allowed, min(floor * t**-floor_decay, 1.0), out)
 
 
 @jitable

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import reweigh
-from reweigh.agents import AutoAgent, Deployed, EpsilonGreedy
+from reweigh.agents import AutoAgent, Deployed, EpsilonGreedy, Uniform
 from reweigh.evaluation import TreeLearner, evaluate, learn, replay
 
 
@@ -36,7 +36,7 @@ def observations():
 
 @pytest.fixture(scope="module")
 def log():
-    return reweigh.collect(Shop(), EpsilonGreedy(2), 600)
+    return reweigh.collect(Shop(), EpsilonGreedy(2), rounds=600)
 
 
 @pytest.fixture(scope="module")
@@ -53,29 +53,30 @@ def test_a_log_and_its_tree_keep_names_and_categories(log, tree, tmp_path):
 
 
 def test_predict_and_decide_take_the_envs_own_observation(tree):
-    decider = reweigh.Decider(Deployed(tree, epsilon=1e-9))
+    decider = reweigh.Decider(Deployed(tree, epsilon=1e-9), seed=0)
     for shown in observations():
         assert tree.predict(shown).tolist() == [shown["plan"] == 2]
         assert decider.decide(shown).action == (shown["plan"] == 2)
 
 
 def test_a_learned_policy_plays_the_env(tree):
-    assert reweigh.collect(Shop(), tree, 50, seed=1).rewards.all()
+    assert reweigh.collect(Shop(), tree, rounds=50, seed=1).rewards.all()
 
 
 @pytest.mark.parametrize("kind", [EpsilonGreedy, AutoAgent])
 def test_a_trained_agent_takes_observations_and_logs(kind, log):
     agent = kind(2)
-    reweigh.collect(Shop(), agent, 600, seed=1)
+    reweigh.collect(Shop(), agent, rounds=600, seed=1)
     for shown in observations():
         assert agent.probabilities(shown).argmax() == (shown["plan"] == 2)
     assert evaluate(agent, log).value > 0.8
-    assert replay(kind(2), log, seed=0).rewards[-50:].mean() > 0.7
+    uniform = reweigh.collect(Shop(), Uniform(2), rounds=600)
+    assert replay(kind(2), uniform, seed=0).rewards[-50:].mean() > 0.7
 
 
 def test_a_resumed_run_is_the_same_run(log, tmp_path):
     path = tmp_path / "log.parquet"
-    reweigh.collect(Shop(), EpsilonGreedy(2), 250, path=path)
-    resumed = reweigh.collect(Shop(), EpsilonGreedy(2), 600, path=path, resume=True)
+    reweigh.collect(Shop(), EpsilonGreedy(2), rounds=250, out=path)
+    resumed = reweigh.collect(Shop(), EpsilonGreedy(2), rounds=600, out=path, resume=True)
     np.testing.assert_array_equal(resumed.contexts, log.contexts)
     np.testing.assert_array_equal(resumed.propensities, log.propensities)

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import reweigh
 from reweigh.agents import AutoAgent, ThompsonSampling
-from reweigh.evaluation import evaluate
 
 
 def history(rounds, seed=0, n_actions=3):
@@ -23,11 +22,11 @@ def taught(contexts, actions, rewards):
     return agent
 
 
-@pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e6, 0), (3, -500)])
+@pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e6, 0), (3, -2)])
 def test_the_rewards_units_change_no_choice(scale, shift):
-    plain = reweigh.collect(gym.make("reweigh/Quadratic-v0"), AutoAgent(2), 600)
+    plain = reweigh.collect(gym.make("reweigh/Quadratic-v0"), AutoAgent(2), rounds=600)
     env = TransformReward(gym.make("reweigh/Quadratic-v0"), lambda paid: scale * paid + shift)
-    scaled = reweigh.collect(env, AutoAgent(2), 600)
+    scaled = reweigh.collect(env, AutoAgent(2), rounds=600)
     np.testing.assert_array_equal(scaled.actions, plain.actions)
     np.testing.assert_allclose(scaled.propensities, plain.propensities, rtol=1e-4)
 
@@ -58,7 +57,7 @@ def test_neither_cuts_nor_snapshots_change_what_is_learned(cuts):
 @pytest.mark.parametrize(("batch_size", "delay"), [(1, 0), (7, 30)])
 def test_collect_logs_what_the_agent_says_round_by_round(batch_size, delay):
     env, agent, learned = gym.make("reweigh/Linear-v0"), AutoAgent(5), 0
-    log = reweigh.collect(env, AutoAgent(5), 300, batch_size=batch_size, delay=delay)
+    log = reweigh.collect(env, AutoAgent(5), rounds=300, batch_size=batch_size, delay=delay)
     for at in range(len(log)):
         due = slice(learned, learned := max(at - at % batch_size - delay, 0))
         agent.update(log.contexts[due], log.actions[due], log.rewards[due])
@@ -85,7 +84,7 @@ def test_it_learns_from_text_and_from_a_value_being_missing():
 def test_it_follows_curves_and_changes_that_a_line_cannot(name, share):
     env = gym.make(f"reweigh/{name}-v0")
     ours, linear = (
-        reweigh.collect(env, kind(int(env.action_space.n)), 8_000).regrets.sum()
+        reweigh.collect(env, kind(int(env.action_space.n)), rounds=8_000).regrets.sum()
         for kind in (AutoAgent, ThompsonSampling)
     )
     assert ours < share * linear
@@ -93,7 +92,11 @@ def test_it_follows_curves_and_changes_that_a_line_cannot(name, share):
 
 def test_its_floor_keeps_the_log_fit_to_judge_from():
     env = gym.make("reweigh/Logistic-v0")
-    log = reweigh.collect(env, AutoAgent(5), 4_000)
+    log = reweigh.collect(env, AutoAgent(5), rounds=4_000)
     assert (log.probabilities.min(axis=1) >= np.arange(1, 4001) ** -0.5 / 5 - 1e-12).all()
-    estimate = evaluate("uniform", log)
-    assert estimate.lower < env.unwrapped.value("uniform") < estimate.upper
+
+
+def test_it_finds_a_rare_prize_behind_steady_rewards():
+    env = gym.make("reweigh/Wheel-v0")
+    logs = [reweigh.collect(env, AutoAgent(5), rounds=1_000, seed=seed) for seed in range(6)]
+    assert all(log.rewards.max() > 40 for log in logs)

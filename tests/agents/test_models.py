@@ -21,8 +21,8 @@ MODELS = [
 def test_every_way_to_explore_learns_over_every_model(kind, own, model):
     env, agent = gym.make("reweigh/Logistic-v0", n_features=2), kind(5, **own, **model)
     check_agent(agent)
-    log = reweigh.collect(env, agent, 2_000, batch_size=20)
-    blind = reweigh.collect(env, Uniform(5), 2_000)
+    log = reweigh.collect(env, agent, rounds=2_000, batch_size=20)
+    blind = reweigh.collect(env, Uniform(5), rounds=2_000)
     assert log.regrets[1000:].mean() < 0.5 * blind.regrets.mean()
     restored = kind(5, **own, **model)
     restored.set_state(agent.get_state())
@@ -56,7 +56,9 @@ def test_the_logistic_model_finds_the_posterior_mode():
 def test_a_discount_recovers_from_a_switch():
     env = gym.make("reweigh/Drift-v0", period=2_000)
     forgets, remembers = (
-        reweigh.collect(env, ThompsonSampling(5, discount=discount), 6_000).regrets[2000:].sum()
+        reweigh.collect(env, ThompsonSampling(5, discount=discount), rounds=6_000)
+        .regrets[2000:]
+        .sum()
         for discount in (0.997, 1.0)
     )
     assert forgets < 0.6 * remembers

@@ -116,8 +116,8 @@ class KernelBasis:
     def _expanded(self, inputs: np.ndarray) -> np.ndarray:
         design = np.ones((len(inputs), self.widths[2]))
         design[:, 1 : self.widths[1]] = inputs / np.sqrt(len(self.cell) or 1)
-        rows, points = (np.ascontiguousarray(each * self.stretch) for each in (inputs, self.points))
-        _bumps(rows, points, design)
+        near = _nearness(inputs * self.stretch, (self.points * self.stretch).T.copy())
+        design[:, self.widths[1] :] = np.exp(near, out=near)
         return design
 
 
@@ -126,12 +126,13 @@ def _inputs(rows: np.ndarray, cell: np.ndarray, code: np.ndarray) -> np.ndarray:
     return np.where(code == 0, cells, cells == code)
 
 
-@compiled(fastmath=True)
-def _bumps(inputs: np.ndarray, points: np.ndarray, design: np.ndarray) -> None:
-    first = design.shape[1] - len(points)
+@compiled()
+def _nearness(inputs: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Minus the squared distance from each row of `inputs` to each column of `points`."""
+    out = np.zeros((len(inputs), points.shape[1]))
     for row in range(len(inputs)):
-        for point in range(len(points)):
-            distance = 0.0
-            for column in range(inputs.shape[1]):
-                distance += (inputs[row, column] - points[point, column]) ** 2
-            design[row, first + point] = np.exp(-distance)
+        for column in range(len(points)):
+            value = inputs[row, column]
+            for point in range(points.shape[1]):
+                out[row, point] -= (value - points[column, point]) ** 2
+    return out

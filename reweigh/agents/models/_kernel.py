@@ -61,7 +61,7 @@ class KernelModel(StagedModel):
         each[1] **= 0.5
         centres, spreads = (each * self._weights[:, None, None]).sum(axis=1)
         means, noise = origin + unit * centres, float(unit * self._noise)
-        return Forecast(unit * centres, noise * spreads, means, noise)
+        return Forecast(unit * centres, noise * spreads, means, noise, self._evenness)
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._forget()
@@ -74,19 +74,31 @@ class KernelModel(StagedModel):
         self._errors = np.zeros((2, _MODELS + 1, _MODELS + 1))
         self._totals = np.zeros(3)  # of 1, the reward and its square
 
+    def _parts(self, design: np.ndarray) -> list[tuple[Posteriors, list[int], np.ndarray | float]]:
+        """The models, as posteriors cut to some widths, with the level that they depart from."""
+        widths = self._basis.widths
+        return [
+            (self._lasting, widths, self._priors[0][0]),
+            (self._effects, widths[:2], (design * self._level).sum(axis=1)),
+            (self._recent, widths[1:2], self._priors[1][0]),
+        ]
+
     def _forecasts(self, rows: np.ndarray) -> np.ndarray:
         """Each model's means and leverages, with shape (2, models, rows, K)."""
-        design, widths = self._basis.design(rows), self._basis.widths
-        lasting = self._lasting.forecast(design, widths)
-        recent = self._recent.forecast(design, widths[1:2])
-        effects = self._effects.forecast(design, widths[:2])
-        lasting[0] += self._priors[0][0]
-        effects[0] += (design * self._level).sum(axis=1)[:, None]
-        recent[0] += self._priors[1][0]
-        return np.concatenate([lasting, effects, recent], axis=1)
+        design, each = self._basis.design(rows), []
+        for posteriors, widths, level in self._parts(design):
+            each.append(posteriors.forecast(design, widths))
+            each[-1][0] += np.reshape(level, (-1, 1))
+        return np.concatenate(each, axis=1)
 
     def _judge(self, rounds: Experience) -> None:
-        played = self._forecasts(rounds.rows)[0][:, np.arange(len(rounds.rows)), rounds.actions]
+        design = self._basis.design(rounds.rows)
+        played = np.vstack(
+            [
+                posteriors.played_means(design, rounds.actions, widths) + level
+                for posteriors, widths, level in self._parts(design)
+            ]
+        )
         terms = np.vstack([played - self._scaled(rounds.rewards), np.ones(len(rounds.rows))])
         memory = min(2 * self.rounds + 20, 1 / max(1 - self.discount, 1e-9))
         self._errors[0] *= np.exp(-len(rounds.rows) / memory)
@@ -128,6 +140,8 @@ class KernelModel(StagedModel):
             posteriors.solve(prior)
         count, total, squares = self._totals
         variance = max(squares / count - (total / count) ** 2, 1e-12)
+        origin, unit = self._units
+        self._evenness = abs(origin / (unit or 1) + total / count) / np.sqrt(variance)
         lasting, everyone = np.arange(_MODELS) < _MODELS - 1, np.ones(_MODELS, dtype=bool)
         self._weights, noise = _blend(self._errors[0], lasting, variance)
         before = _blend(self._errors[1], lasting, variance)[1]

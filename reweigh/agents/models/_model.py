@@ -17,6 +17,7 @@ class Forecast(NamedTuple):
     deviations: np.ndarray
     means: np.ndarray  # in the rewards' own units
     noise: float  # the deviation of a reward around its mean, or 0 while that is unknown
+    evenness: float = 0.0  # the size of the mean reward over the rewards' deviation, if tracked
 
 
 class OnlineModel(ABC):

@@ -6,6 +6,8 @@ from scipy.linalg.lapack import dpotrf, dtrtrs
 from reweigh._support.compiling import compiled
 from reweigh._support.validation import require_cells
 
+_LANES = 64  # rows solved side by side
+
 
 class Posteriors:
     """With LL' the precision and r the moments, a row x has the mean (L⁻¹x)·(L⁻¹r).
@@ -62,6 +64,18 @@ class Posteriors:
         _substitute(self._roots, self._rotated, design, np.array(widths), out)
         return out
 
+    def played_means(
+        self, design: np.ndarray, actions: np.ndarray, widths: list[int]
+    ) -> np.ndarray:
+        """The means of `forecast` for one action a row, at far less cost: shape (widths, rows)."""
+        means = np.empty((len(widths), len(design)))
+        for action in np.unique(actions):
+            own, upper = actions == action, self._roots[action].T
+            kept = np.arange(len(upper))[:, None] < widths
+            coefficients = dtrtrs(upper, self._rotated[action, :, None] * kept)[0]
+            means[:, own] = (design[own, : len(upper)] @ coefficients).T
+        return means
+
     def narrowed(self, width: int, prior: np.ndarray, firmness: float) -> "Posteriors":
         """Models on the first so many columns, of what `prior` coefficients on all leave."""
         penalty = self.penalty[:width, :width].copy()
@@ -89,22 +103,40 @@ def _root(precision: np.ndarray) -> np.ndarray:
     return upper.T
 
 
-@compiled(fastmath=True, error_model="numpy")
+@compiled(fastmath={"contract"}, error_model="numpy")
 def _substitute(
     roots: np.ndarray, rotated: np.ndarray, design: np.ndarray, widths: np.ndarray, out: np.ndarray
 ) -> None:
-    """Row by row, so that no digit of a probability depends on the rows asked about with it."""
-    solved = np.empty(roots.shape[1])
-    for action in range(len(roots)):
-        for row in range(len(design)):
-            mean, leverage, part = 0.0, 0.0, 0
+    """Sums keep their order, so no digit of a probability depends on the rows asked with it."""
+    for start in range(0, len(design), _LANES):
+        columns = design[start : start + _LANES, : widths[-1]].T.copy()
+        count = columns.shape[1]
+        solved, rest = np.empty_like(columns), np.empty(count)
+        for action in range(len(roots)):
+            means, leverages, part = np.zeros(count), np.zeros(count), 0
             for i in range(widths[-1]):
-                line, known = roots[action, i], 0.0
-                for j in range(i):
-                    known += line[j] * solved[j]
-                solved[i] = term = (design[row, i] - known) / line[i]
-                mean += term * rotated[action, i]
-                leverage += term * term
+                line = roots[action, i]
+                for row in range(count):
+                    rest[row] = columns[i, row]
+                for j in range(0, i - 3, 4):
+                    a, b, c, d = line[j], line[j + 1], line[j + 2], line[j + 3]
+                    for row in range(count):
+                        rest[row] = (
+                            rest[row]
+                            - a * solved[j, row]
+                            - b * solved[j + 1, row]
+                            - c * solved[j + 2, row]
+                            - d * solved[j + 3, row]
+                        )
+                for j in range(i - i % 4, i):
+                    for row in range(count):
+                        rest[row] -= line[j] * solved[j, row]
+                for row in range(count):
+                    solved[i, row] = term = rest[row] / line[i]
+                    means[row] += term * rotated[action, i]
+                    leverages[row] += term * term
                 while part < len(widths) and widths[part] == i + 1:
-                    out[0, part, row, action], out[1, part, row, action] = mean, leverage
+                    for row in range(count):
+                        out[0, part, start + row, action] = means[row]
+                        out[1, part, start + row, action] = leverages[row]
                     part += 1

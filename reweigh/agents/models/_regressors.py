@@ -32,6 +32,7 @@ class RegressorPerAction(OnlineModel):
         self._fitted_rows = np.zeros(n_actions, dtype=np.int64)
         self._models: list[RewardModel | None] = [None] * n_actions
         self._spreads = np.zeros(n_actions)  # of the rewards that each was fitted on
+        self._least_variances = np.zeros(n_actions)  # that each predicts on its own rows
 
     def forecast(self, rows: np.ndarray) -> Forecast:
         means, deviations = np.zeros((2, len(rows), len(self._rows)))
@@ -44,8 +45,10 @@ class RegressorPerAction(OnlineModel):
                 means[:, action] = np.mean([row[-1] for row in seen]) if seen else 0.0
                 deviations[:, action] = 3 * noise or 1
             elif self._needs_deviations:
-                predict = cast(Callable[..., np.ndarray], model.predict)
-                means[:, action], deviations[:, action] = predict(rows, return_std=True)
+                # Many regressors count the noise in their deviation, and that would never shrink.
+                means[:, action], variances = _with_variances(model, rows)
+                least, count = self._least_variances[action], self._fitted_rows[action]
+                deviations[:, action] = np.sqrt(np.maximum(variances - least, 0) + least / count)
             else:
                 means[:, action] = np.ravel(model.predict(rows))
         return Forecast(means, deviations, means, noise)
@@ -76,4 +79,11 @@ class RegressorPerAction(OnlineModel):
             rows = np.array(self._rows[action][:count])
             model.fit(rows[:, :-1], rows[:, -1])
             self._spreads[action] = rows[:, -1].std()
+            if self._needs_deviations:
+                self._least_variances[action] = _with_variances(model, rows[:, :-1])[1].min()
         self._models[action], self._fitted_rows[action] = model, count
+
+
+def _with_variances(model: RewardModel, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    means, deviations = cast(Callable[..., np.ndarray], model.predict)(rows, return_std=True)
+    return means, deviations**2

@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController
 from reweigh.agents.models._model import OnlineModel, require_width
 
 WINDOW = 4096  # the latest rounds, which are kept
-_LAG, _LARGEST_BATCH = 1 / 24, 256
+_LAG, _LARGEST_BATCH = 1 / 16, 256
 
 
 class Experience(NamedTuple):
@@ -21,7 +21,7 @@ class Experience(NamedTuple):
 
 
 class StagedModel(OnlineModel):
-    """Rounds wait until they are a 24th of those that it remembers, or 256.
+    """Rounds wait until they are a 16th of those that it remembers, or 256.
 
     Whenever their number has doubled, up to the window's, it is refitted on all of them. After
     that it only adds to its sums, so its memory does not grow.
