@@ -1,23 +1,31 @@
-"""How good are the learned policies? Classification tables are played as bandits.
+"""How good are the learned policies, and how long does the default learner take on one core?
 
     python benchmarks/quality.py --data DIR
 
 DIR holds tab-separated tables (`*.tsv` or `*.tsv.gz`, directly or under `tables/`) with the label
 in `target`. Each is split 70/30. An ε-greedy logger plays 20,000 rounds on the first part, with
 reward 1 for the right label plus noise, and every method is scored by accuracy on the second.
+
+Then come the campaigns of `treatments.py`, which need no data: twelve kinds, under three seeds.
 """
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
+from sklearn.metrics import accuracy_score
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
+from treatments import BATCH as CAMPAIGN_BATCH
+from treatments import EFFECTS, OUTCOMES, make_case
 
 from reweigh import BanditLog
 from reweigh.agents import EpsilonGreedy
@@ -25,6 +33,15 @@ from reweigh.evaluation import learn
 
 BATCH = 100
 Method = Callable[[BanditLog, np.ndarray], np.ndarray]  # a log and contexts, to actions
+
+
+class Problem(NamedTuple):
+    name: str
+    log: BanditLog
+    contexts: np.ndarray
+    score: Callable[[np.ndarray], float]  # of the actions chosen for those contexts
+    floor: float
+    ceiling: float
 
 
 def table_paths(folder: str) -> list[Path]:
@@ -86,26 +103,46 @@ METHODS: dict[str, Method] = {
 }
 
 
-def run_table(path: Path, methods: list[str], rounds: int, seed: int) -> list[dict[str, float]]:
-    served, kept, served_labels, kept_labels = split_table(path, seed)
-    classifiers = (
-        HistGradientBoostingClassifier(random_state=seed),
-        ExtraTreesClassifier(200, random_state=seed),
-    )
-    ceiling = max(each.fit(served, served_labels).score(kept, kept_labels) for each in classifiers)
-    cases = []
-    for noise in (0, 1):
-        log, logger = play(served, served_labels, noise, rounds, seed)
-        floor = (logger.probabilities(kept).argmax(axis=1) == kept_labels).mean()
-        case, slowest = {"logger": floor, "ceiling": ceiling}, 0.0
+def tables(paths: list[Path], rounds: int, seed: int) -> Iterator[Problem]:
+    for path in paths:
+        served, kept, served_labels, kept_labels = split_table(path, seed)
+        classifiers = (
+            HistGradientBoostingClassifier(random_state=seed),
+            ExtraTreesClassifier(200, random_state=seed),
+        )
+        ceiling = max(c.fit(served, served_labels).score(kept, kept_labels) for c in classifiers)
+        score = partial(accuracy_score, kept_labels)
+        for noise in (0, 1):
+            log, logger = play(served, served_labels, noise, rounds, seed)
+            floor = score(logger.probabilities(kept).argmax(axis=1))
+            name = f"{path.name.partition('.')[0]}, σ={noise}"
+            yield Problem(name, log, kept, score, floor, ceiling)
+
+
+def campaigns(seeds: range) -> Iterator[Problem]:
+    """The floor is uniform play, and the ceiling is the optimum."""
+    for effect, outcome, seed in product(EFFECTS, OUTCOMES, seeds):
+        case = make_case(effect, outcome, seed)
+        log = BanditLog(*case[:4], batches=np.arange(len(case.actions)) // CAMPAIGN_BATCH)
+        yield Problem(f"{effect}, {outcome}, {seed}", log, case.test_contexts, case.score, 0, 1)
+
+
+def compare_methods(title: str, problems: Iterator[Problem], methods: list[str]) -> None:
+    print_row(title, ["floor", "ceiling", *methods, "seconds"])
+    rows, times = [], []
+    for problem in problems:
+        rows.append([problem.floor, problem.ceiling])
         for method in methods:
             began = time.process_time()
-            case[method] = (METHODS[method](log, kept) == kept_labels).mean()
-            slowest = time.process_time() - began if method == "auto" else slowest
-        name = f"{path.name.partition('.')[0]}, σ={noise}"
-        print_row(name, [*(f"{value:.3f}" for value in case.values()), f"{slowest:.1f}"])
-        cases.append(case)
-    return cases
+            rows[-1].append(problem.score(METHODS[method](problem.log, problem.contexts)))
+            if method == methods[0]:
+                times.append(time.process_time() - began)
+        print_row(problem.name, [*(f"{value:.3f}" for value in rows[-1]), f"{times[-1]:.1f}"])
+    gains = np.array(rows) - np.array(rows)[:, :1]
+    print_row("mean", [f"{value:.3f}" for value in np.mean(rows, axis=0)])
+    print_row("gap closed", [f"{value:.1%}" for value in gains.mean(axis=0) / gains[:, 1].mean()])
+    print_row("worst against the floor", [f"{value:+.3f}" for value in gains.min(axis=0)])
+    print(f"{methods[0]} takes {np.median(times):.1f} s at the median\n")
 
 
 def print_row(name: str, cells: list[str]) -> None:
@@ -114,24 +151,20 @@ def print_row(name: str, cells: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=table_paths, required=True, metavar="DIR")
+    parser.add_argument("--data", type=table_paths, default=[], metavar="DIR")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--rounds", type=int, default=20_000)
+    parser.add_argument("--rounds", type=int, default=20_000, help="on each table")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    paths = options.data
     if "vw" in options.methods and find_spec("vowpalwabbit") is None:
         print("vowpalwabbit is not installed, so its column is left out")
         options.methods.remove("vw")
-    columns = ["logger", "ceiling", *options.methods]
-    print_row("accuracy", [*columns, "auto (s)"])
     with threadpool_limits(1):
-        tables = [run_table(path, options.methods, options.rounds, options.seed) for path in paths]
-    scores = np.array([list(case.values()) for table in tables for case in table])
-    gains = scores - scores[:, :1]
-    print_row("mean", [f"{value:.3f}" for value in scores.mean(axis=0)])
-    print_row("gap closed", [f"{value:.1%}" for value in gains.mean(axis=0) / gains[:, 1].mean()])
-    print_row("worst against the logger", [f"{value:+.3f}" for value in gains.min(axis=0)])
+        if options.data:
+            problems = tables(options.data, options.rounds, options.seed)
+            compare_methods("accuracy", problems, options.methods)
+        problems = campaigns(range(options.seed, options.seed + 3))
+        compare_methods("share of the gain", problems, options.methods)
 
 
 if __name__ == "__main__":

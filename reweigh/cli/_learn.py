@@ -54,6 +54,9 @@ Reference = Annotated[
 MaxShare = Annotated[
     str | None, typer.Option(metavar="A=0.2,B=0.1", help="The most of the rounds that each gets.")
 ]
+TimeLimit = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Return the best policy found by then.")
+]
 
 
 @reads_log()
@@ -68,6 +71,7 @@ def learn(
     reference: Reference = None,
     action_costs: ActionCosts = None,
     max_share: MaxShare = None,
+    time_limit: TimeLimit = None,
     holdout: Holdout = "0.25",
     baseline: Baseline = "logger",
     guardrail: Guardrails = None,
@@ -91,6 +95,7 @@ def learn(
         by_label(action_costs, "--action-costs"),
         by_label(max_share, "--max-share"),
         seed,
+        time_limit,
     )
     judging = Judging(alpha, baseline_named(baseline, trust), by, guardrail or (), bool(report))
     share = holdout_of(holdout)
@@ -99,6 +104,7 @@ def learn(
         "learner": learner,
         "holdout": share,
         "seed": seed,
+        "time_limit": time_limit,
     }
     config |= {"reference": reference, "action_costs": action_costs, "max_share": max_share}
     config |= {"baseline": baseline, "guardrail": guardrail, "by": by, "alpha": alpha}

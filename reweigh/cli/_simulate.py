@@ -13,6 +13,7 @@ from reweigh.cli._learn import (
     MaxShare,
     Reference,
     Scores,
+    TimeLimit,
     holdout_of,
 )
 from reweigh.cli._policies import ActionCosts, Alpha, Baseline, By, Guardrails
@@ -60,6 +61,7 @@ def run(
     reference: Reference = None,
     action_costs: ActionCosts = None,
     max_share: MaxShare = None,
+    time_limit: TimeLimit = None,
     holdout: Holdout = "0.25",
     baseline: Baseline = "logger",
     guardrail: Guardrails = None,
@@ -88,6 +90,7 @@ def run(
             reference=reference,
             action_costs=action_costs,
             max_share=max_share,
+            time_limit=time_limit,
             holdout=holdout_of(holdout),
             baseline=baseline,
             guardrail=guardrail or (),

@@ -15,7 +15,7 @@ from reweigh._core.protocols import AnyPolicy, Learner, PolicyLike
 from reweigh._core.views import with_features
 from reweigh._support.labels import Label
 from reweigh._support.strict_json import Document
-from reweigh._support.validation import require_cells, whole_number
+from reweigh._support.validation import real_number, require_cells, whole_number
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
@@ -26,6 +26,7 @@ from reweigh.evaluation.learners._nested import (
     require_learner,
 )
 from reweigh.evaluation.learners._softmax import SoftmaxLearner
+from reweigh.evaluation.learners.auto._workers import Deadline
 from reweigh.evaluation.learners.tree._learner import TreeLearner
 from reweigh.evaluation.scores._costs import Costs, as_costs, costs_by_label
 from reweigh.evaluation.scores._risk import Reference
@@ -40,6 +41,7 @@ def learn(
     reference: AnyPolicy | None = None,
     costs: Costs | None = None,
     max_share: Mapping[Label, float] | None = None,
+    time_limit: float | None = None,
     seed: int = 0,
     callbacks: Iterable[object] = (),
 ) -> LearnedPolicy:
@@ -60,6 +62,8 @@ def learn(
             policy keeps them, and is judged net of them.
         max_share: The largest share of rounds that an action may get, by label. The default
             learner and "softmax" can keep to it, and any other is refused.
+        time_limit: Seconds, after which the default learner returns the best that it has found.
+            Another learner runs to its end, and a warning says if that took longer.
         seed: The seed of every random draw.
         callbacks: Told of the start, of each candidate and of the end.
 
@@ -73,8 +77,9 @@ def learn(
         >>> learn(log, "tree", scores="is").predict({"age": [25, 55]}).tolist()
         [0, 1]
     """
-    recipe = PolicyRecipe(learner, scores, reference, costs, max_share, seed)
-    return recipe.fit(log, Audit(require_log(log)).after_action, callbacks)
+    recipe = PolicyRecipe(learner, scores, reference, costs, max_share, seed, time_limit)
+    deadline = recipe.deadline()
+    return recipe.fit(log, Audit(require_log(log)).after_action, callbacks, deadline)
 
 
 @dataclass(frozen=True)
@@ -87,9 +92,20 @@ class PolicyRecipe:
     costs: Costs | None = None
     max_share: Mapping[Label, float] | None = None
     seed: int = 0
+    time_limit: float | None = None
+
+    def deadline(self) -> Deadline:
+        """Start the clock."""
+        if self.time_limit is None:
+            return Deadline()
+        return Deadline.after(real_number("time_limit", self.time_limit, 0, strict=True))
 
     def fit(
-        self, whole: BanditLog, after_action: Sequence[str], callbacks: Iterable[object] = ()
+        self,
+        whole: BanditLog,
+        after_action: Sequence[str],
+        callbacks: Iterable[object],
+        deadline: Deadline,
     ) -> LearnedPolicy:
         require_scorable(whole)
         require_cells(len(whole), len(whole.feature_names), "the contexts", "Learn from a slice.")
@@ -109,6 +125,7 @@ class PolicyRecipe:
             as_limits(self.max_share, log) if self.max_share else None,
             whole_number("seed", self.seed),
             lambda record: notifier.on_step("learn", record),
+            deadline,
         )
         if learner is None and options is not None:
             learner = SoftmaxLearner() if self.max_share else _policy_classes(*task.features.shape)
@@ -154,6 +171,7 @@ class _LearningProblem:
     limits: np.ndarray | None
     seed: int
     report: Callable[[Document], None]
+    deadline: Deadline
 
     def auto(self) -> tuple[PolicyLike, Document]:
         from reweigh.evaluation.learners.auto._auto import AutoFit
@@ -162,7 +180,9 @@ class _LearningProblem:
         if self.reference is not None:  # the mean of these rewards is the objective's own term
             shares = log.n_actions * self.reference[np.arange(len(log)), log.actions]
             rewards, costs = shares * (rewards - costs[log.actions]), np.zeros_like(costs)
-        return AutoFit(log, self.features, rewards, costs, self.seed, self.report).run()
+        return AutoFit(
+            log, self.features, rewards, costs, self.seed, self.report, self.deadline
+        ).run()
 
     def with_learner(self, learner: Learner, options: Scores | None) -> tuple[PolicyLike, Document]:
         log, name = self.log, learner_name(learner)
@@ -185,7 +205,10 @@ class _LearningProblem:
             rule: PolicyLike = learner._fit(contexts, scores, log.masks, self.limits)
         else:
             rule = fit_learner(learner, contexts, scores, log.masks, log.action_labels)
-        return rule, {"chosen": name, "reason": reason, "candidates": candidates, "warnings": []}
+        late = [f"{name} cannot stop early, and ran past the time limit."] * (
+            self.deadline.left < 0
+        )
+        return rule, {"chosen": name, "reason": reason, "candidates": candidates, "warnings": late}
 
     def _scores(self, options: Scores | None) -> tuple[np.ndarray, str]:
         """What a learner is given, g* times the scores net of costs, and what to call them."""
@@ -205,7 +228,14 @@ class _LearningProblem:
 
         log = self.log
         fit = AutoFit(
-            log, self.features, log.rewards, self.costs, self.seed, self.report, thorough=False
+            log,
+            self.features,
+            log.rewards,
+            self.costs,
+            self.seed,
+            self.report,
+            self.deadline.share(0.5),
+            thorough=False,
         )
         ensemble, selection = fit.run()
         clip = len(log) ** 0.25  # it grows, so the model's bias fades as the log lengthens

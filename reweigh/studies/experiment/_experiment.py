@@ -74,10 +74,13 @@ def learn_and_judge(
     With "rolling" there are five, and it is a last policy that learns from them all.
     """
     judging, cuts = judging or Judging(), cuts_of(len(log), holdout)
+    deadline = recipe.deadline()
     diagnosis, audit = diagnose(log)
     judging.require_answerable(log, audit)
     if not cuts:
-        return Outcome(log, recipe.fit(log, audit.after_action, callbacks), len(log), diagnosis)
+        return Outcome(
+            log, recipe.fit(log, audit.after_action, callbacks, deadline), len(log), diagnosis
+        )
     if not audit.in_time_order:
         raise ValueError(f"{audit.findings[0]} As it is, its last rows are no fair test.")
     stage, rolling = stages(log, cuts, recipe.seed), holdout == ROLLING
@@ -90,7 +93,8 @@ def learn_and_judge(
             only_rows(log, stage < number),
             only_rows(log, held_out & (stage == number)),
         )
-        policy = recipe.fit(earlier, audit.after_action, () if rolling else callbacks)
+        own = deadline.share(1 / (len(cuts) + rolling + 1 - number))  # of the fits that are left
+        policy = recipe.fit(earlier, audit.after_action, () if rolling else callbacks, own)
         variants = [
             policy,
             *(_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in scales),
@@ -101,7 +105,7 @@ def learn_and_judge(
                     PolicyOnLog(variant, later).on(later).probabilities
                 )
     if rolling:
-        earlier, policy = log, recipe.fit(log, audit.after_action, callbacks)
+        earlier, policy = log, recipe.fit(log, audit.after_action, callbacks, deadline)
 
     def ask(
         matrix: np.ndarray, baseline: AnyPolicy | None, guardrails: Sequence[str] = ()

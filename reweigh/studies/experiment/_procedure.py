@@ -30,6 +30,7 @@ class Procedure:
     reference: AnyPolicy | None = None
     action_costs: Amounts | None = None
     max_share: Amounts | None = None
+    time_limit: float | None = None
     holdout: float | str = 0.25
     baseline: AnyPolicy = "logger"
     guardrail: str | Sequence[str] = ()
@@ -71,6 +72,7 @@ class Procedure:
             _amounts(self.action_costs, "--action-costs"),
             _amounts(self.max_share, "--max-share"),
             seed,
+            self.time_limit,
         )
 
     def judging(self, *, budget_curve: bool = False) -> "Judging":
@@ -96,6 +98,7 @@ class Procedure:
 
         recipe = self.recipe("auto", 0)
         sample = BanditLog(None, [0], [0.0], propensities=[1.0], action_labels=labels)
+        recipe.deadline()
         as_costs(recipe.costs, sample)
         as_limits(recipe.max_share or {}, sample)
         as_alpha(self.judging().alpha)

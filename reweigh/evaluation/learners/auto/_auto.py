@@ -1,28 +1,31 @@
 """From a log to the default policy, and the account of how it was chosen."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
+from reweigh._core.lineage import unit_hashes
 from reweigh._core.log import BanditLog
 from reweigh._core.policy import best_allowed
 from reweigh.evaluation.learners.auto._bases import varying_columns
+from reweigh.evaluation.learners.auto._blending import choose_blend
 from reweigh.evaluation.learners.auto._ensemble import EnsemblePolicy
-from reweigh.evaluation.learners.auto._links import Link, bounded_link
+from reweigh.evaluation.learners.auto._holdout import Candidate, Holdout, first_later
+from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._means import ConstantFamily, fit_corrections
 from reweigh.evaluation.learners.auto._model import BlendMember, blended_means
 from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK, PooledRounds, merge, standardise
-from reweigh.evaluation.learners.auto._selection import Candidate, ModelSelection
+from reweigh.evaluation.learners.auto._selection import ModelSelection
+from reweigh.evaluation.learners.auto._workers import Deadline, Workers
 
 _MIN_CONTEXTS = 12  # with fewer, nothing can be learned about contexts that were not seen
 MAX_ACTIONS = 1000
 _MAX_COLUMNS = 4096
 _MAX_PARAMETERS = 400_000  # columns times actions
 _MAX_DESIGN = 2**28  # numbers in one expanded matrix: 1 GB
-_MAX_SEARCHED = 100_000  # rounds that candidates are compared on, once contexts are as many
-_MAX_CROSS_FITTED = 130_000  # contexts times (actions + 10), which is what a fit costs
+_MAX_SEARCHED = 100_000  # contexts that candidates are compared on
+_SEARCH_TIME, _REFIT_TIME = 0.65, 0.9  # shares of the time that is left when each begins
 _BARRED = -1e9  # the offset of an action that was never played
 
 
@@ -36,6 +39,7 @@ class AutoFit:
     costs: np.ndarray
     seed: int
     report: Callable[[dict[str, object]], None]
+    deadline: Deadline = field(default_factory=Deadline)
     thorough: bool = True  # False leaves out the network and the trees
 
     def __post_init__(self) -> None:
@@ -48,15 +52,19 @@ class AutoFit:
 
     def run(self) -> tuple[EnsemblePolicy, dict[str, object]]:
         """The policy, and its `selection`."""
-        cells, context = self._merge(slice(None))
-        # The matrices are small, so more threads only wait, and would change the rounding.
-        with threadpool_limits(1):
+        cells = self._merge(None)
+        with Workers(self.deadline.share(_SEARCH_TIME)) as workers:
             if reason := self._why_not_search(cells):
                 model = ConstantFamily().fit(cells, Link(), 0.0).model
                 members = [BlendMember("constant", 1.0, [model])]
             else:
-                members, reason = self._search(cells, context)
+                members, reason = self._search(cells, workers)
             memory = fit_corrections(cells, _cell_means(members, cells))
+        if workers.cut_short:
+            self._warnings.append(
+                "The time limit cut the search short, so this is the best policy found by then, "
+                "and another run may give another."
+            )
         for member in members:
             self._records.get(member.name, {})["weight"] = member.weight
         selection: dict[str, object] = {
@@ -67,11 +75,10 @@ class AutoFit:
         }
         return EnsemblePolicy(members, memory, self._offsets, self.features.shape[1]), selection
 
-    def _merge(self, rows: slice | np.ndarray) -> tuple[PooledRounds, np.ndarray]:
+    def _merge(self, units: np.ndarray | None) -> PooledRounds:
         log = self.log
-        parts = self.features, log.actions, self.standard, log.propensities
-        features, actions, rewards, propensities = (part[rows] for part in parts)
-        return merge(features, actions, rewards, propensities, log.n_actions)
+        rounds = self.features, log.actions, self.standard, log.propensities
+        return merge(*rounds, log.n_actions, units)
 
     def _why_not_search(self, cells: PooledRounds) -> str | None:
         if not self.standard.any():
@@ -88,33 +95,38 @@ class AutoFit:
             return None
         return f"{cause}, so actions are ranked by their mean rewards, shrunk together."
 
-    def _search(self, cells: PooledRounds, context: np.ndarray) -> tuple[list[BlendMember], str]:
-        searched, rounds = cells, np.arange(len(self.log))
-        limit = _MAX_SEARCHED * 40 // max(40, cells.n_actions)
-        if len(cells.features) > limit:
-            rounds = np.linspace(0, len(self.log) - 1, limit).astype(int)
-            searched, context = self._merge(rounds)
-        columns = self._columns(searched)
+    def _search(self, cells: PooledRounds, workers: Workers) -> tuple[list[BlendMember], str]:
+        units = unit_hashes(self.log)
+        if units is not None and len(np.unique(units)) >= _MIN_CONTEXTS:
+            cells = self._merge(units)
+        quarter = _MAX_SEARCHED * 10 // max(40, cells.n_actions)
+        holdout = Holdout(cells.discounting_repeats(1.0), first_later(cells))
+        if holdout.stop > 4 * quarter:
+            holdout = holdout.sample(3 * quarter, quarter)
         search = ModelSelection(
-            searched,
-            np.random.default_rng(self.seed),
-            lambda candidate: self._record(candidate, search, rounds, context),
+            holdout,
+            self._columns(holdout.cells),
+            min(_MAX_DESIGN // len(cells.features), self._max_columns),
+            self.log.probabilities,
+            self.seed,
+            workers,
+            lambda candidate: self._record(candidate, holdout),
         )
-        width = min(_MAX_DESIGN // len(cells.features), self._max_columns)
-        search.run(columns, width, bounded_link(self.standard), thorough=self.thorough)
-        finalists = search.finalists()
-        crossed = len(searched.features) * (cells.n_actions + 10) <= _MAX_CROSS_FITTED
-        if crossed := crossed and len(finalists) > 1:
-            for candidate in finalists:
-                search.cross_fit(candidate)
-        ranked = sorted(zip(search.blend(finalists), finalists, strict=True), key=lambda p: -p[0])
+        search.run(thorough=self.thorough)
+        chances = None if search.chances is None else search.chances[holdout.later :]
+        rng = np.random.default_rng(self.seed)
+        weights = choose_blend(search.candidates, search.holdout, chances, rng)
+        kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
+        chosen = [search.candidates[index] for index in kept]
+        workers.deadline = self.deadline.share(_REFIT_TIME)
         members = [
-            BlendMember(candidate.name, float(weight), search.refit(candidate, cells))
-            for weight, candidate in ranked
-            if weight > 0
+            BlendMember(each.name, float(weight), models)
+            for each, weight, models in zip(
+                chosen, weights[kept], search.refit(chosen, cells), strict=True
+            )
         ]
-        later = int((context >= search.later).sum())
-        return members, _reason(members, len(search.candidates), later, crossed)
+        later = int(holdout.cells.count[holdout.cells.starts[holdout.later] :].sum())
+        return members, _reason(members, len(search.candidates), later)
 
     @property
     def _max_columns(self) -> int:
@@ -129,16 +141,15 @@ class AutoFit:
             )
         return np.sort(columns[: self._max_columns])
 
-    def _record(
-        self, candidate: Candidate, search: ModelSelection, rounds: np.ndarray, context: np.ndarray
-    ) -> None:
-        later = context >= search.later
-        means = candidate.held_out[-1]
-        value = self._value(means, context[later] - search.later, rounds[later])
+    def _record(self, candidate: Candidate, holdout: Holdout) -> None:
+        row, cell, _ = holdout.cells.rounds
+        context = holdout.cells.context[cell] - holdout.later
+        means = candidate.means
+        value = self._value(means, context[context >= 0], row[context >= 0])
         record = {
             "name": candidate.name,
             "value": self.centre + self.scale * value,
-            "error": self.scale * search.risk(means) ** 0.5,
+            "error": self.scale * holdout.risk(means) ** 0.5,
             "penalty": candidate.penalty,
         }
         self._records[candidate.name] = record | {"weight": 0.0}
@@ -168,12 +179,11 @@ def _cell_means(members: list[BlendMember], cells: PooledRounds) -> np.ndarray:
     return means
 
 
-def _reason(members: list[BlendMember], tried: int, later: int, crossed: bool) -> str:
+def _reason(members: list[BlendMember], tried: int, later: int) -> str:
     shares = ", ".join(f"{member.weight:.0%} {member.name}" for member in members)
     winner = members[0].name if len(members) == 1 else f"a blend of {shares}"
-    where = "over four held-out stretches of the log" if crossed else "there"
     return (
         f"{tried} reward models were fitted on earlier rounds and compared on {later:,} later "
-        f"ones. Their weighted squared errors {where} led to {winner}, which was then "
+        f"ones. Their weighted squared errors there led to {winner}, which was then "
         "refitted on all rounds."
     )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK
-
+_CACHED = 2**16  # numbers that are expanded at a time
 _REACH = 5.0  # standard deviations past which a linear feature is held constant
 _PIECES = 6  # of an additive model's curve in one feature
 
@@ -32,21 +32,42 @@ class Basis:
 
     def expand(self, features: np.ndarray, dtype: type = np.float64) -> np.ndarray:
         expanded: np.ndarray = np.empty((len(features), self.width), dtype=dtype)
-        for first in range(0, len(features), BLOCK):
-            values = np.clip(features[first : first + BLOCK, self.column], self.start, self.stop)
-            ramps = ((values - self.start) / (self.stop - self.start) - 0.5) * self.height
-            block: np.ndarray = ramps.astype(dtype, copy=False)
+        size = max(64, _CACHED // max(self.width, len(self.column), 1))
+        for first in range(0, len(features), size):
+            ramps = (
+                features[first : first + size].take(self.column, axis=1).astype(float, copy=False)
+            )
+            np.minimum(np.maximum(ramps, self.start, out=ramps), self.stop, out=ramps)
+            ramps -= self.start
+            ramps /= self.stop - self.start
+            ramps -= 0.5
+            ramps *= self.height
             if self.centres is not None:
-                block = matern(block, self.centres.astype(dtype))
-            expanded[first : first + BLOCK] = block
+                ramps = _matern(ramps.astype(dtype, copy=False), *self._kernel[dtype])
+            expanded[first : first + size] = ramps
         return expanded
+
+    @cached_property
+    def _kernel(self) -> dict[type, tuple[np.ndarray, np.ndarray]]:
+        """What each row needs of the centres, in each precision."""
+        return {
+            dtype: _prepared(np.asarray(self.centres, dtype)) for dtype in (np.float32, np.float64)
+        }
 
 
 def matern(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    distance = points @ (-2 * centres.T)
+    return _matern(points, *_prepared(centres))
+
+
+def _prepared(centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return -2 * centres.T, (centres**2).sum(axis=1)
+
+
+def _matern(points: np.ndarray, doubled: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    distance = points @ doubled
     distance += (points**2).sum(axis=1)[:, None]
-    distance += (centres**2).sum(axis=1)
-    np.sqrt(np.clip(distance, 0.0, 900.0, out=distance), out=distance)
+    distance += squares
+    np.sqrt(distance.clip(0.0, 900.0, out=distance), out=distance)
     return (1 + distance) * np.exp(-distance)
 
 
@@ -94,15 +115,25 @@ def _knots(values: np.ndarray, pieces: int) -> np.ndarray:
     return knots
 
 
-def by_relevance(additive: Basis, coefficients: np.ndarray, sample: np.ndarray) -> Basis:
-    """Stretch each feature's ramps by how much a fitted additive model relies on them."""
+def relevance(additive: Basis, coefficients: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    """For each column, the standard deviation of its curves in a fitted additive model."""
     ramps = additive.expand(sample)
-    height = np.zeros(additive.width)
-    for column in np.unique(additive.column):
-        own = additive.column == column
-        effect = (ramps[:, own] @ coefficients[own]).var(axis=0).sum()
-        height[own] = np.sqrt(effect / max(ramps[:, own].var(axis=0).sum(), 1e-12))
-    return replace(additive, height=height + 1e-6)
+    ramps -= ramps.mean(axis=0)
+    firsts = np.flatnonzero(np.diff(additive.column, prepend=-1))
+    curves = zip(np.split(ramps, firsts[1:], 1), np.split(coefficients, firsts[1:]), strict=True)
+    return np.array([np.linalg.norm(own @ weights) for own, weights in curves]) + 1e-9
+
+
+def stretched(basis: Basis, spreads: np.ndarray, sample: np.ndarray) -> Basis:
+    """Rescale each column's ramps to a standard deviation in proportion to `spreads`.
+
+    A column that hardly varies in `sample` is given less, or its rare values would swamp the rest.
+    """
+    _, own = np.unique(basis.column, return_inverse=True)
+    variance = np.bincount(own, basis.expand(sample).var(axis=0))
+    floor = 0.05 * np.median(variance) + 1e-12
+    scale = spreads / np.sqrt(np.mean(spreads**2) * np.maximum(variance, floor))
+    return replace(basis, height=basis.height * scale[own])
 
 
 def kernel_basis(ramps: Basis, sample: np.ndarray) -> Basis:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,8 @@ from reweigh._support.strict_json import Document
 from reweigh.evaluation.learners.auto._bases import Basis
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK, PooledRounds
+
+_FEW_ROWS = 16  # for which a loop over the trees costs more than their sums do
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,17 @@ class LayeredModel:
         means = np.empty((len(features), len(self.biases[-1])))
         for first in range(0, len(features), BLOCK):
             values = self.basis.expand(features[first : first + BLOCK])
-            for weights, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
+            for weights, bias in self._layers[:-1]:
                 values = np.maximum(values @ weights + bias, 0.0)
-            outputs = values @ self.weights[-1] + self.biases[-1]
-            means[first : first + BLOCK] = self.link.means(outputs)
+            weights, bias = self._layers[-1]
+            means[first : first + BLOCK] = self.link.means(values @ weights + bias)
         return means
+
+    @cached_property
+    def _layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """In double precision, so that a row gets the same action alone as among others."""
+        layers = zip(self.weights, self.biases, strict=True)
+        return [(weights.astype(float), bias.astype(float)) for weights, bias in layers]
 
 
 @dataclass(frozen=True)
@@ -51,14 +60,52 @@ class BoostedTrees:
             for level in range(self.column.shape[1]):
                 above = by_column[self.column[:, level]] > self.threshold[:, level, None]
                 leaf |= above.view(np.uint8) << level
+            if len(features) <= _FEW_ROWS:
+                outputs += self.leaves[np.arange(len(leaf))[:, None], leaf].sum(axis=0, dtype=float)
+                continue
             for values, reached in zip(self.leaves.astype(float), leaf, strict=True):
                 outputs[first : first + BLOCK] += values.take(reached, axis=0)
         return self.link.means(outputs)
 
 
 @dataclass(frozen=True)
+class SparseModel:
+    """A weighted sum of terms, then a link. A term is the product of two shifted ramps."""
+
+    ramps: Basis
+    shift: np.ndarray
+    pairs: np.ndarray  # (2, terms)
+    weights: np.ndarray  # (terms, actions)
+    link: Link
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        outputs = np.empty((len(features), self.weights.shape[1]))
+        for first in range(0, len(features), BLOCK // 8):
+            rows = slice(first, first + BLOCK // 8)
+            factors = self.ramps.expand(features[rows]) + self.shift
+            terms = factors.take(self.pairs[0], axis=1) * factors.take(self.pairs[1], axis=1)
+            outputs[rows] = terms @ self.weights
+        return self.link.means(outputs)
+
+
+@dataclass(frozen=True)
+class HurdleModel:
+    """Each action's usual reward, plus the chance of any other times how far off that is."""
+
+    usual: np.ndarray
+    whether: Model
+    how_much: Model
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        return self.usual + self.whether.means(features) * self.how_much.means(features)
+
+
+@dataclass(frozen=True)
 class LevelledModel:
-    """One model's mean over the actions, weighted by `shares`, plus another model."""
+    """One model's mean over the actions, weighted by `shares`, plus another model.
+
+    Only policy files of version 1 hold these.
+    """
 
     level: Model
     shares: np.ndarray
@@ -69,12 +116,18 @@ class LevelledModel:
         return (self.level.means(features) @ self.shares)[:, None] + self.effects.means(features)
 
 
-Model = LayeredModel | BoostedTrees | LevelledModel
+Model = LayeredModel | BoostedTrees | SparseModel | HurdleModel | LevelledModel
 
 
 def model_from_state(state: Document) -> Model:
     """Undo `dataclasses.asdict`."""
+    if "usual" in state:
+        parts = model_from_state(state["whether"]), model_from_state(state["how_much"])
+        return HurdleModel(state["usual"], *parts)
     link = Link(**state["link"])
+    if "pairs" in state:
+        ramps = Basis(**state["ramps"])
+        return SparseModel(ramps, state["shift"], state["pairs"], state["weights"], link)
     if "leaves" in state:
         return BoostedTrees(state["column"], state["threshold"], state["leaves"], link)
     if "level" in state:
@@ -104,8 +157,7 @@ class FittedModel:
     """A model, and the optimiser's own parameters, from which a like fit can start."""
 
     model: Model
-    parameters: np.ndarray | None = None
-    levels: np.ndarray | None = None  # of a LevelledModel, for each context
+    parameters: object = None
 
 
 class Family(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,11 +38,20 @@ def context_keys(features: np.ndarray) -> np.ndarray:
     return keys
 
 
+class CellRounds(NamedTuple):
+    """The rounds behind some cells."""
+
+    row: np.ndarray  # in the log
+    cell: np.ndarray
+    reward: np.ndarray
+
+
 @dataclass(frozen=True)
 class PooledRounds:
     """What the reward models are fitted on. Cells are sorted by context.
 
-    Contexts are numbered by first appearance, so where none repeats they are the rounds.
+    Contexts are numbered by first appearance, so where none repeats they are the rounds. Given
+    units, each unit's contexts are its own, and follow one another.
     """
 
     features: np.ndarray  # a row for each distinct context
@@ -53,6 +63,9 @@ class PooledRounds:
     scatter: np.ndarray  # the sum of squares around that mean
     importance: np.ndarray  # the mean of 1/g_t
     weight: np.ndarray
+    starts: np.ndarray  # each context's first cell, and then the number of cells
+    unit: np.ndarray  # for each context, a number that never falls; without units, its own
+    rounds: CellRounds
 
     def __len__(self) -> int:
         return len(self.context)
@@ -66,6 +79,33 @@ class PooledRounds:
         weight = self.weight.copy()
         weight[self.between(start, stop)] = 0.0
         return replace(self, weight=weight)
+
+    def take(self, contexts: np.ndarray) -> PooledRounds:
+        """The cells of these contexts, which are in order."""
+        if len(contexts) == len(self.features):
+            return self
+        number = np.full(len(self.features), -1)
+        number[contexts] = np.arange(len(contexts))
+        kept = number[self.context] >= 0
+        context, (row, cell, reward) = number[self.context[kept]], self.rounds
+        parts = self.action, self.count, self.reward, self.scatter, self.importance, self.weight
+        action, count, mean, scatter, importance, weight = (part[kept] for part in parts)
+        starts, own = np.searchsorted(context, np.arange(len(contexts) + 1)), kept[cell]
+        rounds = CellRounds(row[own], np.cumsum(kept)[cell[own]] - 1, reward[own])
+        return PooledRounds(
+            self.features[contexts],
+            self.n_actions,
+            context,
+            action,
+            count,
+            mean,
+            scatter,
+            importance,
+            weight,
+            starts,
+            self.unit[contexts],
+            rounds,
+        )
 
     def repeat_variance(self) -> float | None:
         """The variance between rounds of one cell, if any cell has two."""
@@ -88,17 +128,24 @@ def merge(
     rewards: np.ndarray,
     propensities: np.ndarray,
     n_actions: int,
-) -> tuple[PooledRounds, np.ndarray]:
-    """Return the cells, and the number of each round's context."""
-    _, first, key = np.unique(context_keys(features), return_index=True, return_inverse=True)
-    order = np.argsort(first)
+    units: np.ndarray | None = None,
+) -> PooledRounds:
+    """Pool the rounds. `units` are 64-bit hashes."""
+    keys = context_keys(features) if units is None else context_keys(features) + units
+    _, first, key = np.unique(keys, return_index=True, return_inverse=True)
+    unit = first
+    if units is not None:
+        _, arrival, own = np.unique(units, return_index=True, return_inverse=True)
+        unit = arrival[own[first]]
+    order = np.lexsort((first, unit))
     context = np.argsort(order)[key]
     pairs, cell, count = np.unique(
         context * n_actions + actions, return_inverse=True, return_counts=True
     )
     mean = np.bincount(cell, rewards) / count
-    cells = PooledRounds(
-        features=features if len(first) == len(features) else features[first[order]],
+    unmoved = np.array_equal(context, np.arange(len(features)))
+    return PooledRounds(
+        features=features if unmoved else features[first[order]],
         n_actions=n_actions,
         context=pairs // n_actions,
         action=pairs % n_actions,
@@ -107,5 +154,13 @@ def merge(
         scatter=np.bincount(cell, (rewards - mean[cell]) ** 2),
         importance=np.bincount(cell, 1.0 / propensities) / count,
         weight=count.astype(float),
+        starts=np.searchsorted(pairs // n_actions, np.arange(len(first) + 1)),
+        unit=unit[order],
+        rounds=CellRounds(np.arange(len(rewards)), cell, rewards),
     )
-    return cells, context
+
+
+def evenly(start: int, stop: int, most: int) -> np.ndarray:
+    """At most this many of the numbers from `start` up to `stop`, evenly spaced."""
+    count = min(most, stop - start)
+    return start + np.arange(count) * (stop - start) // max(count, 1)

@@ -1,243 +1,233 @@
-"""The search: fit candidates on earlier contexts, judge them on later ones, blend the best."""
-
-from __future__ import annotations
+"""The search: which models are tried, in what order, and how the chosen ones are refitted."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 
-from reweigh.evaluation.learners.auto import _bases, _links
-from reweigh.evaluation.learners.auto._links import Link
+from reweigh.evaluation.learners.auto import _bases, _prize
+from reweigh.evaluation.learners.auto._chances import logger_chances
+from reweigh.evaluation.learners.auto._holdout import Candidate, Holdout, MakeFamily, first_later
+from reweigh.evaluation.learners.auto._links import Link, bounded_link
 from reweigh.evaluation.learners.auto._means import ConstantFamily
-from reweigh.evaluation.learners.auto._model import Family, FittedModel, LayeredModel, Model
+from reweigh.evaluation.learners.auto._model import LayeredModel, Model
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds
-from reweigh.evaluation.learners.auto._stack import best_blend, standard_gain, steady_blend
-from reweigh.evaluation.learners.auto.families._levelled import LevelledFamily
+from reweigh.evaluation.learners.auto._stack import best_blend
+from reweigh.evaluation.learners.auto._workers import Workers
+from reweigh.evaluation.learners.auto.families._boosted import BoostedFamily
 from reweigh.evaluation.learners.auto.families._network import NetworkFamily
 from reweigh.evaluation.learners.auto.families._penalised_linear import RidgeFamily
+from reweigh.evaluation.learners.auto.families.sparse._family import SparseFamily
 
-BLOCKS = 4
-_CENTRES = 500
-_MIN_NONLINEAR = 100  # contexts
+_CENTRES = 400
+_MIN_FLEXIBLE = 100  # contexts
 _MAX_NETWORK_INPUTS = 1024
 _MAX_TREE_ACTIONS = 64
-_MAX_FINALISTS = 6
+_MAX_SPARSE_ACTIONS = 100
+_BASIS_SAMPLE = 20_000  # contexts that place the ramps
+_PILOT = 4000, 4000  # earlier and later contexts on which flexible models qualify
+_MIN_PILOTED = 16_000  # contexts
+_QUALIFYING = 0.3  # of the weight in a blend there
+_HOPELESS = 0.98  # a plain model's risk, as a share of a competing one's, that ends the contest
+
+Entry = tuple[str, MakeFamily, Link]
 
 
 @dataclass
-class Candidate:
-    """A family and link, with the penalty that did best on the later contexts."""
-
-    name: str
-    make_family: Callable[[PooledRounds, int], Family]
-    link: Link
-    penalty: float
-    fit: FittedModel  # on the earlier contexts
-    held_out: list[np.ndarray] = field(default_factory=list)  # means by block, the last one last
-
-    @property
-    def is_linear(self) -> bool:
-        return self.name.startswith("linear")
-
-
 class ModelSelection:
-    """Contexts are cut into blocks in order of first appearance; the last block is "later"."""
+    """Cheap models come first and choose the link. Dear ones must qualify on a small sample.
 
-    def __init__(
-        self, cells: PooledRounds, rng: np.random.Generator, report: Callable[[Candidate], None]
-    ) -> None:
-        self.cells = cells.discounting_repeats(1.0)
-        self.edges = [len(cells.features) * block // BLOCKS for block in range(BLOCKS + 1)]
-        self.later = self.edges[-2]
-        self.candidates: list[Candidate] = []
-        self._later_cells = cells.between(self.later, self.edges[-1])
-        self._families: dict[str, Family] = {}
-        self._rng, self._report = rng, report
+    Whatever the workers' deadline cuts short is left out, with all that depends on it.
+    """
 
-    def run(self, columns: np.ndarray, max_width: int, bounded: Link, *, thorough: bool) -> None:
-        """Try the cheap bases with every link, and the dear ones with the links that did best."""
-        features = self.cells.features
-        self._try("constant", lambda cells, later: ConstantFamily(), [Link()])
-        linear = _bases.linear_basis(features, columns)
-        direct = self._try("linear", partial(RidgeFamily, linear), [Link()])
-        competing = self._first_competing_link(direct)
-        self._try("linear", direct.make_family, [bounded, competing])
-        ramps = _bases.additive_basis(features, columns, max_width)
-        additive = self._try("additive", partial(RidgeFamily, ramps), self._best_links(3)).fit.model
-        assert isinstance(additive, LayeredModel)
-        if len(features) < _MIN_NONLINEAR:
+    holdout: Holdout
+    columns: np.ndarray
+    max_width: int
+    probabilities: np.ndarray | None  # the log's
+    seed: int
+    workers: Workers
+    report: Callable[[Candidate], None]
+    candidates: list[Candidate] = field(default_factory=list)
+    chances: np.ndarray | None = None  # the logger's, unless the actions clearly compete
+
+    def run(self, *, thorough: bool) -> None:
+        """Fill `candidates`. Unless `thorough`, networks and trees are left out."""
+        self._add(self.holdout.tune("constant", lambda cells, later: ConstantFamily(), Link()))
+        bases = self.workers.result(self.workers.submit(self._plain_bases))
+        if bases is None:
             return
-        centres = min(_CENTRES, max_width, max(32, 10_000 // self.cells.n_actions))
-        sample = features[self._rng.permutation(self.later)[:centres]]
-        kernel = _bases.kernel_basis(linear, sample)
-        self._try("kernel", partial(RidgeFamily, kernel), self._best_links(2))
-        relevant = _bases.by_relevance(ramps, additive.weights[0], sample)
-        kernel = _bases.kernel_basis(relevant, sample)
-        self._try("relevance kernel", partial(RidgeFamily, kernel), self._best_links(1))
-        if thorough and len(columns) <= _MAX_NETWORK_INPUTS:
-            for name, jitter in (("network", 0.1), ("smooth network", 0.35)):
-                family = partial(NetworkFamily, linear, jitter, self._rng)
-                self._try(name, family, self._best_links(1))
-        if thorough and self.cells.n_actions <= _MAX_TREE_ACTIONS:
-            self._try_trees(columns)
-        self._try_levelled(direct)
+        linear, ramps = bases
+        plain = self._gather(
+            self._start(
+                [("linear", partial(RidgeFamily, linear), link) for link in self._plain_links()]
+            )
+        )
+        if not plain:
+            return
+        link = self.holdout.best(plain).link
+        competing = self.workers.submit(partial(self._competing, plain[0], ramps))
+        plain += self._gather(self._start([("additive", partial(RidgeFamily, ramps), link)]))
+        rivals = self.workers.result(competing) or []
+        for candidate in rivals:
+            self._add(candidate)
+        links = self._links(plain, rivals)
+        self._reweigh()
+        sparse = []
+        if link in links:
+            self.chances = logger_chances(self.holdout.cells, linear, self.probabilities)
+            if self.holdout.cells.n_actions <= _MAX_SPARSE_ACTIONS:
+                sparse = self._start([("sparse", partial(self._sparse, linear), Link())])
+        additive = [each for each in self.candidates if each.kind == "additive"]
+        flexible = []
+        if additive and self.holdout.stop >= _MIN_FLEXIBLE:
+            entries = self._flexible(linear, self.holdout.best(additive), links, thorough)
+            flexible = self._start(self._qualified(entries))
+        self._gather(sparse + flexible)
 
-    def _try_trees(self, columns: np.ndarray) -> None:
-        from reweigh.evaluation.learners.auto.families._boosted import BoostedFamily
+    def refit(self, chosen: list[Candidate], cells: PooledRounds) -> list[list[Model]]:
+        """Each one's models on all of `cells`, of which the search may have seen only a sample.
 
-        links = [link for link in self._best_links(1) if link.kind == "competing"] or [Link()]
-        self._try("trees", partial(BoostedFamily, columns, self._rng), links)
-
-    def _try_levelled(self, linear: Candidate) -> None:
-        best = self._ranked()[0]
-        if best.link.kind == "competing" or best.is_linear or best.name == "constant":
-            return  # there is no curved level to take off
-
-        def make_family(cells: PooledRounds, later: int) -> Family:
-            level, effects = (self._family_on(each, cells, later) for each in (best, linear))
-            return LevelledFamily(level, best.link, best.penalty, effects)
-
-        self._try("levelled linear", make_family, [Link()])
-
-    def _family_on(self, candidate: Candidate, cells: PooledRounds, later: int) -> Family:
-        if cells.features is self.cells.features:
-            return self.family(candidate)
-        return candidate.make_family(cells, later)
-
-    def finalists(self) -> list[Candidate]:
-        """Those that help a blend on the later contexts, then those not clearly behind the best."""
-        errors = np.column_stack([self._errors(each.held_out) for each in self.candidates])
-        weights = self._risk_weights()[self._later_cells]
-        blend, risks = best_blend(errors, weights), weights @ errors**2
-        best = errors[:, np.argmin(risks)]
-        close = [
-            self.candidates[i]
-            for i in np.lexsort((risks, -blend))
-            if blend[i] > 0 or standard_gain(errors[:, i], best, weights) < 3
-        ]
-        return [each for rank, each in enumerate(close) if rank < _MAX_FINALISTS or each.is_linear]
-
-    def cross_fit(self, candidate: Candidate) -> None:
-        """Predict each earlier block from the others, so that the blend rests on every context."""
-        family = self.family(candidate)
-        for block, (start, stop) in enumerate(pairwise(self.edges[:-1])):
-            # No warm start: the last fit has seen this block.
-            fit = family.fit(self.cells.without(start, stop), candidate.link, candidate.penalty)
-            candidate.held_out.insert(block, family.means(fit, start, stop))
-
-    def blend(self, candidates: list[Candidate]) -> np.ndarray:
-        errors = np.column_stack([self._errors(each.held_out) for each in candidates])
-        weights = self._risk_weights()[-len(errors) :]
-        blend = steady_blend(errors, weights, self._rng)
-        linear = np.array([each.is_linear for each in candidates])
-        if linear.any():  # a blend always looks a little better on the rounds that chose it
-            plain = np.zeros(len(candidates))
-            plain[linear] = best_blend(errors[:, linear], weights)
-            if standard_gain(errors @ plain, errors @ blend, weights) < 1.5:
-                return plain
-        return blend
-
-    def refit(self, candidate: Candidate, cells: PooledRounds) -> list[Model]:
-        """Fit on all of `cells`, of which the search may have seen only a sample.
-
-        A network's fit depends much on its seed, so there are several, to be averaged.
+        Where time runs out, the fit on the earlier contexts stands in.
         """
-        if cells.features is self.cells.features:
-            family, link, penalty = self.family(candidate), candidate.link, candidate.penalty
-            copies = 3 if isinstance(family, NetworkFamily) else 1
-            return [
-                family.fit(self.cells, link, penalty, candidate.fit).model for _ in range(copies)
-            ]
-        self._families.clear()  # their matrices are large
-        cells = cells.discounting_repeats(self._variance(self._ranked()[0].held_out[-1:]))
-        family = candidate.make_family(cells, len(cells.features) * (BLOCKS - 1) // BLOCKS)
-        return [family.fit(cells, candidate.link, candidate.penalty).model]
+        searched = self.holdout.cells
+        cells = cells.discounting_repeats(self._variance())
 
-    def family(self, candidate: Candidate) -> Family:
-        return self._families[candidate.name.partition(" (")[0]]
+        def fit(candidate: Candidate) -> list[Model]:
+            family, start = (
+                (candidate.family, candidate.fit)
+                if cells.features is searched.features
+                else (candidate.make_family(cells, first_later(cells)), None)
+            )
+            # On a short log, a network's fit depends much on its seed.
+            twice = candidate.kind == "network" and len(cells.features) < _MIN_PILOTED
+            fits = (
+                family.fit(cells, candidate.link, candidate.penalty, start)
+                for _ in range(1 + twice)
+            )
+            return [each.model for each in fits]
 
-    def risk(self, held_out: np.ndarray) -> float:
-        """The weighted squared error of means for the later contexts."""
-        weights = self._risk_weights()[self._later_cells]
-        return float(np.average(self._errors([held_out]) ** 2, weights=weights))
+        futures = [self.workers.submit(partial(fit, each)) for each in chosen]
+        return [
+            self.workers.result(future) or [each.fit.model]
+            for each, future in zip(chosen, futures, strict=True)
+        ]
 
-    def _try(
-        self, name: str, make_family: Callable[[PooledRounds, int], Family], links: list[Link]
-    ) -> Candidate:
-        """Add a candidate for each link, and return the best of them."""
-        if name not in self._families:
-            self._families[name] = make_family(self.cells, self.later)
-        added = []
-        for link in links:
-            penalty, fit, means = self._tune(self._families[name], link)
-            label = name if link.kind == "direct" else f"{name} ({link.kind})"
-            added.append(Candidate(label, make_family, link, penalty, fit, [means]))
-            self.candidates.append(added[-1])
-            self._report(added[-1])
-        self.cells = self.cells.discounting_repeats(self._variance(self._ranked()[0].held_out))
-        return min(added, key=lambda each: self.risk(each.held_out[-1]))
+    def _plain_bases(self) -> tuple[_bases.Basis, _bases.Basis]:
+        features = self.holdout.cells.features
+        return (
+            _bases.linear_basis(features, self.columns),
+            _bases.additive_basis(features, self.columns, self.max_width),
+        )
 
-    def _tune(self, family: Family, link: Link) -> tuple[float, FittedModel, np.ndarray]:
-        """Weaken the penalty until the later contexts are clearly predicted worse."""
-        earlier = self.cells.without(self.later, self.edges[-1])
-        fit, tried, risks = None, [], []
-        penalties = family.penalties(link)
-        slack = 1.002 + 3 / len(self.cells.reward[self._later_cells])
-        for penalty in penalties[penalties <= max(earlier.weight.sum() / 4, penalties.min())]:
-            fit = family.fit(earlier, link, penalty, fit)
-            tried.append((float(penalty), fit, family.means(fit, self.later, self.edges[-1])))
-            risks.append(self.risk(tried[-1][2]))
-            behind = len(risks) - 1 - int(np.argmin(risks))
-            levelled_off = len(risks) > 2 and risks[-2] - risks[-1] < 0.002 * (risks[0] - risks[-1])
-            if risks[-1] > slack * min(risks) or behind >= 2 or (levelled_off and not behind):
-                break
-        return tried[int(np.argmin(risks))]
+    def _plain_links(self) -> list[Link]:
+        rewards = self.holdout.cells.rounds.reward
+        at_an_end = (rewards == rewards.min()) | (rewards == rewards.max())
+        return (
+            [Link(), bounded_link(rewards)]
+            if at_an_end.mean() > 0.5 and rewards.min() < 0 < rewards.max()
+            else [Link()]
+        )
 
-    def _ranked(self) -> list[Candidate]:
-        return sorted(self.candidates, key=lambda each: self.risk(each.held_out[-1]))
+    def _competing(self, linear: Candidate, ramps: _bases.Basis) -> list[Candidate]:
+        """The linear and additive models under the competing link, which each one sharpens."""
+        holdout, cells = self.holdout, self.holdout.cells
+        link = _prize.first_link(cells, linear.family.means(linear.fit, 0, holdout.stop))
+        first = holdout.tune("linear", linear.make_family, link, linear.family)
+        if holdout.lead(linear.means, first.means) > 3 and holdout.risk(
+            linear.means
+        ) < _HOPELESS * holdout.risk(first.means):
+            return [first]
+        second = holdout.tune("additive", partial(RidgeFamily, ramps), self._sharpened(first))
+        return [first, second]
 
-    def _best_links(self, count: int) -> list[Link]:
-        leaders: dict[str, Candidate] = {}
-        for candidate in self._ranked():
-            leaders.setdefault(candidate.link.kind, candidate)
-        return [self._refined(each.link, each.held_out) for each in leaders.values()][:count]
+    def _sharpened(self, candidate: Candidate) -> Link:
+        means = candidate.family.means(candidate.fit, 0, self.holdout.stop)
+        return _prize.refined_link(candidate.link, self.holdout.cells, means)
 
-    def _first_competing_link(self, direct: Candidate) -> Link:
-        """Linear models barely overfit, so here all contexts help to find the range."""
-        cells, family = self.cells, self.family(direct)
-        played = cells.context, cells.action
-        predicted = family.means(direct.fit, 0, self.edges[-1])[played]
-        link = _links.competing_link(predicted, cells.reward, self._variance(direct.held_out))
-        _, fit, held_out = self._tune(family, link)
-        predicted = family.means(fit, 0, self.edges[-1])[played]
-        variance = self._variance([held_out])
-        return _links.recalibrated(link, predicted, cells.reward, cells.weight, variance)
+    def _links(self, plain: list[Candidate], rivals: list[Candidate]) -> list[Link]:
+        """The links that may yet be the best, the likelier first."""
+        holdout = self.holdout
+        best = holdout.best(plain)
+        link = holdout.best([each for each in plain if each.kind == "linear"]).link
+        if not rivals:
+            return [link]
+        rival = holdout.best(rivals)
+        lead = holdout.lead(rival.means, best.means)
+        if lead < -2 or holdout.lead(rival.means, self.candidates[0].means) < 3:
+            return [link]
+        return [self._sharpened(rival)] + [link] * (lead < 2)
 
-    def _refined(self, link: Link, held_out: list[np.ndarray]) -> Link:
-        if link.kind != "competing":
-            return link
-        observed = self.cells.reward[self._later_cells]
-        predicted = observed + self._errors(held_out)
-        weights = self.cells.weight[self._later_cells]
-        return _links.recalibrated(link, predicted, observed, weights, self._variance(held_out))
+    def _flexible(
+        self, linear: _bases.Basis, additive: Candidate, links: list[Link], thorough: bool
+    ) -> list[Entry]:
+        cells, model = self.holdout.cells, additive.fit.model
+        assert isinstance(model, LayeredModel)
+        count = min(_CENTRES, self.max_width, max(32, 10_000 // cells.n_actions))
+        sample = cells.features[self._rng("centres").permutation(self.holdout.later)[:count]]
+        relevance = _bases.relevance(model.basis, model.weights[0], sample)
+        tempered = _bases.stretched(linear, relevance**0.5, sample)
+        entries: list[Entry] = []
+        for kind, basis in (
+            ("kernel", tempered),
+            ("relevance kernel", _bases.stretched(model.basis, relevance, sample)),
+        ):
+            kernel = _bases.kernel_basis(basis, sample)
+            entries.append(
+                (kind, partial(RidgeFamily, kernel, strongest=16 * additive.penalty), links[0])
+            )
+        if thorough and linear.width <= _MAX_NETWORK_INPUTS:
+            for link in links:
+                network = partial(NetworkFamily, tempered, self._variance(), self._rng(link.kind))
+                entries.append(("network", network, link))
+        if thorough and cells.n_actions <= _MAX_TREE_ACTIONS:
+            link = links[0] if links[0].kind == "competing" else Link()
+            entries.append(
+                ("trees", partial(BoostedFamily, self.columns, self._rng("trees")), link)
+            )
+        return entries
 
-    def _variance(self, held_out: list[np.ndarray]) -> float:
-        """The mean squared error of a single later round, with every cell counted once."""
-        count = self.cells.count[self._later_cells]
-        averaged_away = (self.cells.repeat_variance() or 0.0) * (1 - 1 / count)
-        return float((self._errors(held_out) ** 2 + averaged_away).mean())
+    def _qualified(self, entries: list[Entry]) -> list[Entry]:
+        """On a long log, those that matter to a blend on a small sample."""
+        if self.holdout.stop < _MIN_PILOTED:
+            return entries
+        pilot = self.holdout.sample(*_PILOT)
+        futures = [self.workers.submit(partial(pilot.tune, *entry)) for entry in entries]
+        tried = [each for each in map(self.workers.result, futures) if each]
+        if not tried:
+            return []
+        blend = best_blend(
+            np.column_stack([pilot.errors(each.means) for each in tried]), pilot.weights
+        )
+        return [
+            (each.kind, each.make_family, each.link)
+            for each, weight in zip(tried, blend, strict=True)
+            if weight >= min(_QUALIFYING, blend.max())
+        ]
 
-    def _errors(self, held_out: list[np.ndarray]) -> np.ndarray:
-        """Predicted minus observed, for the cells of the last `len(held_out)` blocks."""
-        start = self.edges[-1 - len(held_out)]
-        own = self.cells.between(start, self.edges[-1])
-        means = np.concatenate(held_out)[self.cells.context[own] - start, self.cells.action[own]]
-        return means - self.cells.reward[own]
+    def _sparse(self, linear: _bases.Basis, cells: PooledRounds, later: int) -> SparseFamily:
+        chances = logger_chances(cells, linear, self.probabilities)
+        return SparseFamily(linear, chances, self._rng("sparse"), cells)
 
-    def _risk_weights(self) -> np.ndarray:
-        # Full importance weights would judge a model on all actions alike, but by so few rounds
-        # that the choice is mostly noise.
-        return self.cells.weight * self.cells.importance**0.125
+    def _start(self, entries: list[Entry]) -> list[Future[Candidate]]:
+        return [self.workers.submit(partial(self.holdout.tune, *entry)) for entry in entries]
+
+    def _gather(self, futures: list[Future[Candidate]]) -> list[Candidate]:
+        return [self._add(each) for each in map(self.workers.result, futures) if each]
+
+    def _add(self, candidate: Candidate) -> Candidate:
+        self.candidates.append(candidate)
+        self.report(candidate)
+        return candidate
+
+    def _reweigh(self) -> None:
+        cells = self.holdout.cells.discounting_repeats(self._variance())
+        self.holdout = Holdout(cells, self.holdout.later)
+
+    def _variance(self) -> float:
+        return self.holdout.variance(self.holdout.best(self.candidates).means)
+
+    def _rng(self, purpose: str) -> np.random.Generator:
+        """A stream of its own for each task, so that their order in time cannot matter."""
+        return np.random.default_rng([self.seed, *purpose.encode()])

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_limits
 
 import reweigh
 from reweigh import BanditLog
 from reweigh.evaluation import learn
-from reweigh.evaluation.learners.auto import _auto
+from reweigh.evaluation.learners.auto import _auto, _workers
 
 FRESH = np.random.default_rng(99).normal(size=(2000, 3))
 
@@ -47,15 +48,12 @@ def crossed_policy():
     return learn(simulate(crossed, 800))
 
 
-@pytest.fixture
-def quick(monkeypatch):
-    """Leave out the cross-fitting, as on a long log."""
-    monkeypatch.setattr(_auto, "_MAX_CROSS_FITTED", 0)
-
-
-def test_a_linear_truth_gets_a_linear_model(quick):
+def test_a_linear_truth_gets_a_linear_model():
     policy = learn(simulate(linear, 800))
-    assert all(name.startswith("linear") for name in policy.selection["chosen"].split(" + "))
+    assert all(
+        name.startswith(("constant", "linear", "sparse"))
+        for name in policy.selection["chosen"].split(" + ")
+    )
     assert regret(policy, linear) < 0.01
     found = {each["name"]: each for each in policy.selection["candidates"]}
     assert found["linear"]["error"] == pytest.approx(0.5, abs=0.08)
@@ -82,18 +80,16 @@ def test_a_row_gets_the_same_action_alone_and_from_a_file(crossed_policy, tmp_pa
     assert str(loaded) == str(crossed_policy)
 
 
-def test_small_effects_under_a_curved_level_on_a_log_too_long_to_search(
-    monkeypatch, quick, tmp_path
-):
+def test_small_effects_under_a_curved_level_on_a_log_too_long_to_search(monkeypatch, tmp_path):
     monkeypatch.setattr(_auto, "_MAX_SEARCHED", 1200)
     policy = learn(simulate(curved_level, 4000, noise=0.3))
     assert "compared on 300 later" in policy.selection["reason"]
-    assert "levelled linear" in policy.selection["chosen"]
+    assert "sparse" in policy.selection["chosen"]
     policy.save(tmp_path / "policy.rwp")
     assert regret(reweigh.load_policy(tmp_path / "policy.rwp"), curved_level) < 0.05
 
 
-def test_clicks_at_one_percent(quick):
+def test_clicks_at_one_percent():
     def rates(x):
         return 0.008 * np.exp(0.7 * x[:, :2])
 
@@ -148,3 +144,46 @@ def test_what_is_left_out_is_said(monkeypatch):
     assert "only the 2" in learn(log).selection["warnings"][0]
     monkeypatch.setattr(_auto, "MAX_ACTIONS", 2)
     assert "no model of the features" in learn(log).selection["warnings"][0]
+
+
+def test_noise_in_revenue_is_not_taken_for_personal_effects():
+    rng, rounds = np.random.default_rng(0), 8000
+    contexts, actions = rng.normal(size=(rounds, 3)), rng.integers(3, size=rounds)
+    chance = np.array([0.08, 0.08, 0.13])[actions] * (1 + np.tanh(contexts[:, 0]))
+    revenue = (rng.random(rounds) < chance) * rng.lognormal(3 + 0.3 * contexts[:, 1], 0.9)
+    policy = learn(BanditLog(contexts, actions, revenue, np.full((rounds, 3), 1 / 3)))
+    assert (policy.predict(FRESH) == 2).mean() > 0.95
+
+
+def test_the_number_of_threads_changes_no_choice():
+    policies = []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            policies.append(learn(simulate(crossed, 800)))
+    assert policies[0].selection == policies[1].selection
+    assert np.array_equal(policies[0].predict(FRESH), policies[1].predict(FRESH))
+
+
+def test_a_time_limit_gives_the_best_found_by_then(monkeypatch):
+    class Clock(reweigh.Callback):
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+        def on_step(self, task, record):
+            self.now += 1e6 * (record["name"] == "linear")
+
+    monkeypatch.setattr(_workers, "time", clock := Clock())
+    policy = learn(simulate(linear, 800), time_limit=1000, callbacks=[clock])
+    assert [each["name"] for each in policy.selection["candidates"]] == ["constant", "linear"]
+    assert "time limit cut the search short" in policy.selection["warnings"][0]
+    assert regret(policy, linear) < 0.02
+
+
+def test_with_no_time_the_best_single_action_is_played():
+    log = simulate(lambda x: x + np.array([0, 1, 0]), 800)
+    assert set(learn(log, time_limit=1e-9).predict(FRESH)) == {1}
+    assert "past the time limit" in learn(log, "tree", time_limit=1e-9).selection["warnings"][0]
+    with pytest.raises(ValueError, match="time_limit must be"):
+        learn(log, time_limit=0)

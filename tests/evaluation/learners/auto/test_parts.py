@@ -2,23 +2,29 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import approx_fprime
 
-from reweigh.evaluation.learners.auto import _bases
-from reweigh.evaluation.learners.auto._links import Link, recalibrated
+from reweigh.evaluation.learners.auto import _bases, _prize
+from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._pooled_rounds import context_keys, merge, standardise
 from reweigh.evaluation.learners.auto._stack import best_blend
 from reweigh.evaluation.learners.auto.families._boosted import BoostedFamily
+from reweigh.evaluation.learners.auto.families._lbfgs import minimise
+from reweigh.evaluation.learners.auto.families._losses import NO_CURVATURE, loss_of, to_slopes
 from reweigh.evaluation.learners.auto.families._penalised_linear import RidgeFamily
+from reweigh.evaluation.learners.auto.families.sparse._posterior import Evidence, posterior_means
 
-LINKS = [Link(), Link("bounded", -0.5, 2.5, 0.05), Link("competing", -1.0, 2.0, 0.3)]
+LINKS = [
+    Link(),
+    Link("bounded", -0.5, 2.5, 0.05),
+    Link("competing", -1.0, 2.0, 0.0, [0.0], [-1.0, 2.0]),
+]
 
 
 def test_rounds_merge_into_cells_in_order_of_first_appearance():
     features = np.array([[5.0], [0.0], [5.0], [-0.0]])
     rewards, propensities = np.array([1.0, 2, 3, 4]), np.array([0.5, 0.1, 0.25, 1])
-    cells, context = merge(features, np.array([1, 1, 1, 0]), rewards, propensities, 2)
-    assert context.tolist() == [0, 1, 0, 1]
+    cells = merge(features, np.array([1, 1, 1, 0]), rewards, propensities, 2, None)
+    assert cells.context[cells.rounds.cell].tolist() == [0, 1, 0, 1]
     assert cells.action.tolist() == [1, 0, 1]
     assert cells.reward.tolist() == [2, 4, 2]
     assert cells.importance.tolist() == [3, 1, 10]
@@ -49,22 +55,47 @@ def test_standardised_rewards_are_the_same_to_the_bit(shift, scale):
 
 
 @pytest.mark.parametrize("link", LINKS)
-def test_a_links_gradient_is_that_of_its_loss_and_vanishes_at_the_truth(link):
+def test_a_losss_slopes_are_its_differences(link):
     rng = np.random.default_rng(0)
-    outputs, rows, actions = rng.normal(size=(3, 4)), np.array([0, 0, 2]), np.array([1, 3, 0])
-    observed = rows, actions, rng.normal(size=3), rng.random(3)
-    numeric = approx_fprime(outputs.ravel(), lambda x: link.loss(x.reshape(3, 4), *observed)[0])
-    assert link.loss(outputs, *observed)[1].ravel() == pytest.approx(numeric, abs=1e-5)
-    truth = link.means(outputs)[rows, actions]
-    assert link.loss(outputs, rows, actions, truth, np.ones(3))[1] == pytest.approx(0, abs=1e-12)
+    cells = merge(
+        np.c_[[0.0, 0, 1, 2]], np.array([1, 3, 0, 2]), rng.normal(size=4), np.ones(4), 4, None
+    )
+    outputs, loss = rng.normal(size=(3, 4)).astype(np.float32), loss_of(cells, link)[0]
+
+    def value(at):
+        return to_slopes(at, np.arange(3), loss, NO_CURVATURE)
+
+    steps = 0.01 * np.eye(12, dtype=np.float32).reshape(12, 3, 4)
+    numeric = [(value(outputs + step) - value(outputs - step)) / 0.02 for step in steps]
+    value(outputs)
+    assert outputs.ravel() == pytest.approx(numeric, abs=1e-3)
 
 
 def test_the_competing_links_range_is_learned():
+    rng, rounds = np.random.default_rng(0), 50_000
+    shares, actions = rng.dirichlet([0.3] * 3, rounds), rng.integers(3, size=rounds)
+    won = rng.random(rounds) < shares[np.arange(rounds), actions]
+    rewards = rng.normal(-0.5 + 3 * won, 0.8)
+    cells = merge(np.c_[1.0 * np.arange(rounds)], actions, rewards, np.ones(rounds), 3, None)
+    link = _prize.refined_link(LINKS[2], cells, -1 + 2 * shares)
+    assert (link.low, link.span) == pytest.approx((-0.5, 3), abs=0.05)
+
+
+def test_descent_solves_a_quadratic():
     rng = np.random.default_rng(0)
-    shares = rng.random(50_000)
-    observed = rng.normal(-0.5 + 3 * shares, 0.3)
-    link = recalibrated(LINKS[2], -1 + 2 * shares, observed, np.ones(50_000), 0.09)
-    assert (link.low, link.span) == pytest.approx((-0.5, 3), abs=0.03)
+    root, pull = rng.normal(size=(40, 20)), rng.normal(size=20)
+    gram = root.T @ root / 40
+    found = minimise(lambda x: (x @ gram @ x / 2 - pull @ x, gram @ x - pull), 0 * pull, 99, 1e-14)
+    assert found == pytest.approx(np.linalg.solve(gram, pull), abs=1e-4)
+
+
+def test_a_sparse_posterior_keeps_what_stands_out_and_shrinks_the_noise():
+    rng, truth = np.random.default_rng(0), np.r_[0.2, -0.1, np.zeros(198)]
+    measured = rng.normal(truth, 0.01)
+    evidence = Evidence(1e4 * np.eye(200), 1e4 * measured, np.ones(200))
+    found = posterior_means(evidence, 0 * truth, np.zeros(200, int), np.array([200]), 300, rng)
+    assert found[:2] == pytest.approx(truth[:2], abs=0.03)
+    assert np.linalg.norm(found[2:]) < 0.1 * np.linalg.norm(measured[2:])
 
 
 @given(st.integers(0, 1000))
@@ -81,7 +112,7 @@ def curved_cells():
     rng = np.random.default_rng(0)
     features, actions = rng.normal(1e6, 1, size=(300, 2)), rng.integers(2, size=300)
     rewards = standardise(np.sin(features[:, 0]) * actions + rng.normal(0, 0.2, 300))[0]
-    return merge(features, actions, rewards, np.full(300, 0.5), 2)[0]
+    return merge(features, actions, rewards, np.full(300, 0.5), 2, None)
 
 
 def test_an_unpenalised_linear_model_is_least_squares_for_each_action():

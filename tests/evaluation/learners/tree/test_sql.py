@@ -21,6 +21,7 @@ def table(rng, rows, towns):
 
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 9999), depth=st.integers(1, 3), numbered=st.booleans())
+@pytest.mark.filterwarnings("ignore:.*are new to the policy")
 def test_duckdb_gives_the_very_actions_of_predict(seed, depth, numbered):
     rng = np.random.default_rng(seed)
     played = rng.integers(3, size=90)

@@ -8,12 +8,14 @@ from reweigh._support.compiling import compiled
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._model import BoostedTrees, FittedModel
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds
+from reweigh.evaluation.learners.auto._workers import check_time
+from reweigh.evaluation.learners.auto.families._losses import loss_of, to_slopes
 
 _DEPTH = 5
 _BINS = 32
 _RATE = 0.2
 _MAX_SPLIT_COLUMNS = 32  # drawn afresh for each tree
-_MAX_SPLIT_ROWS = 20_000  # that choose a tree's splits; all rows set its leaves
+_MAX_SPLIT_ROWS = 10_000  # that choose a tree's splits; all rows set its leaves
 
 
 class BoostedFamily:
@@ -38,25 +40,27 @@ class BoostedFamily:
         count, trees = round(1 / penalty), []
         outputs = np.zeros((len(cells.features), cells.n_actions), dtype=np.float32)
         if start and isinstance(begun := start.model, BoostedTrees) and len(begun.leaves) < count:
-            assert start.parameters is not None
             trees = list(zip(begun.column, begun.threshold, begun.leaves, strict=True))
-            outputs += start.parameters
+            outputs += np.asarray(start.parameters)
         rows = np.unique(cells.context[cells.weight > 0])
-        observed = cells.context, cells.action, cells.reward, cells.weight
+        loss, contexts = loss_of(cells, link)[0], np.arange(len(outputs))
         ridge = 0.5 if link.kind == "competing" else 10.0
         while len(trees) < count:
-            moments = np.hstack([link.loss(outputs, *observed)[1], link.curvature(outputs, cells)])
+            check_time()
+            slopes, curvature = outputs.copy(), np.empty_like(outputs)
+            to_slopes(slopes, contexts, loss, curvature)
+            moments = np.hstack([slopes, curvature])
             column, cut = self._splits(moments, rows, ridge)
             leaf = (1 << np.arange(_DEPTH, dtype=np.uint8)) @ (self._bins[column] > cut[:, None])
             values = _leaf_values(_leaf_sums(leaf, moments), ridge, link.kind != "competing")
-            outputs += values[leaf]
+            outputs += values.take(leaf, axis=0)
             trees.append((self._columns[column], self._cuts[column, cut], values))
         columns, thresholds, leaves = map(np.array, zip(*trees, strict=True))
         return FittedModel(BoostedTrees(columns, thresholds, leaves, link), outputs)
 
     def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:
-        assert fit.parameters is not None
-        return fit.model.link.means(fit.parameters[start:stop])
+        assert isinstance(fit.model, BoostedTrees)
+        return fit.model.link.means(np.asarray(fit.parameters)[start:stop])
 
     def _splits(
         self, moments: np.ndarray, rows: np.ndarray, ridge: float
@@ -66,7 +70,7 @@ class BoostedFamily:
         offered = self._rng.permutation(len(self._columns))
         offered = offered[: max(_MAX_SPLIT_COLUMNS, len(offered) // 8)]
         bins = np.ascontiguousarray(self._bins[offered].take(sample, axis=1))
-        column, cut = _grow(bins, moments[sample], np.float32(ridge))
+        column, cut = _grow(bins, moments.take(sample, axis=0), np.float32(ridge))
         return offered[column], cut
 
 
@@ -98,7 +102,7 @@ def _add(total: np.ndarray, part: np.ndarray) -> None:
         total[k] += part[k]
 
 
-@compiled()
+@compiled(nogil=True)
 def _leaf_sums(leaf: np.ndarray, moments: np.ndarray) -> np.ndarray:
     sums = np.zeros((1 << _DEPTH, moments.shape[1]))
     for row in range(len(leaf)):
@@ -106,7 +110,7 @@ def _leaf_sums(leaf: np.ndarray, moments: np.ndarray) -> np.ndarray:
     return sums
 
 
-@compiled(fastmath=True, error_model="numpy")
+@compiled(nogil=True, fastmath=True, error_model="numpy")
 def _grow(
     bins: np.ndarray, moments: np.ndarray, ridge: np.float32
 ) -> tuple[np.ndarray, np.ndarray]:

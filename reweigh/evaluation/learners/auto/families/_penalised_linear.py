@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import minimize
 
 from reweigh.evaluation.learners.auto._bases import Basis, matern
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._means import action_means
 from reweigh.evaluation.learners.auto._model import FittedModel, LayeredModel
 from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK, PooledRounds
+from reweigh.evaluation.learners.auto._workers import check_time
+from reweigh.evaluation.learners.auto.families._lbfgs import minimise
+from reweigh.evaluation.learners.auto.families._losses import NO_CURVATURE, loss_of, to_slopes
 
 _MAX_ROTATED = 1024  # columns; past this the eigenvectors cost more than they save
-_ITERATIONS = 30
-_TOLERANCE = 0.02  # a fall in the loss, in log-likelihood units, that is not worth another step
+_ITERATIONS = 20
+_CACHED = 2**16  # numbers of the design that are used twice before the next are read
+_TOLERANCE = 0.05  # a fall in the loss, in log-likelihood units, that is not worth another step
 
 
 class RidgeFamily:
@@ -24,58 +27,52 @@ class RidgeFamily:
     move the differences between actions.
     """
 
-    def __init__(self, basis: Basis, cells: PooledRounds, later: int) -> None:
+    def __init__(
+        self, basis: Basis, cells: PooledRounds, later: int, strongest: float = np.inf
+    ) -> None:
         """Expand the contexts; those from `later` on choose the shared part's penalty."""
-        self._basis = basis
+        self._basis, self._strongest = basis, strongest
         self._design, self._centre, self._rotation = _design(basis, cells.features)
         self._variance = np.einsum("ij,ij->j", self._design, self._design) / len(self._design)
         self._shared_penalty = _shared_penalty(self._design, self._variance, cells, later)
 
     def penalties(self, link: Link) -> np.ndarray:
-        return 4.0 ** np.arange(2 if link.kind == "competing" else 5, -6, -1)
+        penalties = 4.0 ** np.arange(1 if link.kind == "competing" else 5, -6, -1)
+        return penalties[penalties <= self._strongest]
 
     def fit(
         self, cells: PooledRounds, link: Link, penalty: float, start: FittedModel | None = None
     ) -> FittedModel:
         penalties, step = self._penalties_and_steps(cells, link, penalty)
+        loss, contexts = loss_of(cells, link)[0], np.arange(len(self._design))
+        size = max(256, _CACHED // self._design.shape[1])
         blocks = [
-            (self._design[first : first + BLOCK], own, cells.context[own] - first)
-            for first in range(0, len(self._design), BLOCK)
-            if cells.weight[own := cells.between(first, first + BLOCK)].any()
+            (self._design[first : first + size], contexts[first : first + size])
+            for first in range(0, len(self._design), size)
+            if cells.weight[cells.between(first, first + size)].any()
         ]
 
         def objective(scaled: np.ndarray) -> tuple[float, np.ndarray]:
             parameters = scaled.reshape(step.shape) * step
             coefficients = _coefficients(parameters).astype(np.float32)
             gradient = penalties * parameters
-            total = float(np.vdot(gradient, parameters)) / 2
-            for design, own, rows in blocks:
-                observed = cells.action[own], cells.reward[own], cells.weight[own]
-                loss, slopes = link.loss(design @ coefficients, rows, *observed)
-                pull = design.T @ slopes
-                gradient[:, :-1] += pull
-                gradient[:, -1] += pull.sum(axis=1)
-                total += loss
+            total, pull = float(np.vdot(gradient, parameters)) / 2, np.zeros_like(coefficients)
+            for design, rows in blocks:
+                outputs = design @ coefficients
+                total += to_slopes(outputs, rows, loss, NO_CURVATURE)
+                pull += design.T @ outputs
+            gradient[:, :-1] += pull
+            gradient[:, -1] += pull.sum(axis=1)
             return total, (gradient * step).ravel()
 
-        warm = None if start is None else start.parameters
-        found = minimize(
-            objective,
-            np.zeros(step.size) if warm is None else (warm / step).ravel(),
-            jac=True,
-            method="L-BFGS-B",
-            options={
-                "maxiter": _ITERATIONS if warm is not None else _ITERATIONS * 3 // 2,
-                "maxcor": 5,
-                "ftol": _TOLERANCE / cells.weight.sum(),
-            },
-        )
-        parameters = found.x.reshape(step.shape) * step
+        begun = np.zeros(step.size) if start is None else (start.parameters / step).ravel()
+        steps = _ITERATIONS if start else 2 * _ITERATIONS
+        parameters = minimise(objective, begun, steps, _TOLERANCE).reshape(step.shape) * step
         return FittedModel(self._model(_coefficients(parameters), link), parameters)
 
     def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:
-        assert fit.parameters is not None
-        coefficients = _coefficients(fit.parameters).astype(np.float32)
+        coefficients = _coefficients(np.asarray(fit.parameters)).astype(np.float32)
+        assert isinstance(fit.model, LayeredModel)
         return fit.model.link.means(self._design[start:stop] @ coefficients)
 
     def _penalties_and_steps(
@@ -106,12 +103,14 @@ def _coefficients(parameters: np.ndarray) -> np.ndarray:
 
 def _design(basis: Basis, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The centred, decorrelated basis with a column of ones, and the map that made it."""
-    sample = basis.expand(features[:: -(-len(features) // (2 * BLOCK))], np.float32)
+    sample = basis.expand(features[:: -(-len(features) // BLOCK)], np.float32)
     centre = sample.mean(axis=0, dtype=np.float64)
     rotation = _rotation(basis, sample - centre)
     design = np.ones((len(features), basis.width + 1), dtype=np.float32)
     for first in range(0, len(features), BLOCK):
-        block = basis.expand(features[first : first + BLOCK], np.float32)
+        check_time()
+        whole = len(sample) == len(features)
+        block = sample if whole else basis.expand(features[first : first + BLOCK], np.float32)
         block -= centre.astype(np.float32)
         design[first : first + BLOCK, :-1] = np.dot(block, rotation.astype(np.float32))
     return design, centre, rotation
