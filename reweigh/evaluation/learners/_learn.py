@@ -205,9 +205,8 @@ class _LearningProblem:
             rule: PolicyLike = learner._fit(contexts, scores, log.masks, self.limits)
         else:
             rule = fit_learner(learner, contexts, scores, log.masks, log.action_labels)
-        late = [f"{name} cannot stop early, and ran past the time limit."] * (
-            self.deadline.left < 0
-        )
+        overran = f"{name} cannot stop early, and ran past the time limit."
+        late = [overran] if self.deadline.left < 0 else []
         return rule, {"chosen": name, "reason": reason, "candidates": candidates, "warnings": late}
 
     def _scores(self, options: Scores | None) -> tuple[np.ndarray, str]:

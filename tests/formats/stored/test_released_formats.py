@@ -11,7 +11,7 @@ import pytest
 import reweigh
 from reweigh._core.lineage import known_units
 from reweigh._core.overlap import first_fresh_row
-from reweigh.agents import EpsilonGreedy, ThompsonSampling
+from reweigh.agents import AutoAgent, EpsilonGreedy, ThompsonSampling
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -82,3 +82,32 @@ def test_a_version_2_policy_acts_the_same_and_knows_its_ids_and_units():
     assert first_fresh_row(policy, revised) == 35
     known = known_units(policy.learned_from[0], revised)
     assert known.tolist() == [5 <= row % 45 < 40 for row in range(5, 60)]
+
+
+def test_a_version_2_default_policy_acts_the_same():
+    contexts = np.linspace(-2, 2, 60).reshape(3, 20).T * [3, 1, 1] + [4, 0, 0]
+    assert reweigh.load_policy(V2 / "auto.rwp").predict(contexts).tolist() == EXPECTED_2["auto"]
+
+
+def assert_goes_on(decider, expected):
+    assert decider.pending == ["order-1", "order-4"]
+    decider.report("order-1", 7)
+    log = decider.log(unreported=0)
+    assert log.rewards.tolist() == [0, 7, 1, 1.5, 0, 2.5]
+    assert log.extras["unit"].tolist() == ["000", "001", "002", "003", "000", "001"]
+    assert [log.action_labels[a] for a in log.actions] == [action for action, _ in expected]
+    assert log.propensities.tolist() == pytest.approx([chance for _, chance in expected])
+
+
+def test_a_version_1_journal_goes_on(tmp_path):
+    journal = shutil.copy(V2 / "journal.db", tmp_path)
+    decider = reweigh.Decider(ThompsonSampling(2), seed=0, journal=journal)
+    assert_goes_on(decider, EXPECTED_2["journal"])
+
+
+def test_a_version_2_decider_goes_on():
+    agent = AutoAgent(2)
+    decider = reweigh.Decider.load(V2 / "decider.rwd", agent)
+    chances = agent.probabilities({"age": [22], "city": ["Rome"]})[0]
+    assert chances.tolist() == pytest.approx(EXPECTED_2["decider_next"])
+    assert_goes_on(decider, EXPECTED_2["decider"])
