@@ -59,11 +59,11 @@ class Explorer(RidgeAgent):
         if plain:
             return None
         from reweigh.agents.models._kernel import KernelModel
-        from reweigh.agents.models._linear import LogisticModel, RidgeModel
+        from reweigh.agents.models._linear import OnlineLogistic, OnlineRidge
 
         if self.model == "kernel":
             return KernelModel(self.n_actions, self.discount)
-        kind = RidgeModel if self.model == "ridge" else LogisticModel
+        kind = OnlineRidge if self.model == "ridge" else OnlineLogistic
         return kind(self.n_actions, self.discount, self.penalty)
 
     def _steady_for(self) -> int:

@@ -5,7 +5,7 @@ from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, SquareCB, ThompsonSampling, Uniform, check_agent
-from reweigh.agents.models._linear import LogisticModel, RidgeModel
+from reweigh.agents.models._linear import OnlineLogistic, OnlineRidge
 
 EXPLORERS = [(EpsilonGreedy, {}), (SquareCB, {"gamma": "auto"}), (ThompsonSampling, {})]
 MODELS = [
@@ -34,7 +34,7 @@ def test_every_way_to_explore_learns_over_every_model(kind, own, model):
 def test_a_discount_is_ridge_with_weights_that_decay():
     rng = np.random.default_rng(0)
     rows, rewards = rng.normal(size=(4096, 3)), rng.normal(size=4096)
-    model = RidgeModel(1, 0.99, 2.0)
+    model = OnlineRidge(1, 0.99, 2.0)
     model.add(rows, np.zeros(4096, dtype=int), rewards)
     design = np.column_stack([np.ones(4096), rows])
     fitted = Ridge(2.0, fit_intercept=False).fit(design, rewards, 0.99 ** np.arange(4096)[::-1])
@@ -45,7 +45,7 @@ def test_the_logistic_model_finds_the_posterior_mode():
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(512, 3))
     clicks = 1.0 * (rng.logistic(size=512) < rows[:, 0] - 1)
-    model = LogisticModel(1, 1.0, 2.0)
+    model = OnlineLogistic(1, 1.0, 2.0)
     model.add(rows, np.zeros(512, dtype=int), clicks)
     design = np.column_stack([np.ones(512), rows])
     fitted = LogisticRegression(C=0.5, fit_intercept=False, tol=1e-10).fit(design, clicks)

@@ -61,12 +61,17 @@ def test_own_policies_are_compared_on_a_log_of_two_files(table, tmp_path):
         assert lead["metrics"]["left"]["lower"] <= 0 <= lead["metrics"]["left"]["upper"]
 
 
-def test_a_guardrail_blocks_the_best_policy_and_a_budget_lets_one_ship(tmp_path):
+def test_a_guardrail_blocks_the_best_policy_and_a_budget_lets_one_ship(table, tmp_path):
     learn = f"learn log.csv {READ} --baseline column:advice --guardrail left<=0.1"
     assert answer(f"{learn} --learner tree")["verdict"] == "blocked"
     found = answer(f"{learn} --max-share 贈り物=0.15 --by member --report report.html")
     assert found["verdict"] == "ship"
-    assert found["difference_lower"] <= 0.5 + 0.15 * 3 <= found["difference_upper"]
+    served = table.assign(action=answer("predict policy.rwp log.csv")["action"])
+    assert (served.action[:3375] == "贈り物").mean() == pytest.approx(0.15, abs=0.003)
+    later = served[3375:]
+    gift = later.action == "贈り物"
+    truth = ((later.action == "mail") + 4 * gift * later.member - later.member).mean()
+    assert found["difference_lower"] <= truth <= found["difference_upper"]
     assert found["segments"]["0"]["lower"] <= 1 <= found["segments"]["0"]["upper"]
     first_screen = (tmp_path / "report.html").read_text("utf-8").partition("<details")[0]
     for words in ("Ship it", "Lift in spend", "to 2024-05-30", "Holds", "贈り物", "against budget"):

@@ -14,7 +14,7 @@ _NEWTON_STEPS = 8
 _LEAST_CURVATURE = 1e-3
 
 
-class RidgeModel(StagedModel):
+class OnlineRidge(StagedModel):
     def __init__(self, n_actions: int, discount: float, penalty: float) -> None:
         super().__init__(n_actions, discount)
         self._penalty = penalty
@@ -65,7 +65,7 @@ class RidgeModel(StagedModel):
         sums.solve()
 
 
-class LogisticModel(RidgeModel):
+class OnlineLogistic(OnlineRidge):
     """Laplace's approximation: a batch is one Newton step, and a refit is several."""
 
     reward_range = (0.0, 1.0)

@@ -63,7 +63,13 @@ class BudgetedPolicy(Rule):
         for temperature in _TEMPERATURES[: 1 if draws else None]:
             prices = _prices(gaps, limits, prices, temperature)
         soft = cls(rule, limits, prices * scale, float(temperature * scale), True)
-        hard = replace(soft, stochastic=draws)
+        hard = soft
+        if not draws:
+            # Broken ties move the shares, and for good where contexts recur, so price them too.
+            gaps = gaps + temperature * _tie_breaks(features, len(limits))
+            for cooler in temperature * _TEMPERATURES[1:3]:
+                prices = _prices(gaps, limits, prices, cooler)
+            hard = replace(soft, prices=prices * scale, stochastic=False)
         wanted, got = (each.probabilities(features, mask).mean(axis=0) for each in (soft, hard))
         if (wanted > limits + _SLACK).any():
             raise ValueError(
@@ -80,9 +86,7 @@ class BudgetedPolicy(Rule):
         logits = self.preferences(features) / self.temperature
         allowed = as_mask(mask, *logits.shape)
         if not self.stochastic:
-            salts = mix(np.arange(logits.shape[1], dtype=np.uint64))
-            bits = mix(context_keys(features)[:, None] + salts) >> np.uint64(12)
-            return best_allowed(logits - np.log(-np.log((bits + 0.5) / 2**52)), allowed)
+            return best_allowed(logits + _tie_breaks(features, logits.shape[1]), allowed)
         shares = softmax(logits if allowed is None else np.where(allowed, logits, -np.inf), axis=1)
         shares[shares < 1e-9] = 0
         return shares / shares.sum(axis=1, keepdims=True)
@@ -103,6 +107,13 @@ class BudgetedPolicy(Rule):
         if not (np.isfinite(policy.prices).all() and policy.temperature > 0):
             raise ValueError("the budget's prices are not finite")
         return policy
+
+
+def _tie_breaks(features: np.ndarray, n_actions: int) -> np.ndarray:
+    """Gumbel noise for each action, which depends on the context alone."""
+    salts = mix(np.arange(n_actions, dtype=np.uint64))
+    bits = mix(context_keys(features)[:, None] + salts) >> np.uint64(12)
+    return -np.log(-np.log((bits + 0.5) / 2**52))
 
 
 def _prices(

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reweigh
+from reweigh._core.observations import one_hot
 from reweigh.evaluation import evaluate
 
 pytest.importorskip("stable_baselines3")
@@ -231,7 +232,7 @@ def test_a_floor_leaves_no_trace_on_the_model_or_its_checkpoints(algorithm, erro
         ),
     ],
 )
-def test_any_observation_is_logged_flat_and_can_be_served_again(space, policy):
+def test_any_observation_is_logged_whole_and_can_be_served_again(space, policy):
     class Showing(gym.Env):
         observation_space, action_space = space, gym.spaces.Discrete(2)
 
@@ -249,7 +250,10 @@ def test_any_observation_is_logged_flat_and_can_be_served_again(space, policy):
     logged(model, 16)
     frozen, played[:] = as_policy(model, deterministic=False), []
     for log in (logged(model, 8), reweigh.collect(Showing(), model, rounds=8)):
-        assert np.array_equal(log.contexts, played[:8]) and log.regrets is None
+        flat = log.contexts
+        if isinstance(space, gym.spaces.Dict):  # a Dict's Discrete is logged as a category
+            flat = one_hot(flat, log.feature_names, flat.categories)
+        assert np.array_equal(flat, played[:8]) and log.regrets is None
         if len(played) == 16:
             assert frozen.probabilities(log.contexts) == pytest.approx(log.probabilities, abs=1e-6)
         del played[:8]

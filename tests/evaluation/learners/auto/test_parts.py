@@ -11,7 +11,10 @@ from reweigh.evaluation.learners.auto.families._boosted import BoostedFamily
 from reweigh.evaluation.learners.auto.families._lbfgs import minimise
 from reweigh.evaluation.learners.auto.families._losses import NO_CURVATURE, loss_of, to_slopes
 from reweigh.evaluation.learners.auto.families._penalised_linear import RidgeFamily
-from reweigh.evaluation.learners.auto.families.sparse._posterior import Evidence, posterior_means
+from reweigh.evaluation.learners.auto.families.sparse._posterior import (
+    NormalEquations,
+    posterior_means,
+)
 
 LINKS = [
     Link(),
@@ -92,7 +95,7 @@ def test_descent_solves_a_quadratic():
 def test_a_sparse_posterior_keeps_what_stands_out_and_shrinks_the_noise():
     rng, truth = np.random.default_rng(0), np.r_[0.2, -0.1, np.zeros(198)]
     measured = rng.normal(truth, 0.01)
-    evidence = Evidence(1e4 * np.eye(200), 1e4 * measured, np.ones(200))
+    evidence = NormalEquations(1e4 * np.eye(200), 1e4 * measured, np.ones(200))
     found = posterior_means(evidence, 0 * truth, np.zeros(200, int), np.array([200]), 300, rng)
     assert found[:2] == pytest.approx(truth[:2], abs=0.03)
     assert np.linalg.norm(found[2:]) < 0.1 * np.linalg.norm(measured[2:])

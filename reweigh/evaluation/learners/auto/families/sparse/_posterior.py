@@ -16,7 +16,7 @@ _SCALE_COUNTS = np.array([0.3, 0.4, 0.25, 0.04, 0.01])  # their prior: one term 
 _BURN_IN = 0.15
 
 
-class Evidence(NamedTuple):
+class NormalEquations(NamedTuple):
     """A quadratic log-likelihood, `pull·β - β·gram·β / 2`, for terms of variance 1."""
 
     gram: np.ndarray
@@ -25,7 +25,7 @@ class Evidence(NamedTuple):
 
 
 def posterior_means(
-    evidence: Evidence,
+    evidence: NormalEquations,
     start: np.ndarray,
     kinds: np.ndarray,
     totals: np.ndarray,

@@ -7,7 +7,10 @@ import numpy as np
 
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto.families.sparse._dictionary import Dictionary, Terms
-from reweigh.evaluation.learners.auto.families.sparse._posterior import Evidence, posterior_means
+from reweigh.evaluation.learners.auto.families.sparse._posterior import (
+    NormalEquations,
+    posterior_means,
+)
 
 _NEW_LEVEL_TERMS, _NEW_EFFECT_TERMS = 120, 320  # from one screening
 _LEVEL_SWEEPS, _EFFECT_SWEEPS = 60, 300
@@ -121,7 +124,7 @@ class SparseRegression:
         )
         scale = unit / spread
         start = np.r_[old.size, np.zeros(len(kept) - len(old.size))] / scale
-        evidence = Evidence(gram * np.outer(scale, scale), pull * scale, doubt)
+        evidence = NormalEquations(gram * np.outer(scale, scale), pull * scale, doubt)
         kinds = dictionary.kinds(terms.first, terms.second)
         size = scale * posterior_means(evidence, start, kinds, totals, sweeps, self._rng)
         kept = (np.abs(size) * np.sqrt(gram.diagonal()) > _NEGLIGIBLE) | (terms.first == 0)
@@ -134,7 +137,7 @@ class SparseRegression:
         scales: np.ndarray,
         errors: np.ndarray,
         fitted: np.ndarray,
-    ) -> Evidence:
+    ) -> NormalEquations:
         """Least squares for `fitted + errors`, with a sandwich variance for each term's pull."""
         gram, pull, spread = np.zeros((len(centre), len(centre))), *np.zeros((2, len(centre)))
         errors, target = errors.astype(np.float32), (fitted + errors).astype(np.float32)
@@ -146,7 +149,7 @@ class SparseRegression:
             if len(starts) < values.shape[1]:
                 values = np.add.reduceat(values, starts, axis=1)
             spread += np.einsum("ij,ij->i", values, values)
-        return Evidence(gram, pull, np.maximum(spread / (gram.diagonal() + 1e-12), 1.0))
+        return NormalEquations(gram, pull, np.maximum(spread / (gram.diagonal() + 1e-12), 1.0))
 
 
 def _output_for(link: Link, mean: float) -> float:
