@@ -32,7 +32,7 @@ def decision(found: Findings) -> Html:
     return html.join(
         _banner(found),
         first and _figures(found, first),
-        tag("p", f"About the held-out rounds: {found.caveat}") if found.caveat else None,
+        tag("p", f"The figures are from held-out rounds. {found.caveat}") if found.caveat else None,
         html.grid(
             html.join(
                 _guardrails(lead) if lead and lead.guardrails else None,
@@ -84,14 +84,14 @@ def _headline(comparisons: list[Estimate]) -> tuple[str, str]:
 
 
 def _figures(found: Findings, first: Estimate) -> Html:
-    name = first.outcome + ", net of costs" * bool(first.costs)
+    name, net = first.outcome, ", net of costs" if first.costs else ""
     cards = []
     if first.lift:
         value, _, interval = str(first.lift).partition(" ")
-        cards.append((f"Lift in {name}", value, interval.strip("()")))
+        cards.append((f"Lift in {name}{net}", value, interval.strip("()")))
     for estimate in found.estimates[:2]:
         if estimate.baseline != "greedy" or estimate is first:
-            title = f"{'Mean' if estimate.baseline is None else 'Change in'} {name} a round"
+            title = f"{'Mean' if estimate.baseline is None else 'Change in'} {name} a round{net}"
             cards.append((title, estimate._number(estimate.value), estimate._interval()))
     dates = dates_of(found.judged)
     period = " to ".join(str(end.astype("datetime64[D]")) for end in dates or ())
