@@ -50,6 +50,8 @@ def tuple_lanes():
 
     return SimpleNamespace(
         LANES=8,
+        Index=int,
+        Lanes=tuple,
         load=load,
         store=store,
         repeat=repeat,
