@@ -169,7 +169,7 @@ def _claimed(out: PathLike | None, keep_logs: bool) -> Iterator[Path | None]:
     from reweigh.studies.runner._store import CELLS_FILE
 
     with sole_writer(Path(out, CELLS_FILE), out):
-        for name in (*_OUTPUTS, *["logs/log.parquet"] * bool(keep_logs)):
+        for name in (*_OUTPUTS, *["logs/log.parquet"] * keep_logs):
             require_writable(Path(out, name))
         try:
             yield Path(out)

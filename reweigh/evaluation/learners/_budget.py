@@ -63,18 +63,19 @@ class BudgetedPolicy(Rule):
         for temperature in _TEMPERATURES[: 1 if draws else None]:
             prices = _prices(gaps, limits, prices, temperature)
         soft = cls(rule, limits, prices * scale, float(temperature * scale), True)
-        hard = soft
-        if not draws:
-            # Broken ties move the shares, and for good where contexts recur, so price them too.
-            gaps = gaps + temperature * _tie_breaks(features, len(limits))
-            for cooler in temperature * _TEMPERATURES[1:3]:
-                prices = _prices(gaps, limits, prices, cooler)
-            hard = replace(soft, prices=prices * scale, stochastic=False)
-        wanted, got = (each.probabilities(features, mask).mean(axis=0) for each in (soft, hard))
+        wanted = soft.probabilities(features, mask).mean(axis=0)
         if (wanted > limits + _SLACK).any():
             raise ValueError(
                 "max_share cannot be met: too many rounds allow no other action that was played"
             )
+        if draws:
+            return soft
+        # Broken ties move the shares, and for good where contexts recur, so price them too.
+        gaps = gaps + temperature * _tie_breaks(features, len(limits))
+        for cooler in temperature * _TEMPERATURES[1:3]:
+            prices = _prices(gaps, limits, prices, cooler)
+        hard = replace(soft, prices=prices * scale, stochastic=False)
+        got = hard.probabilities(features, mask).mean(axis=0)
         chance = 3 * np.sqrt(wanted * (1 - wanted) / len(features))
         return hard if (np.abs(got - wanted) <= chance).all() else soft
 
