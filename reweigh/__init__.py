@@ -26,6 +26,7 @@ _register(
         "write_log": "reweigh.formats.stored._log_file:write_log",
         "write_policy": "reweigh.formats.stored._policy_file:write_policy",
         "read_columns": "reweigh.formats.ingest._features:read_columns",
+        "read_candidates": "reweigh.formats.ingest.offers._candidate_table:candidates_to_predict",
         "vector_env": "reweigh.envs._vector:BanditVectorEnv",
         "sb3.as_policy": "reweigh.integrations.sb3:as_policy",
         "sb3.collect_model": "reweigh.integrations.sb3._collect:collect_model",
@@ -38,5 +39,7 @@ _register(
         "rule.classifier": "reweigh.evaluation.learners._classifier:ClassifierPolicy",
         "rule.budgeted": "reweigh.evaluation.learners._budget:BudgetedPolicy",
         "rule.ensemble": "reweigh.evaluation.learners.auto._ensemble:EnsemblePolicy",
+        "rule.pair_ensemble": "reweigh.evaluation.learners.candidates._default:PairEnsemble",
+        "rule.bilinear": "reweigh.evaluation.learners.candidates._softmax:BilinearRule",
     }
 )

@@ -4,6 +4,22 @@ Nothing needs to inherit from these. They are for readers and for type checkers.
 """
 
 from reweigh._core.lineage import Lineage, Trained
-from reweigh._core.protocols import AgentLike, Learner, PolicyLike, RewardModel, Stateful
+from reweigh._core.protocols import (
+    AgentLike,
+    CandidatesLike,
+    Learner,
+    PolicyLike,
+    RewardModel,
+    Stateful,
+)
 
-__all__ = ["AgentLike", "Learner", "Lineage", "PolicyLike", "RewardModel", "Stateful", "Trained"]
+__all__ = [
+    "AgentLike",
+    "CandidatesLike",
+    "Learner",
+    "Lineage",
+    "PolicyLike",
+    "RewardModel",
+    "Stateful",
+    "Trained",
+]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from reweigh._collecting.backlog import Backlog
+from reweigh._collecting.offers import offer_env
 from reweigh._collecting.sources import (
     AnyEnv,
     BulkSource,
@@ -21,13 +22,14 @@ from reweigh._core.log import (
     header_of,
     rounds_of,
 )
-from reweigh._core.matching import distribution_to_draw, shown_to
+from reweigh._core.matching import as_shown, distribution_to_draw, shown_to
 from reweigh._core.observations import from_one_hot, one_hot
 from reweigh._core.policy import Policy
 from reweigh._core.protocols import PolicyLike
 from reweigh._core.rounds import Header, Rounds, join_rounds
 from reweigh._core.sampling import draw_actions, spawn_streams
 from reweigh._support.validation import as_distributions, refuse_rows
+from reweigh.envs._on_offer import sees_candidates
 
 _BLOCK_SECONDS = 0.2
 _BLOCK_CELLS = 2**18  # a block's arrays stay in the processor's cache
@@ -45,7 +47,8 @@ class Player:
                 raise ValueError(f"{self._name} is not an agent: it has no `{method}` method")
         self._labels, self._features = env_names(env)
         self._header = header
-        by_label = getattr(agent, "action_labels", None) is not None
+        self._offers = offer_env(env) if sees_candidates(agent) else None
+        by_label = self._offers or getattr(agent, "action_labels", None) is not None
         if not by_label and (stated := getattr(agent, "n_actions", None)) not in (
             None,
             len(self._labels),
@@ -61,7 +64,7 @@ class Player:
         # Rounds played side by side cannot learn from each other, so they share a batch.
         self._batch_size = -(-batch_size // self._source.width) * self._source.width
         self._plain = not isinstance(self._source, BulkSource) or is_patched(agent)
-        self._kernel = None if self._plain else kernel_of(agent)
+        self._kernel = None if self._plain or self._offers else kernel_of(agent)
         self._most = max(_BLOCK_CELLS // (len(self._labels) + len(self._features)), 1)
         if self._kernel:
             from reweigh._collecting.compiled_loop import rounds_at_once
@@ -179,6 +182,10 @@ class Player:
         self._advance(rounds)
 
     def _ask(self, contexts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        if self._offers:
+            shared, offers = self._offers.unfold(contexts)
+            asked = self._agent, shared, masks, self._labels, self.played
+            return distribution_to_draw(*asked, offers.within(masks))
         wanted = getattr(self._agent, "feature_names", None)
         if self._header.one_hot_by_position and wanted and not {*wanted} <= {*self._features}:
             shown: np.ndarray | Columns = from_one_hot(contexts, self._header)
@@ -214,5 +221,11 @@ class Player:
             return
         batch, self.learned = join_rounds(self._unlearned.take(until - self.learned)), until
         if hasattr(self._agent, "update"):
-            # contexts, actions, rewards, propensities
-            self._agent.update(*(part.copy() for part in batch[:4]))
+            contexts, *played = (
+                part.copy() for part in batch[:4]
+            )  # actions, rewards, propensities
+            if self._offers:
+                shared, offers = self._offers.unfold(contexts)
+                self._agent.update(as_shown(self._agent, shared), *played, candidates=offers)
+            else:
+                self._agent.update(contexts, *played)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from reweigh._core.callbacks import Notifier
-from reweigh._core.log import BanditLog, held_log, rounds_of, with_header
+from reweigh._core.log import BanditLog, held_log, rounds_of
 from reweigh._core.observations import as_logged
 from reweigh._core.rounds import Header, Rounds, join_rounds
 from reweigh.formats.stored._checkpoint import AgentState, Checkpoint
@@ -45,11 +45,12 @@ class Recorder:
         self._buffer.append(held_log(self._header, as_logged(self._header, rounds), self.recorded))
         return self._buffer[-1]
 
-    def finish(self, final_id: Callable[[BanditLog], str]) -> BanditLog:
+    def finish(self, completed: Callable[[BanditLog], BanditLog]) -> BanditLog:
+        """`completed` makes the finished log of the rounds as they were recorded."""
         if on_disk := self._checkpoint is not None and self._checkpoint.rounds:
             self._save(None)
         log = self._checkpoint.log() if self._checkpoint and on_disk else self._log()
-        log = with_header(log, run_id=final_id(log))
+        log = completed(log)
         if self._out is None or self._checkpoint is None:
             return log
         log.save(self._out)

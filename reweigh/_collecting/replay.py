@@ -12,10 +12,19 @@ from dataclasses import replace
 import numpy as np
 from scipy import stats
 
+from reweigh._core.candidates import Candidates, takes_candidates
 from reweigh._core.columns import Columns
 from reweigh._core.lineage import remember, replay_id
-from reweigh._core.log import BanditLog, header_of, held_log, require_log, rounds_of
-from reweigh._core.matching import distribution_to_draw, observed_by, shown_to
+from reweigh._core.log import (
+    BanditLog,
+    by_label,
+    by_place,
+    header_of,
+    held_log,
+    require_log,
+    rounds_of,
+)
+from reweigh._core.matching import as_shown, distribution_to_draw, observed_by, shown_to
 from reweigh._core.overlap import overlap_warnings
 from reweigh._core.policy import Policy
 from reweigh._core.protocols import AgentLike, PolicyLike
@@ -65,7 +74,13 @@ def replay(
         >>> 400 < len(played) < 600
         True
     """
-    _require_agent(agent, require_log(log))
+    # An agent that knows no candidates plays among all the labels, of which the rest are masked.
+    log = (
+        by_place(log)
+        if takes_candidates(agent) and header_of(require_log(log)).described_actions
+        else by_label(log)
+    )
+    _require_agent(agent, log)
     rng = np.random.default_rng([whole_number("seed", seed), _STREAM])
     least = min(map(_least_probability, log.blocks()))
     rate = least if rate is None else real_number("rate", rate, 0, 1)
@@ -92,6 +107,7 @@ def replay(
         header_of(log),
         run_id=replay_id(log, content_id(rounds, rounds.size)),
         shared_draws=False,
+        action_labels=header_of(log).true_labels,
         warnings=(*log.warnings, *notes),
     )
     return held_log(header, rounds, log.first_round)
@@ -120,7 +136,12 @@ class _Replayer:
             rows = waiting[: (room + 1) * len(self._header.action_labels)]
             asked = rounds.take(rows)
             given = distribution_to_draw(
-                self._agent, self._shown(asked), asked.masks, self._header.action_labels, 0
+                self._agent,
+                self._shown(asked),
+                asked.masks,
+                self._header.action_labels,
+                0,
+                self._offers(asked),
             )
             chances = given[np.arange(len(rows)), asked.actions]
             kept = np.flatnonzero(self._rate * chances > bars[rows])[:room]
@@ -141,7 +162,9 @@ class _Replayer:
     def update(self) -> None:
         if self._unlearned and hasattr(self._agent, "update"):
             batch = join_rounds(self._unlearned)
-            self._agent.update(self._shown(batch), *(part.copy() for part in batch[1:4]))
+            options = {"candidates": offers} if (offers := self._offers(batch)) else {}
+            shown = as_shown(self._agent, self._shown(batch)) if offers else self._shown(batch)
+            self._agent.update(shown, *(part.copy() for part in batch[1:4]), **options)
         self._unlearned = []
 
     def _keep(self, rounds: Rounds) -> None:
@@ -152,9 +175,12 @@ class _Replayer:
         if self._played % self._batch_size == 0:
             self.update()
 
+    def _offers(self, rounds: Rounds) -> Candidates | None:
+        return held_log(self._header, rounds).candidates if self._header.catalogue else None
+
     def _shown(self, rounds: Rounds) -> np.ndarray | Columns:
         names, categories = self._header.feature_names, self._header.categories
-        if categories:
+        if categories or self._header.catalogue:
             columns = Columns(rounds.contexts.copy(), names, categories)
             return (
                 observed_by(self._agent, columns) if self._header.one_hot_by_position else columns
@@ -169,7 +195,10 @@ def _require_agent(agent: object, log: BanditLog) -> None:
             f"replay takes an agent, with `probabilities` and `update`, which {name} lacks"
         )
     stated = getattr(agent, "n_actions", log.n_actions)
-    if getattr(agent, "action_labels", None) is None and stated != log.n_actions:
+    goes_by_position = (
+        getattr(agent, "action_labels", None) is None and not header_of(log).catalogue
+    )
+    if goes_by_position and stated != log.n_actions:
         raise ValueError(f"{name} has {stated} actions, but the log has {log.n_actions}")
 
 

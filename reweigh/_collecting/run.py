@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import cast
 
 from reweigh._collecting.identity import final_id, plain_settings, planned_id
+from reweigh._collecting.offers import with_candidates_of
 from reweigh._collecting.player import Player
 from reweigh._collecting.recorder import Recorder
 from reweigh._collecting.sources import AnyEnv, env_name, env_names, env_spaces
 from reweigh._core.callbacks import Callback, Notifier
 from reweigh._core.lineage import remember
-from reweigh._core.log import BanditLog
+from reweigh._core.log import BanditLog, with_header
 from reweigh._core.matching import is_sb3
 from reweigh._core.observations import named_after
 from reweigh._core.protocols import AgentLike, PolicyLike, Sb3Model, Stateful
@@ -152,7 +153,7 @@ def _collect(
         else:
             notifier.on_start("collect", rounds, config)
             _play(player, agent, header.run_id, rounds, recorder, notifier)
-        log = recorder.finish(partial(final_id, env))
+        log = recorder.finish(partial(_completed, env))
     except BaseException as error:
         if player is not None and (block := player.take_block()) is not None:
             recorder.keep(block)
@@ -162,6 +163,10 @@ def _collect(
     remember(agent, log.run_id, len(log), formerly=header.run_id)
     notifier.on_end("collect", log)
     return log
+
+
+def _completed(env: AnyEnv, log: BanditLog) -> BanditLog:
+    return with_candidates_of(env, with_header(log, run_id=final_id(env, log)))
 
 
 def _play(

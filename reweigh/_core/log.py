@@ -3,6 +3,9 @@
 Users have the methods of `BanditLog`. The package's other parts have those, and the functions
 that follow the class: `header_of`, `rounds_of`, `sample_of`, `columns_of`, `is_held`, `held_log`,
 `stored_log`, `derived_log`, `changed_log` and `with_header`. No other file touches its attributes.
+
+The methods go by label. The arrays of `rounds_of` go by place in the offer, and so do the methods
+of the view that `by_place` gives, whose cost does not grow with the catalogue.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,9 +18,17 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh._core.candidates import Candidates, ContextsOnOffer, whole_catalogue
 from reweigh._core.columns import Columns, Contexts, as_columns, as_contexts
 from reweigh._core.extras import key_hashes, validated_extras
-from reweigh._core.rounds import Header, Rounds, column_names, content_id, validated_rounds
+from reweigh._core.rounds import (
+    Header,
+    Rounds,
+    column_names,
+    content_id,
+    played_actions,
+    validated_rounds,
+)
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, as_labels, label_array, refuse_repeats
 from reweigh._support.registry import lookup
@@ -142,12 +153,26 @@ class BanditLog:
     @property
     def contexts(self) -> Any:
         """Raw contexts: an (n, p) array, or named columns if they came from a frame or a table."""
-        return columns_of(self) if self._header.named_contexts else rounds_of(self).contexts
+        if not self._header.named_contexts:
+            return rounds_of(self).contexts
+        offers = self.candidates
+        return columns_of(self) if offers is None else ContextsOnOffer(columns_of(self), offers)
+
+    @property
+    def candidates(self) -> Candidates | None:
+        """What each round had on offer, as a `CandidatesLike`, if the log says."""
+        if (catalogue := self._header.catalogue) is None:
+            return None
+        rounds = rounds_of(self)
+        if rounds.offers is None:
+            return whole_catalogue(catalogue, len(self)).within(rounds.masks)
+        return Candidates(catalogue, rounds.offers)
 
     @property
     def actions(self) -> np.ndarray:
         """The played actions, as indices into `action_labels`."""
-        return rounds_of(self).actions
+        rounds = rounds_of(self)
+        return played_actions(self._header, rounds) if _hides_places(self) else rounds.actions
 
     @property
     def rewards(self) -> np.ndarray:
@@ -162,12 +187,12 @@ class BanditLog:
     @property
     def probabilities(self) -> np.ndarray | None:
         """Every action's probability in each round, if that was logged."""
-        return rounds_of(self).probabilities
+        return _by_label(self, rounds_of(self).probabilities)
 
     @property
     def masks(self) -> np.ndarray | None:
         """Which actions each round allowed, or None if all always were."""
-        return rounds_of(self).masks
+        return _by_label(self, rounds_of(self).masks)
 
     @property
     def batches(self) -> np.ndarray:
@@ -259,13 +284,15 @@ class BanditLog:
         """Go through the log in consecutive slices. A stored log is read a piece at a time.
 
         Args:
-            size: The rounds in a block. By default they are few enough for an (n, K) matrix.
+            size: The rounds in a block. By default they are few enough for a matrix with a
+                column for each action on offer.
 
         Yields:
             Each block, as a log in memory.
         """
         if size is None:
-            size = min(max(_BLOCK_CELLS // (self.n_actions + len(self.feature_names)), 1), 65_536)
+            cells = self._header.width + len(self.feature_names)
+            size = min(max(_BLOCK_CELLS // cells, 1), 65_536)
         whole_number("size", size, 1)
         # Each read from disk has a fixed cost, so one read serves several blocks.
         piece = size * max(2 * _BLOCK_CELLS // (_width(self) + 4) // size, 1)
@@ -336,20 +363,26 @@ class BanditLog:
         Returns:
             The columns of the log's file, by name: `action` (the labels), `reward`, `propensity`
             and `batch`; any of `regret`, `prob_<action>` and `allowed_<action>`; the extras; and
-            the features. A name that is already taken gets `_` appended.
+            the features. A name that is already taken gets `_` appended. Offers from a large
+            catalogue are one column of lists, `offered`. The actions' features are in `candidates`.
         """
-        rounds = rounds_of(self)
+        rounds, lists = rounds_of(self)._replace(offers=None), {}
+        if _hides_places(self) and (offers := self.candidates):
+            rounds = rounds._replace(masks=None, probabilities=None)
+            pairs = zip(offers.actions, offers.mask, strict=True)
+            lists["offered"] = np.fromiter((row[mask].tolist() for row, mask in pairs), object)
         columns: dict[str, Iterable[np.ndarray]] = {
             **{part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()},
-            "actions": [label_array(self.action_labels)[rounds.actions]],
+            "actions": [label_array(self.action_labels)[self.actions]],
             "extras": [rounds.extras[name] for name in self._header.roles.names],
             "contexts": list(columns_of(self).to_dict().values()),
         }
-        return {
+        table = {
             name: np.array(column)
             for part, names in column_names(self._header, rounds).items()
             for name, column in zip(names, columns[part], strict=True)
         }
+        return table | {name + "_" * (name in table): cells for name, cells in lists.items()}
 
     def save(self, path: PathLike) -> None:
         """Write the log as Parquet, which `reweigh.read_log` opens.
@@ -370,7 +403,9 @@ class BanditLog:
     def __repr__(self) -> str:
         known = "all probabilities" if self.has_probabilities else "chosen propensities only"
         start = f" from round {self.first_round:,}" if self.first_round else ""
-        extras = self._header.roles.names
+        extras, catalogue = self._header.roles.names, self._header.catalogue
+        if catalogue is not None:
+            known = f"{len(catalogue.features.names):,} features of actions, {known}"
         return (
             f"BanditLog({len(self):,} rounds{start}, {self.n_actions:,} actions, "
             f"{len(self.feature_names):,} features, {known}"
@@ -458,6 +493,23 @@ def with_header(log: BanditLog, **changes: Any) -> BanditLog:
     return _new_log(header, log.first_round, len(log), log._sample, log._held, log._read)
 
 
+def by_place(log: BanditLog) -> BanditLog:
+    """The log whose actions are the places of each offer. A policy still meets it by label."""
+    if not _hides_places(require_log(log)):
+        return log
+    places = tuple(f"place {place + 1} of the offer" for place in range(log._header.width))
+    return with_header(log, action_labels=places)
+
+
+def by_label(log: BanditLog) -> BanditLog:
+    """The log with its offers as masks over all the actions, which then have no features."""
+    header = require_log(log)._header
+    if header.catalogue is None:
+        return log
+    plain = replace(header, action_labels=header.true_labels, catalogue=None, offer_size=None)
+    return changed_log(log, plain, partial(_without_offers, header))
+
+
 def refuse_repeated_ids(log: BanditLog) -> None:
     if (name := log._header.roles.id) is None:
         return
@@ -486,6 +538,32 @@ def _new_log(
     return log
 
 
+def _hides_places(log: BanditLog) -> bool:
+    """Whether its methods must turn the rounds' places into actions."""
+    return log._header.width != log.n_actions
+
+
+def _by_label(log: BanditLog, matrix: np.ndarray | None) -> np.ndarray | None:
+    return _spread(log._header, rounds_of(log), matrix) if _hides_places(log) else matrix
+
+
+def _spread(header: Header, rounds: Rounds, matrix: np.ndarray | None) -> np.ndarray | None:
+    """From a column for each place to a column for each action."""
+    if matrix is None or header.offer_size is None:
+        return matrix
+    assert header.catalogue is not None and rounds.offers is not None
+    return Candidates(header.catalogue, rounds.offers).by_label(matrix)
+
+
+def _without_offers(header: Header, rounds: Rounds) -> Rounds:
+    return rounds._replace(
+        actions=played_actions(header, rounds),
+        masks=_spread(header, rounds, rounds.masks),
+        probabilities=_spread(header, rounds, rounds.probabilities),
+        offers=None,
+    )
+
+
 def _frozen(array: np.ndarray) -> np.ndarray:
     array.flags.writeable = False
     return array
@@ -494,7 +572,8 @@ def _frozen(array: np.ndarray) -> np.ndarray:
 def _width(log: BanditLog) -> int:
     # A short text takes the room of about eight numbers.
     extras = sum(8 if column.dtype == object else 1 for column in log._sample.extras.values())
-    return len(log.feature_names) + extras + log.n_actions * log.has_probabilities
+    matrices = log.has_probabilities + (log._sample.offers is not None)
+    return len(log.feature_names) + extras + log._header.width * matrices
 
 
 def _read_changed(

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh._core.candidates import Candidates, arguments_of, takes_candidates
 from reweigh._core.columns import Columns, Contexts, Frame, as_columns, default_names
+from reweigh._core.kernel import HasKernel
 from reweigh._core.log import BanditLog, InLogOrder, columns_of, header_of, require_log, sample_of
 from reweigh._core.observations import one_hot
 from reweigh._core.own_policies import (
@@ -21,9 +23,11 @@ from reweigh._core.own_policies import (
 from reweigh._core.protocols import AnyPolicy, FittedClassifier, PolicyLike
 from reweigh._support.labels import Label, label_text
 from reweigh._support.registry import lookup
-from reweigh._support.validation import as_distributions, as_floats, refuse_rows
+from reweigh._support.validation import SUM_TOLERANCE, as_distributions, as_floats, refuse_rows
+from reweigh._support.wording import listed
 
 Given = TypeVar("Given")
+_CELLS_AT_ONCE = 2_000_000
 
 
 class Choice(NamedTuple):
@@ -32,7 +36,7 @@ class Choice(NamedTuple):
 
 
 class PolicyOnLog:
-    """Anything that can be judged, to be asked about a log a block at a time."""
+    """Anything that can be judged, to be asked about a log a block at a time, `by_place`."""
 
     def __init__(self, policy: AnyPolicy, log: BanditLog) -> None:
         self._log, self._policy = require_log(log), ready(policy, log)
@@ -43,11 +47,15 @@ class PolicyOnLog:
         Mass on an action that a round's mask forbids is left in place: it has no support.
         """
         policy, rows, n_actions = self._policy, len(block), block.n_actions
-        start = block.first_round - self._log.first_round
+        start, header = block.first_round - self._log.first_round, header_of(block)
+        offers = block.candidates
+        scattered = offers if header.offer_size else None  # where a place is not an action
         if isinstance(policy, PolicyLike):
             contexts = columns_of(block) if takes_names(policy) else block.contexts
-            if header_of(block).one_hot_by_position:
+            if header.one_hot_by_position:
                 contexts = observed_by(policy, contexts)
+            if offers and (scattered or takes_candidates(policy)):
+                return ask_on_offer(policy, contexts, offers, start)
             return ask(policy, contexts, block.masks, block.action_labels, start)
         if isinstance(policy, np.ndarray):
             given = np.asarray(policy[start : start + rows])
@@ -58,11 +66,18 @@ class PolicyOnLog:
         else:
             given = column_of(block, policy.removeprefix(COLUMN))
         if given.ndim == 2:
-            return Choice(as_distributions("the policy", given, rows, n_actions, None, start), None)
-        played = action_indices(given, block.action_labels, start)
-        one_hot = 1.0 * (played[:, None] == np.arange(n_actions))
-        unknown = 1.0 * (played < 0) if played.min() < 0 else None
-        return Choice(np.broadcast_to(one_hot, (rows, n_actions)), unknown)
+            width = n_actions if given.shape[1] == n_actions else len(header.true_labels)
+            given = as_distributions("the policy", given, rows, width, None, start)
+            if scattered is None or width == n_actions:
+                return Choice(given, None)
+            return _gathered(given, scattered.columns_in(header.true_labels))
+        played = action_indices(given, header.true_labels, start)
+        places = scattered.columns_in(header.true_labels) if scattered else np.arange(n_actions)
+        one_hot = 1.0 * ((played[:, None] == places) & (places >= 0))
+        unknown = 1 - one_hot.sum(axis=1)
+        return Choice(
+            np.broadcast_to(one_hot, (rows, n_actions)), unknown if unknown.any() else None
+        )
 
 
 def ready(policy: AnyPolicy, log: BanditLog) -> PolicyLike | np.ndarray | str:
@@ -88,13 +103,14 @@ def _as_rows(policy: object, log: BanditLog) -> np.ndarray:
             f"a policy needs a `probabilities` method, which {type(policy).__name__} lacks, or "
             "must be a fitted classifier"
         )
-    given = _columns_by_label(policy, log.action_labels) if isinstance(policy, Frame) else policy
+    labels, width = header_of(log).true_labels, header_of(log).width
+    given = _columns_by_label(policy, labels) if isinstance(policy, Frame) else policy
     rows = np.asarray(given)
     if rows.ndim != 1:
         rows = as_floats("a policy without a `probabilities` method", rows)
-    if rows.shape not in ((len(log), log.n_actions), (len(log),)):
+    if rows.shape not in ((len(log), len(labels)), (len(log), width), (len(log),)):
         raise ValueError(
-            f"a policy given as an array must have shape ({len(log)}, {log.n_actions}), the log's "
+            f"a policy given as an array must have shape ({len(log)}, {len(labels)}), the log's "
             f"rounds by its n_actions, or be a label for each round, not {rows.shape}"
         )
     if doubt := order_doubt("policy", policy, rows, log):
@@ -174,11 +190,14 @@ def distribution_to_draw(
     mask: np.ndarray | None,
     labels: Sequence[Label],
     first_row: int,
+    candidates: Candidates | None = None,
 ) -> np.ndarray:
     """An agent's g_t, checked, as a new array that the agent cannot change afterwards."""
     own_mask = None if mask is None else mask.copy()
-    if getattr(agent, "action_labels", None) is not None:
-        stated: ArrayLike = probabilities_by_label(agent, contexts, own_mask, labels)
+    if candidates is not None:
+        stated: ArrayLike = probabilities_on_offer(agent, contexts, candidates, first_row)
+    elif getattr(agent, "action_labels", None) is not None:
+        stated = probabilities_by_label(agent, contexts, own_mask, labels)
     else:
         stated = call_with_mask(agent, contexts, own_mask)
     name = type(agent).__name__
@@ -196,8 +215,7 @@ def ask(
     first_row: int = 0,
 ) -> Choice:
     """The policy's distribution over `labels`, whatever order its own labels are in."""
-    if isinstance(contexts, Columns) and not contexts.categories and not takes_names(policy):
-        contexts = contexts.matrix.view(_NamedArray).with_names(contexts.names)
+    contexts = as_shown(policy, contexts)
     own = getattr(policy, "action_labels", None)
     if own is None or tuple(own) == tuple(labels):
         return Choice(_call(policy, contexts, mask, len(labels), first_row), None)
@@ -232,6 +250,67 @@ def probabilities_by_label(
     if mask is not None:
         as_distributions("the policy", given, len(given), len(labels), mask)
     return given
+
+
+def ask_on_offer(
+    policy: PolicyLike, contexts: np.ndarray | Columns, candidates: Candidates, first_row: int = 0
+) -> Choice:
+    """The policy's distribution over the places. One that takes no candidates goes by label."""
+    rows, places = candidates.shape
+    if takes_candidates(policy):
+        options: dict[str, object] = {"candidates": candidates}
+        if not candidates.mask.all() and "mask" in arguments_of(policy.probabilities):
+            options["mask"] = candidates.mask
+        given = policy.probabilities(as_shown(policy, contexts), **options)
+        name = type(policy).__name__
+        return Choice(as_distributions(name, given, rows, places, candidates.mask, first_row), None)
+    labels = getattr(policy, "action_labels", None) or candidates.catalogue.labels
+    columns, step = candidates.columns_in(labels), _CELLS_AT_ONCE // len(labels) + 1
+    gathered = np.empty((rows, places))
+    for start in range(0, rows, step):
+        own = columns[start : start + step]
+        mask = np.zeros((len(own), len(labels)), dtype=bool)
+        mask[np.nonzero(own >= 0)[0], own[own >= 0]] = True
+        mask[~mask.any(axis=1)] = True  # whatever it then plays is not on offer
+        asked = as_shown(policy, contexts[start : start + step]), None if mask.all() else mask
+        given = _call(policy, *asked, len(labels), first_row + start)
+        gathered[start : start + step] = _gathered(given, own).probabilities
+    return _with_unknown(gathered)
+
+
+def probabilities_on_offer(
+    policy: PolicyLike, contexts: np.ndarray | Columns, candidates: Candidates, first_row: int = 0
+) -> np.ndarray:
+    """As `ask_on_offer`, where the policy must stay within the offer."""
+    given, unknown = ask_on_offer(policy, contexts, candidates, first_row)
+    if unknown is not None:
+        refuse_rows(
+            unknown > 0,
+            lambda row: (
+                f"the policy knows actions by their labels alone, and can play none of "
+                f"{listed(candidates.take([row]).to_dict()['action'].tolist())}"
+            ),
+            first_row,
+        )
+    return given
+
+
+def _gathered(by_label: np.ndarray, columns: np.ndarray) -> Choice:
+    return _with_unknown(np.take_along_axis(by_label, columns, axis=1) * (columns >= 0))
+
+
+def _with_unknown(given: np.ndarray) -> Choice:
+    unknown = 1 - given.sum(axis=1)
+    unknown[unknown <= SUM_TOLERANCE] = 0
+    return Choice(given, unknown if unknown.any() else None)
+
+
+def as_shown(policy: PolicyLike, contexts: np.ndarray | Columns) -> np.ndarray | Columns:
+    """Numeric columns as an array, unless the policy goes by their names."""
+    by_name = takes_names(policy) or (isinstance(policy, HasKernel) and takes_candidates(policy))
+    if isinstance(contexts, Columns) and not contexts.categories and not by_name:
+        return contexts.matrix.view(_NamedArray).with_names(contexts.names)
+    return contexts
 
 
 class _NamedArray(np.ndarray):

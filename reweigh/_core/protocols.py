@@ -13,6 +13,38 @@ from numpy.typing import ArrayLike
 from reweigh._core.columns import Frame
 
 
+class CandidatesLike(Protocol):
+    """The actions on offer in n rounds, each of which has S places.
+
+    `candidates["price"]` is that feature, with shape (n, S). An empty place has None or NaN.
+    """
+
+    @property
+    def mask(self) -> np.ndarray:
+        """Which places hold a candidate, with shape (n, S)."""
+        ...
+
+    @property
+    def actions(self) -> np.ndarray:
+        """The label in each place."""
+        ...
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the features."""
+        ...
+
+    def __getitem__(self, name: str, /) -> np.ndarray: ...
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """Give the offers as a table, ready for any data frame's constructor.
+
+        Returns:
+            A row for each round and candidate: `round`, counted from 0, `action` and the features.
+        """
+        ...
+
+
 @runtime_checkable
 class PolicyLike(Protocol):
     """A map from contexts to distributions over actions.
@@ -20,6 +52,9 @@ class PolicyLike(Protocol):
     Where some actions are forbidden, `probabilities` is also passed an (n, K) boolean `mask`, as
     its second argument. With an attribute `action_labels`, the policy meets a log by label and not
     by position. With `feature_names`, it is given named columns.
+
+    If it takes a keyword `candidates`, and there are some, it is given a `CandidatesLike` and
+    answers with a column for each place. An agent's `update` must then take that keyword too.
     """
 
     def probabilities(self, contexts: Any, /) -> ArrayLike:

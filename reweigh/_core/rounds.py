@@ -1,12 +1,13 @@
 """What a log is made of: a header, and blocks of rounds as plain arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh._core.candidates import Candidates, Catalogue
 from reweigh._core.extras import Extras, Roles
 from reweigh._support.digests import fingerprint
 from reweigh._support.labels import Label, as_labels, label_text
@@ -34,10 +35,37 @@ class Header:
     roles: Roles = field(default_factory=Roles)
     reward_name: str = "reward"
     one_hot_by_position: bool = False  # as its env showed categories to agents that know no names
+    position: str | None = None  # the feature that says which slot a round filled
+    offered: str | None = None  # the column that listed each round's offer
+    action_name: str | None = None  # what a table of candidates may call its column of actions
+    catalogue: Catalogue | None = None
+    # Where offers are a small part of the catalogue, the rounds' actions, masks and probabilities
+    # go by place in the offer, of which there are so many. Otherwise place i is action i.
+    offer_size: int | None = None
+
+    @property
+    def width(self) -> int:
+        """The columns of the rounds' masks and probabilities."""
+        return self.offer_size or len(self.action_labels)
+
+    @property
+    def true_labels(self) -> tuple[Label, ...]:
+        """The actions' names, also in a view whose `action_labels` name the places."""
+        return self.action_labels if self.catalogue is None else self.catalogue.labels
+
+    @property
+    def described_actions(self) -> Catalogue | None:
+        """The catalogue, unless a model for each label serves: few actions, without features."""
+        if self.catalogue is None or not (self.offer_size or self.catalogue.features.names):
+            return None
+        return self.catalogue
+
+    def to_json(self) -> Document:
+        """Without the catalogue, which is arrays."""
+        return asdict(replace(self, catalogue=None))
 
     @classmethod
     def from_json(cls, stored: Document) -> "Header":
-        """The inverse of `dataclasses.asdict` and a trip through JSON."""
         return cls(
             as_labels(stored["action_labels"]),
             tuple(stored["feature_names"]),
@@ -49,6 +77,10 @@ class Header:
             Roles.from_json(stored.get("roles", {})),
             stored.get("reward_name", "reward"),
             stored.get("one_hot_by_position", False),
+            stored.get("position"),
+            stored.get("offered"),
+            stored.get("action_name"),
+            offer_size=stored.get("offer_size"),
         )
 
 
@@ -62,6 +94,7 @@ class Rounds(NamedTuple):
     masks: np.ndarray | None = None
     regrets: np.ndarray | None = None
     source_rows: np.ndarray | None = None  # where each round stood, if the reader sorted them
+    offers: np.ndarray | None = None  # the catalogue's row in each place, unless that is its number
     extras: Extras = {}  # noqa: RUF012
 
     @property
@@ -101,9 +134,41 @@ def join_rounds(blocks: Sequence[Rounds]) -> Rounds:
     return Rounds._make([*joined, columns])
 
 
+def with_candidates(rounds: Rounds, candidates: Candidates) -> Rounds:
+    """Rounds whose actions go by label, with offers that are `in_order`."""
+    catalogue = candidates.catalogue
+    if candidates.shape[1] == len(catalogue.labels):
+        return rounds if catalogue.is_fixed else rounds._replace(offers=candidates.rows)
+    places = (candidates.columns_in(catalogue.labels) == rounds.actions[:, None]).argmax(axis=1)
+    return rounds._replace(actions=places, masks=candidates.mask, offers=candidates.rows)
+
+
+def from_places(rounds: Rounds, candidates: Candidates, offer_size: int | None) -> Rounds:
+    """Rounds that were played by place, laid out as in a log of that `offer_size`."""
+    assert rounds.probabilities is not None
+    if offer_size is not None:
+        return rounds._replace(masks=candidates.mask, offers=candidates.rows)
+    catalogue, by_label = candidates.catalogue, candidates.in_order(None)
+    return rounds._replace(
+        actions=catalogue.actions[candidates.rows[np.arange(rounds.size), rounds.actions]],
+        probabilities=candidates.by_label(rounds.probabilities),
+        masks=by_label.mask,
+        offers=None if catalogue.is_fixed else by_label.rows,
+    )
+
+
+def played_actions(header: Header, rounds: Rounds) -> np.ndarray:
+    """As indices into the header's `true_labels`."""
+    if header.offer_size is None:
+        return rounds.actions
+    assert header.catalogue is not None and rounds.offers is not None
+    return header.catalogue.actions[rounds.offers[np.arange(rounds.size), rounds.actions]]
+
+
 def column_names(header: Header, sample: Rounds) -> dict[str, list[str]]:
     """What each array's columns are called in a table. A name that is taken gets `_` appended."""
-    labels = [label_text(label) for label in header.action_labels]
+    places = [f"place_{place + 1}" for place in range(header.offer_size or 0)]
+    labels = places or [label_text(label) for label in header.action_labels]
     wanted = {
         "actions": ["action"],
         "rewards": ["reward"],
@@ -112,6 +177,7 @@ def column_names(header: Header, sample: Rounds) -> dict[str, list[str]]:
         "regrets": ["regret"],
         "probabilities": [f"prob_{label}" for label in labels],
         "masks": [f"allowed_{label}" for label in labels],
+        "offers": [f"candidate_{label}" for label in labels],
         "extras": list(header.roles.names),
         "contexts": list(header.feature_names),
     }

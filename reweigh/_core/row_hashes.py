@@ -10,7 +10,8 @@ import numpy as np
 
 from reweigh._core.columns import Columns
 from reweigh._core.extras import mix
-from reweigh._core.log import BanditLog
+from reweigh._core.log import BanditLog, header_of, rounds_of
+from reweigh._core.rounds import played_actions
 from reweigh._support.labels import label_text
 
 _DROPPED_BITS = np.uint64(44)  # leaves two or three digits, which survive rounding in an export
@@ -36,8 +37,9 @@ def row_hashes(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
 
 def action_hashes(block: BanditLog) -> np.ndarray:
     """Of each played action's label, in 32 bits."""
-    played, inverse = np.unique(block.actions, return_inverse=True)
-    texts = (label_text(block.action_labels[action]).encode() for action in played)
+    header = header_of(block)
+    played, inverse = np.unique(played_actions(header, rounds_of(block)), return_inverse=True)
+    texts = (label_text(header.true_labels[action]).encode() for action in played)
     return np.array([zlib.crc32(text) for text in texts], dtype=np.uint32)[inverse]
 
 

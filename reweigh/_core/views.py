@@ -1,6 +1,6 @@
 """Logs made of other logs. They stay on disk if those do."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -15,6 +15,7 @@ from reweigh._core.log import (
     refuse_repeated_ids,
     rounds_of,
     sample_of,
+    with_header,
 )
 from reweigh._core.rounds import Rounds, join_rounds
 from reweigh._support.digests import fingerprint
@@ -27,9 +28,22 @@ def with_features(log: BanditLog, names: Sequence[str]) -> BanditLog:
         feature_names=tuple(names),
         categories={name: levels for name, levels in log.categories.items() if name in names},
         named_contexts=True,
+        position=position if (position := header_of(log).position) in names else None,
     )
     positions = {name: position for position, name in enumerate(log.feature_names)}
     return changed_log(log, header, partial(_with_columns, [positions[name] for name in names]))
+
+
+def without_features(log: BanditLog, names: Collection[str]) -> BanditLog:
+    """Without these features, whether they are the context's or the candidates'."""
+    catalogue = header_of(log).catalogue
+    if catalogue is not None and not {*names}.isdisjoint(own := catalogue.features.names):
+        log = with_header(
+            log, catalogue=catalogue.with_features([n for n in own if n not in names])
+        )
+    if {*names}.isdisjoint(log.feature_names):
+        return log
+    return with_features(log, [name for name in log.feature_names if name not in names])
 
 
 def part_id(run_id: str, rows: np.ndarray) -> str:

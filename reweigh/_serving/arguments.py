@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
 from numbers import Integral, Real
+from typing import cast
 from uuid import UUID
 
 import numpy as np
 
 from reweigh._core.columns import Frame
+from reweigh._core.offers import GivenCandidates, OfferNames, is_table, with_offers
 from reweigh._support.labels import Label, as_labels, label_text
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_mask, real_number
 from reweigh._support.wording import listed, shown
 
@@ -55,7 +58,10 @@ def allowed_actions(
     if candidates is None:
         return allowed, None
     if isinstance(candidates, str | Mapping | Frame) or not isinstance(candidates, Iterable):
-        raise ValueError(f"candidates must be a list of action labels, not {candidates!r:.80}")
+        raise ValueError(
+            "this agent or policy knows no features of actions, so candidates must be a list of "
+            f"action labels, not {candidates!r:.80}"
+        )
     offered, texts = as_labels(candidates), [*map(label_text, labels)]
     wanted = {*map(label_text, offered)}
     if unknown := wanted.difference(texts):
@@ -64,6 +70,22 @@ def allowed_actions(
         )
     on_offer = np.array([[text in wanted for text in texts]])
     return as_mask(on_offer if allowed is None else on_offer & allowed, 1, len(labels)), [*offered]
+
+
+def described_offer(candidates: object, mask: object, names: OfferNames) -> list[Document] | None:
+    """The allowed rows of a table of candidates, as they are stored. None if it is no table."""
+    if not is_table(candidates):
+        return None
+    offers = with_offers(None, cast(GivenCandidates, candidates), names._replace(offered=None))[1]
+    if offers is None or len(offers) != 1:
+        raise ValueError("decide takes the candidates of one round")
+    table = offers.within(as_mask(mask, *offers.shape)).to_dict()
+    del table["round"]
+    rows = zip(*(column.tolist() for column in table.values()), strict=True)
+    return [
+        {n: cell if cell == cell else None for n, cell in zip(table, row, strict=True)}
+        for row in rows
+    ]
 
 
 def _as_datetime(value: object) -> datetime:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from reweigh._core.lineage import remember
 from reweigh._core.log import BanditLog
+from reweigh._core.offers import GivenCandidates
 from reweigh._core.protocols import PolicyLike, Stateful
 from reweigh._core.sampling import draw_action, spawn_streams
 from reweigh._serving.arguments import DATES, NUMBERS, Key, Time, as_key, as_reward, as_time
@@ -102,7 +103,7 @@ class Decider:
         id: Key | UUID | None = None,
         time: Time | None = None,
         unit: Key | UUID | None = None,
-        candidates: Iterable[Label] | None = None,
+        candidates: GivenCandidates | Iterable[Label] | None = None,
     ) -> Decision:
         """Choose an action, and record it.
 
@@ -115,7 +116,8 @@ class Decider:
                 integer that is never issued again.
             time: A datetime, ISO 8601 text or a number. With a journal the default is now.
             unit: Who the decision is about, such as a customer.
-            candidates: The labels of the actions on offer. The others are masked.
+            candidates: The labels of the actions on offer, of which the others are masked; or a
+                table of `action` and its features, whose rows any `mask` then goes by.
 
         Returns:
             The decision's `id`, `action` and `probability`.
@@ -160,7 +162,8 @@ class Decider:
                     return self._repeated(self._entry(key).decision, occasion, moment, who)
                 stored = stored._replace(id=self._next_id())  # a caller has used this one
             assert service.version is not None
-            return Decision(stored.id, service.version.labels[action], float(given[0, action]))
+            labels = occasion.offers.catalogue.labels if occasion.offers else service.version.labels
+            return Decision(stored.id, labels[action], float(given[0, action]))
 
     def report(self, id: Key | UUID, reward: float, *, time: Time | None = None) -> None:
         """Give a decision its reward, at any later time. Repeating the call is harmless.
@@ -215,7 +218,9 @@ class Decider:
                     wish.labels or before.wish.labels, wish.features or before.wish.features
                 )
             else:
-                wish = wish.after(before.version, agent_or_policy)
+                wish = wish.after(
+                    before.version, agent_or_policy, self._journal.has_tables_of_candidates()
+                )
             self._serve(agent_or_policy, wish, version)
 
     def log(self, *, unreported: float | None = None) -> BanditLog:
@@ -344,7 +349,12 @@ class Decider:
             raise ValueError(
                 f"the id {shown(earlier.id)} already names a decision that differs in its {other}"
             )
-        labels = self._journal.versions()[earlier.version].labels
+        known = (
+            occasion.offers.catalogue
+            if occasion.offers
+            else self._journal.versions()[earlier.version]
+        )
+        labels = known.labels
         return Decision(earlier.id, labels[earlier.action], earlier.propensity)
 
 

@@ -13,12 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reweigh._core.candidates import Candidates
+from reweigh._core.offers import one_offer
 from reweigh._serving.arguments import Key
 from reweigh._serving.contexts import ContextRow
 from reweigh._support.files import PathLike, WriteError, require_writable
 from reweigh.formats.ingest.late_rewards._journal import Journalled, read_journal
 from reweigh.formats.stored._archive import FormatError
 from reweigh.formats.stored._journal_file import (
+    DESCRIBED,
     LIVE_RUN,
     PATIENCE,
     SCHEMA,
@@ -52,6 +55,13 @@ class StoredDecision(NamedTuple):
         return ContextRow(
             np.frombuffer(self.context, "<f8"), json.loads(self.texts) if self.texts else {}
         )
+
+    @property
+    def offers(self) -> Candidates | None:
+        """If the candidates were a table. The action and the probabilities then go by its rows."""
+        if self.candidates is None or not self.candidates.startswith(DESCRIBED):
+            return None
+        return one_offer(json.loads(self.candidates))
 
     @property
     def propensity(self) -> float:
@@ -132,6 +142,11 @@ class Journal:
 
     def size(self) -> int:
         return self._rows("SELECT coalesce(max(number), 0) FROM decisions")[0][0]
+
+    def has_tables_of_candidates(self) -> bool | None:
+        """All of its decisions have, or none. None while it has no decision."""
+        first = self._rows("SELECT candidates FROM decisions LIMIT 1")
+        return (first[0][0] or "").startswith(DESCRIBED) if first else None
 
     def last_rewarded(self) -> int:
         """The number of the latest decision that has a reward, or 0."""

@@ -10,8 +10,9 @@ from typing import cast
 
 import numpy as np
 
+from reweigh._core.candidates import takes_candidates
 from reweigh._core.lineage import remember
-from reweigh._core.matching import takes_names
+from reweigh._core.matching import as_shown, takes_names
 from reweigh._core.protocols import AgentLike, Stateful
 from reweigh._serving.contexts import typed_row
 from reweigh._serving.journal import Journal, JournalEntry
@@ -134,8 +135,13 @@ class Pupil:
         if decision.version not in self._versions:
             self._versions = self._journal.versions()
         theirs = self._versions[decision.version]
-        action = self._places.get(label_text(theirs.labels[decision.action]))
-        if action is None:  # it has been retired
+        options = {"candidates": offers} if (offers := decision.offers) else {}
+        action = (
+            decision.action
+            if offers
+            else self._places.get(label_text(theirs.labels[decision.action]))
+        )
+        if action is None or (offers and not takes_candidates(self._agent)):  # as for a retired one
             return
         try:
             row = decision.row
@@ -143,10 +149,13 @@ class Pupil:
                 cells = row.by_name(theirs.features)
                 row, _ = typed_row([*map(cells.get, features)], features, self._kinds)
             self._agent.update(
-                row.shown(features, self._by_name),
+                as_shown(self._agent, row.shown(features, True))
+                if offers
+                else row.shown(features, self._by_name),
                 np.array([action]),
                 np.array([reward]),
                 np.array([decision.propensity]),
+                **options,
             )
         except ValueError:
             if must:

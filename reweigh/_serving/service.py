@@ -6,16 +6,19 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from reweigh._core.candidates import Candidates, takes_candidates
 from reweigh._core.kernel import kernel_of
 from reweigh._core.matching import distribution_to_draw, takes_names
-from reweigh._core.policy import LearnedPolicy, encoder_of
+from reweigh._core.offers import GivenCandidates, is_table, one_offer
+from reweigh._core.policy import LearnedPolicy, encoder_of, offer_names_of
 from reweigh._core.protocols import AgentLike, PolicyLike
-from reweigh._serving.arguments import allowed_actions
+from reweigh._serving.arguments import allowed_actions, described_offer
 from reweigh._serving.contexts import NUMBER, Cell, ContextRow, GivenContext, typed_row
 from reweigh._serving.journal import Journal, StoredDecision
 from reweigh._serving.pupil import Pupil, Schooling
 from reweigh._serving.versions import Wish, learns
 from reweigh._support.labels import Label, label_text, name_key
+from reweigh._support.strict_json import Document
 from reweigh._support.wording import listed
 from reweigh.agents import Deployed
 from reweigh.formats.stored._journal_file import Version
@@ -26,7 +29,7 @@ class Call(NamedTuple):
 
     context: GivenContext
     mask: object
-    candidates: Iterable[Label] | None
+    candidates: GivenCandidates | Iterable[Label] | None
 
 
 class Occasion(NamedTuple):
@@ -37,7 +40,8 @@ class Occasion(NamedTuple):
     settles: dict[str, str]
     kept: dict[str, Cell]
     allowed: np.ndarray | None
-    offered: list[Label] | None
+    offered: list[Label] | list[Document] | None
+    offers: Candidates | None = None  # if `offered` is a table
 
 
 class Service:
@@ -51,6 +55,7 @@ class Service:
         self._kinds: dict[str, str] = {}
         self._by_name, self._is_compiled = takes_names(agent), kernel_of(agent) is not None
         self.number = 0
+        self._has_tables: bool | None = None
         self.version: Version | None = None
         self.pupil: Pupil | None = None
         self.settle()
@@ -62,7 +67,7 @@ class Service:
             labels, features = wish = wish.after(None, self.agent)
             if first is not None:
                 features = first.context.names if features is None else features
-                labels = labels or self._numbered_actions(first.context, features)
+                labels = labels or self._numbered_actions(first, features)
                 # A call that fails must settle nothing.
                 self._adopt(Version(self._name, labels, features))
                 try:
@@ -83,8 +88,23 @@ class Service:
         assert self.version is not None
         cells, kept = call.context.split(self.version.features, self._needed)
         row, settles = typed_row(cells, self.version.features, self._kinds)
-        offer = allowed_actions(self.version.labels, call.mask, call.candidates)
-        return Occasion(cells, row, settles, kept, *offer)
+        table = None
+        if call.candidates is not None and takes_candidates(self.agent):
+            served = self.agent.policy if isinstance(self.agent, Deployed) else self.agent
+            table = described_offer(call.candidates, call.mask, offer_names_of(served))
+        if self._has_tables is None:
+            self._has_tables = self._journal.has_tables_of_candidates()
+        if self._has_tables not in (None, table is not None):
+            raise ValueError(
+                f"the decisions so far {'each had a' if self._has_tables else 'had no'} table of "
+                "candidates, and one log cannot hold both kinds. Start another journal"
+            )
+        if table is not None:
+            return Occasion(cells, row, settles, kept, None, table, one_offer(table))
+        labels = cast(Iterable[Label] | None, call.candidates)
+        return Occasion(
+            cells, row, settles, kept, *allowed_actions(self.version.labels, call.mask, labels)
+        )
 
     def distribution(self, occasion: Occasion) -> tuple[Occasion, np.ndarray]:
         """g_t of shape (1, K), from all rewards so far, and the occasion with its settled types."""
@@ -126,13 +146,15 @@ class Service:
         return None
 
     def _version(self, earlier: list[Version], wish: Wish) -> Version:
+        by_table = self._journal.has_tables_of_candidates()
         if earlier:  # perhaps only since this process last looked
             namesakes = [version for version in earlier if version.name == self._name]
-            wish = self.wish.after((namesakes or earlier)[-1], self.agent)
+            wish = self.wish.after((namesakes or earlier)[-1], self.agent, by_table)
         assert wish.labels is not None and wish.features is not None
         count = getattr(self.agent, "n_actions", None)
         if (
             earlier
+            and not by_table
             and getattr(self.agent, "action_labels", None) is None
             and count not in (None, len(wish.labels))
         ):
@@ -151,7 +173,9 @@ class Service:
 
     def _ask(self, occasion: Occasion) -> np.ndarray:
         assert self.version is not None
-        shown = occasion.row.shown(self.version.features, self._by_name)
+        shown = occasion.row.shown(self.version.features, self._by_name or bool(occasion.offers))
+        if offers := occasion.offers:
+            return distribution_to_draw(self.agent, shown, None, offers.catalogue.labels, 0, offers)
         if self._is_compiled and occasion.allowed is None:
             # The general checks would take longer than our own agents' arithmetic.
             given = np.asarray(self.agent.probabilities(shown))
@@ -160,12 +184,10 @@ class Service:
                 return given
         return distribution_to_draw(self.agent, shown, occasion.allowed, self.version.labels, 0)
 
-    def _numbered_actions(
-        self, context: GivenContext, features: tuple[str, ...]
-    ) -> tuple[int, ...]:
-        if stated := getattr(self.agent, "n_actions", None):
-            return tuple(range(int(stated)))
-        row, _ = typed_row(context.split(features, features)[0], features, {})
+    def _numbered_actions(self, first: Call, features: tuple[str, ...]) -> tuple[int, ...]:
+        if stated := getattr(self.agent, "n_actions", None) or is_table(first.candidates):
+            return tuple(range(int(stated)))  # a table names its own actions
+        row, _ = typed_row(first.context.split(features, features)[0], features, {})
         shown = row.shown(features, self._by_name)
         return tuple(range(np.shape(self.agent.probabilities(shown))[-1]))
 

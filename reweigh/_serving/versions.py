@@ -31,11 +31,15 @@ class Wish(NamedTuple):
         refuse_repeats("feature name", names or ())
         return cls(None if labels is None else as_labels(labels), names)
 
-    def after(self, earlier: Version | None, agent: object) -> "Wish":
-        """What is unsaid stays in its place, so that masks and lists mean what they did."""
+    def after(self, earlier: Version | None, agent: object, by_table: bool | None = None) -> "Wish":
+        """What is unsaid stays in its place, so that masks and lists mean what they did.
+
+        Where decisions go `by_table`, each names its own actions, and the labels stay as they are.
+        """
         own = Wish.of(getattr(agent, "action_labels", None), getattr(agent, "feature_names", None))
         labels, features = own
         if earlier is not None:
+            labels = None if by_table else labels
             texts, keys = {*map(label_text, earlier.labels)}, {*map(name_key, earlier.features)}
             if (stated := self.labels or labels) and texts.isdisjoint(map(label_text, stated)):
                 raise ValueError(

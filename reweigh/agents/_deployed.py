@@ -1,10 +1,13 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.columns import Contexts
+from reweigh._core.candidate_policy import catalogue_of
+from reweigh._core.candidates import takes_candidates
+from reweigh._core.columns import Contexts, as_contexts
 from reweigh._core.lineage import Lineage, learned_from
-from reweigh._core.matching import call_with_mask
-from reweigh._core.policy import LearnedPolicy
+from reweigh._core.matching import call_with_mask, probabilities_on_offer
+from reweigh._core.offers import GivenCandidates, with_offers
+from reweigh._core.policy import LearnedPolicy, offer_names_of
 from reweigh._core.protocols import (
     PolicyLike,
 )
@@ -39,9 +42,40 @@ class Deployed(Agent):
         """The rounds that its policy learned from."""
         return learned_from(self.policy)
 
-    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
-        given = as_floats("the policy's probabilities", call_with_mask(self.policy, contexts, mask))
-        allowed = as_mask(mask, len(given), self.n_actions)
+    @property
+    def takes_candidates(self) -> bool:
+        """Whether its policy can be told of them."""
+        return takes_candidates(self.policy) or isinstance(self.policy, LearnedPolicy)
+
+    def probabilities(
+        self,
+        contexts: Contexts,
+        mask: ArrayLike | None = None,
+        candidates: GivenCandidates | None = None,
+    ) -> np.ndarray:
+        """Give g_t.
+
+        Args:
+            contexts: A row for each round.
+            mask: Which actions each row allows, with shape (n, K) or (K,).
+            candidates: The actions on offer, in any form that `Policy.predict` takes.
+
+        Returns:
+            An (n, K) matrix of distributions, or one with a column for each candidate.
+        """
+        known = offer_names_of(self.policy), catalogue_of(self.policy)
+        shown, offers = (
+            (contexts, None) if candidates is None else with_offers(contexts, candidates, *known)
+        )
+        if offers is None:
+            given = as_floats(
+                "the policy's probabilities", call_with_mask(self.policy, contexts, mask)
+            )
+            allowed = as_mask(mask, len(given), self.n_actions)
+        else:
+            offers = offers.within(as_mask(mask, *offers.shape))
+            given = probabilities_on_offer(self.policy, as_contexts(shown), offers)
+            allowed = offers.mask
         if allowed is None:
             allowed = np.ones(given.shape, dtype=bool)
         others = allowed.sum(axis=1, keepdims=True) - 1
@@ -54,8 +88,17 @@ class Deployed(Agent):
         actions: ArrayLike,
         rewards: ArrayLike,
         propensities: ArrayLike | None = None,
+        candidates: GivenCandidates | None = None,
     ) -> None:
-        pass  # a deployed policy does not learn
+        """Do nothing, as a deployed policy does not learn.
+
+        Args:
+            contexts: Not used.
+            actions: Not used.
+            rewards: Not used.
+            propensities: Not used.
+            candidates: Not used.
+        """
 
     def __repr__(self) -> str:
         learned = isinstance(self.policy, LearnedPolicy)

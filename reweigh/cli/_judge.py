@@ -30,7 +30,9 @@ from reweigh.cli._policies import (
 )
 from reweigh.studies.experiment._written import baseline_named, by_label, policy_named
 
-Method = Annotated[str, typer.Option(help="stabilized, anytime, dr, ips, snips or dm.")]
+Method = Annotated[
+    str, typer.Option(help="stabilized, anytime, dr, ips, snips, dm or offcem[:GROUPS].")
+]
 Rows = Annotated[
     str | None, typer.Option(metavar="START:STOP", help="Use only these rows, counted from 0.")
 ]

@@ -120,7 +120,7 @@ def learn(
     return Output(outcome.summary(), outcome.text(written))
 
 
-@reads_log("format", "decimal", "encoding")
+@reads_log("id", "candidates", "offered", "format", "decimal", "encoding")
 def predict(
     policy: Annotated[Path, typer.Argument(help="A policy file.")],
     table: Annotated[Path, typer.Argument(help="Contexts, with columns named as in the log.")],
@@ -129,6 +129,12 @@ def predict(
     out: Annotated[Path | None, typer.Option(help="Write the CSV here, not to the screen.")] = None,
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add each action's probability.")
+    ] = False,
+    top: Annotated[
+        int, typer.Option(help="Give so many actions a row: the best, or a page's.")
+    ] = 1,
+    values: Annotated[
+        bool, typer.Option("--values", help="Add the actions' expected rewards, net of costs.")
     ] = False,
     seed: Annotated[int | None, typer.Option(help="Needed for a stochastic policy.")] = None,
     trust: Trust = None,
@@ -139,7 +145,9 @@ def predict(
 
     require_outputs([policy, table], out)
     loaded = reweigh.load_policy(policy, trusted=trust or ())
-    text = predictions_csv(loaded, table, probabilities=probabilities, seed=seed, **reading)
+    text = predictions_csv(
+        loaded, table, probabilities=probabilities, seed=seed, top=top, values=values, **reading
+    )
     if out is not None:
         with atomic_path(out) as scratch:
             scratch.write_bytes(text.encode())

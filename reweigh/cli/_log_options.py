@@ -40,6 +40,16 @@ _OPTIONS = {
         float | None, typer.Option(help="The reward of a round that has none, such as 0.")
     ],
     "reward_time": _text("COLUMN", "The times in --rewards, if not named as in the log."),
+    "candidates": Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A table of `action` and its features; with --id, by round."
+        ),
+    ],
+    "offered": _text("COLUMN", "The column that lists the actions on offer in each round."),
+    "position": _text(
+        "COLUMN", "The column of the slot that a round filled, on a page of several."
+    ),
     "features": _text("A,B", "The context columns; by default, all others."),
     "ignore": _text("A,B", "Columns that are not features."),
     "categorical": _text("A,B", "Features whose numbers are categories."),
@@ -63,9 +73,10 @@ def reads_log(*only: str) -> Callable[[Callable[..., Output]], Callable[..., Out
         @functools.wraps(command)
         def gather(**options: object) -> Output:
             reading = {name: options.pop(name) for name in names}
-            if reading.get("rewards"):
+            inputs = [*cast(list[Path], reading.get("rewards") or ()), reading.get("candidates")]
+            if paths := [path for path in inputs if isinstance(path, Path)]:
                 outputs = cast(list[Path | None], [options.get("out"), options.get("report")])
-                require_outputs(cast(list[Path], reading["rewards"]), *outputs)
+                require_outputs(paths, *outputs)
             return command(reading=reading, **options)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]

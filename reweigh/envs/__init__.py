@@ -7,12 +7,14 @@ from reweigh.envs._bandit_env import BanditEnv
 __all__ = ["BanditEnv"]
 
 _MODULES = {
+    "Catalogue": "_catalogue",
     "Digits": "_digits",
     "Drift": "_drift",
     "Linear": "_linear",
     "Logistic": "_logistic",
     "Margin": "_margin",
     "MultiArmed": "_multi_armed",
+    "Offers": "_offers",
     "Quadratic": "_quadratic",
     "Table": "_table",
     "Wheel": "_wheel",

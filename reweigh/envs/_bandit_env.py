@@ -383,13 +383,18 @@ class BanditEnv(gymnasium.Env, ABC):
         def earned(contexts: np.ndarray, means: np.ndarray) -> np.ndarray:
             masks = self._masks(contexts)
             if isinstance(judged, PolicyLike):
-                shown = shown_to(judged, contexts, self.feature_names)
-                given = probabilities_by_label(judged, shown, masks, self.action_labels)
+                given = self._probabilities(judged, contexts, masks)
             else:
                 given = uniform(len(contexts), self.n_actions, masks)
             return np.asarray((given * means).sum(axis=1))
 
         return self._true_average(population, rounds, earned)
+
+    def _probabilities(
+        self, policy: PolicyLike, contexts: np.ndarray, masks: np.ndarray | None
+    ) -> np.ndarray:
+        shown = shown_to(policy, contexts, self.feature_names)
+        return probabilities_by_label(policy, shown, masks, self.action_labels)
 
     def _draw_outcomes(
         self, rounds: np.ndarray, noise_rng: np.random.Generator

@@ -54,7 +54,7 @@ def _by_row(table: Columns, payoffs: str | Sequence[str] | ArrayLike) -> PayoffT
     if np.asarray(payoffs).dtype.kind == "U":
         actions, columns = as_names(cast(Sequence[str], payoffs)), []
         for name in actions:
-            table, column = _take_column(table, name, "payoffs")
+            table, column = take_column(table, name, "payoffs")
             columns.append(column)
         payoffs = np.column_stack(columns)
     paid = as_floats("payoffs", payoffs)
@@ -93,19 +93,26 @@ def _split_target(
 ) -> tuple[Columns, list[Label], np.ndarray]:
     """The features, the distinct labels, and each row's index among them."""
     if isinstance(target, str):
-        table, target = _take_column(table, target, "target")
-    answers = as_columns({"target": target})
-    if len(answers) != len(table):
-        raise ValueError(f"the table has {len(table)} rows, but the target has {len(answers)}")
-    refuse_rows(np.isnan(answers.matrix[:, 0]), lambda _: "the target is missing")
-    distinct, indices = np.unique(answers["target"], return_inverse=True)
-    if len(distinct) < 2:
-        raise ValueError(f"the target needs at least two labels, and has {distinct.tolist()}")
-    labels = [int(v) if isinstance(v, float) and v.is_integer() else v for v in distinct.tolist()]
+        table, target = take_column(table, target, "target")
+    labels, indices = distinct_labels(target, "target")
+    if len(indices) != len(table):
+        raise ValueError(f"the table has {len(table)} rows, but the target has {len(indices)}")
+    if len(labels) < 2:
+        raise ValueError(f"the target needs at least two labels, and has {labels}")
     return table, labels, indices
 
 
-def _take_column(table: Columns, wanted: str, setting: str) -> tuple[Columns, np.ndarray]:
+def distinct_labels(cells: ArrayLike, name: str) -> tuple[list[Label], np.ndarray]:
+    """And each cell's index among them."""
+    column = as_columns({name: cells})
+    refuse_rows(np.isnan(column.matrix[:, 0]), lambda _: f"the {name} is missing")
+    distinct, indices = np.unique(column[name], return_inverse=True)
+    return [
+        int(v) if isinstance(v, float) and v.is_integer() else v for v in distinct.tolist()
+    ], indices
+
+
+def take_column(table: Columns, wanted: str, setting: str) -> tuple[Columns, np.ndarray]:
     alike = [name for name in table.names if name_key(name) == name_key(wanted)]
     if wanted not in alike and len(alike) != 1:
         raise ValueError(

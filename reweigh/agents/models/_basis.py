@@ -83,7 +83,7 @@ class KernelBasis:
     def penalty(self) -> np.ndarray:
         """That of a Gaussian process, as far as the bumps can express it (Nyström's method)."""
         bumps = self._expanded(self.points)[:, self.widths[1] :]
-        parts = np.eye(1), np.eye(len(self.cell)), bumps + _JITTER * np.eye(len(bumps))
+        parts = np.eye(1), np.eye(self.widths[1] - 1), bumps + _JITTER * np.eye(len(bumps))
         return block_diag(*(each * part for each, part in zip(_PENALTIES, parts, strict=True)))
 
     def focused(self, coefficients: np.ndarray) -> Self:
@@ -113,9 +113,12 @@ class KernelBasis:
             inputs = (_inputs(rows, self.cell, self.code) - self.centre) / self.scale
         return np.where(np.isnan(inputs), 0, inputs.clip(-_CLIP, _CLIP))
 
+    def _line(self, inputs: np.ndarray) -> np.ndarray:
+        return inputs / np.sqrt(len(self.cell) or 1)
+
     def _expanded(self, inputs: np.ndarray) -> np.ndarray:
         design = np.ones((len(inputs), self.widths[2]))
-        design[:, 1 : self.widths[1]] = inputs / np.sqrt(len(self.cell) or 1)
+        design[:, 1 : self.widths[1]] = self._line(inputs)
         near = _nearness(inputs * self.stretch, (self.points * self.stretch).T.copy())
         design[:, self.widths[1] :] = np.exp(near, out=near)
         return design

@@ -32,6 +32,7 @@ class KernelModel(StagedModel):
     """
 
     takes_gaps = True
+    _basis_type: type[KernelBasis] = KernelBasis
 
     def __init__(self, n_actions: int, discount: float) -> None:
         super().__init__(n_actions, discount)
@@ -111,12 +112,15 @@ class KernelModel(StagedModel):
     def _refit(self, rounds: Experience) -> None:
         if not self.rounds:
             self._units[0] = rounds.rewards[0]
-        self._start(KernelBasis.fit(rounds.rows))
+        self._start(self._fitted_basis(rounds.rows))
         self._absorb(rounds)
         if len(rounds.rows) >= _FEWEST_TO_FOCUS:
             self._start(self._basis.focused(self._lasting.coefficients()))
             self._absorb(rounds)
         self._unknown = self._basis.unknown_share(rounds.rows)
+
+    def _fitted_basis(self, rows: np.ndarray) -> KernelBasis:
+        return KernelBasis.fit(rows)
 
     def _start(self, basis: KernelBasis) -> None:
         self._basis, penalty, linear = basis, basis.penalty(), basis.widths[1]
@@ -164,7 +168,7 @@ class KernelModel(StagedModel):
         return state | dict(zip(("units", "errors", "totals", "unknown"), rest, strict=True))
 
     def _restore(self, state: Mapping[str, np.ndarray]) -> None:
-        self._start(KernelBasis(*(state[field.name] for field in fields(KernelBasis))))
+        self._start(self._basis_type(*(state[field.name] for field in fields(self._basis_type))))
         for name, sums in (("lasting", self._lasting), ("recent", self._recent)):
             sums.grams[:], sums.moments[:] = state[f"{name}_grams"], state[f"{name}_moments"]
         self._units, self._errors, self._totals, self._unknown = (

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from reweigh._core.log import BanditLog, header_of
+from reweigh._core.candidates import Catalogue
+from reweigh._core.log import BanditLog, by_place, header_of
+from reweigh._core.views import without_features
 from reweigh.evaluation.diagnostics import _findings as findings
+from reweigh.evaluation.diagnostics._action_features import dependent_action_features
 from reweigh.evaluation.diagnostics._calibration import Calibration, treated_action
 from reweigh.evaluation.diagnostics._copies import CopyTest
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 from reweigh.evaluation.diagnostics._drift import RewardDrift
-from reweigh.evaluation.diagnostics._features import feature_tests
+from reweigh.evaluation.diagnostics._features import Dependent, feature_tests
 from reweigh.evaluation.diagnostics._leaks import leak_findings
 from reweigh.evaluation.diagnostics._order import OrderTest
 from reweigh.evaluation.diagnostics._sampling import IndependentDraws, Sampler, stream
@@ -20,13 +23,14 @@ ALPHA = 0.01
 
 
 class Audit:
-    """One pass over a log. `also` are shown each of its `blocks` too.
+    """One pass over a log. `also` are shown each of its `blocks` too, which go by place.
 
     Attributes:
         findings: What is wrong with the log.
         in_time_order: Whether earlier rows can be taken for earlier rounds.
         after_action: The features that depend on the action.
         model_features: Those that a reward model may use without biasing an estimate.
+        model_catalogue: Likewise the candidates, if one model is to serve all actions.
         drifts: Whether rewards surely drift. False unless `drift` was asked for.
         may_drift: Whether they so much as hint at it.
     """
@@ -40,6 +44,7 @@ class Audit:
         blocks: Iterable[BanditLog] | None = None,
         also: Iterable[Callable[[BanditLog], object]] = (),
     ) -> None:
+        log = by_place(log)
         self._log, self._alpha = log, alpha
         self._calibration, self._order = Calibration(log), OrderTest(log.n_actions)
         self._drift = RewardDrift(log) if drift else None
@@ -71,6 +76,10 @@ class Audit:
     def blocks_verdict(self) -> bool:
         return any(findings.blocks_verdict(finding) for finding in self.findings)
 
+    @property
+    def model_catalogue(self) -> Catalogue | None:
+        return header_of(without_features(self._log[:1], self.after_action)).described_actions
+
     def inherit(self, whole: "Audit") -> None:
         """Take on what a longer log shows, and this part of it may be too short to."""
         codes = {finding.code for finding in whole.findings}
@@ -99,12 +108,17 @@ class Audit:
             yield findings.on_mismatch(log, self.evidence, self._calibration.plays)
         elif shortfall:
             yield findings.on_shortfall(log)
-        elif dependent:
+        elif dependent := dependent + self._dependent_action_features():
             self.after_action = tuple(each.name for each in dependent)
             self.model_features = tuple(
                 name for name in self.model_features if name not in self.after_action
             )
             yield from findings.on_dependent_features(log, dependent)
+
+    def _dependent_action_features(self) -> list[Dependent]:
+        if (catalogue := header_of(self._log).catalogue) is None:
+            return []
+        return dependent_action_features(self.sample.rounds, catalogue, self._alpha / 10)
 
     def _on_rewards(self) -> Iterator[Finding]:
         if self._lowest == self._highest and len(self._log) > 1:

@@ -2,7 +2,7 @@
 
 import math
 
-from reweigh._core.log import BanditLog, require_log
+from reweigh._core.log import BanditLog, by_place, header_of, require_log
 from reweigh._core.protocols import AnyPolicy
 from reweigh._support.validation import real_number
 from reweigh.evaluation.diagnostics import _findings as findings
@@ -44,7 +44,8 @@ def check(log: BanditLog, *, policy: AnyPolicy | None = None, alpha: float = ALP
 def diagnose(
     log: BanditLog, policy: AnyPolicy | None = None, alpha: float = ALPHA
 ) -> tuple[Diagnosis, Audit]:
-    exploration, counts = Exploration(require_log(log)), ActionCounts(log.n_actions)
+    n_actions, log = require_log(log).n_actions, by_place(log)
+    exploration, counts = Exploration(log), ActionCounts(log)
     tally, shares_of_mean = PolicyTally(log, policy), []
     audit = Audit(
         log,
@@ -70,8 +71,9 @@ def diagnose(
     ]
     diagnosis = Diagnosis(
         rounds=len(log),
-        n_actions=log.n_actions,
+        n_actions=n_actions,
         features=log.feature_names,
+        action_features=catalogue.features.names if (catalogue := header_of(log).catalogue) else (),
         logged_value=sum(shares_of_mean),
         gamma_avg=exploration.average,
         gamma_max=exploration.largest,

@@ -54,6 +54,7 @@ class Diagnosis:
     log_e_value: float  # ln of the evidence that the logged probabilities are false
     alpha: float
     findings: tuple[Finding, ...]
+    action_features: tuple[str, ...] = ()
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -99,6 +100,8 @@ class Diagnosis:
             ("Rounds", f"{self.rounds:,}"),
             ("Actions", f"{self.n_actions:,}"),
             ("Features", listed(self.features, 100, quote=False)),
+            *[("Features of actions", listed(self.action_features, 100, quote=False))]
+            * bool(self.action_features),
             ("Mean reward", number(self.logged_value)),
             ("γ (1 is uniform)", gamma),
             ("Decay of exploration", self._decay()),

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, rounds_of
+from reweigh._core.log import BanditLog, header_of, rounds_of
 from reweigh._core.rounds import Rounds
 from reweigh.evaluation.weights._importance import allowed_counts
+from reweigh.evaluation.weights._tally import action_plays, action_totals
 
 _WINDOWS = 80
 _FLOOR_DECAY = 0.8
@@ -129,16 +130,25 @@ class StarvedRounds:
 class ActionCounts:
     """For each action, the rounds in which it was allowed, played, and allowed with no chance."""
 
-    def __init__(self, n_actions: int) -> None:
-        self.allowed, self.played, self.impossible = np.zeros((3, n_actions), dtype=np.int64)
+    def __init__(self, log: BanditLog) -> None:
+        header = header_of(log)
+        self._is_sparse = header.offer_size is not None
+        shape = 3, len(header.true_labels)
+        self.allowed, self.played, self.impossible = np.zeros(shape, dtype=np.int64)
 
     def add(self, block: BanditLog) -> None:
-        self.allowed += len(block) if block.masks is None else block.masks.sum(axis=0)
-        self.played += np.bincount(block.actions, minlength=block.n_actions)
+        self.played += action_plays(block)
+        self.allowed += len(block) if block.masks is None else self._count(block.masks, block)
         if block.probabilities is not None and not block.probabilities.all():
             zero = block.probabilities == 0
-            self.impossible += (zero if block.masks is None else zero & block.masks).sum(axis=0)
+            self.impossible += self._count(
+                zero if block.masks is None else zero & block.masks, block
+            )
 
     @property
     def unplayed(self) -> np.ndarray:
-        return (self.allowed > 0) & (self.played == 0)
+        """None of a large catalogue, most of which is offered too seldom to be missed."""
+        return (self.allowed > 0) & (self.played == 0) & (not self._is_sparse)
+
+    def _count(self, marked: np.ndarray, block: BanditLog) -> np.ndarray:
+        return action_totals(marked, block).round().astype(np.int64)

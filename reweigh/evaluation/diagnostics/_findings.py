@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
+from reweigh._core.log import BanditLog, header_of
 from reweigh._support.labels import Label
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._calibration import Evidence
@@ -35,7 +35,7 @@ _MISMATCHES = {
 
 
 def labels_where(log: BanditLog, marked: np.ndarray) -> tuple[Label, ...]:
-    return tuple(log.action_labels[action] for action in np.flatnonzero(marked))
+    return tuple(header_of(log).true_labels[action] for action in np.flatnonzero(marked))
 
 
 def blocks_verdict(finding: Finding) -> bool:
@@ -198,7 +198,7 @@ def on_decay(log: BanditLog, exploration: Exploration) -> Iterator[Finding]:
 
 
 def on_policy(support: SupportTally, counts: ActionCounts) -> Iterator[Finding]:
-    share = max(support.impossible, support.shares[counts.played == 0].sum())
+    share = max(support.impossible, support.shares[counts.unplayed].sum())
     if share > 1e-9:
         yield Finding(
             "policy_unsupported",

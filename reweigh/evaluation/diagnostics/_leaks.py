@@ -12,6 +12,8 @@ from reweigh.evaluation.diagnostics._diagnosis import Finding
 _FEWEST_ROUNDS = 10
 _MOST_ROUNDS, _MOST_CELLS = 16_384, 500_000
 _EVIDENCE = 12.0  # nats: chance alone passes this less than once in 100,000 times
+_REWARD_LEAK = "gives away the reward, so it may not be known before the action is chosen"
+_ADVICE = "If so, leave it out with --ignore."
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|index))$|[a-z](Id|ID)$")
 
 
@@ -19,6 +21,7 @@ def leak_findings(
     log: BanditLog, explained: Collection[str], has_copies: bool
 ) -> Iterator[Finding]:
     """Judged from the log's first rounds. These are signs, and no proof either way."""
+    yield from _among_candidates(log, explained)
     if not log.feature_names:
         return
     rounds = rounds_of(log[: min(_MOST_ROUNDS, _MOST_CELLS // len(log.feature_names) + 1000)])
@@ -42,12 +45,27 @@ def leak_findings(
         elif outcomes.follow_groups(values, distinct) or (
             not is_category and outcomes.follow(values)
         ):
-            code = "reward_leak"
-            fault = "gives away the reward, so it may not be known before the action is chosen"
+            code, fault = "reward_leak", _REWARD_LEAK
         else:
             continue
         if code != "row_id" or f"Column {name!r} holds dates" not in said:
-            yield Finding(code, f"Column {name!r} {fault}.", "If so, leave it out with --ignore.")
+            yield Finding(code, f"Column {name!r} {fault}.", _ADVICE)
+
+
+def _among_candidates(log: BanditLog, explained: Collection[str]) -> Iterator[Finding]:
+    """A feature that changes from round to round, and that is the played candidate's reward."""
+    catalogue = header_of(log).catalogue
+    if catalogue is None or catalogue.is_fixed or len(log) < _FEWEST_ROUNDS:
+        return
+    rounds, table = rounds_of(log[:_MOST_ROUNDS]), catalogue.features
+    assert rounds.offers is not None
+    played = table.matrix[rounds.offers[np.arange(rounds.size), rounds.actions]]
+    outcomes = _Outcomes(rounds.rewards)
+    for name, values in zip(table.names, np.nan_to_num(played).clip(-1e100, 1e100).T, strict=True):
+        if name not in (*explained, *table.categories) and outcomes.follow(values):
+            yield Finding(
+                "reward_leak", f"The candidates' column {name!r} {_REWARD_LEAK}.", _ADVICE
+            )
 
 
 def _is_row_id(name: str, values: np.ndarray, distinct: int, is_category: bool) -> bool:

@@ -1,7 +1,7 @@
 """The built-in estimators, by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from reweigh.evaluation.estimators._confidence_sequence import ConfidenceSequence
@@ -20,9 +20,10 @@ class Method:
     allows_for_units: bool = True
     holds_without_support: bool = False
     keeps_value_in_range: bool = True  # otherwise the textbook's figure is reported as it is
+    grouped_by: str | None = None  # if set, it is shown policies spread over groups of actions
 
 
-# These two load numba, which the other methods do without.
+# These load numba, which the other methods do without.
 def _stabilized(question: Question) -> Tally:
     from reweigh.evaluation.estimators.stabilized._tally import StabilizedTally
 
@@ -33,6 +34,12 @@ def _direct(question: Question) -> Tally:
     from reweigh.evaluation.estimators._direct import DirectTally
 
     return DirectTally(question)
+
+
+def _grouped(question: Question) -> Tally:
+    from reweigh.evaluation.estimators._grouped import GroupedTally
+
+    return GroupedTally(question)
 
 
 METHODS = {
@@ -48,6 +55,7 @@ METHODS = {
         ),
         Method("dr", partial(TextbookTally, "dr")),
         Method("dm", _direct),
+        Method("offcem", _grouped, grouped_by=""),
         Method("ips", partial(TextbookTally, "ips"), uses_model=False, keeps_value_in_range=False),
         Method(
             "snips", partial(TextbookTally, "snips"), uses_model=False, keeps_value_in_range=False
@@ -59,6 +67,8 @@ METHODS = {
 def as_method(method: str | Estimator) -> Method:
     if isinstance(method, Estimator) and not isinstance(method, type):
         return Method(str(method.name), method.start, keeps_value_in_range=False)
+    if isinstance(method, str) and method.startswith("offcem:"):
+        return replace(METHODS["offcem"], grouped_by=method.partition(":")[2].strip())
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(
             f"method must be one of {', '.join(METHODS)}, or an Estimator with `name` and `start`, "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from reweigh._core.callbacks import Callback
-from reweigh._core.log import BanditLog, require_log
+from reweigh._core.log import BanditLog, by_label, require_log
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, whole_number
 from reweigh.evaluation.estimators._methods import METHODS
@@ -82,6 +82,7 @@ def best_arm(
         or None.
     """
     watch = BestArmStop(alpha=alpha, reward_range=reward_range, tolerance=tolerance)
+    log = by_label(log)
     trial = Trial({}, log, watch._method, reward_range)
     in_order = trial.audit.in_time_order
     running = watch._start(log, in_order, steady=in_order and not trial.audit.drifts).read()

@@ -32,7 +32,12 @@ class Evaluation:
             for name, own in (metrics or {}).items()
         }
         self._supports = [
-            MissingSupport(log, self.reward.survey, "comparison" if each.baseline else "policy")
+            MissingSupport(
+                log,
+                self.reward.survey,
+                "comparison" if each.baseline else "policy",
+                settings.method.grouped_by is not None,
+            )
             for each in contrasts
         ]
         self._weights = {

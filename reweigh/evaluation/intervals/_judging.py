@@ -12,7 +12,6 @@ from reweigh.evaluation.intervals._measure import Contrast
 from reweigh.evaluation.intervals._pairing import Precision
 from reweigh.evaluation.intervals._segments import segments
 from reweigh.evaluation.intervals._trial import Trial
-from reweigh.evaluation.weights._importance import weigh_greedy
 
 _SMALL = 100  # effective rounds
 _FINEST_LEAD = 1 / 15  # of the interval's width: showing less would take 100 times the rounds
@@ -33,7 +32,7 @@ def judge(
     parts = {} if by is None else segments(trial.log, by, trial.audit)
     contrasts = trial.contrasts(names, baseline)
     if contrasts[0].against == "logger" and trial.log.has_probabilities:
-        contrasts += [Contrast(each.policy, "greedy", weigh_greedy) for each in contrasts]
+        contrasts += [Contrast(each.policy, "greedy", trial.greedy) for each in contrasts]
     evaluation = Evaluation(trial.log, contrasts, trial.settings, metrics).read()
     found = evaluation.estimates(alpha / count)
     by_level = {}

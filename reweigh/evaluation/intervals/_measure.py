@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from reweigh._core.candidates import Catalogue
 from reweigh._core.columns import Columns
 from reweigh._core.log import BanditLog, header_of
 from reweigh._core.protocols import RewardModel
@@ -47,6 +48,7 @@ class Settings(NamedTuple):
     in_time_order: bool = True
     steady: tuple[Against, ...] = ("nothing", "policy")  # whose answer is the same in every round
     growing: bool = False
+    catalogue: Catalogue | None = None  # with those features of actions that it may use
 
 
 Counter = Callable[[int, ImportanceWeights, ImportanceWeights | None], WeightedRounds]
@@ -114,7 +116,9 @@ class Measure:
         from reweigh.evaluation.models._forward import ModelRecipe  # it loads numba
 
         contexts = self._settings.contexts or Columns(np.empty((1, 0)), ())
-        return ModelRecipe(contexts, self._log.n_actions, self._settings.regressor)
+        return ModelRecipe(
+            contexts, self._log.n_actions, self._settings.regressor, 0, self._settings.catalogue
+        )
 
     @cached_property
     def _model(self) -> "ForwardModel":
@@ -131,7 +135,8 @@ class Measure:
         """Widened by what unsupported choices could earn, and cut to what is possible."""
         against, method = self._contrasts[index].against, self._settings.method
         differs = support.tally.shares.any() or support.tally.impossible
-        if against in ("greedy", "policy") and method.name != "anytime" and not differs:
+        differs = differs or method.name == "anytime" or method.grouped_by is not None
+        if against in ("greedy", "policy") and not differs:
             return Interval(0.0, 0.0, 0.0, (_ALIKE,) * (against == "policy"))
         value, lower, upper, warnings, error = Interval(*self.tallies[index].interval(alpha))
         if not (lower <= upper and math.isfinite(value)):

@@ -19,9 +19,11 @@ _SELDOM, _FEW_PLAYS, _THIN_SHARE = 0.1, 3, 0.005
 class MissingSupport:
     """Read from the logged probabilities where there are some, and else inferred from weights."""
 
-    def __init__(self, log: BanditLog, survey: Survey, subject: str) -> None:
+    def __init__(self, log: BanditLog, survey: Survey, subject: str, grouped: bool) -> None:
+        """If `grouped`, an action is supported by the plays of the others in its group."""
+        self._grouped = grouped
         self._log, self._survey, self._subject = log, survey, subject
-        self.tally = SupportTally(log.n_actions)
+        self.tally = SupportTally(log)
         self._gaps = Moments(2)  # of 1, and of Σ|f| - |w|, whose mean is 0 under full support
         self._least_squares = 0.0  # a lower bound on Σ E[w²]
         self._seldom_mass = self._seldom_plays = 0.0
@@ -74,7 +76,7 @@ class MissingSupport:
         variance, _ = self._gaps.variance(np.array([-shortfall, 1]) / rounds)
         # Heavy weights that were not drawn leave no mark on the observed variance.
         error = math.sqrt(max(variance, (self._least_squares - rounds) / rounds**2))
-        unplayed = np.where(self._survey.played, 0, self.tally.shares)
+        unplayed = self.tally.unplayed(self._survey.played | self._grouped)
         # With very many actions some go unplayed by chance, and the weights then still add up.
         if unplayed.sum() > share and shortfall + _ALARM * error > unplayed.sum() / 2:
             share += float(unplayed.sum())

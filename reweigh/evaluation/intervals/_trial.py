@@ -4,12 +4,15 @@ what about the log would make the answer wrong."""
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from reweigh._core.candidate_policy import CandidatePolicy
+from reweigh._core.columns import Columns
 from reweigh._core.encoder import NewValues, select_columns
 from reweigh._core.lineage import is_untrained_agent
-from reweigh._core.log import BanditLog, header_of, held_log, require_log, rounds_of
+from reweigh._core.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
 from reweigh._core.matching import PolicyOnLog, ready
 from reweigh._core.overlap import fresh_units, overlap_warnings
 from reweigh._core.policy import LearnedPolicy, encoder_of
@@ -31,6 +34,7 @@ from reweigh.evaluation.scores._costs import (
     learned_costs,
     net_of_costs,
 )
+from reweigh.evaluation.weights._groups import ActionGroups
 from reweigh.evaluation.weights._importance import Weigher, weigh_greedy, weigher
 
 BASELINE = "baseline"
@@ -38,6 +42,10 @@ _PROBED_ROUNDS = 2000
 _NO_UNITS = (
     "Method {!r} takes every round as independent, and so does not allow for the units. "
     "Its interval is about these customers alone, and only if their actions were drawn afresh."
+)
+_SLOTS = (
+    "Each slot is judged as a round of its own. That assumes that an item's reward depends on the "
+    "item and its slot, and not on what the other slots hold."
 )
 
 
@@ -67,7 +75,8 @@ class Trial:
             raise ValueError(
                 f"method {chosen.name!r} has no reward model, so it takes no regressor"
             )
-        self._policies = {name: ready(each, require_log(log)) for name, each in policies.items()}
+        log = by_place(log)
+        self._policies = {name: ready(each, log) for name, each in policies.items()}
         self._notes = {
             name: [*overlap_warnings(policy, log, allow_overlap, name), *_untrained(policy, name)]
             for name, policy in self._policies.items()
@@ -88,6 +97,13 @@ class Trial:
             if isinstance(policy, LearnedPolicy):
                 new = NewValues(encoder_of(policy)).add(audit.sample.contexts)
                 self._notes[name] += new.warnings(name)
+            if isinstance(policy, CandidatePolicy) and (catalogue := header_of(log).catalogue):
+                self._notes[name] += policy.on_new_values(catalogue, name)
+        self._common += [_SLOTS] * (header_of(log).position is not None)
+        self._groups = None
+        if chosen.grouped_by is not None:
+            usable = audit.model_catalogue.features.names if audit.model_catalogue else ()
+            self._groups = ActionGroups(log, usable, chosen.grouped_by)
         vector = learned_costs([*policies.values()], log) if costs is None else as_costs(costs, log)
         self._costs = costs_by_label(vector, log)
         self.log = net_of_costs(log, vector)
@@ -97,7 +113,8 @@ class Trial:
             select_columns(audit.model_features, audit.sample.contexts),
             None if regressor is None else require_reward_model(regressor),
             audit.in_time_order,
-            _steady(audit),
+            () if self._groups else _steady(audit),
+            catalogue=audit.model_catalogue,
         )
 
     def only(self, rows: np.ndarray) -> "Trial":
@@ -127,7 +144,13 @@ class Trial:
         return found
 
     def weigher(self, name: str) -> Weigher:
-        return weigher(self._policies[name], self.log)
+        weigh = weigher(self._policies[name], self.log)
+        return weigh if self._groups is None else self._groups.weigher(weigh)
+
+    @cached_property
+    def greedy(self) -> Weigher:
+        """The logger's most likely action."""
+        return weigh_greedy if self._groups is None else self._groups.weigher(weigh_greedy)
 
     def contrasts(self, names: Sequence[str], baseline: AnyPolicy | None) -> list[Contrast]:
         """A baseline that is a policy must have been given as `BASELINE`."""
@@ -142,7 +165,7 @@ class Trial:
                 "the baseline 'greedy' needs every action's probability, and this log has only "
                 "the chosen propensities"
             )
-        return [Contrast(self.weigher(name), "greedy", weigh_greedy) for name in names]
+        return [Contrast(self.weigher(name), "greedy", self.greedy) for name in names]
 
     def reported(self, estimate: Estimate, name: str) -> Estimate:
         """With the costs, and with all that there is to say of this policy and of the log."""
@@ -209,9 +232,19 @@ def _untrained(policy: AnyPolicy, name: str) -> list[str]:
 def _reads(policy: AnyPolicy, feature: str, log: BanditLog) -> bool:
     """Whether the policy's choices change when that feature is taken from other rounds."""
     opening = log[:_PROBED_ROUNDS]
-    rounds, column = rounds_of(opening), log.feature_names.index(feature)
-    contexts = rounds.contexts.copy()
-    contexts[:, column] = contexts[::-1, column]
-    changed = held_log(header_of(log), rounds._replace(contexts=contexts), log.first_round)
+    rounds, header = rounds_of(opening), header_of(log)
+
+    def reversed_in(table: Columns) -> Columns:
+        matrix = table.matrix.copy()
+        for column in np.flatnonzero(np.array(table.names, dtype=object) == feature):
+            matrix[:, column] = matrix[::-1, column]
+        return Columns(matrix, table.names, table.categories)
+
+    if catalogue := header.catalogue:
+        header = replace(
+            header, catalogue=replace(catalogue, features=reversed_in(catalogue.features))
+        )
+    rounds = rounds._replace(contexts=reversed_in(columns_of(opening)).matrix)
+    changed = held_log(header, rounds, log.first_round)
     asked = PolicyOnLog(policy, log)
     return not np.array_equal(asked.on(opening).probabilities, asked.on(changed).probabilities)

@@ -82,6 +82,9 @@ class BudgetedPolicy(Rule):
     def preferences(self, features: np.ndarray) -> np.ndarray:
         return self.rule.preferences(features) - self.prices
 
+    def expected_rewards(self, features: np.ndarray) -> np.ndarray | None:
+        return self.rule.expected_rewards(features)
+
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         features = self._features(contexts)
         logits = self.preferences(features) / self.temperature

@@ -1,36 +1,39 @@
 """`learn`: from a log to a policy that can be served and judged."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from reweigh._core.callbacks import Notifier
-from reweigh._core.columns import Columns
 from reweigh._core.encoder import Encoder
 from reweigh._core.lineage import Lineage
-from reweigh._core.log import BanditLog, columns_of, header_of, require_log
+from reweigh._core.log import BanditLog, by_label, by_place, columns_of, header_of, require_log
+from reweigh._core.offers import OfferNames
 from reweigh._core.policy import LearnedPolicy, Rule
-from reweigh._core.protocols import AnyPolicy, Learner, PolicyLike
-from reweigh._core.views import with_features
+from reweigh._core.protocols import AnyPolicy, Learner
+from reweigh._core.ranking import Slots
+from reweigh._core.views import without_features
 from reweigh._support.labels import Label
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import real_number, require_cells, whole_number
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
+from reweigh.evaluation.learners._candidate_problem import CandidateProblem
 from reweigh.evaluation.learners._nested import (
-    NestedLearner,
-    fit_learner,
     learner_name,
     require_learner,
 )
+from reweigh.evaluation.learners._problem import LearningProblem
 from reweigh.evaluation.learners._softmax import SoftmaxLearner
 from reweigh.evaluation.learners.auto._workers import Deadline
 from reweigh.evaluation.learners.tree._learner import TreeLearner
 from reweigh.evaluation.scores._costs import Costs, as_costs, costs_by_label
 from reweigh.evaluation.scores._risk import Reference
-from reweigh.evaluation.scores._scores import Scores, corrected, require_scorable
+from reweigh.evaluation.scores._scores import Scores, require_scorable
+
+_BY_LABEL = (
+    "This policy knows the actions by their labels, and not by their features, so it cannot play "
+    "a new one. The learners 'auto' and 'softmax' use the features, unless max_share is given."
+)
 
 
 def learn(
@@ -50,6 +53,9 @@ def learn(
     The bound on excess risk covers "is" scores with a learner that finds its class's optimum.
     The defaults usually do better and have no such bound. To know what any policy is worth,
     `evaluate` it on later rounds. A feature that depends on the action is left out, with a warning.
+
+    If the log has `candidates`, "auto" and "softmax" fit one model to the contexts and the actions'
+    features together, and the policy can play actions that it has never seen.
 
     Args:
         log: The rounds, in time order.
@@ -107,28 +113,33 @@ class PolicyRecipe:
         callbacks: Iterable[object],
         deadline: Deadline,
     ) -> LearnedPolicy:
+        learner, options = _as_learner(self.learner), _as_scores(self.scores)
+        header = header_of(whole)
+        by_features = isinstance(learner, SoftmaxLearner | None) and not self.max_share
+        unused = (
+            header.described_actions and not by_features and header.described_actions.features.names
+        )
+        whole = by_place(whole) if header.described_actions and by_features else by_label(whole)
         require_scorable(whole)
         require_cells(len(whole), len(whole.feature_names), "the contexts", "Learn from a slice.")
-        learner, options = _as_learner(self.learner), _as_scores(self.scores)
-        notifier, log = Notifier(callbacks), whole
-        if after_action:
-            log = with_features(whole, [f for f in whole.feature_names if f not in after_action])
+        notifier, log = Notifier(callbacks), without_features(whole, after_action)
         # The members of a finite class are the user's own, and read whichever columns they like.
         raw_contexts = getattr(learner, "raw_contexts", False)
-        encoder = Encoder.fit(columns_of(log))
-        task = _LearningProblem(
+        encoder, slots = Encoder.fit(columns_of(log)), _slots(log, learner, self.max_share)
+        costs = as_costs(self.costs, log)
+        task = (CandidateProblem if header_of(log).catalogue else LearningProblem)(
             log,
             columns_of(whole) if raw_contexts else None,
             encoder.transform(columns_of(log)),
             None if self.reference is None else Reference(self.reference, whole).on(whole),
-            as_costs(self.costs, log),
+            costs,
             as_limits(self.max_share, log) if self.max_share else None,
             whole_number("seed", self.seed),
             lambda record: notifier.on_step("learn", record),
             deadline,
         )
         if learner is None and options is not None:
-            learner = SoftmaxLearner() if self.max_share else _policy_classes(*task.features.shape)
+            learner = task.policy_class()
         if self.max_share and not isinstance(learner, SoftmaxLearner | None):
             raise ValueError(
                 f"{learner_name(learner)} cannot keep to max_share: use the learner 'auto' or "
@@ -144,109 +155,23 @@ class PolicyRecipe:
         selection["warnings"] += [
             *_left_out(after_action, raw_contexts),
             *encoder.warnings,
-            *_unplayed(log, options),
+            *task.warnings(options),
+            *[_BY_LABEL] * bool(unused),
         ]
-        if raw_contexts or not header_of(whole).named_contexts:
+        if raw_contexts or not header.named_contexts:
             encoder, log = encoder.padded(whole.feature_names), whole
-        policy = LearnedPolicy(
+        policy = task.policy(
             rule,
             encoder=encoder,
-            action_labels=log.action_labels,
+            action_labels=header.true_labels,
             lineage=Lineage.of(log),
             selection=selection,
-            raw_contexts=raw_contexts,
-            costs=costs_by_label(task.costs, log),
+            costs=costs_by_label(costs, log),
+            names=OfferNames(header.roles.id, header.offered, header.action_name),
+            slots=slots,
         )
         notifier.on_end("learn", policy)
         return policy
-
-
-@dataclass(frozen=True)
-class _LearningProblem:
-    log: BanditLog
-    raw_contexts: Columns | None  # for a learner that takes those
-    features: np.ndarray
-    reference: np.ndarray | None
-    costs: np.ndarray
-    limits: np.ndarray | None
-    seed: int
-    report: Callable[[Document], None]
-    deadline: Deadline
-
-    def auto(self) -> tuple[PolicyLike, Document]:
-        from reweigh.evaluation.learners.auto._auto import AutoFit
-
-        log, rewards, costs = self.log, self.log.rewards, self.costs
-        if self.reference is not None:  # the mean of these rewards is the objective's own term
-            shares = log.n_actions * self.reference[np.arange(len(log)), log.actions]
-            rewards, costs = shares * (rewards - costs[log.actions]), np.zeros_like(costs)
-        return AutoFit(
-            log, self.features, rewards, costs, self.seed, self.report, self.deadline
-        ).run()
-
-    def with_learner(self, learner: Learner, options: Scores | None) -> tuple[PolicyLike, Document]:
-        log, name = self.log, learner_name(learner)
-        contexts = self.features if self.raw_contexts is None else self.raw_contexts
-        scores, described = self._scores(options)
-        candidates: list[Document] = []
-
-        def record(candidate: Document) -> None:
-            candidates.append(candidate | {"value": candidate["value"] * log.n_actions})
-            self.report(candidates[-1])
-
-        reason = f"{name} was fitted on {described}."
-        if isinstance(learner, NestedLearner):
-            # The default scores draw on all rounds, and the later ones must be fresh.
-            fresh = scores if options else self._scores(Scores(clip=len(log) ** (1 / 3)))[0]
-            chosen, why = learner._choose(contexts, fresh, log.masks, log.action_labels, record)
-            learner, name = learner.learners[chosen], learner.names[chosen]
-            reason = f"{why} It was then fitted on all rounds, with {described}."
-        if isinstance(learner, SoftmaxLearner) and self.limits is not None:
-            rule: PolicyLike = learner._fit(contexts, scores, log.masks, self.limits)
-        else:
-            rule = fit_learner(learner, contexts, scores, log.masks, log.action_labels)
-        overran = f"{name} cannot stop early, and ran past the time limit."
-        late = [overran] if self.deadline.left < 0 else []
-        return rule, {"chosen": name, "reason": reason, "candidates": candidates, "warnings": late}
-
-    def _scores(self, options: Scores | None) -> tuple[np.ndarray, str]:
-        """What a learner is given, g* times the scores net of costs, and what to call them."""
-        if options is None:
-            scores, described = self._default_scores()
-        else:
-            scores = options._matrix(self.log, self.seed, self.costs)
-            kind = "doubly robust" if options.kind == "dr" else "importance-weighted"
-            clipped = f" with weights clipped at {options.clip:.3g}" if options.clip else ""
-            described = f"{kind} scores{clipped}"
-        scores *= 1 / self.log.n_actions if self.reference is None else self.reference
-        return scores, described
-
-    def _default_scores(self) -> tuple[np.ndarray, str]:
-        """In standard deviations of the reward, so that its units cannot sway the learner."""
-        from reweigh.evaluation.learners.auto._auto import AutoFit
-
-        log = self.log
-        fit = AutoFit(
-            log,
-            self.features,
-            log.rewards,
-            self.costs,
-            self.seed,
-            self.report,
-            self.deadline.share(0.5),
-            thorough=False,
-        )
-        ensemble, selection = fit.run()
-        clip = len(log) ** 0.25  # it grows, so the model's bias fades as the log lengthens
-        scores = corrected(ensemble._means(self.features), log, fit.standard, clip)
-        scores -= self.costs / fit.scale
-        scores[:, ~fit.played] = scores.min(axis=1, keepdims=True) - 1
-        if self.reference is not None:  # only then does the rewards' zero matter
-            scores += fit.centre / fit.scale
-        return scores, (
-            f"doubly robust scores with weights clipped at {clip:.3g}, "
-            f"from the reward model {selection['chosen']}"
-        )
 
 
 def _as_learner(learner: str | Learner) -> Learner | None:
@@ -261,13 +186,6 @@ def _as_learner(learner: str | Learner) -> Learner | None:
     if learner == "auto":
         return None
     return TreeLearner() if learner == "tree" else SoftmaxLearner()
-
-
-def _policy_classes(rows: int, width: int) -> NestedLearner:
-    """What "auto" chooses among when the scores are given, and it cannot use reward models."""
-    penalties = [SoftmaxLearner(penalty=penalty) for penalty in (100.0, 10.0, 1.0)]
-    deeper = [TreeLearner(2)] if rows * width**2 <= 10_000_000 else []  # a few seconds' search
-    return NestedLearner([TreeLearner(1), *penalties, *deeper])
 
 
 def _as_scores(scores: str | Scores) -> Scores | None:
@@ -285,13 +203,12 @@ def _left_out(features: Sequence[str], raw_contexts: bool) -> list[str]:
     return [f"{fate} {listed(features, 20)}: such a feature depends on the action."]
 
 
-def _unplayed(log: BanditLog, options: Scores | None) -> list[str]:
-    unplayed = np.flatnonzero(np.bincount(log.actions, minlength=log.n_actions) == 0)
-    if not len(unplayed):
-        return []
-    labels = ", ".join(repr(log.action_labels[action]) for action in unplayed[:5])
-    effect = "avoids them" if options is None else "may choose them on no evidence"
-    return [
-        f"{len(unplayed):,} action(s) were never played ({labels}{', ...' * (len(unplayed) > 5)})."
-        f" The policy {effect}."
-    ]
+def _slots(log: BanditLog, learner: Learner | None, max_share: object) -> Slots | None:
+    if (name := header_of(log).position) is None:
+        return None
+    if max_share or getattr(learner, "stochastic", False):
+        raise ValueError(
+            "a policy that fills slots without repeats can be neither stochastic nor held to "
+            "max_share. Read the log without `position` for those"
+        )
+    return Slots(name, tuple(sorted(log.categories[name], key=lambda level: level.zfill(20))))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -140,17 +140,19 @@ class SoftmaxLearner:
         """`limits` are the shares of the rows that each action should about keep within."""
         features = as_features(contexts)
         scores, allowed = checked_scores(scores, len(features), mask)
-        centres, spreads = features.mean(axis=0), _spreads(features)
+        centres, spreads = features.mean(axis=0), spreads_of(features)
         scales = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
         design = np.column_stack([(features - centres) * scales, np.ones(len(features))])
-        fitted = _climb(design, advantages(scores, allowed), allowed, self.penalty, limits)
+        logits = _LinearLogits(design, scores.shape[1])
+        fitted = climb(logits, advantages(scores, allowed), allowed, self.penalty, limits)
+        fitted = fitted.reshape(logits.shape).T
         weights = fitted[:-1] * scales[:, None]
         intercepts = fitted[-1] - centres @ weights
         rule = LinearPolicy(weights, intercepts, stochastic=bool(self.stochastic), spreads=spreads)
         return rule._named_after(contexts)
 
 
-def _spreads(features: np.ndarray) -> np.ndarray:
+def spreads_of(features: np.ndarray) -> np.ndarray:
     """Standard deviations, but half the range of a two-valued column, lest a rare one blow up."""
     low, high = features.min(axis=0), features.max(axis=0)
     two_valued = ((features == low) | (features == high)).all(axis=0)
@@ -167,20 +169,42 @@ def _softmax(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
     return logits
 
 
-def _climb(
-    design: np.ndarray,
+class Logits(Protocol):
+    """A linear map from weights, of some `shape`, to a (K, n) matrix."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    def of(self, weights: np.ndarray) -> np.ndarray: ...
+
+    def gradient(self, slopes: np.ndarray) -> np.ndarray: ...
+
+
+class _LinearLogits:
+    def __init__(self, design: np.ndarray, n_actions: int) -> None:
+        self._design, self.shape = design, (n_actions, design.shape[1])
+
+    def of(self, weights: np.ndarray) -> np.ndarray:
+        return weights.reshape(self.shape) @ self._design.T
+
+    def gradient(self, slopes: np.ndarray) -> np.ndarray:
+        return (slopes @ self._design).ravel()
+
+
+def climb(
+    logits: Logits,
     gains: np.ndarray,
     allowed: np.ndarray | None,
     penalty: float,
     limits: np.ndarray | None,
 ) -> np.ndarray:
-    """Weights of shape (columns of `design`, K)."""
+    """The weights, as a flat vector."""
     from scipy.optimize import OptimizeResult, minimize
 
-    zero = np.zeros(gains.shape[1] * design.shape[1])
+    zero = np.zeros(logits.shape).ravel()
     if not gains.any():
-        return zero.reshape(design.shape[1], -1)
-    objective = _SoftmaxObjective(design, gains, allowed, penalty, limits)
+        return zero
+    objective = _SoftmaxObjective(logits, gains, allowed, penalty, limits)
 
     def descend(
         loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, steps: int
@@ -191,7 +215,7 @@ def _climb(
     # The convex stand-in has no such trap, and starts each action where it does well.
     starts = (zero, descend(objective.log_loss, zero, _MAX_STEPS // 6).x)
     fits = [descend(objective.loss, start, _MAX_STEPS) for start in starts]
-    return min(fits, key=lambda fit: fit.fun).x.reshape(-1, design.shape[1]).T
+    return min(fits, key=lambda fit: fit.fun).x
 
 
 class _SoftmaxObjective:
@@ -202,26 +226,26 @@ class _SoftmaxObjective:
 
     def __init__(
         self,
-        design: np.ndarray,
+        logits: Logits,
         gains: np.ndarray,
         allowed: np.ndarray | None,
         penalty: float,
         limits: np.ndarray | None,
     ) -> None:
-        self._design, self._penalty, self._limits = design, penalty, limits
+        self._logits, self._penalty, self._limits = logits, penalty, limits
         self._allowed = None if allowed is None else np.ascontiguousarray(allowed.T)
         self._gains = np.ascontiguousarray(gains.T) / np.abs(gains).max()
         self._gains /= np.sqrt(np.mean(self._gains**2))
 
     def loss(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the softmax policy's gain."""
-        shares = _softmax(self._logits(weights), self._allowed)
+        shares = _softmax(self._logits.of(weights), self._allowed)
         gains, refund = self._gains, 0.0
         if self._limits is not None:  # a quadratic fine on the excess, whose slope is a price
             used = shares.mean(axis=1)
             excess = np.maximum(used - self._limits, 0)
             gains = gains - _FINE * excess[:, None]
-            refund = len(self._design) * _FINE * excess @ (used - excess / 2)
+            refund = self._gains.shape[1] * _FINE * excess @ (used - excess / 2)
         earned = np.einsum("at,at->t", shares, gains)
         shares *= earned - gains
         return self._penalised(weights, -earned.sum() - refund, shares)
@@ -231,16 +255,13 @@ class _SoftmaxObjective:
         counts = self._gains - self._gains.min(axis=0)
         if self._allowed is not None:
             counts *= self._allowed
-        shares = _softmax(self._logits(weights), self._allowed)
+        shares = _softmax(self._logits.of(weights), self._allowed)
         total = -np.vdot(counts, np.log(shares + np.finfo(float).tiny))
         return self._penalised(weights, total, shares * counts.sum(axis=0) - counts)
-
-    def _logits(self, weights: np.ndarray) -> np.ndarray:
-        return weights.reshape(len(self._gains), -1) @ self._design.T
 
     def _penalised(
         self, weights: np.ndarray, total: float, slopes: np.ndarray
     ) -> tuple[float, np.ndarray]:
-        rows = len(self._design)
-        gradient = (slopes @ self._design).ravel() + self._penalty * weights
+        rows = self._gains.shape[1]
+        gradient = self._logits.gradient(slopes) + self._penalty * weights
         return (total + self._penalty / 2 * (weights @ weights)) / rows, gradient / rows

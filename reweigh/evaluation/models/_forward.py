@@ -3,42 +3,83 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from reweigh._core.candidates import Candidates, Catalogue
 from reweigh._core.columns import Columns
 from reweigh._core.encoder import Encoder
 from reweigh._core.log import BanditLog, columns_of
+from reweigh._core.pairs import Pairs
 from reweigh._core.protocols import RewardModel
 from reweigh._core.units import unit_hashes
+from reweigh.evaluation.models._pairs import PairEncoding, PairRegressor, PairRidge
 from reweigh.evaluation.models._per_action import PerActionModel
-from reweigh.evaluation.models._ridge import DesignMatrix, RidgeModel
+from reweigh.evaluation.models._ridge import DesignMatrix, RidgeModel, ridge_width
 
 _GROWTH = 1.5  # between refits, so that all of them together see at most 3T rows
 _OPENING_ROWS = 2000
 _SCALING_ROWS = 4000
 
 
+Rows = TypeVar("Rows", np.ndarray, Pairs, contravariant=True)
+
+
+class BlockModel(Protocol[Rows]):
+    """A reward model over encoded rounds. Its predictions have a column for each place."""
+
+    @property
+    def fitted_range(self) -> tuple[float, float]: ...
+
+    @property
+    def parameters(self) -> int: ...
+
+    def add(self, rows: Rows, actions: np.ndarray, rewards: np.ndarray, /) -> None: ...
+
+    def refit(self) -> None: ...
+
+    def predict(self, rows: Rows, /) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class ModelRecipe:
-    """Ridge, or a user's regressor, on the columns of `sample`, which also set their encoding."""
+    """Ridge, or a user's regressor, on the columns of `sample`, which also set their encoding.
+
+    Given a `catalogue`, there is one model for all actions, which also reads that one's columns.
+    """
 
     sample: Columns
     n_actions: int
     regressor: RewardModel | None = None
     seed: int = 0
+    catalogue: Catalogue | None = None
 
     @cached_property
-    def _encoding(self) -> DesignMatrix | Encoder:
+    def _encoding(self) -> DesignMatrix | Encoder | PairEncoding:
+        rows = np.linspace(0, len(self.sample) - 1, min(len(self.sample), _SCALING_ROWS))
+        if self.catalogue is not None:
+            return PairEncoding(
+                self.sample[rows.astype(int)], self.catalogue, self.regressor is None
+            )
         if self.regressor is not None:
             return Encoder.fit(self.sample)
-        rows = np.linspace(0, len(self.sample) - 1, min(len(self.sample), _SCALING_ROWS))
-        return DesignMatrix(self.sample[rows.astype(int)], self.n_actions)
+        return DesignMatrix(self.sample[rows.astype(int)], ridge_width(self.n_actions))
 
-    def rows(self, contexts: Columns) -> np.ndarray:
-        return self._encoding.transform(contexts)
+    def rows(self, contexts: Columns, candidates: Candidates | None = None) -> np.ndarray | Pairs:
+        if not isinstance(self._encoding, PairEncoding):
+            return self._encoding.transform(contexts)
+        assert candidates is not None
+        return self._encoding.transform(contexts, candidates)
 
-    def new_model(self) -> RidgeModel | PerActionModel:
+    def rows_of(self, block: BanditLog) -> np.ndarray | Pairs:
+        return self.rows(columns_of(block), None if self.catalogue is None else block.candidates)
+
+    def new_model(self) -> BlockModel:
+        if self.catalogue is not None:
+            return (
+                PairRidge() if self.regressor is None else PairRegressor(self.regressor, self.seed)
+            )
         if self.regressor is not None:
             return PerActionModel(self.regressor, self.n_actions, self.seed)
         assert isinstance(self._encoding, DesignMatrix)
@@ -64,7 +105,7 @@ class ForwardModel:
 
     def predict(self, block: BanditLog) -> np.ndarray:
         """An (n, K) matrix of mean rewards. The block is then learned from."""
-        rows, batches = self._recipe.rows(columns_of(block)), block.batches
+        rows, batches = self._recipe.rows_of(block), block.batches
         units = unit_hashes(block)
         predictions = np.empty((len(block), block.n_actions))
         start = 0
@@ -94,7 +135,7 @@ class ForwardModel:
         self._next_refit = math.ceil(self._rounds * _GROWTH)
 
     def _predicted(
-        self, half: int, rows: np.ndarray, block: BanditLog, own: slice | np.ndarray
+        self, half: int, rows: np.ndarray | Pairs, block: BanditLog, own: slice | np.ndarray
     ) -> np.ndarray:
         if self._fitted[half]:  # a line fitted to a few rounds can extrapolate wildly
             model = self._models[half]

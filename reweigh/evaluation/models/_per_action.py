@@ -21,6 +21,12 @@ class PerActionModel:
         self._fitted: dict[int, RewardModel] = {}
         self._mean = 0.0
 
+    @property
+    def parameters(self) -> int:
+        """As for a linear model."""
+        rows, actions, _ = self._rounds[0]
+        return len(np.unique(actions)) * rows.shape[1]
+
     def add(self, rows: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
         self._rounds.append((rows, actions, rewards))
 

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from reweigh._core.columns import Contexts
 from reweigh._core.encoder import Encoder
-from reweigh._core.log import BanditLog, columns_of, require_log
+from reweigh._core.log import BanditLog, by_label, columns_of
 from reweigh._core.matching import PolicyOnLog, order_doubt
 from reweigh._core.protocols import AnyPolicy
 from reweigh._support.labels import label_text
@@ -81,7 +81,7 @@ class WeightedEstimator(BaseEstimator):
         Returns:
             Their weights. `fit` scales these to a mean of 1, so that penalties keep their sense.
         """
-        return _weights(require_log(log), self.weighting, self.reference)
+        return _weights(by_label(log), self.weighting, self.reference)
 
     def fit(self, log: BanditLog, y: ArrayLike | None = None) -> Self:
         """Fit copies of the estimator.
@@ -148,7 +148,7 @@ class WeightedEstimator(BaseEstimator):
         Returns:
             Minus the mean loss under g*: squared error, log loss or, failing that, error rate.
         """
-        weights = _weights(require_log(log), "iswerm", self.reference)
+        weights = _weights(by_label(log), "iswerm", self.reference)
         outcomes = self._outcomes(log, y)
         played = np.array(log.action_labels, dtype=object)[log.actions]
         if not is_classifier(self.estimator):

@@ -20,8 +20,8 @@ class DesignMatrix:
     It takes the columns of `sample`, and its scaling from those contexts, never from rewards.
     """
 
-    def __init__(self, sample: Columns, n_actions: int) -> None:
-        room = min(math.isqrt(_MAX_GRAM_CELLS // n_actions), _MAX_WIDTH) - 1
+    def __init__(self, sample: Columns, max_width: int) -> None:
+        room = max_width - 1
         self.width = 1
         if not (sample.names and room > 0):
             return
@@ -43,6 +43,10 @@ class DesignMatrix:
                 encoded = self._encoder.transform(contexts[part])
                 _standardise(encoded, self._used, self._centre, self._scale, rows[part])
         return rows
+
+
+def ridge_width(n_actions: int) -> int:
+    return min(math.isqrt(_MAX_GRAM_CELLS // n_actions), _MAX_WIDTH)
 
 
 class RidgeModel:
@@ -73,6 +77,15 @@ class RidgeModel:
 
     def predict(self, rows: np.ndarray) -> np.ndarray:
         return rows @ self._coefficients.T
+
+    @property
+    def parameters(self) -> int:
+        """Of the actions that were played."""
+        return int(np.count_nonzero(self._grams[:, 0, 0])) * self._targets.shape[1]
+
+    def direction(self, rows: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """How the sum of these shares of the predictions turns on the coefficients."""
+        return shares.T @ (rows if len(shares) > 1 else rows.sum(0, keepdims=True))
 
     def leverage(self, directions: np.ndarray) -> float:
         """The variance of Σ_a directions[a] · coefficients[a], for noise of variance 1."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, require_log
+from reweigh._core.log import BanditLog, by_place, header_of
 from reweigh._core.matching import PolicyOnLog
 from reweigh._core.protocols import AnyPolicy
 
@@ -26,7 +26,8 @@ def empirical_risk(policy: AnyPolicy, log: BanditLog, reference: AnyPolicy | Non
         >>> empirical_risk([[0, 1], [0, 1]], log)
         -3.0
     """
-    target, weigh = PolicyOnLog(policy, require_log(log)), Reference(reference, log)
+    log = by_place(log)
+    target, weigh = PolicyOnLog(policy, log), Reference(reference, log)
     total = 0.0
     for block in log.blocks():
         played = np.arange(len(block)), block.actions
@@ -43,5 +44,7 @@ class Reference:
 
     def on(self, block: BanditLog) -> np.ndarray:
         if self._policy is None:
-            return np.broadcast_to(1 / block.n_actions, (len(block), block.n_actions))
+            return np.broadcast_to(
+                1 / len(header_of(block).true_labels), (len(block), block.n_actions)
+            )
         return self._policy.on(block).probabilities

@@ -4,9 +4,11 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, columns_of, require_log
+from reweigh._core.log import BanditLog, by_place, columns_of, header_of
 from reweigh._core.protocols import RewardModel, require_reward_model
 from reweigh._support.validation import real_number, require_cells, whole_number
+from reweigh.evaluation.weights._importance import at_places
+from reweigh.evaluation.weights._tally import action_plays
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,18 @@ class Scores:
             seed: Goes to a regressor that has none.
 
         Returns:
-            An (n, K) matrix, in units of reward.
+            An (n, K) matrix, in units of reward. Where the offers are from a large catalogue, it
+            has a column for each place of `log.candidates`.
         """
-        require_scorable(require_log(log))
+        require_scorable(log := by_place(log))
         return self._matrix(log, whole_number("seed", seed), np.zeros(log.n_actions))
 
     def _matrix(self, log: BanditLog, seed: int, costs: np.ndarray) -> np.ndarray:
         if self.kind == "dr":
             from reweigh.evaluation.models._forward import ForwardModel, ModelRecipe
 
-            recipe = ModelRecipe(columns_of(log), log.n_actions, self.regressor, seed)
+            catalogue = header_of(log).described_actions
+            recipe = ModelRecipe(columns_of(log), log.n_actions, self.regressor, seed, catalogue)
             means = ForwardModel(log, recipe).predict(log)
         else:
             means = np.zeros((len(log), log.n_actions))
@@ -99,7 +103,7 @@ def corrected(
 def _support(log: BanditLog) -> np.ndarray:
     """How many rounds' worth of evidence each action has; at least one."""
     if log.probabilities is None:
-        return np.maximum(np.bincount(log.actions, minlength=log.n_actions), 1)
+        return np.maximum(at_places(action_plays(log), log), 1)
     return np.maximum(len(log) * log.probabilities, 1)
 
 

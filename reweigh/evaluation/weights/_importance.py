@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, rounds_of
+from reweigh._core.log import BanditLog, header_of, rounds_of
 from reweigh._core.matching import PolicyOnLog
 from reweigh._core.policy import best_allowed
 from reweigh._core.protocols import AnyPolicy
@@ -20,6 +20,7 @@ class ImportanceWeights(NamedTuple):
     weights: np.ndarray
     unknown: np.ndarray | float = 0.0  # mass on labels that the log lacks
     mass: np.ndarray | float = 1.0  # Σ|f|, the unknown included
+    ungrouped: np.ndarray | None = None  # the policy itself, if `matrix` spreads it over groups
 
     @classmethod
     def of(
@@ -74,6 +75,13 @@ def weigh_arm(arm: int, block: BanditLog) -> ImportanceWeights:
 def at_played(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
     """Each round's entry of an (n, K) matrix for the action that was played."""
     return matrix.take(np.arange(0, matrix.size, block.n_actions) + block.actions)
+
+
+def at_places(by_action: np.ndarray, block: BanditLog) -> np.ndarray:
+    """A number for each true action, in a shape that broadcasts to the block's (n, K) matrices."""
+    if header_of(block).offer_size is None or (offers := block.candidates) is None:
+        return by_action
+    return by_action[offers.catalogue.actions[offers.rows]]
 
 
 def allowed_counts(rounds: Rounds, n_actions: int) -> np.ndarray | int:

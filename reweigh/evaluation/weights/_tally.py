@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, rounds_of
+from reweigh._core.log import BanditLog, header_of, rounds_of
 from reweigh._core.protocols import AnyPolicy
+from reweigh._core.rounds import played_actions
 from reweigh._support.labels import Label
 from reweigh.evaluation.weights._importance import (
     ImportanceWeights,
@@ -41,11 +42,11 @@ class WeightTally:
         self._squares += float(weights @ weights)
         bar = self._heaviest[-1][0] if len(self._heaviest) == _HEAVIEST else 0.0
         rows = np.flatnonzero(weights > bar)
-        left = weights[rows]
+        left, header = weights[rows], header_of(block)
         for _ in range(min(len(rows), _HEAVIEST)):
             row = int(rows[place := left.argmax()])
             left[place] = 0
-            label = block.action_labels[block.actions[row]]
+            label = header.true_labels[played_actions(header, rounds_of(block[row : row + 1]))[0]]
             facts = float(block.propensities[row]), float(block.rewards[row])
             self._heaviest.append((float(weights[row]), block.first_round + row, label, *facts))
         self._heaviest = sorted(self._heaviest, key=lambda row: -row[0])[:_HEAVIEST]
@@ -65,18 +66,32 @@ class WeightTally:
         )
 
 
+def action_plays(block: BanditLog) -> np.ndarray:
+    header = header_of(block)
+    return np.bincount(played_actions(header, rounds_of(block)), None, len(header.true_labels))
+
+
+def action_totals(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
+    """The sum over a block's rounds for each true action, of a matrix that goes by place."""
+    header = header_of(block)
+    if header.offer_size is None or (offers := block.candidates) is None:
+        return np.full(len(matrix), len(block) / len(matrix)) @ matrix
+    actions = offers.catalogue.actions[offers.rows]
+    return np.bincount(actions.ravel(), (matrix * offers.mask).ravel(), len(header.true_labels))
+
+
 class SupportTally:
     """Where the choices of a policy lie, or those in which two policies differ."""
 
-    def __init__(self, n_actions: int) -> None:
+    def __init__(self, log: BanditLog) -> None:
         self.rounds = 0
-        self._by_action = np.zeros(n_actions)
+        self._by_action = np.zeros(len(header_of(log).true_labels))
         self._impossible = 0.0
 
     def add(self, block: BanditLog, policy: ImportanceWeights) -> None:
         self.rounds += len(block)
         matrix = policy.matrix if isinstance(policy.mass, float) else np.abs(policy.matrix)
-        self._by_action += np.full(len(matrix), len(block) / len(matrix)) @ matrix
+        self._by_action += action_totals(matrix, block)
         self._impossible += float(np.sum(policy.unknown))
         if block.probabilities is not None:
             if not block.probabilities.min():
@@ -95,6 +110,13 @@ class SupportTally:
         """Of the rounds, that each action is given."""
         return self._by_action / self.rounds
 
+    def unplayed(self, played: np.ndarray) -> np.ndarray:
+        """The shares of the actions that `played` does not mark.
+
+        Offers from a large catalogue go by place, and there most actions go unplayed by chance.
+        """
+        return np.where(played, 0, self.shares) if len(played) == len(self.shares) else np.zeros(0)
+
     @property
     def impossible(self) -> float:
         """The share of the choices that is known to have had no chance under the logger."""
@@ -107,7 +129,7 @@ class PolicyTally:
     def __init__(self, log: BanditLog, policy: AnyPolicy | None) -> None:
         self.is_uniform = policy is None or (isinstance(policy, str) and policy == "uniform")
         self._weigh = None if policy is None or self.is_uniform else weigher(policy, log)
-        self.weights, self.support = WeightTally(), SupportTally(log.n_actions)
+        self.weights, self.support = WeightTally(), SupportTally(log)
 
     def add(self, block: BanditLog) -> np.ndarray:
         """Count a block, and return its weights."""

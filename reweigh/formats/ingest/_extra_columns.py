@@ -18,20 +18,15 @@ _ROUNDED = (
 _NO_VALUE = r"'na', 'n/a', '#n/a', '<na>', 'nan', 'null', '\n'"
 
 
+def key_field(name: str, role: str, owner: str) -> Field:
+    demand = f"every {owner} needs its {role}, to the last digit"
+    advice = LOST_DIGITS.capitalize()
+    return Field(name, False, f"NOT {_ROUNDED}", demand, advice, _ROUNDED, verbatim=True)
+
+
 def extra_fields(roles: Roles, categorical: Collection[str]) -> list[Field]:
-    keys = [
-        Field(
-            name,
-            False,
-            f"NOT {_ROUNDED}",
-            f"every round needs its {role}, to the last digit",
-            LOST_DIGITS.capitalize(),
-            _ROUNDED,
-            verbatim=True,
-        )
-        for role, name in (("id", roles.id), ("unit", roles.unit))
-        if name is not None
-    ]
+    named = (("id", roles.id), ("unit", roles.unit))
+    keys = [key_field(name, role, "round") for role, name in named if name is not None]
     demand = "a metric must be a number or empty"
     metrics = [Field(name, True, "NOT isinf({})", demand, yes_no=True) for name in roles.metrics]
     others = [

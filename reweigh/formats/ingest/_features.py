@@ -16,11 +16,12 @@ def read_columns(
     source: Source | Iterable[Source],
     *,
     categorical: Sequence[str] = (),
+    text_if_present: Sequence[str] = (),
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Columns:
     """Every named column of a table file or a frame. Those in `categorical` keep their text."""
-    return _columns(as_sources(source), categorical, decimal, encoding or "utf-8")
+    return _columns(as_sources(source), categorical, text_if_present, decimal, encoding or "utf-8")
 
 
 @in_workspace
@@ -28,15 +29,17 @@ def _columns(
     space: Workspace,
     sources: Sequence[Source],
     categorical: Sequence[str],
+    text_if_present: Sequence[str],
     decimal: str | None,
     encoding: str,
 ) -> Columns:
     tables = []
     for item in sources:
         format_of(item, "table", encoding)
-        tables.append(open_table(space, item, encoding, categorical))
+        tables.append(open_table(space, item, encoding, [*categorical, *text_if_present]))
     first = tables[0]
-    as_text = {first.names[first.require(name)] for name in categorical}
+    present = [name for name in text_if_present if first.find(name) is not None]
+    as_text = {first.names[first.require(name)] for name in (*categorical, *present)}
     names = [name for name in first.names if name and name not in {*first.indexes} - as_text]
     if not names:
         raise ValueError(f"{first.origin} has no header")

@@ -38,6 +38,8 @@ class Request:
     categorical: Sequence[str] = ()
     actions: Sequence[Label] | None = None
     missing_reward: float | None = None
+    offered: str | None = None
+    position: str | None = None
 
     @property
     def header_names(self) -> list[str]:
@@ -62,6 +64,8 @@ class Layout:
     categorical: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
     missing_reward: float | None = None  # what an empty cell of the outcome means
+    offered: str | None = None
+    position: str | None = None  # one of the features
 
     def fields(self) -> list[Field]:
         what = "cost" if self.is_cost else "reward"
@@ -93,8 +97,13 @@ class Layout:
             )
         if self.regret:
             fields.append(Field(self.regret, True, "isfinite({})", "the regret must be a number"))
+        if self.offered:
+            fields.append(Field(self.offered, False))
         return fields + [
-            Field(name, False if name in self.categorical else None) for name in self.features
+            Field(name, False, "{} IS NOT NULL", "every round needs its position")
+            if name == self.position
+            else Field(name, False if name in self.categorical else None)
+            for name in self.features
         ]
 
 
@@ -137,9 +146,13 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
         ),
         categorical={written(name) for name in request.categorical},
         missing_reward=request.missing_reward,
+        offered=request.offered and written(request.offered),
+        position=request.position and written(request.position),
     )
     chosen = None if request.features is None else [written(name) for name in request.features]
-    roles = [*filter(None, (layout.action, layout.outcome, layout.propensity)), *layout.roles.names]
+    chosen = chosen and [name for name in chosen if name != layout.position]
+    single = layout.action, layout.outcome, layout.propensity, layout.offered, layout.position
+    roles = [*filter(None, single), *layout.roles.names]
     for name in [*roles, *(chosen or ())]:
         if [*roles, *(chosen or ())].count(name) > 1:
             raise ValueError(f"column {name!r} is named twice, but a column has one use")
@@ -169,6 +182,7 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     layout.features = [
         n for n in (free if chosen is None else chosen) if n in free and n not in taken
     ]
+    layout.features += filter(None, [layout.position])
     if chosen is None:
         layout.warnings += unnamed_warnings(table)
     layout.warnings += [
@@ -190,12 +204,14 @@ def unnamed_warnings(table: SourceTable) -> list[str]:
 
 
 def _ignored(tables: Sequence[SourceTable], names: Iterable[str]) -> set[str]:
-    keys = set()
+    """A list's or an object's name stands for all the columns that it was spread over."""
+    ignored = set()
     for name in filter(None, map(tidy_name, names)):
-        if not any(name_key(name) in map(name_key, table.names) for table in tables):
-            tables[0].require(name)
-        keys.add(name_key(name))
-    return {name for table in tables for name in table.names if name_key(name) in keys}
+        keys = {own: name_key(own) for table in tables for own in table.names}
+        found = [own for own, key in keys.items() if key == name_key(name)]
+        found = found or [own for own, key in keys.items() if key.startswith(f"{name_key(name)}.")]
+        ignored.update(found or [tables[0].names[tables[0].require(name)]])
+    return ignored
 
 
 def per_action_columns(
@@ -238,24 +254,24 @@ def action_labels(
     if given is not None:
         if not all(isinstance(label, str) for label in given):
             return as_labels(given)
-        return as_labels(_typed([tidy_name(label) for label in given], types))
+        return as_labels(typed_labels([tidy_name(label) for label in given], types))
     merged = list({plain_number(text): text for text in reversed(seen)}.values())
     columns = list(layout.probabilities or layout.masks)
     spelled = {columns[index]: text for text, index in matched(merged, columns).items()}
     spelled |= {text: text for text in set(merged).intersection(columns)}
     named = [spelled.get(column, column) for column in columns]
     if layout.probabilities:
-        return as_labels(_typed(named, types))
+        return as_labels(typed_labels(named, types))
     if unplayed := [layout.masks[column] for column in columns if column not in spelled]:
         warnings.append(
             f"No round plays the action of {listed(unplayed)}, but it counts as an action. If the "
             "column is something else, name it in --features or --ignore."
         )
-    labels = _typed(list(dict.fromkeys([*merged, *named])), types)
+    labels = typed_labels(list(dict.fromkeys([*merged, *named])), types)
     return as_labels(sorted(labels))
 
 
-def _typed(texts: list[str], types: set[str]) -> list[Label]:
+def typed_labels(texts: list[str], types: set[str]) -> list[Label]:
     """Numbers, if each is written just as Python prints it: "007" and "1.10" stay text."""
     if types == {"boolean"} and set(texts) <= {"true", "false"}:
         return [text == "true" for text in texts]

@@ -1,12 +1,12 @@
 """From tables to a log: the checks that span a row's columns, and the log's header."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from reweigh._core.log import MAX_ACTIONS, BanditLog
-from reweigh._core.rounds import Header, Rounds, content_id
+from reweigh._core.rounds import Header, Rounds, content_id, with_candidates
 from reweigh._support.labels import Label, label_text, matched, name_key
 from reweigh._support.wording import listed, shown
 from reweigh.formats.ingest._counts import count_warnings
@@ -16,11 +16,12 @@ from reweigh.formats.ingest._probabilities import Reconciled, reconcile
 from reweigh.formats.ingest._spool import Spool
 from reweigh.formats.ingest._times import TimeOrder
 from reweigh.formats.ingest._typed_table import TypedTable
+from reweigh.formats.ingest.offers._candidate_table import CandidateTable
+from reweigh.formats.ingest.offers._lists import unnamed_list_warnings
+from reweigh.formats.ingest.offers._offer_builder import Chunk, OfferBuilder, Problem
+from reweigh.formats.readers._source_table import CATALOGUE_ROWS
 
-_Chunk = dict[str, np.ndarray]
-# Which rows have it, and for one of them the column and what is wrong.
-_Problem = tuple[np.ndarray, Callable[[int], tuple[str | None, str]]]
-_SAMPLE_ROWS = 4096
+_SAMPLE_ROWS, _CELLS_AT_ONCE = 4096, 500_000
 
 
 def table_log(
@@ -30,14 +31,17 @@ def table_log(
     actions: Sequence[Label] | None,
     warnings: list[str],
     named: bool,
+    candidates: CandidateTable | None,
 ) -> BanditLog:
     cells.require_rows(cells.count())
     extras = ExtraColumns(cells, layout.roles, order.moment)
-    builder, spool = _Builder(cells, layout, extras, actions), Spool()
+    builder, spool = _Builder(cells, layout, extras, actions, candidates), Spool()
     also = ["source_row"] * order.sorted + [
         cells.slot(name) for name in filter(None, [layout.batch])
     ]
-    for chunk in cells.chunks(extras.selected | dict(zip(also, also, strict=True))):
+    selected, offers = extras.selected | dict(zip(also, also, strict=True)), builder.offers
+    most = _CELLS_AT_ONCE // (offers.width if offers else 1) + 1
+    for chunk in cells.chunks(selected | (offers.selected if offers else {}), most):
         spool.append(builder.rounds(chunk, spool.size))
     cells.require_rows(spool.size)
     sample = spool.read(0, min(spool.size, _SAMPLE_ROWS))
@@ -49,12 +53,22 @@ def table_log(
         named,
         roles=layout.roles,
         reward_name=f"minus {layout.outcome}" if layout.is_cost else layout.outcome,
+        position=layout.position,
     )
+    if offers:
+        header = replace(
+            header,
+            offered=None if layout.offered == CATALOGUE_ROWS else layout.offered,
+            action_name=layout.action,
+            catalogue=offers.catalogue,
+            offer_size=offers.size,
+        )
     warnings = [
         *cells.skip_warnings(spool.size),
         *warnings,
         *builder.warnings(),
         *count_warnings(header, sample),
+        *unnamed_list_warnings(header, sample),
     ]
     return spool.log(replace(header, warnings=tuple(dict.fromkeys(warnings))))
 
@@ -63,7 +77,12 @@ class _Builder:
     """Turns each chunk of typed cells into valid rounds."""
 
     def __init__(
-        self, cells: TypedTable, layout: Layout, extras: ExtraColumns, given: Sequence[Label] | None
+        self,
+        cells: TypedTable,
+        layout: Layout,
+        extras: ExtraColumns,
+        given: Sequence[Label] | None,
+        candidates: CandidateTable | None,
     ) -> None:
         self._extras, self._filled = extras, 0
         self._cells, self._layout, self._renormalised = cells, layout, 0
@@ -72,12 +91,22 @@ class _Builder:
         )
         types = cells.types(layout.action)
         self._warnings: list[str] = []
-        self.labels = action_labels(seen, layout, given, set(types), self._warnings)
+        described = candidates or layout.offered or cells.tables[0].catalogue
+        self.offers = offers = OfferBuilder(cells, layout, candidates, seen) if described else None
+        self.labels = (offers and offers.labels) or action_labels(
+            [*dict.fromkeys([*seen, *(offers.texts if offers else ())])],
+            layout,
+            given,
+            set(types),
+            self._warnings,
+        )
         self._texts = [label_text(label) for label in self.labels]
         if types == {"boolean"}:
             self._texts = [text.lower() for text in self._texts]
         self.categories = cells.categories(layout.features)
-        places = matched(seen, self._texts, any_case=False)
+        places = matched(seen, self._texts, any_case=candidates is not None)
+        if offers:
+            offers.settle(self.labels, self._texts)
         self._seen, self._places = seen, np.array([places.get(text, -1) for text in seen])
         self._probabilities = self._columns_by_action(layout.probabilities)
         self._masks = self._columns_by_action(layout.masks)
@@ -98,10 +127,10 @@ class _Builder:
             by_action[places[suffix]] = name
         return by_action
 
-    def rounds(self, chunk: _Chunk, first_round: int) -> Rounds:
+    def rounds(self, chunk: Chunk, first_round: int) -> Rounds:
         cells, layout = self._cells, self._layout
         size = len(chunk["line"])
-        problems: list[_Problem] = []
+        problems: list[Problem] = []
         places = self._places[chunk[cells.slot(layout.action)].astype(np.int64)]
         actions, rows = np.maximum(places, 0), np.arange(size)
         problems.append((places < 0, lambda row: self._unknown_action(chunk, row)))
@@ -113,6 +142,13 @@ class _Builder:
             problems.append(
                 (~masks[rows, actions], lambda row: (self._masks[actions[row]], forbidden))
             )
+        offered, faults = self.offers.of(chunk, actions) if self.offers else (None, [])
+        problems += faults
+        if offered and self.offers:
+            # In the order of the labels, lest the order of an offer say what was played.
+            offered = offered.in_order(self.offers.size)
+            if self.offers.has_masks:
+                masks = offered.mask if masks is None else masks & offered.mask
         if self._probabilities:
             logged = self._per_action(chunk, self._probabilities, 0)
             fixed = reconcile(logged, actions, propensities)
@@ -132,7 +168,7 @@ class _Builder:
         if layout.missing_reward is not None:
             self._filled += int(np.isnan(outcomes).sum())
             outcomes = np.nan_to_num(outcomes, nan=layout.missing_reward)
-        return Rounds(
+        rounds = Rounds(
             cells.matrix(chunk, layout.features),
             actions,
             0.0 - outcomes if layout.is_cost else outcomes,
@@ -142,16 +178,22 @@ class _Builder:
             masks,
             chunk[cells.slot(layout.regret)] if layout.regret else None,
             chunk.get("source_row"),
-            self._extras.of(chunk),
+            extras=self._extras.of(chunk),
         )
+        return rounds if offered is None else with_candidates(rounds, offered.within(masks))
 
-    def _per_action(self, chunk: _Chunk, columns: dict[int, str], default: float) -> np.ndarray:
+    def _per_action(self, chunk: Chunk, columns: dict[int, str], default: float) -> np.ndarray:
         matrix = np.full((len(chunk["line"]), len(self.labels)), float(default))
         matrix[:, list(columns)] = np.nan_to_num(self._cells.matrix(chunk, [*columns.values()]))
         return matrix
 
-    def _unknown_action(self, chunk: _Chunk, row: int) -> tuple[str, str]:
+    def _unknown_action(self, chunk: Chunk, row: int) -> tuple[str, str]:
         text = self._seen[int(chunk[self._cells.slot(self._layout.action)][row])]
+        if self.offers and self.offers.labels:
+            return (
+                self._layout.action,
+                f"{shown(text)} was played, but has no row in the candidates",
+            )
         why = ", which have a prob_* column each" if self._probabilities else ""
         return (
             self._layout.action,
@@ -165,7 +207,7 @@ class _Builder:
         actions: np.ndarray,
         stated: np.ndarray | None,
         masks: np.ndarray | None,
-    ) -> list[_Problem]:
+    ) -> list[Problem]:
         names, rows = self._probabilities, np.arange(len(logged))
         masked = np.zeros(logged.shape, dtype=bool) if masks is None else (logged > 0) & ~masks
 
@@ -201,7 +243,7 @@ class _Builder:
             ),
         ]
 
-    def _batches(self, chunk: _Chunk, name: str) -> np.ndarray:
+    def _batches(self, chunk: Chunk, name: str) -> np.ndarray:
         """Batch numbers as written. Named batches, and a later file's, count on from the last."""
         values, parts = np.ma.getdata(chunk[self._cells.slot(name)]), chunk["part"]
         if not len(values):
@@ -225,7 +267,7 @@ class _Builder:
         return numbers
 
     def warnings(self) -> list[str]:
-        warnings = self._warnings.copy()
+        warnings = [*self._warnings, *(self.offers.warnings() if self.offers else ())]
         if self._filled:
             warnings.append(
                 f"In {self._filled:,} rows column {self._layout.outcome!r} is empty, and is read "

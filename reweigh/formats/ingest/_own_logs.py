@@ -11,7 +11,7 @@ import numpy as np
 from reweigh._core.extras import key_hashes
 from reweigh._core.log import BanditLog, header_of, rounds_of, sample_of, with_header
 from reweigh._core.rounds import column_names
-from reweigh._core.views import joined, with_features
+from reweigh._core.views import joined, with_features, without_features
 from reweigh._support.labels import name_key, refuse_repeats
 from reweigh.formats.ingest._layout import Request
 from reweigh.formats.readers._parquet import parquet_files
@@ -153,6 +153,8 @@ def _keeps_the_columns(request: Request, log: BanditLog) -> bool:
         and request.reward in (None, "reward", *roles.metrics)
         and not (request.cost or request.categorical or request.actions)
         and all(getattr(asked, r) in (None, getattr(roles, r)) for r in ("id", "time", "unit"))
+        and request.offered in (None, header_of(log).offered)
+        and request.position in (None, header_of(log).position)
         and set(asked.metrics) <= set(roles.metrics)
         and set(asked.keep) <= set(roles.keep)
         and set(map(name_key, moved)).isdisjoint(map(name_key, roles.names))
@@ -162,7 +164,9 @@ def _keeps_the_columns(request: Request, log: BanditLog) -> bool:
 def _shape(log: BanditLog) -> tuple[object, ...]:
     types = frozenset((name, column.dtype) for name, column in sample_of(log).extras.items())
     categories = tuple(log.categories.items())
-    return log.action_labels, log.feature_names, categories, header_of(log).roles, types
+    header = header_of(log)
+    offers = header.position, id(header.catalogue)
+    return log.action_labels, log.feature_names, categories, header.roles, types, offers
 
 
 def _in_time_order(logs: Sequence[BanditLog]) -> bool:
@@ -176,10 +180,17 @@ def _in_time_order(logs: Sequence[BanditLog]) -> bool:
 def _narrowed(log: BanditLog, request: Request, origin: str) -> BanditLog:
     if request.features is None and not request.ignore:
         return log
-    names = list(log.feature_names)
+    catalogue = header_of(log).catalogue
+    names = [*log.feature_names, *(catalogue.features.names if catalogue else ())]
+    names = [*dict.fromkeys(names)]
     table = SourceTable(origin, names, [], "")
     ignored = {table.require(name) for name in request.ignore}
     wanted = names if request.features is None else request.features
     kept = [names[position] for position in map(table.require, wanted) if position not in ignored]
     refuse_repeats("feature", kept)
-    return with_features(log, kept)
+    if catalogue and {*kept}.isdisjoint(catalogue.features.names) and request.features is not None:
+        ignored_or_unnamed = [names[position] for position in ignored]
+    else:
+        ignored_or_unnamed = [name for name in names if name not in kept]
+    log = without_features(log, ignored_or_unnamed)
+    return with_features(log, [name for name in kept if name in log.feature_names])

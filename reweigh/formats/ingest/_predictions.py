@@ -1,24 +1,27 @@
 """A policy's action for each row of a table, as CSV."""
 
-import csv
-import io
-import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from reweigh._core.columns import Columns
+from reweigh._core.candidate_policy import CandidatePolicy, action_encoder_of, catalogue_of
+from reweigh._core.columns import Columns, Contexts, as_columns
 from reweigh._core.encoder import Encoder, NewValues
-from reweigh._core.matching import probabilities_by_label
-from reweigh._core.policy import LearnedPolicy, encoder_of
+from reweigh._core.offers import GivenCandidates, OfferNames, with_offers
+from reweigh._core.policy import LearnedPolicy, encoder_of, offer_names_of, slots_of
 from reweigh._core.protocols import PolicyLike
-from reweigh._core.sampling import draw_actions, spawn_streams
 from reweigh._support.labels import Label, label_text, matched
 from reweigh._support.wording import listed
 from reweigh.formats.ingest._layout import per_action_suffix
+from reweigh.formats.ingest._prediction_writer import PredictionWriter
 from reweigh.formats.ingest._typed_table import Field, TypedTable, mask_field
+from reweigh.formats.ingest.offers._candidate_table import candidates_to_predict
+from reweigh.formats.ingest.offers._lists import with_list
+from reweigh.formats.readers._parquet import is_parquet
 from reweigh.formats.readers._source_table import (
     ColumnType,
     SourceTable,
@@ -27,32 +30,35 @@ from reweigh.formats.readers._source_table import (
     tidy_name,
 )
 from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
-from reweigh.formats.readers.vw._as_table import vw_contexts
-
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_CELLS_AT_ONCE = 2_000_000
+from reweigh.formats.readers.vw._as_table import vw_candidates, vw_contexts
+from reweigh.formats.stored._log_file import open_log
 
 
-def predictions_csv(
-    policy: PolicyLike,
-    table: Source,
-    *,
-    probabilities: bool = False,
-    seed: int | None = None,
-    format: str | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-) -> str:
-    """A header, then a row for each row of `table`, in its order.
+@dataclass(frozen=True)
+class Asked:
+    """What `reweigh predict` is asked beside its policy and its table."""
+
+    probabilities: bool = False
+    seed: int | None = None
+    format: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    id: str | None = None
+    candidates: Path | None = None
+    offered: str | None = None
+    top: int = 1
+    values: bool = False
+
+
+def predictions_csv(policy: PolicyLike, table: Source, **options: Any) -> str:
+    """A header, then a row for each row of `table`, in its order. The options are those of `Asked`.
 
     The actions are those of `policy.predict` with that seed. `allowed_<action>` columns are masks.
     """
     source, *others = as_sources(table)
     if others:
         raise ValueError("predictions are made for one table at a time")
-    text, notes = _predicted(
-        policy, source, probabilities, seed, format, decimal, encoding or "utf-8"
-    )
+    text, notes = _predicted(policy, source, Asked(**options))
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return text
@@ -60,55 +66,105 @@ def predictions_csv(
 
 @in_workspace
 def _predicted(
-    space: Workspace,
-    policy: PolicyLike,
-    table: Source,
-    probabilities: bool,
-    seed: int | None,
-    format: str | None,
-    decimal: str | None,
-    encoding: str,
+    space: Workspace, policy: PolicyLike, table: Source, asked: Asked
 ) -> tuple[str, list[str]]:
     """And the warnings."""
+    encoding, known = asked.encoding or "utf-8", offer_names_of(policy)
+    format = format_of(table, asked.format, encoding)
     source, fields = _open(space, policy, table, format, encoding)
-    names = [field.name for field in fields]
+    known = known._replace(id=asked.id or known.id, offered=asked.offered or known.offered)
+    source, keys = _key_columns(source, known, asked)
+    names = [field.name for field in fields if field.name not in keys.values()]
     labels = getattr(policy, "action_labels", None)
     masks = _mask_columns(source, names, labels)
-    cells = TypedTable(
-        space, [source], [*fields, *map(mask_field, masks.values())], decimal=decimal
-    )
+    fields = [field for field in fields if field.name in names]
+    fields += [
+        *map(mask_field, masks.values()),
+        *(Field(n, False, verbatim=True) for n in keys.values()),
+    ]
+    cells = TypedTable(space, [source], fields, decimal=asked.decimal)
     cells.require_rows(cells.count())
-    if labels is not None and len(masks) == len(labels):
+    if labels is not None and len(masks) == len(labels) and not isinstance(policy, CandidatePolicy):
         _require_an_allowed_action(cells, list(masks.values()))
-    categories = cells.categories(names)
-    categories = _as_the_policy_spells(policy, categories)
-    output = _PredictionWriter(policy, probabilities, seed)
+    categories = _as_the_policy_spells(policy, cells.categories(names))
+    texts = {name: _texts(cells, column) for name, column in keys.items()}
+    given = _candidates(policy, table, format, known, asked)
+    _, offers = with_offers(
+        texts or np.empty((cells.count(), 0)), given, known, catalogue_of(policy)
+    )
+    notes = [*source.warnings, *cells.warnings]
+    if isinstance(policy, CandidatePolicy):
+        notes += policy.on_new_values(offers.catalogue) if offers else []
+        offers = policy.described(offers, cells.count())
+    if known.offered and known.offered not in keys and given is None:
+        notes.append(f"The table has no column {known.offered!r}, so every action is on offer.")
+    output = PredictionWriter(policy, asked.probabilities, asked.seed, asked.top, asked.values)
     new = NewValues(encoder_of(policy) if isinstance(policy, LearnedPolicy) else Encoder([]))
+    slots, done = slots_of(policy), 0
     for chunk in cells.chunks():
-        contexts = Columns(cells.matrix(chunk, names), names, categories)
-        output.add(contexts, list(masks), cells.matrix(chunk, list(masks.values())))
-        new.add(contexts)
-    return output.text.getvalue(), source.warnings + cells.warnings + new.warnings()
+        contexts: Contexts = Columns(cells.matrix(chunk, names), names, categories)
+        rows = slice(done, done := done + len(chunk["line"]))
+        allowed = dict(zip(masks, cells.matrix(chunk, [*masks.values()]).T > 0, strict=True))
+        ids = {asked.id: texts[asked.id][rows]} if asked.id else {}
+        output.add(as_columns(contexts), allowed, offers and offers.take(rows), ids)
+        new.add(slots.filled(contexts) if slots else contexts)
+    return output.text.getvalue(), notes + new.warnings() + output.warnings()
+
+
+def _key_columns(
+    table: SourceTable, known: OfferNames, asked: Asked
+) -> tuple[SourceTable, dict[str, str]]:
+    """The table's own names for the id and the offers. Those that the user named must be there."""
+    table = with_list(table, known.offered) if known.offered else table
+    id = (known.id or "id") if asked.id or asked.candidates else None
+    wanted = {name: said for name, said in ((id, asked.id), (known.offered, asked.offered)) if name}
+    found = [name for name, said in wanted.items() if said or table.find(name) is not None]
+    return table, {name: table.names[table.require(name)] for name in found}
+
+
+def _texts(cells: TypedTable, name: str) -> np.ndarray:
+    query = f"SELECT coalesce({cells.slot(name)}, '') AS cell FROM cells"
+    return np.asarray(cells.database.execute(query).fetchnumpy()["cell"], dtype=object)
+
+
+def _candidates(
+    policy: PolicyLike, table: Source, format: str, known: OfferNames, asked: Asked
+) -> GivenCandidates | None:
+    if asked.candidates is not None:
+        return candidates_to_predict(
+            asked.candidates, known, decimal=asked.decimal, encoding=asked.encoding
+        )
+    if format != "table" and isinstance(policy, CandidatePolicy) and isinstance(table, Path):
+        types = _types(action_encoder_of(policy).features)
+        return vw_candidates(table, format, asked.encoding or "utf-8", types)
+    stored = (
+        open_log(table)
+        if isinstance(table, Path) and is_parquet(table) and table.is_file() and known.action
+        else None
+    )
+    return stored.candidates if stored else None
+
+
+def _types(encoder: Encoder) -> dict[str, ColumnType]:
+    return {each.name: "number" if each.levels is None else "category" for each in encoder.features}
 
 
 def _open(
-    space: Workspace, policy: PolicyLike, source: Source, format: str | None, encoding: str
+    space: Workspace, policy: PolicyLike, source: Source, format: str, encoding: str
 ) -> tuple[SourceTable, list[Field]]:
-    format = format_of(source, format, encoding)
     if not isinstance(policy, LearnedPolicy):
         if format != "table":
             raise ValueError(f"only a policy that `learn` returned can read {format} examples")
         opened = open_table(space, source, encoding, keep_empty_rows=True)
         named = [name for name in opened.names if name and not per_action_suffix(name, "allowed")]
         return opened, [Field(name) for name in getattr(policy, "feature_names", None) or named]
-    types: dict[str, ColumnType] = {
-        feature.name: "number" if feature.levels is None else "category"
-        for feature in encoder_of(policy).features
-    }
+    types, slots = _types(encoder_of(policy)), slots_of(policy)
     if format == "table" or not isinstance(source, Path):
         opened = open_table(space, source, encoding, types, keep_empty_rows=True)
     else:
         opened = vw_contexts(space, source, format, encoding, types, policy.action_labels)
+    if slots and opened.find(slots.name) is None:
+        del types[slots.name]
     for name in types:
         opened.require(name, f"The policy needs {listed(list(types), 20)}")
     demand = "the policy learned this column as numbers, so a cell must be a finite number or empty"
@@ -153,58 +209,10 @@ def _as_the_policy_spells(
     """A policy learned from a frame may know 1.0 as "1", or a category with padding."""
     spelled = dict(categories)
     for feature in encoder_of(policy).features if isinstance(policy, LearnedPolicy) else ():
-        if feature.levels is not None:
+        if feature.levels is not None and feature.name in categories:
             texts = categories[feature.name]
             known = matched(texts, [tidy_name(level) for level in feature.levels], any_case=False)
             spelled[feature.name] = tuple(
                 feature.levels[known[text]] if text in known else text for text in texts
             )
     return spelled
-
-
-class _PredictionWriter:
-    def __init__(self, policy: PolicyLike, with_probabilities: bool, seed: int | None) -> None:
-        self.text = io.StringIO()
-        self._writer = csv.writer(self.text, lineterminator="\n")
-        self._policy, self._with_probabilities = policy, with_probabilities
-        self._labels = getattr(policy, "action_labels", None)
-        self._rng = None if seed is None else spawn_streams(seed)[1]
-
-    def add(self, contexts: Columns, masked: list[int], allowed: np.ndarray) -> None:
-        if self._labels is None:
-            self._labels = range(np.shape(self._policy.probabilities(contexts[:1]))[1])
-        if not self.text.tell():
-            names = [f"prob_{label_text(label)}" for label in self._labels]
-            self._writer.writerow(["action", *names * self._with_probabilities])
-        cells = [_inert(label) for label in self._labels]
-        step = max(_CELLS_AT_ONCE // len(cells), 1)
-        for start in range(0, len(contexts), step):
-            rows, mask = slice(start, start + step), None
-            if masked:
-                mask = np.ones((len(allowed[rows]), len(cells)), dtype=bool)
-                mask[:, masked] = allowed[rows]
-            given = probabilities_by_label(self._policy, contexts[rows], mask, self._labels)
-            extras = given.tolist() if self._with_probabilities else [[]] * len(given)
-            self._writer.writerows(
-                [cells[action], *extra]
-                for action, extra in zip(self._draw(given), extras, strict=True)
-            )
-
-    def _draw(self, given: np.ndarray) -> np.ndarray:
-        if self._rng is not None:
-            return draw_actions(given, self._rng.random(len(given)))
-        if (np.count_nonzero(given, axis=1) > 1).any():
-            raise ValueError(
-                "this policy is stochastic, so drawing its actions needs a seed (--seed)"
-            )
-        return given.argmax(axis=1)
-
-
-def _inert(label: Label) -> str:
-    """The label, behind an apostrophe if a spreadsheet would run it as a formula."""
-    text = str(label).replace("\r", "\n")
-    runs = text.lstrip().startswith(("=", "+", "-", "@", "＝", "＋", "－", "＠")) or text[:1] in (
-        "\t",
-        "\n",
-    )
-    return f"'{text}" if runs and not _NUMBER.fullmatch(text) else text

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reweigh._core.extras import Roles
-from reweigh._core.log import BanditLog, with_header
+from reweigh._core.log import BanditLog, header_of, with_header
 from reweigh._support.labels import Label, as_names, split_names
 from reweigh.formats.ingest._layout import Request, layout_of, with_fixed_propensity
 from reweigh.formats.ingest._log_builder import table_log
@@ -19,6 +19,8 @@ from reweigh.formats.ingest._typed_table import TypedTable
 from reweigh.formats.ingest.late_rewards._join import RewardTable
 from reweigh.formats.ingest.late_rewards._reading import read_with_rewards
 from reweigh.formats.ingest.late_rewards._waiting import Waiting, Window
+from reweigh.formats.ingest.offers._candidate_table import CandidateTable, candidate_table
+from reweigh.formats.ingest.offers._sources import table_with_offers, with_offer_columns
 from reweigh.formats.readers._source_table import SourceTable, Workspace, in_workspace
 from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
 from reweigh.formats.readers.vw._as_table import vw_tables
@@ -62,6 +64,9 @@ def read_log(
     window: Window | None = None,
     missing_reward: float | None = None,
     reward_time: str | None = None,
+    candidates: Source | Iterable[Source] | None = None,
+    offered: str | None = None,
+    position: str | None = None,
 ) -> BanditLog:
     """Read anyone's log.
 
@@ -101,6 +106,11 @@ def read_log(
             rounds whose window is still open at the latest time in any table are left out.
         missing_reward: The reward of a round that has none, such as 0 for "did not buy".
         reward_time: The column of times in `rewards`, if it is not named as in the log.
+        candidates: A table of `action` and its features. If it has the `id` column too, it has a
+            row for each action on offer in each round. Otherwise it is one catalogue for all.
+        offered: The column that lists each round's actions, as a list or as text such as "a|b".
+        position: The column that says which slot of a page a round filled. It is a feature, and a
+            learned policy fills the slots without repeats.
 
     Returns:
         The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`.
@@ -117,7 +127,7 @@ def read_log(
     if reward is not None and cost is not None:
         raise ValueError("give a column of rewards or one of costs, not both")
     named = {"action": action, "reward": reward, "cost": cost, "time": time, "id": id, "unit": unit}
-    for role, name in named.items():
+    for role, name in (named | {"offered": offered, "position": position}).items():
         if not isinstance(name, str | None):
             raise ValueError(f"{role} takes the name of a column, not {name!r:.60}")
     request = Request(
@@ -130,10 +140,19 @@ def read_log(
         as_names(ignore),
         as_names(categorical),
         None if actions is None else split_names(actions),
+        offered=offered,
+        position=position,
     )
+    if candidates is not None and actions is not None:
+        raise ValueError("the candidates say what the actions are, so give no list of actions")
     encoding, waiting = encoding or "utf-8", Waiting.of(window, missing_reward)
     spelling = _Spelling(format, encoding, decimal, time_format, hash_width, bool(skip_invalid))
     apart = None
+    described = (
+        None
+        if candidates is None
+        else candidate_table(as_sources(candidates), request, decimal, encoding)
+    )
     if rewards is not None:
         outcome = request.header_names[1]
         how = decimal, time_format, encoding, bool(skip_invalid)
@@ -143,7 +162,9 @@ def read_log(
         raise ValueError("reward_time names a column of the table of rewards, but none is given")
     else:
         request = replace(request, missing_reward=waiting.missing_reward)
-    read = partial(_one_log, request=request, spelling=spelling, rewards=apart)
+    read = partial(
+        _one_log, request=request, spelling=spelling, rewards=apart, candidates=described
+    )
     return read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
 
 
@@ -153,14 +174,24 @@ def _one_log(
     request: Request,
     spelling: _Spelling,
     rewards: RewardTable | None,
+    candidates: CandidateTable | None,
 ) -> BanditLog:
     own = own_logs(sources, origins) if spelling.format in (None, "table") else {}
-    if len(own) == len(sources) and (log := as_stored(origins, [*own.values()], request)):
+    if (
+        len(own) == len(sources)
+        and not candidates
+        and (log := as_stored(origins, [*own.values()], request))
+    ):
         return log
     for place, log in own.items():
-        sources[place] = sources[place] if isinstance(sources[place], Path) else log.to_dict()
-    log = _from_tables(sources, origins, own, request, spelling, rewards)
-    return with_header(log, shared_draws=any(each.shared_draws for each in own.values()))
+        if header_of(log).catalogue:
+            sources[place] = table_with_offers(log, by_label=candidates is not None)
+        elif not isinstance(sources[place], Path):
+            sources[place] = log.to_dict()
+    log = _from_tables(sources, origins, own, request, spelling, rewards, candidates)
+    log = with_header(log, shared_draws=any(each.shared_draws for each in own.values()))
+    names = [header_of(each).offered for each in own.values()]
+    return with_header(log, offered=header_of(log).offered or next(filter(None, names), None))
 
 
 @in_workspace
@@ -172,8 +203,10 @@ def _from_tables(
     request: Request,
     spelling: _Spelling,
     rewards: RewardTable | None,
+    candidates: CandidateTable | None,
 ) -> BanditLog:
     tables = _tables(space, sources, origins, own, request, spelling)
+    tables, request = with_offer_columns(tables, own, request, candidates)
     for place, table in enumerate(tables):
         if place not in own or len(own) == len(tables):
             table = with_fixed_propensity(table, request.propensity)
@@ -210,7 +243,7 @@ def _from_tables(
         ]
     if order.sorted:
         warnings += [f"The rows were not in time order, so they were sorted by column {time!r}."]
-    return table_log(cells, layout, order, listed, warnings, named=not tables[0].positional)
+    return table_log(cells, layout, order, listed, warnings, not tables[0].positional, candidates)
 
 
 def _tables(
@@ -236,9 +269,10 @@ def _tables(
         files = [source for source in sources if isinstance(source, Path)]
         named = request.roles.names, request.categorical
         return vw_tables(space, files, formats[0], encoding, spelling.hash_width, *named)
+    expected = [*request.header_names, *filter(None, [request.position])]
     paths = [each.absolute() for each in sources if isinstance(each, Path)]
     root = Path(os.path.commonpath(paths)) if paths and not own else None
     return [
-        open_table(space, source, encoding, request.header_names, origin=origin, root=root)
+        open_table(space, source, encoding, expected, origin=origin, root=root)
         for source, origin in zip(sources, origins, strict=True)
     ]

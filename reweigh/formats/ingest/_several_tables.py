@@ -107,7 +107,7 @@ class _Alignment:
     def settle_the_rest(self) -> None:
         request, roles = self.request, self.request.roles
         self._fill([*roles.metrics, *roles.keep], "NULL", "the values are missing")
-        needed = {*map(name_key, (*request.header_names, *roles.names))}
+        needed = {*map(name_key, (*request.header_names, *roles.names, request.offered or ""))}
         names = request.features
         if names is None:
             names = [name for table in self.tables for name in table.names]

@@ -127,14 +127,16 @@ class TypedTable:
                 found[field.name] = tuple(self.distinct(field.name, left, "categories", advice))
         return found
 
-    def chunks(self, also: Mapping[str, str] = {}) -> Iterator[dict[str, np.ndarray]]:
+    def chunks(
+        self, also: Mapping[str, str] = {}, most: int = _ROWS_AT_ONCE
+    ) -> Iterator[dict[str, np.ndarray]]:
         """The rows in order, a few at a time: `part`, `line`, the numbers and the codes by slot.
 
         `also` has SQL for further columns.
         """
         selected = ", ".join(f"{sql} AS {key}" for key, sql in {**self._fetched, **also}.items())
         [(last,)] = self.database.execute("SELECT coalesce(max(rowid), -1) FROM cells").fetchall()
-        step = min(_CELLS_AT_ONCE // (len(self.fields) + 2), _ROWS_AT_ONCE)
+        step = min(_CELLS_AT_ONCE // (len(self.fields) + 2), _ROWS_AT_ONCE, most)
         for start in range(0, last + 1, step):
             query = f"SELECT {selected} FROM cells WHERE rowid >= ? AND rowid < ?"
             chunk = self.database.execute(query, [start, start + step]).fetchnumpy()

@@ -6,6 +6,7 @@ from numbers import Integral
 
 import numpy as np
 
+from reweigh._core.candidates import Catalogue
 from reweigh._core.columns import Columns, default_names
 from reweigh._core.extras import EXACT_BELOW
 from reweigh._core.log import MAX_ACTIONS
@@ -84,7 +85,9 @@ def dict_table(
 ) -> SourceTable:
     """`pscore` is the propensity, unless a column has that name or `expected` names another."""
     obp = is_obp(source)
-    columns, actions, warnings = _obp_columns(dict(source), origin) if obp else (source, None, [])
+    columns, actions, warnings = (
+        _obp_columns(dict(source), origin, "position" in expected) if obp else (source, None, [])
+    )
     table = memory_table(space, columns, origin)
     if "pscore" in columns:
         _refuse_continuous(columns.get("action"), origin)
@@ -98,7 +101,13 @@ def dict_table(
                 "played action's probability. If the second is, name it in --propensity."
             )
     table.actions, table.warnings = actions, warnings
-    table.positional = obp and all(key in _OBP_KEYS or key not in columns for key in source)
+    if obp and source.get("action_context") is not None:
+        table.catalogue = _obp_catalogue(source["action_context"], actions, origin)
+    table.positional = (
+        "position" not in expected
+        and obp
+        and all(key in _OBP_KEYS or key not in columns for key in source)
+    )
     return table
 
 
@@ -114,7 +123,7 @@ def _refuse_continuous(actions: object, origin: str) -> None:
 
 
 def _obp_columns(
-    feedback: Document, origin: str
+    feedback: Document, origin: str, by_position: bool
 ) -> tuple[Mapping[str, object], range | None, list[str]]:
     """And the actions, and warnings."""
     feedback = {key: value for key, value in feedback.items() if value is not None}
@@ -133,21 +142,34 @@ def _obp_columns(
     if unused := [key for key in others if key not in columns]:
         warnings.append(f"Left out {listed(unused)}, for want of one value for each round.")
     positions = feedback.get("position")
-    if positions is not None and len(np.unique(positions)) > 1:
+    if positions is not None and by_position:
+        columns["position"] = positions
+    elif positions is not None and len(np.unique(positions)) > 1:
         warnings.append(
             "The rounds were shown at different positions. Each counts as a round of its own, "
-            "and the position is not a feature."
+            "and the position is not a feature. With position='position' it is one."
         )
     n_actions = feedback.get("n_actions")
     if feedback.get("pi_b") is not None:
         logged = _at_positions(as_floats("'pi_b'", feedback["pi_b"]), positions, origin)
         columns |= {f"prob_{action}": cells for action, cells in enumerate(logged.T)}
         n_actions = logged.shape[1] if n_actions is None else n_actions
-    if feedback.get("action_context") is not None:
-        warnings.append("Per-action features ('action_context') cannot be used, and were left out.")
     if n_actions is not None and whole_number("n_actions", n_actions, 1) > MAX_ACTIONS:
         raise ValueError(f"{n_actions:,} actions are past the limit of {MAX_ACTIONS:,}")
     return columns, None if n_actions is None else range(n_actions), warnings
+
+
+def _obp_catalogue(given: object, actions: range | None, origin: str) -> Catalogue | None:
+    features = as_floats("'action_context'", given)
+    if features.ndim != 2 or len(features) != len(actions or features) or np.isinf(features).any():
+        raise ValueError(
+            f"{origin}: 'action_context' must be a finite matrix with a row for each action, and "
+            f"has shape {features.shape}"
+        )
+    if features.shape[0] == features.shape[1] and np.array_equal(features, np.eye(len(features))):
+        return None  # it only says which action is which
+    names = [f"action_context.{at}" for at in range(features.shape[1])]
+    return Catalogue.of(range(len(features)), Columns(features.copy(), names))
 
 
 def _at_positions(logged: np.ndarray, positions: object, origin: str) -> np.ndarray:
@@ -206,7 +228,16 @@ def _columns(name: str, cells: object) -> Iterator[_Column]:
         cells = array
     cells = [None if type(cell).__name__ in _PANDAS_MISSING else cell for cell in cells]
     kinds = set(map(type, cells)) - {type(None)}
-    if any(issubclass(kind, dict | list | tuple | np.ndarray) for kind in kinds):
+    if kinds and kinds <= {list, tuple, np.ndarray}:
+        # An item at a time, since a dict for each row would take many times the lists' own memory.
+        lists = [() if cell is None else cell for cell in cells]
+        require_width("the table", longest := max(map(len, lists)))
+        for at in range(longest):
+            items = [each[at] if at < len(each) else None for each in lists]
+            if any(item is not None for item in items):
+                whole = all(type(item) in (int, np.int64, np.int32) for item in items)
+                yield from _columns(f"{name}.{at}", np.array(items) if whole else items)
+    elif any(issubclass(kind, dict | list | tuple | np.ndarray) for kind in kinds):
         yield from _record_columns([{} if cell is None else {name: cell} for cell in cells])
     elif kinds and kinds <= {bool, np.bool_}:
         yield (

@@ -12,6 +12,7 @@ from typing import Concatenate, Literal, ParamSpec, TextIO, TypeVar
 
 import duckdb
 
+from reweigh._core.candidates import Catalogue
 from reweigh._support.files import scratch_folder
 from reweigh._support.labels import Label, name_key
 from reweigh._support.wording import listed
@@ -19,6 +20,7 @@ from reweigh.formats._duck import connect, literal_path
 
 MAX_COLUMNS = 5_000
 MAX_LINE = 16_000_000  # characters
+CATALOGUE_ROWS = "(candidates)"  # a column that lists each round's rows of the table's `catalogue`
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 
@@ -48,6 +50,7 @@ class SourceTable:
     grouped_by: Sequence[str] = ()  # columns, other than of time, whose values order the rows
     false_numbers: bool = True  # whether a cell may be like 18_25, which DuckDB takes for 1825
     positional: bool = False  # whether the features came as one matrix, without names
+    catalogue: Catalogue | None = None  # where the format itself has features of actions
 
     def __post_init__(self) -> None:
         require_width(self.origin, len(self.names))

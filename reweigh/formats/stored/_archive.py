@@ -1,11 +1,13 @@
 """The container of policies, checkpoints and deciders: a zip of one JSON document and arrays."""
 
+import io
 import json
 import sqlite3
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -59,6 +61,22 @@ def write_archive(
     path: PathLike, kind: str, version: int, content: Mapping[str, object], *, compress: bool = True
 ) -> None:
     """Store JSON values with arrays nested anywhere among them."""
+    with atomic_path(path) as scratch:
+        _write(scratch, kind, version, content, compress)
+
+
+def archive_bytes(kind: str, version: int, content: Mapping[str, object]) -> bytes:
+    _write(stream := io.BytesIO(), kind, version, content, True)
+    return stream.getvalue()
+
+
+def _write(
+    target: Path | io.BytesIO,
+    kind: str,
+    version: int,
+    content: Mapping[str, object],
+    compress: bool,
+) -> None:
     arrays: list[np.ndarray] = []
 
     def set_aside(value: object) -> object:
@@ -72,7 +90,7 @@ def write_archive(
     document = {"format": f"reweigh {kind}", "format_version": version, **content}
     text = json.dumps(document, default=set_aside)
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-    with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w", method) as archive:
+    with zipfile.ZipFile(target, "w", method) as archive:
         with archive.open(_DOCUMENT, "w") as member:
             member.write(text.encode())
         for index, array in enumerate(arrays):
@@ -81,7 +99,13 @@ def write_archive(
 
 
 def read_archive(path: PathLike, kind: str, newest: int) -> Document:
-    with blamed_on(path, kind), zipfile.ZipFile(path) as archive:
+    with blamed_on(path, kind):
+        return archive_content(path, kind, newest)
+
+
+def archive_content(source: PathLike | io.BytesIO, kind: str, newest: int) -> Document:
+    path = "its catalogue" if isinstance(source, io.BytesIO) else source
+    with zipfile.ZipFile(source) as archive:
 
         def restore(entry: dict[str, object]) -> object:
             if entry.keys() != {"$array"}:

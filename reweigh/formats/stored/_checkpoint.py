@@ -5,7 +5,7 @@ import shutil
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -103,7 +103,7 @@ class Checkpoint:
         self._has_regrets &= rounds.regrets is not None
         ends = [*self._ends, self.rounds + rounds.size]
         index = {
-            "header": asdict(self.header),
+            "header": self.header.to_json(),
             "config": self._config,
             "ends": np.array(ends),
             "masked": self._masked,

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from reweigh._support.labels import Label, as_labels
 from reweigh.formats.stored._archive import FormatError, require_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+DESCRIBED = "[{"  # how `candidates` starts where it is a table, which version 1 never holds
 APPLICATION_ID = int.from_bytes(b"rwgh")
 LIVE_RUN = "live"  # how the id of a Decider's run starts
 PATIENCE = 60.0  # seconds to wait for another process's write

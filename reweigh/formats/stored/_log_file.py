@@ -1,16 +1,19 @@
 """A log as Parquet that any tool can read, with its header as JSON in the file's metadata."""
 
+import base64
+import io
 import json
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
 import numpy as np
 
+from reweigh._core.candidates import Candidates, Catalogue
 from reweigh._core.extras import DTYPES, type_of
 from reweigh._core.log import (
     BanditLog,
@@ -21,17 +24,23 @@ from reweigh._core.log import (
     sample_of,
     stored_log,
 )
-from reweigh._core.rounds import Header, Rounds, column_names, validated_rounds
+from reweigh._core.rounds import Header, Rounds, column_names, played_actions, validated_rounds
 from reweigh._support.digests import fingerprint
 from reweigh._support.files import PathLike, atomic_path, require_log_path
 from reweigh._support.labels import Label, label_text
 from reweigh._support.strict_json import Document
 from reweigh.formats._duck import connect, disk_errors, fetched_column, literal_path, quoted
-from reweigh.formats.stored._archive import FormatError, blamed_on, require_version
+from reweigh.formats.stored._archive import (
+    FormatError,
+    archive_bytes,
+    archive_content,
+    blamed_on,
+    require_version,
+)
 from reweigh.formats.stored._checkpoint import Checkpoint, checkpoint_folder, is_checkpoint
 from reweigh.formats.stored._checksum import BLANK, matches_checksum, seal
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _CELLS_AT_ONCE = 4_000_000  # a larger log is written, and read, in pieces
 _ROW_GROUP_CELLS = 1_000_000
 
@@ -42,7 +51,7 @@ def write_log(log: BanditLog, path: PathLike) -> None:
     metadata = {
         "format": "reweigh log",
         "format_version": FORMAT_VERSION,
-        "header": asdict(header_of(log)),
+        "header": header_of(log).to_json(),
         "first_round": log.first_round,
         "rounds": len(log),
         "columns": layout,
@@ -55,14 +64,17 @@ def write_log(log: BanditLog, path: PathLike) -> None:
         f"FORMAT parquet, ROW_GROUP_SIZE {max(_ROW_GROUP_CELLS // width, 2048)}, "
         "KV_METADATA {reweigh: $metadata, checksum: $checksum}"
     )
+    catalogue = header_of(log).catalogue
+    whole = final.replace("{reweigh", "{candidates: $candidates, reweigh") if catalogue else final
     with (
         atomic_path(require_log_path(path)) as scratch,
         connect(threads=1) as connection,
         disk_errors(),
     ):
         target = {"target": str(scratch), "metadata": json.dumps(metadata), "checksum": BLANK}
+        described = {"candidates": _packed(catalogue)} if catalogue else {}
         if len(log) <= piece:
-            _copy(connection, log, layout, final, target)
+            _copy(connection, log, layout, whole, target | described)
         else:
             # DuckDB cannot append to Parquet, so pieces are written apart and strung together.
             with tempfile.TemporaryDirectory(dir=scratch.parent, prefix=scratch.name) as folder:
@@ -72,7 +84,7 @@ def write_log(log: BanditLog, path: PathLike) -> None:
                     _copy(connection, block, layout, final, target | {"target": str(name)})
                     pieces.append(literal_path(name))
                 query = "COPY (FROM read_parquet($pieces, hive_partitioning = false)) TO $target"
-                connection.execute(f"{query} ({final})", target | {"pieces": pieces})
+                connection.execute(f"{query} ({whole})", target | described | {"pieces": pieces})
         seal(scratch)
 
 
@@ -110,9 +122,12 @@ def open_log(path: PathLike) -> BanditLog | None:
             "DESCRIBE FROM read_parquet(?, hive_partitioning = false)", name
         )
         columns = [column for group in metadata["columns"].values() for column in group]
-        if rows != metadata["rounds"] or [c[0] for c in described.fetchall()] != columns:
-            return None
-        reader, start = _Reader(path, metadata), metadata["first_round"]
+        reshaped = rows != metadata["rounds"] or [c[0] for c in described.fetchall()] != columns
+        entry = connection.execute(query.replace("reweigh", "candidates"), name).fetchone()
+        catalogue = _unpacked(entry[0]) if entry else None
+        if reshaped:
+            return _as_edited(path, catalogue)
+        reader, start = _Reader(path, metadata, catalogue), metadata["first_round"]
         try:
             if rows * len(columns) > 4 * _CELLS_AT_ONCE:
                 log = stored_log(reader.header, reader, rows, start)
@@ -122,8 +137,26 @@ def open_log(path: PathLike) -> BanditLog | None:
         except FormatError:
             if not rewritten:
                 raise
-            return None
-        return None if edited else log
+            return _as_edited(path, catalogue)
+        return _as_edited(path, catalogue) if edited else log
+
+
+def _as_edited(path: Path, catalogue: Catalogue | None) -> BanditLog | None:
+    """It is to be read as any other table, which would lose a catalogue."""
+    if catalogue is not None:
+        raise FormatError(
+            f"{path} is a log with candidates that another tool has edited. Make the changes in "
+            "the tables of log.to_dict() and log.candidates.to_dict(), and read those"
+        )
+    return None
+
+
+def _packed(catalogue: Catalogue) -> str:
+    return base64.b64encode(archive_bytes("catalogue", 1, catalogue.state())).decode()
+
+
+def _unpacked(text: bytes) -> Catalogue:
+    return Catalogue.from_state(archive_content(io.BytesIO(base64.b64decode(text)), "catalogue", 1))
 
 
 def _digest(log: BanditLog) -> str:
@@ -159,6 +192,7 @@ def _copy(
     arrays: dict[str, np.ndarray] = {}
     selected, parameters = [], dict(parameters)
     rounds = rounds_of(block)
+    rounds = rounds._replace(actions=played_actions(header_of(block), rounds))
     columns = {part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()}
     extras = [rounds.extras[name] for name in header_of(block).roles.names]
     for part, names in layout.items():
@@ -181,9 +215,9 @@ def _copy(
 class _Reader:
     """Reads and validates any stretch of a stored log, by round number."""
 
-    def __init__(self, path: Path, metadata: Document) -> None:
+    def __init__(self, path: Path, metadata: Document, catalogue: Catalogue | None) -> None:
         self._path, self._stamp = path.absolute(), _stamp(path)
-        self.header = Header.from_json(metadata["header"])
+        self.header = replace(Header.from_json(metadata["header"]), catalogue=catalogue)
         self._layout, self._first_round = metadata["columns"], metadata["first_round"]
         self._extra_types = metadata.get("extra_types", {})  # version 1 has no extras
 
@@ -209,9 +243,21 @@ class _Reader:
             for part in ("actions", "rewards", "propensities", "batches", "regrets"):
                 if part in parts:
                     parts[part] = parts[part][:, 0]
-            n_actions = len(self.header.action_labels)
-            rounds = validated_rounds(n_actions=n_actions, first_row=first_row, **parts)
-            return rounds._replace(extras=extras)
+            offers = self._offers(parts)
+            rounds = validated_rounds(n_actions=self.header.width, first_row=first_row, **parts)
+            return rounds._replace(offers=offers, extras=extras)
+
+    def _offers(self, parts: dict[str, np.ndarray]) -> np.ndarray | None:
+        """Take them out of `parts`, and turn the played actions into places."""
+        catalogue = self.header.catalogue
+        if "offers" not in parts or catalogue is None:
+            return None
+        offers = parts.pop("offers").astype(np.int32)
+        played = (
+            Candidates(catalogue, offers).columns_in(catalogue.labels) == parts["actions"][:, None]
+        )
+        parts["actions"] = np.where(played.any(axis=1), played.argmax(axis=1), -1)
+        return offers
 
     def _matrix(self, table: dict[str, np.ndarray], part: str, rows: int) -> np.ndarray:
         names = self._layout[part]

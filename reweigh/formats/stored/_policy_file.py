@@ -5,16 +5,34 @@ from dataclasses import asdict
 
 import numpy as np
 
+from reweigh._core.candidate_policy import (
+    ActionEncoder,
+    CandidatePolicy,
+    CandidateRule,
+    action_encoder_of,
+    catalogue_of,
+)
+from reweigh._core.candidates import Catalogue
 from reweigh._core.encoder import Encoder
 from reweigh._core.lineage import Lineage
-from reweigh._core.policy import LearnedPolicy, Policy, Rule, encoder_of, takes_raw_contexts
+from reweigh._core.offers import OfferNames
+from reweigh._core.policy import (
+    LearnedPolicy,
+    Policy,
+    Rule,
+    encoder_of,
+    offer_names_of,
+    slots_of,
+    takes_raw_contexts,
+)
+from reweigh._core.ranking import Slots
 from reweigh._support.files import PathLike
 from reweigh._support.labels import as_labels
 from reweigh._support.registry import lookup, name_of
 from reweigh._support.strict_json import Document
 from reweigh.formats.stored._archive import FormatError, blamed_on, read_archive, write_archive
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def write_policy(policy: Policy, path: PathLike) -> None:
@@ -49,7 +67,7 @@ def pack_policy(value: object) -> object:
         return [pack_policy(item) for item in value]
     if value is None or isinstance(value, str | int | float | np.ndarray | np.generic):
         return value
-    if type(value) is LearnedPolicy:
+    if type(value) is LearnedPolicy or type(value) is CandidatePolicy:
         state = {
             "rule": value.rule,
             "encoder": encoder_of(value).state(),
@@ -58,11 +76,18 @@ def pack_policy(value: object) -> object:
             "selection": value.selection,
             "raw_contexts": takes_raw_contexts(value),
             "costs": list(value.costs.items()),
+            "names": offer_names_of(value),
+            "slots": (slots := slots_of(value)) and asdict(slots),
         }
+        if isinstance(value, CandidatePolicy):
+            actions, catalogue = action_encoder_of(value), catalogue_of(value)
+            state["actions"] = actions.features.state(), actions.recurring
+            state["catalogue"] = catalogue and catalogue.state()
         return {"$kind": "learned", "state": pack_policy(state)}
-    if isinstance(value, Rule) and (name := name_of(type(value))):
+    if isinstance(value, Rule | CandidateRule) and (name := name_of(type(value))):
         kind, packed = name.removeprefix("rule."), pack_policy(value._state())
-        return {"$kind": kind, "state": packed, "feature_names": value.feature_names}
+        names = value.feature_names if isinstance(value, Rule) else None
+        return {"$kind": kind, "state": packed, "feature_names": names}
     if hasattr(value, "get_params"):
         import skops.io
 
@@ -85,20 +110,31 @@ def unpack_policy(value: object, trusted: Sequence[str]) -> object:
         return _load_estimator(value["state"].tobytes(), trusted)
     state: Document = {key: unpack_policy(item, trusted) for key, item in value["state"].items()}
     if kind == "learned":
-        encoder = Encoder.from_state(state["encoder"])
-        # Version 1 has no costs, and its lineage has no features, ids or units.
-        return LearnedPolicy(
-            state["rule"],
-            encoder=encoder,
-            action_labels=as_labels(state["action_labels"]),
-            lineage=Lineage(**state["lineage"] | {"features": encoder.feature_names}),
-            selection=state["selection"],
-            raw_contexts=state["raw_contexts"],
-            costs=dict(state.get("costs", ())),
-        )
+        return _learned(state)
     rule = lookup(f"rule.{kind}")._from_state(state)
-    rule.feature_names = value["feature_names"] and tuple(value["feature_names"])
+    if isinstance(rule, Rule):
+        rule.feature_names = value["feature_names"] and tuple(value["feature_names"])
     return rule
+
+
+def _learned(state: Document) -> LearnedPolicy:
+    """Version 1 has no costs, nor features, ids or units in its lineage. Version 3 adds offers."""
+    encoder, slots = Encoder.from_state(state["encoder"]), state.get("slots")
+    parts: Document = {
+        "encoder": encoder,
+        "action_labels": as_labels(state["action_labels"]),
+        "lineage": Lineage(**state["lineage"] | {"features": encoder.feature_names}),
+        "selection": state["selection"],
+        "costs": dict(state.get("costs", ())),
+        "names": OfferNames(*state.get("names", ())),
+        "slots": slots and Slots(slots["name"], tuple(slots["levels"])),
+    }
+    if "actions" not in state:
+        return LearnedPolicy(state["rule"], raw_contexts=state["raw_contexts"], **parts)
+    features, recurring = state["actions"]
+    actions = ActionEncoder(Encoder.from_state(features), as_labels(recurring))
+    catalogue = state["catalogue"] and Catalogue.from_state(state["catalogue"])
+    return CandidatePolicy(state["rule"], actions=actions, catalogue=catalogue, **parts)
 
 
 def _load_estimator(data: bytes, trusted: Sequence[str]) -> object:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from reweigh._core.callbacks import Notifier
-from reweigh._core.log import BanditLog, columns_of, header_of
+from reweigh._core.log import BanditLog, by_place, columns_of, header_of
 from reweigh._core.matching import PolicyOnLog
 from reweigh._core.overlap import first_fresh_row
 from reweigh._core.policy import LearnedPolicy, encoder_of, with_rule
@@ -47,7 +47,7 @@ class Judging:
         as_alpha(self.alpha)
         as_guardrails(self.guardrails, header_of(log).roles.metrics)
         for baseline in judged_baseline(self.baseline).values():
-            PolicyOnLog(baseline, log).on(log[:1000])
+            PolicyOnLog(baseline, by_place(log)).on(by_place(log)[:1000])
         if self.by is not None:
             segment_column(log, self.by, audit)
 
@@ -85,13 +85,13 @@ def learn_and_judge(
         raise ValueError(f"{audit.findings[0]} As it is, its last rows are no fair test.")
     stage, rolling = stages(log, cuts, recipe.seed), holdout == ROLLING
     held_out = _new_to_baseline(stage > 0, log, judging.baseline)
-    judged = only_rows(log, held_out)
+    judged = by_place(only_rows(log, held_out))
     scales = _BUDGET_SCALES if recipe.max_share and judging.budget_curve else ()
-    played = np.zeros((1 + len(scales), len(judged), log.n_actions))
+    played = np.zeros((1 + len(scales), len(judged), judged.n_actions))
     for number in np.unique(stage[held_out]):
         earlier, later = (
             only_rows(log, stage < number),
-            only_rows(log, held_out & (stage == number)),
+            by_place(only_rows(log, held_out & (stage == number))),
         )
         own = deadline.share(1 / (len(cuts) + rolling + 1 - number))  # of the fits that are left
         policy = recipe.fit(earlier, audit.after_action, () if rolling else callbacks, own)

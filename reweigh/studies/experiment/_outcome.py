@@ -58,6 +58,7 @@ class Outcome:
             "evaluated_rounds": estimate.get("rounds", 0),
             "n_actions": self.log.n_actions,
             "features": self._features(),
+            "action_features": list(self.policy.action_feature_names),
             "chosen": self.policy.selection["chosen"],
             **{
                 key: estimate.get(key) for key in ("logged_value", "value", "lower", "upper", "ess")
@@ -75,10 +76,12 @@ class Outcome:
     def text(self, written: str) -> str:
         """What was learned, what it is worth, and last of all the verdict."""
         estimate, lead, features = self.estimate, self.comparison, self._features()
+        own = self.policy.action_feature_names
         lines = [
             f"Learned from {self._learned()}.",
             f"Features: {listed(features, 20, quote=False)}"
             + " (--json lists all)" * (len(features) > 20),
+            *[f"Features of actions: {listed(own, 20, quote=False)}"] * bool(own),
             self.policy.selection["reason"],
             *([str(self.policy)] if self.policy.proven_optimal is not None else []),
             f"Wrote {written}.",

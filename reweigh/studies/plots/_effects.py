@@ -51,6 +51,8 @@ def feature_effects(policy: AnyPolicy, log: BanditLog) -> dict[str, float]:
     """
     if not isinstance(policy := as_policy(policy), PolicyLike) or not log.feature_names:
         return {}
+    if header_of(log).offer_size is not None:  # no action is offered often enough to test
+        return {}
     wanted = _PREDICTIONS // min(len(log.feature_names), _MOST_FEATURES)
     sample = evenly_spaced(log, min(wanted, 2_000, _CELLS // log.n_actions or 1))
     own = rounds_of(sample).contexts

@@ -46,8 +46,8 @@ def draw_regrets(axes: Axes, timeline: Timeline) -> None:
 def draw_probabilities(axes: Axes, timeline: Timeline) -> None:
     log, shares = timeline.log, timeline.shares
     shown = np.sort(np.argsort(-shares.sum(axis=0), kind="stable")[: len(COLOURS)])
-    bands = [(literal(log.action_labels[a], 16), shares[:, a]) for a in shown]
-    if rest := log.n_actions - len(shown):
+    bands = [(literal(timeline.labels[a], 16), shares[:, a]) for a in shown]
+    if rest := len(timeline.labels) - len(shown):
         bands.append((f"{rest:,} other{'s' * (rest > 1)}", 1 - shares[:, shown].sum(axis=1)))
     floor = np.zeros(len(shares))
     for (name, share), colour in zip(bands, (*COLOURS, PALE), strict=False):
@@ -105,8 +105,7 @@ def draw_shares(axes: Axes, profile: PolicyProfile) -> None:
     shown, rest = order[:_BARS], order[_BARS:]
     shown = shown[np.argsort(-profile.shares[shown], kind="stable")]
     rows = [
-        (literal(profile.log.action_labels[a], 22), profile.shares[a], profile.logged_shares[a])
-        for a in shown
+        (literal(profile.labels[a], 22), profile.shares[a], profile.logged_shares[a]) for a in shown
     ]
     if len(rest):
         name = f"{len(rest):,} other{'s' * (len(rest) > 1)}"

@@ -117,7 +117,7 @@ def _shares(found: Findings) -> Html:
     profile = found.profile
     order = np.argsort(-profile.shares, kind="stable")
     rows = [
-        (str(found.log.action_labels[a]), profile.shares[a], profile.logged_shares[a])
+        (str(profile.labels[a]), profile.shares[a], profile.logged_shares[a])
         for a in order[:_ACTIONS_SHOWN]
     ]
     if len(rest := order[_ACTIONS_SHOWN:]):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
+from reweigh._core.log import BanditLog, by_place
 from reweigh._core.matching import as_policy, ready
 from reweigh._core.policy import LearnedPolicy
 from reweigh._core.protocols import AnyPolicy, PolicyLike
@@ -47,8 +47,8 @@ class Findings:
     @cached_property
     def judged(self) -> BanditLog:
         if self.held_out is not None or not self.estimates:
-            return self.held_out or self.log
-        return self.log[-self.estimates[0].rounds :]
+            return by_place(self.held_out or self.log)
+        return by_place(self.log[-self.estimates[0].rounds :])
 
     @cached_property
     def asked(self) -> tuple[AnyPolicy, BanditLog]:

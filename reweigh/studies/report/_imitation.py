@@ -6,9 +6,9 @@ import numpy as np
 
 from reweigh._core.encoder import Encoder
 from reweigh._core.lineage import Lineage
-from reweigh._core.log import BanditLog, columns_of
+from reweigh._core.log import BanditLog, columns_of, header_of, sample_of
 from reweigh._core.matching import PolicyOnLog
-from reweigh._core.policy import LearnedPolicy, encoder_of
+from reweigh._core.policy import LearnedPolicy, encoder_of, slots_of
 from reweigh._core.protocols import AnyPolicy
 from reweigh.evaluation.learners.tree._learner import TreeLearner
 from reweigh.evaluation.learners.tree._nodes import Leaf, Node
@@ -26,9 +26,15 @@ class Imitation(NamedTuple):
 
 def imitate(policy: AnyPolicy, log: BanditLog) -> Imitation | None:
     """It is fitted to the policy's choices and sees no reward, so `log` can still judge it."""
-    if isinstance(policy, LearnedPolicy) and isinstance(policy.rule, TreePolicy):
+    if (
+        isinstance(policy, LearnedPolicy)
+        and isinstance(policy.rule, TreePolicy)
+        and not slots_of(policy)
+    ):
         return Imitation(policy, None, _rules(policy, policy.rule))
-    if log.n_actions > _MOST_ACTIONS or len(log) < 4:
+    # Where the actions' features change, a rule about the context says little of who gets what.
+    header = header_of(log)
+    if len(header.true_labels) > _MOST_ACTIONS or len(log) < 4 or sample_of(log).offers is not None:
         return None
     sample = log[-_ROWS:]
     choices = PolicyOnLog(policy, log).on(sample).probabilities

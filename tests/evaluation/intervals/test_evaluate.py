@@ -15,7 +15,7 @@ from reweigh.evaluation.estimators import _methods
 from reweigh.evaluation.intervals._evaluation import Evaluation
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 
-METHODS = list(_methods.METHODS)
+METHODS = [name for name in _methods.METHODS if name != "offcem"]  # that one needs candidates
 
 
 def clicks(seed=0, n=2000, chosen_only=False, **options):

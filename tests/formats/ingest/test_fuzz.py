@@ -49,7 +49,8 @@ def test_a_damaged_file_gives_a_valid_log_or_a_clear_error(folder, name, edits, 
         assert type(error) is ValueError
         assert name in str(error)
     else:
-        assert validated_rounds(n_actions=log.n_actions, **rounds_of(log).arrays()).size == len(log)
+        arrays = rounds_of(log)._replace(offers=None).arrays()
+        assert validated_rounds(n_actions=log.n_actions, **arrays).size == len(log)
 
 
 LABELS = st.text("ab ,;\"'\n\t|é=\\", max_size=5).map(lambda text: f"x{text}x")

@@ -68,7 +68,7 @@ class Coin(Policy):
 
 
 def test_a_stochastic_policy_draws_what_predict_draws(monkeypatch):
-    monkeypatch.setattr("reweigh.formats.ingest._predictions._CELLS_AT_ONCE", 14)
+    monkeypatch.setattr("reweigh.formats.ingest._prediction_writer._CELLS_AT_ONCE", 14)
     table = {"x": np.arange(50)}
     assert predictions_csv(Coin(), table, seed=3).split()[1:] == [
         *Coin().predict(table["x"], seed=3)

@@ -107,7 +107,7 @@ def test_open_bandit_pipelines_dict():
     assert log.action_labels == (0, 1, 2)
     assert log.contexts.tolist() == [[1, 2], [3, 4]]
     np.testing.assert_array_equal(log.probabilities, by_position.T)
-    assert "Per-action features" in log.warnings[1]
+    assert log.candidates is None  # its action_context only says which action is which
     assert read_log(feedback | {"pi_b": None}).n_actions == 3
     with pytest.raises(ValueError, match="never guessed"):
         read_log(feedback | {"pi_b": None, "pscore": None})

@@ -50,7 +50,7 @@ def test_multi_line(written):
     assert (log.actions.tolist(), log.rewards.tolist()) == ([1, 0], [1.5, -2])
     assert log.masks.tolist() == [[True, True, True], [True, True, False]]
     assert np.asarray(log.contexts).tolist() == [[30, "Paris"], [40, None]]
-    assert "Per-action features cannot be used" in log.warnings[1]
+    assert log.candidates.mask.tolist() == log.masks.tolist()
 
 
 def test_multi_line_without_shared_lines_goes_by_position(written):

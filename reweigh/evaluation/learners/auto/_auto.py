@@ -10,8 +10,8 @@ from reweigh._core.log import BanditLog
 from reweigh._core.policy import best_allowed
 from reweigh.evaluation.learners.auto._bases import varying_columns
 from reweigh.evaluation.learners.auto._blending import choose_blend
-from reweigh.evaluation.learners.auto._ensemble import EnsemblePolicy
-from reweigh.evaluation.learners.auto._holdout import Candidate, Holdout, first_later
+from reweigh.evaluation.learners.auto._ensemble import BARRED, EnsemblePolicy
+from reweigh.evaluation.learners.auto._holdout import Holdout, Tuned, first_later
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._means import ConstantFamily, fit_corrections
 from reweigh.evaluation.learners.auto._model import BlendMember, blended_means
@@ -26,7 +26,10 @@ _MAX_PARAMETERS = 400_000  # columns times actions
 _MAX_DESIGN = 2**28  # numbers in one expanded matrix: 1 GB
 _MAX_SEARCHED = 100_000  # contexts that candidates are compared on
 _SEARCH_TIME, _REFIT_TIME = 0.65, 0.9  # shares of the time that is left when each begins
-_BARRED = -1e9  # the offset of an action that was never played
+CUT_SHORT = (
+    "The time limit cut the search short, so this is the best policy found by then, and another "
+    "run may give another."
+)
 
 
 @dataclass
@@ -46,7 +49,7 @@ class AutoFit:
         self.standard, self.centre, self.scale = standardise(self.rewards)
         self.played = np.bincount(self.log.actions, minlength=self.log.n_actions) > 0
         self._offsets = -self.costs / self.scale
-        self._offsets[~self.played] += self._offsets.min() - self._offsets.max() + _BARRED
+        self._offsets[~self.played] += self._offsets.min() - self._offsets.max() + BARRED
         self._records: dict[str, dict[str, object]] = {}
         self._warnings: list[str] = []
 
@@ -60,11 +63,7 @@ class AutoFit:
             else:
                 members, reason = self._search(cells, workers)
             memory = fit_corrections(cells, _cell_means(members, cells))
-        if workers.cut_short:
-            self._warnings.append(
-                "The time limit cut the search short, so this is the best policy found by then, "
-                "and another run may give another."
-            )
+        self._warnings += [CUT_SHORT] * workers.cut_short
         for member in members:
             self._records.get(member.name, {})["weight"] = member.weight
         selection: dict[str, object] = {
@@ -73,7 +72,10 @@ class AutoFit:
             "candidates": list(self._records.values()),
             "warnings": self._warnings,
         }
-        return EnsemblePolicy(members, memory, self._offsets, self.features.shape[1]), selection
+        # Where the rewards were transformed, the means are no longer in any units of the user's.
+        units = (self.centre, self.scale) if self.rewards is self.log.rewards else None
+        width = self.features.shape[1]
+        return EnsemblePolicy(members, memory, self._offsets, width, units), selection
 
     def _merge(self, units: np.ndarray | None) -> PooledRounds:
         log = self.log
@@ -115,18 +117,10 @@ class AutoFit:
         search.run(thorough=self.thorough)
         chances = None if search.chances is None else search.chances[holdout.later :]
         rng = np.random.default_rng(self.seed)
-        weights = choose_blend(search.candidates, search.holdout, chances, rng)
-        kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
-        chosen = [search.candidates[index] for index in kept]
+        weights = choose_blend(search.tuned, search.holdout, chances, rng)
         workers.deadline = self.deadline.share(_REFIT_TIME)
-        members = [
-            BlendMember(each.name, float(weight), models)
-            for each, weight, models in zip(
-                chosen, weights[kept], search.refit(chosen, cells), strict=True
-            )
-        ]
-        later = int(holdout.cells.count[holdout.cells.starts[holdout.later] :].sum())
-        return members, _reason(members, len(search.candidates), later)
+        members = search.blend(weights, cells)
+        return members, reason_for(members, search)
 
     @property
     def _max_columns(self) -> int:
@@ -141,7 +135,7 @@ class AutoFit:
             )
         return np.sort(columns[: self._max_columns])
 
-    def _record(self, candidate: Candidate, holdout: Holdout) -> None:
+    def _record(self, candidate: Tuned, holdout: Holdout) -> None:
         row, cell, _ = holdout.cells.rounds
         context = holdout.cells.context[cell] - holdout.later
         means = candidate.means
@@ -179,7 +173,9 @@ def _cell_means(members: list[BlendMember], cells: PooledRounds) -> np.ndarray:
     return means
 
 
-def _reason(members: list[BlendMember], tried: int, later: int) -> str:
+def reason_for(members: list[BlendMember], search: ModelSelection) -> str:
+    cells, tried = search.holdout.cells, len(search.tuned)
+    later = int(cells.count[cells.starts[search.holdout.later] :].sum())
     shares = ", ".join(f"{member.weight:.0%} {member.name}" for member in members)
     winner = members[0].name if len(members) == 1 else f"a blend of {shares}"
     return (

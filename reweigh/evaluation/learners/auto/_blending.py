@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reweigh.evaluation.learners.auto._holdout import Candidate, Holdout
+from reweigh.evaluation.learners.auto._holdout import Holdout, Tuned
 from reweigh.evaluation.learners.auto._stack import steady_blend
 
 _SIMPLE = "constant", "linear", "sparse"
@@ -10,7 +10,7 @@ _CLEAR = 1.5  # standard errors; a blend always looks a little better on the rou
 
 
 def choose_blend(
-    candidates: list[Candidate],
+    candidates: list[Tuned],
     holdout: Holdout,
     chances: np.ndarray | None,
     rng: np.random.Generator,

@@ -12,7 +12,9 @@ from reweigh._support.labels import Label
 from reweigh._support.strict_json import Document
 from reweigh.evaluation.learners._inputs import require_width
 from reweigh.evaluation.learners.auto._means import ContextCorrections
-from reweigh.evaluation.learners.auto._model import BlendMember, blended_means, model_from_state
+from reweigh.evaluation.learners.auto._model import BlendMember, blended_means, members_from_state
+
+BARRED = -1e9  # the offset of an action that was never played
 
 
 class EnsemblePolicy(Rule):
@@ -27,13 +29,21 @@ class EnsemblePolicy(Rule):
         memory: ContextCorrections,
         offsets: np.ndarray,
         n_features: int,
+        units: Sequence[float] | None = None,
     ) -> None:
+        self._units = units  # the rewards' centre and scale, which older files lack
         self._members, self._memory = list(members), memory
         self._offsets, self._n_features = offsets, n_features
 
     def preferences(self, features: np.ndarray) -> np.ndarray:
         require_width(features, self._n_features)
         return self._means(features) + self._offsets
+
+    def expected_rewards(self, features: np.ndarray) -> np.ndarray | None:
+        if self._units is None:
+            return None
+        means = self._units[0] + self._units[1] * self.preferences(features)
+        return np.where(self._offsets > BARRED / 2, means, np.nan)
 
     def describe(self, encoder: Encoder, labels: Sequence[Label]) -> str:
         lines = [f"  {member.weight:4.0%}  {member.name}" for member in self._members]
@@ -52,19 +62,16 @@ class EnsemblePolicy(Rule):
             "memory": asdict(self._memory),
             "offsets": self._offsets,
             "n_features": self._n_features,
+            "units": self._units,
         }
 
     @classmethod
     def _from_state(cls, state: Document) -> Self:
-        members = [
-            BlendMember(
-                member["name"], member["weight"], [*map(model_from_state, member["models"])]
-            )
-            for member in state["members"]
-        ]
-        rule = cls(
-            members, ContextCorrections(**state["memory"]), state["offsets"], state["n_features"]
+        members, memory = (
+            members_from_state(state["members"]),
+            ContextCorrections(**state["memory"]),
         )
+        rule = cls(members, memory, state["offsets"], state["n_features"], state.get("units"))
         # Arrays that do not fit together fail here, not when the policy is being served.
         if not np.isfinite(rule.preferences(np.zeros((1, rule._n_features)))).all():
             raise ValueError("the reward models hold numbers that are not finite")

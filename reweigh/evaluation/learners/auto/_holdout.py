@@ -14,7 +14,7 @@ MakeFamily = Callable[[PooledRounds, int], Family]  # from cells, and the first 
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Tuned:
     """A family and link, with the penalty that did best on the later contexts."""
 
     kind: str
@@ -56,7 +56,7 @@ class Holdout:
 
     def tune(
         self, kind: str, make_family: MakeFamily, link: Link, family: Family | None = None
-    ) -> Candidate:
+    ) -> Tuned:
         """Weaken the penalty until the later contexts are clearly predicted worse."""
         family = family or make_family(self.cells, self.later)
         earlier = self.cells.without(self.later, self.stop)
@@ -70,7 +70,7 @@ class Holdout:
             levelled_off = len(risks) > 2 and risks[-2] - risks[-1] < 0.002 * (risks[0] - risks[-1])
             if risks[-1] > slack * min(risks) or behind >= 2 or (levelled_off and not behind):
                 break
-        return Candidate(kind, make_family, family, link, *tried[int(np.argmin(risks))])
+        return Tuned(kind, make_family, family, link, *tried[int(np.argmin(risks))])
 
     def errors(self, means: np.ndarray) -> np.ndarray:
         """Predicted less observed, for each later cell."""
@@ -79,7 +79,7 @@ class Holdout:
     def risk(self, means: np.ndarray) -> float:
         return float(np.average(self.errors(means) ** 2, weights=self.weights))
 
-    def best(self, candidates: list[Candidate]) -> Candidate:
+    def best(self, candidates: list[Tuned]) -> Tuned:
         return min(candidates, key=lambda each: self.risk(each.means))
 
     def lead(self, means: np.ndarray, over: np.ndarray) -> float:

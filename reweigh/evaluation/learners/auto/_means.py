@@ -38,6 +38,17 @@ def action_means(cells: PooledRounds) -> tuple[np.ndarray, float]:
     return (totals + typical / spread) / (played + 1 / spread), 1 / spread
 
 
+def shrunk_departures(groups: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    """Each group's mean residual, as far as it is unlikely to be noise. No group may be empty."""
+    counts = np.bincount(groups)
+    means = np.bincount(groups, residuals) / counts
+    scatter = ((residuals - means[groups]) ** 2).sum() / max(len(groups) - len(counts), 1)
+    noise = max(float(scatter), 1e-6) / counts
+    evidence = _log_evidence(means, noise)
+    spread = _best_spread(evidence) * (evidence.max() - evidence[0] >= 1)
+    return means * spread / (spread + noise)
+
+
 class ConstantFamily:
     """The model that ignores the context."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -16,6 +17,13 @@ from reweigh.evaluation.learners.auto._pooled_rounds import BLOCK, PooledRounds
 _FEW_ROWS = 16  # for which a loop over the trees costs more than their sums do
 
 
+class Model(Protocol):
+    """A dataclass of plain arrays."""
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        """The standardised mean reward of every action."""
+
+
 @dataclass(frozen=True)
 class LayeredModel:
     """A basis, then affine layers with rectifiers between them, then a link."""
@@ -26,7 +34,6 @@ class LayeredModel:
     link: Link
 
     def means(self, features: np.ndarray) -> np.ndarray:
-        """The standardised mean reward of every action."""
         means = np.empty((len(features), len(self.biases[-1])))
         for first in range(0, len(features), BLOCK):
             values = self.basis.expand(features[first : first + BLOCK])
@@ -116,9 +123,6 @@ class LevelledModel:
         return (self.level.means(features) @ self.shares)[:, None] + self.effects.means(features)
 
 
-Model = LayeredModel | BoostedTrees | SparseModel | HurdleModel | LevelledModel
-
-
 def model_from_state(state: Document) -> Model:
     """Undo `dataclasses.asdict`."""
     if "usual" in state:
@@ -141,6 +145,14 @@ class BlendMember:
     name: str
     weight: float
     models: list[Model]  # averaged
+
+
+def members_from_state(
+    members: list[Document], model: Callable[[Document], Model] = model_from_state
+) -> list[BlendMember]:
+    return [
+        BlendMember(each["name"], each["weight"], [*map(model, each["models"])]) for each in members
+    ]
 
 
 def blended_means(members: list[BlendMember], features: np.ndarray) -> np.ndarray:

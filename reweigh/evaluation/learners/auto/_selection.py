@@ -9,10 +9,10 @@ import numpy as np
 
 from reweigh.evaluation.learners.auto import _bases, _prize
 from reweigh.evaluation.learners.auto._chances import logger_chances
-from reweigh.evaluation.learners.auto._holdout import Candidate, Holdout, MakeFamily, first_later
+from reweigh.evaluation.learners.auto._holdout import Holdout, MakeFamily, Tuned, first_later
 from reweigh.evaluation.learners.auto._links import Link, bounded_link
 from reweigh.evaluation.learners.auto._means import ConstantFamily
-from reweigh.evaluation.learners.auto._model import LayeredModel, Model
+from reweigh.evaluation.learners.auto._model import BlendMember, LayeredModel, Model
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds
 from reweigh.evaluation.learners.auto._stack import best_blend
 from reweigh.evaluation.learners.auto._workers import Workers
@@ -48,12 +48,12 @@ class ModelSelection:
     probabilities: np.ndarray | None  # the log's
     seed: int
     workers: Workers
-    report: Callable[[Candidate], None]
-    candidates: list[Candidate] = field(default_factory=list)
+    report: Callable[[Tuned], None]
+    tuned: list[Tuned] = field(default_factory=list)
     chances: np.ndarray | None = None  # the logger's, unless the actions clearly compete
 
     def run(self, *, thorough: bool) -> None:
-        """Fill `candidates`. Unless `thorough`, networks and trees are left out."""
+        """Fill `tuned`. Unless `thorough`, networks and trees are left out."""
         self._add(self.holdout.tune("constant", lambda cells, later: ConstantFamily(), Link()))
         bases = self.workers.result(self.workers.submit(self._plain_bases))
         if bases is None:
@@ -79,22 +79,32 @@ class ModelSelection:
             self.chances = logger_chances(self.holdout.cells, linear, self.probabilities)
             if self.holdout.cells.n_actions <= _MAX_SPARSE_ACTIONS:
                 sparse = self._start([("sparse", partial(self._sparse, linear), Link())])
-        additive = [each for each in self.candidates if each.kind == "additive"]
+        additive = [each for each in self.tuned if each.kind == "additive"]
         flexible = []
         if additive and self.holdout.stop >= _MIN_FLEXIBLE:
             entries = self._flexible(linear, self.holdout.best(additive), links, thorough)
             flexible = self._start(self._qualified(entries))
         self._gather(sparse + flexible)
 
-    def refit(self, chosen: list[Candidate], cells: PooledRounds) -> list[list[Model]]:
-        """Each one's models on all of `cells`, of which the search may have seen only a sample.
+    def run_entries(
+        self, plain: list[Entry], flexible: Callable[["ModelSelection"], list[Entry]]
+    ) -> None:
+        """Fill `tuned` with the caller's own models. The flexible ones come second."""
+        self._add(self.holdout.tune("constant", lambda cells, later: ConstantFamily(), Link()))
+        self._gather(self._start(plain))
+        self._reweigh()
+        self._gather(self._start(flexible(self)))
+
+    def blend(self, weights: np.ndarray, cells: PooledRounds) -> list[BlendMember]:
+        """Those of `tuned` with weight, refitted on `cells`, of which it may have seen a sample.
 
         Where time runs out, the fit on the earlier contexts stands in.
         """
+        kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
         searched = self.holdout.cells
-        cells = cells.discounting_repeats(self._variance())
+        cells = cells.discounting_repeats(self.variance())
 
-        def fit(candidate: Candidate) -> list[Model]:
+        def fit(candidate: Tuned) -> list[Model]:
             family, start = (
                 (candidate.family, candidate.fit)
                 if cells.features is searched.features
@@ -108,10 +118,11 @@ class ModelSelection:
             )
             return [each.model for each in fits]
 
+        chosen = [self.tuned[index] for index in kept]
         futures = [self.workers.submit(partial(fit, each)) for each in chosen]
         return [
-            self.workers.result(future) or [each.fit.model]
-            for each, future in zip(chosen, futures, strict=True)
+            BlendMember(each.name, float(weight), self.workers.result(future) or [each.fit.model])
+            for each, weight, future in zip(chosen, weights[kept], futures, strict=True)
         ]
 
     def _plain_bases(self) -> tuple[_bases.Basis, _bases.Basis]:
@@ -130,7 +141,7 @@ class ModelSelection:
             else [Link()]
         )
 
-    def _competing(self, linear: Candidate, ramps: _bases.Basis) -> list[Candidate]:
+    def _competing(self, linear: Tuned, ramps: _bases.Basis) -> list[Tuned]:
         """The linear and additive models under the competing link, which each one sharpens."""
         holdout, cells = self.holdout, self.holdout.cells
         link = _prize.first_link(cells, linear.family.means(linear.fit, 0, holdout.stop))
@@ -142,11 +153,11 @@ class ModelSelection:
         second = holdout.tune("additive", partial(RidgeFamily, ramps), self._sharpened(first))
         return [first, second]
 
-    def _sharpened(self, candidate: Candidate) -> Link:
+    def _sharpened(self, candidate: Tuned) -> Link:
         means = candidate.family.means(candidate.fit, 0, self.holdout.stop)
         return _prize.refined_link(candidate.link, self.holdout.cells, means)
 
-    def _links(self, plain: list[Candidate], rivals: list[Candidate]) -> list[Link]:
+    def _links(self, plain: list[Tuned], rivals: list[Tuned]) -> list[Link]:
         """The links that may yet be the best, the likelier first."""
         holdout = self.holdout
         best = holdout.best(plain)
@@ -155,37 +166,30 @@ class ModelSelection:
             return [link]
         rival = holdout.best(rivals)
         lead = holdout.lead(rival.means, best.means)
-        if lead < -2 or holdout.lead(rival.means, self.candidates[0].means) < 3:
+        if lead < -2 or holdout.lead(rival.means, self.tuned[0].means) < 3:
             return [link]
         return [self._sharpened(rival)] + [link] * (lead < 2)
 
     def _flexible(
-        self, linear: _bases.Basis, additive: Candidate, links: list[Link], thorough: bool
+        self, linear: _bases.Basis, additive: Tuned, links: list[Link], thorough: bool
     ) -> list[Entry]:
         cells, model = self.holdout.cells, additive.fit.model
         assert isinstance(model, LayeredModel)
         count = min(_CENTRES, self.max_width, max(32, 10_000 // cells.n_actions))
-        sample = cells.features[self._rng("centres").permutation(self.holdout.later)[:count]]
+        sample = cells.features[self.rng("centres").permutation(self.holdout.later)[:count]]
         relevance = _bases.relevance(model.basis, model.weights[0], sample)
         tempered = _bases.stretched(linear, relevance**0.5, sample)
-        entries: list[Entry] = []
-        for kind, basis in (
-            ("kernel", tempered),
-            ("relevance kernel", _bases.stretched(model.basis, relevance, sample)),
-        ):
-            kernel = _bases.kernel_basis(basis, sample)
-            entries.append(
-                (kind, partial(RidgeFamily, kernel, strongest=16 * additive.penalty), links[0])
-            )
+        kernel = partial(
+            RidgeFamily, _bases.kernel_basis(tempered, sample), strongest=16 * additive.penalty
+        )
+        entries: list[Entry] = [("kernel", kernel, links[0])]
         if thorough and linear.width <= _MAX_NETWORK_INPUTS:
             for link in links:
-                network = partial(NetworkFamily, tempered, self._variance(), self._rng(link.kind))
+                network = partial(NetworkFamily, tempered, self.variance(), self.rng(link.kind))
                 entries.append(("network", network, link))
         if thorough and cells.n_actions <= _MAX_TREE_ACTIONS:
             link = links[0] if links[0].kind == "competing" else Link()
-            entries.append(
-                ("trees", partial(BoostedFamily, self.columns, self._rng("trees")), link)
-            )
+            entries.append(("trees", partial(BoostedFamily, self.columns, self.rng("trees")), link))
         return entries
 
     def _qualified(self, entries: list[Entry]) -> list[Entry]:
@@ -208,26 +212,26 @@ class ModelSelection:
 
     def _sparse(self, linear: _bases.Basis, cells: PooledRounds, later: int) -> SparseFamily:
         chances = logger_chances(cells, linear, self.probabilities)
-        return SparseFamily(linear, chances, self._rng("sparse"), cells)
+        return SparseFamily(linear, chances, self.rng("sparse"), cells)
 
-    def _start(self, entries: list[Entry]) -> list[Future[Candidate]]:
+    def _start(self, entries: list[Entry]) -> list[Future[Tuned]]:
         return [self.workers.submit(partial(self.holdout.tune, *entry)) for entry in entries]
 
-    def _gather(self, futures: list[Future[Candidate]]) -> list[Candidate]:
+    def _gather(self, futures: list[Future[Tuned]]) -> list[Tuned]:
         return [self._add(each) for each in map(self.workers.result, futures) if each]
 
-    def _add(self, candidate: Candidate) -> Candidate:
-        self.candidates.append(candidate)
+    def _add(self, candidate: Tuned) -> Tuned:
+        self.tuned.append(candidate)
         self.report(candidate)
         return candidate
 
     def _reweigh(self) -> None:
-        cells = self.holdout.cells.discounting_repeats(self._variance())
+        cells = self.holdout.cells.discounting_repeats(self.variance())
         self.holdout = Holdout(cells, self.holdout.later)
 
-    def _variance(self) -> float:
-        return self.holdout.variance(self.holdout.best(self.candidates).means)
+    def variance(self) -> float:
+        return self.holdout.variance(self.holdout.best(self.tuned).means)
 
-    def _rng(self, purpose: str) -> np.random.Generator:
+    def rng(self, purpose: str) -> np.random.Generator:
         """A stream of its own for each task, so that their order in time cannot matter."""
         return np.random.default_rng([self.seed, *purpose.encode()])

@@ -4,7 +4,7 @@ import json
 import sqlite3
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from reweigh._core.columns import default_names
 from reweigh._core.extras import DTYPES, EXACT_BELOW, Roles
 from reweigh._core.log import BanditLog, with_header
-from reweigh._core.rounds import Header, validated_rounds
+from reweigh._core.rounds import Header, from_places, validated_rounds
 from reweigh._core.views import part_id
 from reweigh._support.labels import label_text, name_key
 from reweigh.formats.ingest._spool import Spool
@@ -22,6 +22,7 @@ from reweigh.formats.ingest.late_rewards._waiting import (
     missing_note,
     with_rewards,
 )
+from reweigh.formats.ingest.offers._journal import journal_offers
 from reweigh.formats.stored._archive import blamed_on
 from reweigh.formats.stored._journal_file import open_journal, versions_of
 
@@ -108,6 +109,8 @@ class _JournalReader:
         self._features = _places([name for each in versions for name in each.features])
         self._codes = self._category_codes()
         self._notes: list[str] = []
+        self._offers = journal_offers(database)
+        self._width = self._offers.width if self._offers else len(self._labels)
 
     def read(self) -> Journalled:
         facts = self._facts()
@@ -133,7 +136,7 @@ class _JournalReader:
         )
         masked |= bool(self._one("SELECT count(mask) FROM decisions")[0])
         cursor, spool = self._database.execute(query), Spool()
-        step = _CELLS_AT_ONCE // (len(self._features) + len(self._labels) + 20) + 1
+        step = _CELLS_AT_ONCE // (len(self._features) + self._width + 20) + 1
         while rows := cursor.fetchmany(step):
             numbers, *cells = zip(*rows, strict=True)
             contexts, actions, probabilities, masks = self._arrays(*cells[:6])
@@ -141,12 +144,14 @@ class _JournalReader:
                 contexts,
                 actions,
                 np.zeros(len(rows)),
-                len(self._labels),
+                self._width,
                 probabilities=probabilities,
                 masks=masks if masked else None,
                 batches=batches[spool.size : spool.size + len(rows)],
                 first_row=spool.size,
             )
+            if self._offers:
+                rounds = from_places(rounds, self._offers.of(numbers), self._offers.size)
             pairs = zip(extras.items(), cells[6:-1], strict=True)
             columns = {name: _column(values, kind) for (name, (_, kind)), values in pairs}
             others = [json.loads(text or "{}") for text in cells[-1]] if kept else []
@@ -167,6 +172,15 @@ class _JournalReader:
             warnings=tuple(self._notes),
             roles=Roles(roles.id, roles.time, roles.unit, (), (*roles.keep, *kept)),
         )
+        if offers := self._offers:
+            header = replace(
+                header,
+                action_labels=offers.catalogue.labels,
+                named_contexts=True,
+                action_name="action",
+                catalogue=offers.catalogue,
+                offer_size=offers.size,
+            )
         latest = np.fmax.reduce(np.fmax(times, facts["reward_time"]))
         return Journalled(
             spool.log(header), facts["reward"][order], facts["reward_time"][order], float(latest)
@@ -244,16 +258,22 @@ class _JournalReader:
         """Contexts, actions, probabilities and masks, from each version's places to the log's."""
         size, places = len(versions), _places([*self._labels])
         contexts, actions = np.full((size, len(self._features)), np.nan), np.array(played)
-        probabilities, allowed = np.zeros((size, len(places))), np.zeros((size, len(places)), bool)
+        probabilities, allowed = np.zeros((size, self._width)), np.zeros((size, self._width), bool)
         for number in set(versions):
             version = self._versions[number]
             rows = [row for row, each in enumerate(versions) if each == number]
             features = np.array([self._features[name] for name in version.features], dtype=int)
-            labels = np.array([places[label_text(label)] for label in version.labels])
+            own = () if self._offers else version.labels
+            labels = np.array([places[label_text(label)] for label in own] or range(self._width))
             everything = b"\1" * len(labels)
             for target, columns, cells, dtype in (
                 (contexts, features, (numbers[row] for row in rows), "<f8"),
-                (probabilities, labels, (chances[row] for row in rows), "<f8"),
+                (
+                    probabilities,
+                    labels,
+                    (chances[row].ljust(8 * len(labels), b"\0") for row in rows),
+                    "<f8",
+                ),
                 (allowed, labels, (masks[row] or everything for row in rows), "?"),
             ):
                 values = np.frombuffer(b"".join(cells), dtype)

@@ -110,7 +110,9 @@ def _example(line: int, record: _Object, usual_first: int) -> Example:
     for action, item in enumerate(actions, start=1):
         if isinstance(item, dict) and (keys := {k for k in item if k.startswith("_label")}):
             own_labels[action], item = _label_text(_lowered(item)), _without(item, keys)
-        example.action_features.append(json.dumps(item, sort_keys=True))
+        example.action_features.append(
+            [*(_features(item, "") if isinstance(item, dict) else _values("action", item))]
+        )
     listed = _listed(event, "a") if is_event else []
     first = 0 if 0 in listed and len(listed) not in listed else usual_first
     ranked = [_whole("action in 'a'", item, first) + 1 - first for item in listed]

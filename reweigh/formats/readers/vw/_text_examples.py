@@ -11,6 +11,7 @@ from reweigh._support.wording import shown
 from reweigh.formats.readers._source_table import MAX_COLUMNS
 from reweigh.formats.readers._text import numbered_lines
 
+Features = list[tuple[str, float | str]]
 _Lines = list[tuple[int, str]]
 _LINE = re.compile(
     r"\s*(shared\b[^|,;]*|(\d+(:[^\s:|]+)? +)*\d+:[^\s:|]+:[^\s:|]+[^|,;]*|)\|[^|](.*[^|])?$"
@@ -32,13 +33,13 @@ class Example:
     """One round, or one context to decide for. Actions count from 1."""
 
     line: int
-    features: list[tuple[str, float | str]] = field(default_factory=list)
+    features: Features = field(default_factory=list)
     action: int | None = None
     cost: float = math.nan
     propensity: float = math.nan
     offered: list[int] | None = None
     probabilities: list[float] | None = None  # in the order of `offered`
-    action_features: list[str] = field(default_factory=list)  # what tells the actions apart
+    action_features: list[Features] = field(default_factory=list)
     kept_share: float = 1.0  # of such rounds, after the logger dropped some
     details: dict[str, str] = field(default_factory=dict)  # an event's time and id, by name
     eval_action: int | None = None  # what a candidate policy would have played
@@ -161,7 +162,7 @@ def _read_group(example: Example, group: _Lines) -> None:
                 )
             example.features = _features(body)
             continue
-        example.action_features.append(body.strip())
+        example.action_features.append(_features(body))
         if len(example.action_features) > MAX_COLUMNS:
             raise ValueError(f"the example is past the limit of {MAX_COLUMNS:,} actions")
         labels += found
@@ -201,8 +202,8 @@ def _action(label: str) -> int:
     return int(text)
 
 
-def _features(body: str) -> list[tuple[str, float | str]]:
-    features: list[tuple[str, float | str]] = []
+def _features(body: str) -> Features:
+    features: Features = []
     for section in body.split("|"):
         words, prefix, scale = section.split(), "", 1.0
         if section[:1].strip():

@@ -25,11 +25,7 @@ class BoostedFamily:
         self, columns: np.ndarray, rng: np.random.Generator, cells: PooledRounds, later: int
     ) -> None:
         self._columns, self._features, self._rng = columns, cells.features, rng
-        self._cuts = np.empty((len(columns), _BINS))
-        self._bins = np.empty((len(columns), len(cells.features)), dtype=np.uint8)
-        for cuts, bins, column in zip(self._cuts, self._bins, columns, strict=True):
-            cuts[:] = _cuts(cells.features[:, column])
-            bins[:] = np.searchsorted(cuts, cells.features[:, column])
+        self._cuts, self._bins = binned(cells.features, columns, _BINS)
 
     def penalties(self, link: Link) -> np.ndarray:
         return 1 / np.array([8, 14, 24, 40, 70, 120, 200])
@@ -74,14 +70,23 @@ class BoostedFamily:
         return offered[column], cut
 
 
-def _cuts(values: np.ndarray) -> np.ndarray:
+def binned(features: np.ndarray, columns: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each of the columns, so many thresholds, and how many of them each row exceeds."""
+    cuts = np.array([_cuts(features[:, column], count) for column in columns])
+    bins = np.empty((len(columns), len(features)), dtype=np.uint8)
+    for own, row, column in zip(cuts, bins, columns, strict=True):
+        row[:] = np.searchsorted(own, features[:, column])
+    return cuts, bins
+
+
+def _cuts(values: np.ndarray, count: int) -> np.ndarray:
     """Thresholds midway between distinct values, padded with one that nothing exceeds."""
     distinct = np.unique(values)
     below = np.arange(len(distinct) - 1)
-    if len(distinct) > _BINS:
-        shifted = np.quantile(values, np.arange(1, _BINS) / _BINS, method="lower")
+    if len(distinct) > count:
+        shifted = np.quantile(values, np.arange(1, count) / count, method="lower")
         below = np.unique(np.searchsorted(distinct, shifted).clip(max=len(distinct) - 2))
-    cuts = np.full(_BINS, np.finfo(float).max)
+    cuts = np.full(count, np.finfo(float).max)
     cuts[: len(below)] = distinct[below] / 2 + distinct[below + 1] / 2
     return cuts
 

@@ -1,0 +1,1 @@
+"""Learners for actions that have features: one model of a context and a candidate."""

@@ -1,0 +1,1 @@
+"""Which actions each round had on offer, and their features."""
