@@ -1,8 +1,9 @@
 """Peak memory of the commands on a log far larger than they hold.
 
-python benchmarks/memory.py [--rounds N] [--csv]
+python benchmarks/memory.py [--rounds N] [--csv] [--offers]
 
 The log has 10 features and 5 actions, and needs about 0.4 GB of free disk for each million rounds.
+With --offers it is a log in which each round offers 20 of 100,000 items, with 5 features each.
 """
 
 import argparse
@@ -34,15 +35,44 @@ def export(folder: Path, query: str, name: str) -> None:
     os.waitpid(pid, 0)
 
 
+def measure_offers(folder: Path, rounds: int) -> None:
+    own = ", ".join(f"hash(i, {j}) % 1000 / 1000 AS c{j}" for j in range(5))
+    export(folder, f"SELECT i AS action, {own} FROM range(100000) AS items(i)", "items.csv")
+    log = f"""
+        SELECT i AS id, hash(i, 1) % 1000 / 1000 AS x, hash(i, 2) % 1000 / 1000 AS y,
+            [(hash(i, 3, j) % 5000 + 5000 * j)::INT FOR j IN range(20)] AS offer,
+            offer[(hash(i, 4) % 20 + 1)::INT] AS action, 0.05 AS propensity,
+            (hash(i, 5) % 1000 < hash(action::BIGINT, 0) % 1000 * x / 5)::INT AS reward
+        FROM range({rounds}) AS rounds(i)
+    """
+    export(folder, log, "log.csv")
+    export(folder, f"SELECT * EXCLUDE (offer) FROM ({log})", "rounds.parquet")
+    rows = f"FROM (SELECT id, unnest(offer) AS action FROM ({log})) JOIN 'items.csv' USING (action)"
+    export(folder, rows, "offers.parquet")
+    export(folder, f"FROM ({log}) LIMIT {rounds // 20}", "early.csv")
+    listed = "--id id --offered offer --candidates items.csv"
+    measure(folder, f"check log.csv {listed}")
+    measure(folder, f"evaluate log.csv {listed} --policy uniform")
+    measure(folder, f"learn early.csv {listed}")
+    measure(folder, f"evaluate log.csv {listed} --policy policy.rwp --rows {rounds // 20}:")
+    measure(folder, "evaluate rounds.parquet --id id --candidates offers.parquet --policy uniform")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10_000_000)
+    parser.add_argument("--rounds", type=int, help="ten million, or one with --offers")
+    parser.add_argument("--offers", action="store_true")
     parser.add_argument("--csv", action="store_true", help="also read the log as CSV")
     arguments = parser.parse_args()
     print("| Command | CPU time | Peak memory |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        measure(folder, f"collect linear --rounds {arguments.rounds} --out log.parquet")
+        if arguments.offers:
+            measure_offers(folder, arguments.rounds or 1_000_000)
+            return
+        measure(
+            folder, f"collect linear --rounds {arguments.rounds or 10_000_000} --out log.parquet"
+        )
         measure(folder, "check log.parquet")
         measure(folder, "evaluate log.parquet --policy uniform")
         wide = (

@@ -39,7 +39,7 @@ _register(
         "rule.classifier": "reweigh.evaluation.learners._classifier:ClassifierPolicy",
         "rule.budgeted": "reweigh.evaluation.learners._budget:BudgetedPolicy",
         "rule.ensemble": "reweigh.evaluation.learners.auto._ensemble:EnsemblePolicy",
-        "rule.pair_ensemble": "reweigh.evaluation.learners.candidates._default:PairEnsemble",
+        "rule.pair_ensemble": "reweigh.evaluation.learners.candidates._ensemble:PairEnsemble",
         "rule.bilinear": "reweigh.evaluation.learners.candidates._softmax:BilinearRule",
     }
 )

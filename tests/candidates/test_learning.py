@@ -76,6 +76,18 @@ def test_an_actions_own_effect_is_learned_where_it_recurs():
     assert own[learn(log).predict({"x": [0]}, top=5)[0]].mean() > 0.85 * np.sort(own)[-5:].mean()
 
 
+def test_a_curve_in_the_context_does_not_pass_for_an_effect_of_what_the_logger_chose():
+    """Large items are a little worse, and the logger shows them to those who pay most anyway."""
+    rng, sizes = np.random.default_rng(0), np.linspace(-1, 1, 10)
+    x = rng.normal(size=3000)
+    chances = 0.02 + 0.8 * (np.arange(10) == 9 * (x[:, None] > 0))
+    actions = rng.multinomial(1, chances).argmax(axis=1)
+    table = {"x": x, "action": actions, "propensity": chances[np.arange(3000), actions]}
+    table["reward"] = 3 * np.tanh(5 * x) - 0.3 * sizes[actions] + 0.5 * rng.normal(size=3000)
+    policy = learn(read_log(table, candidates={"action": range(10), "size": sizes}))
+    assert sizes[policy.predict({"x": x[:300]})].mean() < -0.7
+
+
 def test_costs_move_the_choice_and_the_values(log, shop):
     row = shop.table[:1]
     (picks,), (values,) = learn(log[:300]).predict(row, top=5, values=True)
