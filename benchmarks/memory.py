@@ -36,13 +36,13 @@ def export(folder: Path, query: str, name: str) -> None:
 
 
 def measure_offers(folder: Path, rounds: int) -> None:
-    own = ", ".join(f"hash(i, {j}) % 1000 / 1000 AS c{j}" for j in range(5))
+    own = ", ".join(f"hash(100 * i + {j}) % 1000 / 1000 AS c{j}" for j in range(5))
     export(folder, f"SELECT i AS action, {own} FROM range(100000) AS items(i)", "items.csv")
     log = f"""
-        SELECT i AS id, hash(i, 1) % 1000 / 1000 AS x, hash(i, 2) % 1000 / 1000 AS y,
-            [(hash(i, 3, j) % 5000 + 5000 * j)::INT FOR j IN range(20)] AS offer,
-            offer[(hash(i, 4) % 20 + 1)::INT] AS action, 0.05 AS propensity,
-            (hash(i, 5) % 1000 < hash(action::BIGINT, 0) % 1000 * x / 5)::INT AS reward
+        SELECT i AS id, hash(100 * i + 1) % 1000 / 1000 AS x, hash(100 * i + 2) % 1000 / 1000 AS y,
+            [(hash(100 * i + 10 + j) % 5000 + 5000 * j)::INT FOR j IN range(20)] AS offer,
+            offer[(hash(100 * i + 4) % 20 + 1)::INT] AS action, 0.05 AS propensity,
+            (hash(100 * i + 5) % 1000 < hash(100 * action::BIGINT) % 1000 * x / 5)::INT AS reward
         FROM range({rounds}) AS rounds(i)
     """
     export(folder, log, "log.csv")

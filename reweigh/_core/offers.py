@@ -51,8 +51,8 @@ def split_offer(cell: str, known: Container[str]) -> list[str]:
             return [_unquoted(*found) for found in _ITEM.findall(_tight(cell[1:-1]))]
         if (cell := cell[1:-1].strip()) in known:
             return [cell]
-    mark = next((mark for mark in "|;," if mark in cell), None)
-    return [item for item in map(str.strip, cell.split(mark)) if item]
+    mark = "|" if "|" in cell else ";" if ";" in cell else "," if "," in cell else None
+    return [*filter(None, map(str.strip, cell.split(mark)))]
 
 
 def _tight(items: str) -> str:

@@ -41,10 +41,7 @@ def action_indices(named: np.ndarray, labels: Sequence[Label], first_row: int) -
     )
     refuse_rows(absent, lambda _: "the policy names no action", first_row)
     texts = {cell: label_text(cell) for cell in set(cells)}
-    known = {label_text(label): place for place, label in enumerate(labels)}
-    places = {text: known[text] for text in texts.values() if text in known}
-    if len(places) < len(texts):
-        places = matched(texts.values(), [*known])
+    places = matched(texts.values(), [label_text(label) for label in labels])
     if not places and not first_row:
         raise ValueError(
             f"the policy's actions {listed(sorted(texts.values()), 10)} and the log's "

@@ -53,18 +53,15 @@ def matched(
 ) -> dict[str, int]:
     """Where each text is in `targets`: as written, as a number (1.0 is 1), or in another case."""
     exact = {target: index for index, target in enumerate(targets)}
-    by_number = {plain_number(target): index for target, index in exact.items()}
-    by_key: dict[str, int | None] = {}
-    for target, index in exact.items() if any_case else ():
-        by_key[name_key(target)] = None if name_key(target) in by_key else index
-    found = {}
-    for text in texts:
-        position = exact.get(text, by_number.get(plain_number(text)))
-        if position is None and any_case:
-            position = by_key.get(name_key(text))
-        if position is not None:
-            found[text] = position
-    return found
+    found = {text: exact.get(text, -1) for text in texts}
+    others = [text for text, position in found.items() if position < 0]
+    by_number = {plain_number(target): index for target, index in exact.items()} if others else {}
+    by_key: dict[str, int] = {}
+    for target, index in exact.items() if any_case and others else ():
+        by_key[name_key(target)] = -1 if name_key(target) in by_key else index
+    for text in others:
+        found[text] = by_number.get(plain_number(text), by_key.get(name_key(text), -1))
+    return {text: position for text, position in found.items() if position >= 0}
 
 
 def plain_number(text: str) -> str:

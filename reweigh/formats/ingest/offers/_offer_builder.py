@@ -116,7 +116,7 @@ class OfferBuilder:
         codes: dict[str, int] = defaultdict(count().__next__)
         numbers, sizes, entries = [], [], []
         for chunk in self._cells.chunks(
-            {"number": "rowid", "list": f"coalesce({self._cells.slot(name)}, '')"}, 8192
+            {"number": "rowid", "list": f"coalesce({self._cells.slot(name)}, '')"}, 20_480
         ):
             lists = [split_offer(cell, known) for cell in chunk["list"].tolist()]
             numbers.append(chunk["number"])
