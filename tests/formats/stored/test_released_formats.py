@@ -17,6 +17,8 @@ V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 V2 = V1.with_name("v2")
 EXPECTED_2 = json.loads((V2 / "expected.json").read_text())
+V3 = V1.with_name("v3")
+EXPECTED_3 = json.loads((V3 / "expected.json").read_text())
 
 
 def test_a_version_1_log_opens_whole():
@@ -111,3 +113,49 @@ def test_a_version_2_decider_goes_on():
     chances = agent.probabilities({"age": [22], "city": ["Rome"]})[0]
     assert chances.tolist() == pytest.approx(EXPECTED_2["decider_next"])
     assert_goes_on(decider, EXPECTED_2["decider"])
+
+
+@pytest.mark.parametrize(("name", "items"), [("few", 6), ("many", 80)])
+def test_a_version_3_log_opens_with_its_candidates(name, items):
+    log = reweigh.read_log(V3 / f"{name}.parquet")
+    table, offers = log.to_dict(), log.candidates.to_dict()
+    found = [table[column].tolist() for column in ("action", "reward", "propensity")]
+    assert found == list(EXPECTED_3[name].values())
+    numbers = offers["action"].astype(int)
+    assert sorted(zip(offers["round"], numbers, strict=True)) == sorted(
+        (row, (row + step) % items) for row in range(90) for step in (0, 1, 3)[: 2 + row % 2]
+    )
+    assert offers["brand"].tolist() == ["xyz"[number % 3] for number in numbers]
+    prices = np.where(numbers % 11, numbers % 7 + 0.5, np.nan)
+    np.testing.assert_array_equal(offers["price"], prices)
+
+
+@pytest.mark.parametrize("name", ["auto", "softmax", "slots"])
+def test_a_version_3_policy_ranks_new_candidates_the_same(name):
+    offer = {"action": ["001", "004", "new", "other"], "price": [1.5, 4.5, 6, None]}
+    picks, values = reweigh.load_policy(V3 / f"{name}.rwp").predict(
+        {"x": np.linspace(-2, 2, 12), "slot": [1] * 12},
+        candidates=offer | {"brand": [*"yyxw"]},
+        top=2,
+        values=True,
+    )
+    assert picks.tolist() == EXPECTED_3[name]["picks"]
+    np.testing.assert_allclose(np.nan_to_num(values), EXPECTED_3[name]["values"], atol=1e-8)
+
+
+@pytest.mark.parametrize("name", ["journal.db", "decider.rwd"])
+def test_a_version_2_journal_goes_on_with_its_candidates(name, tmp_path):
+    path = shutil.copy(V3 / name, tmp_path)
+    decider = (
+        reweigh.Decider(AutoAgent(3), seed=0, journal=path)
+        if name == "journal.db"
+        else reweigh.Decider.load(path, AutoAgent(3))
+    )
+    decider.report("order-4", 7)
+    log = decider.log()
+    assert log.rewards.tolist() == [0, 0.5, 1, 1.5, 7, 2.5]
+    assert log.to_dict()["action"].tolist() == [action for action, _ in EXPECTED_3["journal"]]
+    assert log.candidates.to_dict()["price"].tolist() == [
+        row + step for row in range(6) for step in (0.5, 1.5, 2.5)
+    ]
+    assert decider.decide({"x": 1}, candidates={"action": ["new"], "price": [1]}).action == "new"

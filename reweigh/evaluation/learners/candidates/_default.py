@@ -25,7 +25,6 @@ from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds, merge,
 from reweigh.evaluation.learners.auto._selection import Entry, ModelSelection
 from reweigh.evaluation.learners.auto._stack import best_blend, steady_blend
 from reweigh.evaluation.learners.auto._workers import Deadline, Workers
-from reweigh.evaluation.learners.auto.families._network import NetworkFamily
 from reweigh.evaluation.learners.auto.families._penalised_linear import RidgeFamily
 from reweigh.evaluation.learners.candidates import _bilinear
 from reweigh.evaluation.learners.candidates._encoding import PairLayout, shared
@@ -197,14 +196,8 @@ class PairFit:
 
 def _flexible(search: ModelSelection) -> list[Entry]:
     features, columns = search.holdout.cells.features, search.columns
-    linear = _bases.linear_basis(features, columns)
     ramps = _bases.additive_basis(features, columns, _MAX_COLUMNS)
     return [
         ("additive", partial(RidgeFamily, ramps), Link()),
-        (
-            "network",
-            partial(NetworkFamily, linear, search.variance(), search.rng("network")),
-            Link(),
-        ),
         ("trees", partial(GrownFamily, columns, search.rng("trees")), Link()),
     ]

@@ -16,7 +16,7 @@ from reweigh.evaluation.learners.auto.families._boosted import binned
 
 _NODES, _BINS, _RATE = 61, 255, 0.04
 _LEAST_LEAF, _RIDGE = 10, 5.0
-_ROW_SHARE, _MOST_ROWS, _COLUMN_SHARE, _FEWEST_COLUMNS = 0.8, 20_000, 0.3, 4
+_ROW_SHARE, _MOST_ROWS, _COLUMN_SHARE, _FEWEST_COLUMNS = 0.8, 20_000, 0.6, 4
 
 
 @dataclass(frozen=True)
