@@ -25,17 +25,26 @@ class Precision(NamedTuple):
 
     spread: float
     allowance: float
-    split_spread: float  # if half of them went to the policy, and half to the baseline
+    variances: tuple[float, float]  # of the policy's rewards, and of the baseline's
+    height: float  # of the baseline's mean above the least reward
+    clustering: float
     rounds_a_day: float | None
 
     def plan(self, lead: float, level: float, alpha: float, power: float) -> Plan:
         reach = quantile(math.inf, alpha) + float(ndtri(power))
         linear = reach * self.spread  # lead·N = linear·√N + allowance
         root = (linear + math.sqrt(linear**2 + 4 * lead * self.allowance)) / (2 * lead)
-        rounds = [math.ceil(each**2) for each in (root, reach * self.split_spread / lead)]
+        rounds = [math.ceil(each**2) for each in (root, reach * self._split_spread(lead) / lead)]
         days = [self.rounds_a_day and each / self.rounds_a_day for each in rounds]
         percent = 100 * lead / abs(level) if level else None
         return Plan(lead, percent, power, rounds[0], days[0], rounds[1], days[1])
+
+    def _split_spread(self, lead: float) -> float:
+        """With half of the rounds on each side. More clicks or sales also mean more variance,
+        however few of them the log showed for the policy."""
+        seen, other = self.variances
+        implied = (self.height + lead) * (other / self.height - lead) if self.height > 0 else 0.0
+        return math.sqrt(2 * (max(seen, implied) + other) * self.clustering)
 
 
 class Pairing:
@@ -112,7 +121,9 @@ class Pairing:
             max(max(lead.value - lead.lower, lead.upper - lead.value) - z * error, 0)
             * rounds
             * change,
-            math.sqrt(2 * variances.sum() * clustering),
+            tuple(variances),
+            float(self._survey.origin + means[1] - self._survey.low),
+            clustering,
             _rounds_a_day(self._log),
         )
 

@@ -155,6 +155,15 @@ def test_the_planned_rounds_give_the_planned_power():
     assert found.split_test_rounds == pytest.approx(4 * 4 * 2.8016**2 / 0.24**2, rel=0.05)
 
 
+def test_a_split_test_of_clicks_has_the_textbook_size_though_the_policy_showed_none():
+    actions = np.random.default_rng(0).permutation(10_000) < 100
+    clicks = ~actions & (np.cumsum(~actions) % 100 == 0)
+    log = reweigh.BanditLog(None, 1 * actions, 1.0 * clicks, None, np.where(actions, 0.01, 0.99))
+    found = plan("constant:1", log, 0.02, baseline="constant:0")
+    textbook = 2 * 2.8016**2 * (0.01 * 0.99 + 0.03 * 0.97) / 0.02**2
+    assert found.split_test_rounds == pytest.approx(textbook, rel=0.01)
+
+
 def test_an_undecided_verdict_ends_with_the_rounds_and_days_that_it_would_take():
     table = campaign(2, gain=0)
     table["day"] = pd.Timestamp("2024-03-01") + pd.to_timedelta(table.index // 400, "D")
