@@ -10,6 +10,7 @@ import numpy as np
 
 from reweigh._core.extras import key_hashes, mix
 from reweigh._core.log import BanditLog, header_of, rounds_of
+from reweigh._core.rounds import Rounds
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 
 _SAMPLE_ROWS = 200_000
@@ -27,7 +28,7 @@ class CopyTest:
         # One key in so many is kept, which bounds memory and keeps copies together.
         self._step = len(log) // _SAMPLE_ROWS + 1
         self._weight = 0.0
-        self._by_context: list[np.ndarray] = []
+        self._by_context = [np.empty((4, 0), dtype=np.uint64)]
         self._by_reward: list[np.ndarray] = []
         # Rounds that share a coin, or a unit that keeps its action, are alike for good reason.
         self._applies = roles.time is not None or not (log.shared_draws or roles.unit)
@@ -37,22 +38,30 @@ class CopyTest:
             return
         rounds = rounds_of(block)
         self._weight += float((1 / np.maximum(rounds.propensities, 1e-6)).sum())
-        contexts = _hashes(rounds.contexts)
-        if self._time is not None:
-            times = rounds.extras[self._time]
-            times = key_hashes(times) if times.dtype == object else times.view(np.uint64)
-            contexts = mix(contexts + times)
-        rewards = mix((rounds.rewards + 0.0).view(np.uint64) + np.uint64(1))
-        for keys, kept in ((contexts, self._by_context), (rewards, self._by_reward)):
-            rows = np.flatnonzero(keys % np.uint64(self._step) == 0)
-            # A key that is common is of no use, and keeping all its rounds would fill memory.
-            rows = rows[np.argsort(keys[rows], kind="stable")]
-            later = keys[rows[_MOST_COPIES + 1 :]] == keys[rows[: -_MOST_COPIES - 1]]
-            rows = np.delete(rows, _MOST_COPIES + 1 + np.flatnonzero(later))
-            chances, actions = rounds.propensities[rows], rounds.actions[rows].astype(np.uint64)
-            whole = mix(mix(contexts[rows] + actions) + rewards[rows]) + chances.view(np.uint64)
-            numbers = (block.first_round + rows).astype(np.uint64)
-            kept.append(np.stack([keys[rows], whole, chances.view(np.uint64), numbers]))
+        if self._time is not None or self._log.feature_names:
+            self._by_context.append(self._kept(block, self._context_keys(rounds, slice(None))))
+        self._by_reward.append(self._kept(block, _reward_keys(rounds.rewards)))
+
+    def _context_keys(self, rounds: Rounds, rows: np.ndarray | slice) -> np.ndarray:
+        keys = _hashes(rounds.contexts[rows])
+        if self._time is None:
+            return keys
+        times = rounds.extras[self._time][rows]
+        return mix(keys + (key_hashes(times) if times.dtype == object else times.view(np.uint64)))
+
+    def _kept(self, block: BanditLog, keys: np.ndarray) -> np.ndarray:
+        """For the sampled keys' rounds: the key, a hash of the row, the propensity, the number."""
+        rounds, rows = rounds_of(block), np.flatnonzero(keys <= (2**64 - 1) // self._step)
+        # A key that is common is of no use, and keeping all its rounds would fill memory.
+        rows = rows[np.argsort(keys[rows], kind="stable")]
+        keys, first = keys[rows], np.ones(len(rows), dtype=bool)
+        first[_MOST_COPIES + 1 :] = keys[_MOST_COPIES + 1 :] != keys[: -_MOST_COPIES - 1]
+        rows = rows[first]
+        chances, actions = rounds.propensities[rows], rounds.actions[rows].astype(np.uint64)
+        whole = mix(self._context_keys(rounds, rows) + actions) + _reward_keys(rounds.rewards[rows])
+        numbers = (block.first_round + rows).astype(np.uint64)
+        bits = chances.view(np.uint64)
+        return np.stack([keys[first], mix(whole) + bits, bits, numbers])
 
     def findings(self) -> Iterator[Finding]:
         if not self._applies:
@@ -109,6 +118,11 @@ class _Groups:
             size * bound(size, -1) ** 2 > (size + 1) * bound(size - 1, 1) * bound(size + 1, 1)
             for size in range(2, _MOST_COPIES)
         )
+
+
+def _reward_keys(rewards: np.ndarray) -> np.ndarray:
+    """Multiplicative hashing. It mixes only the top bits well, and those pick the sample."""
+    return ~(rewards + 0.0).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 
 def _hashes(matrix: np.ndarray) -> np.ndarray:
