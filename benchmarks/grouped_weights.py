@@ -8,7 +8,7 @@ features and their products with the context, as the reward model has it. In the
 also has an effect of its own, which the policy knows and the model cannot.
 """
 
-import argparse
+from itertools import product
 
 import numpy as np
 from scipy.special import softmax
@@ -17,6 +17,7 @@ from reweigh import read_log
 from reweigh.evaluation import evaluate
 
 ROUNDS, FEATURES = 3000, 3
+LOGS_BY_ITEMS = {10: 200, 100: 200, 1000: 50, 5000: 20}
 
 
 def trial(items: int, own: float, seed: int) -> list[tuple[float, bool, float]]:
@@ -36,22 +37,14 @@ def trial(items: int, own: float, seed: int) -> list[tuple[float, bool, float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=100)
-    repeats = parser.parse_args().repeats
-    print(
-        "| Items | Own effects | Default: error, covers, width | `offcem`: error, covers, width |"
-    )
-    for own in (0.0, 0.3):
-        for items in (10, 100, 1000, 5000):
-            found = np.array([trial(items, own, seed) for seed in range(repeats)]).transpose(
-                1, 2, 0
-            )
-            cells = [
-                f"{np.sqrt(np.mean(errors**2)):.2f}, {covers.mean():.0%}, {np.median(widths):.2f}"
-                for errors, covers, widths in found
-            ]
-            print(f"| {items:,} | {own:g} | {' | '.join(cells)} |", flush=True)
+    print("| Items | Own effects | Logs | Default | `offcem` |")
+    for own, (items, logs) in product((0.0, 0.3), LOGS_BY_ITEMS.items()):
+        found = np.transpose([trial(items, own, seed) for seed in range(logs)], (1, 2, 0))
+        cells = [
+            f"{np.sqrt(np.mean(errors**2)):.2f}, {covers.mean():.0%}, {np.median(widths):.2f}"
+            for errors, covers, widths in found
+        ]
+        print(f"| {items:,} | {own:g} | {logs} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

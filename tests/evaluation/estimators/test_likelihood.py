@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm, poisson
 
+import reweigh
 from reweigh import BanditLog
 from reweigh.evaluation import evaluate
 from reweigh.evaluation.estimators.stabilized._likelihood import _least_bound, reach
-from reweigh.evaluation.estimators.stabilized._time_weights import TimeWeights
+from reweigh.evaluation.estimators.stabilized._time_weights import TimeWeights, floor_decay
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -60,3 +61,23 @@ def test_a_decaying_logger_gives_nearly_the_least_variance(decay):
     weights = time_weights(chances)
     assert (weights**2 / chances).sum() == pytest.approx(1, abs=0.1)
     assert (weights**2 / chances).sum() / weights.sum() ** 2 < 1.05 / chances.sum()
+
+
+@pytest.mark.parametrize("decay", [0, 1 / 3, 0.7])
+def test_the_floors_decay_is_read_from_the_log_and_a_warm_up_is_none(decay):
+    rounds = np.arange(1, 5001)
+    rare = np.where(rounds < 200, 0.5, 0.1 * rounds**-decay)
+    log = reweigh.BanditLog(None, [1] * 5000, [0] * 5000, np.column_stack([rare, 1 - rare]))
+    assert floor_decay(log) == pytest.approx(decay, abs=0.02)
+
+
+def test_an_arm_that_sinks_to_the_floor_late_is_weighted_nearly_at_best():
+    rounds = np.arange(1, 10_001)
+    chances = np.maximum(0.3 * np.exp(-rounds / 200), rounds**-0.7 / 3).clip(max=0.3)
+    logger, always = np.column_stack([chances, 1 - chances]), np.ones(10_000, dtype=bool)
+    hedged = TimeWeights(10_000, 0.7).next(np.eye(1, 2), logger, always)
+    excess = [
+        (h**2 / chances).sum() / h.sum() ** 2 * chances.sum()
+        for h in (hedged, time_weights(chances))
+    ]
+    assert excess[0] < 1.4 < 1.7 < excess[1]

@@ -10,7 +10,7 @@ from reweigh.evaluation.estimators._protocol import Interval, Question, Weighted
 from reweigh.evaluation.estimators._survey import UNBOUNDED
 from reweigh.evaluation.estimators.stabilized._likelihood import reach
 from reweigh.evaluation.estimators.stabilized._scores import ONE, Calibrated, ScoreSums
-from reweigh.evaluation.estimators.stabilized._time_weights import TimeWeights
+from reweigh.evaluation.estimators.stabilized._time_weights import TimeWeights, floor_decay
 from reweigh.evaluation.estimators.stabilized._unseen import (
     PossiblePlays,
     ResidualTails,
@@ -38,7 +38,11 @@ class StabilizedTally:
         self._parts = [_Part(sign, ScoreSums(clusterings), PossiblePlays()) for sign in signs]
         self._residuals = ResidualTails()
         steady = question.steady and not has_units
-        self._time = TimeWeights(None if question.growing else len(log)) if steady else None
+        self._time = None
+        if steady:
+            self._time = (
+                TimeWeights(None) if question.growing else TimeWeights(len(log), floor_decay(log))
+            )
         self._most_groups = _GROUPS_WHILE_GROWING if question.growing else GROUPS
         self._draws, self._batch = 0, None
 
