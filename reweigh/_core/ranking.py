@@ -12,8 +12,6 @@ from reweigh._support.labels import label_text, name_key
 from reweigh._support.validation import refuse_rows
 from reweigh._support.wording import listed
 
-MAX_SLOTS = 100
-
 # How much each action is liked, with -inf for "never", and the expected rewards if any are known.
 Judged = tuple[np.ndarray, np.ndarray | None]
 

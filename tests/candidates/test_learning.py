@@ -201,6 +201,12 @@ def test_the_best_items_go_to_the_best_slots_and_none_twice(candidates):
     assert "Each slot is judged as a round of its own" in found.warnings[0]
 
 
+def test_a_position_with_a_value_for_each_row_is_refused():
+    table = {"slot": range(200), "action": [0, 1] * 100, "reward": range(200)}
+    with pytest.raises(ValueError, match="'slot' has 200 values, and a page may have 100 slots"):
+        learn(read_log(table, propensity=0.5, position="slot"))
+
+
 def test_open_bandit_pages_have_no_repeats(command, shared_data):
     folder = shared_data / "logs" / "obd"
     roles = "--action item_id --reward click --propensity propensity_score --position position"

@@ -83,16 +83,16 @@ def _bets_on_distributions(
     rounds: Rounds, logged: np.ndarray, plays: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray]]:
     # Single precision and a row for each action are for speed. `ROUNDING` dwarfs their error.
-    chosen = rounds.propensities.astype(np.float32).clip(_LEAST_CHANCE)
+    chosen = rounds.propensities.astype(np.float32).clip(_LEAST_CHANCE, 1)
     chances = logged.T.astype(np.float32, order="C")
-    scratch = np.square(chances)
-    squares, sharper = scratch.sum(axis=1), chosen / scratch.sum(axis=0)
+    scratch, ones = np.square(chances), np.ones(len(chances), np.float32)
+    squares, sharper = scratch.sum(axis=1), chosen / (ones @ scratch)
     # q(A)/g(A) for q ∝ g^τ. A stake under 1 mixes q with g, which stands for a τ nearer to 1.
-    flatter = 1 / (np.sqrt(chosen) * np.sqrt(chances, out=scratch).sum(axis=0))
-    for kind, gains in (("flatter", np.minimum(flatter, _CAP) - 1), ("sharper", sharper - 1)):
+    flatter = 1 / (np.sqrt(chosen) * (ones @ np.sqrt(chances, out=scratch)))
+    for kind, gains in (("flatter", flatter.clip(0, _CAP) - 1), ("sharper", sharper - 1)):
         yield kind, _moments(np.minimum(gains, gains / ROUNDING**2))
     # 1{A = a} - g(a) for each action a, apart for the rounds that played it and the others.
-    when_played = np.bincount(rounds.actions, rounds.propensities, len(plays))
+    np.add.at(when_played := np.zeros(len(plays)), rounds.actions, rounds.propensities)
     played, passed = plays - when_played, chances.sum(axis=1) - when_played
     squares = squares + plays - 2 * when_played + _SINGLE_ERROR * rounds.size
     yield "overplayed", np.stack([played / ROUNDING**2 - passed, squares])

@@ -37,8 +37,8 @@ class CopyTest:
         if not self._applies:
             return
         rounds = rounds_of(block)
-        self._weight += float((1 / np.maximum(rounds.propensities, 1e-6)).sum())
         if self._time is not None or self._log.feature_names:
+            self._weight += float((1 / rounds.propensities.clip(1e-6, 1)).sum())
             self._by_context.append(self._kept(block, self._context_keys(rounds, slice(None))))
         self._by_reward.append(self._kept(block, _reward_keys(rounds.rewards)))
 

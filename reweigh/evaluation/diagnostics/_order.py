@@ -31,7 +31,7 @@ class OrderTest:
         weights = inverse(block.propensities)
         # This has mean 1 too, and grows with the repeats if all propensities are too small.
         self._expected += float(weights.sum()) / self._n_actions
-        weights = np.minimum(weights, _HEAVIEST) * repeated
+        weights = weights.clip(0, _HEAVIEST) * repeated
         self._repeats += float(weights.sum())
         self._repeat_squares += float(weights @ weights)
         if not (self._rises and self._falls):

@@ -30,6 +30,7 @@ from reweigh.evaluation.scores._costs import Costs, as_costs, costs_by_label
 from reweigh.evaluation.scores._risk import Reference
 from reweigh.evaluation.scores._scores import Scores, require_scorable
 
+_MAX_SLOTS = 100
 _BY_LABEL = (
     "This policy knows the actions by their labels, and not by their features, so it cannot play "
     "a new one. The learners 'auto' and 'softmax' use the features, unless max_share is given."
@@ -210,5 +211,10 @@ def _slots(log: BanditLog, learner: Learner | None, max_share: object) -> Slots 
         raise ValueError(
             "a policy that fills slots without repeats can be neither stochastic nor held to "
             "max_share. Read the log without `position` for those"
+        )
+    if (count := len(log.categories[name])) > _MAX_SLOTS:
+        raise ValueError(
+            f"the position {name!r} has {count:,} values, and a page may have {_MAX_SLOTS} slots. "
+            "Name the column that says where on the page an action was shown"
         )
     return Slots(name, tuple(sorted(log.categories[name], key=lambda level: level.zfill(20))))

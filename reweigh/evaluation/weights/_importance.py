@@ -104,4 +104,4 @@ def logger_probabilities(block: BanditLog) -> np.ndarray:
 
 def inverse(propensities: np.ndarray) -> np.ndarray:
     """1/g, kept small enough to square. A chance under 1e-100 dominates any sum either way."""
-    return 1 / np.maximum(propensities, 1e-100)
+    return 1 / (propensities + 1e-100)

@@ -175,8 +175,8 @@ def holds_numbers(name: str, profiles: Sequence[Profile], warnings: list[str]) -
         )
     elif _mostly(_DATE.match, texts):
         warnings.append(
-            f"Column {name!r} holds dates, which are read as categories. Order the rows by it "
-            "with --time, or leave it out with --ignore."
+            f"Column {name!r} holds dates, which are read as categories. If they are the "
+            "rounds' times, name it with --time. Otherwise leave it out with --ignore."
         )
     elif _mostly(_MEASURE.fullmatch, texts):
         warnings.append(
