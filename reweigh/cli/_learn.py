@@ -141,7 +141,7 @@ def predict(
     as_json: Json = False,
 ) -> Output:
     """Give the policy's action for each row of a table, as CSV."""
-    from reweigh.formats.ingest._predictions import predictions_csv
+    from reweigh.formats.ingest.predictions._table import predictions_csv
 
     require_outputs([policy, table], out)
     loaded = reweigh.load_policy(policy, trusted=trust or ())

@@ -17,7 +17,6 @@ from reweigh._support.validation import real_number, require_cells, whole_number
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
-from reweigh.evaluation.learners._candidate_problem import CandidateProblem
 from reweigh.evaluation.learners._nested import (
     learner_name,
     require_learner,
@@ -25,6 +24,7 @@ from reweigh.evaluation.learners._nested import (
 from reweigh.evaluation.learners._problem import LearningProblem
 from reweigh.evaluation.learners._softmax import SoftmaxLearner
 from reweigh.evaluation.learners.auto._workers import Deadline
+from reweigh.evaluation.learners.candidates._problem import CandidateProblem
 from reweigh.evaluation.learners.tree._learner import TreeLearner
 from reweigh.evaluation.scores._costs import Costs, as_costs, costs_by_label
 from reweigh.evaluation.scores._risk import Reference

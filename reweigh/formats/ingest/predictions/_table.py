@@ -17,10 +17,10 @@ from reweigh._core.protocols import PolicyLike
 from reweigh._support.labels import Label, label_text, matched
 from reweigh._support.wording import listed
 from reweigh.formats.ingest._layout import per_action_suffix
-from reweigh.formats.ingest._prediction_writer import PredictionWriter
 from reweigh.formats.ingest._typed_table import Field, TypedTable, mask_field
 from reweigh.formats.ingest.offers._candidate_table import candidates_to_predict
 from reweigh.formats.ingest.offers._lists import with_list
+from reweigh.formats.ingest.predictions._writer import PredictionWriter
 from reweigh.formats.readers._parquet import is_parquet
 from reweigh.formats.readers._source_table import (
     ColumnType,

@@ -1,0 +1,1 @@
+"""Serving a policy on a table of contexts."""
