@@ -15,8 +15,7 @@ from reweigh.envs._on_offer import OfferEnv
 def offer_env(env: AnyEnv) -> OfferEnv | None:
     """The env itself, if it has offers and no wrapper has changed what it shows."""
     inner = getattr(env.unwrapped, "single_env", env.unwrapped)
-    unchanged = isinstance(inner, OfferEnv) and env_spaces(env) == env_spaces(inner)
-    return inner if unchanged and isinstance(inner, OfferEnv) else None
+    return inner if isinstance(inner, OfferEnv) and env_spaces(env) == env_spaces(inner) else None
 
 
 def with_candidates_of(env: AnyEnv, log: BanditLog) -> BanditLog:

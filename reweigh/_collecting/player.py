@@ -24,12 +24,11 @@ from reweigh._core.log import (
 )
 from reweigh._core.matching import as_shown, distribution_to_draw, shown_to
 from reweigh._core.observations import from_one_hot, one_hot
-from reweigh._core.policy import Policy
+from reweigh._core.policy import Policy, sees_candidates
 from reweigh._core.protocols import PolicyLike
 from reweigh._core.rounds import Header, Rounds, join_rounds
 from reweigh._core.sampling import draw_actions, spawn_streams
 from reweigh._support.validation import as_distributions, refuse_rows
-from reweigh.envs._on_offer import sees_candidates
 
 _BLOCK_SECONDS = 0.2
 _BLOCK_CELLS = 2**18  # a block's arrays stay in the processor's cache

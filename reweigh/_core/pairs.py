@@ -1,10 +1,11 @@
 """Contexts and their candidates as numbers, for models of a pair of the two."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reweigh._core.candidates import NO_CANDIDATE, Candidates, Catalogue
+from reweigh._core.candidates import NO_CANDIDATE, Candidates
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,6 @@ def used_rows(candidates: Candidates) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(seen[:-1]), index[rows]
 
 
-def spread_sample(catalogue: Catalogue, most: int) -> np.ndarray:
+def spread_sample(table: Sized, most: int) -> np.ndarray:
     """Evenly spaced rows."""
-    return np.linspace(0, len(catalogue) - 1, min(len(catalogue), most)).astype(int)
+    return np.linspace(0, len(table) - 1, min(len(table), most)).astype(int)

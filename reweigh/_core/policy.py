@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.candidates import Candidates, Catalogue
+from reweigh._core.candidates import Candidates, Catalogue, takes_candidates
 from reweigh._core.columns import Columns, Contexts, as_contexts
 from reweigh._core.encoder import Encoder, NewValues, select_columns
 from reweigh._core.lineage import Lineage, learned_from
@@ -352,6 +352,11 @@ def pick(
         values,
         given,
     )
+
+
+def sees_candidates(chooser: object) -> bool:
+    """A learned policy is from a log that has them, even if it goes by label."""
+    return takes_candidates(chooser) or isinstance(chooser, LearnedPolicy)
 
 
 def offer_names_of(policy: object) -> OfferNames:

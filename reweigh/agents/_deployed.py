@@ -2,12 +2,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._core.candidate_policy import catalogue_of
-from reweigh._core.candidates import takes_candidates
 from reweigh._core.columns import Contexts, as_contexts
 from reweigh._core.lineage import Lineage, learned_from
 from reweigh._core.matching import call_with_mask, probabilities_on_offer
 from reweigh._core.offers import GivenCandidates, with_offers
-from reweigh._core.policy import LearnedPolicy, offer_names_of
+from reweigh._core.policy import LearnedPolicy, offer_names_of, sees_candidates
 from reweigh._core.protocols import (
     PolicyLike,
 )
@@ -45,7 +44,7 @@ class Deployed(Agent):
     @property
     def takes_candidates(self) -> bool:
         """Whether its policy can be told of them."""
-        return takes_candidates(self.policy) or isinstance(self.policy, LearnedPolicy)
+        return sees_candidates(self.policy)
 
     def probabilities(
         self,

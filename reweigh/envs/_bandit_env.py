@@ -340,9 +340,7 @@ class BanditEnv(gymnasium.Env, ABC):
         rounds: RoundNumbers | None,
         measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
     ) -> float:
-        numbers = (
-            range(max(self._rounds_since_seed, 1)) if rounds is None else as_round_numbers(rounds)
-        )
+        numbers = self._rounds_asked(rounds)
         if not self.drifts:
             numbers = range(1)
             self._warn_of_hidden_drift()
@@ -354,6 +352,12 @@ class BanditEnv(gymnasium.Env, ABC):
             values.append(measure(contexts, means - self._action_costs))
             shares.append(population.shares[rows])
         return float(np.average(np.concatenate(values), weights=np.concatenate(shares)))
+
+    def _rounds_asked(self, rounds: RoundNumbers | None) -> range | np.ndarray:
+        """By default those played since the env was last seeded, or round 0."""
+        if rounds is None:
+            return range(max(self._rounds_since_seed, 1))
+        return as_round_numbers(rounds)
 
     def _warn_of_hidden_drift(self) -> None:
         if self._opening_round is None:

@@ -10,7 +10,7 @@ from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, require_cells, whole_number
 from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._on_offer import OfferEnv
-from reweigh.envs._truth import Population, RoundNumbers, as_round_numbers, equally_likely
+from reweigh.envs._truth import Population, RoundNumbers, equally_likely
 
 _REACH = math.sqrt(3)
 _TRUTH_ROUNDS, _TRUTH_CELLS = 2**16, 2**23
@@ -111,9 +111,7 @@ class CatalogueEnv(OfferEnv):
         measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
     ) -> float:
         """Over offers from what was on sale in those rounds."""
-        asked = (
-            range(max(self._rounds_since_seed, 1)) if rounds is None else as_round_numbers(rounds)
-        )
+        asked = self._rounds_asked(rounds)
         count = min(_TRUTH_ROUNDS, _TRUTH_CELLS // self.n_features + 1)
         numbers = np.array([asked[(2 * i + 1) * len(asked) // (2 * count)] for i in range(count)])
         contexts = self._observations(numbers, np.random.default_rng([self.problem_seed, 1]))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._core.candidates import Candidates, Catalogue, takes_candidates
+from reweigh._core.candidates import Candidates, Catalogue
 from reweigh._core.columns import Columns
 from reweigh._core.matching import probabilities_on_offer
-from reweigh._core.policy import LearnedPolicy
+from reweigh._core.policy import sees_candidates
 from reweigh._core.protocols import PolicyLike
 from reweigh._support.labels import Label
 from reweigh.envs._bandit_env import BanditEnv
@@ -67,8 +67,3 @@ class OfferEnv(BanditEnv):
         if not sees_candidates(policy):
             return super()._probabilities(policy, contexts, masks)
         return probabilities_on_offer(policy, *self.unfold(contexts))
-
-
-def sees_candidates(chooser: object) -> bool:
-    """A learned policy is from a log that has them, even if it goes by label."""
-    return takes_candidates(chooser) or isinstance(chooser, LearnedPolicy)

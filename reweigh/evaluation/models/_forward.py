@@ -11,7 +11,7 @@ from reweigh._core.candidates import Candidates, Catalogue
 from reweigh._core.columns import Columns
 from reweigh._core.encoder import Encoder
 from reweigh._core.log import BanditLog, columns_of
-from reweigh._core.pairs import Pairs
+from reweigh._core.pairs import Pairs, spread_sample
 from reweigh._core.protocols import RewardModel
 from reweigh._core.units import unit_hashes
 from reweigh.evaluation.models._pairs import PairEncoding, PairRegressor, PairRidge
@@ -57,14 +57,12 @@ class ModelRecipe:
 
     @cached_property
     def _encoding(self) -> DesignMatrix | Encoder | PairEncoding:
-        rows = np.linspace(0, len(self.sample) - 1, min(len(self.sample), _SCALING_ROWS))
+        rows = spread_sample(self.sample, _SCALING_ROWS)
         if self.catalogue is not None:
-            return PairEncoding(
-                self.sample[rows.astype(int)], self.catalogue, self.regressor is None
-            )
+            return PairEncoding(self.sample[rows], self.catalogue, self.regressor is None)
         if self.regressor is not None:
             return Encoder.fit(self.sample)
-        return DesignMatrix(self.sample[rows.astype(int)], ridge_width(self.n_actions))
+        return DesignMatrix(self.sample[rows], ridge_width(self.n_actions))
 
     def rows(self, contexts: Columns, candidates: Candidates | None = None) -> np.ndarray | Pairs:
         if not isinstance(self._encoding, PairEncoding):

@@ -205,9 +205,8 @@ def unnamed_warnings(table: SourceTable) -> list[str]:
 
 def _ignored(tables: Sequence[SourceTable], names: Iterable[str]) -> set[str]:
     """A list's or an object's name stands for all the columns that it was spread over."""
-    ignored = set()
+    ignored, keys = set(), {own: name_key(own) for table in tables for own in table.names}
     for name in filter(None, map(tidy_name, names)):
-        keys = {own: name_key(own) for table in tables for own in table.names}
         found = [own for own, key in keys.items() if key == name_key(name)]
         found = found or [own for own, key in keys.items() if key.startswith(f"{name_key(name)}.")]
         ignored.update(found or [tables[0].names[tables[0].require(name)]])

@@ -107,7 +107,7 @@ class AutoFit:
             holdout = holdout.sample(3 * quarter, quarter)
         search = ModelSelection(
             holdout,
-            self._columns(holdout.cells),
+            kept_columns(holdout.cells, self._max_columns, self._warnings),
             min(_MAX_DESIGN // len(cells.features), self._max_columns),
             self.log.probabilities,
             self.seed,
@@ -125,15 +125,6 @@ class AutoFit:
     @property
     def _max_columns(self) -> int:
         return min(_MAX_COLUMNS, _MAX_PARAMETERS // self.log.n_actions)
-
-    def _columns(self, cells: PooledRounds) -> np.ndarray:
-        columns = varying_columns(cells.features)
-        if len(columns) > self._max_columns:
-            self._warnings.append(
-                f"Of {len(columns):,} encoded features, only the {self._max_columns:,} that vary "
-                "in the most rounds were used."
-            )
-        return np.sort(columns[: self._max_columns])
 
     def _record(self, candidate: Tuned, holdout: Holdout) -> None:
         row, cell, _ = holdout.cells.rounds
@@ -160,6 +151,16 @@ class AutoFit:
         weights = (choice == log.actions[rounds]) / log.propensities[rounds]
         correction = weights @ (self.standard[rounds] - predicted) / max(weights.sum(), 1.0)
         return float((predicted - self.costs[choice] / self.scale).mean() + correction)
+
+
+def kept_columns(cells: PooledRounds, most: int, warnings: list[str]) -> np.ndarray:
+    columns = varying_columns(cells.features)
+    if len(columns) > most:
+        warnings.append(
+            f"Of {len(columns):,} encoded features, only the {most:,} that vary in the most rounds "
+            "were used."
+        )
+    return np.sort(columns[:most])
 
 
 def _cell_means(members: list[BlendMember], cells: PooledRounds) -> np.ndarray:

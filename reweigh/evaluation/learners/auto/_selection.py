@@ -102,7 +102,7 @@ class ModelSelection:
         """
         kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
         searched = self.holdout.cells
-        cells = cells.discounting_repeats(self.variance())
+        cells = cells.discounting_repeats(self._variance())
 
         def fit(candidate: Tuned) -> list[Model]:
             family, start = (
@@ -185,7 +185,7 @@ class ModelSelection:
         entries: list[Entry] = [("kernel", kernel, links[0])]
         if thorough and linear.width <= _MAX_NETWORK_INPUTS:
             for link in links:
-                network = partial(NetworkFamily, tempered, self.variance(), self.rng(link.kind))
+                network = partial(NetworkFamily, tempered, self._variance(), self.rng(link.kind))
                 entries.append(("network", network, link))
         if thorough and cells.n_actions <= _MAX_TREE_ACTIONS:
             link = links[0] if links[0].kind == "competing" else Link()
@@ -226,10 +226,10 @@ class ModelSelection:
         return candidate
 
     def _reweigh(self) -> None:
-        cells = self.holdout.cells.discounting_repeats(self.variance())
+        cells = self.holdout.cells.discounting_repeats(self._variance())
         self.holdout = Holdout(cells, self.holdout.later)
 
-    def variance(self) -> float:
+    def _variance(self) -> float:
         return self.holdout.variance(self.holdout.best(self.tuned).means)
 
     def rng(self, purpose: str) -> np.random.Generator:

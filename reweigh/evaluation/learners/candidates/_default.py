@@ -13,7 +13,7 @@ from reweigh._core.units import unit_hashes
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import require_cells
 from reweigh.evaluation.learners.auto import _bases
-from reweigh.evaluation.learners.auto._auto import CUT_SHORT, reason_for
+from reweigh.evaluation.learners.auto._auto import CUT_SHORT, kept_columns, reason_for
 from reweigh.evaluation.learners.auto._holdout import Holdout, MakeFamily, Tuned, first_later
 from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._means import ConstantFamily, shrunk_departures
@@ -60,13 +60,7 @@ class PairFit:
         require_cells(len(log), layout.width(self.pairs), "the played pairs", "Learn from a slice.")
         self._played = played = layout.rows(self.pairs, np.arange(len(log)), log.actions)
         cells, level = self._cells(left), list[BlendMember]()
-        columns = _bases.varying_columns(cells.features)
-        if len(columns) > _MAX_COLUMNS:
-            self._warnings.append(
-                f"Of {len(columns):,} encoded features, only the {_MAX_COLUMNS:,} that vary in the "
-                "most rounds were used."
-            )
-        columns = np.sort(columns[:_MAX_COLUMNS])
+        columns = kept_columns(cells, _MAX_COLUMNS, self._warnings)
         if not (left.any() and len(columns)):
             members = [BlendMember("constant", 1.0, [ConstantFamily().fit(cells, Link(), 0).model])]
             reason = "No feature or reward varies, so actions are ranked by their mean rewards."
