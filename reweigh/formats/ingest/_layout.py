@@ -208,6 +208,7 @@ def _ignored(tables: Sequence[SourceTable], names: Iterable[str]) -> set[str]:
     ignored, keys = set(), {own: name_key(own) for table in tables for own in table.names}
     for name in filter(None, map(tidy_name, names)):
         found = [own for own, key in keys.items() if key == name_key(name)]
+        found = [name] if any({name} < {*found} & {*table.names} for table in tables) else found
         found = found or [own for own, key in keys.items() if key.startswith(f"{name_key(name)}.")]
         ignored.update(found or [tables[0].names[tables[0].require(name)]])
     return ignored

@@ -1,5 +1,6 @@
 """Giving the tables of one log the same columns, and saying what that took."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ def aligned_tables(
     alignment = _Alignment(space, tables, request)
     for place, log in own.items():
         alignment.adopt_names(place, log, shared_with_rewards)
-    if len({frozenset(map(name_key, table.names)) - {""} for table in alignment.tables}) > 1:
+    if len({frozenset(map(alignment.key, table.names)) - {""} for table in alignment.tables}) > 1:
         alignment.settle_per_action_columns()
         alignment.settle_roles(any(log.shared_draws for log in own.values()))
         alignment.settle_the_rest()
@@ -35,6 +36,17 @@ class _Alignment:
         self._space, self._asked = space, request
         self.tables, self.request = list(tables), request
         self.notes: list[str] = []
+        keys = (Counter(map(name_key, {*table.names})) for table in tables)
+        self._twins = {key for counts in keys for key, count in counts.items() if count > 1}
+
+    def key(self, name: str) -> str:
+        """Case does not count, unless some table has both `age` and `Age`."""
+        return name if name_key(name) in self._twins else name_key(name)
+
+    def _lacks(self, table: SourceTable, name: str) -> bool:
+        return (
+            name not in table.names if name_key(name) in self._twins else table.find(name) is None
+        )
 
     def adopt_names(self, place: int, log: BanditLog, shared: Collection[str | None]) -> None:
         """Our log's `reward` is the `revenue` of a table that has no `reward`, and so on."""
@@ -115,9 +127,9 @@ class _Alignment:
         self._fill(features, "NULL", "these features are missing. --ignore leaves them out")
 
     def _is_partial(self, name: str) -> bool:
-        if name_key(name) in map(name_key, self.request.ignore):
+        if self.key(name) in map(self.key, self.request.ignore):
             return False
-        return len({table.find(name) is None for table in self.tables}) > 1
+        return len({self._lacks(table, name) for table in self.tables}) > 1
 
     def _say_partial(self, name: str, consequence: str) -> None:
         self.notes.append(f"Only some files have the column {name!r}, so {consequence}.")
@@ -129,10 +141,10 @@ class _Alignment:
         self, names: Sequence[str], value: str, meaning: str, only: SourceTable | None = None
     ) -> None:
         """Give the tables that lack these columns the SQL `value` for them."""
-        partial = [*{name_key(n): n for n in names if self._is_partial(n)}.values()]
+        partial = [*{self.key(n): n for n in names if self._is_partial(n)}.values()]
         lacking: dict[tuple[str, ...], list[str]] = {}
         for place, table in enumerate(self.tables):
-            absent = tuple(name for name in partial if table.find(name) is None)
+            absent = tuple(name for name in partial if self._lacks(table, name))
             if absent and (only is None or only is table):
                 lacking.setdefault(absent, []).append(table.origin)
                 added = dict.fromkeys(absent, f"({value})::VARCHAR")

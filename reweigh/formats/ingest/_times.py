@@ -7,13 +7,14 @@ from typing import NamedTuple
 import duckdb
 
 from reweigh._core.extras import EXACT_BELOW
-from reweigh._support.wording import shown
+from reweigh._support.wording import listed, shown
 from reweigh.formats.ingest._typed_table import Field, TypedTable
+from reweigh.formats.ingest._zones import Zones
 
 _CLOCK = r"(?:^|[T\s,]+)(?:at )?(\d\d?:\d\d.*)$"
 _CLOCKS = [
     hours + rest + suffix + zone
-    for zone in ("", "%z", "%Z")
+    for zone in ("", "%z")
     for hours, suffix in (("%H", ""), ("%I", "%p"))
     for rest in (":%M:%S", ":%M", ":%M:%S.%n")
 ]
@@ -33,6 +34,10 @@ _ADVICE = (
     "Give an unusual spelling with --time-format. If this is not the order of the rounds, name the "
     "column in --features or --ignore"
 )
+_ZONE_ADVICE = (
+    "No one time zone is called {}: write a name such as America/Chicago, or an offset such as "
+    "-06:00. A word that is part of --time-format is passed over, which leaves the times in UTC"
+)
 
 
 class TimeOrder(NamedTuple):
@@ -46,23 +51,28 @@ def order_by_time(
     """Sort `cells` by that column, keeping the order of ties."""
     database, slot = cells.database, cells.slot(name)
     finer, iso = "0", f"{cells.iso_slot(name)} / 1e6"
+    zones = Zones(slot)
     if cells.is_numeric(name):
         moment, is_date = slot, False
         # Times in nanoseconds have more digits than a float.
         digits = f"try_cast({cells.text_slot(name)} AS BIGINT)"
         finer = f"CASE WHEN abs({slot}) > {EXACT_BELOW} THEN {digits} END"
     elif time_format is not None:
+        zones = Zones.of(database, slot)
+        formatted = _formatted_sql(database, slot, zones, time_format)
         # A journal's times, or another file's, may be in ISO 8601 all the same.
-        moment, is_date = f"coalesce({_formatted_sql(database, slot, time_format)}, {iso})", True
+        moment, is_date = f"coalesce({formatted}, {iso})", True
     elif cells.always(f"{iso} IS NOT NULL"):
         moment, is_date = iso, True
     else:
-        moment, is_date = _best_reading(cells, name, iso)
+        zones = Zones.of(database, slot)
+        moment, is_date = _best_reading(cells, name, zones, iso)
     selected = f"rowid AS id, {moment} AS moment, {finer} AS finer"
     database.execute(f"CREATE TABLE moments AS SELECT {selected} FROM cells")
     untimed = "FROM moments WHERE isfinite(moment) IS NOT TRUE"
     if database.execute(f"SELECT 1 {untimed} LIMIT 1").fetchall():
-        field = Field(name, demand=_DEMAND, advice=_ADVICE)
+        advice = _ZONE_ADVICE.format(listed(zones.unknown, 3)) if zones.unknown else _ADVICE
+        field = Field(name, demand=_DEMAND, advice=advice)
         cells.reject_where([(f"rowid IN (SELECT id {untimed})", field)])
         database.execute(f"DELETE {untimed}")
     steps = (
@@ -80,21 +90,24 @@ def order_by_time(
     return order
 
 
-def _formatted_sql(database: duckdb.DuckDBPyConnection, slot: str, time_format: str) -> str:
+def _formatted_sql(
+    database: duckdb.DuckDBPyConnection, slot: str, zones: Zones, time_format: str
+) -> str:
     try:
         database.execute("SELECT try_strptime('', ?)", [time_format])
     except duckdb.Error as error:
         raise ValueError(f"the time format {time_format!r} is not valid: {error}") from error
-    database.execute("SET VARIABLE time_format = ?", [time_format])
-    pattern = "getvariable('time_format')"
+    database.execute("SET VARIABLE time_format = ?", [re.sub(r" *[\[(]?%Z[\])]?", "", time_format)])
+    pattern, local = "getvariable('time_format')", zones.local
     # A format for the date alone also serves dates that have a time of day.
-    return (
-        f"coalesce(epoch(try_strptime({slot}, {pattern})), "
-        f"epoch(try_strptime({_day_sql(slot)}, {pattern})) + {_clock_sql(slot)})"
+    seconds = (
+        f"coalesce(epoch(try_strptime({local}, {pattern})), "
+        f"epoch(try_strptime({_day_sql(local)}, {pattern})) + {_clock_sql(local)})"
     )
+    return f"coalesce(epoch(try_strptime({slot}, {pattern})), {zones.in_utc(seconds)})"
 
 
-def _best_reading(cells: TypedTable, name: str, iso: str) -> tuple[str, bool]:
+def _best_reading(cells: TypedTable, name: str, zones: Zones, iso: str) -> tuple[str, bool]:
     """SQL for the reading that fits the most cells, and whether it is the only one.
 
     A tie is an error only if the orders differ.
@@ -103,8 +116,8 @@ def _best_reading(cells: TypedTable, name: str, iso: str) -> tuple[str, bool]:
     short = rf"regexp_matches({slot}, '^\D*\d\d?[-/. ]+\d\d?[-/. ]+\d\d')"
     query = f"SELECT part, line, {slot} FROM cells WHERE {short} LIMIT 1"
     if (example := database.execute(query).fetchone()) is None:
-        return _moment_sql(slot, iso, []), True
-    readings = {hint: _moment_sql(slot, iso, formats) for hint, formats in _READINGS.items()}
+        return _moment_sql(zones, iso, []), True
+    readings = {hint: _moment_sql(zones, iso, formats) for hint, formats in _READINGS.items()}
     columns = ", ".join(f"{sql} AS r{index}" for index, sql in enumerate(readings.values()))
     database.execute(f"CREATE TABLE readings AS SELECT rowid AS id, {columns} FROM cells")
     fits = [
@@ -141,8 +154,9 @@ def _orders_differ(database: duckdb.DuckDBPyConnection, first: int, second: int)
     return bool(database.execute(query).fetchall()[0][0])
 
 
-def _moment_sql(slot: str, iso: str, short_formats: Sequence[str]) -> str:
+def _moment_sql(zones: Zones, iso: str, short_formats: Sequence[str]) -> str:
     """Seconds since 1970, or NULL. A time without a zone counts as UTC."""
+    slot = zones.local
     words = rf"regexp_replace(lower({_day_sql(slot)}), '^(mon|tue|wed|thu|fri|sat|sun)[a-z]*', '')"
     words = rf"regexp_replace(replace({words}, 'sept ', 'sep '), '(\d)(st|nd|rd|th)\b', '\1')"
     words = rf"trim(regexp_replace({words}, '[-/.,\s年月日]+', ' ', 'g'))"
@@ -151,11 +165,12 @@ def _moment_sql(slot: str, iso: str, short_formats: Sequence[str]) -> str:
         f"THEN try_strptime({words}, ['%Y %m %d', '%Y%m%d', '%Y %b %d', '%Y %B %d']) "
         f"ELSE try_strptime({words}, {[*short_formats, *_WORDED]}) END"
     )
-    return (
-        f"coalesce({iso}, epoch({day}) + {_clock_sql(slot)}, "
-        f"epoch(try_strptime({slot}, ['%a %b %d %H:%M:%S %Y', '%a %b %d %H:%M:%S %Z %Y', "
+    seconds = (
+        f"coalesce(epoch({day}) + {_clock_sql(slot)}, "
+        f"epoch(try_strptime({slot}, ['%a %b %d %H:%M:%S %Y', '%a %b %d %H:%M:%S %z %Y', "
         "'%d/%b/%Y:%H:%M:%S %z', '%Y%m%dT%H%M%S', '%Y%m%dT%H%M%SZ'])))"
     )
+    return f"coalesce({iso}, {zones.in_utc(seconds)})"
 
 
 def _day_sql(slot: str) -> str:

@@ -28,7 +28,10 @@ _PANDAS_MISSING = ("NAType", "NaTType")
 _OBP_KEYS = {
     *("n_rounds", "n_actions", "context", "action_context", "action", "position", "reward"),
     *("pscore", "pi_b", "expected_reward", "action_embed", "q_x_e", "p_e_a"),
+    *("n_strata", "pi_b_avg", "pi_b_star"),
 }
+# With several loggers: which one chose, and the played action's chance under their mixture.
+_OBP_LOGGERS = ("stratum_idx", "strata", "pscore_avg", "pscore_star")
 
 
 def memory_table(space: Workspace, source: object, origin: str) -> SourceTable:
@@ -101,12 +104,14 @@ def dict_table(
                 "played action's probability. If the second is, name it in --propensity."
             )
     table.actions, table.warnings = actions, warnings
+    if "pscore" in columns:
+        table.indexes = [*_OBP_LOGGERS, *["pscore"] * obp]
     if obp and source.get("action_context") is not None:
         table.catalogue = _obp_catalogue(source["action_context"], actions, origin)
     table.positional = (
         "position" not in expected
         and obp
-        and all(key in _OBP_KEYS or key not in columns for key in source)
+        and all(key in (*_OBP_KEYS, *_OBP_LOGGERS) or key not in columns for key in source)
     )
     return table
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from reweigh.formats.readers._source_table import (
     require_width,
     tidy_name,
 )
-from reweigh.formats.readers._text import numbered_lines
+from reweigh.formats.readers._text import numbered_lines, numbered_pieces, opening_lines
 
 _MAX_ARRAY_CHARACTERS = 200_000_000
 # How a document starts: indented, as pandas writes it by default, or with its rows under a key.
@@ -31,23 +30,19 @@ def json_table(space: Workspace, path: Path, encoding: str) -> SourceTable:
     positions: dict[str, int] = {}
     strings: set[str] = set()
     decoder = json.JSONDecoder(parse_int=_Spelled, parse_float=_Spelled, parse_constant=_Spelled)
-    lines = (entry for entry in numbered_lines(path, encoding) if entry[1].strip())
-    first = next(lines, None)
-    if first is None:
+    if not (opening := opening_lines(path, encoding, 2)):
         raise ValueError(f"{path} is empty")
-    second = list(islice(lines, 1))
-    if _DOCUMENT.match(first[1]) and not any(line.lstrip().startswith("{") for _, line in second):
+    if _DOCUMENT.match(opening[0]) and not any(line.startswith("{") for line in opening[1:]):
         raise ValueError(
             f"{path} is one JSON document, not JSON Lines. Write an object a line, one for each "
             "row, as pandas does with to_json(orient='records', lines=True)"
         )
-    is_array = first[1].lstrip().startswith("[")
+    is_array = opening[0].startswith("[")
+    lines = (entry for entry in numbered_lines(path, encoding) if entry[1].strip())
     records = (
         _array_records(path, encoding, decoder)
         if is_array
-        else (
-            (number, json_object(line, decoder)) for number, line in chain([first], second, lines)
-        )
+        else ((number, json_object(line, decoder)) for number, line in lines)
     )
     broken = None
     with space.new_rows().writing() as rows:
@@ -109,9 +104,9 @@ def _array_records(
     path: Path, encoding: str, decoder: json.JSONDecoder
 ) -> Iterator[tuple[int, dict[str, object] | str]]:
     pieces, size = [], 0
-    for _, line in numbered_lines(path, encoding):
-        pieces.append(line)
-        if (size := size + len(line)) > _MAX_ARRAY_CHARACTERS:
+    for _, piece in numbered_pieces(path, encoding):
+        pieces.append(piece)
+        if (size := size + len(piece)) > _MAX_ARRAY_CHARACTERS:
             raise ValueError(
                 f"{path} is one JSON array of more than {_MAX_ARRAY_CHARACTERS:,} characters. "
                 "Write it with one object a line"

@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import cast
 from urllib.parse import unquote
@@ -24,6 +24,7 @@ from reweigh.formats.readers._source_table import (
 )
 
 _Column = tuple[str, str, ColumnType]  # with SQL for its value
+_Field = tuple[str, DuckDBPyType]
 _SOURCE = "read_parquet($files, hive_partitioning = false, union_by_name = true)"
 _NUMBERS = {"float", "double", "decimal"} | {
     sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint")
@@ -73,10 +74,11 @@ def parquet_table(
         aliases = ", ".join(f"p{position}" for position in range(len(described)))
         source = f"{_SOURCE} AS file({aliases})"
         categoricals, indexes = _pandas_hints(space.database, files[0])
+        twins = _names_alike_but_for_case(space.database, path, parameters["files"])
 
         def leaves(name: str, value: str, kind: DuckDBPyType) -> Iterator[_Column]:
             if kind.id == "struct":
-                for index, (key, child) in enumerate(_children(kind), start=1):
+                for index, (key, child) in enumerate(_as_written(_children(kind), twins), start=1):
                     yield from leaves(
                         f"{name}.{key}", f"struct_extract_at({value}, {index})", child
                     )
@@ -97,7 +99,7 @@ def parquet_table(
 
         columns = [
             leaf
-            for position, (name, kind, *_) in enumerate(described)
+            for position, (name, kind) in enumerate(_as_written([d[:2] for d in described], twins))
             for leaf in leaves(name, f"p{position}", kind)
         ]
     except duckdb.Error as error:
@@ -132,6 +134,43 @@ def parquet_table(
     )
 
 
+def _names_alike_but_for_case(
+    database: duckdb.DuckDBPyConnection, path: Path, files: object
+) -> list[list[str]]:
+    """The names of the table's columns, and of each struct's fields, where two are that alike."""
+    query = (
+        "SELECT DISTINCT list((name, coalesce(num_children, 0)) ORDER BY column_id) "
+        "FROM parquet_schema(?) GROUP BY file_name"
+    )
+    schemas, found = database.execute(query, [files]).fetchall(), []
+
+    def siblings(nodes: Iterator[tuple[str, int]], count: int) -> None:
+        names = []
+        for name, children in islice(nodes, count):
+            names.append(name)
+            siblings(nodes, children)
+        if len({name.lower() for name in names}) < len(names):
+            found.append(names)
+
+    for (schema,) in schemas:
+        siblings(iter(schema), 1)
+    if found and len(schemas) > 1:
+        keys = [name.lower() for name in found[0]]
+        alike = [name for name in found[0] if keys.count(name.lower()) > 1]
+        raise ValueError(
+            f"{path}: the files differ in their columns, and in a folder {listed(alike)} cannot "
+            "be told apart. Name the files in it"
+        )
+    return found
+
+
+def _as_written(read: list[_Field], twins: list[list[str]]) -> list[_Field]:
+    """DuckDB knows no case in names, and calls an `Age` that follows `age` by the name `Age_1`."""
+    names, kinds = zip(*read, strict=True)
+    fitting = (t for t in twins if len(t) == len(read) and all(map(str.startswith, names, t)))
+    return [*zip(next(fitting, names), kinds, strict=True)]
+
+
 def _partitions(
     files: list[Path], root: Path, expected: Collection[str]
 ) -> dict[str, list[str | None]]:
@@ -161,5 +200,5 @@ def _pandas_hints(database: duckdb.DuckDBPyConnection, file: Path) -> tuple[set[
         return set(), set()
 
 
-def _children(kind: DuckDBPyType) -> list[tuple[str, DuckDBPyType]]:
-    return cast(list[tuple[str, DuckDBPyType]], kind.children)
+def _children(kind: DuckDBPyType) -> list[_Field]:
+    return cast(list[_Field], kind.children)

@@ -45,7 +45,7 @@ class SourceTable:
     actions: Sequence[Label] | None = None  # where the format itself says what they are
     warnings: list[str] = field(default_factory=list)
     kept: Sequence[str] = ()  # columns that the format says are to be carried along
-    indexes: Collection[str] = ()  # columns that label the rows, and so are no features
+    indexes: Collection[str] = ()  # columns that are about the rows, and no features unless named
     locate: Callable[[int], tuple[str, int]] | None = None  # a `line` as a file and a place in it
     grouped_by: Sequence[str] = ()  # columns, other than of time, whose values order the rows
     false_numbers: bool = True  # whether a cell may be like 18_25, which DuckDB takes for 1825

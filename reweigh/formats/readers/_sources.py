@@ -4,7 +4,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import TypeAlias, cast
 
@@ -18,7 +17,7 @@ from reweigh.formats.readers._frames import dict_table, memory_table
 from reweigh.formats.readers._json_lines import json_table
 from reweigh.formats.readers._parquet import is_parquet, parquet_table
 from reweigh.formats.readers._source_table import SourceTable, Workspace
-from reweigh.formats.readers._text import numbered_lines
+from reweigh.formats.readers._text import opening_lines
 from reweigh.formats.readers.vw._json_examples import is_vw_json
 from reweigh.formats.readers.vw._text_examples import is_vw_text
 
@@ -69,7 +68,7 @@ def format_of(source: Source, given: str | None, encoding: str) -> str:
         return given
     if _suffix(source) in (".csv", ".tsv") or is_parquet(source):
         return "table"
-    head = _head(source, encoding)
+    head = opening_lines(source, encoding, 20)
     if is_vw_json(head):
         return "dsjson"
     return "vw" if _suffix(source) in (".vw", ".ldf") or is_vw_text(head) else "table"
@@ -96,7 +95,7 @@ def open_table(
     if is_parquet(source):
         return parquet_table(space, source, expected, root)
     opens_as_json = any(
-        re.match(r'\{\s*"|\[\s*(\{|$)', line) for line in _head(source, encoding)[:1]
+        re.match(r'\{\s*"|\[\s*(\{|$)', line) for line in opening_lines(source, encoding, 1)
     )
     if opens_as_json or _suffix(source) in (".json", ".jsonl", ".ndjson"):
         return json_table(space, source, encoding)
@@ -120,9 +119,3 @@ def _require_file(path: Path) -> None:
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _head(path: Path, encoding: str) -> list[str]:
-    return list(
-        islice(filter(None, (line.strip() for _, line in numbered_lines(path, encoding))), 20)
-    )

@@ -25,23 +25,40 @@ def byte_blocks(path: Path) -> Iterator[bytes]:
 
 
 def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    for number, line in numbered_pieces(path, encoding):
+        if len(line) >= MAX_LINE - 1:  # it may have lost a byte-order mark
+            raise ValueError(
+                f"{path}, line {number}: past the limit of {MAX_LINE:,} characters a line"
+            )
+        yield number, line
+
+
+def opening_lines(path: Path, encoding: str, count: int) -> list[str]:
+    """The first that are not blank, stripped. They end with the start of any that is too long."""
+    lines: list[str] = []
+    for _, piece in numbered_pieces(path, encoding):
+        lines += filter(None, [piece.strip()])
+        if len(lines) == count or not piece.endswith("\n"):
+            break
+    return lines
+
+
+def numbered_pieces(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    """The lines, of which one that is too long comes in several pieces."""
     advice = "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16"
-    number = 0
+    number, column = 0, 0
     try:
         with _opener(path)(path, "rt", encoding=encoding, errors="surrogateescape") as file:
             while line := file.readline(MAX_LINE):
-                number += 1
-                if len(line) == MAX_LINE:
-                    raise ValueError(
-                        f"{path}, line {number}: past the limit of {MAX_LINE:,} characters a line"
-                    )
+                number += not column
                 if not line.isascii():
                     line = line.removeprefix("\ufeff")
                     if bad := _UNDECODED.search(line):
                         raise ValueError(
-                            f"{path}, line {number}, character {bad.end()}: this is not "
-                            f"{encoding} text. {advice}"
+                            f"{path}, line {number}, character {column + bad.end()}: this is "
+                            f"not {encoding} text. {advice}"
                         )
+                column = 0 if line.endswith("\n") else column + len(line)
                 yield number, line
     except UnicodeError as error:
         raise ValueError(f"{path} is not {encoding} text. {advice}") from error

@@ -92,3 +92,27 @@ def test_a_policy_learned_from_vw_is_served_on_vw_and_dsjson(written, hash_width
         "action",
         "2",
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "actions"),
+    [
+        ("1 2 3 | warm:0\n1 2 3 | warm:1\n", ["1", "2"]),
+        ("1 3 | warm:0\n3 | warm:1\n", ["1", "3"]),
+        ("'ann | warm:0\n'bob | warm:1\n", ["1", "2"]),
+        ("ann| warm:0\nbob| warm:1\n", ["1", "2"]),
+        ("| warm:1\n", ["2"]),
+    ],
+)
+def test_vowpal_wabbits_rows_need_no_label(written, text, actions):
+    lines = (f"{a}:{-(a == w + 1)}:0.33 | warm:{w}\n" for a in (1, 2, 3) for w in (0, 1))
+    policy = tree_from(read_log(written("".join(lines), "log.txt")))
+    assert predictions_csv(policy, written(text, "rows.txt")).split()[1:] == actions
+    with pytest.raises(ValueError, match="no example has a label"):
+        read_log(written(text, "rows.txt"))
+
+
+def test_one_column_does_not_serve_for_two_features(written):
+    table = {"action": [0, 1], "reward": [1, 0], "age": [1, 2], "Age": [30, 40]}
+    with pytest.raises(ValueError, match="one column for 'age' and 'Age'"):
+        predictions_csv(tree_from(read_log(table, propensity="1/2")), written("age\n1\n"))

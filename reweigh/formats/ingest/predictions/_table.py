@@ -165,8 +165,13 @@ def _open(
         opened = vw_contexts(space, source, format, encoding, types, policy.action_labels)
     if slots and opened.find(slots.name) is None:
         del types[slots.name]
+    advice = f"The policy needs {listed(list(types), 20)}"
+    if any("^" in name for name in types):
+        advice += ". If these are Vowpal Wabbit's examples, pass --format vw or --format dsjson"
+    read: dict[int, str] = {}
     for name in types:
-        opened.require(name, f"The policy needs {listed(list(types), 20)}")
+        if (other := read.setdefault(opened.require(name, advice), name)) != name:
+            raise ValueError(f"{opened.origin} has one column for {other!r} and {name!r}. {advice}")
     demand = "the policy learned this column as numbers, so a cell must be a finite number or empty"
     return opened, [
         Field(name, True, "NOT isinf({})", demand) if kind == "number" else Field(name, False)

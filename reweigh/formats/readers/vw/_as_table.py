@@ -20,6 +20,7 @@ from reweigh.formats.readers._source_table import (
     Workspace,
     require_width,
 )
+from reweigh.formats.readers.vw._apprentice import Apprenticeship
 from reweigh.formats.readers.vw._features import ActionRows, Cell, FeatureColumns, FeatureSurvey
 from reweigh.formats.readers.vw._json_examples import json_examples
 from reweigh.formats.readers.vw._text_examples import Example, vw_examples
@@ -37,6 +38,7 @@ class _FirstReading:
     n_actions: int = 0
     fewest_offered: int = MAX_ACTIONS
     unlabelled: int = 0
+    flawed: int = 0
     all_probabilities: bool = True
     thinned: bool = False
     details: dict[str, str] = field(default_factory=dict)
@@ -45,6 +47,7 @@ class _FirstReading:
     def add(self, example: Example) -> None:
         if example.action is None:
             self.unlabelled += example.flaw is None
+            self.flawed += example.flaw is not None
             return
         self.features.add(example.features)
         for features in example.action_features:
@@ -102,11 +105,17 @@ def vw_tables(
     """`wanted` names columns. `Timestamp` and `EventId` are read only if they are among them."""
     if hash_width is not None and whole_number("hash_width", hash_width, 1) > 4096:
         raise ValueError(f"hash_width is {hash_width:,}, past the limit of 4,096")
-    survey = _FirstReading()
+    survey, apprenticeship = _FirstReading(), Apprenticeship()
     for path in paths:
         for example in _checked(examples_of(path, format, encoding)):
             survey.add(example)
-    warnings = survey.warnings()
+            apprenticeship.add(example, path)
+    if survey.unlabelled and not survey.n_actions and not survey.flawed:
+        raise ValueError(
+            f"{paths[0]}: no example has a label, so there are no rounds. Such rows are for "
+            "`reweigh predict`"
+        )
+    warnings = survey.warnings() + apprenticeship.warnings()
     features = survey.features.columns(categorical, hash_width, "The", warnings)
     described = None
     if survey.action_features:
@@ -127,8 +136,9 @@ def vw_tables(
         columns[CATALOGUE_ROWS] = "string"
     tables = []
     for path in paths:
+        examples = map(apprenticeship.as_shown, examples_of(path, format, encoding))
         with space.new_rows().writing() as rows:
-            for example in _checked(examples_of(path, format, encoding)):
+            for example in _checked(examples):
                 if example.action is not None or example.flaw is not None:
                     about = [*map(example.details.get, details), *[example.eval_action] * len(kept)]
                     label = _label_cells(example, logged, masked)

@@ -1,7 +1,6 @@
 """Vowpal Wabbit's JSON: plain examples, and the decision-service events that Personalizer logs."""
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -18,11 +17,6 @@ _MARK = re.compile(r'"(_label\w+|_multi)"\s*:|"_label"\s*:\s*(\{|"\d+[: ])')
 _DETAILS = ("Timestamp", "EventId")
 _ENVELOPE = {"a", "c", "o", "p", "pdrop", "timestamp", "eventid", "version", "vwstate"}
 _LINES_SURVEYED = 1_000
-_IMITATION = (
-    "In {}, '_label_cost' differs from '_original_label_cost', as in apprentice mode. There the "
-    "cost scores imitation of the existing system, and not what users did, so an estimated gain "
-    "is only closer imitation. Judge on events from online mode."
-)
 
 
 class _Repeated(list[object]):
@@ -159,9 +153,8 @@ def _read_label(
     # With only the best few actions listed, the others' probabilities are unknown.
     if logged and len(ranked) >= len(example.action_features):
         example.probabilities = logged
-    original = event.get("_original_label_cost")
-    if isinstance(original, int | float) and not math.isclose(original, example.cost, rel_tol=1e-5):
-        example.remarks.append(_IMITATION)
+    if (original := event.get("_original_label_cost")) is not None:
+        example.original_cost = finite("cost '_original_label_cost'", original)
 
 
 def _label_parts(record: _Object) -> _Object:

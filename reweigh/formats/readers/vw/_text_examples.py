@@ -14,8 +14,13 @@ from reweigh.formats.readers._text import numbered_lines
 Features = list[tuple[str, float | str]]
 _Lines = list[tuple[int, str]]
 _LINE = re.compile(
-    r"\s*(shared\b[^|,;]*|(\d+(:[^\s:|]+)? +)*\d+:[^\s:|]+:[^\s:|]+[^|,;]*|)\|[^|](.*[^|])?$"
+    r"\s*(shared\b[^|,;]*|((ccb|slates) (shared|action|slot)|ca [-\d])[^|]*"
+    r"|(\d+(:[^\s:|]+)? +)*\d+:[^\s:|]+:[^\s:|]+[^|,;]*|)\|[^|](.*[^|])?$"
 )
+# Without a label, a line has at most the allowed actions and a tag before its features.
+_UNLABELLED = re.compile(r"""(\d+\s+)*('\S*\s+|[^\s|,;"]*)\|""")
+_NO_HEADER = re.compile(r"\d+\s|'\S*\s+\||[^|]*\|.*\w[:=]\S")
+_OTHER_LABELS = {"ccb": "slots", "slates": "slots", "ca": "continuous actions"}
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
 _HAS_CHANCE = re.compile(r"[^:]*:[^:]*:(?!0*\.?0*$)")
 _UNPLAYED_COSTS = (
@@ -36,6 +41,7 @@ class Example:
     features: Features = field(default_factory=list)
     action: int | None = None
     cost: float = math.nan
+    original_cost: float | None = None  # dsjson's `_original_label_cost`
     propensity: float = math.nan
     offered: list[int] | None = None
     probabilities: list[float] | None = None  # in the order of `offered`
@@ -52,7 +58,11 @@ class Example:
 
 
 def is_vw_text(lines: list[str]) -> bool:
-    return 2 * sum(bool(_LINE.match(line)) for line in lines) > len(lines)
+    """Unlabelled rows could be a table's between bars, unless the first is no header."""
+    if 2 * sum(bool(_LINE.match(line)) for line in lines) > len(lines):
+        return True
+    fitting = sum(bool(_LINE.match(line) or _UNLABELLED.match(line)) for line in lines)
+    return 2 * fitting > len(lines) and bool(_NO_HEADER.match(lines[0]) and "|" in lines[0])
 
 
 def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iterator[Example]:
@@ -66,6 +76,12 @@ def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iter
         )
 
     opening = list(islice(lines(), 2 * MAX_COLUMNS))
+    for number, line in opening:
+        if (kind := line.lstrip().partition(" ")[0]) in _OTHER_LABELS:
+            raise ValueError(
+                f"{path}, line {number}: {kind!r} examples have {_OTHER_LABELS[kind]}, and are "
+                "not rounds of one action from a set. Only --cb and --cb_adf labels are read"
+            )
     multi_line = _is_multi_line(list(_groups(opening)), n_actions)
     has_eval_labels = not multi_line and _has_eval_labels(opening)
     for group in _groups(lines()) if multi_line else ([e] for e in lines() if e[1].strip()):
@@ -162,6 +178,8 @@ def _read_group(example: Example, group: _Lines) -> None:
                 )
             example.features = _features(body)
             continue
+        for word in (word for word in found if ":" not in word and not word.isdigit()):
+            raise ValueError(f"a label is action:cost:probability, not {shown(word)}")
         example.action_features.append(_features(body))
         if len(example.action_features) > MAX_COLUMNS:
             raise ValueError(f"the example is past the limit of {MAX_COLUMNS:,} actions")
