@@ -108,7 +108,7 @@ def replay(
         run_id=replay_id(log, content_id(rounds, rounds.size)),
         shared_draws=False,
         action_labels=header_of(log).true_labels,
-        warnings=(*log.warnings, *notes),
+        warnings=(*header_of(log).warnings, *notes),
     )
     return held_log(header, rounds, log.first_round)
 

@@ -27,6 +27,10 @@ DTYPES: dict[str, np.dtype] = {
 INTEGER_TEXT = r"0|-?[1-9][0-9]{0,18}"  # as Python prints it, so "007" is not one
 LOST_DIGITS = "it has lost digits on its way through a float, so export it as text"
 EXACT_BELOW = 2**53
+# Kept columns that are ours, and that users are not shown: what the checks need to know of a
+# column that is no feature, and the share of such rounds that the logger kept.
+CLUE = "reweigh:"
+UNIT_CLUE, TIME_CLUE, KEPT_SHARE = f"{CLUE}unit:", f"{CLUE}time:", f"{CLUE}kept"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,14 @@ class Roles:
     def names(self) -> tuple[str, ...]:
         single = (name for name in (self.id, self.time, self.unit) if name is not None)
         return (*single, *self.metrics, *self.keep)
+
+    @property
+    def shown(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if not name.startswith(CLUE))
+
+    def clues(self, kind: str) -> dict[str, str]:
+        """The clues of one kind, by the columns that they were taken from."""
+        return {name.removeprefix(kind): name for name in self.keep if name.startswith(kind)}
 
     @classmethod
     def from_json(cls, stored: Document) -> "Roles":

@@ -12,7 +12,7 @@ import numpy as np
 
 from reweigh._core.encoder import select_columns
 from reweigh._core.extras import key_hashes
-from reweigh._core.log import BanditLog, columns_of, header_of, require_log
+from reweigh._core.log import BanditLog, columns_of, header_of, require_log, rounds_of
 from reweigh._core.row_hashes import action_hashes, outcome_hashes, row_hashes, window_hashes
 from reweigh._core.units import unit_hashes
 
@@ -80,7 +80,7 @@ class Lineage:
         repeat_rate = (len(log) - len(once) + 1) / (len(log) + 2)
         roles = header_of(log).roles
         ids, units = (
-            _no_hashes() if name is None else key_hashes(log.extras[name])
+            _no_hashes() if name is None else key_hashes(rounds_of(log).extras[name])
             for name in (roles.id, roles.unit)
         )
         by_id = np.argsort(ids)

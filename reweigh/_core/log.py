@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 
 from reweigh._core.candidates import Candidates, ContextsOnOffer, whole_catalogue
 from reweigh._core.columns import Columns, Contexts, as_columns, as_contexts
-from reweigh._core.extras import key_hashes, validated_extras
+from reweigh._core.extras import CLUE, key_hashes, validated_extras
 from reweigh._core.rounds import (
     Header,
     Rounds,
@@ -53,7 +53,8 @@ class BanditLog:
     numbers. `reweigh.read_log` makes a log from a file or a frame.
 
     Args:
-        contexts: An (n, p) array, a frame or a dict of columns. None means no features.
+        contexts: What was known before each action: an (n, p) array, a frame or a dict of columns.
+            None means no features.
         actions: The played actions, as indices into `action_labels`.
         rewards: What each round paid.
         probabilities: All of g_t, with shape (n, K).
@@ -210,7 +211,7 @@ class BanditLog:
 
         Each is an array of 64-bit integers, of floats, of datetimes in UTC, or of text.
         """
-        return dict(rounds_of(self).extras) if self._header.roles.names else {}
+        return {name: rounds_of(self).extras[name] for name in self._header.roles.shown}
 
     @property
     def has_probabilities(self) -> bool:
@@ -249,8 +250,13 @@ class BanditLog:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """What the reader of the log's file had to say about it."""
-        return self._header.warnings
+        """What the reader of the log's file left out or changed, and what looks suspect."""
+        return (*self._header.faults.values(), *self._header.warnings)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the reader did that was to be expected, such as its account of a join."""
+        return self._header.notes
 
     @property
     def run_id(self) -> str:
@@ -313,7 +319,9 @@ class BanditLog:
         """
         roles = self._header.roles
         outcomes = [
-            n for n in roles.metrics + roles.keep if self._sample.extras[n].dtype.kind in "if"
+            name
+            for name in roles.metrics + roles.keep
+            if name in roles.shown and self._sample.extras[name].dtype.kind in "if"
         ]
         if name not in outcomes:
             raise ValueError(
@@ -381,6 +389,7 @@ class BanditLog:
             name: np.array(column)
             for part, names in column_names(self._header, rounds).items()
             for name, column in zip(names, columns[part], strict=True)
+            if not name.startswith(CLUE)
         }
         return table | {name + "_" * (name in table): cells for name, cells in lists.items()}
 
@@ -403,7 +412,7 @@ class BanditLog:
     def __repr__(self) -> str:
         known = "all probabilities" if self.has_probabilities else "chosen propensities only"
         start = f" from round {self.first_round:,}" if self.first_round else ""
-        extras, catalogue = self._header.roles.names, self._header.catalogue
+        extras, catalogue = self._header.roles.shown, self._header.catalogue
         if catalogue is not None:
             known = f"{len(catalogue.features.names):,} features of actions, {known}"
         return (

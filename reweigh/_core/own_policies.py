@@ -20,7 +20,7 @@ COLUMN, CONSTANT = "column:", "constant:"
 
 def column_name(log: BanditLog, name: str, use: str) -> str:
     """The log's own spelling of the name of a feature or an extra column."""
-    names = [*header_of(log).roles.names, *log.feature_names]
+    names = [*header_of(log).roles.shown, *log.feature_names]
     if name not in (places := matched([name], names)):
         raise ValueError(
             f"the log has no column {name!r} {use}; it has {listed(names, 20)}. "

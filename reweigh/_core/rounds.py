@@ -42,6 +42,16 @@ class Header:
     # Where offers are a small part of the catalogue, the rounds' actions, masks and probabilities
     # go by place in the offer, of which there are so many. Otherwise place i is action i.
     offer_size: int | None = None
+    unvouched: tuple[str, ...] = ()  # features that nobody has said were known before the action
+    notes: tuple[str, ...] = ()  # what the reader did that was to be expected
+    faults: Mapping[str, str] = field(default_factory=dict)  # they bar a verdict; by their subject
+    growing: bool = False  # whether it is from a live system, and so will be looked at again
+    count: str | None = None  # the column by which each row was made into several rounds
+
+    @property
+    def concerns(self) -> tuple[str, ...]:
+        """The warnings that were not to be expected."""
+        return tuple(warning for warning in self.warnings if warning not in self.notes)
 
     @property
     def width(self) -> int:
@@ -81,6 +91,11 @@ class Header:
             stored.get("offered"),
             stored.get("action_name"),
             offer_size=stored.get("offer_size"),
+            unvouched=tuple(stored["unvouched"]),
+            notes=tuple(stored.get("notes", ())),
+            faults=stored.get("faults", {}),
+            growing=stored.get("growing", False),
+            count=stored.get("count"),
         )
 
 

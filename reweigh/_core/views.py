@@ -1,6 +1,6 @@
 """Logs made of other logs. They stay on disk if those do."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -12,6 +12,7 @@ from reweigh._core.log import (
     changed_log,
     derived_log,
     header_of,
+    held_log,
     refuse_repeated_ids,
     rounds_of,
     sample_of,
@@ -19,6 +20,8 @@ from reweigh._core.log import (
 )
 from reweigh._core.rounds import Rounds, join_rounds
 from reweigh._support.digests import fingerprint
+
+_STRETCHES, _SAMPLE_CELLS = 16, 4_000_000
 
 
 def with_features(log: BanditLog, names: Sequence[str]) -> BanditLog:
@@ -28,6 +31,7 @@ def with_features(log: BanditLog, names: Sequence[str]) -> BanditLog:
         feature_names=tuple(names),
         categories={name: levels for name, levels in log.categories.items() if name in names},
         named_contexts=True,
+        unvouched=tuple(name for name in header_of(log).unvouched if name in names),
         position=position if (position := header_of(log).position) in names else None,
     )
     positions = {name: position for position, name in enumerate(log.feature_names)}
@@ -44,6 +48,32 @@ def without_features(log: BanditLog, names: Collection[str]) -> BanditLog:
     if {*names}.isdisjoint(log.feature_names):
         return log
     return with_features(log, [name for name in log.feature_names if name not in names])
+
+
+def with_kept(
+    log: BanditLog,
+    added: Mapping[str, Callable[[Rounds], np.ndarray]],
+    dropped: Collection[str] = (),
+) -> BanditLog:
+    """With further kept columns, each made from the rounds by a picklable function."""
+    if not (added or dropped):
+        return log
+    roles = header_of(log).roles
+    keep = tuple(name for name in roles.keep if name not in {*dropped, *added})
+    header = replace(header_of(log), roles=replace(roles, keep=(*keep, *added)))
+    return changed_log(log, header, partial(_with_extras, added, dropped))
+
+
+def sampled(log: BanditLog, most: int = 65_536) -> tuple[BanditLog, np.ndarray]:
+    """A few stretches from all over the log, in memory, and their rows."""
+    most = min(most, _SAMPLE_CELLS // (len(log.feature_names) + 1) + _STRETCHES)
+    if len(log) <= most:
+        return held_log(header_of(log), rounds_of(log[:]), log.first_round), np.arange(len(log))
+    size = most // _STRETCHES
+    starts = np.linspace(0, len(log) - size, _STRETCHES).astype(int)
+    pieces = [rounds_of(log[start : start + size]) for start in starts.tolist()]
+    slim = join_rounds([piece._replace(probabilities=None) for piece in pieces])
+    return held_log(header_of(log), slim), (starts[:, None] + np.arange(size)).ravel()
 
 
 def part_id(run_id: str, rows: np.ndarray) -> str:
@@ -74,7 +104,8 @@ def joined(logs: Sequence[BanditLog]) -> BanditLog:
     for earlier, later in pairwise(logs):
         gap = int(earlier[-1:].batches[0] + 1 - later[:1].batches[0])
         shifts.append(0 if one_run else shifts[-1] + gap)
-    warnings = [warning for log in logs for warning in log.warnings]
+    headers = [*map(header_of, logs)]
+    warnings = [warning for header in headers for warning in header.warnings]
     if len({log.has_probabilities for log in logs}) > 1:
         warnings.append(
             "Only some files hold every action's probability, so only propensities are used."
@@ -85,6 +116,11 @@ def joined(logs: Sequence[BanditLog]) -> BanditLog:
         run_id=first.run_id if one_run else fingerprint(pieces),
         shared_draws=any(log.shared_draws for log in logs),
         warnings=tuple(dict.fromkeys(warnings)),
+        notes=tuple(dict.fromkeys(note for header in headers for note in header.notes)),
+        faults={subject: fault for header in headers for subject, fault in header.faults.items()},
+        unvouched=tuple(dict.fromkeys(name for header in headers for name in header.unvouched)),
+        growing=any(header.growing for header in headers),
+        count=next(filter(None, (header.count for header in headers)), None),
     )
     read = partial(_read_joined, logs, [first_round + start for start in starts], shifts)
     log = derived_log(header, read, starts[-1], first_round, logs)
@@ -94,6 +130,13 @@ def joined(logs: Sequence[BanditLog]) -> BanditLog:
 
 def _with_columns(positions: list[int], rounds: Rounds) -> Rounds:
     return rounds._replace(contexts=rounds.contexts.take(positions, axis=1))
+
+
+def _with_extras(
+    added: Mapping[str, Callable[[Rounds], np.ndarray]], dropped: Collection[str], rounds: Rounds
+) -> Rounds:
+    kept = {name: column for name, column in rounds.extras.items() if name not in dropped}
+    return rounds._replace(extras=kept | {name: make(rounds) for name, make in added.items()})
 
 
 def _read_rows(log: BanditLog, rows: np.ndarray, first: int, start: int, stop: int) -> Rounds:

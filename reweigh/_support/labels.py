@@ -25,6 +25,11 @@ def name_key(name: str) -> str:
     return "_".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").casefold().split())
 
 
+def spelling_key(text: str) -> str:
+    """What actions and categories are compared by: case and spacing make no difference."""
+    return " ".join(text.casefold().split())
+
+
 def as_labels(values: Iterable[object]) -> tuple[Label, ...]:
     labels = []
     for value in values:

@@ -31,13 +31,18 @@ from reweigh.cli._policies import (
 from reweigh.studies.experiment._written import baseline_named, by_label, policy_named
 
 Method = Annotated[
-    str, typer.Option(help="stabilized, anytime, dr, ips, snips, dm or offcem[:GROUPS].")
+    str | None,
+    typer.Option(
+        help="stabilized (the default), anytime (the default for a journal), dr, ips, snips, dm "
+        "or offcem[:GROUPS]."
+    ),
 ]
 Rows = Annotated[
     str | None, typer.Option(metavar="START:STOP", help="Use only these rows, counted from 0.")
 ]
 RewardRange = Annotated[
-    str | None, typer.Option(metavar="LOW,HIGH", help="The rewards' bounds; anytime needs them.")
+    str | None,
+    typer.Option(metavar="LOW,HIGH", help="The rewards' bounds; they make anytime exact."),
 ]
 AllowOverlap = Annotated[
     bool, typer.Option("--allow-overlap", help="Score a policy on rounds that it learned from.")
@@ -74,7 +79,7 @@ def evaluate(
     *,
     reading: Document,
     policy: Annotated[str, typer.Option(help=POLICY_FORMS)],
-    method: Method = "stabilized",
+    method: Method = None,
     rows: Rows = None,
     alpha: Alpha = 0.05,
     reward_range: RewardRange = None,
@@ -107,7 +112,7 @@ def compare(
     baseline: Baseline = "logger",
     guardrail: Guardrails = None,
     report: Report = None,
-    method: Method = "stabilized",
+    method: Method = None,
     rows: Rows = None,
     alpha: Alpha = 0.05,
     reward_range: RewardRange = None,
@@ -192,7 +197,7 @@ def _about(log: BanditLog) -> Document:
 
 
 def _options(
-    method: str,
+    method: str | None,
     alpha: float,
     reward_range: str | None,
     allow_overlap: bool,

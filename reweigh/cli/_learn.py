@@ -85,7 +85,8 @@ def learn(
 ) -> Output:
     """Learn a policy from a log's earlier rows, and say whether it beats the logger on the rest."""
     from reweigh.evaluation.learners._learn import PolicyRecipe
-    from reweigh.studies.experiment._experiment import Judging, learn_and_judge
+    from reweigh.studies.experiment._experiment import learn_and_judge
+    from reweigh.studies.experiment._verdict import Judging
 
     require_outputs([*logs, Path(baseline)], out, report)
     recipe = PolicyRecipe(

@@ -29,6 +29,7 @@ _OPTIONS = {
     "time": _text("COLUMN", "The column to order the rows by."),
     "id": _text("COLUMN", "The column that names each round; none may appear twice."),
     "unit": _text("COLUMN", "The column that says who a round was about, such as a customer."),
+    "count": _text("COLUMN", "The column that says how many rounds a row stands for."),
     "metrics": _text("A,B", "Columns of further outcomes, which are not features."),
     "keep": _text("A,B", "Other columns to carry along, which are not features."),
     "rewards": Annotated[
@@ -50,7 +51,7 @@ _OPTIONS = {
     "position": _text(
         "COLUMN", "The column of the slot that a round filled, on a page of several."
     ),
-    "features": _text("A,B", "The context columns; by default, all others."),
+    "features": _text("A,B", "The columns known before the action; naming them narrows intervals."),
     "ignore": _text("A,B", "Columns that are not features."),
     "categorical": _text("A,B", "Features whose numbers are categories."),
     "actions": _text("A,B", "Every action, if some were never played."),

@@ -43,5 +43,5 @@ def dependent_action_features(
         gains[inside == cells.reshape(-1, bins).sum(axis=1, keepdims=True)] = 0
         wealth = max(float(np.log1p(stake * gains).sum(axis=0).max()) for stake in _STAKES)
         if wealth > math.log(len(_STAKES) * sets.shape[1] * len(table.names) / alpha):
-            found.append(Dependent(name, 0, wealth, True, True))
+            found.append(Dependent(name, 0, wealth, True))
     return found

@@ -3,34 +3,57 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+
 from reweigh._core.candidates import Catalogue
-from reweigh._core.log import BanditLog, by_place, header_of
-from reweigh._core.views import without_features
+from reweigh._core.columns import Columns
+from reweigh._core.extras import KEPT_SHARE, TIME_CLUE
+from reweigh._core.log import BanditLog, by_place, changed_log, header_of
+from reweigh._core.rounds import Rounds
+from reweigh._core.units import Recurrence, find_recurrence, with_unit
+from reweigh._core.views import sampled, without_features
 from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._action_features import dependent_action_features
 from reweigh.evaluation.diagnostics._calibration import Calibration, treated_action
 from reweigh.evaluation.diagnostics._copies import CopyTest
+from reweigh.evaluation.diagnostics._design import Design, Holes, shut_out_share
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 from reweigh.evaluation.diagnostics._drift import RewardDrift
 from reweigh.evaluation.diagnostics._features import Dependent, feature_tests
 from reweigh.evaluation.diagnostics._leaks import leak_findings
 from reweigh.evaluation.diagnostics._order import OrderTest
 from reweigh.evaluation.diagnostics._sampling import IndependentDraws, Sampler, stream
+from reweigh.evaluation.diagnostics._slots import slots_interact
 from reweigh.evaluation.diagnostics._tails import heavy_tail
-from reweigh.evaluation.diagnostics._units import recurrence
 
 ALPHA = 0.01
+
+
+def as_drawn(log: BanditLog, found: Recurrence | None) -> BanditLog:
+    """With those as its units, if each had one draw of the action."""
+    return with_unit(log, found) if found and found.drawn_once else log
+
+
+def unthinned(log: BanditLog) -> BanditLog:
+    """With the logger's own propensities, where the reader took in the chance of being kept."""
+    if KEPT_SHARE not in header_of(log).roles.keep:
+        return log
+    return changed_log(log, header_of(log), _unthinned)
 
 
 class Audit:
     """One pass over a log. `also` are shown each of its `blocks` too, which go by place.
 
     Attributes:
+        recurrence: What is like a unit, in a log that names none.
         findings: What is wrong with the log.
+        is_fixed: Whether the logger did not learn, so that the order of the rows does not matter.
+        is_sorted: Whether the rows go by their actions or rewards.
         in_time_order: Whether earlier rows can be taken for earlier rounds.
-        after_action: The features that depend on the action.
-        model_features: Those that a reward model may use without biasing an estimate.
+        outcomes: The features that behave like outcomes, and that no policy may read.
+        plain_features: The others.
         model_catalogue: Likewise the candidates, if one model is to serve all actions.
+        holes: Where actions had no chance, although the log does not say so.
         drifts: Whether rewards surely drift. False unless `drift` was asked for.
         may_drift: Whether they so much as hint at it.
     """
@@ -41,34 +64,52 @@ class Audit:
         alpha: float = ALPHA,
         *,
         drift: bool = False,
-        blocks: Iterable[BanditLog] | None = None,
+        dense: bool = False,
         also: Iterable[Callable[[BanditLog], object]] = (),
     ) -> None:
-        log = by_place(log)
-        self._log, self._alpha = log, alpha
-        self._calibration, self._order = Calibration(log), OrderTest(log.n_actions)
+        self.log = given = by_place(log)
+        self.recurrence = find_recurrence(given)
+        self._log = log = unthinned(as_drawn(given, self.recurrence))
+        self._alpha = alpha
+        self._calibration, order, design = Calibration(log), OrderTest(log.n_actions), Design(log)
         self._drift = RewardDrift(log) if drift else None
         self._lowest, self._highest = math.inf, -math.inf
-        draws, sampler, copies = IndependentDraws(log), Sampler(log), CopyTest(log)
-        for block in stream(log) if blocks is None else blocks:
+        draws, sampler = IndependentDraws(log), Sampler(log)
+        copies = CopyTest(log if self.recurrence and self.recurrence.column else given)
+        for block in stream(log, dense=dense):
             for observe in (*also, copies.add):
                 observe(block)
             self._lowest = min(self._lowest, float(block.rewards.min()))
             self._highest = max(self._highest, float(block.rewards.max()))
-            for part, rounds in draws.of(block):
-                self._order.add(rounds)
+            for part, rounds, numbers in draws.of(block):
+                order.add(rounds)
+                design.add(rounds)
                 self._calibration.add(rounds, part)
-                sampler.add(rounds, part)
+                sampler.add(rounds, part, numbers)
                 if self._drift:
                     self._drift.add(rounds, part)
-        self.sample, self.evidence = sampler.sample(), self._calibration.evidence()
-        self.in_time_order = self._order.finding() is None
-        self.after_action: tuple[str, ...] = ()
-        self.model_features = log.feature_names
-        self.drifts = False
-        self.findings = [*findings.on_order(self._order.finding()), *self._on_draws()]
+        self.sample = sampler.sample()
+        self.is_fixed = design.is_fixed(self.sample)
+        self.is_sorted = order.is_sorted() or header_of(log).count is not None
+        self.in_time_order = not self.is_sorted and order.finding() is None
+        self.evidence = self._calibration.evidence(by_stretch=not self.is_sorted)
+        self.findings = [
+            Finding("reader", fault, serious=True) for fault in header_of(log).faults.values()
+        ]
+        self.findings += findings.on_order(None if self.is_fixed else order.finding())
+        dependent, telling = feature_tests(
+            self.sample, log.n_actions, alpha, header_of(log).unvouched
+        )
+        self.outcomes = tuple(name for name in telling if name in header_of(log).unvouched)
+        suspects = [*self.outcomes, *(each.name for each in dependent if each.is_outcome)]
+        self.holes = design.holes(self.sample, suspects, self.in_time_order)
         copied = [*copies.findings()]
-        self.findings += [*copied, *leak_findings(log, self.after_action, bool(copied))]
+        if self.recurrence and not copied:
+            self.findings.append(findings.on_recurrence(self.recurrence))
+        self.findings += self._on_draws(dependent)
+        self.findings += [*copied, *leak_findings(log, self.outcomes)]
+        self.findings += [findings.on_slots()] * slots_interact(log)
+        self.drifts = False
         self.findings += self._on_rewards()
         self.may_drift = self.drifts or bool(self._drift and self._drift.trends())
 
@@ -77,43 +118,62 @@ class Audit:
         return any(findings.blocks_verdict(finding) for finding in self.findings)
 
     @property
+    def plain_features(self) -> tuple[str, ...]:
+        return tuple(name for name in self._log.feature_names if name not in self.outcomes)
+
+    @property
     def model_catalogue(self) -> Catalogue | None:
-        return header_of(without_features(self._log[:1], self.after_action)).described_actions
+        return header_of(without_features(self._log[:1], self.outcomes)).described_actions
 
     def inherit(self, whole: "Audit") -> None:
         """Take on what a longer log shows, and this part of it may be too short to."""
         codes = {finding.code for finding in whole.findings}
         self.findings = [*whole.findings, *(f for f in self.findings if f.code not in codes)]
-        self.after_action = tuple(dict.fromkeys(whole.after_action + self.after_action))
-        self.model_features = tuple(f for f in self.model_features if f in whole.model_features)
+        self.outcomes = tuple(dict.fromkeys(whole.outcomes + self.outcomes))
+        self.recurrence = whole.recurrence or self.recurrence
+        self.is_fixed |= whole.is_fixed
+        # A part's rounds may be numbered anew, so it keeps its own gaps among those.
+        gaps = (*(gap for gap in whole.holes.gaps if gap.feature), *self.holes.gaps)
+        self.holes = Holes(self.holes.by_chance | whole.holes.by_chance, gaps)
 
-    def _on_draws(self) -> Iterator[Finding]:
+    def _on_draws(self, dependent: list[Dependent]) -> Iterator[Finding]:
         """Each fault here would set off the later tests too, so the first one found is named."""
         log, bar = self._log, -math.log(self._alpha)
-        dependent, funnels = feature_tests(self.sample, log.n_actions, self._alpha)
-        self.model_features = tuple(name for name in log.feature_names if name not in funnels)
-        roles = header_of(log).roles
-        if roles.unit is None and self.in_time_order:
-            outcomes = [each.name for each in dependent if each.set_by_action] + funnels
-            if recurring := recurrence(self.sample, roles.keep, outcomes, self._alpha / 10):
-                yield findings.on_recurrence(recurring)
-                if recurring.keeps_action:
-                    return
         mismatch, shortfall = self.evidence.log_e >= bar, self._calibration.shortfall() >= bar
+        if shortfall:  # actions that surely had no chance are bounded, and explain as much of it
+            shut_out = shut_out_share(self.holes, sampled(log, 4096)[0])
+            shortfall = self._calibration.shortfall(shut_out) >= bar
+        dates, guessed = self._dependent_dates(), self.outcomes
         suspect = mismatch or shortfall or dependent
         treated = treated_action(self.sample, log, self._alpha) if suspect else None
         if treated is not None:
             yield findings.on_chance_of_treatment(log, treated)
+        elif dates:
+            yield findings.on_changing_shares(log, dates[0])
         elif mismatch:
             yield findings.on_mismatch(log, self.evidence, self._calibration.plays)
         elif shortfall:
             yield findings.on_shortfall(log)
         elif dependent := dependent + self._dependent_action_features():
-            self.after_action = tuple(each.name for each in dependent)
-            self.model_features = tuple(
-                name for name in self.model_features if name not in self.after_action
-            )
+            guessed = tuple(name for name in guessed if name not in [d.name for d in dependent])
+            self.outcomes = (*(each.name for each in dependent), *guessed)
             yield from findings.on_dependent_features(log, dependent)
+        yield from findings.on_telling_features(guessed)
+
+    def _dependent_dates(self) -> list[Dependent]:
+        """Any column of dates may be the time. The log's own is tested if row order cannot be."""
+        roles, extras = header_of(self._log).roles, self.sample.rounds.extras
+        dates = {name: extras[clue] for name, clue in roles.clues(TIME_CLUE).items()}
+        if roles.time is not None:
+            ranks = np.unique(extras[roles.time], return_inverse=True)[1]
+            dates = {roles.time: ranks} if self.is_sorted else {}
+        if not dates:
+            return []
+        times = Columns(np.column_stack([*dates.values()]).astype(float), [*dates])
+        tests = feature_tests(
+            self.sample._replace(contexts=times), self._log.n_actions, self._alpha
+        )
+        return [each for each in tests.dependent if roles.time or each.name not in tests.telling]
 
     def _dependent_action_features(self) -> list[Dependent]:
         if (catalogue := header_of(self._log).catalogue) is None:
@@ -127,7 +187,12 @@ class Audit:
             yield findings.on_heavy_tail(index)
         # Weights made from false probabilities would turn a logger's learning into drift.
         if self._drift and self.in_time_order and not self.blocks_verdict:
-            shift = self._drift.shift(self.sample, self.model_features, self._alpha)
+            shift = self._drift.shift(self.sample, self.plain_features, self._alpha)
             self.drifts = shift is not None
             if shift:
                 yield findings.on_reward_drift(self._log, shift)
+
+
+def _unthinned(rounds: Rounds) -> Rounds:
+    kept = np.nan_to_num(rounds.extras[KEPT_SHARE], nan=1)
+    return rounds._replace(propensities=np.minimum(rounds.propensities / kept, 1))

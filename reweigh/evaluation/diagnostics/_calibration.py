@@ -61,18 +61,23 @@ class Calibration:
                 self._sums[kind] = np.zeros((PARTS, *sums.shape))
             self._sums[kind][part] += sums
 
-    def evidence(self) -> Evidence:
+    def evidence(self, by_stretch: bool) -> Evidence:
         """The e-value of all bets together, and the one that did best."""
-        return _pooled([_over_stretches(kind, sums) for kind, sums in self._sums.items()])
+        stretches = _STRETCHES if by_stretch else _STRETCHES[:1]
+        return _pooled(
+            [_over_stretches(kind, sums, stretches) for kind, sums in self._sums.items()]
+        )
 
-    def shortfall(self) -> float:
+    def shortfall(self, shut_out: float = 0.0) -> float:
         """ln e against: the lone propensities are true, and no action was too rare to show up.
 
-        The weights 1/(K g) then average 1. A lower mean proves nothing unless weights are
-        bounded, and the bound assumed is √T, or four times the largest weight seen if that is more.
+        The weights 1/(K g) then average 1, less the share of actions that were `shut_out`. A lower
+        mean proves nothing unless weights are bounded, and the bound assumed is √T, or four times
+        the largest weight seen if that is more.
         """
         bound = max(math.sqrt(self._count), 4 * self._top_weight, 1)
-        return _over_bets("", (self._shortfall / [bound, bound**2])[:, None])[0]
+        sums = self._shortfall - [1.1 * shut_out * self._count, 0]  # the share is from a sample
+        return _over_bets("", (sums / [bound, bound**2])[:, None])[0]
 
 
 def _moments(gains: np.ndarray) -> np.ndarray:
@@ -124,12 +129,6 @@ def _action_bets(
     return np.stack([total - offers, squares - 2 * total + offers])
 
 
-def best_log_wealth(gains: np.ndarray, squares: np.ndarray) -> np.ndarray:
-    """Of bets with these ΣD and ΣD², at the best stake. For large ones it is about z²/2."""
-    gains = np.maximum(gains, 0)
-    return gains - squares * np.log1p(gains / np.maximum(squares, 1e-9))
-
-
 def treated_action(sample: Sample, log: BanditLog, alpha: float) -> int | None:
     """The action, of two, whose chance the propensities are in every row, whatever was played.
 
@@ -161,12 +160,14 @@ def _over_bets(kind: str, sums: np.ndarray) -> tuple[float, str, int]:
     return float(log_e), kind, int(ahead[wealth.argmax()])
 
 
-def _over_stretches(kind: str, sums: np.ndarray) -> Evidence:
+def _over_stretches(
+    kind: str, sums: np.ndarray, stretches: list[tuple[int, int, float]]
+) -> Evidence:
     found = [
         Evidence(*_over_bets(kind, sums[start:stop].sum(axis=0)), (start, stop))
-        for start, stop, _ in _STRETCHES
+        for start, stop, _ in stretches
     ]
-    return _pooled(found, [share for *_, share in _STRETCHES])
+    return _pooled(found, [share for *_, share in stretches])
 
 
 def _pooled(found: list[Evidence], shares: list[float] | None = None) -> Evidence:

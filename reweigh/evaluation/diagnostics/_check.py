@@ -10,7 +10,6 @@ from reweigh.evaluation.diagnostics._audit import ALPHA, Audit
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis, Finding
 from reweigh.evaluation.diagnostics._drift import context_shifts
 from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
-from reweigh.evaluation.diagnostics._sampling import stream
 from reweigh.evaluation.weights._tally import PolicyTally
 
 
@@ -51,7 +50,7 @@ def diagnose(
         log,
         alpha,
         drift=True,
-        blocks=stream(log, dense=not tally.is_uniform),
+        dense=not tally.is_uniform,
         also=[
             exploration.add,
             counts.add,
@@ -60,14 +59,16 @@ def diagnose(
         ],
     )
     beta, shifts = exploration.decay(), context_shifts(audit.sample, log, alpha)
+    shifts *= not audit.is_sorted
     found = [
         *audit.findings,
         *([findings.on_context_drift(log, shifts)] if shifts else []),
         *(() if tally.is_uniform else findings.on_policy(tally.support, counts)),
         *findings.on_weights(tally.weights),
         *findings.on_support(log, counts, exploration),
+        *findings.on_holes(log, audit.holes),
         *findings.on_decay(log, exploration),
-        *(Finding("reader", warning) for warning in log.warnings),
+        *(Finding("reader", warning) for warning in header_of(log).concerns),
     ]
     diagnosis = Diagnosis(
         rounds=len(log),
@@ -89,6 +90,7 @@ def diagnose(
         log_e_value=max(audit.evidence.log_e, 0.0),
         alpha=alpha,
         findings=tuple(sorted(found, key=lambda finding: not finding.serious)),
+        notes=header_of(log).notes,
     )
     return diagnosis, audit
 

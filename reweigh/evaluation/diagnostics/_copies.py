@@ -1,9 +1,11 @@
 """Rows that were exported twice, told from rows that are alike by chance.
 
-That takes times, features or rewards that seldom recur: other logs repeat themselves anyway.
+Either their times, features or rewards seldom recur, or a long stretch of rows comes again, or
+every kind of row comes an even number of times.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,11 +13,13 @@ import numpy as np
 from reweigh._core.extras import key_hashes, mix
 from reweigh._core.log import BanditLog, header_of, rounds_of
 from reweigh._core.rounds import Rounds
+from reweigh._core.row_hashes import window_hashes
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 
 _SAMPLE_ROWS = 200_000
 _MOST_COPIES = 5  # a value that is more common than this is taken to be an ordinary one
 _FEWEST, _LEAST_SHARE, _SERIOUS_SHARE = 10, 0.01, 0.1
+_WINDOW, _MOST_KINDS = 64, 5000
 _EVIDENCE = 14.0  # nats: chance alone passes this less than once in a million times
 
 
@@ -32,15 +36,57 @@ class CopyTest:
         self._by_reward: list[np.ndarray] = []
         # Rounds that share a coin, or a unit that keeps its action, are alike for good reason.
         self._applies = roles.time is not None or not (log.shared_draws or roles.unit)
+        self._is_counted = header_of(log).count is not None
+        self._recent = np.empty(0, dtype=np.uint64)
+        self._windows: list[np.ndarray] = []  # sampled hashes of runs of rows, and their numbers
+        self._kinds: Counter[int] | None = Counter()
 
     def add(self, block: BanditLog) -> None:
-        if not self._applies:
+        if self._is_counted:
             return
         rounds = rounds_of(block)
+        self._add_rows(block, rounds)
+        if not self._applies:
+            return
         if self._time is not None or self._log.feature_names:
             self._weight += float((1 / rounds.propensities.clip(1e-6, 1)).sum())
             self._by_context.append(self._kept(block, self._context_keys(rounds, slice(None))))
         self._by_reward.append(self._kept(block, _reward_keys(rounds.rewards)))
+
+    def _add_rows(self, block: BanditLog, rounds: Rounds) -> None:
+        rows = self._context_keys(rounds, slice(None)) + rounds.actions.astype(np.uint64)
+        rows = mix(mix(rows) + _reward_keys(rounds.rewards))
+        if self._kinds is not None:
+            kinds, counts = np.unique(rows, return_counts=True)
+            self._kinds.update(
+                dict(zip(kinds[:_MOST_KINDS].tolist(), counts.tolist(), strict=False))
+            )
+            self._kinds = self._kinds if len(self._kinds) < _MOST_KINDS else None
+        self._recent = np.append(self._recent[1 - _WINDOW :], rows)
+        windows = window_hashes(self._recent, _WINDOW)
+        kept = np.flatnonzero(windows <= (2**64 - 1) // self._step)
+        numbers = block.first_round + len(block) - len(windows) + kept
+        self._windows.append(np.stack([windows[kept], numbers.astype(np.uint64)]))
+
+    def _pasted(self) -> tuple[int, int]:
+        """How many rows repeat earlier ones, though none is rare, and the first that does."""
+        counts = np.array([*(self._kinds or {}).values()], dtype=int)
+        is_uneven = len(np.unique(counts)) > 2  # unlike a grid that was filled in
+        if is_uneven and len(counts) * math.log(times := np.gcd.reduce(counts)) > _EVIDENCE:
+            return len(self._log) - len(self._log) // int(times), -1
+        windows, numbers = np.concatenate(self._windows, axis=1)
+        order = windows.argsort(kind="stable")
+        _, starts, sizes = np.unique(windows[order], return_index=True, return_counts=True)
+        starts = starts[(sizes > 1) & (sizes <= _MOST_COPIES)]
+        again = numbers[order][starts + 1].astype(np.int64)
+        shifts = again - numbers[order][starts].astype(np.int64)
+        if not len(shifts):
+            return 0, 0
+        distinct, counts = np.unique(shifts, return_counts=True)
+        rows, shift = int(counts.max()) * self._step, distinct[counts.argmax()]
+        if rows < 3 * _WINDOW:  # as around a lone click, in rows that are all alike
+            return 0, 0
+        return rows + _WINDOW - 1, int(again[shifts == shift].min()) - _WINDOW + 1
 
     def _context_keys(self, rounds: Rounds, rows: np.ndarray | slice) -> np.ndarray:
         keys = _hashes(rounds.contexts[rows])
@@ -64,24 +110,25 @@ class CopyTest:
         return np.stack([keys[first], mix(whole) + bits, bits, numbers])
 
     def findings(self) -> Iterator[Finding]:
+        copies, first = (0, 0) if self._is_counted else max(self._rare_copies(), self._pasted())
+        if copies >= max(_FEWEST, _LEAST_SHARE * len(self._log)):
+            where = f" (one is round {first:,})" * (first >= 0)
+            yield Finding(
+                "duplicate_rows",
+                f"About {copies:,} rows are exact duplicates of others, more than chance "
+                f"explains{where}.",
+                "A round that counts twice makes intervals too narrow: remove the copies.",
+                serious=copies >= _SERIOUS_SHARE * len(self._log),
+            )
+
+    def _rare_copies(self) -> tuple[int, int]:
         if not self._applies:
-            return
-        log, excess = self._log, max(self._weight / len(self._log) / self._log.n_actions, 1)
+            return 0, 0
+        excess = max(self._weight / len(self._log) / self._log.n_actions, 1)
         by_context, by_reward = _Groups(self._by_context), _Groups(self._by_reward)
-        for groups, beyond_chance in (
-            (by_context, by_context.share_draws(excess)),
-            (by_reward, by_reward.have_equal_sizes()),
-        ):
-            share = groups.copies * self._step / len(log)
-            if beyond_chance and groups.copies >= _FEWEST and share >= _LEAST_SHARE:
-                yield Finding(
-                    "duplicate_rows",
-                    f"At least {groups.copies:,} rows are exact duplicates of others, more than "
-                    f"chance explains (one is round {groups.first_copy:,}).",
-                    "A round that counts twice makes intervals too narrow: remove the copies.",
-                    serious=share >= _SERIOUS_SHARE,
-                )
-                return
+        found = [by_context] * by_context.share_draws(excess)
+        found += [by_reward] * by_reward.have_equal_sizes()
+        return max([(each.copies * self._step, each.first_copy) for each in found], default=(0, 0))
 
 
 class _Groups:

@@ -55,6 +55,7 @@ class Diagnosis:
     alpha: float
     findings: tuple[Finding, ...]
     action_features: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what the reader did that was to be expected
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -134,6 +135,7 @@ class Diagnosis:
         lines = [self.sentence(), ""]
         for finding in self.findings:
             lines += [_hang("Problem: " if finding.serious else "Warning: ", str(finding)), ""]
+        lines += [line for note in self.notes for line in (_hang("Note: ", note), "")]
         lines += [_hang(f"{name:<23}", text) for name, text in self._facts()]
         windows = self.gamma_path[::-20][::-1]
         path = (f"{number(window.mean)} near round {window.stop:,}" for window in windows)

@@ -1,21 +1,28 @@
-"""Features that depend on the action, as an outcome does and as no true context can.
+"""Columns that behave like outcomes: they depend on the action, or they all but give the reward.
 
 If a feature is known before the action, then over the rounds in any range of it the gains
 1{A = a}/g(a) - 1 add up to at most 0 on average. That is tested for each range and each action.
 """
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from reweigh.evaluation.diagnostics._calibration import ROUNDING, best_log_wealth
+from reweigh._core.units import best_log_wealth, set_by_action
+from reweigh.evaluation.diagnostics._calibration import ROUNDING
 from reweigh.evaluation.diagnostics._sampling import Ranges, Sample
 from reweigh.evaluation.weights._importance import inverse
 
 _ACTION_GROUPS = 128  # more actions than these are tested in groups
 _TIED_TO_REWARD = 0.3  # a correlation, within actions
+# Of the reward with one side of a column, and of its rank. A normal predictor stays below both
+# unless its own correlation is above 0.93.
+_GIVES_AWAY = 0.75, 0.82
+_SETTLED, _WIDE_FUNNEL = 0.02, 0.2
 _FUNNEL_EVIDENCE = 14.0  # nats: chance alone passes this less than once in a million times
+_HARMLESS = 0.5  # standard errors
 _FEWEST_ROUNDS = 20
 
 
@@ -24,26 +31,23 @@ class Dependent(NamedTuple):
     action: int  # that it depends on most surely
     surprise: float
     # A logger that follows a feature, and logs probabilities that do not, leaves the same trace.
-    # These two tell an outcome from that.
-    set_by_action: bool
-    tied_to_reward: bool
-
-    @property
-    def is_outcome(self) -> bool:
-        return self.set_by_action or self.tied_to_reward
+    # This is set if the column is plainly an outcome, or if such a logger would bias nothing.
+    is_outcome: bool
 
 
 class FeatureTests(NamedTuple):
     dependent: list[Dependent]  # the surest first
-    funnels: list[str]  # features, like a click, outside one range of which nothing is earned
+    telling: list[str]  # columns that all but give the reward, whichever action was played
 
 
-def feature_tests(sample: Sample, n_actions: int, alpha: float) -> FeatureTests:
-    """A funnel is tested at level `alpha`, and all the other features together at a tenth of it."""
+def feature_tests(
+    sample: Sample, n_actions: int, alpha: float, unvouched: Collection[str] = ()
+) -> FeatureTests:
+    """A telling column is tested at level `alpha`, and all the others together at a tenth of it."""
     if not sample.contexts.names or sample.rounds.size < _FEWEST_ROUNDS:
         return FeatureTests([], [])
     plays = _Plays(sample, n_actions)
-    dependent, funnels = [], []
+    dependent, telling = [], []
     for name, values, ranges in sample.ranges():
         sets = np.vstack([ranges.members, 1 - ranges.members])
         counts = np.bincount(ranges.bins, minlength=sets.shape[1])
@@ -51,35 +55,43 @@ def feature_tests(sample: Sample, n_actions: int, alpha: float) -> FeatureTests:
         if not len(sets):
             continue
         level = alpha / 10 / len(sample.contexts.names) / len(sets)
-        if funnel := plays.is_funnel(ranges, sets, counts):
-            funnels.append(name)
+        if tells := plays.is_funnel(values, ranges, sets) or plays.is_told_by(ranges, sets):
+            telling.append(name)
             level = alpha
-        surprise, action, tie = plays.dependence(ranges, sets, counts)
+        surprise, action, pull = plays.dependence(ranges, sets, counts)
         if surprise > math.log(plays.groups / level):
-            tied = funnel or plays.tie_to_reward(ranges) > max(_TIED_TO_REWARD, 2 * tie)
-            dependent.append(Dependent(name, action, surprise, plays.sets(values), tied))
-    return FeatureTests(sorted(dependent, key=lambda each: -each.surprise), funnels)
+            tie = plays.tie_to_reward(ranges)
+            harmless = name in unvouched and pull * tie * math.sqrt(len(values)) < _HARMLESS
+            is_plain = tells or tie > max(_TIED_TO_REWARD, 2 * pull)
+            is_outcome = is_plain or harmless or set_by_action(values, sample.rounds.actions)
+            dependent.append(Dependent(name, action, surprise, is_outcome))
+    return FeatureTests(sorted(dependent, key=lambda each: -each.surprise), telling)
 
 
 class _Plays:
     """The actions, weights and rewards of a sample, against which each feature is held."""
 
     def __init__(self, sample: Sample, n_actions: int) -> None:
-        self._actions, self._n_actions = sample.rounds.actions, n_actions
-        rewards = sample.rounds.rewards
+        actions, rewards = sample.rounds.actions, sample.rounds.rewards
         self._rewards = rewards / (np.abs(rewards).max() or 1)
         self.groups = min(n_actions, _ACTION_GROUPS)
-        self._group = self._actions % self.groups
+        self._group = actions % self.groups
         sizes = np.bincount(np.arange(n_actions) % self.groups)
         self._weights = inverse(sample.rounds.propensities) / sizes[self._group] / ROUNDING
         self._squares = self._weights**2
+        # As under uniform play: a logger earns more in the contexts that it knows well.
+        self._even = self._weights / self._weights.sum()
+        self._ess = 1 / (self._even @ self._even)
+        _, places, ties = np.unique(rewards, return_inverse=True, return_counts=True)
+        ranks = (ties.cumsum() - ties / 2)[places] / len(rewards)
+        self._scores = [self._standardised(each) for each in (self._rewards, ranks)]
         # The rounds that earned more than the least of their action, and less than the most.
         self._unusual = []
         for signed in (self._rewards, -self._rewards):
             least = np.full(n_actions, np.inf)
-            np.minimum.at(least, self._actions, signed)
-            unusual = np.flatnonzero(signed > least[self._actions])
-            self._unusual += [unusual] * (len(unusual) < 0.8 * len(rewards))
+            np.minimum.at(least, actions, signed)
+            if (unusual := signed > least[actions]).mean() < 1 - _FEWEST_ROUNDS / len(rewards):
+                self._unusual.append(unusual * self._even)
 
     def dependence(
         self, ranges: Ranges, sets: np.ndarray, counts: np.ndarray
@@ -94,15 +106,34 @@ class _Plays:
         gains, squares = total - offers, np.maximum(squares - 2 * total + offers, 1e-9)
         wealth = best_log_wealth(gains, squares)
         best = np.unravel_index(wealth.argmax(), wealth.shape)
-        tie = 1.6 * gains[best] / math.sqrt(squares[best] * len(cells))
-        return float(wealth[best]), int(best[1]), float(tie)
+        pull = 1.6 * gains[best] / math.sqrt(squares[best] * len(cells))
+        return float(wealth[best]), int(best[1]), float(pull)
 
-    def is_funnel(self, ranges: Ranges, sets: np.ndarray, counts: np.ndarray) -> bool:
-        shares = sets @ counts / counts.sum()
+    def is_told_by(self, ranges: Ranges, sets: np.ndarray) -> bool:
+        """Whether being in one of the sets says most of what there is to know of the reward."""
+        shares = self._sums(ranges, sets, self._even).clip(1e-9, 1 - 1e-9)
+        doubt = 2 / math.sqrt(self._ess)
+        return any(
+            (
+                np.abs(self._sums(ranges, sets, self._even * score)) / np.sqrt(shares - shares**2)
+            ).max()
+            > bar + doubt * (1 - bar**2)
+            for score, bar in zip(self._scores, _GIVES_AWAY, strict=True)
+        )
+
+    def is_funnel(self, values: np.ndarray, ranges: Ranges, sets: np.ndarray) -> bool:
+        """Whether one value of the column settles the reward, as no click means no sale."""
+        shares = self._sums(ranges, sets, self._even)
         for unusual in self._unusual:
-            holds_all = sets @ np.bincount(ranges.bins[unusual], None, len(counts)) == len(unusual)
-            if (-len(unusual) * np.log(shares[holds_all]) > _FUNNEL_EVIDENCE).any():
-                return True
+            inside, overall = self._sums(ranges, sets, unusual), unusual.sum()
+            rest = (overall - inside) / np.maximum(1 - shares, 1e-9)
+            evidence = -self._ess * shares * np.log1p(-overall * (1 - 1e-9))
+            settled = (inside <= _SETTLED * shares * rest) & (evidence > _FUNNEL_EVIDENCE)
+            # A small group that never buys is no sign of anything. One that always does is.
+            for members in sets[settled & ((shares > _WIDE_FUNNEL) | (overall > 0.5))]:
+                is_in = members[ranges.bins] > 0
+                if any(len(np.unique(values[side])) == 1 for side in (is_in, ~is_in)):
+                    return True
         return False
 
     def tie_to_reward(self, ranges: Ranges) -> float:
@@ -111,11 +142,13 @@ class _Plays:
         before, after = (_variance_within(cells, self._rewards) for cells in (self._group, finer))
         return math.sqrt(max(1 - after / before, 0)) if before > 1e-20 else 0.0
 
-    def sets(self, values: np.ndarray) -> bool:
-        """Whether each action has one value of the feature, as with an offer's price."""
-        usual = np.zeros(self._n_actions)
-        usual[self._actions] = values
-        return np.array_equal(usual[self._actions], values, equal_nan=True)
+    def _sums(self, ranges: Ranges, sets: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        return sets @ np.bincount(ranges.bins, terms, sets.shape[1])
+
+    def _standardised(self, values: np.ndarray) -> np.ndarray:
+        centred = values - self._even @ values
+        spread = math.sqrt(self._even @ centred**2)
+        return centred / spread if spread > 1e-10 else 0 * centred
 
 
 def _variance_within(cells: np.ndarray, values: np.ndarray) -> float:

@@ -1,20 +1,21 @@
 """When a measurement is worth a warning, and the advice that goes with it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from reweigh._core.log import BanditLog, header_of
+from reweigh._core.units import Recurrence
 from reweigh._support.labels import Label
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._calibration import Evidence
+from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.diagnostics._diagnosis import Finding, number
 from reweigh.evaluation.diagnostics._drift import Shift
 from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
 from reweigh.evaluation.diagnostics._features import Dependent
 from reweigh.evaluation.diagnostics._sampling import PARTS, part_edges
-from reweigh.evaluation.diagnostics._units import Recurrence
 from reweigh.evaluation.weights._tally import SupportTally, WeightTally
 
 _FEW = 50  # effective rounds
@@ -24,7 +25,7 @@ _LOG_THE_TRUTH = (
     "Estimates from this log are biased. Log the very distribution that the action is drawn "
     "from, after any rule that overrides it, and check that no rows were filtered out."
 )
-_CORRECTED = {"not_in_time_order", "feature_after_action"}
+_CORRECTED = {"not_in_time_order", "feature_after_action", "no_support"}
 _MISMATCHES = {
     "flatter": "unlikely actions were played more often than their probabilities say",
     "sharper": "likely actions were played more often than their probabilities say",
@@ -111,24 +112,70 @@ def on_dependent_features(log: BanditLog, dependent: list[Dependent]) -> Iterato
         )
 
 
-def on_recurrence(recurring: Recurrence) -> Finding:
-    flag = "--unit (`unit=` in Python)"
-    if not recurring.keeps_action:
-        return Finding(
-            "recurring_id",
-            f"Column {recurring.column!r} looks like an id that recurs. Rounds about one customer "
-            "are alike, which makes intervals too narrow for new customers.",
-            f"If it says who a round is about, name it with {flag}.",
+def on_telling_features(names: Sequence[str]) -> Iterator[Finding]:
+    for name in names:
+        yield Finding(
+            "reward_leak",
+            f"Column {name!r} gives away much of the reward, as an outcome does, so no policy may "
+            "read it.",
+            "If it is known before the action, name it in --features. If not, name it in --metrics "
+            "or --ignore.",
         )
-    what = "context" if recurring.column is None else repr(recurring.column)
+
+
+def on_changing_shares(log: BanditLog, dates: Dependent) -> Finding:
     return Finding(
-        "assigned_once",
-        f"Rounds with the same {what} keep their action, far more often than fresh draws would. "
-        "If each customer was assigned once, intervals are far too narrow, and a policy can "
-        "learn customers by heart. If not, rows are duplicated or the propensities are wrong.",
-        f"Name the column of customers with {flag}.",
+        "probability_mismatch",
+        "The logged probabilities do not match what was played: the share of action "
+        f"{log.action_labels[dates.action]!r} changes with the dates in {dates.name!r}, as in a "
+        "test that was ramped up.",
+        "Give each round the chance that held at its own time, and not the overall share. If those "
+        "dates came after the action, name the action's own time with --time, or remove them.",
         serious=True,
     )
+
+
+def on_recurrence(recurring: Recurrence) -> Finding:
+    flag = "--unit (`unit=` in Python)"
+    what = "context" if recurring.column is None else repr(recurring.column)
+    if recurring.keeps_action and not recurring.drawn_once:
+        return Finding(
+            "assigned_once",
+            f"Rounds with the same {what} keep their action, far more often than fresh draws "
+            "would. Either each was assigned once, or a rule chose and the propensities are wrong.",
+            f"If each was drawn at random, name their column with {flag}.",
+            serious=True,
+        )
+    sign = "keep their action" if recurring.keeps_action else "have like rewards"
+    return Finding(
+        "assigned_once" if recurring.keeps_action else "recurring_id",
+        f"Rounds with the same {what} {sign}, as a returning customer's do, so intervals are "
+        "clustered by it.",
+        f"Say who each round is about with {flag}.",
+    )
+
+
+def on_slots() -> Finding:
+    return Finding(
+        "slots_interact",
+        "What an item earns depends on what else is on its page, so slots cannot be judged one by "
+        "one, and a page of the best items may earn less than a mixed one.",
+        "Make each page one round, with its whole layout as the action, or test new pages live.",
+        serious=True,
+    )
+
+
+def on_holes(log: BanditLog, holes: Holes) -> Iterator[Finding]:
+    closed = sum(holes.by_chance.values(), np.zeros(log.n_actions)) > 0
+    closed[[gap.action for gap in holes.gaps]] = True
+    if closed.any():
+        yield Finding(
+            "no_support",
+            "In some rounds there seems to have been no chance of "
+            f"{_actions(labels_where(log, closed))}.",
+            "A policy that goes there cannot be evaluated. If a rule forbade that, mark it with "
+            "an allowed_<action> column, which a learned policy then keeps to.",
+        )
 
 
 def on_heavy_tail(index: float) -> Finding:

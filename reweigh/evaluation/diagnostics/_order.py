@@ -10,13 +10,14 @@ from reweigh.evaluation.weights._importance import inverse
 _ALARM = 6.0  # standard errors
 _HEAVIEST = 100.0
 _LOG_CHANCE = -20.0
+_SORTED = 0.1  # of the changes of action that a shuffled log would have
 
 
 class OrderTest:
     """Takes a log's independent draws, a block at a time."""
 
     def __init__(self, n_actions: int) -> None:
-        self._n_actions = n_actions
+        self._n_actions, self._plays = n_actions, np.zeros(n_actions)
         self._rounds = self._repeated_rounds = 0
         self._repeats = self._repeat_squares = self._expected = 0.0
         self._rises = self._falls = self._first_change = self._last_change = 0
@@ -28,6 +29,7 @@ class OrderTest:
         # In time order, 1{A_t = A_t-1} / g_t has mean at most 1, however the logger adapts.
         repeated = np.append(block.actions[0] == action, block.actions[1:] == block.actions[:-1])
         self._repeated_rounds += int(np.count_nonzero(repeated))
+        self._plays += np.bincount(block.actions, minlength=self._n_actions)
         weights = inverse(block.propensities)
         # This has mean 1 too, and grows with the repeats if all propensities are too small.
         self._expected += float(weights.sum()) / self._n_actions
@@ -42,6 +44,14 @@ class OrderTest:
             self._rises += int((steps > 0).sum())
             self._falls += int((steps < 0).sum())
         self._rounds += block.size
+
+    def is_sorted(self) -> bool:
+        """Whether by reward, or by action so strictly that no change of the shares explains it."""
+        expected = self._rounds - float(self._plays @ self._plays) / self._rounds
+        changes = self._rounds - self._repeated_rounds
+        return self._sorted_by_reward() or (
+            changes < _SORTED * expected and self._grouped_by_action()
+        )
 
     def finding(self) -> str | None:
         """What is wrong with the order, if anything is."""

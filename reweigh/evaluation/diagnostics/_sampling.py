@@ -37,17 +37,18 @@ class IndependentDraws:
         self._batch: int | None = None
         self._units = np.empty(0, dtype=np.uint64)  # sorted
 
-    def of(self, block: BanditLog) -> Iterator[tuple[int, Rounds]]:
-        """Those of the next block, with the part of the log that they are in."""
+    def of(self, block: BanditLog) -> Iterator[tuple[int, Rounds, np.ndarray]]:
+        """Those of the next block: the part of the log that they are in, and their numbers."""
         firsts = self._firsts(block)
         cuts = (self._edges - block.first_round).clip(0, len(block))
         for part in np.flatnonzero(np.diff(cuts)).tolist():
             rows = slice(cuts[part], cuts[part + 1])
             rounds = rounds_of(block).take(rows)
+            numbers = block.first_round + np.arange(rows.start, rows.stop)
             if firsts is None:
-                yield part, rounds
+                yield part, rounds, numbers
             elif firsts[rows].any():
-                yield part, rounds.take(firsts[rows])
+                yield part, rounds.take(firsts[rows]), numbers[firsts[rows]]
 
     def _firsts(self, block: BanditLog) -> np.ndarray | None:
         firsts = None
@@ -103,6 +104,7 @@ class Sample(NamedTuple):
     rounds: Rounds  # without probabilities and masks
     parts: np.ndarray  # which part of the log each round is in
     contexts: Columns
+    numbers: np.ndarray  # of the rounds, in their run
 
     def ranges(self) -> Iterator[tuple[str, np.ndarray, Ranges]]:
         """Each feature's name, values and ranges."""
@@ -118,18 +120,19 @@ class Sampler:
         room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(log.feature_names) + 1) + 1)
         self._log, self._period = log, -(-len(log) // room) * _RUN
         self._seen = 0
-        self._kept: list[tuple[Rounds, np.ndarray]] = []
+        self._kept: list[tuple[Rounds, np.ndarray, np.ndarray]] = []
 
-    def add(self, rounds: Rounds, part: int) -> None:
+    def add(self, rounds: Rounds, part: int, numbers: np.ndarray) -> None:
         starts = np.arange(-(self._seen % self._period), rounds.size, self._period)
         rows = (starts[:, None] + np.arange(_RUN)).ravel()
         rows = rows[(rows >= 0) & (rows < rounds.size)]
         self._seen += rounds.size
         slim = rounds._replace(probabilities=None, masks=None, regrets=None, source_rows=None)
-        self._kept.append((slim.map(lambda c: c.take(rows, axis=0)), np.full(len(rows), part)))
+        slim = slim.map(lambda column: column.take(rows, axis=0))
+        self._kept.append((slim, np.full(len(rows), part), numbers[rows]))
 
     def sample(self) -> Sample:
-        pieces, parts = zip(*self._kept, strict=True)
+        pieces, parts, numbers = zip(*self._kept, strict=True)
         rounds, log = join_rounds(pieces), self._log
         contexts = Columns(rounds.contexts, log.feature_names, log.categories)
-        return Sample(rounds, np.concatenate(parts), contexts)
+        return Sample(rounds, np.concatenate(parts), contexts, np.concatenate(numbers))

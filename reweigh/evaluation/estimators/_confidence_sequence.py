@@ -11,6 +11,7 @@ from reweigh.evaluation.estimators._protocol import Interval, Question, Weighted
 
 # The running sums: rounds, draws, then ΣZ and V for the lower and for the upper bound.
 ROUNDS, DRAWS, TOTALS, VARIANCES = 0, 1, slice(2, 4), slice(4, 6)
+_TIGHTEST_NEAR = 100  # the normal boundary is at its best at about ten times this many rounds
 _HOPELESS = 1e20  # a variance at which nothing is known, and digits run out
 
 
@@ -22,11 +23,7 @@ class ConfidenceSequence:
 
     def __init__(self, question: Question) -> None:
         self._against = question.against
-        if question.reward_range is None:
-            raise ValueError(
-                "method 'anytime' needs reward_range (--reward-range LOW,HIGH): what rewards can "
-                "be, not only what they have been"
-            )
+        assert question.reward_range is not None
         self._low, high = question.reward_range
         self._span = high - self._low
         self._sums = np.zeros((6, 1))
@@ -94,6 +91,16 @@ class ConfidenceSequence:
         np.cumsum(means * means, axis=1, out=steps[VARIANCES])
         steps[VARIANCES] += self._sums[VARIANCES]
         return steps
+
+
+def level_of_one_look(alpha: float, rounds: int) -> float:
+    """The two-sided normal tail beyond Robbins's mixture boundary, for an approximate interval.
+
+    Time weights even out the rounds' variances, so the count of rounds serves as the clock.
+    """
+    clock = rounds / _TIGHTEST_NEAR
+    squared = (1 + 1 / clock) * (math.log1p(clock) - 2 * math.log(alpha))
+    return max(math.erfc(math.sqrt(squared / 2)), 1e-30)
 
 
 def boundary(variance: np.ndarray, alpha: float) -> np.ndarray:

@@ -16,11 +16,11 @@ _ASSUMPTION = (
     "in one group. Its interval leaves out any bias from that."
 )
 _REFUTED = (
-    "Do not trust this estimate: the log contradicts that assumption. Where the policy's own "
+    "There is no verdict: the log contradicts that assumption. Where the policy's own "
     "choices were played, they earned {:.2g} a round {} than the model says. Use more groups, a "
     "better `regressor`, or the default method."
 )
-_ALARM = 3.0  # standard errors
+_ALARM = 2.5  # standard errors
 
 
 class GroupedTally:
@@ -55,6 +55,7 @@ class GroupedTally:
         rounds, total = self._misfit.sums
         variance, _ = self._misfit.variance(np.array([-total / rounds, 1]))
         notes = [_ASSUMPTION]
-        if total**2 > _ALARM**2 * variance > 0:
+        # The unbiased estimate is this one plus the misfit.
+        if refuted := bool(total**2 > _ALARM**2 * variance > 0):
             notes.append(_REFUTED.format(abs(total) / rounds, "more" if total > 0 else "less"))
-        return Interval(value, lower, upper, tuple(notes))
+        return Interval(value, lower, upper, tuple(notes), valid=not refuted)

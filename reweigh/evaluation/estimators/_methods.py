@@ -17,8 +17,9 @@ class Method:
     start: Callable[[Question], Tally]
     uses_model: bool = True
     weighs_time: bool = False
-    allows_for_units: bool = True
-    holds_without_support: bool = False
+    trusts_model: bool = False  # if so, it is given every feature that is not like an outcome
+    is_exact: bool = False  # even for choices without support, given the rewards' range
+    is_watched: bool = False  # whether the level is made stricter, to hold at every look
     keeps_value_in_range: bool = True  # otherwise the textbook's figure is reported as it is
     grouped_by: str | None = None  # if set, it is shown policies spread over groups of actions
 
@@ -46,22 +47,17 @@ METHODS = {
     method.name: method
     for method in (
         Method("stabilized", _stabilized, weighs_time=True),
-        Method(
-            "anytime",
-            ConfidenceSequence,
-            uses_model=False,
-            allows_for_units=False,
-            holds_without_support=True,
-        ),
+        Method("anytime", _stabilized, weighs_time=True, is_watched=True),
         Method("dr", partial(TextbookTally, "dr")),
-        Method("dm", _direct),
-        Method("offcem", _grouped, grouped_by=""),
+        Method("dm", _direct, trusts_model=True),
+        Method("offcem", _grouped, trusts_model=True, grouped_by=""),
         Method("ips", partial(TextbookTally, "ips"), uses_model=False, keeps_value_in_range=False),
         Method(
             "snips", partial(TextbookTally, "snips"), uses_model=False, keeps_value_in_range=False
         ),
     )
 }
+EXACT_ANYTIME = Method("anytime", ConfidenceSequence, uses_model=False, is_exact=True)
 
 
 def as_method(method: str | Estimator) -> Method:

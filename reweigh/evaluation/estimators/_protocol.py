@@ -78,7 +78,7 @@ class WeightedRounds:
 
     @property
     def predictions(self) -> np.ndarray:
-        """Every action's mean reward, with shape (n, K), by a model of earlier batches."""
+        """Every action's mean reward, with shape (n, K), by a model of other rounds."""
         return self._predict()
 
     @cached_property
@@ -92,6 +92,7 @@ class Interval(NamedTuple):
     upper: float = math.inf
     warnings: tuple[str, ...] = ()
     standard_error: float | None = None  # where the bounds are more than a multiple of it
+    valid: bool = True  # False if the log contradicts what the method assumes
 
 
 class Tally(Protocol):

@@ -26,8 +26,8 @@ def as_range(reward_range: Sequence[float] | None) -> Range | None:
 
 
 class Survey:
-    def __init__(self, log: BanditLog, reward_range: Range | None) -> None:
-        self.stated_range = reward_range
+    def __init__(self, log: BanditLog, reward_range: Range | None, is_metric: bool = False) -> None:
+        self.stated_range, self._is_metric = reward_range, is_metric
         self.rounds = 0
         self.origin = float(log[:1].rewards[0])
         """Sums are taken from this reward, so that a large common offset costs no digits."""
@@ -63,5 +63,6 @@ class Survey:
     @property
     def range(self) -> Range:
         """Where any reward must lie."""
-        clicks = self._clicks and self.rounds >= _CLICK_ROUNDS
+        is_unseen = self._is_metric and self.low == self.high
+        clicks = self._clicks and self.rounds >= _CLICK_ROUNDS and not is_unseen
         return self.stated_range or ((0.0, 1.0) if clicks else UNBOUNDED)

@@ -1,15 +1,14 @@
 """Which single action is best, by intervals that may be watched as the log grows."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 from reweigh._core.callbacks import Callback
-from reweigh._core.log import BanditLog, by_label, require_log
+from reweigh._core.log import BanditLog, by_label, header_of, require_log
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, whole_number
-from reweigh.evaluation.estimators._methods import METHODS
+from reweigh.evaluation.estimators._methods import EXACT_ANYTIME, METHODS
 from reweigh.evaluation.estimators._survey import as_range
 from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
 from reweigh.evaluation.intervals._evaluation import Evaluation
@@ -18,7 +17,6 @@ from reweigh.evaluation.intervals._trial import Trial
 from reweigh.evaluation.weights._importance import weigh_arm
 
 _MAX_ARMS = 1000
-_TIGHTEST_NEAR = 100  # the boundary is at its best at about ten times this many rounds
 
 
 @dataclass(frozen=True)
@@ -72,9 +70,8 @@ def best_arm(
     Args:
         log: The rounds so far, with at most 1,000 actions.
         alpha: That chance.
-        reward_range: With it, the guarantee is exact (method "anytime"). Without, it is
-            approximate: "stabilized" intervals widened to a time-uniform normal boundary, which
-            are narrower if rewards are rare.
+        reward_range: With it, the guarantee is exact. Without, it is approximate, and the
+            intervals are narrower if rewards are rare: see the method "anytime".
         tolerance: How far below the best an arm may be. Tied arms need more than 0.
 
     Returns:
@@ -82,9 +79,8 @@ def best_arm(
         or None.
     """
     watch = BestArmStop(alpha=alpha, reward_range=reward_range, tolerance=tolerance)
-    log = by_label(log)
-    trial = Trial({}, log, watch._method, reward_range)
-    in_order = trial.audit.in_time_order
+    trial = Trial({}, by_label(log), "anytime", reward_range)
+    log, in_order = trial.log, trial.audit.in_time_order
     running = watch._start(log, in_order, steady=in_order and not trial.audit.drifts).read()
     estimates = [trial.reported(each, "policy") for each in watch._estimates(running)]
     return watch._judge(estimates, log.action_labels)
@@ -119,7 +115,6 @@ class BestArmStop(Callback):
         self.every = whole_number("every", every, 1)
         self.result: BestArm | None = None
         self._running: Evaluation | None = None
-        self._method = "stabilized" if reward_range is None else "anytime"
 
     def on_start(self, stage: str, total: int | None, config: Mapping[str, object]) -> None:
         if stage == "collect":
@@ -137,15 +132,14 @@ class BestArmStop(Callback):
             raise ValueError(f"best_arm takes at most {_MAX_ARMS:,} arms, not {log.n_actions:,}")
         arms = [Contrast(partial(weigh_arm, arm)) for arm in range(log.n_actions)]
         # Without features, whose scaling would depend on when the first look came.
-        settings = Settings(METHODS[self._method], self.reward_range, None, None, in_order)
+        is_exact = self.reward_range and header_of(log).roles.unit is None
+        method = EXACT_ANYTIME if is_exact else METHODS["anytime"]
+        settings = Settings(method, self.reward_range, None, None, in_order)
         settings = settings if steady else settings._replace(steady=())
         return Evaluation(log, arms, settings._replace(growing=True))
 
     def _estimates(self, running: Evaluation) -> list[Estimate]:
-        level = self.alpha / len(running.reward.tallies)
-        if self.reward_range is None:
-            level = _level_of_one_look(level, running.reward.survey.rounds)
-        return running.estimates(level)
+        return running.estimates(self.alpha / len(running.reward.tallies))
 
     def _judge(self, found: list[Estimate], labels: tuple[Label, ...]) -> BestArm:
         estimates = {
@@ -163,13 +157,3 @@ class BestArmStop(Callback):
         rival = max((e.upper for arm, e in estimates.items() if arm != leader), default=None)
         decided = found[0].valid and (rival is None or rival - self.tolerance < bar)
         return BestArm(estimates, contenders, leader if decided else None)
-
-
-def _level_of_one_look(alpha: float, rounds: int) -> float:
-    """The two-sided normal tail beyond Robbins's mixture boundary.
-
-    Time weights even out the rounds' variances, so the count of rounds serves as the clock.
-    """
-    clock = rounds / _TIGHTEST_NEAR
-    squared = (1 + 1 / clock) * (math.log1p(clock) - 2 * math.log(alpha))
-    return max(math.erfc(math.sqrt(squared / 2)), 1e-30)

@@ -19,7 +19,7 @@ def compare(
     log: BanditLog,
     baseline: AnyPolicy = "logger",
     *,
-    method: str | Estimator = "stabilized",
+    method: str | Estimator | None = None,
     alpha: float = 0.05,
     reward_range: tuple[float, float] | None = None,
     allow_overlap: bool = False,
@@ -49,6 +49,7 @@ def compare(
         guardrails: Limits on how the log's metrics may change from the baseline, such as
             "unsubscribed<=0.001" or "visits>=-2%". With any, "better" becomes "ship" if all are
             shown to hold, and else "undecided". One that is shown to be broken gives "blocked".
+            A metric that never varied needs its range stated, as in "left<=0.01 in 0..1".
 
     Returns:
         The lead in reward a round, with its interval, its `lift` and its `verdict`.
@@ -72,7 +73,7 @@ def compare_many(
     log: BanditLog,
     baseline: AnyPolicy = "logger",
     *,
-    method: str | Estimator = "stabilized",
+    method: str | Estimator | None = None,
     alpha: float = 0.05,
     reward_range: tuple[float, float] | None = None,
     allow_overlap: bool = False,

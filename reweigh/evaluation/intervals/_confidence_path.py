@@ -13,6 +13,8 @@ from reweigh.evaluation.intervals._evaluation import Evaluation
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 from reweigh.evaluation.scores._costs import Costs
 
+_MOST_POINTS = 200
+
 
 @dataclass(frozen=True, eq=False)
 class ConfidencePath:
@@ -30,7 +32,7 @@ def confidence_path(
     policy: AnyPolicy,
     log: BanditLog,
     *,
-    reward_range: tuple[float, float],
+    reward_range: tuple[float, float] | None = None,
     baseline: AnyPolicy | None = None,
     alpha: float = 0.05,
     every: int = 1,
@@ -44,7 +46,8 @@ def confidence_path(
     Args:
         policy: As for `evaluate`.
         log: The rounds, in time order.
-        reward_range: The lowest and the highest reward that can be.
+        reward_range: The lowest and the highest reward that can be. Without it, or with units, the
+            level is approximate, and the path has at most 200 points.
         baseline: As for `compare`. With one, the path is that of the difference.
         alpha: The chance that any interval on the path misses the truth.
         every: The rounds between points. Where a batch shares a coin, points come only at the
@@ -60,8 +63,31 @@ def confidence_path(
     trial = Trial(policies, log, "anytime", reward_range, allow_overlap, costs)
     log = trial.log
     running = Evaluation(log, trial.contrasts(["policy"], baseline), trial.settings)
-    (sequence,) = running.reward.tallies
-    assert isinstance(sequence, ConfidenceSequence)
+    (tally,) = running.reward.tallies
+    if isinstance(tally, ConfidenceSequence):
+        points = _exact_points(running, tally, log, alpha, every)
+    else:
+        points = _approximate_points(running, log, alpha, every)
+    rounds, value, lower, upper = np.hstack(points)
+    warnings = trial.reported(running.estimates(alpha)[0], "policy").warnings
+    return ConfidencePath(rounds.astype(np.int64), value, lower, upper, alpha, warnings)
+
+
+def _approximate_points(
+    running: Evaluation, log: BanditLog, alpha: float, every: int
+) -> list[np.ndarray]:
+    points, step = [], every * -(-len(log) // (every * _MOST_POINTS))
+    for start in range(0, len(log), step):
+        for block in log[start : start + step].blocks():
+            running.add(block)
+        (each,) = running.estimates(alpha)
+        points.append(np.array([[each.rounds], [each.value], [each.lower], [each.upper]]))
+    return points
+
+
+def _exact_points(
+    running: Evaluation, sequence: ConfidenceSequence, log: BanditLog, alpha: float, every: int
+) -> list[np.ndarray]:
     points, passed = [], 0.0
 
     def keep(sums: np.ndarray) -> None:
@@ -74,6 +100,4 @@ def confidence_path(
         keep(sequence.steps[:, (np.diff(marks) > 0) & (seen < len(log))])
         passed = marks[-1]
     keep(sequence.latest())
-    rounds, value, lower, upper = np.hstack(points)
-    warnings = trial.reported(running.estimates(alpha)[0], "policy").warnings
-    return ConfidencePath(rounds.astype(np.int64), value, lower, upper, alpha, warnings)
+    return points

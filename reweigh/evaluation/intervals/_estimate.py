@@ -81,6 +81,7 @@ class Estimate:
         upper: Its upper end.
         ess: The effective sample size (Σw)²/Σw² of the policy's weights w = f/g.
         warnings: What the reader should know before acting on it.
+        notes: What went as expected, and what could be stated to narrow the interval.
         method: The estimator's name.
         alpha: One minus the interval's level.
         rounds: How many rounds were used.
@@ -110,6 +111,7 @@ class Estimate:
     upper: float
     ess: float
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
     method: str
     alpha: float
     rounds: int
@@ -139,7 +141,7 @@ class Estimate:
         plain = {each.name: getattr(self, each.name) for each in fields(self)}
         for bound in ("lower", "upper"):
             plain[bound] = plain[bound] if math.isfinite(plain[bound]) else None
-        plain["warnings"] = list(self.warnings)
+        plain["warnings"], plain["notes"] = list(self.warnings), list(self.notes)
         plain["against_greedy"] = self.against_greedy and self.against_greedy.to_dict()
         plain["costs"] = {label_text(label): cost for label, cost in self.costs.items()}
         for name, parts in (("metrics", self.metrics), ("segments", self.segments)):
@@ -195,6 +197,7 @@ class Estimate:
             *([self.against_greedy.sentence()] if self.against_greedy else []),
             *self._details(),
             f"Method {self.method}, {self.rounds:,} rounds, effective sample size {self.ess:,.1f}.",
+            *(f"Note: {note}" for note in self.notes),
             *(f"Warning: {warning}" for warning in self.warnings),
             *self._next_steps(),
         ]

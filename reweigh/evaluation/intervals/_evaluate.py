@@ -13,7 +13,7 @@ def evaluate(
     policy: AnyPolicy,
     log: BanditLog,
     *,
-    method: str | Estimator = "stabilized",
+    method: str | Estimator | None = None,
     alpha: float = 0.05,
     reward_range: tuple[float, float] | None = None,
     allow_overlap: bool = False,
@@ -31,14 +31,15 @@ def evaluate(
             or frame, a label for each round, "uniform", "constant:LABEL" or "column:NAME".
         log: The rounds, in time order.
         method: "stabilized" is doubly robust, and approximate, for one look at the log. "anytime"
-            is exact however often one looks, and wider; it needs `reward_range`. "ips", "snips",
-            "dr" and "dm" are the textbook estimators. An `Estimator` is a method of your own.
+            holds however often one looks, and is wider. The first is the default, but for the log
+            of a Decider or a journal. "ips", "snips", "dr" and "dm" are the textbook estimators.
+            An `Estimator` is a method of your own.
         alpha: One minus the level of the interval.
         reward_range: The lowest and the highest reward that can be, before any costs.
         allow_overlap: Judge a policy on rounds or units that it learned from, with a warning.
         costs: Taken off each action's reward: a dict by label, or a number for each action. By
             default they are those that the policy was learned with, and `{}` means none.
-        regressor: A scikit-learn regressor as the reward model, in place of ridge.
+        regressor: A scikit-learn regressor as the reward model, in place of ridge and trees.
         by: A feature or a kept column. Each of its levels gets an estimate in `segments`.
 
     Returns:

@@ -37,6 +37,7 @@ class Evaluation:
                 self.reward.survey,
                 "comparison" if each.baseline else "policy",
                 settings.method.grouped_by is not None,
+                settings.holes,
             )
             for each in contrasts
         ]
@@ -78,6 +79,12 @@ class Evaluation:
             estimate = self.reward.estimate(*asked)
             warnings = (*estimate.warnings, *map(str, notes), *self._on_starving())
             metrics = {name: each.estimate(*asked) for name, each in self._metrics.items()}
+            warnings += tuple(
+                f"For the metric {name!r}: {warning}"
+                for name, each in metrics.items()
+                for warning in each.warnings
+                if not any(warning[:40] == other[:40] for other in estimate.warnings)
+            )
             found.append(replace(estimate, warnings=warnings, metrics=metrics))
         return found
 
@@ -86,6 +93,6 @@ class Evaluation:
             "The logger seems to have no exploration floor, like plain Thompson sampling: in "
             f"{self._starved.share:.0%} of rounds some action had almost no chance. "
             "Intervals for policies that use such actions can be far too narrow, above all "
-            "when only the chosen propensities are logged. Method 'anytime' holds regardless; "
-            "for the next log, give the logger a floor."
+            "when only the chosen propensities are logged. Method 'anytime' with a reward_range "
+            "holds regardless; for the next log, give the logger a floor."
         ] * (self._starved.share > 0.01)

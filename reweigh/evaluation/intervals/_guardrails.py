@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from reweigh._support.labels import matched
 from reweigh._support.wording import listed
+from reweigh.evaluation.estimators._survey import Range, as_range
 from reweigh.evaluation.intervals._estimate import Estimate, GuardrailResult
 
-_WRITTEN = re.compile(r"(.+?)\s*([<>])=?\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(%?)")
+_NUMBER = r"([-+]?(?:\d+(?:\.(?!\.)\d*)?|\.\d+)(?:[eE][-+]?\d+)?)"
+_WRITTEN = re.compile(rf"(.+?)\s*([<>])=?\s*{_NUMBER}\s*(%?)(?:\s*in\s*{_NUMBER}\.\.{_NUMBER})?")
 
 
 class Guardrail(NamedTuple):
@@ -18,6 +20,7 @@ class Guardrail(NamedTuple):
     sign: int  # 1 for an upper limit
     limit: float
     in_percent: bool
+    range: Range | None  # of the metric's values, if it is stated
 
     @classmethod
     def parse(cls, text: str) -> "Guardrail":
@@ -26,8 +29,11 @@ class Guardrail(NamedTuple):
                 "a guardrail limits a metric's change from the baseline, as in "
                 f"'unsubscribed<=0.001' or 'visits>=-2%', not {text!r}"
             )
-        metric, side, limit, percent = found.groups()
-        return cls(text.strip(), metric, 1 if side == "<" else -1, float(limit), bool(percent))
+        metric, side, limit, percent, low, high = found.groups()
+        sign, stated = 1 if side == "<" else -1, low and (float(low), float(high))
+        return cls(
+            text.strip(), metric, sign, float(limit), bool(percent), as_range(stated or None)
+        )
 
     def judged(self, change: Estimate) -> GuardrailResult:
         interval, status = change.lift if self.in_percent else change, "undecided"

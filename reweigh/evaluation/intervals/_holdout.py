@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, require_log
+from reweigh._core.log import BanditLog, header_of, require_log
 from reweigh._core.units import unit_hashes
 from reweigh._core.views import only_rows
 from reweigh._support.validation import real_number, whole_number
+from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 
 
 def split_log(
@@ -18,6 +19,7 @@ def split_log(
 
     The cut falls between batches. If the log has units, each goes whole to one side: that of one
     of its rounds, drawn at random. So frequent customers are as likely to be held out as others.
+    A fixed design whose rows are sorted by action is cut at random.
 
     Args:
         log: The rounds, in time order.
@@ -33,7 +35,10 @@ def split_log(
         [75, 25]
     """
     real_number("holdout", holdout, 0, 1, strict=True)
-    later = stages(log, [rounds_to_learn(len(require_log(log)), holdout)], seed) == 1
+    audit, cuts = Audit(require_log(log)), [rounds_to_learn(len(log), holdout)]
+    later = (
+        stages(as_drawn(log, audit.recurrence), cuts, seed, audit.is_sorted and audit.is_fixed) == 1
+    )
     return only_rows(log, ~later), only_rows(log, later)
 
 
@@ -48,15 +53,22 @@ def rounds_to_learn(rounds: int, holdout: float) -> int:
     return min(max(round(rounds * (1 - holdout)), 1), rounds - 1)
 
 
-def stages(log: BanditLog, cuts: Sequence[int], seed: int) -> np.ndarray:
-    """Each round's stage, counted from 0, where the log is cut near these rows. None is empty."""
-    places = np.arange(len(log))
+def stages(log: BanditLog, cuts: Sequence[int], seed: int, is_sorted: bool) -> np.ndarray:
+    """Each round's stage, counted from 0, where the log is cut near these rows. None is empty.
+
+    Rows that are sorted by their actions or rewards are taken in random order, within each time.
+    """
+    places, rng = np.arange(len(log)), np.random.default_rng(whole_number("seed", seed))
+    if is_sorted:
+        name = header_of(log).roles.time
+        times = [np.unique(log.extras[name], return_inverse=True)[1]] if name else []
+        places[np.lexsort([rng.permutation(len(log)), *times])] = np.arange(len(log))
     if unit_hashes(log[:1]) is not None:
         units = np.concatenate([np.asarray(unit_hashes(block)) for block in log.blocks()])
-        order = np.random.default_rng(whole_number("seed", seed)).permutation(len(log))
+        order = rng.permutation(len(log))
         _, drawn, unit = np.unique(units[order], return_index=True, return_inverse=True)
-        places[order] = order[drawn][unit]
-    stage = np.searchsorted(_between_batches(log, cuts), places, "right")
+        places[order] = places[order[drawn]][unit]
+    stage = np.searchsorted(cuts if is_sorted else _between_batches(log, cuts), places, "right")
     used, stage = np.unique(stage, return_inverse=True)
     if len(used) < 2:
         raise ValueError("the log has too few units for some to be held out")
@@ -70,6 +82,6 @@ def _between_batches(log: BanditLog, wanted: Sequence[int]) -> list[int]:
     if log.shared_draws:
         raise ValueError("the log is one batch of dependent rounds, so none can be held out")
     warnings.warn(
-        f"The log is a single batch, so it is cut within it, at {wanted[0]:,}.", stacklevel=2
+        f"The log is a single batch, so it is cut within it, at {wanted[-1]:,}.", stacklevel=2
     )
     return list(wanted)

@@ -28,7 +28,7 @@ def judge(
     """Each policy's value, or its lead over a `baseline`. The intervals hold at once."""
     alpha, count = as_alpha(alpha), len(names)
     limits = as_guardrails(guardrails, header_of(trial.log).roles.metrics)
-    metrics = trial.metrics(needed=[each.metric for each in limits])
+    metrics = trial.metrics(limits)
     parts = {} if by is None else segments(trial.log, by, trial.audit)
     contrasts = trial.contrasts(names, baseline)
     if contrasts[0].against == "logger" and trial.log.has_probabilities:
@@ -68,7 +68,7 @@ def judge(
 def _decided(
     estimate: Estimate, together: int, baseline: AnyPolicy | None, alpha: float, valid: bool
 ) -> Estimate:
-    estimate = replace(estimate, alpha=alpha, simultaneous=together, valid=valid)
+    estimate = replace(estimate, alpha=alpha, simultaneous=together, valid=valid and estimate.valid)
     if baseline is None:
         return estimate
     name = baseline if isinstance(baseline, str) else "policy"

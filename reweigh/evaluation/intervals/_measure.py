@@ -13,6 +13,8 @@ from reweigh._core.columns import Columns
 from reweigh._core.log import BanditLog, header_of
 from reweigh._core.protocols import RewardModel
 from reweigh._support.validation import refuse_rows
+from reweigh.evaluation.diagnostics._design import Holes
+from reweigh.evaluation.estimators._confidence_sequence import level_of_one_look
 from reweigh.evaluation.estimators._methods import Method
 from reweigh.evaluation.estimators._protocol import Against, Interval, Question, WeightedRounds
 from reweigh.evaluation.estimators._survey import UNBOUNDED, Range, Survey
@@ -22,9 +24,14 @@ from reweigh.evaluation.intervals._support import MissingSupport
 from reweigh.evaluation.weights._importance import ImportanceWeights, Weigher
 
 if TYPE_CHECKING:
+    from reweigh.evaluation.models._crossed import CrossFittedModel
     from reweigh.evaluation.models._forward import ForwardModel, ModelRecipe
 
 _TAKEN_FOR_CLICKS = "The interval assumes that rewards are 0 or 1; reward_range would state it."
+_UNSEEN = (
+    "It never varies in these rounds, so the size of an event is unknown. A guardrail can state "
+    "its range, as in 'left<=0.01 in 0..1'."
+)
 _LARGEST_REWARD, _LEAST_PROPENSITY = 1e50, 1e-100  # so that their powers stay finite
 _ALIKE = (
     "The policy and the baseline choose alike in every one of these rounds. They may still differ "
@@ -49,6 +56,10 @@ class Settings(NamedTuple):
     steady: tuple[Against, ...] = ("nothing", "policy")  # whose answer is the same in every round
     growing: bool = False
     catalogue: Catalogue | None = None  # with those features of actions that it may use
+    is_fixed: bool = False  # whether the logger did not learn
+    holes: Holes | None = None
+    is_metric: bool = False
+    rounds_a_day: float | None = None
 
 
 Counter = Callable[[int, ImportanceWeights, ImportanceWeights | None], WeightedRounds]
@@ -59,14 +70,14 @@ class Measure:
 
     def __init__(self, log: BanditLog, contrasts: Sequence[Contrast], settings: Settings) -> None:
         self._log, self._contrasts, self._settings = log, contrasts, settings
-        self.survey = Survey(log, settings.reward_range)
+        self.survey = Survey(log, settings.reward_range, settings.is_metric)
         facts = settings.reward_range, self.survey, lambda: self._recipe, settings.growing
         self.tallies = [
             settings.method.start(Question(log, against, *facts, against in settings.steady))
             for _, against, _ in contrasts
         ]
         self._pairings = {
-            index: Pairing(log, self.survey)
+            index: Pairing(log, self.survey, settings.method.uses_model, settings.rounds_a_day)
             for index, each in enumerate(contrasts)
             if each.against in ("logger", "policy") or (each.against == "greedy" and not index)
         }
@@ -90,7 +101,9 @@ class Measure:
         return count
 
     def estimate(self, index: int, alpha: float, support: MissingSupport, ess: float) -> Estimate:
-        found, survey = self._bounded(index, alpha, support), self.survey
+        survey, method = self.survey, self._settings.method
+        level = level_of_one_look(alpha, survey.rounds) if method.is_watched else alpha
+        found = self._bounded(index, level, support)
         assumed = survey.low == survey.high and survey.range not in (UNBOUNDED, survey.stated_range)
         estimate = Estimate(
             value=float(found.value),
@@ -98,7 +111,8 @@ class Measure:
             upper=float(found.upper),
             ess=ess,
             warnings=found.warnings + (_TAKEN_FOR_CLICKS,) * assumed,
-            method=self._settings.method.name,
+            method=method.name,
+            valid=found.valid,
             alpha=alpha,
             rounds=survey.rounds,
             logged_value=survey.mean,
@@ -107,8 +121,8 @@ class Measure:
         if not (pairing := self._pairings.get(index)):
             return estimate
         supported = not support.findings(survey.range)[0]
-        self.precisions[index] = pairing.precision(found, alpha) if supported else None
-        lift = pairing.lift(found, alpha) if supported else None
+        self.precisions[index] = pairing.precision(found, level) if supported else None
+        lift = pairing.lift(found, level) if supported else None
         return replace(estimate, baseline_value=pairing.baseline_value, lift=lift)
 
     @cached_property
@@ -121,13 +135,17 @@ class Measure:
         )
 
     @cached_property
-    def _model(self) -> "ForwardModel":
+    def _model(self) -> "ForwardModel | CrossFittedModel | None":
+        from reweigh.evaluation.models._crossed import CrossFittedModel
         from reweigh.evaluation.models._forward import ForwardModel
 
-        return ForwardModel(self._log, self._recipe)
+        recipe = replace(self._recipe, boosted=True)
+        if self._settings.is_fixed and (recipe.sample.names or recipe.catalogue):
+            return CrossFittedModel(self._log, recipe)
+        return ForwardModel(self._log, recipe) if self._settings.in_time_order else None
 
     def _predict(self, block: BanditLog) -> np.ndarray:
-        if self._settings.in_time_order:
+        if self._model is not None:
             return self._model.predict(block)
         return np.full((len(block), block.n_actions), self.survey.origin)
 
@@ -135,19 +153,19 @@ class Measure:
         """Widened by what unsupported choices could earn, and cut to what is possible."""
         against, method = self._contrasts[index].against, self._settings.method
         differs = support.tally.shares.any() or support.tally.impossible
-        differs = differs or method.name == "anytime" or method.grouped_by is not None
+        differs = differs or method.is_exact or method.grouped_by is not None
         if against in ("greedy", "policy") and not differs:
             return Interval(0.0, 0.0, 0.0, (_ALIKE,) * (against == "policy"))
-        value, lower, upper, warnings, error = Interval(*self.tallies[index].interval(alpha))
+        value, lower, upper, warnings, *rest = Interval(*self.tallies[index].interval(alpha))
         if not (lower <= upper and math.isfinite(value)):
             raise ValueError(f"method {method.name!r} gave {value} in ({lower}, {upper})")
         low, high = self.survey.range
         share, reasons = support.findings((low, high))
-        if share and not method.holds_without_support:
+        if share and not method.is_exact:
             # Plain weighting takes an unsupported choice to earn 0, which may be out of range.
             reach = high - low if method.keeps_value_in_range else max(high, 0) - min(low, 0)
             lower, upper = lower - share * reach, upper + share * reach
-        if against == "logger" and method.name != "anytime":
+        if against == "logger" and not method.is_exact:
             low, high = low - self.survey.mean, high - self.survey.mean
         elif against != "nothing":
             low, high = low - high, high - low
@@ -157,8 +175,11 @@ class Measure:
         if method.keeps_value_in_range:
             value = min(max(value, lower), upper)
         if math.isinf(upper - lower) and not reasons:
-            reasons = ["Too few rounds bear on this estimate to bound it."]
-        return Interval(value, lower, upper, (*reasons, *warnings), error)
+            is_unseen = self._settings.is_metric and self.survey.low == self.survey.high
+            reasons = [
+                _UNSEEN if is_unseen else "Too few rounds bear on this estimate to bound it."
+            ]
+        return Interval(value, lower, upper, (*reasons, *warnings), *rest)
 
     def _refuse_impossible(self, block: BanditLog) -> None:
         rewards, stated = block.rewards, self._settings.reward_range

@@ -12,7 +12,7 @@ from reweigh.evaluation.estimators._moments import Moments, quantile
 from reweigh.evaluation.estimators._protocol import Interval, WeightedRounds
 from reweigh.evaluation.estimators._survey import Survey
 from reweigh.evaluation.intervals._estimate import Lift, Plan
-from reweigh.evaluation.weights._importance import logger_probabilities
+from reweigh.evaluation.weights._importance import at_played, logger_probabilities
 
 _RECENT = 0.2  # the last share of a log, which stands for the present logger
 _LEAST_CHANCE = 1e-6
@@ -25,16 +25,22 @@ class Precision(NamedTuple):
 
     spread: float
     allowance: float
-    variances: tuple[float, float]  # of the policy's rewards, and of the baseline's
+    # In a split test, for the choices that only the policy makes and those that only the baseline
+    # does: the mean of (f - b)²/g, and the variance that the reward model leaves.
+    shares: tuple[float, float]
+    variances: tuple[float, float]
+    gain: float  # what the split test's Σ(f - b)²/g is to the present logger's
+    differing: float  # the share of the choices in which the two differ
     height: float  # of the baseline's mean above the least reward
     clustering: float
     rounds_a_day: float | None
 
     def plan(self, lead: float, level: float, alpha: float, power: float) -> Plan:
-        reach = quantile(math.inf, alpha) + float(ndtri(power))
-        linear = reach * self.spread  # lead·N = linear·√N + allowance
-        root = (linear + math.sqrt(linear**2 + 4 * lead * self.allowance)) / (2 * lead)
-        rounds = [math.ceil(each**2) for each in (root, reach * self._split_spread(lead) / lead)]
+        reach, rounds = quantile(math.inf, alpha) + float(ndtri(power)), []
+        for spread, allowance in (self[:2], (self._split_spread(lead), self.allowance * self.gain)):
+            linear = reach * spread  # lead·N = linear·√N + allowance
+            root = (linear + math.sqrt(linear**2 + 4 * lead * allowance)) / (2 * lead)
+            rounds.append(math.ceil(root**2))
         days = [self.rounds_a_day and each / self.rounds_a_day for each in rounds]
         percent = 100 * lead / abs(level) if level else None
         return Plan(lead, percent, power, rounds[0], days[0], rounds[1], days[1])
@@ -42,17 +48,20 @@ class Precision(NamedTuple):
     def _split_spread(self, lead: float) -> float:
         """With half of the rounds on each side. More clicks or sales also mean more variance,
         however few of them the log showed for the policy."""
-        seen, other = self.variances
-        implied = (self.height + lead) * (other / self.height - lead) if self.height > 0 else 0.0
-        return math.sqrt(2 * (max(seen, implied) + other) * self.clustering)
+        (seen, other), local = self.variances, lead / self.differing
+        implied = (self.height + local) * (other / self.height - local) if self.height > 0 else 0.0
+        return math.sqrt(np.dot(self.shares, [max(seen, implied), other]) * self.clustering)
 
 
 class Pairing:
     """Self-normalised sums of both sides. They are the same whichever method gives the lead."""
 
-    def __init__(self, log: BanditLog, survey: Survey) -> None:
-        self._log, self._survey = log, survey
-        self._moments, self._squares = Moments(6), np.zeros(2)
+    def __init__(
+        self, log: BanditLog, survey: Survey, has_model: bool, rounds_a_day: float | None
+    ) -> None:
+        self._log, self._survey, self._has_model = log, survey, has_model
+        self._moments, self._rounds_a_day = Moments(6), rounds_a_day
+        self._sides = np.zeros((2, 7))  # Σ of (f - b)²/g and f - b, Σw times 1, Y, Y², e and e²
         self._second_moments = np.zeros(2)  # of the difference in weights: all, and recent
 
     def add(self, rounds: WeightedRounds) -> None:
@@ -63,12 +72,20 @@ class Pairing:
             terms[OTHER_WEIGHT] = rounds.other.weights
         terms[1::2] = terms[::2] * rewards
         self._moments.add(terms, block)
-        self._squares += terms[[EARNED, OTHER_EARNED]] @ rewards
         logger = logger_probabilities(block)
         gaps = rounds.difference.matrix if rounds.other else rounds.target.matrix - logger
         second = np.einsum(
             "ta,ta->t", gaps * (logger > 0), gaps / np.maximum(logger, _LEAST_CHANCE)
         )
+        residuals = (
+            block.rewards - at_played(rounds.predictions, block) if self._has_model else rewards
+        )
+        baseline = rounds.other.matrix if rounds.other else logger
+        split = np.maximum(rounds.target.matrix + baseline, _LEAST_CHANCE) / 2
+        for side, sign in zip(self._sides, (1, -1), strict=True):
+            own, weights = np.maximum(sign * gaps, 0), np.maximum(sign * (terms[2] - terms[4]), 0)
+            side[:2] += np.array([(own * own / split).sum(), own.sum()]) * len(block) / len(own)
+            side[2:] += np.stack([terms[0], rewards, rewards**2, residuals, residuals**2]) @ weights
         early = max(self._recent_start - (block.first_round - self._log.first_round), 0)
         self._second_moments += second.sum(), second[early:].sum()
 
@@ -111,20 +128,26 @@ class Pairing:
             return None
         whole, recent = self._second_moments / [rounds, rounds - self._recent_start]
         change = recent / whole if whole else 1.0
-        means = sums[[EARNED, OTHER_EARNED]] / sums[[WEIGHT, OTHER_WEIGHT]]
-        variances = (self._squares / sums[[WEIGHT, OTHER_WEIGHT]] - means**2).clip(0)
-        usual = self._influence(ONE)
-        independent = float(usual @ self._moments.products @ usual)
-        clustering = max(self._variance(usual) / independent, 1) if independent else 1.0
+        if not self._sides[:, 2].all():
+            return None
+        raw, raw_squares, left, left_squares = (self._sides[:, 3:] / self._sides[:, 2:3]).T
+        variances = np.minimum(raw_squares - raw**2, left_squares - left**2).clip(0)
+        shares = self._sides[:, 0] / rounds
+        gap = self._influence(WEIGHT) - self._influence(OTHER_WEIGHT)
+        independent = float(gap @ self._moments.products @ gap)
+        clustering = max(self._variance(gap) / independent, 1) if independent else 1.0
         return Precision(
             error * math.sqrt(rounds * change),
             max(max(lead.value - lead.lower, lead.upper - lead.value) - z * error, 0)
             * rounds
             * change,
+            tuple(shares),
             tuple(variances),
-            float(self._survey.origin + means[1] - self._survey.low),
+            float(shares.sum() / recent) if recent else 1.0,
+            float(self._sides[0, 1] / rounds),
+            float(self._survey.origin + raw[1] - self._survey.low),
             clustering,
-            _rounds_a_day(self._log),
+            self._rounds_a_day,
         )
 
     @property
@@ -142,7 +165,8 @@ class Pairing:
         return self._moments.variance(influence)[0]
 
 
-def _rounds_a_day(log: BanditLog) -> float | None:
+def traffic(log: BanditLog) -> float | None:
+    """The rounds of a day, if the log's times are dates."""
     span = dates_of(log)
     days = span and (span[1] - span[0]) / np.timedelta64(1, "D")
     if not span or not days:

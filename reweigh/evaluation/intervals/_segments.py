@@ -43,15 +43,16 @@ def segments(log: BanditLog, by: str, audit: Audit) -> dict[Label, np.ndarray]:
 def segment_column(log: BanditLog, by: str, audit: Audit) -> str:
     name, sample = column_name(log, str(by), "to make segments of"), audit.sample
     roles = header_of(log).roles
-    is_outcome = name in (*roles.metrics, *audit.after_action)
+    is_outcome = name in (*roles.metrics, *audit.outcomes)
     if name in roles.keep and not audit.blocks_verdict:
         column = as_columns({name: sample.rounds.extras[name]})
         tests = feature_tests(sample._replace(contexts=column), log.n_actions, ALPHA / 10)
-        is_outcome = bool(tests.dependent)
+        is_outcome = bool(tests.dependent or tests.telling)
     if is_outcome:
         raise ValueError(
-            f"column {name!r} depends on the action, so segments of it would give biased "
-            "estimates. Choose a column that was known beforehand"
+            f"column {name!r} depends on the action or gives away the reward, so segments of it "
+            "would give biased estimates. Choose a column that was known beforehand, and name it "
+            "in --features"
         )
     return name
 

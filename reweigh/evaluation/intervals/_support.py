@@ -6,6 +6,7 @@ import numpy as np
 
 from reweigh._core.log import BanditLog
 from reweigh._support.wording import listed
+from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.estimators._moments import Moments
 from reweigh.evaluation.estimators._survey import UNBOUNDED, Range, Survey
 from reweigh.evaluation.weights._importance import ImportanceWeights
@@ -19,9 +20,11 @@ _SELDOM, _FEW_PLAYS, _THIN_SHARE = 0.1, 3, 0.005
 class MissingSupport:
     """Read from the logged probabilities where there are some, and else inferred from weights."""
 
-    def __init__(self, log: BanditLog, survey: Survey, subject: str, grouped: bool) -> None:
+    def __init__(
+        self, log: BanditLog, survey: Survey, subject: str, grouped: bool, holes: Holes | None
+    ) -> None:
         """If `grouped`, an action is supported by the plays of the others in its group."""
-        self._grouped = grouped
+        self._grouped, self._holes = grouped, None if grouped else holes
         self._log, self._survey, self._subject = log, survey, subject
         self.tally = SupportTally(log)
         self._gaps = Moments(2)  # of 1, and of Σ|f| - |w|, whose mean is 0 under full support
@@ -29,7 +32,7 @@ class MissingSupport:
         self._seldom_mass = self._seldom_plays = 0.0
 
     def add(self, block: BanditLog, policy: ImportanceWeights) -> None:
-        self.tally.add(block, policy)
+        self.tally.add(block, policy, self._holes.closed(block) if self._holes else None)
         if block.probabilities is None:
             self._add_weights(block, policy)
         elif self._seldom_plays < _FEW_PLAYS and self._survey.stated_range is None:

@@ -11,22 +11,27 @@ import numpy as np
 from reweigh._core.candidate_policy import CandidatePolicy
 from reweigh._core.columns import Columns
 from reweigh._core.encoder import NewValues, select_columns
-from reweigh._core.lineage import is_untrained_agent
+from reweigh._core.lineage import is_untrained_agent, learned_from
 from reweigh._core.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
 from reweigh._core.matching import PolicyOnLog, ready
 from reweigh._core.overlap import fresh_units, overlap_warnings
 from reweigh._core.policy import LearnedPolicy, encoder_of
 from reweigh._core.protocols import AnyPolicy, PolicyLike, RewardModel, require_reward_model
+from reweigh._core.units import find_recurrence, with_unit
 from reweigh._core.views import only_rows
 from reweigh._support.wording import listed
-from reweigh.evaluation.diagnostics._audit import Audit
+from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, unthinned
 from reweigh.evaluation.diagnostics._findings import on_heavy_tail
 from reweigh.evaluation.diagnostics._tails import heavy_tail
-from reweigh.evaluation.estimators._methods import METHODS, as_method
+from reweigh.evaluation.estimators._methods import EXACT_ANYTIME, Method, as_method
 from reweigh.evaluation.estimators._protocol import Against, Estimator
-from reweigh.evaluation.estimators._survey import as_range
+from reweigh.evaluation.estimators._survey import Range, as_range
 from reweigh.evaluation.intervals._estimate import Estimate
+from reweigh.evaluation.intervals._guardrails import Guardrail
 from reweigh.evaluation.intervals._measure import Contrast, Settings
+from reweigh.evaluation.intervals._pairing import traffic
+from reweigh.evaluation.intervals._test_period import randomised_stretch
+from reweigh.evaluation.intervals._vouching import on_vouching
 from reweigh.evaluation.scores._costs import (
     Costs,
     as_costs,
@@ -39,9 +44,9 @@ from reweigh.evaluation.weights._importance import Weigher, weigh_greedy, weighe
 
 BASELINE = "baseline"
 _PROBED_ROUNDS = 2000
-_NO_UNITS = (
-    "Method {!r} takes every round as independent, and so does not allow for the units. "
-    "Its interval is about these customers alone, and only if their actions were drawn afresh."
+_WATCHED = (
+    "This log is still growing, so its interval holds however often you look. For a single look "
+    "that was planned in advance, the method 'stabilized' is narrower."
 )
 _SLOTS = (
     "Each slot is judged as a round of its own. That assumes that an item's reward depends on the "
@@ -63,59 +68,72 @@ class Trial:
         self,
         policies: Mapping[str, AnyPolicy],
         log: BanditLog,
-        method: str | Estimator,
+        method: str | Estimator | None,
         reward_range: Sequence[float] | None,
         allow_overlap: bool = False,
         costs: Costs | None = None,
         regressor: RewardModel | None = None,
         whole: Audit | None = None,
     ) -> None:
-        chosen, bounds = as_method(method), as_range(reward_range)
+        log, bounds = by_place(log), as_range(reward_range)
+        header, rounds_a_day = header_of(log), traffic(log if whole is None else whole.log)
+        chosen = as_method(method or ("anytime" if header.growing else "stabilized"))
         if regressor is not None and not chosen.uses_model:
             raise ValueError(
                 f"method {chosen.name!r} has no reward model, so it takes no regressor"
             )
-        log = by_place(log)
         self._policies = {name: ready(each, log) for name, each in policies.items()}
-        self._notes = {
+        self._remarks = {
             name: [*overlap_warnings(policy, log, allow_overlap, name), *_untrained(policy, name)]
             for name, policy in self._policies.items()
         }
-        fresh, self._common = fresh_units([*self._policies.values()], log, allow_overlap)
-        if not fresh.all():
-            log, self._policies = only_rows(log, fresh), self._on_rows(fresh)
+        log = self._fair_rounds(log, allow_overlap)
         self.audit = audit = Audit(log, drift=chosen.weighs_time)
         if whole is not None:
             audit.inherit(whole)
-        self._common += [*self._audit_warnings(bounds is not None), *log.warnings]
-        self._log_is_valid, self._void = not audit.blocks_verdict, set[str]()
-        if header_of(log).roles.unit is not None and not chosen.allows_for_units:
-            self._common.insert(0, _NO_UNITS.format(chosen.name))
-            self._log_is_valid = False
+        log = with_unit(log, audit.recurrence) if audit.recurrence else log
+        if chosen.keeps_value_in_range:  # the others are given the weights as they were logged
+            log = unthinned(log)
+        self._common += [*self._audit_warnings(bounds is not None), *header.concerns]
+        self._void: set[str] = set()
         self._void_readers_of_outcomes(log)
         for name, policy in self._policies.items():
             if isinstance(policy, LearnedPolicy):
                 new = NewValues(encoder_of(policy)).add(audit.sample.contexts)
-                self._notes[name] += new.warnings(name)
-            if isinstance(policy, CandidatePolicy) and (catalogue := header_of(log).catalogue):
-                self._notes[name] += policy.on_new_values(catalogue, name)
-        self._common += [_SLOTS] * (header_of(log).position is not None)
+                self._remarks[name] += new.warnings(name)
+            if isinstance(policy, CandidatePolicy) and header.catalogue:
+                self._remarks[name] += policy.on_new_values(header.catalogue, name)
+        self._common += [_SLOTS] * (header.position is not None)
         self._groups = None
         if chosen.grouped_by is not None:
             usable = audit.model_catalogue.features.names if audit.model_catalogue else ()
             self._groups = ActionGroups(log, usable, chosen.grouped_by)
         vector = learned_costs([*policies.values()], log) if costs is None else as_costs(costs, log)
         self._costs = costs_by_label(vector, log)
-        self.log = net_of_costs(log, vector)
+        self.log, self._method = net_of_costs(log, vector), chosen
+        # A model that reads an outcome absorbs the effect, and no test can be sure to see that.
+        features = [
+            name
+            for name in audit.plain_features
+            if chosen.trusts_model or name not in header.unvouched
+        ]
         self.settings = Settings(
-            chosen,
+            self._method_for(bounds),
             bounds and (bounds[0] - float(vector.max()), bounds[1] - float(vector.min())),
-            select_columns(audit.model_features, audit.sample.contexts),
+            select_columns(features, audit.sample.contexts),
             None if regressor is None else require_reward_model(regressor),
             audit.in_time_order,
             () if self._groups else _steady(audit),
+            growing=chosen.is_watched,
             catalogue=audit.model_catalogue,
+            is_fixed=audit.is_fixed,
+            holes=audit.holes,
+            rounds_a_day=rounds_a_day,
         )
+        self._notes = [*header.notes]
+        self._notes += [_WATCHED] * (method is None and header.growing)
+        if self.settings.method.uses_model and not audit.blocks_verdict:
+            self._notes += on_vouching(log, audit, features)
 
     def only(self, rows: np.ndarray) -> "Trial":
         """The same question, about the rounds that the boolean `rows` marks."""
@@ -123,22 +141,31 @@ class Trial:
         part.log, part._policies = only_rows(self.log, rows), self._on_rows(rows)
         return part
 
-    def metrics(self, needed: Sequence[str]) -> dict[str, Settings]:
+    def against(self, baseline: str) -> "Trial":
+        """The same policies on the same rounds, with this baseline, such as "constant:a"."""
+        other = copy(self)
+        other._policies = self._policies | {BASELINE: baseline}
+        other._remarks, other._void = self._remarks | {BASELINE: []}, self._void - {BASELINE}
+        return other
+
+    def metrics(self, guardrails: Sequence[Guardrail]) -> dict[str, Settings]:
         """How to judge each metric. Only the reward was tested for drift, so rounds weigh alike."""
-        found = {}
+        found, needed = {}, [each.metric for each in guardrails]
+        ranges = {each.metric: each.range for each in guardrails if each.range}
         for name in header_of(self.log).roles.metrics:
             try:
-                measured = self.log.with_reward(name)
+                self.log.with_reward(name)
             except ValueError as error:
                 if name in needed:
                     raise
                 self._common.append(f"The metric {name!r} is left out. In {error}.")
                 continue
-            method, bounds = self.settings.method, None
-            if method.name == "anytime":  # it needs a range, which only a yes-or-no metric has
-                clicks = all(np.isin(block.rewards, (0, 1)).all() for block in measured.blocks())
-                method, bounds = (method, (0.0, 1.0)) if clicks else (METHODS["stabilized"], None)
-            found[name] = self.settings._replace(method=method, reward_range=bounds, steady=())
+            found[name] = self.settings._replace(
+                method=self._method_for(ranges.get(name)),
+                reward_range=ranges.get(name),
+                steady=(),
+                is_metric=True,
+            )
             if index := heavy_tail(self.audit.sample.rounds.extras[name].astype(float)):
                 self._common.append(f"For the metric {name!r}: {on_heavy_tail(index).message}")
         return found
@@ -154,7 +181,7 @@ class Trial:
 
     def contrasts(self, names: Sequence[str], baseline: AnyPolicy | None) -> list[Contrast]:
         """A baseline that is a policy must have been given as `BASELINE`."""
-        if BASELINE in self._policies:
+        if baseline is not None and BASELINE in self._policies:
             other = self.weigher(BASELINE)
             return [Contrast(self.weigher(name), "policy", other) for name in names]
         if baseline != "greedy":
@@ -169,12 +196,34 @@ class Trial:
 
     def reported(self, estimate: Estimate, name: str) -> Estimate:
         """With the costs, and with all that there is to say of this policy and of the log."""
-        notes = [*self._notes.get(name, ()), *self._notes.get(BASELINE, ())]
-        warnings = [*notes, *estimate.warnings, *self._common]
-        valid = self._log_is_valid and not self._void & {name, BASELINE}
-        return replace(
-            estimate, warnings=tuple(dict.fromkeys(warnings)), costs=self._costs, valid=valid
-        )
+        remarks = [*self._remarks.get(name, ()), *self._remarks.get(BASELINE, ())]
+        warnings = tuple(dict.fromkeys([*remarks, *estimate.warnings, *self._common]))
+        valid = estimate.valid and not (self.audit.blocks_verdict or self._void & {name, BASELINE})
+        notes = tuple(self._notes)
+        return replace(estimate, warnings=warnings, notes=notes, costs=self._costs, valid=valid)
+
+    def _method_for(self, bounds: Range | None) -> Method:
+        """The exact form of "anytime" needs a range, and rounds that are drawn one by one."""
+        is_exact = self._method.is_watched and bounds and header_of(self.log).roles.unit is None
+        return EXACT_ANYTIME if is_exact else self._method
+
+    def _fair_rounds(self, log: BanditLog, allow_overlap: bool) -> BanditLog:
+        """Without units that were learned from, and a period in which nothing else was tried."""
+        policies = [*self._policies.values()]
+        knows_units = any(len(each.units) for policy in policies for each in learned_from(policy))
+        drawn = as_drawn(log, find_recurrence(log)) if knows_units else log
+        wanted, self._common = fresh_units(policies, drawn, allow_overlap)
+        if (stretch := randomised_stretch(log)) and (wanted & stretch[0]).any():
+            forced = only_rows(log, ~stretch[0])
+            weighers = [weigher(each, forced) for each in self._on_rows(~stretch[0]).values()]
+            if any(
+                weigh(block).chosen.min() < 1 for weigh in weighers for block in forced.blocks()
+            ):
+                wanted &= stretch[0]
+                self._common.append(stretch[1])
+        if not wanted.all():
+            log, self._policies = only_rows(log, wanted), self._on_rows(wanted)
+        return log
 
     def _on_rows(self, rows: np.ndarray) -> dict[str, PolicyLike | np.ndarray | str]:
         pairs = self._policies.items()
@@ -191,11 +240,11 @@ class Trial:
     def _void_readers_of_outcomes(self, log: BanditLog) -> None:
         """A policy that sees the outcome cannot be run, and no estimate of it means anything."""
         for name, policy in self._policies.items():
-            if read := [f for f in self.audit.after_action if _reads(policy, f, log)]:
+            if read := [f for f in self.audit.outcomes if _reads(policy, f, log)]:
                 self._void.add(name)
-                self._notes[name].append(
-                    f"The {name} chooses by {listed(read)}, which is not known until after the "
-                    "action. Learn it again without that."
+                self._remarks[name].append(
+                    f"The {name} chooses by {listed(read)}, which seems not to be known until "
+                    "after the action. Learn it again without that."
                 )
 
 

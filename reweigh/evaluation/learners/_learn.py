@@ -15,7 +15,7 @@ from reweigh._core.views import without_features
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, require_cells, whole_number
 from reweigh._support.wording import listed
-from reweigh.evaluation.diagnostics._audit import Audit
+from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
 from reweigh.evaluation.learners._nested import (
     learner_name,
@@ -53,7 +53,7 @@ def learn(
 
     The bound on excess risk covers "is" scores with a learner that finds its class's optimum.
     The defaults usually do better and have no such bound. To know what any policy is worth,
-    `evaluate` it on later rounds. A feature that depends on the action is left out, with a warning.
+    `evaluate` it on later rounds. A column that is like an outcome is left out, with a warning.
 
     If the log has `candidates`, "auto" and "softmax" fit one model to the contexts and the actions'
     features together, and the policy can play actions that it has never seen.
@@ -86,7 +86,7 @@ def learn(
     """
     recipe = PolicyRecipe(learner, scores, reference, costs, max_share, seed, time_limit)
     deadline = recipe.deadline()
-    return recipe.fit(log, Audit(require_log(log)).after_action, callbacks, deadline)
+    return recipe.fit(log, Audit(require_log(log)), callbacks, deadline)
 
 
 @dataclass(frozen=True)
@@ -110,10 +110,12 @@ class PolicyRecipe:
     def fit(
         self,
         whole: BanditLog,
-        after_action: Sequence[str],
+        audit: Audit,
         callbacks: Iterable[object],
         deadline: Deadline,
     ) -> LearnedPolicy:
+        """`audit` is of this log, or of one that it is a part of."""
+        whole, outcomes = as_drawn(whole, audit.recurrence), audit.outcomes
         learner, options = _as_learner(self.learner), _as_scores(self.scores)
         header = header_of(whole)
         by_features = isinstance(learner, SoftmaxLearner | None) and not self.max_share
@@ -123,7 +125,7 @@ class PolicyRecipe:
         whole = by_place(whole) if header.described_actions and by_features else by_label(whole)
         require_scorable(whole)
         require_cells(len(whole), len(whole.feature_names), "the contexts", "Learn from a slice.")
-        notifier, log = Notifier(callbacks), without_features(whole, after_action)
+        notifier, log = Notifier(callbacks), without_features(whole, outcomes)
         # The members of a finite class are the user's own, and read whichever columns they like.
         raw_contexts = getattr(learner, "raw_contexts", False)
         encoder, slots = Encoder.fit(columns_of(log)), _slots(log, learner, self.max_share)
@@ -154,7 +156,7 @@ class PolicyRecipe:
             assert isinstance(rule, Rule)
             rule = BudgetedPolicy.fit(rule, task.limits, task.features, log.masks)
         selection["warnings"] += [
-            *_left_out(after_action, raw_contexts),
+            *_left_out(outcomes, raw_contexts),
             *encoder.warnings,
             *task.warnings(options),
             *[_BY_LABEL] * bool(unused),
@@ -201,7 +203,7 @@ def _left_out(features: Sequence[str], raw_contexts: bool) -> list[str]:
     if not features:
         return []
     fate = "No policy of the class may read" if raw_contexts else "The policy leaves out"
-    return [f"{fate} {listed(features, 20)}: such a feature depends on the action."]
+    return [f"{fate} {listed(features, 20)}: such a column behaves like an outcome."]
 
 
 def _slots(log: BanditLog, learner: Learner | None, max_share: object) -> Slots | None:

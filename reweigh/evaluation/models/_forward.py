@@ -14,6 +14,7 @@ from reweigh._core.log import BanditLog, columns_of
 from reweigh._core.pairs import Pairs, spread_sample
 from reweigh._core.protocols import RewardModel
 from reweigh._core.units import unit_hashes
+from reweigh.evaluation.models._boosting import BoostedRidge
 from reweigh.evaluation.models._pairs import PairEncoding, PairRegressor, PairRidge
 from reweigh.evaluation.models._per_action import PerActionModel
 from reweigh.evaluation.models._ridge import DesignMatrix, RidgeModel, ridge_width
@@ -54,6 +55,7 @@ class ModelRecipe:
     regressor: RewardModel | None = None
     seed: int = 0
     catalogue: Catalogue | None = None
+    boosted: bool = False  # whether trees may add to the ridge model
 
     @cached_property
     def _encoding(self) -> DesignMatrix | Encoder | PairEncoding:
@@ -81,7 +83,7 @@ class ModelRecipe:
         if self.regressor is not None:
             return PerActionModel(self.regressor, self.n_actions, self.seed)
         assert isinstance(self._encoding, DesignMatrix)
-        return RidgeModel(self._encoding.width, self.n_actions)
+        return (BoostedRidge if self.boosted else RidgeModel)(self._encoding.width, self.n_actions)
 
 
 class ForwardModel:

@@ -78,6 +78,9 @@ class RidgeModel:
     def predict(self, rows: np.ndarray) -> np.ndarray:
         return rows @ self._coefficients.T
 
+    def at(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        return np.vecdot(rows, self._coefficients[actions])
+
     @property
     def parameters(self) -> int:
         """Of the actions that were played."""

@@ -19,7 +19,8 @@ class Scores:
     trade bias for variance, and the bound on excess risk no longer holds as stated.
 
     Args:
-        kind: "is" for 1{A=a}·Y/g, or "dr" for μ̂ + 1{A=a}·(Y - μ̂)/g, with μ̂ from earlier batches.
+        kind: "is" for 1{A=a}·Y/g, or "dr" for μ̂ + 1{A=a}·(Y - μ̂)/g, with μ̂ from earlier batches
+            or, in a log of one batch, from its other rounds.
         regressor: For "dr", a scikit-learn regressor that is cloned for each action. By default
             μ̂ is the ridge model that `evaluate` uses.
         clip: The largest value that 1/g may take.
@@ -71,11 +72,14 @@ class Scores:
 
     def _matrix(self, log: BanditLog, seed: int, costs: np.ndarray) -> np.ndarray:
         if self.kind == "dr":
+            from reweigh.evaluation.models._crossed import CrossFittedModel
             from reweigh.evaluation.models._forward import ForwardModel, ModelRecipe
 
             catalogue = header_of(log).described_actions
             recipe = ModelRecipe(columns_of(log), log.n_actions, self.regressor, seed, catalogue)
-            means = ForwardModel(log, recipe).predict(log)
+            is_one_batch = log.batches[0] == log.batches[-1] and not log.shared_draws
+            crossed = is_one_batch and log.feature_names
+            means = (CrossFittedModel if crossed else ForwardModel)(log, recipe).predict(log)
         else:
             means = np.zeros((len(log), log.n_actions))
         scores = corrected(means, log, log.rewards, self.clip)

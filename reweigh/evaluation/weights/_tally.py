@@ -88,7 +88,10 @@ class SupportTally:
         self._by_action = np.zeros(len(header_of(log).true_labels))
         self._impossible = 0.0
 
-    def add(self, block: BanditLog, policy: ImportanceWeights) -> None:
+    def add(
+        self, block: BanditLog, policy: ImportanceWeights, closed: np.ndarray | None = None
+    ) -> None:
+        """`closed` marks further choices that had no chance, in a log that does not say."""
         self.rounds += len(block)
         matrix = policy.matrix if isinstance(policy.mass, float) else np.abs(policy.matrix)
         self._by_action += action_totals(matrix, block)
@@ -102,6 +105,8 @@ class SupportTally:
         if forced.any():
             others = policy.mass - policy.unknown - np.abs(policy.chosen)
             self._impossible += float(others.sum(where=forced & (others > 1e-9)))
+        if closed is not None:
+            self._impossible += float((closed * matrix)[~forced].sum())
         if block.masks is not None:
             self._impossible += float(np.where(block.masks | forced[:, None], 0, matrix).sum())
 

@@ -1,43 +1,151 @@
-"""Columns that say how many rounds a row stands for, as in a table that was grouped or thinned."""
+"""Rows that stand for many rounds, as in a table that was grouped or thinned."""
 
 import re
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from reweigh._core.rounds import Header, Rounds
+from reweigh._core.extras import CLUE
+from reweigh._core.log import BanditLog, header_of, held_log, rounds_of, stored_log, with_header
+from reweigh._core.own_policies import column_name
+from reweigh._core.rounds import Rounds
+from reweigh._core.units import centred
+from reweigh._core.views import sampled
+from reweigh._support.digests import fingerprint
+from reweigh._support.labels import name_key
+from reweigh._support.validation import refuse_rows
+from reweigh.formats.ingest._clues import UNUSED
 
+ROW = f"{CLUE}row"
 _COUNT_NAME = re.compile(
-    r"((n|num|number_of|total)_?)?(rows|rounds|obs|observations|samples|impressions|trials)"
-    r"|((row|round|sample|sampling|case|survey|freq|frequency|event|impression)_?)?"
+    r"((n|num|number_of|total)_?)?"
+    r"(rows|rounds|obs|observations|samples|impressions|trials|users|visitors|recipients)"
+    r"|((row|round|sample|sampling|case|survey|freq|frequency|event|impression|user)_?)?"
     r"(counts?|cnt|weights?|wt)(_star\(\)|\(.*\))?|n|freq"
 )
 _EVIDENCE = 14.0  # nats: chance alone passes this less than once in a million times
-_FEW = 10
+_FEW, _SAMPLE_ROWS, _MOST_HELD, _MOST_ROUNDS = 10, 4096, 10**6, 10**9
+_FEWEST_MEANS = 8  # effective rows of an action, from which the spread of means can be told
 
 
-def count_warnings(header: Header, sample: Rounds) -> list[str]:
-    """Judged by a column's name and values, or by rows that are distinct beyond chance."""
-    columns = np.ascontiguousarray(sample.contexts.T)
-    whole = (columns == columns.round()) | np.isnan(columns)
-    is_discrete = len(columns) <= _FEW and whole.all()
-    found = []
-    for at, (name, values) in enumerate(zip(header.feature_names, columns, strict=True)):
-        if name in header.categories or not values.min() >= 0 or (values == 1).all():
-            continue
-        named = bool(_COUNT_NAME.fullmatch(re.sub(r"[\s-]+", "_", name.lower())))
-        if named and values.min() > 0 and not _is_measurement(values):
-            found.append(name)
-        elif whole[at].all() and (named or is_discrete):
-            others = [*np.delete(columns, at, axis=0), sample.actions]
-            keys = [others, [*others, sample.rewards]]  # a row's reward may be its group's mean
-            if (named or _varies_freely(values)) and any(map(_is_grouped_by, keys)):
-                found.append(name)
-    return [
-        f"Column {name!r} may say how many rounds each row stands for. Every row counts as one "
-        "round, so if it does, all means and intervals are wrong: export a row for each round. "
-        "If it is a feature, name it otherwise."
-        for name in found
-    ]
+def counted(log: BanditLog, count: str) -> BanditLog:
+    """With as many rounds for each row as that kept column says.
+
+    A mean of 0s and 1s is spread back into those. Other means say nothing of the spread within a
+    row, so a row's rounds are then one unit.
+    """
+    header, name = header_of(log), column_name(log, count, "of counts")
+    rows = rounds_of(log)
+    counts = rows.extras[name]
+    if counts.dtype.kind not in "if":
+        raise ValueError(f"column {name!r} holds counts, so it must have a number in every row")
+    refuse_rows(
+        ~((counts >= 0) & (counts == counts.round())),
+        lambda row: f"the count in column {name!r} must be a whole number, not {counts[row]}",
+    )
+    if not 0 < counts.sum(dtype=float) <= _MOST_ROUNDS:
+        raise ValueError(f"the counts in {name!r} must add up to from 1 to {_MOST_ROUNDS:,} rounds")
+    roles, counts = header.roles, counts.astype(np.int64)
+    outcomes = {"": rows.rewards} | {metric: rows.extras[metric] for metric in roles.metrics}
+    means = {key: y for key, y in outcomes.items() if (y[counts > 1] % 1 > 0).any()}
+    rates = [key for key, y in means.items() if _is_rate(y, counts)]
+    roles = replace(roles, id=None, keep=(*roles.keep, *filter(None, [roles.id])))
+    faults, note = {**header.faults}, f"Each row is read as so many rounds as {name!r} says."
+    if len(rates) < len(means):
+        roles = replace(roles, unit=roles.unit or ROW)
+        sizes, squares = (np.bincount(rows.actions, 1.0 * counts**power) for power in (1, 2))
+        if (sizes**2 < _FEWEST_MEANS * squares).any():
+            faults["means"] = (
+                "The rows hold means, and some action has too few rows to show how its rewards "
+                "vary. Export more rows, or a rate of 0s and 1s with all its digits."
+            )
+    elif rates:
+        note += " A rate is taken for the share of them that had 1, where the others had 0."
+    header = replace(
+        header,
+        run_id=fingerprint(header.run_id, counts),
+        roles=roles,
+        count=name,
+        notes=(*header.notes, note),
+        faults=faults,
+    )
+    read = partial(_read_counted, rows, np.append(0, counts.cumsum()), rates, roles.unit == ROW)
+    log = stored_log(header, read, int(counts.sum()))
+    return log if len(log) > _MOST_HELD else held_log(header, rounds_of(log))
+
+
+def with_count_faults(log: BanditLog, ignored: Collection[str]) -> BanditLog:
+    """A column that looks like a count must be given a role, or else there is no verdict."""
+    header = header_of(log)
+    unused = header.roles.clues(UNUSED)
+    if header.count or not (header.unvouched or unused):
+        return log
+    sample = rounds_of(sampled(log, _SAMPLE_ROWS)[0])
+    columns = dict(zip(log.feature_names, np.ascontiguousarray(sample.contexts.T), strict=True))
+    columns |= {name: 1.0 * sample.extras[clue] for name, clue in unused.items()}
+    is_discrete = len(columns) <= _FEW and not any(
+        (each % 1 > 0).any() for each in columns.values()
+    )
+    faults = {
+        name: f"Column {name!r} may say how many rounds each row stands for. Say what it is: name "
+        "it in --count, --features or --ignore."
+        for name in (*header.unvouched, *unused)
+        if name not in header.categories and name_key(name) not in map(name_key, ignored)
+        if _is_count(name, columns, sample, is_discrete)
+    }
+    return with_header(log, faults={**header.faults, **faults})
+
+
+def _is_count(name: str, columns: dict[str, np.ndarray], sample: Rounds, is_discrete: bool) -> bool:
+    """Judged by its name, by rewards that are like means of so many, or by rows that are groups."""
+    values = columns[name]
+    if (
+        not 0 <= values.min() <= values.max() < 1e12
+        or (values <= 1).all() & (values % 1 == 0).all()
+    ):
+        return False
+    named = bool(_COUNT_NAME.fullmatch(re.sub(r"[\s-]+", "_", name.lower())))
+    if named and values.min() > 0 and not _is_measurement(values):
+        return True
+    if (values % 1 > 0).any():
+        return False
+    if _are_means(sample, values):
+        return True
+    if not (named or (is_discrete and _varies_freely(values))):
+        return False
+    others = [*(each for other, each in columns.items() if other != name), sample.actions]
+    return _is_grouped_by(others) or _is_grouped_by([*others, sample.rewards])
+
+
+def _is_rate(means: np.ndarray, counts: np.ndarray) -> bool:
+    totals = means * counts
+    return bool(((means >= 0) & (means <= 1) & (np.abs(totals - totals.round()) < 0.01)).all())
+
+
+def _are_means(sample: Rounds, counts: np.ndarray) -> bool:
+    """Whether they make the rewards whole, or the rewards' spread falls with their root."""
+    rewards = sample.rewards
+    if len(np.unique(rewards)) < min(_FEW, len(rewards) / 2) or counts.min() == counts.max():
+        return False
+    # Were the rewards merely rounded, each would be made whole by other rows' counts as well.
+    if (
+        _is_rate(rewards, counts)
+        and np.count_nonzero((rewards * counts[::-1] + 0.01) % 1 > 0.02) > 1
+    ):
+        return True
+    sizes = np.log(np.maximum(counts, 1))
+    residuals = centred(sample.actions, rewards / np.abs(rewards).max())
+    spreads = np.log(np.abs(residuals) + np.abs(residuals).mean() / 100)
+    if min(sizes.std(), spreads.std()) < 0.5:
+        return False
+    with_spread, with_level = (np.corrcoef(sizes, each)[0, 1] for each in (spreads, residuals))
+    slope = with_spread * spreads.std() / sizes.std()
+    # An amount that falls with a feature varies less as well.
+    return bool(
+        slope < -0.2 and with_spread * len(sizes) ** 0.5 < -4.5 and with_level > with_spread / 2
+    )
 
 
 def _is_measurement(values: np.ndarray) -> bool:
@@ -63,3 +171,17 @@ def _is_grouped_by(columns: list[np.ndarray]) -> bool:
             return False
         groups = np.unique(groups * len(counts) + codes, return_inverse=True)[1]
     return bool(groups.max() == rows - 1)
+
+
+def _read_counted(
+    table: Rounds, starts: np.ndarray, rates: list[str], by_row: bool, start: int, stop: int
+) -> Rounds:
+    numbers = np.arange(start, stop)
+    rows = starts.searchsorted(numbers, "right") - 1
+    rounds, within = table.take(rows), numbers - starts[rows]
+    outcomes = {"": rounds.rewards, **rounds.extras} | ({ROW: rows} if by_row else {})
+    for key in rates:  # the 1s are spread evenly, so that any stretch of the row has its share
+        size = starts[rows + 1] - starts[rows]
+        ones = (outcomes[key] * size).round().astype(np.int64)
+        outcomes[key] = 1.0 * ((within + 1) * ones // size - within * ones // size)
+    return rounds._replace(rewards=outcomes.pop(""), source_rows=None, extras=outcomes)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from reweigh._core.extras import Roles
+from reweigh._core.extras import CLUE, Roles
 from reweigh._support.labels import Label, as_labels, label_text, matched, name_key, plain_number
 from reweigh._support.wording import listed
 from reweigh.formats.ingest._extra_columns import extra_fields
@@ -66,6 +66,8 @@ class Layout:
     missing_reward: float | None = None  # what an empty cell of the outcome means
     offered: str | None = None
     position: str | None = None  # one of the features
+    unvouched: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
 
     def fields(self) -> list[Field]:
         what = "cost" if self.is_cost else "reward"
@@ -175,22 +177,20 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     if not layout.propensity and not layout.probabilities:
         hint = f"Its other columns are {listed(free, 20)}. " * bool(free)
         raise ValueError(f"{table.origin} has no column 'propensity'. {hint}{_NO_PROPENSITY}")
-    kept = (name for name in table.kept if name in spare)
+    kept = (name for name in spare if name in table.kept or name.startswith(CLUE))
     layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *kept))
     taken = {field.name for field in layout.fields()}
     taken |= {*table.indexes} - {*(chosen or ()), *layout.categorical}
     layout.features = [
         n for n in (free if chosen is None else chosen) if n in free and n not in taken
     ]
+    used = {*taken, *layout.features}
+    layout.unused = [n for n in table.names if n and n not in used]
+    if chosen is None and not (table.vouches or table.positional):
+        layout.unvouched = [*layout.features]
     layout.features += filter(None, [layout.position])
     if chosen is None:
         layout.warnings += unnamed_warnings(table)
-    layout.warnings += [
-        f"Column {name!r} is used as a feature. If it is not known before the action is chosen, "
-        "leave it out with --ignore."
-        for name in layout.features
-        if name.lower() in ("action", "reward", "propensity", "regret")
-    ]
     return layout
 
 

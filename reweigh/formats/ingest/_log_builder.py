@@ -1,5 +1,6 @@
 """From tables to a log: the checks that span a row's columns, and the log's header."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,12 +8,12 @@ import numpy as np
 
 from reweigh._core.log import MAX_ACTIONS, BanditLog
 from reweigh._core.rounds import Header, Rounds, content_id, with_candidates
-from reweigh._support.labels import Label, label_text, matched, name_key
+from reweigh._support.labels import Label, label_text, matched, spelling_key
 from reweigh._support.wording import listed, shown
-from reweigh.formats.ingest._counts import count_warnings
 from reweigh.formats.ingest._extra_columns import ExtraColumns
 from reweigh.formats.ingest._layout import Layout, action_labels
 from reweigh.formats.ingest._probabilities import Reconciled, reconcile
+from reweigh.formats.ingest._skipped import uneven_skips
 from reweigh.formats.ingest._spool import Spool
 from reweigh.formats.ingest._times import TimeOrder
 from reweigh.formats.ingest._typed_table import TypedTable
@@ -54,6 +55,9 @@ def table_log(
         roles=layout.roles,
         reward_name=f"minus {layout.outcome}" if layout.is_cost else layout.outcome,
         position=layout.position,
+        unvouched=tuple(layout.unvouched),
+        notes=tuple(cells.notes),
+        faults=builder.faults(),
     )
     if offers:
         header = replace(
@@ -67,7 +71,6 @@ def table_log(
         *cells.skip_warnings(spool.size),
         *warnings,
         *builder.warnings(),
-        *count_warnings(header, sample),
         *unnamed_list_warnings(header, sample),
     ]
     return spool.log(replace(header, warnings=tuple(dict.fromkeys(warnings))))
@@ -86,9 +89,10 @@ class _Builder:
     ) -> None:
         self._extras, self._filled = extras, 0
         self._cells, self._layout, self._renormalised = cells, layout, 0
-        seen = cells.distinct(
-            layout.action, MAX_ACTIONS, "actions", f"The limit is {MAX_ACTIONS:,}"
-        )
+        stated = candidates.catalogue.texts if candidates else map(label_text, given or ())
+        apart = _alike([*stated] or [*(layout.probabilities or layout.masks)])
+        advice = f"The limit is {MAX_ACTIONS:,}"
+        seen = cells.merged(layout.action, MAX_ACTIONS, "actions", advice, apart)
         types = cells.types(layout.action)
         self._warnings: list[str] = []
         described = candidates or layout.offered or cells.tables[0].catalogue
@@ -104,7 +108,8 @@ class _Builder:
         if types == {"boolean"}:
             self._texts = [text.lower() for text in self._texts]
         self.categories = cells.categories(layout.features)
-        places = matched(seen, self._texts, any_case=candidates is not None)
+        places = matched(seen, self._texts)
+        self._plays = np.zeros(len(self.labels))
         if offers:
             offers.settle(self.labels, self._texts)
         self._seen, self._places = seen, np.array([places.get(text, -1) for text in seen])
@@ -160,10 +165,12 @@ class _Builder:
             name, problem = next(describe(row) for bad, describe in problems if bad[row])
             part, line = chunk["part"][row], chunk["line"][row]
             cells.reject(part, line, name, problem, int((~keep).sum()), size)
+            cells.skipped.update(self._texts[place] for place in places[~keep] if place >= 0)
             return self.rounds({key: values[keep] for key, values in chunk.items()}, first_round)
         if self._probabilities:
             self._renormalised += int(fixed.renormalised.sum())
         assert propensities is not None
+        self._plays += np.bincount(actions, minlength=len(self._plays))
         outcomes = chunk[cells.slot(layout.outcome)]
         if layout.missing_reward is not None:
             self._filled += int(np.isnan(outcomes).sum())
@@ -279,9 +286,16 @@ class _Builder:
                 "renormalised to sum to 1. A small probability that was rounded gives an inexact "
                 "weight: export more digits if you can."
             )
-        spellings: dict[str, str] = {}
-        for text in self._texts[:10_000]:
-            if (other := spellings.setdefault(name_key(text), text)) != text:
-                warnings.append(f"{shown(other)} and {shown(text)} count as different actions.")
-                break
         return warnings
+
+    def faults(self) -> dict[str, str]:
+        skipped = np.zeros(len(self._plays))
+        for text, place in matched(filter(None, self._cells.skipped), self._texts).items():
+            skipped[place] += self._cells.skipped[text]
+        return uneven_skips(skipped, self._plays + skipped, self.labels, "rows")
+
+
+def _alike(texts: Sequence[str]) -> set[str]:
+    """Those of the listed actions that differ from another only in case or spacing."""
+    counts = Counter(map(spelling_key, texts))
+    return {text for text in texts if counts[spelling_key(text)] > 1}

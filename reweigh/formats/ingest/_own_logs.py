@@ -13,6 +13,7 @@ from reweigh._core.log import BanditLog, header_of, rounds_of, sample_of, with_h
 from reweigh._core.rounds import column_names
 from reweigh._core.views import joined, with_features, without_features
 from reweigh._support.labels import name_key, refuse_repeats
+from reweigh.formats.ingest._clues import with_unit_clue
 from reweigh.formats.ingest._layout import Request
 from reweigh.formats.readers._parquet import parquet_files
 from reweigh.formats.readers._source_table import SourceTable
@@ -69,6 +70,27 @@ def as_stored(
     return log if request.reward in (None, "reward") else log.with_reward(request.reward)
 
 
+def inheriting(log: BanditLog, sources: Sequence[BanditLog], are_all: bool) -> BanditLog:
+    """A log that was read anew from logs of ours, with what those knew and a table cannot hold."""
+    header, stored = header_of(log), [*map(header_of, sources)]
+    vouched = [{*each.feature_names} - {*each.unvouched} for each in stored]
+    known = set.intersection(*vouched) if are_all else set()
+    # A column that may be a count is looked at anew.
+    faults = {
+        k: v for each in stored for k, v in each.faults.items() if k not in each.feature_names
+    }
+    return with_header(
+        log,
+        shared_draws=any(each.shared_draws for each in stored),
+        offered=next(filter(None, (each.offered for each in (header, *stored))), None),
+        unvouched=tuple(name for name in header.unvouched if name not in known),
+        notes=(*(note for each in stored for note in each.notes), *header.notes),
+        faults=faults | {**header.faults},
+        growing=any(each.growing for each in stored),
+        count=next(filter(None, (each.count for each in stored)), None),
+    )
+
+
 def with_stored_roles(request: Request, log: BanditLog, renamed: Sequence[str]) -> Request:
     """Read as a table, a log's extras keep their roles unless the user gives them others."""
     roles, asked = header_of(log).roles, request.roles
@@ -121,7 +143,7 @@ def _with_deciders_apart(
         roles = header_of(logs[place]).roles
         roles = replace(roles, id=None, keep=(*filter(None, [roles.id]), *roles.keep))
         changed[place] = with_header(
-            logs[place], roles=roles, warnings=(*logs[place].warnings, note)
+            logs[place], roles=roles, warnings=(*header_of(logs[place]).warnings, note)
         )
     return logs | changed
 
@@ -192,5 +214,11 @@ def _narrowed(log: BanditLog, request: Request, origin: str) -> BanditLog:
         ignored_or_unnamed = [names[position] for position in ignored]
     else:
         ignored_or_unnamed = [name for name in names if name not in kept]
-    log = without_features(log, ignored_or_unnamed)
+    log = without_features(with_unit_clue(log, ignored_or_unnamed), ignored_or_unnamed)
+    given_roles = {*(names[position] for position in ignored), *(kept if request.features else ())}
+    log = with_header(
+        log,
+        unvouched=() if request.features is not None else header_of(log).unvouched,
+        faults={k: v for k, v in header_of(log).faults.items() if k not in given_roles},
+    )
     return with_features(log, [name for name in kept if name in log.feature_names])

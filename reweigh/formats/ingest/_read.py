@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reweigh._core.extras import Roles
-from reweigh._core.log import BanditLog, header_of, with_header
+from reweigh._core.log import BanditLog, header_of
 from reweigh._support.labels import Label, as_names, split_names
+from reweigh.formats.ingest._clues import clues_of, tables_with_clues, with_clues_settled
+from reweigh.formats.ingest._counts import counted, with_count_faults
 from reweigh.formats.ingest._layout import Request, layout_of, with_fixed_propensity
 from reweigh.formats.ingest._log_builder import table_log
-from reweigh.formats.ingest._own_logs import as_stored, own_logs, with_folders_of_logs
+from reweigh.formats.ingest._own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
 from reweigh.formats.ingest._several_tables import aligned_tables
 from reweigh.formats.ingest._times import TimeOrder, order_by_time
 from reweigh.formats.ingest._typed_table import TypedTable
@@ -24,7 +26,6 @@ from reweigh.formats.ingest.offers._sources import table_with_offers, with_offer
 from reweigh.formats.readers._source_table import SourceTable, Workspace, in_workspace
 from reweigh.formats.readers._sources import Source, as_sources, format_of, open_table
 from reweigh.formats.readers.vw._as_table import vw_tables
-from reweigh.formats.stored._journal_file import LIVE_RUN
 
 
 class _Spelling(NamedTuple):
@@ -67,6 +68,7 @@ def read_log(
     candidates: Source | Iterable[Source] | None = None,
     offered: str | None = None,
     position: str | None = None,
+    count: str | None = None,
 ) -> BanditLog:
     """Read anyone's log.
 
@@ -90,7 +92,8 @@ def read_log(
         unit: The column that says who a round was about, such as a customer.
         metrics: Columns of further outcomes.
         keep: Other columns to carry along. These, and the four above, are in `log.extras`.
-        features: The features, if not all the other columns.
+        features: The features, if not all the other columns. Naming them says that they were known
+            before the action, so that intervals may be narrowed by them.
         ignore: Columns to leave out.
         actions: Every action, if some may never have been played.
         format: "table", "vw" or "dsjson", if the file does not tell.
@@ -111,9 +114,11 @@ def read_log(
         offered: The column that lists each round's actions, as a list or as text such as "a|b".
         position: The column that says which slot of a page a round filled. It is a feature, and a
             learned policy fills the slots without repeats.
+        count: The column that says how many rounds a row stands for. Its reward is their mean.
 
     Returns:
-        The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`.
+        The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`,
+        and what went as expected is in its `notes`.
 
     Raises:
         ValueError: For a bad row, with its line and column.
@@ -127,7 +132,7 @@ def read_log(
     if reward is not None and cost is not None:
         raise ValueError("give a column of rewards or one of costs, not both")
     named = {"action": action, "reward": reward, "cost": cost, "time": time, "id": id, "unit": unit}
-    for role, name in (named | {"offered": offered, "position": position}).items():
+    for role, name in (named | {"offered": offered, "position": position, "count": count}).items():
         if not isinstance(name, str | None):
             raise ValueError(f"{role} takes the name of a column, not {name!r:.60}")
     request = Request(
@@ -135,7 +140,7 @@ def read_log(
         reward,
         cost,
         None if propensity is None else str(propensity),
-        Roles(id, time, unit, tuple(as_names(metrics)), tuple(as_names(keep))),
+        Roles(id, time, unit, tuple(as_names(metrics)), (*as_names(keep), *filter(None, [count]))),
         None if features is None else as_names(features),
         as_names(ignore),
         as_names(categorical),
@@ -165,7 +170,9 @@ def read_log(
     read = partial(
         _one_log, request=request, spelling=spelling, rewards=apart, candidates=described
     )
-    return read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
+    log = read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
+    log = with_count_faults(log, request.ignore) if count is None else counted(log, count)
+    return with_clues_settled(log)
 
 
 def _one_log(
@@ -187,11 +194,9 @@ def _one_log(
         if header_of(log).catalogue:
             sources[place] = table_with_offers(log, by_label=candidates is not None)
         elif not isinstance(sources[place], Path):
-            sources[place] = log.to_dict()
+            sources[place] = log.to_dict() | clues_of(log)
     log = _from_tables(sources, origins, own, request, spelling, rewards, candidates)
-    log = with_header(log, shared_draws=any(each.shared_draws for each in own.values()))
-    names = [header_of(each).offered for each in own.values()]
-    return with_header(log, offered=header_of(log).offered or next(filter(None, names), None))
+    return inheriting(log, [*own.values()], len(own) == len(sources))
 
 
 @in_workspace
@@ -214,6 +219,7 @@ def _from_tables(
     shared = () if rewards is None else (request.roles.id, request.roles.time)
     tables, request, notes = aligned_tables(space, tables, own, request, shared)
     layout = layout_of(space, tables, request)
+    tables = tables_with_clues(space, tables, layout)
     time = layout.roles.time
     if spelling.time_format is not None:
         if not time:
@@ -230,7 +236,9 @@ def _from_tables(
         action=layout.action,
         known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
     )
-    warnings = [w for log in own.values() if log.run_id.startswith(LIVE_RUN) for w in log.warnings]
+    warnings = [
+        w for log in own.values() if header_of(log).growing for w in header_of(log).warnings
+    ]
     warnings += [warning for table in tables for warning in table.warnings]
     warnings += notes + layout.warnings + cells.warnings
     order = TimeOrder()

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from reweigh._core.extras import CLUE
 from reweigh._core.log import BanditLog
 from reweigh._support.labels import matched, name_key
 from reweigh._support.wording import listed
@@ -146,7 +147,8 @@ class _Alignment:
         for place, table in enumerate(self.tables):
             absent = tuple(name for name in partial if self._lacks(table, name))
             if absent and (only is None or only is table):
-                lacking.setdefault(absent, []).append(table.origin)
+                if theirs := tuple(name for name in absent if not name.startswith(CLUE)):
+                    lacking.setdefault(theirs, []).append(table.origin)
                 added = dict.fromkeys(absent, f"({value})::VARCHAR")
                 self.tables[place] = table.with_columns(added, "value")
         self.notes += [

@@ -29,6 +29,8 @@ _READINGS = {
     "%m/%d/%Y": ["%m %d %y", "%m %d %Y"],
     "%y/%m/%d": ["%y %m %d"],
 }
+_LIKE_A_DATE = re.compile(r"\d[-/.年]\d\d?[-/.月]\d|[A-Za-z]{3}.*\d{4}|\d[- ][A-Za-z]{3}[- ]\d\d")
+_NEARLY_ALL = 0.95
 _DEMAND = "the time must be a number or a date, like the column's others"
 _ADVICE = (
     "Give an unusual spelling with --time-format. If this is not the order of the rounds, name the "
@@ -182,3 +184,20 @@ def _clock_sql(slot: str) -> str:
     clock = rf"regexp_replace({clock}, '[\s\x{{202f}}\x{{a0}}]|UTC|GMT|Z$', '', 'g')"
     clock = f"coalesce(nullif(replace({clock}, ',', '.'), ''), '0:00')"
     return f"(epoch(try_strptime({clock}, {_CLOCKS})) - epoch(DATE '1900-01-01'))"
+
+
+def dates_sql(
+    database: duckdb.DuckDBPyConnection, sample: Sequence[object], cell: str
+) -> str | None:
+    """SQL for a column's seconds since 1970, if nearly all of this sample of it is dates."""
+    texts = [text for text in sample if isinstance(text, str) and _LIKE_A_DATE.search(text)]
+    if len(texts) <= _NEARLY_ALL * len(sample):
+        return None
+    iso = f"CASE WHEN ({cell})[5] = '-' THEN epoch(try_cast({cell} AS TIMESTAMPTZ)) END"
+    readings = [iso, *(_moment_sql(Zones(cell), iso, each) for each in _READINGS.values())]
+    for tried in (readings[:1], readings[1:]):
+        counts = ", ".join(f"count({sql})".replace(cell, "text") for sql in tried)
+        [fits] = database.execute(f"SELECT {counts} FROM unnest(?) AS t(text)", [texts]).fetchall()
+        if max(fits) > _NEARLY_ALL * len(sample):
+            return tried[fits.index(max(fits))]
+    return None

@@ -1,10 +1,12 @@
 """The wanted columns of one or more tables, typed, with bad rows refused or counted."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from reweigh._support.labels import spelling_key
 from reweigh._support.wording import shown
 from reweigh.formats.ingest._numbers import add_spelled_numbers, number_sql, text_sql
 from reweigh.formats.ingest._profiles import Profile, holds_numbers, number_styles, profiles_of
@@ -56,6 +58,9 @@ class TypedTable:
             raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
         self.database, self.tables, self.fields = space.database, tables, fields
         self.warnings: list[str] = []
+        self.notes: list[str] = []
+        self.skipped: Counter[str | None] = Counter()
+        """The skipped rows, by their text in the first field."""
         self._skip_invalid, self._skipped, self._first_skipped = skip_invalid, 0, ""
         self._slots = {field.name: f"v{index}" for index, field in enumerate(fields)}
         self._positions = [[table.require(field.name) for field in fields] for table in tables]
@@ -118,13 +123,44 @@ class TypedTable:
                 return list(levels)
         raise ValueError(f"column {name!r} has too many {what}. {advice}")
 
+    def merged(
+        self, name: str, limit: int, what: str, advice: str, apart: Collection[str] = ()
+    ) -> list[str]:
+        """As `distinct`, with the commonest spelling for texts that differ in case or spacing.
+
+        Those in `apart` stay as they are.
+        """
+        texts, slot = self.distinct(name, limit, what, advice), self.slot(name)
+        loose = [text for text in texts if text not in apart]
+        if len({*map(spelling_key, loose)}) == len(loose):
+            return texts
+        query = f"SELECT {slot} FROM cells GROUP BY 1 ORDER BY count(*) DESC, 1 DESC"
+        usual: dict[str, str] = {}
+        changes = {
+            text: meant
+            for (text,) in self.database.execute(query).fetchall()
+            if text is not None and text not in apart
+            if (meant := usual.setdefault(spelling_key(text), text)) != text
+        }
+        self.database.execute(
+            f"UPDATE cells SET {slot} = meant FROM (SELECT unnest(?) AS typed, unnest(?) AS meant) "
+            f"WHERE {slot} = typed",
+            [[*changes], [*changes.values()]],
+        )
+        typed, meant = next(iter(changes.items()))
+        self.notes.append(
+            f"In column {name!r}, spellings that differ only in case or spacing count as one, so "
+            f"{shown(typed)} is read as {shown(meant)}."
+        )
+        return self.distinct(name, limit, what, advice)
+
     def categories(self, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
         found: dict[str, tuple[str, ...]] = {}
         advice = f"The limit is {MAX_CATEGORIES:,} a table: leave ids and dates out with --ignore"
         for field in self.fields:
             if not field.numeric and field.name in names:
                 left = MAX_CATEGORIES - sum(map(len, found.values()))
-                found[field.name] = tuple(self.distinct(field.name, left, "categories", advice))
+                found[field.name] = tuple(self.merged(field.name, left, "categories", advice))
         return found
 
     def chunks(
@@ -190,7 +226,10 @@ class TypedTable:
             advice = field.advice if self.database.execute(query).fetchall() else ""
             problem = f"{field.demand}, {found}. {advice}".removesuffix(". ")
             self.reject(part, line, field.name, problem, rows, self.count())
-        self.database.execute(f"DELETE FROM cells WHERE {which} IS NOT NULL")
+        bad = f"FROM cells WHERE {which} IS NOT NULL"
+        counts = self.database.execute(f"SELECT v0::VARCHAR, count(*) {bad} GROUP BY 1")
+        self.skipped.update(dict(counts.fetchall()))
+        self.database.execute(f"DELETE {bad}")
 
     def written(self, part: int, line: int, name: str) -> str | None:
         table = self.tables[part]
@@ -212,8 +251,8 @@ class TypedTable:
             return []
         return [
             f"Skipped {self._skipped:,} invalid row{'s' * (self._skipped > 1)} of "
-            f"{kept + self._skipped:,}. Estimates are biased if being invalid has to do with the "
-            f"action or the reward. For example, {self._first_skipped}."
+            f"{kept + self._skipped:,}. Estimates are about the other rows. For example, "
+            f"{self._first_skipped}."
         ]
 
     def _settle_kinds(self, profiles: Sequence[dict[int, Profile]]) -> None:

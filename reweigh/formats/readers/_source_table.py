@@ -50,6 +50,7 @@ class SourceTable:
     grouped_by: Sequence[str] = ()  # columns, other than of time, whose values order the rows
     false_numbers: bool = True  # whether a cell may be like 18_25, which DuckDB takes for 1825
     positional: bool = False  # whether the features came as one matrix, without names
+    vouches: bool = False  # whether the format itself says that features came before the action
     catalogue: Catalogue | None = None  # where the format itself has features of actions
 
     def __post_init__(self) -> None:

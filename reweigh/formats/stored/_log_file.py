@@ -39,8 +39,9 @@ from reweigh.formats.stored._archive import (
 )
 from reweigh.formats.stored._checkpoint import Checkpoint, checkpoint_folder, is_checkpoint
 from reweigh.formats.stored._checksum import BLANK, matches_checksum, seal
+from reweigh.formats.stored._journal_file import LIVE_RUN
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _CELLS_AT_ONCE = 4_000_000  # a larger log is written, and read, in pieces
 _ROW_GROUP_CELLS = 1_000_000
 
@@ -217,7 +218,8 @@ class _Reader:
 
     def __init__(self, path: Path, metadata: Document, catalogue: Catalogue | None) -> None:
         self._path, self._stamp = path.absolute(), _stamp(path)
-        self.header = replace(Header.from_json(metadata["header"]), catalogue=catalogue)
+        stored = {"unvouched": _never_vouched(metadata["header"])} | metadata["header"]
+        self.header = replace(Header.from_json(stored), catalogue=catalogue)
         self._layout, self._first_round = metadata["columns"], metadata["first_round"]
         self._extra_types = metadata.get("extra_types", {})  # version 1 has no extras
 
@@ -273,6 +275,14 @@ class _Reader:
                 matrix[:, position] = np.nan
                 matrix[present, position] = [codes[cell] for cell in cells[present].tolist()]
         return matrix
+
+
+def _never_vouched(header: Document) -> list[str]:
+    """Before version 4, only a log's origin tells: a run of ours, or an array of contexts."""
+    is_ours = "-" in header["run_id"] or header["run_id"].startswith(LIVE_RUN)
+    if is_ours or not header["named_contexts"]:
+        return []
+    return [name for name in header["feature_names"] if name != header.get("position")]
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -1,64 +1,55 @@
 """The main job: learn from a log's earlier rounds, and judge on the later ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from reweigh._core.callbacks import Notifier
-from reweigh._core.log import BanditLog, by_place, columns_of, header_of
+from reweigh._core.log import BanditLog, by_place, columns_of, header_of, with_header
 from reweigh._core.matching import PolicyOnLog
 from reweigh._core.overlap import first_fresh_row
+from reweigh._core.own_policies import CONSTANT
 from reweigh._core.policy import LearnedPolicy, encoder_of, with_rule
 from reweigh._core.protocols import AnyPolicy
 from reweigh._core.views import only_rows
-from reweigh.evaluation.diagnostics._audit import Audit
+from reweigh._support.labels import label_text
+from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.evaluation.diagnostics._check import diagnose
-from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
-from reweigh.evaluation.intervals._guardrails import as_guardrails
+from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.evaluation.intervals._holdout import rounds_to_learn, stages
 from reweigh.evaluation.intervals._judging import judge
-from reweigh.evaluation.intervals._segments import segment_column
+from reweigh.evaluation.intervals._test_period import randomised_stretch
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
-from reweigh.evaluation.learners._budget import BudgetedPolicy
+from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
 from reweigh.evaluation.learners._learn import PolicyRecipe
+from reweigh.evaluation.learners.auto._workers import Deadline
+from reweigh.evaluation.scores._costs import as_costs
 from reweigh.studies.experiment._outcome import Outcome
+from reweigh.studies.experiment._verdict import (
+    POLICY,
+    WINS,
+    Judging,
+    SingleAction,
+    best_single_action,
+)
 
 ROLLING = "rolling"
-_STRETCHES = 5
+_STRETCHES, _EARLIER_STRETCHES = 5, 3
 _PRICED_ROUNDS = 10_000
 _BUDGET_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, np.inf)
 
 Holdout = float | str
 
 
-@dataclass(frozen=True)
-class Judging:
-    """What is asked of the held-out rounds."""
-
-    alpha: float = 0.05
-    baseline: AnyPolicy = "logger"
-    by: str | None = None
-    guardrails: Sequence[str] = ()
-    budget_curve: bool = False
-
-    def require_answerable(self, log: BanditLog, audit: Audit) -> None:
-        """Fail before the learning, and not after it."""
-        as_alpha(self.alpha)
-        as_guardrails(self.guardrails, header_of(log).roles.metrics)
-        for baseline in judged_baseline(self.baseline).values():
-            PolicyOnLog(baseline, by_place(log)).on(by_place(log)[:1000])
-        if self.by is not None:
-            segment_column(log, self.by, audit)
-
-
 def cuts_of(rounds: int, holdout: Holdout) -> list[int]:
-    """The rows from which a newly learned policy is judged."""
+    """The rows from which a newly learned policy may be judged."""
     if holdout == ROLLING:
         return [rounds_to_learn(rounds, left / _STRETCHES) for left in range(_STRETCHES - 1, 0, -1)]
     if isinstance(holdout, str):
         raise ValueError(f"holdout must be a share of the rounds or 'rolling', not {holdout!r}")
-    return [cut for cut in [rounds_to_learn(rounds, holdout)] if cut < rounds]
+    cut = rounds_to_learn(rounds, holdout)
+    return [cut * (n + 1) // _EARLIER_STRETCHES for n in range(_EARLIER_STRETCHES) if cut < rounds]
 
 
 def learn_and_judge(
@@ -68,75 +59,124 @@ def learn_and_judge(
     callbacks: Sequence[object],
     judging: Judging | None = None,
 ) -> Outcome:
-    """Each stretch after the first is played by a policy learned from those before it.
+    """A stretch of the log is played by a policy that was learned from those before it.
 
-    With a share as the `holdout` there are two stretches, and the result is the judged policy.
-    With "rolling" there are five, and it is a last policy that learns from them all.
+    With a share as the `holdout`, the result is the policy that played the last stretch, and the
+    others are played only if that leaves the verdict open. With "rolling" all are played, and the
+    result learns from every round.
     """
-    judging, cuts = judging or Judging(), cuts_of(len(log), holdout)
-    deadline = recipe.deadline()
+    judging, deadline = judging or Judging(), recipe.deadline()
     diagnosis, audit = diagnose(log)
     judging.require_answerable(log, audit)
-    if not cuts:
-        return Outcome(
-            log, recipe.fit(log, audit.after_action, callbacks, deadline), len(log), diagnosis
-        )
-    if not audit.in_time_order:
-        raise ValueError(f"{audit.findings[0]} As it is, its last rows are no fair test.")
-    stage, rolling = stages(log, cuts, recipe.seed), holdout == ROLLING
-    held_out = _new_to_baseline(stage > 0, log, judging.baseline)
-    judged = by_place(only_rows(log, held_out))
-    scales = _BUDGET_SCALES if recipe.max_share and judging.budget_curve else ()
-    played = np.zeros((1 + len(scales), len(judged), judged.n_actions))
-    for number in np.unique(stage[held_out]):
-        earlier, later = (
-            only_rows(log, stage < number),
-            by_place(only_rows(log, held_out & (stage == number))),
-        )
-        own = deadline.share(1 / (len(cuts) + rolling + 1 - number))  # of the fits that are left
-        policy = recipe.fit(earlier, audit.after_action, () if rolling else callbacks, own)
-        variants = [
-            policy,
-            *(_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in scales),
-        ]
-        for matrix, variant in zip(played, variants, strict=True):
-            if variant:
-                matrix[stage[held_out] == number] = (
-                    PolicyOnLog(variant, later).on(later).probabilities
-                )
+    if not cuts_of(len(log), holdout):
+        return Outcome(log, recipe.fit(log, audit, callbacks, deadline), len(log), diagnosis)
+    if not (audit.in_time_order or audit.is_fixed):
+        disorder = (f for f in audit.findings if f.code == "not_in_time_order")
+        cause = next(disorder, "The rounds of each row lie together, and the logger changed.")
+        raise ValueError(f"{cause} As it is, its last rows are no fair test.")
+    rolling = holdout == ROLLING
+    run = _Stretches(_until_the_test_ended(log), audit, recipe, judging, holdout)
     if rolling:
-        earlier, policy = log, recipe.fit(log, audit.after_action, callbacks, deadline)
-
-    def ask(
-        matrix: np.ndarray, baseline: AnyPolicy | None, guardrails: Sequence[str] = ()
-    ) -> Estimate:
-        policies = {"policy": judged.align(matrix, "log"), **judged_baseline(baseline)}
-        trial = Trial(policies, judged, "stabilized", None, costs=recipe.costs, whole=audit)
-        if rolling:
-            trial.settings = trial.settings._replace(steady=())
-        return judge(trial, ["policy"], baseline, judging.alpha, judging.by, guardrails)[0]
-
-    estimate, lead = ask(played[0], None), ask(played[0], judging.baseline, judging.guardrails)
+        for number in range(1, run.last + 1):
+            run.play(number, (), deadline.share(1 / (run.last + 2 - number)))
+        policy = recipe.fit(run.log, audit, callbacks, deadline)
+    else:
+        policy = run.play(run.last, callbacks, deadline)
+    trial = run.trial(run.played[0], run.stage >= (1 if rolling else run.last))
+    lead = judging.lead(trial)
+    is_open = lead.valid and lead.verdict == "undecided" and lead.lower <= 0 < lead.value
+    if is_open and not (rolling or audit.drifts) and run.last > 1:
+        for number in range(1, run.last):
+            run.play(number, (), deadline)
+        lead = judging.pooled(lead, run.trial(run.played[0], run.stage > 0))
+    # Rounds that it learned from only flatter the written policy, so they can still overturn a win.
+    trials = [trial]
+    if lead.verdict in WINS and (rolling or header_of(run.log).roles.unit):
+        trials.append(run.trial(run.choices(policy, run.log), np.ones(len(run.log), dtype=bool)))
+    lead, judged = judging.overturned(lead, trials) or (lead, trial)
+    (estimate,) = judge(judged, [POLICY], None, judging.alpha, judging.by)
     Notifier(callbacks).on_end("evaluate", {"policy": estimate, "against_logger": lead})
-    outcome = Outcome(log, policy, len(earlier), diagnosis, estimate, lead, judged, rolling)
+    learned = len(run.log) if rolling else int((run.stage < run.last).sum())
+    single = run.single_action(lead, judged)
+    outcome = Outcome(
+        run.log, policy, learned, diagnosis, estimate, lead, judged.log, rolling, single
+    )
     if not isinstance(policy.rule, BudgetedPolicy):
         return outcome
-    limited = policy.rule.limits < 1
+    rows, limited = run.stage >= (1 if rolling else run.last), policy.rule.limits < 1
     curve = [
-        (m[:, limited].sum() / len(m), ask(m, None)) for m in played[1:] if m.any(axis=1).all()
+        (matrix[rows][:, limited].sum() / rows.sum(), estimate)
+        for matrix in run.played[1:]
+        if matrix[rows].any(axis=1).all()
+        for estimate in judge(run.trial(matrix, rows), [POLICY], None, judging.alpha)
     ]
     return replace(outcome, budgets=curve)
 
 
-def _new_to_baseline(held_out: np.ndarray, log: BanditLog, baseline: AnyPolicy) -> np.ndarray:
-    """Yesterday's policy may have learned from some of the held-out rounds."""
-    fresh = held_out & (np.arange(len(log)) >= first_fresh_row(baseline, log))
-    if not fresh.any():
-        raise ValueError(
-            "the baseline learned from the held-out rounds, which would flatter it. "
-            "Give a log that goes on past its training"
-        )
-    return fresh
+class _Stretches:
+    """A log cut into stages, and the choices with which they have been played so far."""
+
+    def __init__(
+        self, log: BanditLog, audit: Audit, recipe: PolicyRecipe, judging: Judging, holdout: Holdout
+    ) -> None:
+        self.log = log = as_drawn(log, audit.recurrence)
+        self._audit, self._recipe, self._judging = audit, recipe, judging
+        self.stage = stages(log, cuts_of(len(log), holdout), recipe.seed, audit.is_sorted)
+        self.last = int(self.stage.max())
+        # Yesterday's policy may have learned from some of the held-out rounds.
+        self._fresh = np.arange(len(log)) >= first_fresh_row(judging.baseline, log)
+        if not self._fresh[self.stage == self.last].any():
+            raise ValueError(
+                "the baseline learned from the held-out rounds, which would flatter it. "
+                "Give a log that goes on past its training"
+            )
+        self._scales = _BUDGET_SCALES if recipe.max_share and judging.budget_curve else ()
+        self.played = np.zeros((1 + len(self._scales), len(log), by_place(log).n_actions))
+        """By the policies themselves, and then with each scale of their budgets."""
+
+    def play(self, number: int, callbacks: Sequence[object], deadline: Deadline) -> LearnedPolicy:
+        earlier, rows = only_rows(self.log, self.stage < number), self.stage == number
+        policy = self._recipe.fit(earlier, self._audit, callbacks, deadline)
+        scaled = (_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in self._scales)
+        for matrix, variant in zip(self.played, [policy, *scaled], strict=True):
+            if variant:
+                matrix[rows] = self.choices(variant, only_rows(self.log, rows))
+        return policy
+
+    def choices(self, policy: LearnedPolicy, log: BanditLog) -> np.ndarray:
+        return PolicyOnLog(policy, by_place(log)).on(by_place(log)).probabilities
+
+    def trial(self, policy: np.ndarray | str, rows: np.ndarray) -> Trial:
+        rows = rows & self._fresh
+        judged = by_place(only_rows(self.log, rows))
+        own: AnyPolicy = policy if isinstance(policy, str) else judged.align(policy[rows], "log")
+        policies = {POLICY: own, **judged_baseline(self._judging.baseline)}
+        trial = Trial(policies, judged, None, None, costs=self._recipe.costs, whole=self._audit)
+        if np.ptp(self.stage[rows]):  # each stretch has its own policy
+            trial.settings = trial.settings._replace(steady=())
+        return trial
+
+    def single_action(self, lead: Estimate, judged: Trial) -> SingleAction | None:
+        """`lead` is the policy's over the baseline, in the trial `judged`."""
+        log, recipe, judging, rows = self.log, self._recipe, self._judging, self.stage == self.last
+        costs = as_costs(recipe.costs, log)
+        unlimited = as_limits(recipe.max_share or {}, log) == 1
+        label = best_single_action(only_rows(log, ~rows), judged.log, costs, unlimited)
+        if label is None:
+            return None
+        name = CONSTANT + label_text(label)
+        (over,) = judge(judged.against(name), [POLICY], name, judging.alpha)
+        # If the policy did not win, this is a second try.
+        own = judging.lead(trial := self.trial(name, rows), looks=1 + (lead.verdict not in WINS))
+        own, _ = judging.overturned(own, [trial]) or (own, trial)
+        return SingleAction(label, over, own)
+
+
+def _until_the_test_ended(log: BanditLog) -> BanditLog:
+    """Rounds in which all got one action could be no test of a policy."""
+    if (stretch := randomised_stretch(log)) is None or stretch[0][-1]:
+        return log
+    return with_header(only_rows(log, stretch[0]), warnings=(*header_of(log).warnings, stretch[1]))
 
 
 def _rebudgeted(policy: LearnedPolicy, scale: float, log: BanditLog) -> LearnedPolicy | None:

@@ -10,6 +10,7 @@ from reweigh._support.strict_json import Document
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
 from reweigh.evaluation.intervals._estimate import Estimate
+from reweigh.studies.experiment._verdict import POLICY, SingleAction, recommendation
 
 _TRUTHS = {
     "true_value": "True value",
@@ -18,7 +19,8 @@ _TRUTHS = {
 }
 _ROLLING = (
     "Each was played by a policy learned from the rounds before it. The figures are the mean of "
-    "those policies; the one that was written learned from more rounds, and was not itself judged."
+    "those policies; the one that was written learned from more rounds, and was not itself judged "
+    "on new ones. Its own rounds can overturn a win, but not give one."
 )
 
 
@@ -32,8 +34,35 @@ class Outcome:
     comparison: Estimate | None = None
     judged: BanditLog | None = None
     rolling: bool = False
+    single: SingleAction | None = None
     budgets: Sequence[tuple[float, Estimate]] = ()  # by the limited actions' share of the rounds
     truth: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def recommended(self) -> str | None:
+        return self.comparison and recommendation(self.comparison, self.single)
+
+    def advice(self) -> list[str]:
+        """What to ship, and then why."""
+        lead, single = self.comparison, self.single
+        if lead is None:
+            return []
+        other, over = lead._baseline_name(), [single.policy_lead.sentence()] if single else []
+        if self.recommended is None:
+            return [f"Nothing is shown to be fit to ship in place of {other}.", *over]
+        if single is None or self.recommended == POLICY:
+            return ["Ship the policy.", *over]
+        own = single.own_lead
+        return [
+            f"Play {single.label!r} for everyone: targeting is not shown to do better.",
+            f"Against {other}, that gains about {own._number(own.value)} a round "
+            f"({own._interval()}).",
+            *over,
+        ]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.comparison.notes if self.comparison else self.log.notes
 
     @property
     def warnings(self) -> list[str]:
@@ -44,7 +73,7 @@ class Outcome:
             for f in self.diagnosis.findings
             if f.serious or f.code.endswith(("drift", "_leak", "row_id", "duplicate_rows"))
         ]
-        notes = [grave, self.log.warnings, self.policy.selection["warnings"], *judged]
+        notes = [grave, header_of(self.log).concerns, self.policy.selection["warnings"], *judged]
         return list(dict.fromkeys(note for group in notes for note in group))
 
     def summary(self) -> Document:
@@ -52,7 +81,12 @@ class Outcome:
         estimate: Document = self.estimate.to_dict() if self.estimate else {}
         lead: Document = self.comparison.to_dict() if self.comparison else {}
         of_lead = "lift", "lift_lower", "lift_upper", "costs", "guardrails", "rounds_needed"
+        over = self.single.policy_lead.to_dict() if self.single else {}
         return {
+            "recommended": self.recommended,
+            "against_single": self.single
+            and {"action": self.single.label}
+            | {key: over[key] for key in ("value", "lower", "upper", "verdict")},
             "rounds": len(self.log),
             "learned_rounds": self.learned_rounds,
             "evaluated_rounds": estimate.get("rounds", 0),
@@ -70,14 +104,16 @@ class Outcome:
             **{key: lead.get(key) for key in (*of_lead, "metrics", "segments", "verdict")},
             "verdict_against_greedy": (lead.get("against_greedy") or {}).get("verdict"),
             **self.truth,
+            "notes": list(self.notes),
             "warnings": self.warnings,
         }
 
     def text(self, written: str) -> str:
-        """What was learned, what it is worth, and last of all the verdict."""
+        """What to ship, what was learned, what it is worth, and last of all the verdict."""
         estimate, lead, features = self.estimate, self.comparison, self._features()
         own = self.policy.action_feature_names
         lines = [
+            *([*self.advice(), ""] if lead else []),
             f"Learned from {self._learned()}.",
             f"Features: {listed(features, 20, quote=False)}"
             + " (--json lists all)" * (len(features) > 20),
@@ -102,6 +138,7 @@ class Outcome:
         }
         lines += [f"  {title:<22}{figure}" for title, figure in figures.items()]
         lines += [*(lead._details() if lead else ()), ""]
+        lines += [f"Note: {note}" for note in self.notes]
         lines += [f"Warning: {warning}" for warning in self.warnings]
         if lead is None:
             return "\n".join(
@@ -116,11 +153,16 @@ class Outcome:
         comparisons = [self.comparison] if self.comparison else []
         facts = self.policy, self.estimate, comparisons, self.truth, self.judged, self.budgets
         caveat = _ROLLING if self.rolling else None
-        write_findings(path, Findings(self.log, self.diagnosis, *facts, caveat), command)
+        advice = self.advice(), self.recommended, self.single and self.single.policy_lead
+        write_findings(path, Findings(self.log, self.diagnosis, *facts, caveat, *advice), command)
 
     @property
     def _by_unit(self) -> bool:
         return header_of(self.log).roles.unit is not None
+
+    @property
+    def _is_cut(self) -> bool:
+        return self.judged is None or self.judged.run_id == self.log.run_id
 
     def _features(self) -> list[str]:
         return list(self.policy.feature_names)
@@ -129,8 +171,12 @@ class Outcome:
         if self.learned_rounds == len(self.log):
             return f"all {len(self.log):,} rounds"
         counts = f"{self.learned_rounds:,} of {len(self.log):,} rounds"
-        return f"{counts}, with each unit kept whole" if self._by_unit else f"the first {counts}"
+        if self._by_unit:
+            return f"{counts}, with each unit kept whole"
+        return f"the first {counts}" if self._is_cut else f"{counts}, drawn at random"
 
     def _held_out(self) -> str:
         rounds = f"{self.estimate.rounds if self.estimate else 0:,} rounds"
-        return f"{rounds} about other units" if self._by_unit else f"the last {rounds}"
+        if self._by_unit:
+            return f"{rounds} about other units"
+        return f"the last {rounds}" if self._is_cut else f"{rounds} that it did not learn from"

@@ -14,7 +14,7 @@ from reweigh.studies.experiment._written import baseline_named, by_label, dotted
 if TYPE_CHECKING:
     from reweigh.evaluation import Scores
     from reweigh.evaluation.learners._learn import PolicyRecipe
-    from reweigh.studies.experiment._experiment import Judging
+    from reweigh.studies.experiment._verdict import Judging
 
 Amounts = str | Mapping[Label, float]
 
@@ -76,7 +76,7 @@ class Procedure:
         )
 
     def judging(self, *, budget_curve: bool = False) -> "Judging":
-        from reweigh.studies.experiment._experiment import Judging
+        from reweigh.studies.experiment._verdict import Judging
 
         baseline = self.baseline
         if isinstance(baseline, str):

@@ -96,7 +96,7 @@ def _learned(entry: Entry, env: AnyEnv, log: BanditLog, seed: int) -> Record:
             policy, verdict = outcome.policy, _verdict(outcome)
             judged = None if outcome.rolling else outcome.judged
         else:
-            policy = recipe.fit(log, Audit(log).after_action, (), recipe.deadline())
+            policy = recipe.fit(log, Audit(log), (), recipe.deadline())
     worth = _worth(policy, env, rounds_in_question(log, judged), as_costs(recipe.costs, log), seed)
     return worth | {"chosen": policy.selection["chosen"]} | verdict
 

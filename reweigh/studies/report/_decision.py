@@ -58,6 +58,9 @@ def _banner(found: Findings) -> Html:
         warnings -= len(problems or diagnosis.warnings[:3])
     elif comparisons:
         headline, tone = _headline(comparisons)
+        if found.recommended not in (None, "policy"):
+            headline, tone = found.advice[0].rstrip("."), "good"
+        lines = [*(line for line in found.advice if line.rstrip(".") != headline), *lines]
         lines += [str(comparisons[0].plan or "")]
     elif found.estimate is not None:
         headline, tone = "The policy was evaluated, but not compared with the logger", ""
@@ -86,9 +89,11 @@ def _headline(comparisons: list[Estimate]) -> tuple[str, str]:
 def _figures(found: Findings, first: Estimate) -> Html:
     name, net = first.outcome, ", net of costs" if first.costs else ""
     cards = []
-    if first.lift:
-        value, _, interval = str(first.lift).partition(" ")
-        cards.append((f"Lift in {name}{net}", value, interval.strip("()")))
+    for lead in (found.against_single, first):
+        if lead and lead.lift:
+            value, _, interval = str(lead.lift).partition(" ")
+            title = f"Lift in {name}{net}" + f", over {lead._baseline_name()}" * bool(found.advice)
+            cards.append((title, value, interval.strip("()")))
     for estimate in found.estimates[:2]:
         if estimate.baseline != "greedy" or estimate is first:
             title = f"{'Mean' if estimate.baseline is None else 'Change in'} {name} a round{net}"

@@ -29,6 +29,9 @@ class Findings:
     held_out: BanditLog | None = None  # by default, the log's last rounds
     budgets: Sequence[tuple[float, Estimate]] = ()
     caveat: str | None = None  # where the figures are not about `policy` itself
+    advice: Sequence[str] = ()  # what to ship, and then why
+    recommended: str | None = None
+    against_single: Estimate | None = None
 
     @cached_property
     def comparisons(self) -> list[Estimate]:

@@ -46,11 +46,13 @@ def write_report(
 
 def write_findings(path: PathLike, found: Findings, command: str) -> None:
     evidence = statistics(found)
+    notes = [*dict.fromkeys(n for each in (found.diagnosis, *found.estimates) for n in each.notes)]
     html.write_page(
         path,
         "reweigh report",
         decision(found),
         html.section("Warnings", html.bullets(found.warnings)) if found.warnings else None,
+        html.section("Notes", html.bullets(notes)) if notes else None,
         tag("details", tag("summary", "The statistics"), evidence, css="fold")
         if found.estimates
         else evidence,

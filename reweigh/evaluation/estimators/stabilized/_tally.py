@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of
+from reweigh._core.extras import KEPT_SHARE
+from reweigh._core.log import BanditLog, header_of, rounds_of
+from reweigh._core.units import INFERRED
 from reweigh.evaluation.estimators._moments import GROUPS, unit_groups
 from reweigh.evaluation.estimators._protocol import Interval, Question, WeightedRounds
 from reweigh.evaluation.estimators._survey import UNBOUNDED
@@ -33,7 +35,9 @@ class StabilizedTally:
         log = question.log
         self._against, self._survey = question.against, question.survey
         has_units = header_of(log).roles.unit is not None
-        clusterings = 1 + (has_units and log.shared_draws)
+        # Units that were only inferred may widen the interval, but never narrow it.
+        self._by_draw_too = log.shared_draws or header_of(log).roles.unit == INFERRED
+        clusterings = 1 + (has_units and self._by_draw_too)
         signs = [1] if question.against == "nothing" else [1, -1]
         self._parts = [_Part(sign, ScoreSums(clusterings), PossiblePlays()) for sign in signs]
         self._residuals = ResidualTails()
@@ -49,14 +53,15 @@ class StabilizedTally:
     def add(self, rounds: WeightedRounds) -> None:
         block, difference = rounds.log, rounds.difference.matrix
         logger, new_draws = logger_probabilities(block), self._new_draws(block)
-        # 1. Scores, from a reward model of earlier batches.
+        # 1. Scores, from a reward model of other rounds.
         rewards = block.rewards - self._survey.origin
         predictions = rounds.predictions - self._survey.origin
         self._residuals.add(rewards - at_played(predictions, block))
-        # 2. Time weights.
+        # 2. Time weights. A round also stands for those like it that the logger dropped.
         weights = np.ones(len(block))
         if self._time:
             weights = self._time.next(difference, logger, new_draws)
+        weights /= np.nan_to_num(rounds_of(block).extras.get(KEPT_SHARE, 1.0), nan=1)
         # 3. Groups of rounds that are independent of one another.
         groups = self._groups(block, new_draws)
         for part in self._parts:
@@ -106,7 +111,7 @@ class StabilizedTally:
         by_draw, by_unit = draws % self._most_groups, unit_groups(block)
         if by_unit is None:
             return by_draw[None]
-        return np.stack([by_unit, by_draw] if block.shared_draws else [by_unit])
+        return np.stack([by_unit, by_draw] if self._by_draw_too else [by_unit])
 
     def _unseen(self, part: _Part, fit: Calibrated) -> np.ndarray:
         """Expected counts and total losses, of plays that would lower and raise the estimate."""

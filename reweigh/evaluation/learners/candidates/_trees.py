@@ -12,7 +12,7 @@ from reweigh.evaluation.learners.auto._links import Link
 from reweigh.evaluation.learners.auto._model import FittedModel
 from reweigh.evaluation.learners.auto._pooled_rounds import PooledRounds
 from reweigh.evaluation.learners.auto._workers import check_time
-from reweigh.evaluation.learners.auto.families._boosted import binned
+from reweigh.evaluation.models._boosting import binned
 
 _NODES, _BINS, _RATE = 61, 255, 0.04
 _LEAST_LEAF, _RIDGE = 10, 5.0

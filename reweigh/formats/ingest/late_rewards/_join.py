@@ -1,7 +1,7 @@
 """Giving a log the rewards of another table, by the rounds' ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,11 +9,15 @@ from reweigh._core.extras import INTEGER_TEXT, Roles
 from reweigh._core.log import BanditLog, header_of, with_header
 from reweigh._support.labels import name_key
 from reweigh._support.wording import listed, shown
+from reweigh.formats.ingest._clues import DATES
 from reweigh.formats.ingest._extra_columns import extra_fields
-from reweigh.formats.ingest._times import order_by_time
+from reweigh.formats.ingest._skipped import uneven_skips
+from reweigh.formats.ingest._times import dates_sql, order_by_time
 from reweigh.formats.ingest._typed_table import Field, TypedTable
+from reweigh.formats.ingest.late_rewards._arriving import still_arriving
 from reweigh.formats.ingest.late_rewards._waiting import (
     AMBIGUOUS_DATES,
+    EARLIEST_UNIX_TIME,
     RoundTimes,
     Waiting,
     missing_note,
@@ -25,7 +29,6 @@ from reweigh.formats.readers._source_table import SourceTable, Workspace, in_wor
 from reweigh.formats.readers._sources import Source, format_of, open_table
 
 _NAME_THE_TIME = "Name the column of the rewards' times with --reward-time"
-_EARLIEST_UNIX_TIME = 1e8  # 1973
 _SURE_TO_SEE = 15  # so many rewards fail to come by chance less than once in a million times
 
 
@@ -56,47 +59,97 @@ class RewardTable:
         return replace(table, warnings=[*table.warnings, *notes])
 
 
-@in_workspace
-def join_rewards(
-    space: Workspace, log: BanditLog, source: RewardTable, waiting: Waiting
-) -> BanditLog:
+class _TimesUnreadable(ValueError):
+    """The times of the two tables cannot be set against each other."""
+
+
+@dataclass
+class _Account:
+    """What is to be said of a join."""
+
+    origin: str
+    notes: list[str] = field(default_factory=list)  # what was to be expected
+    warnings: list[str] = field(default_factory=list)  # what was left out, and what is suspect
+    faults: dict[str, str] = field(default_factory=dict)
+
+
+def join_rewards(log: BanditLog, source: RewardTable, waiting: Waiting) -> BanditLog:
     """The rounds whose window has closed, each with the sum of the rewards within its window."""
-    roles = header_of(log).roles
-    if roles.id is None:
+    if header_of(log).roles.id is None:
         raise ValueError(
             "rewards are joined by an id that no two rounds share: name its column in --id"
         )
-    timeline = None if waiting.window is None else RoundTimes(log, waiting)
-    origin, notes = _load_rewards(space, source, roles, timeline)
+    try:
+        return _joined(log, source, waiting, True)
+    except _TimesUnreadable as error:
+        if waiting.window is not None:
+            raise
+        fault = f"It cannot be told whether each reward came after its action: {error}."
+        log = with_header(log, faults={**header_of(log).faults, "times of rewards": fault})
+        return _joined(log, source, waiting, False)
+
+
+@in_workspace
+def _joined(
+    space: Workspace, log: BanditLog, source: RewardTable, waiting: Waiting, timed: bool
+) -> BanditLog:
+    roles = header_of(log).roles
+    assert roles.id is not None
+    cells, time, account = _reward_cells(space, source, roles, waiting, timed)
+    timeline, moment = None, "NULL"
+    guessed = None if roles.time or waiting.window else next(iter(roles.clues(DATES)), None)
+    try:
+        if waiting.window or time:
+            timeline = RoundTimes(log, waiting, guessed and DATES + guessed)
+        if timeline and time:
+            moment = _time_sql(cells, time, source.time_format, timeline)
+    except ValueError as error:
+        raise _TimesUnreadable(str(error)) from error
+    space.database.execute(
+        f"CREATE TABLE rewards AS SELECT {_key_sql(cells.slot(roles.id))} AS id, "
+        f"nullif({cells.slot(source.outcome)}, 'nan') AS reward, ({moment})::DOUBLE AS time "
+        "FROM cells"
+    )
+    account.warnings += cells.skip_warnings(cells.count())
     _load_rounds(space, log, roles.id, timeline)
-    rewards, counted = _sums(space, len(log), origin, waiting, timeline)
-    [(last,)] = space.database.execute("SELECT max(time) FROM rewards").fetchall()
-    notes, closed = counted + notes, np.ones(len(log), dtype=bool)
-    missing = np.isnan(rewards)
-    if timeline is not None:
+    rewards, counted = _sums(space, len(log), account, waiting, timeline, guessed)
+    missing, closed = np.isnan(rewards), np.ones(len(log), dtype=bool)
+    if timeline and waiting.window:
+        [(last,)] = space.database.execute("SELECT max(time) FROM rewards").fetchall()
         timeline.latest = max(timeline.latest, -np.inf if last is None else last)
         closed, left_out = timeline.closed()
-        notes += left_out + _stale_export(timeline, closed, missing, last)
+        account.notes += left_out
+        account.warnings += left_out
+        account.faults |= _stale_export(timeline, closed, missing, last)
+    elif timeline and (missing.any() or len(counted["row"]) > len(log)):
+        times = np.ma.filled(counted["time"], np.nan)
+        account.faults |= still_arriving(log, timeline, counted["row"], counted["reward"], times)
+    if cells.skipped:
+        account.faults |= _uneven_skips(space, log, [*filter(None, cells.skipped)])
     if lacking := int((missing & closed).sum()):
         if waiting.missing_reward is None:
             row = int((missing & closed).argmax())
             raise ValueError(
-                f"{lacking:,} of {closed.sum():,} rounds have no reward in {origin}"
-                f"{'' if timeline is None else ' within their window'}, such as the id "
+                f"{lacking:,} of {closed.sum():,} rounds have no reward in {account.origin}"
+                f"{' within their window' * bool(waiting.window)}, such as the id "
                 f"{shown(log[row : row + 1].extras[roles.id].tolist()[0])}. Say what that means, "
                 "as in --missing-reward 0"
             )
-        notes.append(missing_note(lacking, int(closed.sum()), waiting))
+        account.notes.append(missing_note(lacking, int(closed.sum()), waiting, bool(time)))
     rewards[missing] = waiting.missing_reward or 0.0
-    log = with_rewards(log, 0.0 - rewards if source.is_cost else rewards)
-    log = with_header(log, reward_name="minus " * source.is_cost + source.outcome)
-    return only_usable(log, closed, notes)
+    log = with_header(
+        with_rewards(log, 0.0 - rewards if source.is_cost else rewards),
+        reward_name="minus " * source.is_cost + source.outcome,
+        notes=(*header_of(log).notes, *account.notes),
+        faults={**header_of(log).faults, **account.faults},
+    )
+    return only_usable(log, closed, account.warnings)
 
 
-def _load_rewards(
-    space: Workspace, source: RewardTable, roles: Roles, timeline: RoundTimes | None
-) -> tuple[str, list[str]]:
-    """Make the table `rewards`, of id, reward and time. Give its name for messages, and notes."""
+def _reward_cells(
+    space: Workspace, source: RewardTable, roles: Roles, waiting: Waiting, timed: bool
+) -> tuple[TypedTable, str | None, _Account]:
+    """The rewards with their ids, and the name of their times if the rounds have times too."""
     assert roles.id is not None
     wanted = [roles.id, source.outcome]
     tables = []
@@ -105,7 +158,8 @@ def _load_rewards(
         tables.append(
             open_table(space, each, source.encoding, wanted, origin="the table of rewards")
         )
-    first, origin = tables[0], listed([table.origin for table in tables], 3, quote=False)
+    first = tables[0]
+    account = _Account(listed([table.origin for table in tables], 3, quote=False))
     first.require(roles.id, "The rewards need the column of ids, named as in the log")
     first.require(
         source.outcome, "Name the column of rewards with --reward, or of costs with --cost"
@@ -115,33 +169,46 @@ def _load_rewards(
         replace(id, valid=f"{{0}} IS NULL OR {id.valid}"),
         Field(source.outcome, True, "NOT isinf({})", "a reward must be a number", yes_no=True),
     ]
-    named = source.time or next(
-        (name for name in (roles.time, "time") if name and first.find(name) is not None), None
-    )
-    spare = [name for name in first.names if name and name_key(name) not in map(name_key, wanted)]
-    time = named or (spare[0] if len(spare) == 1 else None)
-    if timeline is not None and time is not None:
-        as_text = source.time_format is not None and timeline.dated
-        fields.append(Field(time, False if as_text else None, "true", with_text=True))
-    elif timeline is not None and spare:
-        first.require(roles.time or "time", _NAME_THE_TIME)
+    time = None
+    if timed and (roles.time or waiting.window or roles.clues(DATES)):
+        spare = [n for n in first.names if n and name_key(n) not in map(name_key, wanted)]
+        time = source.time or _time_column(space, first, spare, roles.time, source.time_format)
+        if time is not None:
+            fields.append(
+                Field(time, False if source.time_format else None, "true", with_text=True)
+            )
+        elif waiting.window and spare:
+            first.require(roles.time or "time", _NAME_THE_TIME)
+        elif waiting.window:
+            account.warnings.append(
+                f"There are no times in {account.origin}, so all its rewards count as in time."
+            )
     cells = TypedTable(
         space, tables, fields, decimal=source.decimal, skip_invalid=source.skip_invalid, totals=True
     )
     cells.require_rows(cells.count())
-    notes, moment = [*cells.warnings], "NULL"
-    if timeline is not None and time is None:
-        notes.append(f"There are no times in {origin}, so all its rewards count as in time.")
-    elif timeline is not None and time is not None:
-        if named is None and cells.is_numeric(time):  # only dates are surely times
-            first.require(roles.time or "time", _NAME_THE_TIME)
-        moment = _time_sql(cells, time, source.time_format, timeline)
-    space.database.execute(
-        f"CREATE TABLE rewards AS SELECT {_key_sql(cells.slot(roles.id))} AS id, "
-        f"nullif({cells.slot(source.outcome)}, 'nan') AS reward, ({moment})::DOUBLE AS time "
-        "FROM cells"
-    )
-    return origin, notes + cells.skip_warnings(cells.count())
+    account.warnings += cells.warnings
+    return cells, time, account
+
+
+def _time_column(
+    space: Workspace, table: SourceTable, spare: list[str], own: str | None, format: str | None
+) -> str | None:
+    """The one that is named as the log's, or "time", or else the only one of dates."""
+    for name in (own, "time"):
+        if name and table.find(name) is not None:
+            return name
+    if format and len(spare) == 1:
+        return spare[0]
+    dated = []
+    for name in spare:
+        cell = f"c{table.require(name)}::VARCHAR"
+        query = f"SELECT {cell} FROM ({table.query}) WHERE {cell} != '' LIMIT 1000"
+        sample = [text for (text,) in space.database.execute(query, table.parameters).fetchall()]
+        dated += [name] * bool(dates_sql(space.database, sample, "CELL"))
+    if len(dated) > 1:
+        raise _TimesUnreadable(f"{table.origin} has dates in {listed(dated)}. {_NAME_THE_TIME}")
+    return next(iter(dated), None)
 
 
 def _time_sql(cells: TypedTable, name: str, time_format: str | None, timeline: RoundTimes) -> str:
@@ -153,10 +220,10 @@ def _time_sql(cells: TypedTable, name: str, time_format: str | None, timeline: R
     cells.database.execute(f"CREATE TABLE untimed AS FROM cells WHERE {untimed}")
     cells.database.execute(f"DELETE FROM cells WHERE {untimed}")
     seconds = order_by_time(cells, name, time_format, None).moment
-    unix_rounds = timeline.dated or timeline.times[-1] > _EARLIEST_UNIX_TIME
+    unix_rounds = timeline.dated or timeline.times[-1] > EARLIEST_UNIX_TIME
     if cells.is_numeric(name):
         [(last,)] = cells.database.execute(f"SELECT coalesce(max({slot}), 0) FROM cells").fetchall()
-        unix_rewards, seconds = last > _EARLIEST_UNIX_TIME, f"{slot} / {ticks_per_second(last)}"
+        unix_rewards, seconds = last > EARLIEST_UNIX_TIME, f"{slot} / {ticks_per_second(last)}"
     elif seconds is None:
         raise ValueError(f"the dates in {place} {AMBIGUOUS_DATES}")
     else:
@@ -191,16 +258,31 @@ def _load_rounds(space: Workspace, log: BanditLog, id: str, timeline: RoundTimes
 
 
 def _sums(
-    space: Workspace, size: int, origin: str, waiting: Waiting, timeline: RoundTimes | None
-) -> tuple[np.ndarray, list[str]]:
-    """Each round's reward, or NaN, and the account of where the rewards went."""
-    database = space.database
+    space: Workspace,
+    size: int,
+    account: _Account,
+    waiting: Waiting,
+    timeline: RoundTimes | None,
+    guessed: str | None,
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Each round's reward, or NaN, and the `row`, `reward` and `time` of those that count.
+
+    `guessed` names a column of dates that only may be the rounds' times.
+    """
+    database, origin = space.database, account.origin
+    # A reward with a date and no time of day may have come at any time that day, and so on.
+    steps = [seconds * (timeline.per_second if timeline else 1) for seconds in (86_400, 60, 1)]
+    query = (
+        "SELECT bool_and(time % ? = 0), bool_and(time % ? = 0), bool_and(time % ? = 0) FROM rewards"
+    )
+    step = max(steps * np.array(database.execute(query, steps).fetchall()[0], dtype=bool))
     database.execute(
         """CREATE TABLE pairs AS
-        SELECT row, reward, coalesce(rewards.time > rounds.time + ?, false) AS late,
-               rewards.time < rounds.time AS early
+        SELECT row, reward, rewards.time, coalesce(rewards.time > rounds.time + ?, false) AS late,
+               coalesce(rewards.time < rounds.time AND rewards.time + ? <= rounds.time
+                        AND reward != 0, false) AS early
         FROM rewards LEFT JOIN rounds USING (id) WHERE reward IS NOT NULL""",
-        [np.inf if timeline is None else timeline.length],
+        [timeline.length if timeline else np.inf, step],
     )
     [(total, found, late, early)] = database.execute(
         "SELECT count(*), count(row), count(*) FILTER (late), count(*) FILTER (early) FROM pairs"
@@ -214,37 +296,61 @@ def _sums(
             f"none of the {total:,} rewards in {origin} matches a round: their ids start with "
             f"{theirs}, and the log's with {ours}"
         )
-    sums = database.execute(
-        "SELECT row, sum(reward) AS reward FROM pairs WHERE row IS NOT NULL AND NOT late GROUP BY 1"
+    if guessed and early:
+        raise _TimesUnreadable(
+            f"{early:,} are dated before their round's {guessed!r}. Name the time of the action "
+            "with --time"
+        )
+    counted = database.execute(
+        "SELECT row, reward, time FROM pairs WHERE row IS NOT NULL AND NOT (late OR early) "
+        "ORDER BY ALL"
     ).fetchnumpy()
-    if not np.isfinite(sums["reward"]).all():
+    with np.errstate(over="ignore"):
+        rewards = 1.0 * np.bincount(counted["row"], counted["reward"], size)
+    if not np.isfinite(rewards).all():
         raise ValueError(f"the rewards of one id in {origin} add up to more than a float holds")
-    rewards = np.full(size, np.nan)
-    rewards[sums["row"]] = sums["reward"]
-    lateness = f", {late:,} came late (after {waiting.window}) and do not count," * bool(timeline)
+    rewarded = np.bincount(counted["row"], minlength=size) > 0
+    lateness = f", {late:,} came late (after {waiting.window}) and do not count,"
     note = (
-        f"Of the {total:,} rewards in {origin}, {found - late:,} matched a round{lateness} and "
-        f"{total - found:,} matched nothing."
+        f"Of the {total:,} rewards in {origin}, {found - late - early:,} matched a round"
+        f"{lateness * bool(waiting.window)} and {total - found:,} matched nothing."
     )
-    if len(sums["row"]) < found - late:
-        note += f" Those of one id are added up, so {len(sums['row']):,} rounds have a reward."
+    if rewarded.sum() < len(counted["row"]):
+        note += f" Those of one id are added up, so {rewarded.sum():,} rounds have a reward."
     if early:
-        note += f" {early:,} are dated before their decision and still count: check the time zones."
-    return rewards, [note]
+        note += (
+            f" {early:,} are dated before their decision, and do not count. If that is a surprise, "
+            "check the time zones."
+        )
+    account.notes += [note] * (found == total and not early)
+    account.warnings += [note] * (len(counted["row"]) < total)
+    return np.where(rewarded, rewards, np.nan), counted
+
+
+def _uneven_skips(space: Workspace, log: BanditLog, ids: list[str]) -> dict[str, str]:
+    """Of the rewards that were skipped, by the actions of their rounds."""
+    query = f"SELECT row FROM rounds WHERE id IN (SELECT {_key_sql('x')} FROM unnest(?) AS t(x))"
+    rows = space.database.execute(query, [ids or [""]]).fetchnumpy()["row"]
+    actions = np.concatenate([block.actions for block in log.blocks()])
+    skipped, rounds = (
+        np.bincount(each, minlength=log.n_actions) for each in (actions[rows], actions)
+    )
+    return uneven_skips(skipped, rounds, log.action_labels, "rewards")
 
 
 def _stale_export(
     timeline: RoundTimes, closed: np.ndarray, missing: np.ndarray, last: float | None
-) -> list[str]:
+) -> dict[str, str]:
     """Rewards that were exported well before the decisions make closed rounds look unrewarded."""
     if last is None:
-        return []
+        return {}
     after = timeline.times > last
     if (~missing[~after]).sum() * after.sum() <= _SURE_TO_SEE * ((~after).sum() + after.sum()):
-        return []
+        return {}
     unfinished = int((closed & (timeline.times + timeline.length > last)).sum())
-    return [
+    fault = (
         f"The rewards end at {timeline.shown(last)}, but the decisions go on to "
         f"{timeline.shown(timeline.times[-1])}. If the rewards were exported earlier, "
         f"{unfinished:,} rounds may lack theirs: export both up to the same time."
-    ] * bool(unfinished)
+    )
+    return {"late rewards": fault} if unfinished else {}

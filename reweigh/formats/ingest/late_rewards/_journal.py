@@ -170,6 +170,7 @@ class _JournalReader:
             categories,
             bool(categories),
             warnings=tuple(self._notes),
+            growing=True,
             roles=Roles(roles.id, roles.time, roles.unit, (), (*roles.keep, *kept)),
         )
         if offers := self._offers:

@@ -27,7 +27,8 @@ _SECONDS = {
     for spelling in spellings.split()
 }
 _UNIX_UNITS = {1.0: "seconds", 1e3: "milliseconds", 1e6: "microseconds", 1e9: "nanoseconds"}
-AMBIGUOUS_DATES = "can be read in two ways, and a window needs to know which: pass --time-format"
+AMBIGUOUS_DATES = "can be read in two ways, so delays cannot be told: pass --time-format"
+EARLIEST_UNIX_TIME = 1e8  # 1973
 
 
 @dataclass(frozen=True)
@@ -59,17 +60,18 @@ class Waiting:
 class RoundTimes:
     """A log's times and its window as floats of one unit, which for dates is the microsecond."""
 
-    def __init__(self, log: BanditLog, waiting: Waiting) -> None:
-        name, self._window = header_of(log).roles.time, waiting.window
+    def __init__(self, log: BanditLog, waiting: Waiting, name: str | None = None) -> None:
+        """`name` is that of an extra column, to be taken in place of the log's time."""
+        name, self._window = name or header_of(log).roles.time, waiting.window
         if name is None:
             raise ValueError("a window needs the time of every decision: name its column in --time")
         kind = sample_of(log).extras[name].dtype.kind
         if kind == "O":
             raise ValueError(f"the dates in column {name!r} {AMBIGUOUS_DATES}")
         self.dated = kind == "M"
-        if self.dated and not waiting.in_seconds:
+        if self.dated and waiting.window and not waiting.in_seconds:
             raise ValueError(f"the times are dates, so the window needs a unit: {self._window}d?")
-        self.times = np.concatenate([block.extras[name].astype(float) for block in log.blocks()])
+        self.times = np.concatenate([rounds_of(b).extras[name].astype(float) for b in log.blocks()])
         self.per_second = 1e6 if self.dated else ticks_per_second(self.times[-1])
         self.length = waiting.length * (self.per_second if waiting.in_seconds else 1)
         self.latest = float(self.times[-1])
@@ -90,6 +92,13 @@ class RoundTimes:
             )
         return closed, notes
 
+    def lasting(self, length: float) -> str:
+        if not (self.dated or self.times[-1] > EARLIEST_UNIX_TIME):
+            return f"{length:.3g}"
+        seconds = length / self.per_second
+        unit = next((each for each in "dhm" if seconds >= _SECONDS[each]), "s")
+        return f"{seconds / _SECONDS[unit]:.3g}{unit}"
+
     def shown(self, time: float) -> str:
         if not self.dated:
             return f"{time:.15g}"
@@ -101,9 +110,9 @@ def ticks_per_second(unix_time: float) -> float:
     return next((ticks for ticks in _UNIX_UNITS if unix_time < 1e11 * ticks), 1e9)
 
 
-def missing_note(missing: int, rounds: int, waiting: Waiting) -> str:
+def missing_note(missing: int, rounds: int, waiting: Waiting, timed: bool = False) -> str:
     note = f"{missing:,} of {rounds:,} rounds have no reward, and get {waiting.missing_reward:g}."
-    if waiting.window is not None:
+    if timed or waiting.window is not None:
         return note
     return (
         f"{note} If rewards can still come, that is unfair to actions whose rewards are slow: "
@@ -117,7 +126,7 @@ def with_rewards(log: BanditLog, rewards: np.ndarray) -> BanditLog:
 
 
 def with_notes(log: BanditLog, notes: list[str]) -> BanditLog:
-    return with_header(log, warnings=tuple(dict.fromkeys([*log.warnings, *notes])))
+    return with_header(log, warnings=tuple(dict.fromkeys([*header_of(log).warnings, *notes])))
 
 
 def only_usable(log: BanditLog, usable: np.ndarray, notes: list[str]) -> BanditLog:

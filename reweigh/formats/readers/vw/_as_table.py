@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from reweigh._core.candidates import Candidates, padded
+from reweigh._core.extras import KEPT_SHARE
 from reweigh._core.log import MAX_ACTIONS
 from reweigh._support.labels import Label, label_text, name_key
 from reweigh._support.validation import whole_number
@@ -78,9 +79,7 @@ class _FirstReading:
         if self.thinned:
             warnings.append(
                 "Some events were dropped when logged (pdrop), so propensities are multiplied by "
-                "1 - pdrop. The dropped events are not counted as rounds, so weights average more "
-                "than 1: use the method 'snips'. 'ips' is inflated, 'anytime' does not hold, and "
-                "the others can be biased if pdrop depends on the context."
+                "1 - pdrop. The default method allows for that."
             )
         return warnings
 
@@ -128,6 +127,7 @@ def vw_tables(
     kept = [EVAL_ACTION] * survey.has_eval_actions
     require_width(str(paths[0]), 4 + len(logged) + len(masked) + len(features.types))
     columns: dict[str, ColumnType] = dict.fromkeys(["action", "reward", "propensity"], "number")
+    columns |= dict.fromkeys([KEPT_SHARE] * survey.thinned, "number")
     columns |= {f"prob_{action}": "number" for action in logged}
     columns |= {f"allowed_{action}": "number" for action in masked}
     columns |= dict.fromkeys(details + kept, "cell")
@@ -142,10 +142,12 @@ def vw_tables(
                 if example.action is not None or example.flaw is not None:
                     about = [*map(example.details.get, details), *[example.eval_action] * len(kept)]
                     label = _label_cells(example, logged, masked)
+                    label[3:3] = [example.kept_share] * survey.thinned
                     cells, flaw = _feature_cells(features, example, described, actions)
                     rows.add(example.line, [*label, *about, *cells], flaw)
         table = rows.table(str(path), list(columns), list(columns.values()))
         table.actions, table.warnings, table.kept = actions, warnings, kept
+        table.vouches = True
         tables.append(table)
     catalogue = described.catalogue(len(actions)) if described else None
     for table in tables:

@@ -1,0 +1,42 @@
+"""Whether rewards were still arriving when they were exported, in numbers that matter."""
+
+import numpy as np
+
+from reweigh._core.log import BanditLog
+from reweigh.formats.ingest.late_rewards._waiting import RoundTimes
+
+_MATTERS = 0.35  # standard errors: an interval that is off by less still covers 93%
+_LEAST_SHARE = 0.1
+
+
+def still_arriving(
+    log: BanditLog, timeline: RoundTimes, rows: np.ndarray, amounts: np.ndarray, times: np.ndarray
+) -> dict[str, str]:
+    """A fault, if so. The rewards that came are given by their round, their amount and their time.
+
+    A delay can show only in the rounds that are old enough, so each reward stands for some that
+    the others have yet to get. Delays longer than the log cannot show at all. They are taken to
+    bring as much again as its longest quarter did.
+    """
+    timed = np.isfinite(times)
+    if not amounts[timed].any():
+        return {}
+    rows, sizes, times = rows[timed], np.abs(amounts[timed]), times[timed]
+    delays, ages = (times - timeline.times[rows]).clip(0), np.sort(times.max() - timeline.times)
+    old_enough = np.maximum(1 - ages.searchsorted(delays) / len(ages), _LEAST_SHARE)
+    # A rare, large reward may as well come last by chance.
+    usual = np.minimum(sizes, sizes.mean())
+    lacking = usual * ((1 + (delays > 0.75 * ages[-1]) * (ages[-1] > 0)) / old_enough - 1)
+    actions = np.concatenate([block.actions for block in log.blocks()])
+    plays = np.maximum(np.bincount(actions), 1)
+    totals = np.bincount(rows, amounts[timed], len(log))
+    gaps = np.bincount(actions[rows], lacking - 3 * usual.mean() / len(rows), len(plays)) / plays
+    errors = (totals.std() or abs(totals[0])) / np.sqrt(plays)
+    if (gaps / errors).max() <= _MATTERS:
+        return {}
+    return {
+        "late rewards": "Rewards were still arriving when they were exported: one in ten came "
+        f"more than {timeline.lasting(np.quantile(delays, 0.9))} after its action, and the latest "
+        "rounds have not had so long. That is unfair to an action whose rewards are slow. Say how "
+        "long a round waits, with --window, and export both tables up to the same time."
+    }

@@ -1,0 +1,166 @@
+"""What held-out rounds say of the policy that is written, from now on, and what to ship."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from reweigh._core.extras import TIME_CLUE
+from reweigh._core.log import BanditLog, by_place, header_of, rounds_of
+from reweigh._core.matching import PolicyOnLog
+from reweigh._core.own_policies import CONSTANT
+from reweigh._core.protocols import AnyPolicy
+from reweigh._core.rounds import played_actions
+from reweigh._support.labels import Label, label_text
+from reweigh.evaluation.diagnostics._audit import Audit
+from reweigh.evaluation.diagnostics._exploration import ActionCounts
+from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
+from reweigh.evaluation.intervals._guardrails import as_guardrails, guarded
+from reweigh.evaluation.intervals._judging import judge
+from reweigh.evaluation.intervals._segments import segment_column
+from reweigh.evaluation.intervals._trial import Trial, judged_baseline
+
+POLICY = "policy"
+WINS = ("better", "ship")
+_WINDOWS, _FEWEST_ROUNDS = 4, 100
+_PRIOR_ROUNDS = 10  # of the mean reward, so that an action of few plays does not win by luck
+_POOLED = (
+    "The held-out rounds alone leave the verdict open. The lower end also draws on {:,} earlier "
+    "rounds, each played by a policy learned from those before it. That takes the written policy, "
+    "which learned from more, to be no worse than those."
+)
+_OVERTURNED = (
+    "The latest {:,} rounds overturn the verdict. Over all {:,} that were judged the difference is "
+    "{}, but that no longer holds, so the figures are about the latest rounds alone."
+)
+
+
+@dataclass(frozen=True)
+class Judging:
+    """What is asked of the held-out rounds."""
+
+    alpha: float = 0.05
+    baseline: AnyPolicy = "logger"
+    by: str | None = None
+    guardrails: Sequence[str] = ()
+    budget_curve: bool = False
+
+    def require_answerable(self, log: BanditLog, audit: Audit) -> None:
+        """Fail before the learning, and not after it."""
+        as_alpha(self.alpha)
+        as_guardrails(self.guardrails, header_of(log).roles.metrics)
+        for baseline in judged_baseline(self.baseline).values():
+            PolicyOnLog(baseline, by_place(log)).on(by_place(log)[:1000])
+        if self.by is not None:
+            segment_column(log, self.by, audit)
+
+    def lead(self, trial: Trial, name: str = POLICY, looks: int = 1) -> Estimate:
+        """Over the baseline, as one of so many looks that hold together."""
+        by = self.by if looks == 1 and name == POLICY else None
+        (found,) = judge(trial, [name], self.baseline, self.alpha / looks, by, self.guardrails)
+        return found if looks == 1 else replace(found, alpha=self.alpha, simultaneous=looks)
+
+    def pooled(self, lead: Estimate, trial: Trial) -> Estimate:
+        """An open verdict, with the lower end that earlier stretches give if that settles it."""
+        together = replace(self, guardrails=()).lead(trial, looks=2)
+        if together.verdict != "better" or together.lower >= lead.value:
+            return lead
+        lift = lead.lift and together.lift and lead.lift._replace(lower=together.lift.lower)
+        notes = (*lead.notes, _POOLED.format(together.rounds - lead.rounds))
+        lead = replace(
+            lead, lower=together.lower, lift=lift, notes=notes, verdict="better", plan=None
+        )
+        return guarded(lead, as_guardrails(self.guardrails, [*lead.metrics]))
+
+    def overturned(
+        self, lead: Estimate, trials: Sequence[Trial], name: str = POLICY
+    ) -> tuple[Estimate, Trial] | None:
+        """The latest stretch, if it is clearly worse than a winning whole, and does not win."""
+        found = []
+        for trial in trials if lead.verdict in WINS else ():
+            for rows, is_time in _latest(trial):
+                latest = self.lead(part := trial.only(rows), name, _WINDOWS)
+                is_clear = latest.verdict in ("worse", "blocked")
+                if is_clear or (
+                    is_time and latest.verdict not in WINS and self._fell(lead, latest)
+                ):
+                    found.append((not is_clear, latest.upper, len(found), latest, part))
+        if not found:
+            return None
+        *_, latest, part = min(found)
+        warning = _OVERTURNED.format(latest.rounds, lead.rounds, lead._number(lead.value))
+        return replace(latest, warnings=(warning, *latest.warnings), plan=None), part
+
+    def _fell(self, whole: Estimate, latest: Estimate) -> bool:
+        """Whether the reward, or a metric whose guardrail is now in doubt, is clearly worse."""
+        limits = as_guardrails(self.guardrails, [*whole.metrics])
+        for limit, result in zip(limits, latest.guardrails, strict=True):
+            before, now = whole.metrics[limit.metric], latest.metrics[limit.metric]
+            worse = now.lower > before.value if limit.sign > 0 else now.upper < before.value
+            if worse and result.status != "holds":
+                return True
+        return latest.upper < whole.value and latest.lower <= 0
+
+
+class SingleAction(NamedTuple):
+    """The action that did best in the training rounds, as an alternative to the policy."""
+
+    label: Label
+    policy_lead: Estimate  # over it
+    own_lead: Estimate  # over the baseline
+
+    @property
+    def name(self) -> str:
+        return CONSTANT + label_text(self.label)
+
+
+def best_single_action(
+    training: BanditLog, judged: BanditLog, costs: np.ndarray, allowed: np.ndarray
+) -> Label | None:
+    """Of those that are `allowed`, were played, and were on offer in every judged round."""
+    header, counts = header_of(judged), ActionCounts(judged)
+    for block in judged.blocks():
+        counts.add(block)
+    rounds, size = rounds_of(training), len(header.true_labels)
+    actions, weights = played_actions(header, rounds), 1 / rounds.propensities.clip(1e-12)
+    totals, squares = (np.bincount(actions, each, size) for each in (weights, weights**2))
+    allowed = allowed & (counts.allowed == len(judged)) & (totals > 0)
+    if header.position is not None or not allowed.any():
+        return None
+    effective = totals**2 / np.maximum(squares, 1e-300)
+    gains = np.bincount(actions, weights * (rounds.rewards - rounds.rewards.mean()), size)
+    worth = gains / np.maximum(totals, 1e-300) * effective / (effective + _PRIOR_ROUNDS) - costs
+    return header.true_labels[int(np.where(allowed, worth, -np.inf).argmax())]
+
+
+def recommendation(lead: Estimate, single: SingleAction | None) -> str | None:
+    """Of the two that beat the baseline, the simpler, unless the policy is shown to be better."""
+    if single is None:
+        return POLICY if lead.verdict in WINS else None
+    over, own = single.policy_lead, single.own_lead
+    if lead.verdict not in WINS:
+        return single.name if own.verdict in WINS else None
+    is_safe = own.valid and own.value > 0 and all(g.status == "holds" for g in own.guardrails)
+    if over.verdict != "better" and (own.verdict in WINS or (is_safe and over.value <= 0)):
+        return single.name
+    return POLICY
+
+
+def _latest(trial: Trial) -> Iterator[tuple[np.ndarray, bool]]:
+    """Ever shorter ends of the rounds, and whether they are surely the latest.
+
+    Any column of dates may be the time, but it may as well be a date of birth.
+    """
+    log, orders = trial.log, []
+    if not trial.audit.is_sorted:
+        orders.append((np.arange(len(log)), True))
+    for clue in header_of(log).roles.clues(TIME_CLUE).values():
+        stretches = np.concatenate([rounds_of(block).extras[clue] for block in log.blocks()])
+        if (np.diff(stretches) < 0).any():
+            orders.append((stretches, False))
+    for order, is_time in orders:
+        for halvings in range(1, _WINDOWS + 1):
+            rows = order >= np.quantile(order, 1 - 0.5**halvings)
+            if _FEWEST_ROUNDS <= rows.sum() < len(log):
+                yield rows, is_time
