@@ -1,7 +1,9 @@
-"""The ids, times, rewards and offers that a caller passes, as a journal holds them."""
+"""The ids, times, outcomes and offers that a caller passes, as a journal holds them."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
+from itertools import chain
 from numbers import Integral, Real
 from typing import cast
 from uuid import UUID
@@ -10,9 +12,9 @@ import numpy as np
 
 from reweigh._core.columns import Frame
 from reweigh._core.offers import GivenCandidates, OfferNames, is_table, with_offers
-from reweigh._support.labels import Label, as_labels, label_text
+from reweigh._support.labels import Label, as_labels, label_text, name_key, refuse_repeats
 from reweigh._support.strict_json import Document
-from reweigh._support.validation import as_mask, real_number
+from reweigh._support.validation import LARGEST, as_mask, real_number
 from reweigh._support.wording import listed, shown
 
 Key = int | str
@@ -28,18 +30,55 @@ def as_key(role: str, value: object) -> Key:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return int(value) if -(2**63) <= int(value) < 2**63 else str(value)
     if isinstance(value, str | UUID) and str(value).strip():
-        return str(value)
+        return as_text(f"the {role}", str(value))
     raise ValueError(f"the {role} must be a whole number or text, not {value!r:.80}")
 
 
-def as_reward(value: object) -> float:
-    return real_number("reward", int(value) if isinstance(value, bool | np.bool_) else value)
+def as_text(what: str, text: str) -> str:
+    """Python's text may hold half of a UTF-16 pair, as from a cut string, and no file's may."""
+    try:
+        return text if text.isascii() else text.encode().decode()
+    except UnicodeEncodeError:
+        raise ValueError(
+            f"{what} must be valid Unicode, but {shown(text)} holds a lone surrogate"
+        ) from None
+
+
+def require_storable(what: str, cells: Iterable[object]) -> None:
+    """Refuse a cell that would later stop an agent, or the reading of the log."""
+    for cell in cells:
+        if isinstance(cell, str):
+            as_text(what, cell)
+        elif isinstance(cell, float) and abs(cell) > LARGEST:
+            raise ValueError(f"{what} must be finite and within ±{LARGEST:g}, not {cell!r}")
+
+
+def as_outcome(name: str, value: object) -> float:
+    """A reward or a metric."""
+    if isinstance(value, Integral | np.bool_):
+        value = float(str(int(value)))  # too large a whole number becomes infinite
+    return real_number(name, value, -LARGEST, LARGEST)
+
+
+def as_metrics(metrics: object) -> str | None:
+    """As they are stored. One whose value is None was not measured."""
+    if metrics is None:
+        return None
+    if not isinstance(metrics, Mapping) or not all(isinstance(n, str) and n for n in metrics):
+        raise ValueError(f"metrics must be a dict of numbers by name, not {metrics!r:.80}")
+    refuse_repeats("metric", map(name_key, metrics))
+    measured = {
+        as_text("a metric's name", name): as_outcome(f"the metric {name!r}", value)
+        for name, value in metrics.items()
+        if value is not None
+    }
+    return json.dumps(measured) if measured else None
 
 
 def as_time(value: object, kind: str | None) -> tuple[float, str]:
     """A number or a date's microseconds since 1970, and which. Earlier times were of `kind`."""
     if isinstance(value, Real) and not isinstance(value, np.timedelta64):
-        number = real_number("time", value)
+        number = real_number("time", value, -LARGEST, LARGEST)
         if kind != DATES:
             exact = isinstance(value, Integral) and abs(number) < 2**63
             return int(value) if exact else number, NUMBERS  # type: ignore[call-overload]
@@ -81,7 +120,8 @@ def described_offer(candidates: object, mask: object, names: OfferNames) -> list
         raise ValueError("decide takes the candidates of one round")
     table = offers.within(as_mask(mask, *offers.shape)).to_dict()
     del table["round"]
-    rows = zip(*(column.tolist() for column in table.values()), strict=True)
+    rows = [*zip(*(column.tolist() for column in table.values()), strict=True)]
+    require_storable("the candidates", chain(table, *rows))
     return [
         {n: cell if cell == cell else None for n, cell in zip(table, row, strict=True)}
         for row in rows

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._core.columns import Columns, Frame, default_names, flat_entries
+from reweigh._serving.arguments import as_text
 from reweigh._support.labels import label_text, refuse_repeats
+from reweigh._support.validation import LARGEST
 from reweigh._support.wording import shown
 
 if TYPE_CHECKING:
@@ -64,6 +66,9 @@ class GivenContext:
             cells = array.ravel().tolist()
         plain = [cell if type(cell) in _PLAIN else _as_cell(cell) for cell in cells]
         self._cells = cast("list[Cell]", plain)
+        for cell in chain(self._names or (), plain):
+            if type(cell) is str and not cell.isascii():
+                as_text("a context's text", cell)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -108,7 +113,7 @@ def typed_row(
                 settles[name] = NUMBER
         elif kind is None:
             texts[name] = cell
-            if not _NUMBER.fullmatch(cell) or _CODE.match(cell) or math.isinf(float(cell)):
+            if not _NUMBER.fullmatch(cell) or _CODE.match(cell) or abs(float(cell)) > LARGEST:
                 settles[name] = TEXT
         elif _NUMBER.fullmatch(cell):
             numbers[place] = _finite(name, cell)
@@ -122,11 +127,13 @@ def typed_row(
 
 def _finite(name: str, cell: float | str) -> float:
     try:
-        if math.isfinite(number := float(cell)):
+        if abs(number := float(cell)) <= LARGEST:
             return number
     except OverflowError:
         pass
-    raise ValueError(f"a context must be finite, but {name!r} is {cell!r:.60}")
+    raise ValueError(
+        f"a context must be finite and within ±{LARGEST:g}, but {name!r} is {cell!r:.60}"
+    )
 
 
 def _observed_cells(entry: tuple[object, object]) -> Iterable[tuple[object, object]]:

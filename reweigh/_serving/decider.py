@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self, cast
 from uuid import UUID
@@ -12,24 +12,40 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._core.lineage import remember
-from reweigh._core.log import BanditLog
+from reweigh._core.log import BanditLog, header_of
 from reweigh._core.offers import GivenCandidates
 from reweigh._core.protocols import PolicyLike, Stateful
 from reweigh._core.sampling import draw_action, spawn_streams
-from reweigh._serving.arguments import DATES, NUMBERS, Key, Time, as_key, as_reward, as_time
+from reweigh._serving.arguments import (
+    DATES,
+    NUMBERS,
+    Key,
+    Time,
+    as_key,
+    as_metrics,
+    as_outcome,
+    as_text,
+    as_time,
+)
 from reweigh._serving.contexts import Context, GivenContext
-from reweigh._serving.journal import Journal, JournalEntry, StoredDecision
+from reweigh._serving.journal import Journal
 from reweigh._serving.pupil import schooling_of, state_of
+from reweigh._serving.records import StoredDecision
 from reweigh._serving.saved import SavedDecider, read_decider, write_decider
 from reweigh._serving.service import Call, Occasion, Service
-from reweigh._serving.versions import Wish
+from reweigh._serving.versions import Wish, rolled_back
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label
-from reweigh._support.validation import real_number, whole_number
+from reweigh._support.validation import whole_number
 from reweigh._support.wording import shown
-from reweigh.formats.ingest.late_rewards._waiting import Waiting, only_usable
+from reweigh.agents import Uniform
+from reweigh.formats.ingest.late_rewards._journal_outcomes import NO_REWARD_YET
+from reweigh.formats.ingest.late_rewards._waiting import Waiting, Window, only_usable
+from reweigh.formats.ingest.late_rewards._window import require_unit
+from reweigh.formats.stored._journal_file import Version
 
 _IDS_AT_ONCE = 10_000
+_HELD_BEFORE_WARNING = 10  # reports in a row
 _LATER_SESSION, _LOADED = 2, 3  # a seed's streams 0 and 1 are those of `spawn_streams`
 
 
@@ -51,7 +67,8 @@ class Decider:
     """Serves an agent or a policy, and keeps the log. It may be shared among threads.
 
     Args:
-        agent_or_policy: What to serve. An agent learns from every reward.
+        agent_or_policy: What to serve. An agent learns from each reward, unless only the
+            successes seem to be reported: that needs a `window` and a `missing_reward`.
         seed: The seed of the draws. Each Decider on a journal gets its own stream of it.
         action_labels: The actions' names. By default they are the journal's, or a learned policy's.
         feature_names: The features. By default they are the journal's, a learned policy's, or
@@ -61,6 +78,11 @@ class Decider:
             made as before, or another to swap it in. Without it, all is kept in memory.
         version: What the log calls this agent or policy. By default the name comes from its
             class, its settings and what it has learned before it is served.
+        window: How long a decision waits for its reward, such as "30m", or a number in the unit
+            of the times. A later reward does not count. By default it is the journal's.
+        missing_reward: The reward of a decision that gets none, such as 0 for "no click". With a
+            `window`, an agent learns from every decision when its window has closed. By default
+            it is the journal's.
 
     Examples:
         >>> from reweigh.agents import Uniform
@@ -82,16 +104,23 @@ class Decider:
         feature_names: Sequence[str] | None = None,
         journal: PathLike | None = None,
         version: str | None = None,
+        window: Window | None = None,
+        missing_reward: float | None = None,
     ) -> None:
         self._seed, wish = whole_number("seed", seed), Wish.of(action_labels, feature_names)
         _require_servable(agent_or_policy, version)
-        self._rng = spawn_streams(seed)[1]
+        if missing_reward is not None:
+            missing_reward = _as_reward("missing_reward", missing_reward, agent_or_policy)
+        waiting, self._rng = Waiting.of(window, missing_reward), spawn_streams(seed)[1]
+        self._held = 0  # reports since the agent last learned
         self._start(Journal(journal))
-        self._serve(agent_or_policy, wish, version)
+        with self._journal.lock:
+            self._serve(agent_or_policy, wish, version)
+            self._journal.wait_as(waiting)
 
     @property
     def pending(self) -> list[Key]:
-        """The ids of decisions whose reward has not been reported, oldest first."""
+        """The ids of decisions that still wait for a reward, oldest first."""
         with self._journal.lock:
             return self._journal.pending()
 
@@ -114,7 +143,8 @@ class Decider:
             id: A whole number or text that names this decision. Repeating a call with it gives
                 the same decision, and other content under it is refused. By default it is an
                 integer that is never issued again.
-            time: A datetime, ISO 8601 text or a number. With a journal the default is now.
+            time: A datetime, ISO 8601 text or a number. With a journal or a window, the
+                default is now.
             unit: Who the decision is about, such as a customer.
             candidates: The labels of the actions on offer, of which the others are masked; or a
                 table of `action` and its features, whose rows any `mask` then goes by.
@@ -133,17 +163,21 @@ class Decider:
                 service.settle(call)
             occasion = service.occasion(call)
             if key is not None and (earlier := journal.find(key)):
-                return self._repeated(earlier.decision, occasion, moment, who)
+                return self._repeated(earlier, occasion, moment, who)
+            waiting, clock = journal.waiting(), journal.clock()
+            self._require_time(time, clock, waiting)
+            if (now := clock if moment is None else moment) is not None:
+                journal.advance(now)
             occasion, given = service.distribution(occasion)
-            if self._times is None and (time is not None or journal.path is not None):
+            if self._times is None and now is not None:
                 moment = self._moment(time, settle=True)
-            if time is None and self._times == NUMBERS and journal.path is not None:
-                raise ValueError("the times so far are numbers, so each decision needs its `time`")
+                self._require_time(time, clock, waiting)  # another process may have been quicker
             if self._process != os.getpid():
                 self._begin_session()
             action = draw_action(given[0], self._rng.random())
             row, allowed = occasion.row, occasion.allowed
             stored = StoredDecision(
+                0,
                 self._next_id() if key is None else key,
                 service.number,
                 moment,
@@ -156,43 +190,60 @@ class Decider:
                 action,
                 given.astype("<f8", copy=False).tobytes(),
                 None if service.pupil is None else service.schooling.learned,
+                clock,
             )
             while not journal.add_decision(stored):
                 if key is not None:  # another process was quicker with the same id
-                    return self._repeated(self._entry(key).decision, occasion, moment, who)
+                    return self._repeated(self._decision(key), occasion, moment, who)
                 stored = stored._replace(id=self._next_id())  # a caller has used this one
             assert service.version is not None
             labels = occasion.offers.catalogue.labels if occasion.offers else service.version.labels
             return Decision(stored.id, labels[action], float(given[0, action]))
 
-    def report(self, id: Key | UUID, reward: float, *, time: Time | None = None) -> None:
+    def report(
+        self,
+        id: Key | UUID,
+        reward: float,
+        *,
+        time: Time | None = None,
+        metrics: Mapping[str, float | None] | None = None,
+    ) -> None:
         """Give a decision its reward, at any later time. Repeating the call is harmless.
 
         Args:
             id: The decision's id.
-            reward: A finite number or a boolean. A second, different one is refused.
+            reward: A number within ±1e50, or a boolean. A second, different one is refused.
             time: When the reward came, which a `window` goes by. By default it is as long after
-                the decision's date as this call is after that one.
+                the decision's date as this call is after that one, and with a window no earlier
+                than the latest decision.
+            metrics: Further outcomes by name, such as `{"refund": 0}`. They become the log's.
         """
-        key, paid = as_key("id", id), as_reward(reward)
+        key, measured = as_key("id", id), as_metrics(metrics)
         with self._journal.lock:
-            entry, moment = self._entry(key), self._moment(time, settle=False)
-            if entry.reward is None:
-                if self._service.version is None:
-                    self._service.settle()
-                if (pupil := self._service.pupil) is not None:
-                    pupil.try_out(entry, paid)
-                number = self._journal.add_reward(entry.number, paid, moment)
-                if pupil is not None:
-                    pupil.stored(entry, number)
-                if number is not None:
-                    return
-                entry = self._entry(key)
-            if entry.reward != paid or len({moment, entry.reward_time} - {None}) > 1:
-                at = ", at another time" if entry.reward == paid else ""
-                raise ValueError(
-                    f"decision {shown(key)} already has its reward, {entry.reward}{at}"
+            service, journal = self._service, self._journal
+            decision, moment = self._decision(key), self._moment(time, settle=False)
+            if service.version is None:
+                service.settle()
+            own = decision.version == service.number
+            paid = _as_reward("reward", reward, service.agent if own else None)
+            # It is stored first, and agents learn only what is stored, so a retry repeats nothing.
+            if (earlier := journal.add_reward(decision, paid, moment, measured)) is not None:
+                same_time = len({moment, earlier.time} - {None}) < 2
+                same_metrics = json.loads(earlier.metrics or "{}") == json.loads(measured or "{}")
+                if earlier.reward != paid or not same_time or not same_metrics:
+                    other = ", with other metrics" if same_time else ", at another time"
+                    raise ValueError(
+                        f"decision {shown(key)} already has its reward, {earlier.reward}"
+                        f"{other if earlier.reward == paid else ''}"
+                    )
+            if service.pupil is not None:
+                learned = service.schooling.learned
+                service.pupil.catch_up()
+                self._held = (
+                    0 if service.schooling.learned > learned else self._held + (not earlier)
                 )
+                if self._held == _HELD_BEFORE_WARNING and not earlier:
+                    self._warn_of_held_rewards()
 
     def swap(
         self,
@@ -208,6 +259,7 @@ class Decider:
             agent_or_policy: What to serve. An agent first learns from all the rewards so far.
             version: What the log calls it.
             action_labels: By default those so far, and after them any that are new in the policy.
+                An agent that knows them only by place, and has served before, gets its own back.
             feature_names: Likewise.
         """
         _require_servable(agent_or_policy, version)
@@ -217,32 +269,33 @@ class Decider:
                 wish = Wish(
                     wish.labels or before.wish.labels, wish.features or before.wish.features
                 )
-            else:
-                wish = wish.after(
-                    before.version, agent_or_policy, self._journal.has_tables_of_candidates()
-                )
-            self._serve(agent_or_policy, wish, version)
+            self._serve(agent_or_policy, wish, version, before.version)
 
     def log(self, *, unreported: float | None = None) -> BanditLog:
         """Give the decisions so far, those of other processes too.
 
         Args:
             unreported: The reward of a decision that has none yet, such as 0 for "no click".
-                Without it, those are left out with a warning.
+                By default it is the `missing_reward`, or else those are left out with a warning.
 
         Returns:
             The log. Its `extras` have each decision's `id` and `policy_version`, and any `time`,
-            `unit` and kept columns.
+            `unit`, metrics and kept columns. Decisions whose window is open are left out.
         """
-        default = None if unreported is None else real_number("unreported", unreported)
-        if (journalled := self._journal.read()) is not None:
-            log, usable, notes = journalled.settled(Waiting(missing_reward=default))
-        if journalled is None or not usable.any():
+        default = None if unreported is None else as_outcome("unreported", unreported)
+        if (journalled := self._journal.read(Waiting(missing_reward=default))) is None:
             raise ValueError("no reward has been reported yet, so the log would be empty")
-        if usable.all():
-            return log
-        warnings.warn(notes[-1], stacklevel=2)
-        return only_usable(log, usable, notes)
+        log, usable, notes = journalled.settled()
+        if journalled.waiting.window is None:
+            if not usable.any():
+                raise ValueError("no reward has been reported yet, so the log would be empty")
+            if usable.all() and not header_of(log).roles.metrics:
+                return log
+        log = only_usable(log, usable, notes)
+        for note in notes:
+            if NO_REWARD_YET in note:
+                warnings.warn(note, stacklevel=2)
+        return log
 
     def save(self, path: PathLike) -> None:
         """Store the decisions, pending ones too, and what the agent has learned.
@@ -275,13 +328,13 @@ class Decider:
         saved = read_decider(path, agent_or_policy)
         decider, journal = cls(agent_or_policy, seed=0), saved.journal
         entropy = None if seed is None else whole_number("seed", seed)
-        decider._rng = _stream(entropy, _LOADED, journal.size())
+        decider._rng = _stream(entropy, _LOADED, journal.count("decisions"))
         decider._start(journal)
         schooling = schooling_of(agent_or_policy, journal, anew=True)
         if saved.state is not None:
             cast(Stateful, agent_or_policy).set_state(saved.state)
             schooling.learned = saved.learned
-            remember(agent_or_policy, journal.run_id, journal.last_rewarded())
+            remember(agent_or_policy, journal.run_id, journal.latest_settled(saved.learned))
         decider._serve(agent_or_policy, saved.wish, saved.version)
         return decider
 
@@ -301,13 +354,32 @@ class Decider:
         self._times: str | None = None
         self._process: int | None = None
 
-    def _serve(self, agent: PolicyLike, wish: Wish, version: str | None) -> None:
+    def _serve(
+        self, agent: PolicyLike, wish: Wish, version: str | None, before: Version | None = None
+    ) -> None:
         with self._journal.lock:
-            schooling = schooling_of(agent, self._journal)
-            self._service = Service(
-                agent, self._journal, wish, version or schooling.name, schooling
+            journal, schooling = self._journal, schooling_of(agent, self._journal)
+            name = version or schooling.identity.name
+            if before is not None:
+                called = journal.name_for(name, schooling.identity.digest)
+                for earlier in reversed(journal.versions().values()):
+                    if earlier.name == called:
+                        before = rolled_back(before, earlier, agent)
+                        break
+                wish = wish.after(before, agent, journal.has_tables_of_candidates())
+            self._service, self._version = Service(agent, journal, wish, name, schooling), version
+
+    def _warn_of_held_rewards(self) -> None:
+        waiting = self._journal.waiting()
+        settles_all = waiting.window is not None and waiting.missing_reward is not None
+        if not settles_all and not isinstance(self._service.agent, Uniform):
+            warnings.warn(
+                "The agent is not learning from the latest rewards, which may be the successes "
+                "alone: none is 0, and other decisions have no reward. Report the failures too, or "
+                'give the Decider both a window and a missing reward, as in window="1h", '
+                "missing_reward=0.",
+                stacklevel=3,
             )
-            self._version = version
 
     def _begin_session(self) -> None:
         """On a journal, each Decider and each fork of one has its own draws and its own ids."""
@@ -328,14 +400,23 @@ class Decider:
         if settle:
             kind = DATES if time is None else as_time(time, None)[1]
             self._journal.put("times", kind, replace=False)
-        if self._times is None and (settle or time is not None):
-            self._times = cast(str | None, self._journal.setting("times"))
-        return None if time is None else as_time(time, self._times)[0]
+        return None if time is None else as_time(time, self._kind_of_times())[0]
 
-    def _entry(self, id: Key) -> JournalEntry:
-        if (entry := self._journal.find(id)) is None:
+    def _require_time(self, time: Time | None, clock: int | None, waiting: Waiting) -> None:
+        if time is None and clock is not None and self._kind_of_times() == NUMBERS:
+            raise ValueError("the times so far are numbers, so each decision needs its `time`")
+        if waiting.window is not None:
+            require_unit(waiting, dated=time is None or as_time(time, self._times)[1] == DATES)
+
+    def _kind_of_times(self) -> str | None:
+        if self._times is None:
+            self._times = cast(str | None, self._journal.setting("times"))
+        return self._times
+
+    def _decision(self, id: Key) -> StoredDecision:
+        if (decision := self._journal.find(id)) is None:
             raise ValueError(f"there is no decision with the id {shown(id)}")
-        return entry
+        return decision
 
     def _repeated(
         self, earlier: StoredDecision, occasion: Occasion, time: float | None, unit: Key | None
@@ -362,8 +443,21 @@ def _stream(seed: int | None, *key: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
+def _as_reward(name: str, value: object, agent: object) -> float:
+    """One that the agent says it cannot learn from is refused before it is stored."""
+    reward = as_outcome(name, value)
+    low, high = getattr(agent, "reward_range", (reward, reward))
+    if not low <= reward <= high:
+        raise ValueError(
+            f"{type(agent).__name__} needs rewards in [{low:g}, {high:g}], "
+            f"not a {name} of {reward:g}"
+        )
+    return reward
+
+
 def _require_servable(agent: object, version: object) -> None:
     if not callable(getattr(agent, "probabilities", None)):
         raise ValueError(f"{type(agent).__name__} has no `probabilities` method")
     if not isinstance(version, str | None):
         raise ValueError(f"version must be text, not {version!r:.60}")
+    as_text("version", version or "")

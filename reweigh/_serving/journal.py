@@ -1,326 +1,264 @@
-"""Writing a journal, which any number of threads and processes may do at once."""
+"""What a Decider keeps in its journal, and finds there again."""
 
 import json
-import os
-import sqlite3
-import threading
 import time
 import uuid
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
 
-import numpy as np
-
-from reweigh._core.candidates import Candidates
-from reweigh._core.offers import one_offer
 from reweigh._serving.arguments import Key
-from reweigh._serving.contexts import ContextRow
-from reweigh._support.files import PathLike, WriteError, require_writable
-from reweigh.formats.ingest.late_rewards._journal import Journalled, read_journal
-from reweigh.formats.stored._archive import FormatError
+from reweigh._serving.records import StoredDecision, StoredReward
+from reweigh._serving.settling import Settler
+from reweigh._serving.store import JournalStore
+from reweigh._support.files import PathLike
+from reweigh.formats.ingest.late_rewards._journal import read_journal
+from reweigh.formats.ingest.late_rewards._journal_outcomes import Journalled
+from reweigh.formats.ingest.late_rewards._waiting import Waiting
+from reweigh.formats.stored._journal_access import OpenJournal, connect, open_journal
+from reweigh.formats.stored._journal_counts import COUNTED, lost_calls, read_counts, write_count
 from reweigh.formats.stored._journal_file import (
     DESCRIBED,
+    FORMAT_VERSION,
     LIVE_RUN,
-    PATIENCE,
-    SCHEMA,
     Version,
-    require_journal,
-    versions_of,
+    as_version,
+    create_tables,
+    format_version,
+    upgrade_tables,
 )
 
 _PAGE_BYTES = 1024  # each commit writes whole pages, and a decision is far smaller than one
-_PAGES_BETWEEN_SYNCS = 4000
-
-
-class StoredDecision(NamedTuple):
-    """A row of the table `decisions`, without its number and its clock."""
-
-    id: Key
-    version: int
-    time: float | None
-    unit: Key | None
-    context: bytes
-    texts: str | None
-    kept: str | None
-    mask: bytes | None
-    candidates: str | None
-    action: int
-    probabilities: bytes
-    learned: int | None
-
-    @property
-    def row(self) -> ContextRow:
-        return ContextRow(
-            np.frombuffer(self.context, "<f8"), json.loads(self.texts) if self.texts else {}
-        )
-
-    @property
-    def offers(self) -> Candidates | None:
-        """If the candidates were a table. The action and the probabilities then go by its rows."""
-        if self.candidates is None or not self.candidates.startswith(DESCRIBED):
-            return None
-        return one_offer(json.loads(self.candidates))
-
-    @property
-    def propensity(self) -> float:
-        return float(np.frombuffer(self.probabilities, "<f8")[self.action])
-
-
-class JournalEntry(NamedTuple):
-    """A decision, with its reward if it has one."""
-
-    number: int
-    reward_number: int | None
-    reward: float | None
-    reward_time: float | None
-    decision: StoredDecision
-
-
-_ENTRY = "SELECT decisions.number, rewards.number, reward, rewards.time, " + ", ".join(
-    f"decisions.{name}" for name in StoredDecision._fields
-)
-_FIND = (
-    f"{_ENTRY} FROM decisions LEFT JOIN rewards ON decision = decisions.number "
-    "WHERE CAST(id AS TEXT) = ?"
-)
-_REWARDED = (
-    f"{_ENTRY} FROM rewards JOIN decisions ON decision = decisions.number "
-    "WHERE rewards.number > ? ORDER BY rewards.number LIMIT ?"
-)
-# Processes read the clock in one order and may write in another, but times never go back.
-_ADD_DECISION = (
-    f"INSERT INTO decisions ({', '.join(StoredDecision._fields)}, clock) "
-    f"VALUES ({'?, ' * len(StoredDecision._fields)}"
-    "max(?, coalesce((SELECT clock FROM decisions ORDER BY number DESC LIMIT 1), 0))) "
-    "ON CONFLICT DO NOTHING"
-)
-_ADD_REWARD = "INSERT INTO rewards VALUES (NULL, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+_CLOCK_SLACK = 60_000_000  # microseconds
 
 
 class Journal:
-    """In a file, or without a `path` in memory. Hold `lock` around every use."""
+    """In a file, or without a `path` in memory. Hold `lock` around every use but `read`."""
 
     AT_ONCE = 1000
 
-    def __init__(self, path: PathLike | None = None, image: bytes | None = None) -> None:
-        """`image` is what another journal's method of that name returned."""
-        self._connection: sqlite3.Connection | None = None
-        self.lock, self._name = threading.RLock(), path
-        self.path = None if path is None else require_writable(path).resolve()
-        if self.path is not None:
-            _on_disk.add(self)
-        with self.lock, self._errors():
-            if image is not None:
-                self._database.deserialize(image)
-            self._prepare()
-            self.run_id = str(self.setting("run_id"))
+    def __init__(self, path: PathLike | None = None, copy_of: Path | None = None) -> None:
+        """`copy_of` is a file that `copy_to` wrote."""
+        store = self._store = JournalStore(path)
+        self.path, self.lock, self.close = store.path, store.lock, store.close
+        self._settler = Settler(store)
+        with self.lock, store.errors():
+            if copy_of is not None:
+                with closing(connect(copy_of)) as source:
+                    source.backup(store.database)
+            store.rows(f"PRAGMA page_size = {_PAGE_BYTES}")
+            with store.transaction():
+                self._prepare()
+                self.run_id = str(self.setting("run_id"))
+                if self.path is not None:
+                    self._note_losses(self.path)
+            store.use_write_ahead_log()
 
-    def close(self) -> None:
-        """Let go of the file until it is next needed."""
-        if self.path is not None and self._connection is not None:
-            self._connection.close()
-            self._connection = None
+    def waiting(self) -> Waiting:
+        """As it is now. `clock` and `advance` go by the latest answer."""
+        self._settler.refresh()
+        return self._settler.waiting
 
-    def __del__(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
+    def wait_as(self, asked: Waiting) -> None:
+        """Whatever is asked for takes the place of the journal's own window or missing reward."""
+        with self._store.transaction():
+            self._settler.adopt(asked)
 
-    def find(self, id: Key) -> JournalEntry | None:
-        rows = self._rows(_FIND, (str(id),))
-        return _entry(rows[0]) if rows else None
+    def clock(self) -> int | None:
+        """In microseconds. In memory, only a window needs it."""
+        clocked = self.path is not None or self._settler.waiting.window is not None
+        return time.time_ns() // 1000 if clocked else None
 
-    def rewarded_after(self, reward_number: int) -> list[JournalEntry]:
-        """Up to `AT_ONCE` of the next rewards, in the order of their reports."""
-        return [*map(_entry, self._rows(_REWARDED, (reward_number, self.AT_ONCE)))]
+    def find(self, id: Key) -> StoredDecision | None:
+        rows = self._store.select("decisions", "WHERE CAST(id AS TEXT) = ?", str(id))
+        return StoredDecision._make(rows[0]) if rows else None
+
+    def reward_of(self, decision: StoredDecision) -> StoredReward | None:
+        rows = self._store.select("rewards", "WHERE decision = ?", decision.number)
+        return StoredReward._make(rows[0]) if rows else None
+
+    def settled_after(self, count: int) -> list[tuple[StoredDecision, float]]:
+        """Up to `AT_ONCE` of the next settled decisions, with their rewards."""
+        select, found = self._store.select, []
+        clause = "WHERE number > ? ORDER BY number LIMIT ?"
+        for _, number, reward in select("settled", clause, count, self.AT_ONCE):
+            [row] = select("decisions", "WHERE number = ?", number)
+            found.append((StoredDecision._make(row), reward))
+        return found
 
     def pending(self) -> list[Key]:
-        unrewarded = "number NOT IN (SELECT decision FROM rewards)"
-        query = f"SELECT id FROM decisions WHERE {unrewarded} ORDER BY number"
-        return [id for (id,) in self._rows(query)]
+        query = "SELECT id FROM decisions WHERE number NOT IN (SELECT decision FROM rewards)"
+        if self.waiting().window is not None:
+            query += " AND number IN (SELECT decision FROM waiting)"
+        return [id for (id,) in self._store.rows(f"{query} ORDER BY number")]
 
-    def size(self) -> int:
-        return self._rows("SELECT coalesce(max(number), 0) FROM decisions")[0][0]
+    def count(self, table: str) -> int:
+        return self._store.last_number(table)
 
     def has_tables_of_candidates(self) -> bool | None:
         """All of its decisions have, or none. None while it has no decision."""
-        first = self._rows("SELECT candidates FROM decisions LIMIT 1")
+        first = self._store.rows("SELECT candidates FROM decisions LIMIT 1")
         return (first[0][0] or "").startswith(DESCRIBED) if first else None
 
-    def last_rewarded(self) -> int:
-        """The number of the latest decision that has a reward, or 0."""
-        return self._rows("SELECT coalesce(max(decision), 0) FROM rewards")[0][0]
+    def latest_settled(self, count: int) -> int:
+        """The number of the latest decision among the first so many that were settled, or 0."""
+        query = "SELECT coalesce(max(decision), 0) FROM settled WHERE number <= ?"
+        return self._store.rows(query, (count,))[0][0]
+
+    def advance(self, now: float) -> None:
+        """Settle the decisions whose window has closed by the time of a new one."""
+        self._settler.advance(now, 1)
 
     def add_decision(self, decision: StoredDecision) -> bool:
-        """False if its id is taken."""
-        return self._insert(_ADD_DECISION, (*decision, self._clock())) is not None
+        """It is given its number. False if its id is taken."""
+        store = self._store
+        with store.transaction():
+            if store.rows(
+                "SELECT 1 FROM decisions WHERE CAST(id AS TEXT) = ?", (str(decision.id),)
+            ):
+                return False
+            last = store.rows("SELECT number, clock FROM decisions ORDER BY number DESC LIMIT 1")
+            number, before = last[0] if last else (0, None)
+            # Processes read the clock in one order and may write in another. But after a clock
+            # that was far ahead, times must come back.
+            clock = decision.clock
+            if clock and before and clock < before < clock + _CLOCK_SLACK:
+                clock = before
+            decision = decision._replace(number=number + 1, clock=clock)
+            store.insert("decisions", decision)
+            self._settler.refresh()
+            self._settler.decided(decision)
+        store.acknowledge(self.run_id, "decisions", decision.number)
+        return True
 
-    def add_reward(self, decision: int, reward: float, time: float | None) -> int | None:
-        """The reward's number, or None if the decision has one already."""
-        return self._insert(_ADD_REWARD, (decision, reward, time, self._clock()))
+    def add_reward(
+        self, decision: StoredDecision, value: float, time: float | None, metrics: str | None
+    ) -> StoredReward | None:
+        """None if it is added, and otherwise the reward that the decision has already."""
+        store, settler = self._store, self._settler
+        with store.transaction():
+            if (earlier := self.reward_of(decision)) is not None:
+                return earlier
+            settler.refresh()
+            number, follows = store.last_number("rewards") + 1, store.last_number("decisions")
+            reward = StoredReward(
+                number, decision.number, value, time, self.clock(), metrics, follows, None
+            )
+            store.insert("rewards", reward := settler.timed(decision, reward))
+            missed = (
+                settler.counts_silence and not reward.late and settler.is_settled(decision.number)
+            )
+            settler.reported(decision, reward)
+        store.acknowledge(self.run_id, "rewards", number)
+        if (now := reward.moment(decision, settler.dated)) is not None:
+            settler.advance(now, 2)  # the reward's time may come from the last decision's
+        if missed:
+            warnings.warn(
+                "A reward is dated within its window, but was reported after that had closed. It "
+                "counts in the log, but agents have learned the missing_reward in its place: "
+                "report sooner, or use a longer window.",
+                stacklevel=3,
+            )
+        return None
+
+    def add_old_rewards(self, rewards: Mapping[int, float]) -> None:
+        """By their decisions' numbers, from a file that holds no journal."""
+        with self._store.transaction():
+            for number, pair in enumerate(rewards.items(), start=1):
+                self._store.insert("rewards", (number, *pair, *[None] * 5))
+            self._settler.settle_old_rewards(surely=True)
 
     def setting(self, name: str) -> str | int | None:
-        rows = self._rows("SELECT value FROM settings WHERE name = ?", (name,))
-        return rows[0][0] if rows else None
+        rows = self._store.select("settings", "WHERE name = ?", name)
+        return rows[0][1] if rows else None
 
     def put(self, name: str, value: str | int, *, replace: bool) -> None:
-        verb = "REPLACE" if replace else "INSERT OR IGNORE"
-        self._rows(f"{verb} INTO settings VALUES (?, ?)", (name, value))
+        self._store.insert("settings", (name, value), "REPLACE" if replace else "INSERT OR IGNORE")
 
     def claim(self, counter: str, count: int) -> int:
         """The first of `count` numbers that nobody else gets, even after a power cut."""
-        self._rows("PRAGMA synchronous = FULL")
+        self._store.rows("PRAGMA synchronous = FULL")
         try:
-            with self.transaction():
+            with self._store.transaction():
                 first = int(self.setting(counter) or 0)
                 self.put(counter, first + count, replace=True)
         finally:
-            self._rows("PRAGMA synchronous = NORMAL")
+            self._store.rows("PRAGMA synchronous = NORMAL")
         return first
 
     def settle_kinds(self, proposed: Mapping[str, str]) -> dict[str, str]:
         """Every feature's kind. The first to be proposed for it stands."""
-        with self.transaction():
+        with self._store.transaction():
             for pair in proposed.items():
-                self._rows("INSERT OR IGNORE INTO features VALUES (?, ?)", pair)
-            return dict(self._rows("SELECT * FROM features"))
+                self._store.insert("features", pair, "INSERT OR IGNORE")
+            return dict(self._store.select("features"))
 
     def versions(self) -> dict[int, Version]:
-        with self._errors():
-            return versions_of(self._database)
+        """By number, oldest first."""
+        rows = self._store.select("versions", "ORDER BY number")
+        return {number: as_version(*stored) for number, *stored, _ in rows}
 
-    def register(self, choose: Callable[[list[Version]], Version]) -> tuple[int, Version]:
+    def name_for(self, name: str, digest: str) -> str:
+        """The name, unless that is another policy's. A version from format 2 has no digest."""
+        others = {row[-1] for row in self._store.select("versions", "WHERE name = ?", name)}
+        return name if others <= {None, digest} else f"{name}-{digest[:8]}"
+
+    def register(
+        self, choose: Callable[[list[Version]], Version], digest: str | None
+    ) -> tuple[int, Version]:
         """Number the version that `choose` makes in view of the earlier ones."""
-        with self.transaction():
-            version = choose([*self.versions().values()])
+        with self._store.transaction():
+            earlier = self.versions()
+            version = choose([*earlier.values()])
             stored = version.name, json.dumps(version.labels), json.dumps(version.features)
-            self._rows("INSERT OR IGNORE INTO versions VALUES (NULL, ?, ?, ?)", stored)
-            same = "(name, action_labels, feature_names) = (?, ?, ?)"
-            return self._rows(f"SELECT number FROM versions WHERE {same}", stored)[0][0], version
+            same = "WHERE (name, action_labels, feature_names) = (?, ?, ?)"
+            found = self._store.select("versions", same, *stored)
+            number = found[0][0] if found else len(earlier) + 1
+            self._store.insert("versions", (number, *stored, digest), "REPLACE")
+            return number, version
 
     def snapshot(self, version: int) -> tuple[int, bytes] | None:
         """How many rewards that version's agent had learned from, and its state then."""
-        rows = self._rows("SELECT learned, state FROM snapshots WHERE version = ?", (version,))
-        return rows[0] if rows else None
+        rows = self._store.select("snapshots", "WHERE version = ?", version)
+        return rows[0][1:] if rows else None
 
     def add_snapshot(self, version: int, learned: int, state: bytes) -> None:
-        self._rows(
-            "INSERT INTO snapshots VALUES (?1, ?2, ?3) "
-            "ON CONFLICT (version) DO UPDATE SET learned = ?2, state = ?3 WHERE learned < ?2",
-            (version, learned, state),
-        )
+        with self._store.transaction():
+            further = "SELECT 1 FROM snapshots WHERE version = ? AND learned >= ?"
+            if not self._store.rows(further, (version, learned)):
+                self._store.insert("snapshots", (version, learned, state), "REPLACE")
 
-    def read(self) -> Journalled | None:
-        with self._errors():
-            if self.path is None:
-                with self.lock:
-                    return read_journal(self._database)
-            with closing(self._connect()) as own:  # so that decisions go on meanwhile
-                return read_journal(own)
+    def read(self, asked: Waiting) -> Journalled | None:
+        if self.path is None:
+            with self.lock, self._store.errors():
+                return read_journal(OpenJournal(self._store.database, FORMAT_VERSION, []), asked)
+        with open_journal(self.path) as opened:  # on its own, so that decisions go on meanwhile
+            if opened is None:
+                raise ValueError(f"the journal {self.path} has been moved or replaced")
+            return read_journal(opened, asked)
 
-    def image(self) -> bytes:
-        with self._errors():
-            image = bytearray(self._database.serialize())
-        image[18:20] = b"\1\1"  # SQLite's mark of a database without a write-ahead log
-        return bytes(image)
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        self._rows("BEGIN IMMEDIATE")
-        try:
-            yield
-            self._rows("COMMIT")
-        finally:
-            self._database.rollback()
-
-    @property
-    def _database(self) -> sqlite3.Connection:
-        if self._connection is None:
-            self._connection = self._connect()
-        return self._connection
-
-    def _connect(self) -> sqlite3.Connection:
-        database = sqlite3.connect(
-            self.path or ":memory:", PATIENCE, isolation_level=None, check_same_thread=False
-        )
-        database.execute("PRAGMA trusted_schema = OFF")
-        database.execute("PRAGMA synchronous = NORMAL")
-        database.execute(f"PRAGMA wal_autocheckpoint = {_PAGES_BETWEEN_SYNCS}")
-        return database
+    def copy_to(self, path: Path) -> None:
+        with self._store.errors():
+            self._store.rows("VACUUM INTO ?", (str(path),))
 
     def _prepare(self) -> None:
-        self._rows(f"PRAGMA page_size = {_PAGE_BYTES}")
-        with self.transaction():
-            if not self._rows("SELECT 1 FROM sqlite_master"):
-                for statement in SCHEMA:
-                    self._rows(statement)
-                # No draw depends on this name, and two Deciders on one seed must not share it.
-                self.put("run_id", LIVE_RUN + uuid.uuid4().hex, replace=True)
-            require_journal(self._database, self._name)
-        deadline = time.monotonic() + PATIENCE
-        while self.path is not None:
-            try:
-                self._database.execute("PRAGMA journal_mode = WAL").fetchall()
-                return
-            except sqlite3.OperationalError as error:  # SQLite does not wait for this lock
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
+        database = self._store.database
+        if not self._store.rows("SELECT 1 FROM sqlite_master"):
+            create_tables(database)
+            # No draw depends on this name, and two Deciders on one seed must not share it.
+            self.put("run_id", LIVE_RUN + uuid.uuid4().hex, replace=True)
+        elif (version := format_version(database, self._store.name)) < FORMAT_VERSION:
+            upgrade_tables(database, version)
+            # A saved agent's state is opened whole, and it has learned from them all.
+            self._settler.settle_old_rewards(surely=self.path is None)
+        self._settler.refresh()
 
-    def _clock(self) -> int | None:
-        return None if self.path is None else time.time_ns() // 1000
-
-    def _rows(self, query: str, values: Sequence[object] = ()) -> list[tuple]:
-        try:
-            return self._database.execute(query, values).fetchall()
-        except sqlite3.DatabaseError as error:
-            raise self._explained(error) from error
-
-    def _insert(self, query: str, values: Sequence[object]) -> int | None:
-        try:
-            cursor = self._database.execute(query, values)
-        except sqlite3.DatabaseError as error:
-            raise self._explained(error) from error
-        return cursor.lastrowid if cursor.rowcount else None
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.DatabaseError as error:
-            raise self._explained(error) from error
-
-    def _explained(self, error: sqlite3.DatabaseError) -> Exception:
-        if self._name is None:
-            return ValueError(f"the decisions are damaged: {error}")
-        if isinstance(error, sqlite3.OperationalError):
-            return WriteError(None, str(error), os.fspath(self._name))
-        return FormatError(f"{self._name} is damaged, or is not a reweigh journal: {error}")
-
-
-def _entry(row: tuple) -> JournalEntry:
-    return JournalEntry(row[0], row[1], row[2], row[3], StoredDecision._make(row[4:]))
-
-
-# A connection that crosses a fork corrupts its database, and web servers fork after they start.
-_on_disk: weakref.WeakSet[Journal] = weakref.WeakSet()
-_forking, _paused = threading.Lock(), list[Journal]()
-
-
-def _pause() -> None:
-    _forking.acquire()
-    for journal in list(_on_disk):
-        journal.lock.acquire()
-        _paused.append(journal)
-        journal.close()
-
-
-def _go_on() -> None:
-    while _paused:
-        _paused.pop().lock.release()
-    _forking.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pause, after_in_parent=_go_on, after_in_child=_go_on)
+    def _note_losses(self, path: Path) -> None:
+        """A service must start again after a power cut, so its logs say what it lost."""
+        if lost := lost_calls(self._store.database, read_counts(path)):
+            warnings.warn(f"The journal {path} has {lost}. It goes on without them.", stacklevel=4)
+            earlier = self.setting("losses") or ""
+            self.put("losses", f"{earlier}The journal once {lost}.\n", replace=True)
+        for table in COUNTED:
+            write_count(path, self.run_id, table, self.count(table))

@@ -1,11 +1,11 @@
-"""Teaching an agent each of a journal's rewards once, whichever process they were reported to."""
+"""Teaching an agent each of a journal's settled decisions once, whichever process made it."""
 
 import io
 import warnings
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -15,8 +15,10 @@ from reweigh._core.lineage import remember
 from reweigh._core.matching import as_shown, takes_names
 from reweigh._core.protocols import AgentLike, Stateful
 from reweigh._serving.contexts import typed_row
-from reweigh._serving.journal import Journal, JournalEntry
-from reweigh._serving.versions import learns, version_name
+from reweigh._serving.identity import Identity
+from reweigh._serving.journal import Journal
+from reweigh._serving.records import StoredDecision
+from reweigh._serving.versions import learns
 from reweigh._support.labels import label_text
 from reweigh.formats.stored._archive import blamed_on
 from reweigh.formats.stored._checkpoint import AgentState
@@ -30,9 +32,8 @@ class Schooling:
     """How far one agent object has come in one journal."""
 
     run_id: str
-    name: str
-    learned: int = 0  # the journal's first so many rewards
-    ahead: set[int] = field(default_factory=set)  # and those of these decisions
+    identity: Identity
+    learned: int = 0  # the journal's first so many settled decisions
 
 
 _by_agent: dict[int, Schooling] = {}
@@ -43,8 +44,8 @@ def schooling_of(agent: object, journal: Journal, *, anew: bool = False) -> Scho
     known = _by_agent.get(id(agent))
     if known is not None and known.run_id == journal.run_id and not anew:
         return known
-    state = state_of(agent) if journal.path and learns(agent) else None
-    schooling = Schooling(journal.run_id, version_name(agent, state))
+    state = state_of(agent) if learns(agent) else None
+    schooling = Schooling(journal.run_id, Identity.of(agent, state))
     if not learns(agent):
         return schooling
     with suppress(TypeError):  # not every object can be watched
@@ -73,8 +74,9 @@ class Pupil:
         self._versions = journal.versions()
         self._version, self._by_name = self._versions[number], takes_names(agent)
         self._places = {label_text(label): at for at, label in enumerate(self._version.labels)}
-        self._snapshot_at, self._interval = 0, _REWARDS_BETWEEN_SNAPSHOTS
-        self.schooling = schooling
+        self._interval, self.schooling = _REWARDS_BETWEEN_SNAPSHOTS, schooling
+        self._failed: set[int] = set()  # decisions on which the agent has raised
+        self._refused: set[str] = set()  # versions whose decisions it has been warned of
         self._restore()
         self.catch_up()
 
@@ -88,50 +90,49 @@ class Pupil:
                     names = stored["names"].tolist()
                     state = {name: stored[f"arr_{at}"] for at, name in enumerate(names)}
                 cast(Stateful, self._agent).set_state(state)
-            schooling.learned, schooling.ahead = snapshot[0], set()
+            schooling.learned = snapshot[0]
         self._snapshot_at = 0 if snapshot is None else snapshot[0]
-
-    def try_out(self, entry: JournalEntry, reward: float) -> None:
-        """Learn from a reward before it is stored, so that one which the agent refuses is not."""
-        if entry.number not in self.schooling.ahead:
-            self._teach(entry, reward, must=entry.decision.version == self._number)
-            self.schooling.ahead.add(entry.number)
-
-    def stored(self, entry: JournalEntry, reward_number: int | None) -> None:
-        """The reward that was tried out has this number, or another process was quicker."""
-        if reward_number == self.schooling.learned + 1:
-            self.schooling.learned += 1
-            self.schooling.ahead.discard(entry.number)
-            self._snapshot_if_due()
-        else:
-            self.catch_up()
+        self._sound = schooling.learned, state_of(self._agent)
 
     def catch_up(self) -> None:
         schooling = self.schooling
-        while entries := self._journal.rewarded_after(schooling.learned):
-            for entry in entries:
-                assert entry.reward is not None and entry.reward_number is not None
-                if entry.number not in schooling.ahead:
-                    self._teach(entry, entry.reward, must=False)
-                schooling.ahead.discard(entry.number)
-                schooling.learned = entry.reward_number
-            if len(entries) < Journal.AT_ONCE:
-                self._snapshot_if_due()
+        while settled := self._journal.settled_after(schooling.learned):
+            for decision, reward in settled:
+                try:
+                    schooling.learned += 1
+                    self._teach(decision, reward)
+                except BaseException:
+                    self._undo(decision.number)
+                    raise
+            if len(settled) < Journal.AT_ONCE:
                 break
+        if schooling.learned >= self._snapshot_at + self._interval:
+            self._snapshot()
 
-    def _snapshot_if_due(self) -> None:
-        learned = self.schooling.learned
-        if self._journal.path is None or learned < self._snapshot_at + self._interval:
+    def _undo(self, number: int) -> None:
+        """An update that failed may have been made, so only an earlier state can try it again.
+
+        Without one, or after a second failure, that decision is passed over.
+        """
+        learned, state = self._sound
+        if state is not None and hasattr(self._agent, "set_state") and number not in self._failed:
+            self._failed.add(number)
+            cast(Stateful, self._agent).set_state({n: np.array(a) for n, a in state.items()})
+            self.schooling.learned = learned
+
+    def _snapshot(self) -> None:
+        learned = self._snapshot_at = self.schooling.learned
+        if (state := state_of(self._agent)) is None:
             return
-        self._snapshot_at = learned
-        if (state := state_of(self._agent)) is not None:
+        self._sound, size = (learned, state), sum(array.nbytes for array in state.values())
+        self._interval = max(self._interval, size // _SNAPSHOT_BYTES_A_REWARD)
+        if self._journal.path is not None:
             stored = io.BytesIO()
             np.savez(stored, *state.values(), names=np.array([*state], dtype=str))
-            self._interval = max(self._interval, stored.tell() // _SNAPSHOT_BYTES_A_REWARD)
             self._journal.add_snapshot(self._number, learned, stored.getvalue())
 
-    def _teach(self, entry: JournalEntry, reward: float, must: bool) -> None:
-        decision, features = entry.decision, self._version.features
+    def _teach(self, decision: StoredDecision, reward: float) -> None:
+        features = self._version.features
         if decision.version not in self._versions:
             self._versions = self._journal.versions()
         theirs = self._versions[decision.version]
@@ -157,14 +158,13 @@ class Pupil:
                 np.array([decision.propensity]),
                 **options,
             )
-        except ValueError:
-            if must:
-                raise
-            # The text is the same each time, so that Python shows it once.
-            warnings.warn(
-                f"{self._version.name} refuses the contexts or the rewards of some decisions by "
-                f"{theirs.name}, and does not learn from those. They stay in the log.",
-                stacklevel=1,
-            )
+        except ValueError as error:
+            if theirs.name not in self._refused:
+                self._refused.add(theirs.name)
+                warnings.warn(
+                    f"{self._version.name} refuses some decisions by {theirs.name}, and does not "
+                    f"learn from those. They stay in the log. It says: {error}",
+                    stacklevel=1,
+                )
             return
-        remember(self._agent, self._journal.run_id, entry.number)
+        remember(self._agent, self._journal.run_id, decision.number)

@@ -8,15 +8,16 @@ import numpy as np
 
 from reweigh._core.columns import Columns
 from reweigh._serving.contexts import typed_row
-from reweigh._serving.journal import Journal, StoredDecision
+from reweigh._serving.journal import Journal
+from reweigh._serving.records import StoredDecision
 from reweigh._serving.versions import Wish
 from reweigh._support.digests import fingerprint
-from reweigh._support.files import PathLike
+from reweigh._support.files import PathLike, scratch_folder
 from reweigh._support.strict_json import Document
 from reweigh.formats.stored._archive import blamed_on, read_archive, write_archive
 from reweigh.formats.stored._journal_file import LIVE_RUN, Version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # as its journal's
 # Beyond any id that was counted from 0, and within the 15 digits that a spreadsheet keeps.
 _BRANCH_IDS = range(10**12, 9 * 10**14)
 
@@ -37,9 +38,12 @@ def write_decider(path: PathLike, agent: object, saved: SavedDecider) -> None:
         "version": saved.version,
         "action_labels": saved.wish.labels,
         "feature_names": saved.wish.features,
-        "journal": np.frombuffer(saved.journal.image(), np.uint8),
     }
-    write_archive(path, "decider", FORMAT_VERSION, content)
+    # Through a file, since SQLite serialises at most 2 GiB, and what it deserialises stops at 1.
+    with scratch_folder() as folder:
+        saved.journal.copy_to(copy := folder / "journal.db")
+        image = np.fromfile(copy, np.uint8)
+    write_archive(path, "decider", FORMAT_VERSION, content | {"journal": image})
 
 
 def read_decider(path: PathLike, agent: object) -> SavedDecider:
@@ -53,7 +57,9 @@ def read_decider(path: PathLike, agent: object) -> SavedDecider:
         if content["format_version"] == 1:
             journal, learned = _from_version_1(content, wish), len(content["rewards"])
         else:
-            journal, learned = Journal(image=content["journal"].tobytes()), content["learned"]
+            with scratch_folder() as folder:
+                content.pop("journal").tofile(copy := folder / "journal.db")
+                journal, learned = Journal(copy_of=copy), content["learned"]
         # The file cannot know which ids were issued after it was saved, or by its other loaders.
         journal.put("ids", secrets.choice(_BRANCH_IDS), replace=True)
         return SavedDecider(journal, wish, content.get("version"), content["agent_state"], learned)
@@ -64,7 +70,7 @@ def _from_version_1(content: Document, wish: Wish) -> Journal:
     if stored is None:
         return journal
     labels, names = wish.labels or (), wish.features or ()
-    number, _ = journal.register(lambda _: Version(content["agent"], labels, names))
+    number, _ = journal.register(lambda _: Version(content["agent"], labels, names), None)
     contexts = np.asarray(Columns(stored["contexts"], names, stored["categories"]))
     kinds: dict[str, str] = {}
     for id, cells in enumerate(contexts.tolist()):
@@ -72,6 +78,7 @@ def _from_version_1(content: Document, wish: Wish) -> Journal:
         kinds |= settles
         mask = None if stored["masks"] is None else stored["masks"][id].tobytes()
         decision = StoredDecision(
+            number=id + 1,
             id=id,
             version=number,
             time=None,
@@ -84,11 +91,12 @@ def _from_version_1(content: Document, wish: Wish) -> Journal:
             action=int(stored["actions"][id]),
             probabilities=stored["probabilities"][id].astype("<f8").tobytes(),
             learned=int(stored["reports_before"][id]),
+            clock=None,
         )
         journal.add_decision(decision)
     journal.settle_kinds(kinds)
-    for id, reward in zip(content["reported"].tolist(), content["rewards"].tolist(), strict=True):
-        journal.add_reward(id + 1, reward, None)
+    numbers = (content["reported"] + 1).tolist()
+    journal.add_old_rewards(dict(zip(numbers, content["rewards"].tolist(), strict=True)))
     # These files have no run id. All that one Decider saved share its seed and its first context.
     journal.run_id = LIVE_RUN + fingerprint(content["rng"]["state"]["inc"], contexts[0].tolist())
     journal.put("run_id", journal.run_id, replace=True)

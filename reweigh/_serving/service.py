@@ -1,6 +1,7 @@
 """One agent or policy in service on a journal: it makes each decision's row, and checks repeats."""
 
 import json
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
 
@@ -14,8 +15,9 @@ from reweigh._core.policy import LearnedPolicy, encoder_of, offer_names_of
 from reweigh._core.protocols import AgentLike, PolicyLike
 from reweigh._serving.arguments import allowed_actions, described_offer
 from reweigh._serving.contexts import NUMBER, Cell, ContextRow, GivenContext, typed_row
-from reweigh._serving.journal import Journal, StoredDecision
+from reweigh._serving.journal import Journal
 from reweigh._serving.pupil import Pupil, Schooling
+from reweigh._serving.records import StoredDecision
 from reweigh._serving.versions import Wish, learns
 from reweigh._support.labels import Label, label_text, name_key
 from reweigh._support.strict_json import Document
@@ -77,7 +79,15 @@ class Service:
             elif labels is None or features is None:
                 return
             wish = Wish(labels, features)
-        self.number, version = self._journal.register(lambda earlier: self._version(earlier, wish))
+        self.number, version = self._journal.register(
+            lambda earlier: self._version(earlier, wish), self.schooling.identity.digest
+        )
+        if version.name != self._name:
+            warnings.warn(
+                f"{self._name!r} is the name of another policy in this journal, so this one is "
+                f"called {version.name!r}",
+                stacklevel=1,
+            )
         self._adopt(version)
         self._kinds |= self._journal.settle_kinds(_numeric_features(self.agent))
         if learns(self.agent):
@@ -147,8 +157,9 @@ class Service:
 
     def _version(self, earlier: list[Version], wish: Wish) -> Version:
         by_table = self._journal.has_tables_of_candidates()
+        name = self._journal.name_for(self._name, self.schooling.identity.digest)
         if earlier:  # perhaps only since this process last looked
-            namesakes = [version for version in earlier if version.name == self._name]
+            namesakes = [version for version in earlier if version.name == name]
             wish = self.wish.after((namesakes or earlier)[-1], self.agent, by_table)
         assert wish.labels is not None and wish.features is not None
         count = getattr(self.agent, "n_actions", None)
@@ -162,7 +173,7 @@ class Service:
                 f"this {type(self.agent).__name__} has {count} actions, but they are "
                 f"{listed(wish.labels, 10)}. If they have changed, pass action_labels"
             )
-        return Version(self._name, wish.labels, wish.features)
+        return Version(name, wish.labels, wish.features)
 
     def _adopt(self, version: Version) -> None:
         self.version, self._needed = version, version.features

@@ -8,6 +8,7 @@ import numpy as np
 
 SUM_TOLERANCE = 1e-5  # lets float32 distributions through
 MAX_CELLS = 500_000_000  # 4 GB of float64 in one matrix
+LARGEST = 1e50  # of a reward or a feature that an agent learns from, so that its powers stay finite
 
 
 def whole_number(name: str, value: object, minimum: int = 0) -> int:

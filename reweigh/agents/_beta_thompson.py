@@ -107,7 +107,7 @@ class BetaThompsonSampling(CompiledAgent):
 
     _arithmetic = Arithmetic(_distribution, _learn_counts)
     _uses_contexts = False
-    _reward_range = (0.0, 1.0)
+    reward_range = (0.0, 1.0)
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from reweigh._core.lineage import Lineage, learned_from, runs_as_state, runs_in_
 from reweigh._core.observations import one_hot
 from reweigh._core.rounds import Header
 from reweigh._support.compiling import compile_for, compiled, jitable
-from reweigh._support.validation import as_floats, as_mask, real_number, require_cells
+from reweigh._support.validation import LARGEST, as_floats, as_mask, real_number, require_cells
 from reweigh.agents._agent import Agent
 from reweigh.agents.models import _online_ridge as ridge
 from reweigh.agents.models._model import as_rows, require_width
@@ -27,7 +27,7 @@ class CompiledAgent(Agent, HasKernel):
     """Checks arguments and hands them to `_arithmetic`, which `collect`'s own loop also runs."""
 
     _arithmetic: ClassVar[Arithmetic]
-    _reward_range = (-np.inf, np.inf)
+    reward_range = (-LARGEST, LARGEST)
     _uses_contexts = True
     _learns = True
     _runs_compiled = True
@@ -47,7 +47,7 @@ class CompiledAgent(Agent, HasKernel):
         # Looked up on the very class, so that a subclass's own methods are always called.
         if "_arithmetic" not in vars(type(self)) or not self._runs_compiled:
             return None
-        return Kernel(self._arithmetic, self._settings, self._reward_range, self._advance)
+        return Kernel(self._arithmetic, self._settings, self.reward_range, self._advance)
 
     def _learn_layout(self, header: Header) -> None:
         if self._uses_contexts and "probabilities" not in vars(type(self)):
@@ -101,7 +101,7 @@ class CompiledAgent(Agent, HasKernel):
         features, played, paid = self._batch(self._features(contexts), actions, rewards)
         state = self._state_for(features.shape[1])
         fault, row = _update_kernel(self._arithmetic)(
-            state, features, played, paid, *self._reward_range
+            state, features, played, paid, *self.reward_range
         )
         if fault:
             raise self._refusal(fault, row, (features, played, paid)[fault - 1][row])
@@ -164,11 +164,11 @@ class CompiledAgent(Agent, HasKernel):
         return features, played, paid
 
     def _refusal(self, fault: int, row: int, value: object) -> ValueError:
-        low, high = self._reward_range
+        low, high = self.reward_range
         needs = {
             _BAD_CONTEXT: "contexts that are finite numbers",
             _BAD_ACTION: f"actions from 0 to {self.n_actions - 1}",
-            _BAD_REWARD: f"rewards in [{low:g}, {high:g}]" if low > -np.inf else "finite rewards",
+            _BAD_REWARD: f"finite rewards in [{low:g}, {high:g}]",
         }
         return ValueError(f"row {row}: {type(self).__name__} needs {needs[fault]}, not {value}")
 

@@ -13,7 +13,7 @@ from reweigh._core.kernel import Kernel
 from reweigh._core.offers import GivenCandidates, OfferNames, with_offers
 from reweigh._core.protocols import RewardModel
 from reweigh._support.compiling import compile_for
-from reweigh._support.validation import as_mask, real_number, refuse_rows, whole_number
+from reweigh._support.validation import LARGEST, as_mask, real_number, refuse_rows, whole_number
 from reweigh.agents._best_chance import FIRST, SECOND
 from reweigh.agents._compiled import RidgeAgent, find_fault
 from reweigh.agents.models._model import Forecast, OnlineModel
@@ -52,7 +52,7 @@ class Explorer(RidgeAgent):
         self._model = self._new_model()
         self._runs_compiled = self._model is None
         if self._model is not None:
-            self._reward_range = self._model.reward_range
+            self.reward_range = self._model.reward_range
 
     def _new_model(self) -> OnlineModel | None:
         plain = self.model == "ridge" and self.discount == 1
@@ -219,7 +219,10 @@ class Explorer(RidgeAgent):
         )
         offered = (places[:, None] == np.arange(offers.shape[1])) & offers.mask
         refuse_rows(~offered.any(axis=1), lambda row: f"no candidate is in place {places[row]:g}")
-        refuse_rows(~np.isfinite(paid), lambda row: f"the reward {paid[row]} is not finite")
+        refuse_rows(
+            ~(np.abs(paid) <= LARGEST),
+            lambda row: f"the reward {paid[row]} is not finite, or is beyond ±{LARGEST:g}",
+        )
         pairs = model.pairs(contexts, offers, np.arange(len(offers)), places.astype(int))
         rows = model.read(pairs)
         model.name_features(pairs)
@@ -229,7 +232,7 @@ class Explorer(RidgeAgent):
     def _require_sound(self, rows: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
         assert self._model is not None
         checked = rows[:, :0].copy() if self._model.takes_gaps else rows
-        fault, row = find_fault(self.n_actions, checked, actions, rewards, *self._reward_range)
+        fault, row = find_fault(self.n_actions, checked, actions, rewards, *self.reward_range)
         if fault:
             raise self._refusal(fault, row, (rows, actions, rewards)[fault - 1][row])
 

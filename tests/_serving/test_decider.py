@@ -5,8 +5,10 @@ import pytest
 
 from reweigh import BanditLog, Decider, read_log
 from reweigh._core.log import rounds_of
-from reweigh.agents import Deployed, EpsilonGreedy, ThompsonSampling, Uniform
+from reweigh.agents import AutoAgent, Deployed, EpsilonGreedy, ThompsonSampling, Uniform
 from reweigh.evaluation import TreeLearner, learn
+
+HALF = "cut \ud83d"  # of an emoji
 
 
 class Counting:
@@ -153,6 +155,20 @@ def test_a_learned_policy_is_served_on_raw_contexts(tmp_path):
         (lambda d: d.report(0, 2.0), "already has its reward"),
         (lambda d: d.report(7, 1.0), "no decision with the id 7"),
         (lambda d: d.report(1, float("nan")), "finite number"),
+        (lambda d: d.report(1, 1e160), "finite number in"),
+        (lambda d: d.report(1, 10**400), "finite number in"),
+        (lambda d: d.report(1, 1, metrics={"spend": np.inf}), "the metric 'spend'"),
+        (lambda d: d.report(1, 1, metrics=[3]), "dict of numbers"),
+        (lambda d: d.report(1, 1, metrics={HALF: 1}), "lone surrogate"),
+        (lambda d: d.report(0, 1, metrics={"spend": 1}), "with other metrics"),
+        (lambda d: d.decide([1e160]), "must be finite and within"),
+        (lambda d: d.decide({"a": HALF}), "lone surrogate"),
+        (lambda d: d.decide({"a": 1, "note": HALF}), "lone surrogate"),
+        (lambda d: d.decide({"a": 1, HALF: 1}), "lone surrogate"),
+        (lambda d: d.decide([1], id=HALF), "lone surrogate"),
+        (lambda d: d.decide([1], unit=HALF), "lone surrogate"),
+        (lambda d: d.swap(Uniform(2), version=HALF), "lone surrogate"),
+        (lambda d: d.swap(Uniform(2), action_labels=[0, HALF]), "lone surrogate"),
         (lambda d: d.decide({"b": 1}), "lacks the feature 'a'"),
         (lambda d: d.decide([1, 2]), "one context of 1 features"),
         (lambda d: d.decide([1], mask=[0, 0]), "allows no action"),
@@ -178,3 +194,23 @@ def test_misuse_is_refused_and_changes_nothing(misuse, message):
         misuse(decider)
     assert decider.pending == [1]
     assert decider.log(unreported=0).rewards.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("cell", [HALF, 1e160])
+def test_a_candidate_that_would_stop_the_agent_or_the_log_is_refused(cell):
+    decider = Decider(AutoAgent(2), seed=0)
+    with pytest.raises(ValueError, match="surrogate|finite"):
+        decider.decide([0], candidates={"action": ["a", "b"], "kind": [cell, cell]})
+    decider.report(decider.decide([0], candidates={"action": ["a", "b"], "kind": [1, 2]}).id, 1)
+    assert len(decider.log()) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("agent", [AutoAgent, ThompsonSampling])
+def test_an_agent_goes_on_after_the_most_extreme_numbers_that_are_accepted(agent):
+    decider = Decider(agent(2), seed=0)
+    for step, extreme in enumerate([0, 1e-200, 1, 1e50, -1e50] * 14):
+        decider.report(decider.decide([extreme, step]).id, extreme)
+    assert decider.log().probabilities.sum(axis=1) == pytest.approx([1] * 70)
+    with pytest.raises(ValueError, match="finite rewards in"):
+        agent(2).update([[0.0]], [0], [1e160])

@@ -47,6 +47,10 @@ class Tally:
         self.total = float(state["total"])
 
 
+def paid_to(worker, step):
+    return (worker + step / 1000) * (step % 3 == 2)
+
+
 def work(path, worker, acknowledgements):
     """Serves until it is killed. A context names its worker, and fixes its reward."""
     decider, out = (
@@ -57,7 +61,7 @@ def work(path, worker, acknowledgements):
         decision = decider.decide([worker, step], id=f"{worker}-{step}" if step % 2 else None)
         os.write(out, f"{json.dumps([*decision, worker, step, False])}\n".encode())
         if step % 3:
-            decider.report(decision.id, worker + step / 1000)
+            decider.report(decision.id, paid_to(worker, step))
             os.write(out, f"{json.dumps([*decision, worker, step, True])}\n".encode())
 
 
@@ -93,7 +97,9 @@ def test_what_was_acknowledged_survives_kill_9_under_two_processes(path, tmp_pat
         row = rows[str(id)]
         assert (log.actions[row], log.propensities[row]) == (action, probability)
         assert log.contexts[row].tolist() == [worker, step]
-        assert log.rewards[row] == worker + step / 1000 or (log.rewards[row] == -1 and not reported)
+        assert log.rewards[row] == paid_to(worker, step) or (
+            log.rewards[row] == -1 and not reported
+        )
     restarted, taught, paid = EpsilonGreedy(3), EpsilonGreedy(3), log.rewards >= 0
     Decider(restarted, seed=0, journal=path)
     taught.update(log.contexts[paid], log.actions[paid], log.rewards[paid])
@@ -102,6 +108,7 @@ def test_what_was_acknowledged_survives_kill_9_under_two_processes(path, tmp_pat
     np.testing.assert_allclose(*coefficients, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:The agent is not learning")
 def test_forks_and_threads_have_their_own_ids_and_draws_and_all_agents_learn_all(path):
     shared = Decider(agent := Tally(), seed=0, journal=path)
     shared.decide([9])
@@ -142,7 +149,10 @@ def test_ids_are_not_reissued_after_a_power_cut_has_lost_the_last_decisions(path
     issued = [Decider(Uniform(2), seed=0, journal=path).decide([0]).id for _ in range(2)]
     with sqlite3.connect(path) as database:
         database.execute("DELETE FROM decisions")
-    assert Decider(Uniform(2), seed=0, journal=path).decide([0]).id > max(issued) > issued[0] == 0
+    with pytest.warns(UserWarning, match="lost the last 2 of 2"):
+        assert (
+            Decider(Uniform(2), seed=0, journal=path).decide([0]).id > max(issued) > issued[0] == 0
+        )
 
 
 @settings(max_examples=25)
@@ -163,7 +173,9 @@ def test_any_calls_with_repeats_and_restarts_keep_each_ids_first_content(tmp_pat
         except ValueError:
             assert made[id][0] != value if kind == "d" else id not in made or paid[id] != value
     assert decider.pending == [id for id in made if id not in paid]
-    assert agent.total == sum(paid.values())
+    for id in decider.pending:
+        decider.report(id, 0)
+    assert (agent.total, agent.lessons) == (sum(paid.values()), len(made))
 
 
 def test_a_reward_that_the_agent_refuses_is_not_stored(path):
@@ -180,7 +192,7 @@ def test_a_reward_that_the_agent_refuses_is_not_stored(path):
 def test_a_full_disk_names_the_journal_and_a_retry_counts_once(path):
     decider = Decider(agent := Tally(), seed=0, journal=path)
     ids = [decider.decide([0]).id for _ in range(200)]
-    database = decider._journal._database
+    database = decider._journal._store.database
     database.execute("PRAGMA max_page_count = 1")
     with pytest.raises(OSError, match="cannot write .*live #1.*full"):
         for id in ids:
@@ -300,3 +312,38 @@ def test_other_files_are_refused_and_left_as_they_are(tmp_path):
         with pytest.raises(ValueError, match="no column" if file is text else message):
             read_log(file, action="offer")
         assert file.read_bytes() == before
+
+
+class Flaky(Tally):
+    def __init__(self, failures):
+        super().__init__()
+        self.failures = list(failures)
+
+    def update(self, *batch):
+        failure = self.failures.pop(0) if self.failures else None
+        if failure != "before":
+            super().update(*batch)
+        if failure:
+            raise RuntimeError(failure)
+
+
+@pytest.mark.parametrize("failure", ["before", "after"])
+def test_a_report_that_fails_in_the_agent_counts_once_on_the_retry(failure, path):
+    decider = Decider(agent := Flaky([None, failure]), seed=0, journal=path)
+    decider.report(decider.decide([0]).id, 10)
+    with pytest.raises(RuntimeError):
+        decider.report(decider.decide([0]).id, 1)
+    decider.report(1, 1)
+    assert (agent.total, decider.log().rewards.tolist()) == (11, [10, 1])
+
+
+def test_an_agent_without_a_state_is_never_given_a_round_twice():
+    class Stateless(Flaky):
+        get_state = property()
+
+    decider = Decider(agent := Stateless(["after"]), seed=0)
+    with pytest.raises(RuntimeError):
+        decider.report(decider.decide([0]).id, 1)
+    decider.report(0, 1)
+    decider.decide([0])
+    assert agent.total == 1

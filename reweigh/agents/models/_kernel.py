@@ -8,7 +8,7 @@ import numpy as np
 from reweigh._core.columns import Columns, Contexts, as_columns, as_contexts
 from reweigh._core.encoder import select_columns
 from reweigh._support.blending import least_squares_blend
-from reweigh._support.validation import refuse_rows
+from reweigh._support.validation import LARGEST, refuse_rows
 from reweigh.agents.models._basis import KernelBasis, raw_rows
 from reweigh.agents.models._model import Forecast
 from reweigh.agents.models._posterior import Posteriors
@@ -157,7 +157,8 @@ class KernelModel(StagedModel):
     def _scaled(self, rewards: np.ndarray) -> np.ndarray:
         departures = rewards - self._units[0]
         if not self._units[1] and departures.any():
-            self._units[1] = abs(departures[departures != 0][0])
+            # In a smaller unit, the squares of later rewards could overflow.
+            self._units[1] = max(abs(departures[departures != 0][0]), 1 / LARGEST)
         return departures / (self._units[1] or 1)
 
     def _fitted_state(self) -> dict[str, np.ndarray]:

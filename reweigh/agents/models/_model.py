@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh._core.columns import Contexts
-from reweigh._support.validation import as_floats
+from reweigh._support.validation import LARGEST, as_floats
 
 
 class Forecast(NamedTuple):
@@ -25,7 +25,7 @@ class OnlineModel(ABC):
 
     rounds = 0  # that the forecast draws on
     takes_gaps = False  # whether a feature may be missing
-    reward_range = (-np.inf, np.inf)
+    reward_range = (-LARGEST, LARGEST)
 
     @property
     def steady_for(self) -> int:

@@ -1,39 +1,40 @@
-"""A Decider's journal as an SQLite file: its tables, and how it is recognised and opened."""
+"""A Decider's journal as an SQLite file: its tables, and how damage to them is noticed."""
 
 import json
-import os
 import sqlite3
-from pathlib import Path
+import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from reweigh._support.labels import Label, as_labels
 from reweigh.formats.stored._archive import FormatError, require_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIBED = "[{"  # how `candidates` starts where it is a table, which version 1 never holds
 APPLICATION_ID = int.from_bytes(b"rwgh")
 LIVE_RUN = "live"  # how the id of a Decider's run starts
-PATIENCE = 60.0  # seconds to wait for another process's write
 
 # docs/files.md says what the columns hold. One without a type keeps 7 and "007" as they came.
+# Each table also has a last column `checksum`. Before version 3 none had, there was no table
+# `settled`, and `versions` and `rewards` ended before `digest` and `metrics`.
+TABLES = {
+    "settings": "name TEXT PRIMARY KEY, value",
+    "features": "name TEXT PRIMARY KEY, kind TEXT NOT NULL",
+    "versions": "number INTEGER PRIMARY KEY, name TEXT NOT NULL, action_labels TEXT NOT NULL, "
+    "feature_names TEXT NOT NULL, digest TEXT",
+    "snapshots": "version INTEGER PRIMARY KEY, learned INTEGER NOT NULL, state BLOB NOT NULL",
+    "decisions": "number INTEGER PRIMARY KEY, id NOT NULL, version INTEGER NOT NULL, time, unit, "
+    "context BLOB NOT NULL, texts TEXT, kept TEXT, mask BLOB, candidates TEXT, "
+    "action INTEGER NOT NULL, probabilities BLOB NOT NULL, learned INTEGER, clock INTEGER",
+    "rewards": "number INTEGER PRIMARY KEY, decision INTEGER NOT NULL UNIQUE, reward NOT NULL, "
+    "time, clock INTEGER, metrics TEXT, follows INTEGER, late INTEGER",
+    "settled": "number INTEGER PRIMARY KEY, decision INTEGER NOT NULL UNIQUE, reward NOT NULL",
+}
 SCHEMA = (
-    "CREATE TABLE settings (name TEXT PRIMARY KEY, value) WITHOUT ROWID",
-    "CREATE TABLE features (name TEXT PRIMARY KEY, kind TEXT NOT NULL) WITHOUT ROWID",
-    """CREATE TABLE versions (
-        number INTEGER PRIMARY KEY, name TEXT NOT NULL, action_labels TEXT NOT NULL,
-        feature_names TEXT NOT NULL, UNIQUE (name, action_labels, feature_names))""",
-    """CREATE TABLE snapshots (
-        version INTEGER PRIMARY KEY, learned INTEGER NOT NULL, state BLOB NOT NULL)""",
-    """CREATE TABLE decisions (
-        number INTEGER PRIMARY KEY, id NOT NULL, version INTEGER NOT NULL, time, unit,
-        context BLOB NOT NULL, texts TEXT, kept TEXT, mask BLOB, candidates TEXT,
-        action INTEGER NOT NULL, probabilities BLOB NOT NULL, learned INTEGER, clock INTEGER)""",
+    *(f"CREATE TABLE {name} ({own}, checksum INTEGER NOT NULL)" for name, own in TABLES.items()),
     "CREATE UNIQUE INDEX ids ON decisions (CAST(id AS TEXT))",
-    """CREATE TABLE rewards (
-        number INTEGER PRIMARY KEY, decision INTEGER NOT NULL UNIQUE, reward REAL NOT NULL,
-        time, clock INTEGER)""",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
+    # Only an index, of the decisions whose window is open.
+    "CREATE TABLE waiting (time, decision INTEGER, PRIMARY KEY (time, decision)) WITHOUT ROWID",
 )
 
 
@@ -47,42 +48,71 @@ class Version(NamedTuple):
 
 def versions_of(database: sqlite3.Connection) -> dict[int, Version]:
     """By number, oldest first."""
-    return {
-        number: Version(name, as_labels(json.loads(labels)), tuple(json.loads(features)))
-        for number, name, labels, features in database.execute("SELECT * FROM versions ORDER BY 1")
-    }
+    rows = database.execute("SELECT number, name, action_labels, feature_names FROM versions")
+    return {number: as_version(*stored) for number, *stored in sorted(rows)}
 
 
-def require_journal(database: sqlite3.Connection, path: object) -> None:
+def as_version(name: str, labels: str, features: str) -> Version:
+    return Version(name, as_labels(json.loads(labels)), tuple(json.loads(features)))
+
+
+def checksum(row: Sequence[object]) -> int:
+    """Part of the format. SQLite checks the shape of its pages, and never the values in them."""
+    cells = [(zlib.crc32(cell),) if type(cell) is bytes else cell for cell in row]
+    return zlib.crc32(ascii(cells).encode())
+
+
+def verified(table: str, row: tuple) -> tuple:
+    """A whole row of that table, without its checksum."""
+    if checksum(cells := row[:-1]) != row[-1]:
+        raise sqlite3.DatabaseError(f"row {row[0]!r:.40} of `{table}` does not match its checksum")
+    return cells
+
+
+def format_version(database: sqlite3.Connection, path: object) -> int:
+    """Anything but a journal that this release can read is refused."""
     if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise FormatError(f"{path} is an SQLite database, but not a reweigh journal")
     version = database.execute("PRAGMA user_version").fetchone()[0]
     require_version(str(path), "journal", version, FORMAT_VERSION)
+    found = {sql for (sql,) in database.execute("SELECT sql FROM sqlite_master")}
+    if found.issuperset(SCHEMA) != (version == FORMAT_VERSION):
+        raise sqlite3.DatabaseError(f"its tables are not those of format version {version}")
+    return version
 
 
-def open_journal(path: Path) -> sqlite3.Connection | None:
-    """A connection for reading, or None if `path` is no database.
+def require_undamaged(database: sqlite3.Connection, version: int) -> None:
+    """Goes through the whole file."""
+    if (fault := database.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        raise sqlite3.DatabaseError(fault.splitlines()[-1])
+    for table in TABLES if version >= 3 else ():
+        for row in database.execute(f"SELECT * FROM {table}"):
+            verified(table, row)
 
-    Only SQLite may look into the file: a process that opens and closes it in any other way loses
-    the locks of its own Deciders.
-    """
-    if not path.is_file() or not os.access(path, os.R_OK):
-        return None
-    path = path.resolve()
-    # In a read-only folder SQLite cannot make the index of its write-ahead log.
-    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-    address = f"{path.as_uri()}?{'immutable=1' if frozen else 'mode=rw'}"
-    database = sqlite3.connect(address, uri=True, timeout=PATIENCE, isolation_level=None)
-    try:
-        if database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-            require_journal(database, path)
-            return database
-    except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
-            database.close()
-            raise FormatError(f"{path} is damaged, or cannot be opened: {error}") from error
-    except FormatError:
-        database.close()
-        raise
-    database.close()
-    return None
+
+def create_tables(database: sqlite3.Connection) -> None:
+    for statement in SCHEMA:
+        database.execute(statement)
+    database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def upgrade_tables(database: sqlite3.Connection, version: int) -> None:
+    """From version 1 or 2, within the caller's transaction. It leaves `settled` empty."""
+    require_undamaged(database, version)
+    old = [table for table in TABLES if table != "settled"]
+    database.execute("DROP INDEX ids")
+    for table in old:
+        database.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
+    create_tables(database)
+    for table in old:
+        width = len(database.execute(f"SELECT * FROM {table}").description) - 1
+        rows = (
+            (*row, *[None] * width)[:width]
+            for row in database.execute(f"SELECT * FROM old_{table}")
+        )
+        database.executemany(
+            f"INSERT INTO {table} VALUES ({'?, ' * width}?)",
+            ((*row, checksum(row)) for row in rows),
+        )
+        database.execute(f"DROP TABLE old_{table}")

@@ -1,83 +1,40 @@
-"""A journal's decisions as a log, and the rewards that were reported for them."""
+"""A journal's decisions as a log."""
 
 import json
-import sqlite3
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from reweigh._core.columns import default_names
 from reweigh._core.extras import DTYPES, EXACT_BELOW, Roles
-from reweigh._core.log import BanditLog, with_header
+from reweigh._core.log import with_header
 from reweigh._core.rounds import Header, from_places, validated_rounds
 from reweigh._core.views import part_id
 from reweigh._support.labels import label_text, name_key
 from reweigh.formats.ingest._spool import Spool
-from reweigh.formats.ingest.late_rewards._waiting import (
-    RoundTimes,
-    Waiting,
-    missing_note,
-    with_rewards,
+from reweigh.formats.ingest.late_rewards._journal_outcomes import (
+    TIME,
+    Journalled,
+    read_facts,
+    read_metrics,
 )
+from reweigh.formats.ingest.late_rewards._waiting import Waiting
+from reweigh.formats.ingest.late_rewards._window import with_stored
 from reweigh.formats.ingest.offers._journal import journal_offers
-from reweigh.formats.stored._archive import blamed_on
-from reweigh.formats.stored._journal_file import open_journal, versions_of
+from reweigh.formats.stored._journal_access import OpenJournal, open_journal
+from reweigh.formats.stored._journal_file import versions_of
 
 _CELLS_AT_ONCE = 500_000
-_TIME = "coalesce(decisions.time, decisions.clock)"
 
 
-@dataclass
-class Journalled:
-    """Every decision of a journal, with rewards of 0, and beside them what was reported."""
-
-    log: BanditLog
-    rewards: np.ndarray  # NaN where there is none
-    reward_times: np.ndarray  # as `RoundTimes` holds times, and NaN where unknown
-    latest: float  # of all the times
-
-    def settled(self, waiting: Waiting) -> tuple[BanditLog, np.ndarray, list[str]]:
-        """The log with the rewards that count, which of its rounds can be used, and why."""
-        rewards, usable, notes = self.rewards, np.ones(len(self.log), dtype=bool), []
-        if waiting.window is not None:
-            timeline = RoundTimes(self.log, waiting)
-            timeline.latest = self.latest
-            late, reported = (
-                self.reward_times > timeline.times + timeline.length,
-                ~np.isnan(rewards),
-            )
-            note = (
-                f"Of the {reported.sum():,} rewards in the journal, {(reported & ~late).sum():,} "
-                f"matched a round, and {late.sum():,} came late (after {waiting.window}) and do "
-                "not count."
-            )
-            if untimed := (reported & np.isnan(self.reward_times)).sum():
-                note += f" {untimed:,} were reported without a time, and count as in time."
-            usable, left_out = timeline.closed()
-            rewards, notes = np.where(late, np.nan, rewards), [note, *left_out]
-        missing = np.isnan(rewards)
-        if (lacking := int((missing & usable).sum())) and waiting.missing_reward is not None:
-            notes.append(missing_note(lacking, int(usable.sum()), waiting))
-        elif lacking:
-            notes.append(
-                f"{lacking:,} of {usable.sum():,} decisions have no reward yet and are left out. "
-                "That biases the log if late rewards differ from prompt ones, or if only successes "
-                "are reported: --missing-reward, or `unreported` in Decider.log, gives them one."
-            )
-            usable &= ~missing
-        rewards = np.where(missing, waiting.missing_reward or 0.0, rewards)
-        return with_rewards(self.log, rewards), usable, notes
-
-
-def journal_at(path: Path) -> Journalled | None:
+def journal_at(path: Path, waiting: Waiting) -> Journalled | None:
     """None if the file is no journal."""
-    if (database := open_journal(path)) is None:
-        return None
-    with closing(database), blamed_on(path, "journal"):
-        journal = read_journal(database)
+    with open_journal(path) as opened:
+        if opened is None:
+            return None
+        journal = read_journal(opened, waiting)
     if journal is None:
         raise ValueError(f"the journal {path} holds no decisions yet")
     names = journal.log.feature_names
@@ -86,21 +43,18 @@ def journal_at(path: Path) -> Journalled | None:
     return journal
 
 
-def read_journal(database: sqlite3.Connection) -> Journalled | None:
-    """The journal as it is at one moment, while others may write. None if it is empty."""
-    database.execute("BEGIN")
-    try:
-        if not database.execute("SELECT 1 FROM decisions LIMIT 1").fetchall():
-            return None
-        return _JournalReader(database).read()
-    finally:
-        database.rollback()
+def read_journal(opened: OpenJournal, waiting: Waiting) -> Journalled | None:
+    """None if it is empty."""
+    if not opened.database.execute("SELECT 1 FROM decisions LIMIT 1").fetchall():
+        return None
+    return _JournalReader(opened).read(waiting)
 
 
 class _JournalReader:
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        self._settings = dict(database.execute("SELECT * FROM settings"))
+    def __init__(self, opened: OpenJournal) -> None:
+        database = self._database = opened.database
+        self._format_version = opened.version
+        self._settings = dict(database.execute("SELECT name, value FROM settings"))
         self._dated = self._settings.get("times") != "numbers"
         used = {number for (number,) in database.execute("SELECT DISTINCT version FROM decisions")}
         self._versions = {n: each for n, each in versions_of(database).items() if n in used}
@@ -108,18 +62,18 @@ class _JournalReader:
         self._labels = {label_text(label): label for each in versions for label in each.labels}
         self._features = _places([name for each in versions for name in each.features])
         self._codes = self._category_codes()
-        self._notes: list[str] = []
+        self._notes = [*opened.notes, *self._settings.get("losses", "").splitlines()]
         self._offers = journal_offers(database)
         self._width = self._offers.width if self._offers else len(self._labels)
 
-    def read(self) -> Journalled:
-        facts = self._facts()
+    def read(self, waiting: Waiting) -> Journalled:
+        facts = read_facts(self._database, self._dated, self._format_version)
         times = facts["time"]
         timed = not np.isnan(times).any()
         order = np.arange(len(facts))
         run_id, by = self._settings["run_id"], "number"
         if timed and (times[1:] < times[:-1]).any():
-            order, by = times.argsort(kind="stable"), f"{_TIME}, number"
+            order, by = times.argsort(kind="stable"), f"{TIME}, number"
             run_id = part_id(run_id, order)
             self._notes.append(
                 "The decisions were not made in the order of their times, so they were sorted."
@@ -130,6 +84,8 @@ class _JournalReader:
             "SELECT number, version, context, texts, mask, action, probabilities, "
             f"{', '.join(sql for sql, _ in extras.values())}, kept FROM decisions ORDER BY {by}"
         )
+        metrics = self._metrics(order, roles)
+        roles = replace(roles, metrics=tuple(metrics))
         kept = self._kept_types(len(facts), roles)
         masked = (
             len({len(each.labels) for each in self._versions.values()} | {len(self._labels)}) > 1
@@ -139,6 +95,7 @@ class _JournalReader:
         step = _CELLS_AT_ONCE // (len(self._features) + self._width + 20) + 1
         while rows := cursor.fetchmany(step):
             numbers, *cells = zip(*rows, strict=True)
+            block = slice(spool.size, spool.size + len(rows))
             contexts, actions, probabilities, masks = self._arrays(*cells[:6])
             rounds = validated_rounds(
                 contexts,
@@ -147,13 +104,14 @@ class _JournalReader:
                 self._width,
                 probabilities=probabilities,
                 masks=masks if masked else None,
-                batches=batches[spool.size : spool.size + len(rows)],
+                batches=batches[block],
                 first_row=spool.size,
             )
             if self._offers:
                 rounds = from_places(rounds, self._offers.of(numbers), self._offers.size)
             pairs = zip(extras.items(), cells[6:-1], strict=True)
             columns = {name: _column(values, kind) for (name, (_, kind)), values in pairs}
+            columns |= {name: values[block] for name, values in metrics.items()}
             others = [json.loads(text or "{}") for text in cells[-1]] if kept else []
             for name, (key, kind) in kept.items():
                 columns[name] = _column([row.get(key) for row in others], kind)
@@ -170,7 +128,7 @@ class _JournalReader:
             categories,
             bool(categories),
             warnings=tuple(self._notes),
-            roles=Roles(roles.id, roles.time, roles.unit, (), (*roles.keep, *kept)),
+            roles=replace(roles, keep=(*roles.keep, *kept)),
         )
         if offers := self._offers:
             header = replace(
@@ -181,28 +139,23 @@ class _JournalReader:
                 catalogue=offers.catalogue,
                 offer_size=offers.size,
             )
-        latest = np.fmax.reduce(np.fmax(times, facts["reward_time"]))
-        return Journalled(
-            spool.log(header), facts["reward"][order], facts["reward_time"][order], float(latest)
-        )
+        waiting = with_stored(waiting, self._settings.get("waiting"))
+        return Journalled(spool.log(header), facts, order, self._dated, waiting)
 
     def _one(self, query: str) -> tuple[int, ...]:
         return self._database.execute(query).fetchall()[0]
 
-    def _facts(self) -> np.ndarray:
-        """The few numbers about each decision that are needed all at once."""
-        # A caller's dates need not be the clock's, but they pass at its pace.
-        waited = f"{_TIME} + rewards.clock - decisions.clock" if self._dated else "NULL"
-        query = (
-            f"SELECT {_TIME}, version, learned, reward, coalesce(rewards.time, {waited}) "
-            "FROM decisions LEFT JOIN rewards ON decision = decisions.number "
-            "ORDER BY decisions.number"
-        )
-        names = "time", "version", "learned", "reward", "reward_time"
-        return np.fromiter(self._database.execute(query), [(name, float) for name in names])
+    def _metrics(self, order: np.ndarray, roles: Roles) -> dict[str, np.ndarray]:
+        """By their names in the log."""
+        reported = read_metrics(self._database, len(order)) if self._format_version >= 3 else {}
+        metrics: dict[str, np.ndarray] = {}
+        for key, values in reported.items():
+            taken = ["reward", *self._features, *roles.names, *metrics]
+            metrics[_free_name(key, taken)] = values[order]
+        return metrics
 
     def _category_codes(self) -> dict[str, dict[str, int]]:
-        kinds = dict(self._database.execute("SELECT * FROM features"))
+        kinds = dict(self._database.execute("SELECT name, kind FROM features"))
         levels: dict[str, set[str]] = {name: set() for name in kinds if kinds[name] == "text"}
         for (texts,) in self._database.execute("SELECT texts FROM decisions WHERE texts NOT NULL"):
             for name, text in json.loads(texts).items():
@@ -213,7 +166,7 @@ class _JournalReader:
     def _extras(self, size: int, timed: bool) -> tuple[Roles, dict[str, tuple[str, str]]]:
         """The roles, and by name the SQL and the type of the id, the time and the unit."""
         whole_ids, whole_times, times, whole_units, units = self._one(
-            f"SELECT sum(typeof(id) = 'integer'), sum(typeof(time) = 'integer'), count({_TIME}), "
+            f"SELECT sum(typeof(id) = 'integer'), sum(typeof(time) = 'integer'), count({TIME}), "
             "sum(typeof(unit) = 'integer'), count(unit) FROM decisions"
         )
         id, time, unit, version = (
@@ -222,7 +175,7 @@ class _JournalReader:
         extras = {id: ("id", "integer" if whole_ids == size else "text")}
         if times:
             kind = "time" if self._dated else "integer" if whole_times == size else "number"
-            extras[time] = _TIME, kind
+            extras[time] = TIME, kind
         if units:
             kind = "integer" if whole_units == size else "text"
             extras[unit] = "coalesce(unit, 'decision ' || id)", kind

@@ -31,16 +31,16 @@ def read_with_rewards(
     for number, source in enumerate(sources, start=1):
         origin = "the table" if len(sources) == 1 else f"table {number}"
         origin = str(source) if isinstance(source, Path) else origin
-        if isinstance(source, Path) and (journal := journal_at(source)):
+        if isinstance(source, Path) and (journal := journal_at(source, waiting)):
             journals, latest = journals + 1, max(latest, journal.latest)
             if rewards is None:
-                log, usable, said = journal.settled(waiting)
+                log, usable, said = journal.settled()
                 notes += [f"{origin}: {note}" if sources[1:] else note for note in said]
                 if not usable.any():
                     continue
                 source = only_usable(log, usable, [])
             else:
-                source = journal.log
+                source, waiting = journal.without_wrong_clocks(), journal.waiting
                 if reported := int((~np.isnan(journal.rewards)).sum()):
                     notes.append(
                         f"The rewards come from their own table, so the {reported:,} that were "
