@@ -47,12 +47,14 @@ def measure(name: str, call: Callable[[int], object], count: int) -> None:
 
 
 def run(folder: Path, count: int) -> None:
-    def opened(name: str) -> Decider:
-        return Decider(EpsilonGreedy(ACTIONS), seed=0, journal=folder / name)
+    def opened(name: str, window: str | None = None) -> Decider:
+        agent, missing = EpsilonGreedy(ACTIONS), None if window is None else 0
+        return Decider(agent, seed=0, journal=folder / name, window=window, missing_reward=missing)
 
     bare = sqlite3.connect(folder / "bare.db", isolation_level=None)
     bare.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; CREATE TABLE t (x)")
     plain, named, rewarded = map(opened, ("plain.db", "named.db", "rewarded.db"))
+    clicked = opened("clicked.db", "100ms")
     dicts = [{f"feature{at}": x for at, x in enumerate(row)} for row in CONTEXTS.tolist()]
 
     def with_ids(step: int) -> None:
@@ -62,12 +64,18 @@ def run(folder: Path, count: int) -> None:
         decision = rewarded.decide(context := CONTEXTS[step % 1000])
         rewarded.report(decision.id, context[decision.action])
 
+    def with_clicks(step: int) -> None:
+        decision = clicked.decide(CONTEXTS[step % 1000])
+        if step % 10 == 0:
+            clicked.report(decision.id, 1)
+
     print("| Call | Each CPU second | Each second | Median | 99th percentile | Memory grew by |")
     print("| --- " * 6 + "|")
     measure("A bare commit", lambda _: bare.execute("INSERT INTO t VALUES (zeroblob(150))"), 20_000)
     measure("`decide`", lambda step: plain.decide(CONTEXTS[step % 1000]), count)
     measure("`decide` on a dict, with a UUID and a unit", with_ids, count // 5)
     measure("`decide` and `report`", with_rewards, count // 5)
+    measure("`decide` with a window, and a click on one in ten", with_clicks, count // 5)
     for name, work in (
         ("Restarting after the rewards", lambda: opened("rewarded.db").decide(CONTEXTS[0])),
         ("`read_log`", lambda: read_log(folder / "plain.db", missing_reward=0)),

@@ -239,11 +239,10 @@ class Decider:
             if service.pupil is not None:
                 learned = service.schooling.learned
                 service.pupil.catch_up()
-                self._held = (
-                    0 if service.schooling.learned > learned else self._held + (not earlier)
-                )
-                if self._held == _HELD_BEFORE_WARNING and not earlier:
-                    self._warn_of_held_rewards()
+                if service.schooling.learned > learned:
+                    self._held = 0
+                elif earlier is None:
+                    self._count_held_reward()
 
     def swap(
         self,
@@ -369,7 +368,10 @@ class Decider:
                 wish = wish.after(before, agent, journal.has_tables_of_candidates())
             self._service, self._version = Service(agent, journal, wish, name, schooling), version
 
-    def _warn_of_held_rewards(self) -> None:
+    def _count_held_reward(self) -> None:
+        self._held += 1
+        if self._held != _HELD_BEFORE_WARNING:
+            return
         waiting = self._journal.waiting()
         settles_all = waiting.window is not None and waiting.missing_reward is not None
         if not settles_all and not isinstance(self._service.agent, Uniform):

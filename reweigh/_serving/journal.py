@@ -17,7 +17,7 @@ from reweigh.formats.ingest.late_rewards._journal import read_journal
 from reweigh.formats.ingest.late_rewards._journal_outcomes import Journalled
 from reweigh.formats.ingest.late_rewards._waiting import Waiting
 from reweigh.formats.stored._journal_access import OpenJournal, connect, open_journal
-from reweigh.formats.stored._journal_counts import COUNTED, lost_calls, read_counts, write_count
+from reweigh.formats.stored._journal_counts import COUNTED, lost_calls, read_counts
 from reweigh.formats.stored._journal_file import (
     DESCRIBED,
     FORMAT_VERSION,
@@ -56,14 +56,16 @@ class Journal:
             store.use_write_ahead_log()
 
     def waiting(self) -> Waiting:
-        """As it is now. `clock` and `advance` go by the latest answer."""
-        self._settler.refresh()
+        """Another worker's first window is noticed at the next write, which saves a read."""
+        if self._settler.waiting.window is not None:
+            self._settler.refresh()
         return self._settler.waiting
 
     def wait_as(self, asked: Waiting) -> None:
         """Whatever is asked for takes the place of the journal's own window or missing reward."""
         with self._store.transaction():
             self._settler.adopt(asked)
+        self._settler.refresh()
 
     def clock(self) -> int | None:
         """In microseconds. In memory, only a window needs it."""
@@ -71,21 +73,13 @@ class Journal:
         return time.time_ns() // 1000 if clocked else None
 
     def find(self, id: Key) -> StoredDecision | None:
-        rows = self._store.select("decisions", "WHERE CAST(id AS TEXT) = ?", str(id))
-        return StoredDecision._make(rows[0]) if rows else None
-
-    def reward_of(self, decision: StoredDecision) -> StoredReward | None:
-        rows = self._store.select("rewards", "WHERE decision = ?", decision.number)
-        return StoredReward._make(rows[0]) if rows else None
+        return self._store.find(str(id))
 
     def settled_after(self, count: int) -> list[tuple[StoredDecision, float]]:
         """Up to `AT_ONCE` of the next settled decisions, with their rewards."""
-        select, found = self._store.select, []
         clause = "WHERE number > ? ORDER BY number LIMIT ?"
-        for _, number, reward in select("settled", clause, count, self.AT_ONCE):
-            [row] = select("decisions", "WHERE number = ?", number)
-            found.append((StoredDecision._make(row), reward))
-        return found
+        rows = self._store.select("settled", clause, count, self.AT_ONCE)
+        return [(self._store.decision(number), reward) for _, number, reward in rows]
 
     def pending(self) -> list[Key]:
         query = "SELECT id FROM decisions WHERE number NOT IN (SELECT decision FROM rewards)"
@@ -114,9 +108,7 @@ class Journal:
         """It is given its number. False if its id is taken."""
         store = self._store
         with store.transaction():
-            if store.rows(
-                "SELECT 1 FROM decisions WHERE CAST(id AS TEXT) = ?", (str(decision.id),)
-            ):
+            if self.find(decision.id) is not None:
                 return False
             last = store.rows("SELECT number, clock FROM decisions ORDER BY number DESC LIMIT 1")
             number, before = last[0] if last else (0, None)
@@ -138,7 +130,7 @@ class Journal:
         """None if it is added, and otherwise the reward that the decision has already."""
         store, settler = self._store, self._settler
         with store.transaction():
-            if (earlier := self.reward_of(decision)) is not None:
+            if (earlier := store.reward_of(decision.number)) is not None:
                 return earlier
             settler.refresh()
             number, follows = store.last_number("rewards") + 1, store.last_number("decisions")
@@ -261,4 +253,4 @@ class Journal:
             earlier = self.setting("losses") or ""
             self.put("losses", f"{earlier}The journal once {lost}.\n", replace=True)
         for table in COUNTED:
-            write_count(path, self.run_id, table, self.count(table))
+            self._store.write_count(self.run_id, table, self.count(table))

@@ -30,12 +30,14 @@ class Settler:
     def __init__(self, store: JournalStore) -> None:
         self._store = store
         self._setting: object = None
+        self._rows: list[tuple] = []  # of all the settings, as they were last read
         self.waiting, self.dated, self._varied = Waiting(), True, False
 
     def refresh(self) -> None:
         """The window is the journal's, so that all its workers go by one."""
-        names = "WHERE name IN ('waiting', 'times', 'varied')"
-        found = dict(self._store.select("settings", names))
+        if (rows := self._store.rows("SELECT * FROM settings")) == self._rows:
+            return
+        found, self._rows = dict(self._store.select("settings")), rows
         self.dated, self._varied = found.get("times") != NUMBERS, "varied" in found
         if (setting := found.get("waiting")) != self._setting:
             self._setting, self.waiting = setting, with_stored(Waiting(), setting)
@@ -75,16 +77,15 @@ class Settler:
 
     def _close_windows(self, cutoff: float) -> None:
         """Some of them, so that other workers never wait long."""
-        query = "SELECT * FROM waiting WHERE time < ? ORDER BY 1, 2 LIMIT ?"
-        for time, number in self._store.rows(query, (cutoff, _AT_ONCE)):
-            self._store.rows("DELETE FROM waiting WHERE (time, decision) = (?, ?)", (time, number))
-            if (value := self.waiting.missing_reward) is None or self.is_settled(number):
-                continue
-            for row in self._store.select("rewards", "WHERE decision = ?", number):
-                [made] = self._store.select("decisions", "WHERE number = ?", number)
-                if not self._is_late(StoredDecision(*made), reward := StoredReward(*row)):
+        store, query = self._store, "SELECT * FROM waiting WHERE time < ? ORDER BY 1, 2 LIMIT ?"
+        for time, number in store.rows(query, (cutoff, _AT_ONCE)):
+            store.rows("DELETE FROM waiting WHERE (time, decision) = (?, ?)", (time, number))
+            [(deleted,)], decision = store.rows("SELECT changes()"), store.decision(number)
+            store.require_sound(deleted == 1 and decision.moment == time, "decisions")
+            if (value := self.waiting.missing_reward) is not None and not self.is_settled(number):
+                if (reward := store.reward_of(number)) and not self._is_late(decision, reward):
                     value = reward.reward
-            self._settle(number, value)
+                self._settle(number, value)
 
     def timed(self, decision: StoredDecision, reward: StoredReward) -> StoredReward:
         """With a window, a reward that has no time came no earlier than the latest decisions."""
@@ -131,7 +132,7 @@ class Settler:
         [(count, first, last, low, high)] = self._store.rows(_AROUND, (number,))
         if not self._varied and (low < high or self._differs_from_first(low)):
             self._store.insert("settings", ("varied", 1), "REPLACE")
-            self._varied = True
+            self.refresh()
         if self._varied or low == 0:
             # Where there are few earlier rewards, all the decisions from the first count.
             size = last if count < _NEIGHBOURS else last - first + 1

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from reweigh._serving.records import StoredDecision, StoredReward
 from reweigh._support.files import PathLike, WriteError, require_writable
 from reweigh.formats.stored._archive import FormatError
 from reweigh.formats.stored._journal_access import PATIENCE, ForkSafeConnection, connect
-from reweigh.formats.stored._journal_counts import last_number, write_count
+from reweigh.formats.stored._journal_counts import CountFile, last_number
 from reweigh.formats.stored._journal_file import checksum, verified
 
 _ROWS_BETWEEN_SYNCS = 1000  # of decisions, and of rewards
@@ -32,8 +33,14 @@ class JournalStore:
         self.name = path
         self.path = None if path is None else require_writable(path).resolve()
         self._link = ForkSafeConnection(self.path, "rwc")
-        self.lock, self.close = self._link.lock, self._link.close
+        self.lock = self._link.lock
+        self._counts: dict[int, CountFile] = {}  # by process, as a fork would share its position
         weakref.finalize(self, self._link.discard)
+
+    def close(self) -> None:
+        """Let go of the files until they are next needed."""
+        self._link.close()
+        self._counts = {}
 
     @property
     def database(self) -> sqlite3.Connection:
@@ -52,6 +59,29 @@ class JournalStore:
             return [verified(table, row) for row in found.fetchall()]
         except sqlite3.DatabaseError as error:
             raise self._explained(error) from error
+
+    def find(self, id: str) -> StoredDecision | None:
+        rows = self.select("decisions", "WHERE CAST(id AS TEXT) = ?", id)
+        decision = StoredDecision._make(rows[0]) if rows else None
+        self.require_sound(decision is None or str(decision.id) == id, "decisions")
+        return decision
+
+    def decision(self, number: int) -> StoredDecision:
+        """One that another table refers to."""
+        rows = self.select("decisions", "WHERE number = ?", number)
+        self.require_sound(bool(rows), "decisions")
+        return StoredDecision._make(rows[0])
+
+    def reward_of(self, number: int) -> StoredReward | None:
+        rows = self.select("rewards", "WHERE decision = ?", number)
+        reward = StoredReward._make(rows[0]) if rows else None
+        self.require_sound(reward is None or reward.decision == number, "rewards")
+        return reward
+
+    def require_sound(self, agrees: bool, table: str) -> None:
+        """No checksum covers an index, so what it leads to is compared with what was asked."""
+        if not agrees:
+            raise self._explained(sqlite3.DatabaseError(f"`{table}` does not match an index of it"))
 
     def insert(self, table: str, row: Sequence[object], verb: str = "INSERT") -> None:
         self.rows(f"{verb} INTO {table} VALUES ({'?, ' * len(row)}?)", (*row, checksum(row)))
@@ -75,16 +105,20 @@ class JournalStore:
         if self.path is None:
             return
         try:
-            write_count(self.path, run_id, table, number)
+            self.write_count(run_id, table, number)
             if number % _ROWS_BETWEEN_SYNCS == 0:
-                self.sync()
+                self._sync()
         except (OSError, sqlite3.OperationalError) as error:
             warnings.warn(f"{self.name} may not outlast a power cut: {error}", stacklevel=1)
 
-    def sync(self) -> None:
+    def write_count(self, run_id: str, table: str, count: int) -> None:
+        assert self.path is not None
+        if (process := os.getpid()) not in self._counts:
+            self._counts = {process: CountFile(self.path, run_id)}
+        self._counts[process].write(table, count)
+
+    def _sync(self) -> None:
         """Put all commits on the disk, and move them from the -wal file into the main one."""
-        if self.path is None:
-            return
         # A checkpoint would sync them too, but not while a reader is open.
         with Path(f"{self.path}-wal").open("rb+") as wal:
             os.fsync(wal.fileno())

@@ -136,7 +136,8 @@ def test_the_window_carries_to_readers_restarts_and_saved_deciders(tmp_path):
         early.decide([step], id=step, time=step)
     early.report(1, 1)
     Decider(Uniform(2), seed=0, journal=path, window=2, missing_reward=0)
-    early.decide([6], time=6)
+    early.decide([6], id=6, time=6)
+    early.report(6, 1, time=6)
     Decider(second := Recorder(), seed=0, journal=path).save(tmp_path / "live.rwd")
     loaded = Decider.load(tmp_path / "live.rwd", third := Recorder())
     assert first.learned == second.learned == third.learned == {0: 0, 1: 1, 2: 0, 3: 0}

@@ -7,6 +7,7 @@ nothing. Only a count that is kept elsewhere can show that calls are missing.
 import os
 import sqlite3
 import struct
+import weakref
 import zlib
 from pathlib import Path
 
@@ -18,15 +19,16 @@ def counts_path(journal: Path) -> Path:
     return Path(f"{journal}-count")
 
 
-def write_count(journal: Path, run_id: str, table: str, count: int) -> None:
-    """Call it after the commit, so that the count is never ahead of a sound journal."""
-    flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
-    file = os.open(f"{journal}-count", flags, 0o666)
-    try:
-        os.lseek(file, COUNTED.index(table) * _SLOT.size, os.SEEK_SET)
-        os.write(file, _slot(run_id, count))
-    finally:
-        os.close(file)
+class CountFile:
+    def __init__(self, journal: Path, run_id: str) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        self._file, self._run_id = os.open(counts_path(journal), flags, 0o666), run_id
+        weakref.finalize(self, os.close, self._file)
+
+    def write(self, table: str, count: int) -> None:
+        """Call it after the commit, so that the count is never ahead of a sound journal."""
+        os.lseek(self._file, COUNTED.index(table) * _SLOT.size, os.SEEK_SET)
+        os.write(self._file, _slot(self._run_id, table, count))
 
 
 def read_counts(journal: Path) -> bytes | None:
@@ -48,11 +50,11 @@ def lost_calls(database: sqlite3.Connection, counts: bytes | None) -> str | None
     for place, table in enumerate(COUNTED):
         slot = (counts or b"")[place * _SLOT.size :][: _SLOT.size]
         count, held = int.from_bytes(slot[:8], "little"), last_number(database, table)
-        if slot == _slot(run_id, count) and count > held:
+        if slot == _slot(run_id, table, count) and count > held:
             lost.append(f"the last {count - held:,} of {count:,} {table}")
     causes = "through a power cut, a damaged or missing -wal file, or a return to a backup"
     return f"lost {' and '.join(lost)}, {causes}" if lost else None
 
 
-def _slot(run_id: str, count: int) -> bytes:
-    return _SLOT.pack(count, zlib.crc32(f"{run_id} {count}".encode()))
+def _slot(run_id: str, table: str, count: int) -> bytes:
+    return _SLOT.pack(count, zlib.crc32(f"{run_id} {table} {count}".encode()))

@@ -11,7 +11,7 @@ import pytest
 import reweigh
 from reweigh._core.lineage import known_units
 from reweigh._core.overlap import first_fresh_row
-from reweigh.agents import AutoAgent, EpsilonGreedy, ThompsonSampling
+from reweigh.agents import AutoAgent, BetaThompsonSampling, EpsilonGreedy, ThompsonSampling
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -19,6 +19,7 @@ V2 = V1.with_name("v2")
 EXPECTED_2 = json.loads((V2 / "expected.json").read_text())
 V3 = V1.with_name("v3")
 EXPECTED_3 = json.loads((V3 / "expected.json").read_text())
+JOURNALS = V1.with_name("journals")
 
 
 def test_a_version_1_log_opens_whole():
@@ -159,3 +160,46 @@ def test_a_version_2_journal_goes_on_with_its_candidates(name, tmp_path):
         row + step for row in range(6) for step in (0.5, 1.5, 2.5)
     ]
     assert decider.decide({"x": 1}, candidates={"action": ["new"], "price": [1]}).action == "new"
+
+
+@pytest.mark.parametrize("folder", [V2, V3])
+def test_an_old_journal_is_read_as_it_is_and_upgraded_whole(folder, tmp_path):
+    path = Path(shutil.copy(folder / "journal.db", tmp_path))
+    before = reweigh.read_log(path, missing_reward=0)
+    assert path.read_bytes() == (folder / "journal.db").read_bytes()
+    reweigh.Decider(AutoAgent(2), seed=0, journal=path).close()
+    after = reweigh.read_log(path, missing_reward=0)
+    np.testing.assert_equal(after.to_dict(), before.to_dict())
+    assert (len(after), after.run_id, after.warnings) == (6, before.run_id, before.warnings)
+
+
+def test_an_agent_that_learned_from_a_version_2_journals_clicks_alone_starts_afresh(tmp_path):
+    path, agent = shutil.copy(JOURNALS / "clicks_v2.db", tmp_path), BetaThompsonSampling(2)
+    with pytest.warns(UserWarning, match="Only 40 of 157 decisions"):
+        decider = reweigh.Decider(agent, seed=0, journal=path, window=10, missing_reward=0)
+    assert agent.get_state()["rounds"] == 0
+    decider.decide(None, time=200)
+    assert agent.get_state()["state"].sum(axis=0).tolist() == [[2 + 40, 2 + 120]]
+
+
+@pytest.mark.parametrize("name", ["journal_v3.db", "decider_v3.rwd"])
+def test_a_version_3_journal_goes_on_with_its_window_and_metrics(name, tmp_path):
+    path, agent = shutil.copy(JOURNALS / name, tmp_path), ThompsonSampling(2)
+    decider = (
+        reweigh.Decider(agent, seed=0, journal=path)
+        if name.endswith(".db")
+        else reweigh.Decider.load(path, agent)
+    )
+    assert (decider.pending, agent.get_state()["rounds"]) == (["é4", "é5"], 3)
+    decider.report("é5", 7, time=7, metrics={"spend": 1})
+    log = decider.log()
+    assert log.rewards.tolist() == [0, 1.5, 0, 4.5, 0, 7]
+    assert log.extras["spend"].tolist() == [0, 10, 0, 30, 0, 1]
+    assert {*log.extras["policy_version"]} == {"May"}
+
+
+def test_a_version_3_journals_counts_are_understood(tmp_path):
+    path = shutil.copy(JOURNALS / "journal_v3.db", tmp_path)
+    shutil.copy(JOURNALS / "journal_v3.db-count", tmp_path)  # from one decision later
+    with pytest.raises(ValueError, match="lost the last 1 of 7 decisions"):
+        reweigh.read_log(path)
