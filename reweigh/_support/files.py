@@ -5,13 +5,16 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from reweigh._support.janitor import remove_after_death
 
 PathLike = str | os.PathLike[str]
+
+_read_only: ContextVar[tuple[Path, ...]] = ContextVar("read_only", default=())
 
 
 class WriteError(OSError):
@@ -37,6 +40,18 @@ def require_log_path(path: PathLike) -> Path:
     if Path(path).suffix.lower() in (".csv", ".tsv", ".txt", ".json", ".jsonl", ".gz", ".xlsx"):
         raise ValueError(f"a log is written as Parquet: name it .parquet, not {Path(path).name}")
     return require_writable(path)
+
+
+@contextmanager
+def read_only(inputs: Iterable[PathLike]) -> Iterator[None]:
+    """Refuse to replace these files meanwhile, or to write in these folders, by whatever name."""
+    present = [*map(Path, filter(os.path.exists, inputs))]
+    linked = [path for folder in present for path in folder.rglob("*") if path.is_symlink()]
+    token = _read_only.set((*_read_only.get(), *present, *linked))
+    try:
+        yield
+    finally:
+        _read_only.reset(token)
 
 
 @contextmanager
@@ -102,6 +117,7 @@ def _scratch_beside(path: PathLike) -> Iterator[Path]:
             kind = "a folder" if Path(path).is_dir() else "a device or a pipe"
             raise ValueError(f"cannot write {path}: it is {kind}, and a file name is needed")
         target = Path(path).resolve()
+        _refuse_input(path, target)
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
         scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
@@ -114,3 +130,14 @@ def _scratch_beside(path: PathLike) -> Iterator[Path]:
         raise
     except OSError as error:
         raise WriteError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+
+
+def _refuse_input(path: PathLike, target: Path) -> None:
+    for given in filter(Path.exists, _read_only.get()):
+        if target.exists() and target.samefile(given):
+            raise ValueError(f"{path} is also an input, and would be overwritten")
+        if any(folder.exists() and folder.samefile(given) for folder in target.parents):
+            raise ValueError(
+                f"{path} is in the folder {given}, which is an input: its files would be "
+                "overwritten or added to. Write somewhere else"
+            )

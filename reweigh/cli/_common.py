@@ -8,15 +8,14 @@ import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from reweigh import Callback, ProgressBar
 from reweigh._core.overlap import OverlapError
-from reweigh._support.files import require_writable
 from reweigh._support.strict_json import Document, json_safe
+from reweigh.cli._inputs import sparing_inputs
 
 if TYPE_CHECKING:
     from reweigh.integrations.wandb import WandbTracker
@@ -50,7 +49,8 @@ def guarded(command: Callable[..., Output]) -> Callable[..., None]:
                 warnings.showwarning = lambda message, *_, **__: _tell(
                     f"Warning: {_plain(message)}"
                 )
-                output = command(**options)
+                with sparing_inputs(options):
+                    output = command(**options)
         except OverlapError as error:
             remedy = f"--rows {error.first_fresh}:{error.rows}"
             remedy = remedy if error.first_fresh < error.rows else "a later log"
@@ -105,14 +105,6 @@ def settings(pairs: Sequence[str] | None, flag: str) -> Document:
             raise ValueError(f"{flag} takes NAME=VALUE, not {pair!r}")
         parsed[key.strip().replace("-", "_")] = _value(text.strip())
     return parsed
-
-
-def require_outputs(inputs: Sequence[Path], *outputs: Path | None) -> None:
-    taken = {path.resolve() for path in inputs}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise ValueError(f"{path} is also an input or another output; it would be overwritten")
-        taken.add(require_writable(path).resolve())
 
 
 def command_line() -> str:

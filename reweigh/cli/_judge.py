@@ -16,7 +16,7 @@ from reweigh._core.overlap import OverlapError, first_fresh_row
 from reweigh._core.protocols import AnyPolicy
 from reweigh._support.labels import refuse_repeats
 from reweigh._support.strict_json import Document
-from reweigh.cli._common import Json, Output, Trust, command_line, require_outputs
+from reweigh.cli._common import Json, Output, Trust, command_line
 from reweigh.cli._log_options import Logs, reads_log
 from reweigh.cli._policies import (
     POLICY_FORMS,
@@ -57,7 +57,6 @@ def check(
     as_json: Json = False,
 ) -> Output:
     """Say whether a log can be learned from, and what to do where it cannot."""
-    require_outputs(logs, report)
     target = None if policy is None else policy_named(policy, trust)
     log = read_for(logs, reading, [policy or ""])
     diagnosis = evaluation.check(log, policy=target)
@@ -122,7 +121,6 @@ def compare(
     refuse_repeats("policy", policies)
     if report is not None and len(policies) > 1:
         raise ValueError("a report is about one policy: compare them one at a time for that")
-    require_outputs([*map(Path, [*arguments, baseline])], report)
     targets = {name: policy_named(name, trust) for name in policies}
     other = baseline_named(baseline, trust)
     options = _options(method, alpha, reward_range, allow_overlap, action_costs, by)

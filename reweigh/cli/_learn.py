@@ -18,7 +18,6 @@ from reweigh.cli._common import (
     Wandb,
     command_line,
     followers,
-    require_outputs,
     settings,
 )
 from reweigh.cli._log_options import Logs, reads_log
@@ -87,7 +86,6 @@ def learn(
     from reweigh.evaluation.learners._learn import PolicyRecipe
     from reweigh.studies.experiment._experiment import Judging, learn_and_judge
 
-    require_outputs([*logs, Path(baseline)], out, report)
     recipe = PolicyRecipe(
         make_learner(learner, **settings(learner_arg, "--learner-arg")),
         scores,
@@ -143,16 +141,18 @@ def predict(
     """Give the policy's action for each row of a table, as CSV."""
     from reweigh.formats.ingest.predictions._table import predictions_csv
 
-    require_outputs([policy, table], out)
     loaded = reweigh.load_policy(policy, trusted=trust or ())
-    text = predictions_csv(
-        loaded, table, probabilities=probabilities, seed=seed, top=top, values=values, **reading
-    )
+    asked = reading | {"probabilities": probabilities, "seed": seed, "top": top, "values": values}
+
+    def as_csv(verbatim: bool) -> str:
+        return predictions_csv(loaded, table, verbatim=verbatim, **asked)
+
     if out is not None:
         with atomic_path(out) as scratch:
-            scratch.write_bytes(text.encode())
+            scratch.write_bytes(as_csv(verbatim=False).encode())
+    text = as_csv(verbatim=as_json) if as_json or out is None else ""
     columns = zip(*csv.reader(io.StringIO(text, newline="")), strict=True) if as_json else ()
-    return Output({name: cells for name, *cells in columns}, "" if out else text)
+    return Output({name: cells for name, *cells in columns}, text)
 
 
 def export(
@@ -167,7 +167,6 @@ def export(
 
     if format.lower() != "sql":
         raise ValueError(f"the only format is sql, not {format!r}")
-    require_outputs([policy], out)
     text = case_expression(reweigh.load_policy(policy))
     if out is not None:
         with atomic_path(out) as scratch:

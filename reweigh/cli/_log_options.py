@@ -4,11 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import typer
 
-from reweigh.cli._common import Output, require_outputs
+from reweigh.cli._common import Output
 
 Logs = Annotated[
     list[Path], typer.Argument(metavar="LOG...", help="A log, or several files that form one.")
@@ -73,10 +73,6 @@ def reads_log(*only: str) -> Callable[[Callable[..., Output]], Callable[..., Out
         @functools.wraps(command)
         def gather(**options: object) -> Output:
             reading = {name: options.pop(name) for name in names}
-            inputs = [*cast(list[Path], reading.get("rewards") or ()), reading.get("candidates")]
-            if paths := [path for path in inputs if isinstance(path, Path)]:
-                outputs = cast(list[Path | None], [options.get("out"), options.get("report")])
-                require_outputs(paths, *outputs)
             return command(reading=reading, **options)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]

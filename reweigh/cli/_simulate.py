@@ -28,6 +28,7 @@ Agent = Annotated[
         help=f"{', '.join([*AGENTS, *SB3_AGENTS])}, a policy file to deploy, or module:factory."
     ),
 ]
+Folder = Annotated[Path, typer.Option("--out", help="The folder for the results.")]
 Rounds = Annotated[int, typer.Option(help="How many rounds to play.")]
 BatchSize = Annotated[int, typer.Option(help="Rounds between the agent's updates.")]
 Delay = Annotated[int, typer.Option(help="Rounds for which each reward is held back.")]
@@ -49,7 +50,7 @@ def run(
     agent: Agent = Experiment.agent,
     rounds: Rounds = Experiment.rounds,
     seed: Seed = 0,
-    out: Annotated[Path, typer.Option(help="The folder for the results.")] = Path("reweigh-run"),
+    folder: Folder = Path("reweigh-run"),
     batch_size: BatchSize = 1,
     delay: Delay = 0,
     env_arg: EnvArgs = None,
@@ -80,7 +81,7 @@ def run(
         batch_size=batch_size,
         delay=delay,
         seed=seed,
-        out=out,
+        out=folder,
         env_settings=settings(env_arg, "--env-arg"),
         agent_settings=settings(agent_arg, "--agent-arg"),
         learner_settings=settings(learner_arg, "--learner-arg"),
@@ -103,7 +104,7 @@ def run(
         outcome = experiment.run(callbacks, command_line())
         if callbacks.tracker:
             callbacks.tracker.add_summary(outcome.truth)
-    written = f"log.parquet, policy.rwp and report.html in {out}"
+    written = f"log.parquet, policy.rwp and report.html in {folder}"
     data = {"true_value": None, "optimal_value": None} | outcome.summary()
     return Output(data, outcome.text(written))
 

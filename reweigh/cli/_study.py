@@ -14,8 +14,9 @@ def study(
         str, typer.Argument(metavar="NAME|GRID.toml", help=f"{', '.join(BUILT_IN)}, or a grid.")
     ],
     *,
-    out: Annotated[
-        Path, typer.Option(help="The folder for the results. Cells finished there are reused.")
+    folder: Annotated[
+        Path,
+        typer.Option("--out", help="The folder for the results. Cells finished there are reused."),
     ] = Path("reweigh-study"),
     seeds: Annotated[
         int | None, typer.Option(help="Runs for each setting; by default the study's own number.")
@@ -36,12 +37,12 @@ def study(
     plan = find_study(name, large, keep_logs)
     config = {"study": plan.name, "large": large, "seed": seed}
     with followers(as_json, wandb, "study", config, group=plan.name) as callbacks:
-        result = conduct(plan, out, seeds, seed, jobs, cluster, callbacks, command_line())
+        result = conduct(plan, folder, seeds, seed, jobs, cluster, callbacks, command_line())
     reused, cells = result.summary["reused_cells"], result.summary["cells"]
     tables = ", ".join(f"{name}.parquet" for name in ("results", *result.tables))
     lines = [
         repr(result),
         f"Ran {cells - reused:,} cells, and reused {reused:,}.",
-        f"Wrote {tables}, summary.json, report.html and the plots in {out}",
+        f"Wrote {tables}, summary.json, report.html and the plots in {folder}",
     ]
     return Output(result.summary, "\n".join(lines))

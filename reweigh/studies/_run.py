@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from reweigh._core.callbacks import Callback, Notifier
-from reweigh._support.files import PathLike, atomic_path, require_writable, sole_writer
+from reweigh._support.files import PathLike, atomic_path, read_only, require_writable, sole_writer
 from reweigh._support.strict_json import json_safe
 from reweigh._support.validation import whole_number
 from reweigh.studies.report import _html as page
@@ -144,7 +144,7 @@ def conduct(
     if study.keep_logs and out is None:
         raise ValueError("keep_logs needs `out`, the folder that the logs are written to")
     notifier = Notifier(callbacks)
-    with _claimed(out, bool(study.keep_logs)) as folder:
+    with read_only(study.inputs), _claimed(out, bool(study.keep_logs)) as folder:
         measured = measure_all(study, span, folder, jobs, cluster, notifier)
         conclusion = study.conclude(measured.table)
         result = StudyResult(

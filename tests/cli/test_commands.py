@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,8 @@ import reweigh
 from reweigh.cli import _app
 from reweigh.cli._common import settings
 from reweigh.studies import run_experiment
+
+FIXTURES = Path(__file__).parents[1] / "formats" / "fixtures"
 
 
 @pytest.fixture(autouse=True)
@@ -144,6 +147,63 @@ def test_bad_input_exits_2_with_one_message_and_no_file(line, cause, folder):
     assert cause in result.stderr
     assert len(result.stderr.splitlines()) == 1
     assert [path.name for path in folder.rglob("*") if path.is_file()] == ["log.csv"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "check log.csv --policy policy.rwp --report policy.rwp",
+        "check log.csv --report link.csv",
+        "check parts --report parts/check.html",
+        "learn log.csv --reference policy.rwp",
+        "learn log.csv --baseline policy.rwp",
+        "learn log.csv --out new.rwp --report ./new.rwp",
+        "learn log.csv --candidates policy.rwp",
+        "compare parts uniform --report parts/log.parquet",
+        "predict policy.rwp parts --out parts/log.parquet",
+        "predict policy.rwp parts --out parts/new/actions.csv",
+        "predict policy.rwp links --out parts/log.parquet",
+        "export policy.rwp --out parts/../policy.rwp",
+        "collect margin --agent policy.rwp --out policy.rwp",
+        "collect table --env-arg data=parts --out parts/new.parquet",
+        "run margin --agent policy.rwp --out .",
+        "run table --env-arg data=parts/log.parquet --env-arg target=action --out parts",
+        "study grid.toml --out .",
+    ],
+)
+def test_no_command_overwrites_its_input(line, folder):
+    (folder / "parts").mkdir(), (folder / "links").mkdir()
+    for name in ("parts/log.parquet", "results.parquet"):
+        pd.read_csv("log.csv").to_parquet(name)
+    (folder / "link.csv").symlink_to("log.csv")
+    (folder / "links/log.parquet").symlink_to("../parts/log.parquet")
+    (folder / "policy.rwp").write_bytes((FIXTURES / "v1/tree.rwp").read_bytes())
+    (folder / "grid.toml").write_text(
+        'envs = {name="table", data="results.parquet", target="action"}'
+    )
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+    before, result = contents(), call(line)
+    assert (result.exit_code, "overwritten" in result.stderr) == (2, True), result.stderr
+    assert contents() == before
+
+
+def test_an_output_may_bear_the_name_of_an_agent(folder):
+    (folder / "uniform").mkdir()
+    assert (
+        answer("collect margin --agent uniform --rounds 9 --out uniform/a.parquet")["rounds"] == 9
+    )
+
+
+def test_only_csv_is_guarded_for_spreadsheets(folder):
+    pd.read_csv("log.csv").replace({"action": {"a": "=a"}}).to_csv("log.csv", index=False)
+    answer("learn log.csv --learner tree")
+    (folder / "new.csv").write_text("@id,x\n-x0,-2\n'-x1,2\n")
+    found = answer("predict policy.rwp new.csv --id @id --out actions.csv")
+    assert found == {"action": ["=a", "b"], "@id": ["-x0", "'-x1"]}
+    assert (folder / "actions.csv").read_text() == "action,'@id\n'=a,'-x0\nb,'-x1\n"
 
 
 def test_settings_are_read_as_people_write_them():

@@ -101,12 +101,15 @@ class Entry(NamedTuple):
         factory = maker if callable(maker) else lambda: deepcopy(maker)
         return _catalog.build(self.label, factory, **deepcopy(self.settings))
 
-    def file_digests(self) -> list[str]:
-        """Of the files that the entry names or is defined in, so that editing one reruns it."""
+    def files(self) -> list[PathLike]:
+        """Those that the entry names or is defined in."""
         parts = (self.maker, *self.settings.values(), *self.options.values())
-        paths = (path for each in parts for path in _files(each))
+        return [*filter(os.path.isfile, (path for each in parts for path in _files(each)))]
+
+    def file_digests(self) -> list[str]:
+        """So that editing one of its files reruns it."""
         digests = []
-        for path in filter(os.path.isfile, paths):
+        for path in self.files():
             with Path(path).open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
         return digests

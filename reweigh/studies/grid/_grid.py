@@ -88,6 +88,7 @@ def grid_study(
         conclude,
         row_names=("learner", "rounds"),
         keep_logs=bool(grid["keep_logs"]),
+        inputs=[path for entry in (*envs, *agents, *rest) for path in entry.files()],
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reweigh._core.log import BanditLog
+from reweigh._support.files import PathLike
 from reweigh.studies.runner._results import Results, Row
 
 if TYPE_CHECKING:
@@ -52,3 +53,4 @@ class Study:
     conclude: Callable[[Results], Conclusion]
     row_names: Sequence[str] = ("rounds",)  # the columns that tell a cell's rows apart
     keep_logs: bool | None = None  # None if `measure` does not give its log
+    inputs: Sequence[PathLike] = ()  # the files that `measure` reads

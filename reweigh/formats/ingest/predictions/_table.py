@@ -48,6 +48,7 @@ class Asked:
     offered: str | None = None
     top: int = 1
     values: bool = False
+    verbatim: bool = False
 
 
 def predictions_csv(policy: PolicyLike, table: Source, **options: Any) -> str:
@@ -98,7 +99,9 @@ def _predicted(
         offers = policy.described(offers, cells.count())
     if known.offered and known.offered not in keys and given is None:
         notes.append(f"The table has no column {known.offered!r}, so every action is on offer.")
-    output = PredictionWriter(policy, asked.probabilities, asked.seed, asked.top, asked.values)
+    output = PredictionWriter(
+        policy, asked.probabilities, asked.seed, asked.top, asked.values, asked.verbatim
+    )
     new = NewValues(encoder_of(policy) if isinstance(policy, LearnedPolicy) else Encoder([]))
     slots, done = slots_of(policy), 0
     for chunk in cells.chunks():

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -22,10 +22,19 @@ _CELLS_AT_ONCE = 2_000_000
 
 class PredictionWriter:
     def __init__(
-        self, policy: PolicyLike, probabilities: bool, seed: int | None, top: int, values: bool
+        self,
+        policy: PolicyLike,
+        probabilities: bool,
+        seed: int | None,
+        top: int,
+        values: bool,
+        verbatim: bool,
     ) -> None:
+        """Labels and ids are made safe for a spreadsheet, unless a program wants them verbatim."""
         self.text = io.StringIO()
-        self._writer = csv.writer(self.text, lineterminator="\n")
+        # The csv module quotes a carriage return only if it is part of the line's end.
+        self._writer = csv.writer(self.text, lineterminator="\r\n" if verbatim else "\n")
+        self._spell: Callable[[Label], str] = str if verbatim else _inert
         self._policy, self._top = policy, whole_number("top", top, 1)
         self._with_probabilities, self._with_values, self._has_values = probabilities, values, False
         self._labels = getattr(policy, "action_labels", None)
@@ -55,7 +64,7 @@ class PredictionWriter:
                 for rank in ranks
             ]
             self._writer.writerow(
-                [*names, *(f"prob_{label_text(a)}" for a in listed), *map(_inert, keys)]
+                [*names, *(f"prob_{label_text(a)}" for a in listed), *map(self._spell, keys)]
             )
         step = max(
             _CELLS_AT_ONCE // max(offers.shape[1] if offers else len(labels), len(listed)), 1
@@ -74,13 +83,13 @@ class PredictionWriter:
             picks = pick(
                 self._policy, contexts[rows], mask, own, self._rng, self._top, self._with_values
             )
-            parts = [_texts(picks.actions)]
+            parts = [_texts(picks.actions, self._spell)]
             if self._with_values:
                 self._has_values |= bool(np.isfinite(picks.values).any())
                 parts.append(np.where(np.isnan(picks.values), np.array(None), picks.values))
             if listed:
                 parts.append(own.by_label(picks.probabilities) if own else picks.probabilities)
-            parts += [_texts(column[rows, None]) for column in keys.values()]
+            parts += [_texts(column[rows, None], self._spell) for column in keys.values()]
             self._writer.writerows(np.hstack(parts, dtype=object).tolist())
 
     def warnings(self) -> list[str]:
@@ -88,9 +97,9 @@ class PredictionWriter:
         return [note] * (self._with_values and not self._has_values)
 
 
-def _texts(labels: np.ndarray) -> np.ndarray:
+def _texts(labels: np.ndarray, spell: Callable[[Label], str]) -> np.ndarray:
     cells: Sequence[Label | None] = labels.ravel().tolist()
-    texts = {cell: None if cell is None else _inert(cell) for cell in set(cells)}
+    texts = {cell: None if cell is None else spell(cell) for cell in set(cells)}
     return np.array([texts[cell] for cell in cells], dtype=object).reshape(labels.shape)
 
 
