@@ -3,6 +3,11 @@
 Importing the package registers its Gymnasium ids. The exports are listed in `__init__.pyi`.
 """
 
+# ruff: noqa: E402
+from reweigh._support.command import prepare_process as _prepare_process
+
+_prepare_process()
+
 import lazy_loader as _lazy_loader
 
 from reweigh import envs  # noqa: F401

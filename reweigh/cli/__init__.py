@@ -1,12 +1,11 @@
 """The `reweigh` command: parse, call the library, print. Heavy imports wait until they are used."""
 
-import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import reweigh
+from reweigh._support.command import drop_unwritable_output
 from reweigh.cli import _judge, _learn, _simulate, _study
 from reweigh.cli._common import guarded
 
@@ -34,7 +33,7 @@ for _command in (
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"reweigh {reweigh.__version__}")
+        print(f"reweigh {reweigh.__version__}", flush=True)
         raise typer.Exit
 
 
@@ -48,6 +47,7 @@ def _root(
 
 
 def main() -> None:
-    # `--agent module:factory` finds a module in the current folder, which shadows nothing.
-    sys.path.append(str(Path.cwd()))
-    _app(prog_name="reweigh")
+    try:
+        _app(prog_name="reweigh")
+    finally:
+        drop_unwritable_output()

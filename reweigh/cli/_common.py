@@ -14,6 +14,8 @@ import typer
 
 from reweigh import Callback, ProgressBar
 from reweigh._core.overlap import OverlapError
+from reweigh._support.command import report_failure
+from reweigh._support.files import WriteError
 from reweigh._support.strict_json import Document, json_safe
 from reweigh.cli._inputs import sparing_inputs
 
@@ -51,21 +53,16 @@ def guarded(command: Callable[..., Output]) -> Callable[..., None]:
                 )
                 with sparing_inputs(options):
                     output = command(**options)
+            _print(json.dumps(json_safe(output.data)) if options.get("as_json") else output.text)
         except OverlapError as error:
             remedy = f"--rows {error.first_fresh}:{error.rows}"
             remedy = remedy if error.first_fresh < error.rows else "a later log"
             _tell(f"Error: {error.reason} Use {remedy}, or insist with --allow-overlap.")
             raise typer.Exit(2) from None
-        except (ValueError, OSError, ImportError) as error:
-            _tell(f"Error: {error}", error)
-            raise typer.Exit(2) from None
-        except KeyboardInterrupt as error:
-            _tell("Interrupted.", error)
-            raise typer.Exit(130) from None
-        if options.get("as_json"):
-            print(json.dumps(json_safe(output.data)))
-        elif output.text:
-            print(output.text.removesuffix("\n"))
+        except (Exception, KeyboardInterrupt) as error:
+            if status := report_failure(error):
+                raise typer.Exit(status) from None
+            raise
 
     return run
 
@@ -126,5 +123,15 @@ def _plain(warning: object) -> str:
     return re.sub(r"\x1b\[\d+m(WARN: )?", "", str(warning))
 
 
-def _tell(message: str, error: BaseException | None = None) -> None:
-    print(message, *getattr(error, "__notes__", ()), file=sys.stderr)
+def _print(result: str) -> None:
+    try:
+        if result:
+            print(result.removesuffix("\n"), flush=True)
+    except BrokenPipeError:
+        sys.exit(1)  # in silence, since a reader such as `head` has all that it wants
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror, "the standard output") from error
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -1,5 +1,6 @@
 """A study's cells on a Dask cluster. Use it through `run_study(cluster=)` or `--cluster`."""
 
+import logging
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -34,12 +35,18 @@ def _map_unordered(
         waiting, run = enumerate(items), uuid.uuid4().hex
         pending = distributed.as_completed(loop=client.loop)
         in_flight: set[distributed.Future] = set()
+
+        # On the client's own thread, which goes through all futures when it loses the scheduler.
+        async def submit(index: int, item: Item) -> distributed.Future:
+            if client.status != "running":
+                raise distributed.CancelledError
+            task = partial(function, item)  # or Dask would read tuples in it as tasks
+            return client.submit(task, key=f"cell-{run}-{index}")
+
         try:
             while True:
                 for index, item in islice(waiting, _MOST_IN_FLIGHT - len(in_flight)):
-                    task = partial(function, item)  # or Dask would read tuples in it as tasks
-                    future = client.submit(task, key=f"cell-{run}-{index}")
-                    in_flight.add(future)
+                    in_flight.add(future := client.sync(submit, index, item))
                     pending.add(future)
                 if not in_flight:
                     return
@@ -48,13 +55,12 @@ def _map_unordered(
                 in_flight.remove(future)
         except distributed.KilledWorker as error:
             raise OSError(
-                "one cell killed several workers in turn, perhaps for lack of memory. The finished "
-                "cells are kept"
+                "one cell killed several workers in turn, perhaps for lack of memory."
             ) from error
-        except distributed.CancelledError as error:
-            raise OSError(
-                "the cluster went away. The finished cells are kept: run the study again to resume"
-            ) from error
+        except Exception as error:
+            if client.status == "running" and not isinstance(error, distributed.CancelledError):
+                raise
+            raise OSError("the cluster went away: run the study again to resume.") from error
         finally:
             for future in in_flight:
                 future.release()
@@ -74,5 +80,6 @@ def _connected(cluster: Cluster) -> Iterator[distributed.Client]:
         client = distributed.Client(cluster, set_as_default=False)
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot reach a Dask scheduler at {address!r}: {error}") from error
-    with client:
+    # Dask logs a traceback for each try at a scheduler that has gone, which is reported anyway.
+    with distributed.utils.silence_logging_cmgr(logging.CRITICAL), client:
         yield client

@@ -1,9 +1,9 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
-from threading import Thread
 
 import numpy as np
 import pytest
@@ -63,19 +63,18 @@ def test_a_killed_worker_changes_nothing(tmp_path):
     assert spread.summary == alone.summary
 
 
-def test_a_cluster_that_goes_away_ends_the_study():
-    with dask.config.set({"distributed.comm.timeouts.connect": "3s"}), local_cluster(0) as cluster:
-
-        def close_once_the_cells_arrive():
-            while len(cluster.scheduler.tasks) < 24:
-                time.sleep(0.05)
+def test_a_cluster_that_goes_away_ends_the_study_with_one_message(tmp_path):
+    (tmp_path / "grid.toml").write_text('envs = "margin"\nlearners = []\nseeds = 2000')
+    with local_cluster(0) as cluster:
+        command = [sys.executable, "-m", "reweigh", "study", "grid.toml", "--json", "--cluster"]
+        with subprocess.Popen(
+            [*command, cluster.scheduler_address], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+        ) as study:
+            while not cluster.scheduler.tasks and study.poll() is None:
+                time.sleep(0.01)
             cluster.sync(cluster.scheduler.close)
-
-        closer = Thread(target=close_once_the_cells_arrive, daemon=True)
-        closer.start()
-        with pytest.warns(match="no workers"), pytest.raises(OSError, match="went away"):
-            run_study(GRID, cluster=cluster.scheduler_address)
-        closer.join()
+            warning, error = study.stderr.read().splitlines()
+    assert (study.returncode, "no workers" in warning, "went away" in error) == (2, True, True)
 
 
 def test_an_absent_scheduler_is_named():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import joblib
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from reweigh._core.callbacks import Notifier
 from reweigh._core.cell_record import CellRecord
@@ -101,4 +102,9 @@ def _finished(
         fresh = {"initializer": os.fspath, "initargs": (uuid.uuid4().hex,)}
         with joblib.parallel_config("loky", inner_max_num_threads=1, **fresh):
             parallel = joblib.Parallel(workers, return_as="generator_unordered", max_nbytes=None)
-            yield from parallel(map(joblib.delayed(run_cell), cells))
+            try:
+                yield from parallel(map(joblib.delayed(run_cell), cells))
+            except TerminatedWorkerError as error:
+                raise OSError(
+                    "a worker was killed, perhaps for lack of memory: try fewer jobs."
+                ) from error

@@ -1,0 +1,91 @@
+"""How the process of the `reweigh` command starts, and how a failure ends it.
+
+The package imports NumPy and Gymnasium before the command's `main` is reached, so this runs first.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from types import FrameType, TracebackType
+
+from reweigh._support.working_folder import (
+    hide_working_folder_from_libraries,
+    search_working_folder,
+)
+
+# As Python and NumPy, DuckDB, torch and the system say it. Few of them raise a MemoryError.
+_NO_MEMORY = (
+    "MemoryError",
+    "OutOfMemoryException",
+    "can't allocate memory",
+    "can't start new thread",
+    "failed to map segment",
+)
+_interrupted = False
+
+
+def prepare_process() -> None:
+    """Does nothing in a program that only imports reweigh."""
+    # What Python was told to run: the script, or the module after -m.
+    program = sys.orig_argv[-len(sys.argv) :][:1] if sys.argv else []
+    if any(os.path.basename(name) in ("reweigh", "reweigh.exe", "-mreweigh") for name in program):
+        sys.excepthook = _last_resort
+        search_working_folder()
+        _remember_interrupts()
+    hide_working_folder_from_libraries()
+
+
+def report_failure(error: BaseException) -> int | None:
+    """Print one message and give the exit status, unless the error looks like a bug."""
+    # An extension module that is interrupted as it loads raises some other error.
+    if _interrupted or isinstance(error, KeyboardInterrupt):
+        message, status = "Interrupted.", 130
+    elif any(sign in f"{type(error).__name__}: {error}" for sign in _NO_MEMORY):
+        message, status = f"Error: out of memory. {error}".splitlines()[0].strip(), 2
+    elif isinstance(error, ValueError | OSError | ImportError):
+        message, status = f"Error: {error}", 2
+    else:
+        return None
+    with suppress(OSError):
+        print(message, *getattr(error, "__notes__", ()), file=sys.stderr)
+    return status
+
+
+def drop_unwritable_output() -> None:
+    """Or else Python tries it again as it exits, and prints that failure too."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _last_resort(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    if status := report_failure(error):
+        sys.exit(status)
+    sys.__excepthook__(kind, error, trace)
+
+
+def _remember_interrupts() -> None:
+    import signal
+    import threading
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        global _interrupted
+        _interrupted = True
+        raise KeyboardInterrupt
+
+    def ignored(failure: "sys.UnraisableHookArgs") -> None:
+        # Python drops an exception in a finalizer or in a callback from C, so it is sent again.
+        if failure.exc_type is KeyboardInterrupt:
+            again = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
+            again.daemon = True
+            again.start()
+        elif not _interrupted:
+            sys.__unraisablehook__(failure)
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+        sys.unraisablehook = ignored
