@@ -65,7 +65,7 @@ def test_a_killed_worker_changes_nothing(tmp_path):
 
 def test_a_cluster_that_goes_away_ends_the_study_with_one_message(tmp_path):
     (tmp_path / "grid.toml").write_text('envs = "margin"\nlearners = []\nseeds = 2000')
-    with local_cluster(0) as cluster:
+    with dask.config.set({"distributed.comm.timeouts.connect": "1s"}), local_cluster(0) as cluster:
         command = [sys.executable, "-m", "reweigh", "study", "grid.toml", "--json", "--cluster"]
         with subprocess.Popen(
             [*command, cluster.scheduler_address], cwd=tmp_path, stderr=subprocess.PIPE, text=True

@@ -28,13 +28,17 @@ _SHARES = ("exploration_", "gamma", "gae_lambda", "tau")
 
 
 def make_model(name: str, env: AnyEnv, seed: int, /, **settings: object) -> BaseAlgorithm:
-    """`settings` are the algorithm's own, and `floor`, `normalize` and `n_envs`."""
+    """`settings` are the algorithm's own, and `floor`, `normalize`, `n_envs` and `update_every`."""
     algorithm = _algorithm(name)
     _require_settings(name, algorithm, settings)
     env_seed, draws = spawn_streams(seed)
     source = open_source(env, env_seed)
     asked = cast(int | None, settings.pop("n_envs", None))
-    width = playing_width(source, asked or (1 if algorithm is DQN else _SIDE_BY_SIDE))
+    every = cast(int | None, settings.pop("update_every", None))
+    if every and (own := settings.keys() & {"n_steps", "train_freq"}):
+        raise ValueError(f"{min(own)} also sets the rounds between updates: give only one of them")
+    side_by_side = 1 if algorithm is DQN else math.gcd(every or 0, _SIDE_BY_SIDE)
+    width = playing_width(source, asked or side_by_side)
     if asked not in (None, width):
         kind = "vector env" if isinstance(env, VectorEnv) else "env"
         raise ValueError(f"n_envs must be {width} for the {kind} {env_name(env)}, not {asked}")
@@ -46,7 +50,7 @@ def make_model(name: str, env: AnyEnv, seed: int, /, **settings: object) -> Base
         numbers = isinstance(space, spaces.Box) and not is_image_space(space)
         played = VecNormalize(played, norm_obs=numbers, gamma=0.0)
     policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
-    chosen = {"policy": policy, "device": "cpu", **_defaults(algorithm, width), **settings}
+    chosen = {"policy": policy, "device": "cpu", **_defaults(algorithm, width, every), **settings}
     # A fresh tanh network is an odd function, and stays blind to rewards that are even in x.
     chosen["policy_kwargs"] = {
         "activation_fn": ReLU,
@@ -73,7 +77,7 @@ def _algorithm(name: str) -> type[BaseAlgorithm]:
     return MaskablePPO
 
 
-def _defaults(algorithm: type[BaseAlgorithm], width: int) -> dict[str, object]:
+def _defaults(algorithm: type[BaseAlgorithm], width: int, every: int | None) -> dict[str, object]:
     """Nothing follows a round, so nothing is discounted, and updates can come often."""
     if algorithm is DQN:
         return {
@@ -82,23 +86,25 @@ def _defaults(algorithm: type[BaseAlgorithm], width: int) -> dict[str, object]:
             "learning_starts": 200,
             "buffer_size": 100_000,
             "batch_size": 128,
-            "train_freq": max(16 // width, 1),
+            "train_freq": -(-every // width) if every else max(16 // width, 1),
             "exploration_fraction": 0.2,
         }
+    n_steps = -(-(every or (32 if algorithm is A2C else 256)) // width)
+    normalize = n_steps * width > 1  # one round has no spread to scale by
     if algorithm is A2C:
         return {
             "gamma": 0.0,
             "learning_rate": 7e-4,
-            "n_steps": -(-32 // width),
-            "normalize_advantage": True,
+            "n_steps": n_steps,
+            "normalize_advantage": normalize,
             "ent_coef": 0.01,
         }
-    n_steps = -(-256 // width)
     return {
         "gamma": 0.0,
         "learning_rate": 2e-3,
         "n_steps": n_steps,
         "batch_size": 128 if n_steps * width % 128 == 0 else n_steps * width,
+        "normalize_advantage": normalize,
         "n_epochs": 4,
         "ent_coef": 0.01,
     }
@@ -113,7 +119,7 @@ def _require_settings(
         for key, parameter in inspect.signature(algorithm).parameters.items()
         if key not in ("env", "seed") and not key.startswith("_")
     }
-    defaults |= {"floor": None, "normalize": True, "n_envs": 1}
+    defaults |= {"floor": None, "normalize": True, "n_envs": 1, "update_every": 1}
     for key, value in settings.items():
         if key not in defaults:
             raise ValueError(

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import gymnasium
+import numpy as np
 
 from reweigh._collecting.sources import AnyEnv, env_spaces
 from reweigh._core.protocols import AgentLike, Learner, Sb3Model
@@ -55,7 +57,8 @@ def make_agent(name: str, env: AnyEnv, seed: int, /, **settings: object) -> Agen
         return make_model(name, env, seed, **settings)
     if name in AGENTS:
         agent_type = getattr(import_module("reweigh.agents"), AGENTS[name])
-        return build(name, agent_type, int(env_spaces(env)[1].n), **settings)
+        drawn = {"seed": seed} if "regressor" in settings else {}  # nothing else of theirs draws
+        return build(name, agent_type, int(env_spaces(env)[1].n), **drawn | settings)
     if name.endswith(".rwp"):
         from reweigh.agents import Deployed
         from reweigh.formats.stored._policy_file import load_policy
@@ -90,6 +93,24 @@ def import_factory(name: str) -> Callable[..., Any]:
     if not callable(factory):
         raise ValueError(f"{name!r} must be a function or a class, not {type(factory).__name__}")
     return factory
+
+
+def keywords_of(maker: Callable[..., object]) -> set[str]:
+    """The arguments that it names, and those of the parents to which a class passes the rest."""
+    names: set[str] = set()
+    for each in maker.__mro__[:-1] if isinstance(maker, type) else [maker]:
+        parameters = inspect.signature(each).parameters
+        names |= parameters.keys()
+        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+            break
+    return names
+
+
+def seeds_for(maker: Callable[..., object], seed: int) -> dict[str, object]:
+    """A run's seed, under each usual name that the maker takes."""
+    usual = {"seed": seed, "random_state": seed, "rng": np.random.default_rng(seed)}
+    bound = maker.keywords if isinstance(maker, partial) else {}
+    return {name: usual[name] for name in (usual.keys() & keywords_of(maker)) - bound.keys()}
 
 
 def build(

@@ -1,16 +1,16 @@
 """What the results of a user's grid say."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 
 from reweigh.studies.grid._estimators import CASE, ESTIMATES, accuracy
-from reweigh.studies.grid._ranking import ranking, standing
+from reweigh.studies.grid._headline import Lead, headline, lead_of
+from reweigh.studies.grid._ranking import agents_losses, ranking, standing
 from reweigh.studies.plots._bands import BANDS, plot_curves
 from reweigh.studies.plots._bench import plot_accuracy, plot_play
 from reweigh.studies.runner._results import Record, Results, Row
-from reweigh.studies.runner._statistics import mean_band, paired_verdict, share_band
+from reweigh.studies.runner._statistics import mean_band, share_band
 from reweigh.studies.runner._study import CURVES, Conclusion
 
 
@@ -20,10 +20,12 @@ def conclude(table: Results) -> Conclusion:
         parts.insert(0, _of_learners(table))
     if ESTIMATES in table.beside:
         parts.insert(0, _of_estimators(table.beside[ESTIMATES]))
-    counts = [f"{len(table.levels('env'))} env(s)", *(part.headline for part in parts[::-1])]
+    findings = [finding for part in parts for finding in part.findings]
+    # Where nothing is compared, the first finding is the news.
+    news = " ".join(part.headline for part in parts[::-1] if part.headline) or findings[0]
     return Conclusion(
-        f"{', '.join(counts[:-1])} and {counts[-1]}, after {table['rounds'].max():,} rounds.",
-        [finding for part in parts for finding in part.findings],
+        f"{news} Each run had {table['rounds'].max():,} rounds.",
+        findings,
         {name: rows for part in parts for name, rows in part.tables.items()},
         {name: figure for part in parts for name, figure in part.figures.items()},
     )
@@ -55,12 +57,27 @@ def _of_agents(table: Results) -> Conclusion:
         "logged-value": (earned, f"The agent's mean reward over the first T rounds. {BANDS}"),
     }
     tables = {"agents": [row for rows in ranks.values() for row in rows]}
-    return Conclusion(f"{len(agents)} agent(s)", findings, tables, figures)
+    leads = {
+        key["env"]: (lead_of(losses), measure)
+        for key, rows in runs.where(rounds=table["rounds"].max()).groups("env")
+        for losses, measure in [agents_losses(rows)]
+        if len(losses) > 1
+    }
+    return Conclusion(headline(leads, "envs"), findings, tables, figures)
 
 
 def _of_learners(table: Results) -> Conclusion:
     longest = table.where(rounds=table["rounds"].max())
-    findings = [text for key, rows in longest.groups("env") for text in _lead(key["env"], rows)]
+    findings, leads = [], {}
+    for key, rows in longest.groups("env"):
+        values = {
+            f"{pair['learner']} on the log of {pair['agent']}": each["value"]
+            for pair, each in rows.groups("agent", "learner")
+        }
+        lead = lead_of({name: -each for name, each in values.items()}) if len(values) > 1 else None
+        if lead:
+            leads[key["env"]] = lead, "the policy's value"
+        findings.append(f"{key['env']}: {_best_learner(values, lead, rows)}")
     # Only what differs between the curves names them.
     lines = [name for name in ("agent", "learner") if len(table.levels(name)) > 1] or ["learner"]
     figure = plot_curves(table, "value", "Policy's value", panel="env", lines=lines, log=False)
@@ -72,8 +89,7 @@ def _of_learners(table: Results) -> Conclusion:
             for key, rows in table.groups("env", "agent", "learner", "rounds")
             for verdict in filter(None, rows.levels("verdict"))
         ]
-    count = f"{len(table.levels('learner'))} learner(s)"
-    return Conclusion(count, findings, tables, {"value": (figure, caption)})
+    return Conclusion(headline(leads, "envs"), findings, tables, {"value": (figure, caption)})
 
 
 def _of_estimators(table: Results) -> Conclusion:
@@ -92,8 +108,17 @@ def _of_estimators(table: Results) -> Conclusion:
         name: (plot_accuracy(Results.of(scored), name, CASE), caption.format(words))
         for name, words in (("rmse", "root mean squared error"), ("coverage", "coverage"))
     }
-    count = f"{len(table.levels('estimator'))} estimator(s)"
-    return Conclusion(count, findings, {"estimators": scored}, figures)
+    leads = {}
+    for key, rows in table.where(rounds=table["rounds"].max()).groups(*CASE):
+        errors = {
+            named["estimator"]: (each["estimate"] - each["true_value"]) ** 2
+            for named, each in rows.groups("estimator")
+            if np.isfinite(each["estimate"]).all()
+        }
+        if len(errors) > 1:
+            case = "{env}, for the policy {policy} on the log of {agent}".format(**key)
+            leads[case] = lead_of(errors), "mean squared error"
+    return Conclusion(headline(leads, "cases"), findings, {"estimators": scored}, figures)
 
 
 def _best_estimator(rows: list[Record]) -> str:
@@ -119,23 +144,17 @@ def _means(table: Results, *values: str) -> list[Row]:
     ]
 
 
-def _lead(env: str, rows: Results) -> Iterator[str]:
-    values = {
-        f"{key['learner']} on the log of {key['agent']}": each["value"]
-        for key, each in rows.groups("agent", "learner")
-    }
-    best, *others = sorted(values, key=lambda name: -np.mean(values[name]))
+def _best_learner(values: dict[str, np.ndarray], lead: Lead | None, rows: Results) -> str:
+    best = lead.winner if lead else next(iter(values))
     optimum = rows.columns.get("optimal_value", np.array([np.nan])).mean()
     ceiling = "" if np.isnan(optimum) else f", where the optimum is {optimum:.4g}"
     worth = f"{mean_band(values[best]).text('.4g')}{ceiling}"
-    if not others:
-        yield f"{env}: {best} has the value {worth}."
-        return
-    close = [name for name in others if paired_verdict(-values[best], -values[name]) != "better"]
-    more = f", nor from {len(close) - 1} more" if len(close) > 1 else ""
-    lead = (
-        f"These seeds do not separate it from {close[0]}{more}."
-        if close
-        else "It is ahead of each of the others in a paired 95% interval."
+    if lead is None:
+        return f"{best} has the value {worth}."
+    more = f", nor from {len(lead.close) - 1} more" if len(lead.close) > 1 else ""
+    verdict = (
+        f"These seeds do not separate it from {lead.close[0]}{more}."
+        if lead.close
+        else "It is ahead of each of the others in paired 95% intervals that hold at once."
     )
-    yield f"{env}: the highest value is that of {best}, {worth}. {lead}"
+    return f"the highest value is that of {best}, {worth}. {verdict}"

@@ -25,6 +25,7 @@ from reweigh.studies.experiment._written import dotted
 from reweigh.studies.runner._results import Record, is_plain
 
 PLAY_KEYS = {"batch_size": 1, "delay": 0}  # options of `collect`, whose defaults are the least
+_SB3_SCHEDULES = {"update_every", "n_steps", "train_freq"}
 _EVALUATE_KEYS = ("alpha", "reward_range", "regressor")
 _OWN_NAMES = {"agent": _catalog.AGENTS, "learner": _catalog.LEARNERS}
 
@@ -56,22 +57,31 @@ class Entry(NamedTuple):
         return env
 
     def make_agent(self, env: AnyEnv, seed: int) -> AgentLike | Sb3Model:
+        settings = deepcopy(self.settings)
+        if self.maker in _catalog.SB3_AGENTS:
+            names = {"minibatch_size": "batch_size", "batch_size": "update_every"}
+            given = settings | {k: x for k, x in self.options.items() if k in names}
+            settings = {names.get(key, key): value for key, value in given.items()}
         if isinstance(self.maker, str):
-            return _catalog.make_agent(self.maker, env, seed, **deepcopy(self.settings))
+            return _catalog.make_agent(self.maker, env, seed, **settings)
         if isinstance(self.maker, type):  # Agent(n_actions, *, settings)
-            n_actions = int(env_spaces(env)[1].n)
-            return _catalog.build(self.label, self.maker, n_actions, **deepcopy(self.settings))
+            settings = _catalog.seeds_for(self.maker, seed) | settings
+            return _catalog.build(self.label, self.maker, int(env_spaces(env)[1].n), **settings)
         factory = cast(Callable[..., AgentLike], self.maker)
-        return _catalog.build(self.label, factory, env, seed, **deepcopy(self.settings))
+        return _catalog.build(self.label, factory, env, seed, **settings)
 
-    def make_learner(self) -> Learner | str:
+    def play_options(self) -> Record:
+        """For `collect`. A stable-baselines3 agent has its batches built in."""
+        return self.options | ({"batch_size": 1} if self.maker in _catalog.SB3_AGENTS else {})
+
+    def make_learner(self, seed: int) -> Learner | str:
         settings = deepcopy(self.settings)
         if self.maker == "tree":
             settings.setdefault("threads", 1)  # the cores are taken by other cells
-        if isinstance(self.maker, str):
+        if isinstance(self.maker, str) and ":" not in self.maker:
             learner: object = _catalog.make_learner(self.maker, **settings)
         else:
-            learner = self.make()
+            learner = self.make(seed)
         if learner != "auto":
             require_learner(learner)
         return cast(Learner | str, learner)
@@ -81,13 +91,13 @@ class Entry(NamedTuple):
         judged = any(key in self.options for key in (*JUDGING_KEYS, "guardrails"))
         return Procedure.from_config(({} if judged else {"holdout": 0}) | deepcopy(self.options))
 
-    def make_estimator(self) -> Record:
+    def make_estimator(self, seed: int) -> Record:
         """The arguments of `evaluate` that it stands for."""
         named = isinstance(self.maker, str) and (self.maker in METHODS or ":" not in self.maker)
         method = (
             _catalog.build(self.label, lambda: self.maker, **self.settings)
             if named
-            else self.make()
+            else self.make(seed)
         )
         as_method(cast(Estimator, method))
         options = deepcopy(self.options)
@@ -95,11 +105,12 @@ class Entry(NamedTuple):
             options["regressor"] = _catalog.build(regressor, _catalog.import_factory(regressor))
         return {"method": method, **options}
 
-    def make(self) -> object:
+    def make(self, seed: int | None = None) -> object:
         """From `module:factory`, a factory, or a copy of the thing itself."""
         maker = _catalog.import_factory(self.maker) if isinstance(self.maker, str) else self.maker
         factory = maker if callable(maker) else lambda: deepcopy(maker)
-        return _catalog.build(self.label, factory, **deepcopy(self.settings))
+        drawn = {} if seed is None else _catalog.seeds_for(factory, seed)
+        return _catalog.build(self.label, factory, **drawn | deepcopy(self.settings))
 
     def files(self) -> list[PathLike]:
         """Those that the entry names or is defined in."""
@@ -120,11 +131,15 @@ def read_entries(
 ) -> list[Entry]:
     """The entries of that kind, with each `vary` table multiplied out.
 
-    Each is also tried with the `shared` values of every option that it does not set.
+    An agent is also tried with the `shared` values of every option that it does not set.
     """
     items = listed if isinstance(listed, list | tuple) else [listed]
     expanded = (entry for item in items for entry in _expand(kind, item))
-    entries = [each for entry in expanded for each in _with_shared(entry, shared or {})]
+    entries = [
+        each
+        for entry in expanded
+        for each in ([entry] if shared is None else _with_shared(entry, shared))
+    ]
     labels = [entry.label for entry in entries]
     if repeated := next((label for label in labels if labels.count(label) > 1), None):
         raise ValueError(
@@ -134,7 +149,12 @@ def read_entries(
 
 
 def _with_shared(entry: Entry, shared: Mapping[str, list[int]]) -> Iterator[Entry]:
-    unset = {key: values for key, values in shared.items() if key not in entry.options}
+    offered = {key: shared.get(key, [default]) for key, default in PLAY_KEYS.items()}
+    if entry.maker in _catalog.SB3_AGENTS and (
+        "batch_size" not in shared or entry.settings.keys() & _SB3_SCHEDULES
+    ):
+        del offered["batch_size"]  # it keeps to its own schedule
+    unset = {key: values for key, values in offered.items() if key not in entry.options}
     for values in product(*unset.values()):
         chosen = dict(zip(unset, values, strict=True))
         details = [f"{key}={value}" for key, value in chosen.items() if len(unset[key]) > 1]
@@ -183,9 +203,12 @@ def _is_option(kind: str, maker: object, key: str) -> bool:
     if isinstance(maker, str) and ":" in maker and not maker.endswith(".rwp"):
         maker = _catalog.import_factory(maker)
     if not callable(maker):
-        return not (key == "batch_size" and maker in _catalog.SB3_AGENTS)
-    parameters = inspect.signature(maker).parameters
-    return key not in parameters and all(p.kind != p.VAR_KEYWORD for p in parameters.values())
+        return True
+    # An agent's `**settings` would swallow its batch size, and it would play with another.
+    parameters = () if kind == "agent" else inspect.signature(maker).parameters.values()
+    return key not in _catalog.keywords_of(maker) and all(
+        p.kind != p.VAR_KEYWORD for p in parameters
+    )
 
 
 def _plural(kind: str) -> str:

@@ -71,6 +71,7 @@ def estimates(
     env: BanditEnv,
     log: BanditLog,
     lengths: Sequence[int],
+    seed: int,
 ) -> Iterator[SideRows]:
     for target in policies:
         policy, truth = target_policy(target, env), None
@@ -78,7 +79,7 @@ def estimates(
             if truth is None or env.drifts:
                 truth = value_in(env, policy, range(rounds))
             for entry in estimators:
-                arguments = entry.make_estimator()
+                arguments = entry.make_estimator(seed)
                 with single_threaded():  # the truth is gross of any costs that a policy carries
                     found = evaluate(policy, log[:rounds], costs={}, **arguments)
                 row = {

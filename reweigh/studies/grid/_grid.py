@@ -54,10 +54,11 @@ def grid_study(
     conclude: Callable[[Results], Conclusion] = conclude,
 ) -> Study:
     """Check the grid, and make each of its parts once, so that a slip costs no long run."""
+    play = {key: _numbers(grid, key) for key in PLAY_KEYS if key in grid}
     grid = _completed(grid)
     shared = {"lengths": sorted(_numbers(grid, "rounds")), "new_problems": grid["new_problems"]}
     envs = read_entries("env", grid["envs"])
-    agents = read_entries("agent", grid["agents"], {key: _numbers(grid, key) for key in PLAY_KEYS})
+    agents = read_entries("agent", grid["agents"], play)
     learners = read_entries("learner", grid["learners"])
     estimators = read_entries("estimator", grid["estimators"])
     policies = read_entries("policy", grid["policies"]) if estimators else []
@@ -124,16 +125,16 @@ def _try_out(
     with closing(env):
         for entry in agents:
             with _blaming("agent", entry):
-                entry.make_agent(env, 0)
                 for key, value in entry.options.items():
                     whole_number(key, value, PLAY_KEYS[key])
+                entry.make_agent(env, 0)
         for entry in cell.learners:
             with _blaming("learner", entry):
-                entry.make_learner()
+                entry.make_learner(0)
                 entry.procedure().require_fits(env_names(env)[0], min(lengths))
         for entry in cell.estimators:
             with _blaming("estimator", entry):
-                entry.make_estimator()
+                entry.make_estimator(0)
         for entry in cell.policies:
             if (known := knowing_env(env)) is None:
                 raise ValueError(

@@ -52,7 +52,9 @@ def measure(setting: Setting, seed: int) -> Iterator[Row | SideRows | BanditLog]
     def play(played: AnyEnv) -> BanditLog:
         agent = cell.agent.make_agent(played, seed)
         with single_threaded():  # again, for the libraries that making the agent has loaded
-            return collect(played, agent, rounds=lengths[-1], seed=seed, **cell.agent.options)
+            return collect(
+                played, agent, rounds=lengths[-1], seed=seed, **cell.agent.play_options()
+            )
 
     with closing(env):
         metrics = [name for entry in cell.learners for name in entry.procedure().metrics()]
@@ -65,7 +67,7 @@ def measure(setting: Setting, seed: int) -> Iterator[Row | SideRows | BanditLog]
         if not cell.learners:
             yield from (drawn | _logged(log[:rounds]) for rounds in lengths)
         if cell.estimators and (known := knowing_env(env)):
-            yield from estimates(cell.estimators, cell.policies, known, log, lengths)
+            yield from estimates(cell.estimators, cell.policies, known, log, lengths, seed)
 
 
 def _logged(log: BanditLog) -> Record:
@@ -89,7 +91,7 @@ def _curve(log: BanditLog) -> Row:
 
 def _learned(entry: Entry, env: AnyEnv, log: BanditLog, seed: int) -> Record:
     procedure = entry.procedure()
-    recipe, judged, verdict = procedure.recipe(entry.make_learner(), seed), None, {}
+    recipe, judged, verdict = procedure.recipe(entry.make_learner(seed), seed), None, {}
     with single_threaded():
         if procedure.holdout:
             outcome = learn_and_judge(log, recipe, procedure.holdout, (), procedure.judging())

@@ -10,9 +10,18 @@ from reweigh.studies.runner._statistics import Band, mean_band
 _MOST_NAMED = 5
 
 
-def ranking(runs: Results) -> list[Record]:
-    """For one env and length. Where the env states no regret, the reward decides."""
+def agents_losses(runs: Results) -> tuple[dict[str, np.ndarray], str]:
+    """By seed, and what they measure. Where the env states no regret, the reward decides."""
     known = not np.isnan(runs["logged_regret"]).any()
+    losses = {
+        key["agent"]: rows["rounds"] * (rows["logged_regret"] if known else -rows["logged_value"])
+        for key, rows in runs.groups("agent")
+    }
+    return losses, "cumulative regret" if known else "total reward"
+
+
+def ranking(runs: Results) -> list[Record]:
+    """For one env and length."""
     totals = {
         key["agent"]: {
             "reward": rows["rounds"] * rows["logged_value"],
@@ -20,7 +29,7 @@ def ranking(runs: Results) -> list[Record]:
         }
         for key, rows in runs.groups("agent")
     }
-    losses = {name: each["regret"] if known else -each["reward"] for name, each in totals.items()}
+    losses, _ = agents_losses(runs)
     means = {name: loss.mean() for name, loss in losses.items()}
     order = sorted(means, key=means.__getitem__)
     # The leader is picked by these same seeds, so the intervals must hold for every pair at once.

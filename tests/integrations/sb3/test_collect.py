@@ -8,6 +8,7 @@ import pytest
 
 import reweigh
 from reweigh.evaluation import evaluate
+from reweigh.studies import run_study
 from reweigh.studies.experiment._catalog import make_agent
 
 pytest.importorskip("stable_baselines3")
@@ -186,3 +187,14 @@ def test_callbacks_hear_how_the_model_plays_and_what_it_loses():
     assert (settings["n_steps"], settings["clip_range"], settings["gamma"]) == (16, 0.2, 0)
     assert [update["round"] for update in updates] == [256, 512]
     assert all(update["train/value_loss"] > 0 for update in updates)
+
+
+def test_a_grids_batch_size_is_the_rounds_between_updates(tmp_path):
+    agents = ["ppo", "a2c", {"name": "ppo", "batch_size": 20, "minibatch_size": 5}]
+    grid = {"envs": "linear", "agents": agents, "batch_size": [1, 12], "learners": [], "rounds": 40}
+    table = run_study(grid, out=tmp_path, seeds=1, jobs=1, keep_logs=True).table
+    assert table["batch_size"].tolist() == [1, 12, 1, 12, 20]
+    for size, name in zip(table["batch_size"], table["log"], strict=True):
+        log = reweigh.read_log(tmp_path / name)
+        assert log.batches.tolist() == [row // size for row in range(40)]
+        assert np.isfinite(log.probabilities).all()

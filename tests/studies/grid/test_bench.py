@@ -183,3 +183,23 @@ def test_accuracy_matches_a_hand_worked_case():
     wanted = {"bias": 0.5, "rmse": 1.75**0.5, "coverage": 2 / 3, "width": 1.4, "unbounded": 1 / 3}
     assert {name: found[name] for name in wanted} == pytest.approx(wanted)
     assert found["warned"] == pytest.approx(1 / 3)
+
+
+def test_the_headline_names_the_winner_and_its_lead():
+    result = run_study(AGENTS, seeds=4, jobs=1)
+    regrets = result.table["logged_regret"][result.table["rounds"] == 300] * 300
+    uniform, thompson = regrets[::2], regrets[1::2]
+    low, high = stats.ttest_rel(uniform, thompson).confidence_interval()
+    assert result.summary["headline"] == (
+        "In linear, thompson beats uniform by "
+        f"{(uniform - thompson).mean():.0f} [{low:.0f}, {high:.0f}] in cumulative regret. "
+        "Each run had 300 rounds."
+    )
+
+
+def test_the_headline_claims_no_win_among_equals():
+    twins = [{"name": "uniform", "label": label} for label in "ab"]
+    grid = {"envs": ["margin", "linear"], "agents": twins, "estimators": ["ips", "snips"]}
+    said = run_study(grid | {"policies": "uniform", "rounds": 50}, seeds=3, jobs=1).summary
+    assert "a is first in 2 of 2 envs, and clearly in 0" in said["headline"]
+    assert "in mean squared error" in said["headline"] and "beats" not in said["headline"]

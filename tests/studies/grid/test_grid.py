@@ -237,3 +237,52 @@ def test_a_bad_grid_is_refused_with_its_cause(grid, message):
 def test_a_grid_needs_envs():
     with pytest.raises(ValueError, match="needs envs"):
         run_study({})
+
+
+class Stubborn:
+    """Plays one arm for good, which it draws as it is made."""
+
+    def __init__(self, n_actions, seed=0):
+        self.row = np.eye(n_actions)[np.random.default_rng(seed).integers(n_actions)]
+
+    def probabilities(self, contexts, mask=None):
+        return np.tile(self.row, (len(contexts), 1))
+
+    def update(self, contexts, actions, rewards, propensities):
+        pass
+
+
+class Heir(Stubborn):
+    def __init__(self, n_actions, **settings):
+        super().__init__(n_actions, **settings)
+
+
+def test_an_agent_given_as_a_class_gets_each_runs_seed():
+    def by_hand(env, seed):
+        return Stubborn(5, seed)
+
+    agents = [by_hand, Stubborn, Heir, {"name": Stubborn, "seed": 0}]
+    grid = {"envs": "multi-armed", "agents": agents, "learners": [], "rounds": 5}
+    regrets = run_study(grid, seeds=6, jobs=1).table["logged_regret"].reshape(6, 4).T.tolist()
+    assert regrets[0] == regrets[1] == regrets[2]
+    assert len(set(regrets[1])) > len(set(regrets[3])) == 1
+
+
+def test_a_learners_factory_gets_each_runs_seed():
+    seen = set()
+
+    def learner(random_state=None):
+        seen.add(random_state)
+        return TreeLearner(1)
+
+    measured(learners={"name": learner, "scores": "is"}, seed=7)
+    assert 7 in seen
+
+
+def test_a_batch_size_is_not_swallowed_by_an_agents_settings():
+    def agent(env, seed, **settings):
+        return EpsilonGreedy(2)
+
+    table = measured(agents={"name": agent, "batch_size": 50}, learners=[])
+    log = reweigh.collect(gym.make(MARGIN), EpsilonGreedy(2), rounds=200, batch_size=50)
+    assert table["logged_value"][0] == log.rewards.mean()
