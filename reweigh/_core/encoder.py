@@ -21,6 +21,7 @@ from reweigh._core.columns import (
     flat_entries,
     only_row,
 )
+from reweigh._support.cells import tidy_text
 from reweigh._support.labels import label_text, name_key
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import refuse_rows, require_cells
@@ -28,6 +29,7 @@ from reweigh._support.wording import listed
 
 MAX_LEVELS = 100
 _FEWEST_NEW, _NEW_SHARE = 3, 0.05
+_UNKNOWN, _ABSENT = -1, -2  # in place of a level's index
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,15}(\.0)?")
 _Lookups = tuple[dict[str, int], dict[str | float, int]]
 
@@ -151,15 +153,15 @@ class Encoder:
             texts = columns.categories.get(feature.name)
             if feature.levels is None:
                 values = _numbers(feature.name, values, texts)
-                encoded[:, start] = np.where(np.isnan(values), feature.fill, values)
+                encoded[:, start] = np.where(missing := np.isnan(values), feature.fill, values)
                 start += 1
             else:
                 level = _level_indices(feature.levels, values, texts)
-                known = np.flatnonzero(level >= 0)
+                known, missing = np.flatnonzero(level >= 0), level == _ABSENT
                 encoded[known, start + level[known]] = 1
                 start += len(feature.levels)
             if feature.flag_missing:
-                encoded[:, start] = np.isnan(values)
+                encoded[:, start] = missing
                 start += 1
         return encoded
 
@@ -171,14 +173,15 @@ class Encoder:
             if feature.levels is None:
                 if texts is not None or math.isinf(value):
                     (value,) = _numbers(feature.name, np.array([value]), texts)
-                encoded[0, start] = feature.fill if math.isnan(value) else value
+                encoded[0, start] = feature.fill if (absent := math.isnan(value)) else value
                 start += 1
             else:
                 if (level := _level_index(level_lookups(tuple(feature.levels)), value, texts)) >= 0:
                     encoded[0, start + level] = 1
+                absent = level == _ABSENT
                 start += len(feature.levels)
             if feature.flag_missing:
-                encoded[0, start] = math.isnan(value)
+                encoded[0, start] = absent
                 start += 1
         return encoded
 
@@ -215,7 +218,7 @@ class NewValues:
             if feature.levels:
                 name, texts = feature.name, columns.categories.get(feature.name)
                 present = values[~np.isnan(values)]
-                new = present[_level_indices(feature.levels, present, texts) < 0]
+                new = present[_level_indices(feature.levels, present, texts) == _UNKNOWN]
                 self._present[name] += len(present)
                 self._new[name] += len(new)
                 if not self._examples.get(name):
@@ -285,7 +288,7 @@ def level_key(level: str) -> str | float:
 def _level_indices(
     levels: Sequence[str], values: np.ndarray, texts: Sequence[str] | None
 ) -> np.ndarray:
-    """Each row's index in `levels`, or -1."""
+    """Each row's index in `levels`, or a negative number."""
     distinct, inverse = np.unique(values, return_inverse=True)
     lookups = level_lookups(tuple(levels))
     found = [_level_index(lookups, value, texts) for value in distinct.tolist()]
@@ -293,16 +296,18 @@ def _level_indices(
 
 
 def _level_index(lookups: _Lookups, value: float, texts: Sequence[str] | None) -> int:
-    """Another spelling counts if it fits only one level."""
+    """Another spelling counts if it fits only one level. A blank is missing, as it is in a log."""
     if math.isnan(value):
-        return -1
+        return _ABSENT
     (exact, loose), text = lookups, _text(value, texts)
+    if text not in exact and not (text := tidy_text(text)):
+        return _ABSENT
     if text in exact:
         return exact[text]
     key = level_key(text)
     if key not in loose and texts is None and value in (0, 1):  # a boolean arrives as a number
         key = "true" if value else "false"
-    return loose.get(key, -1)
+    return loose.get(key, _UNKNOWN)
 
 
 def _text(value: float, texts: Sequence[str] | None) -> str:

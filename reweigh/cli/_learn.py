@@ -159,6 +159,9 @@ def export(
     policy: Annotated[Path, typer.Argument(help="A policy file that holds a tree.")],
     *,
     format: Annotated[str, typer.Option(help="sql, for a CASE expression.")] = "sql",
+    dialect: Annotated[
+        str, typer.Option(help="duckdb, sqlite, postgres, mysql, bigquery, snowflake or spark.")
+    ] = "duckdb",
     out: Annotated[Path | None, typer.Option(help="Write it here, not to the screen.")] = None,
     as_json: Json = False,
 ) -> Output:
@@ -167,7 +170,7 @@ def export(
 
     if format.lower() != "sql":
         raise ValueError(f"the only format is sql, not {format!r}")
-    text = case_expression(reweigh.load_policy(policy))
+    text = case_expression(reweigh.load_policy(policy), dialect)
     if out is not None:
         with atomic_path(out) as scratch:
             scratch.write_bytes(f"{text}\n".encode())

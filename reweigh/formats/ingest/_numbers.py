@@ -2,23 +2,21 @@
 
 import math
 import re
-import unicodedata
 from functools import lru_cache
 
 import duckdb
 from duckdb.func import SPECIAL
 from duckdb.sqltypes import BOOLEAN, DOUBLE, VARCHAR
 
+from reweigh._support.cells import NUMBER_WORDS, PADDING, tidy_text
+
 CURRENCIES = "$€£¥₹"
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "--", "—", "?", ".")
 COMMON_WORDS = {
     "'nan'::DOUBLE": ("", "NA"),
     "1": ("True", "true", "TRUE"),
     "0": ("False", "false", "FALSE"),
 }
-_WORDS = dict.fromkeys((*MISSING, "-nan", "+nan"), math.nan) | {"true": 1.0, "false": 0.0}
 _YES_NO = {"yes": 1.0, "no": 0.0}
-_PADDING = " \t\n\0\xa0\u200b\u202f\u3000\ufeff"
 _LOOKALIKES = str.maketrans(
     "０１２３４５６７８９．，−–－’'\xa0\u202f\u2009", "0123456789.,---     "
 )
@@ -39,13 +37,9 @@ _GROUPED = {
 }
 
 
-def tidy_text(cell: str) -> str:
-    return unicodedata.normalize("NFC", cell.strip(_PADDING))
-
-
 def text_sql(cell: str, line_ends: bool = False) -> str:
     """As `tidy_text`, with NULL if nothing is left. With `line_ends`, each becomes a line feed."""
-    padding = " || ".join(f"chr({ord(character)})" for character in _PADDING)
+    padding = " || ".join(f"chr({ord(character)})" for character in PADDING)
     untidy = f"{cell} < '!' OR ({cell})[-1] < '!' OR strlen({cell}) != length({cell})"
     text = cell
     if line_ends:
@@ -62,8 +56,8 @@ def spelled_number(cell: str, decimal: str, currency: str = "", yes_no: bool = F
     It may have thousands separators, that currency's sign, or a percent sign.
     """
     text = tidy_text(cell)
-    if (word := text.lower()) in _WORDS:
-        return _WORDS[word]
+    if (word := text.lower()) in NUMBER_WORDS:
+        return NUMBER_WORDS[word]
     if _NO_NUMBER.search(text):
         return _YES_NO.get(word, math.inf) if yes_no else math.inf
     if _PLAIN[decimal].fullmatch(cell):

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from reweigh._support.cells import MISSING
 from reweigh._support.wording import listed, shown
 from reweigh.formats.ingest._numbers import (
     COMMON_WORDS,
     CURRENCIES,
-    MISSING,
     spelled_number,
     tidy_text,
 )

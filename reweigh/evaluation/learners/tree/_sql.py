@@ -1,16 +1,24 @@
 """A learned tree as one SQL expression that makes the same choices."""
 
+import math
+import re
 import warnings
 from collections.abc import Sequence
 
+from sqlglot import exp
+
 from reweigh._core.encoder import Encoder, Feature, level_key, level_lookups
 from reweigh._core.policy import LearnedPolicy, encoder_of
-from reweigh._support.labels import Label
+from reweigh._support.cells import NUMBER_WORDS, tidy_text
+from reweigh.evaluation.learners.tree._dialects import DIALECTS, SqlDialect
 from reweigh.evaluation.learners.tree._nodes import Leaf, Node, Split
 from reweigh.evaluation.learners.tree._policy import TreePolicy
+from reweigh.evaluation.learners.tree._spellings import Pattern, exactly, spellings
 
 
-def case_expression(policy: object) -> str:
+def case_expression(policy: object, dialect: str) -> str:
+    if (sql := DIALECTS.get(dialect.lower())) is None:
+        raise ValueError(f"the dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
     if not (isinstance(policy, LearnedPolicy) and isinstance(policy.rule, TreePolicy)):
         raise ValueError("only a tree can be written as SQL: learn one with --learner tree")
     if any(leaf.fallbacks for leaf in policy.rule.leaves):
@@ -20,50 +28,84 @@ def case_expression(policy: object) -> str:
             stacklevel=2,
         )
     numeric = all(not isinstance(label, str) for label in policy.action_labels)
-    labels = [repr(label) if numeric else _text(label) for label in policy.action_labels]
-    root = policy.rule.root
-    if isinstance(root, Leaf):
-        return f"CASE WHEN TRUE THEN {labels[root.ranking[0]]} END"
-    return _case(root, encoder_of(policy), labels, "")
+    labels = [exp.convert(x if numeric else str(x)).sql(sql.name) for x in policy.action_labels]
+    encoder, root = encoder_of(policy), policy.rule.root
+
+    def case(node: Node, indent: str) -> str:
+        if isinstance(node, Leaf):
+            return labels[node.ranking[0]]
+        inner, above = indent + "  ", _above(node, encoder, sql).sql(sql.name)
+        high, low = case(node.high, inner), case(node.low, inner)
+        return f"CASE\n{inner}WHEN {above} THEN {high}\n{inner}ELSE {low}\n{indent}END"
+
+    return f"CASE WHEN TRUE THEN {case(root, '')} END" if isinstance(root, Leaf) else case(root, "")
 
 
-def _case(node: Node, encoder: Encoder, labels: Sequence[str], indent: str) -> str:
-    if isinstance(node, Leaf):
-        return labels[node.ranking[0]]
-    inner = indent + "  "
-    high, low = (_case(child, encoder, labels, inner) for child in (node.high, node.low))
-    return f"CASE\n{inner}WHEN {_above(node, encoder)} THEN {high}\n{inner}ELSE {low}\n{indent}END"
-
-
-def _above(split: Split, encoder: Encoder) -> str:
+def _above(split: Split, encoder: Encoder, sql: SqlDialect) -> exp.Expression:
     """A condition that is true for the split's high side, and false or NULL for the other."""
     feature, test = encoder.origins[split.feature]
-    is_flag = feature.flag_missing and split.feature + 1 == _end_of(feature, encoder)
-    column = '"' + feature.name.replace('"', '""') + '"'
+    last = max(place for place, (own, _) in enumerate(encoder.origins) if own is feature)
+    is_flag, column = feature.flag_missing and split.feature == last, sql.column(feature.name)
     if feature.levels is None:
-        number = f"NULLIF(CAST({column} AS DOUBLE), CAST('NaN' AS DOUBLE))"
-        if is_flag:
-            return f"{number} IS NULL"
-        return f"COALESCE({number}, {_double(feature.fill)}) > {_double(split.threshold)}"
-    text = f"CAST({column} AS VARCHAR)"
+        return _number_above(column, feature, None if is_flag else split.threshold, sql)
     if is_flag or test is None:
-        return f"{column} IS NULL"
-    if (key := level_key(test)) not in level_lookups(tuple(feature.levels))[1]:
-        return f"{text} = {_text(test)}"
-    if isinstance(key, float):
-        return f"TRY_CAST({text} AS DOUBLE) = {key:.0f}"
-    return f"LOWER(TRIM({text})) = {_text(key)}"
+        blank = _is_spelled(column, exactly(""), feature.levels, sql)
+        return exp.or_(column.is_(exp.null()), blank)
+    return _is_level(column, test, feature.levels, sql)
 
 
-def _end_of(feature: Feature, encoder: Encoder) -> int:
-    return 1 + max(place for place, (own, _) in enumerate(encoder.origins) if own is feature)
+def _number_above(
+    column: exp.Expression, feature: Feature, threshold: float | None, sql: SqlDialect
+) -> exp.Expression:
+    """With no threshold, whether it is missing. The column may hold numbers, booleans or text."""
+    word = sql.read(f"COALESCE(LOWER(TRIM({sql.text})), '')", column)
+    sides: dict[bool, list[str]] = {}
+    for text, value in NUMBER_WORDS.items():
+        filled = feature.fill if math.isnan(value) else value
+        above = math.isnan(value) if threshold is None else filled > threshold
+        sides.setdefault(bool(above), []).append(text)
+    case = exp.case()
+    for above, texts in sides.items():
+        case = case.when(word.isin(*texts), exp.convert(above))
+    number = sql.read(sql.number, column)
+    return case.else_(number.is_(exp.null()) if threshold is None else number > _double(threshold))
 
 
-def _double(number: float) -> str:
+def _is_level(
+    column: exp.Expression, level: str, levels: Sequence[str], sql: SqlDialect
+) -> exp.Expression:
+    text, tidy = sql.read(sql.text, column), tidy_text(level)
+    if not tidy or (tidy != level and [*map(tidy_text, levels)].count(tidy) > 1):
+        return sql.matches(text, exactly(level), padded=False)  # only its padding tells it apart
+    ways = [_is_spelled(column, spellings(level, levels), [x for x in levels if x != level], sql)]
+    if sql.is_decimal and re.fullmatch(r"-?[0-9]+", digits := _as_number(level, levels)):
+        zeros = sql.matches(text, Pattern(f"{digits}[.]0+", ()), padded=False)
+        ways.append(exp.and_(sql.read(sql.is_decimal, column), zeros))
+    bit = {"true": "1", "false": "0"}.get(str(level_key(level)))
+    if bit and not sql.has_booleans and float(bit) not in map(level_key, levels):
+        ways.append(sql.matches(text, exactly(bit), padded=False))
+    return exp.or_(*ways)
+
+
+def _as_number(level: str, levels: Sequence[str]) -> str:
+    """The level as a column of numbers has it, which is without leading zeros."""
+    key = level_key(level)
+    alone = isinstance(key, float) and key in level_lookups(tuple(levels))[1]
+    return f"{key:.0f}" if alone else level
+
+
+def _is_spelled(
+    column: exp.Expression, pattern: Pattern, others: Sequence[str], sql: SqlDialect
+) -> exp.Expression:
+    """A cell that is exactly one of the `others` is that, whatever else it looks like."""
+    text = sql.read(sql.text, column)
+    rivals = [other for other in others if re.fullmatch(pattern.regex, tidy_text(other))]
+    unless = [exp.not_(sql.matches(text, exactly(each), padded=False)) for each in rivals]
+    return exp.and_(sql.matches(text, pattern, padded=True), *unless)
+
+
+def _double(number: float) -> exp.Expression:
     """With an exponent, so that it is not read as a decimal and rounded."""
-    written = repr(float(number))
-    return written if "e" in written else f"{written}e0"
-
-
-def _text(value: Label) -> str:
-    return "'" + str(value).replace("'", "''") + "'"
+    written = repr(abs(float(number)))
+    literal = exp.Literal(this=written if "e" in written else f"{written}e0", is_string=False)
+    return -literal if number < 0 else literal

@@ -1,41 +1,222 @@
+"""Exported SQL against `predict`, row by row, on real databases."""
+
+import json
+import sqlite3
+import unicodedata
+from contextlib import closing
+from decimal import Decimal
+
 import duckdb
 import numpy as np
 import pandas as pd
+import psycopg
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import sqlglot
+from typer.testing import CliRunner
 
 import reweigh
+from reweigh.cli import _app
 from reweigh.evaluation import TreeLearner, learn
-from reweigh.evaluation.learners.tree._sql import case_expression
 
-LABELS = np.array(["it's", "'; DROP TABLE rows; --", "日本"])
-TOWNS = ["Paris", "O'Neil", "01234", "a\\b", None]
+pytestmark = pytest.mark.filterwarnings("ignore:.*are new to the policy")
+
+REFUSALS = (duckdb.Error, sqlite3.Error, psycopg.Error)
+DIALECTS = ["duckdb", "sqlite", "postgres", "mysql", "bigquery", "snowflake", "spark"]
+NAME = 'last "x` \\ ?'
+LABELS = ["it's \\", "'; DROP TABLE t; --\n日本"]
+TOWNS = [
+    *("Paris", "İzmir", "Izmir", "Straße", "ΟΔΥΣΣΕΥΣ", "Besançon", "서울", "O'Neil", "a\\b", "NA"),
+    *("[a-z]*?", "a.c|(d)$", "01234", "0", "-5", "7", "007", "1.5", "x", "X", "True", None),
+]
+SPELLINGS = [
+    *(
+        spell(town)
+        for town in filter(None, TOWNS)
+        for spell in (
+            *(str, str.upper, str.lower, str.swapcase, " {}\t".format, "\xa0{}\u200b".format),
+            *("{}.0".format, "{}.00".format, "0{}".format, "+{}".format, "a{}".format),
+            lambda text: unicodedata.normalize("NFD", text.upper()),
+        )
+    ),
+    *(None, "", " ", "\t", "1234", "1.234e3", "-05", "-0", "0" * 16, "abc", "q", "STRAẞE"),
+    *("İZMİR", "ızmır", "οδυσσευσ", "Besancon", "null"),
+]
+NUMBERS = [-2.5, -1.0, 0.0, 1e-300, 0.1 + 0.2, 0.3, 1.0, 3.0, 2e15, None]
 
 
-def table(rng, rows, towns):
-    spend = np.where(rng.random(rows) < 0.2, np.nan, rng.normal(size=rows).round(1) / 3)
-    towns = pd.Series(rng.choice(np.array(towns, dtype=object), rows), dtype=object)
-    return pd.DataFrame({'last "spend"': spend, "select": towns, "member": rng.random(rows) < 0.5})
+class Database:
+    def __init__(self, dialect, connection):
+        self.dialect, self.connection = dialect, connection
+
+    def fill(self, kind, cells, name=NAME):
+        mark, quoted = "%s" if self.dialect == "postgres" else "?", name.replace('"', '""')
+        self.connection.execute("DROP TABLE IF EXISTS t")
+        self.connection.execute(f'CREATE TABLE t (place INTEGER, "{quoted}" {kind})')
+        rows = ", ".join(f"({place}, {mark})" for place in range(len(cells)))
+        self.connection.execute(f"INSERT INTO t VALUES {rows}", cells)
+
+    def actions(self, sql):
+        found = self.connection.execute(f"SELECT {sql} FROM t ORDER BY place").fetchall()
+        return [action for (action,) in found]
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
-@given(seed=st.integers(0, 9999), depth=st.integers(1, 3), numbered=st.booleans())
-@pytest.mark.filterwarnings("ignore:.*are new to the policy")
-def test_duckdb_gives_the_very_actions_of_predict(seed, depth, numbered):
-    rng = np.random.default_rng(seed)
-    played = rng.integers(3, size=90)
-    outcomes = {"action": played if numbered else LABELS[played], "reward": rng.normal(size=90)}
-    log = reweigh.read_log(table(rng, 90, TOWNS).assign(**outcomes), propensity="1/3")
-    policy = learn(log, TreeLearner(depth), scores="is")
-    rows = table(rng, 300, [*TOWNS, "Lyon", "PARIS", " paris", "1234"])
-    served = (
-        duckdb.connect().register("rows", rows).sql(f"SELECT {case_expression(policy)} FROM rows")
-    )
-    assert [action for (action,) in served.fetchall()] == policy.predict(rows).tolist()
+@pytest.fixture(params=DIALECTS[:3])
+def database(request):
+    if request.param == "postgres":
+        yield Database("postgres", request.getfixturevalue("postgres"))
+        return
+    with closing({"duckdb": duckdb, "sqlite": sqlite3}[request.param].connect(":memory:")) as own:
+        yield Database(request.param, own)
 
 
-def test_only_a_tree_can_be_exported():
+def call(*words):
+    return CliRunner().invoke(_app, [*map(str, words), "--json"], catch_exceptions=False)
+
+
+def exported(path, dialect=None):
+    return json.loads(call("export", path, *["--dialect", dialect] * bool(dialect)).stdout)["sql"]
+
+
+def frame(cells):
+    return pd.DataFrame({NAME: pd.Series(cells, dtype=object)})
+
+
+def tree_for(cells, chosen, path, labels=LABELS, as_read=True):
+    """The file of a tree that plays the second action on the `chosen` cells."""
+    rows = [(cell, action) for cell in cells for action in (0, 1)] * 3
+    contexts = frame([cell for cell, _ in rows]).infer_objects()
+    actions = [labels[action] for _, action in rows]
+    rewards = [float(action == (cell in chosen)) for cell, action in rows]
+    if as_read:
+        log = reweigh.read_log(contexts.assign(action=actions, reward=rewards), propensity="1/2")
+    else:
+        played, half = [action for _, action in rows], [0.5] * len(rows)
+        log = reweigh.BanditLog(contexts, played, rewards, propensities=half, action_labels=labels)
+    policy = learn(log, TreeLearner(2), scores="is")
+    assert policy.predict(frame(cells)).tolist() == [labels[cell in chosen] for cell in cells]
+    policy.save(path)
+    return path
+
+
+def predicted(path, cells):
+    return reweigh.load_policy(path).predict(frame(cells)).tolist()
+
+
+def by_command(path, cells):
+    frame(cells).assign(other=1).to_parquet(table := path.with_name("table.parquet"))
+    return json.loads(call("predict", path, table).stdout)["action"]
+
+
+@pytest.fixture(scope="module")
+def by_town(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("towns")
+    return {town: tree_for(TOWNS, [town], folder / f"{n}.rwp") for n, town in enumerate(TOWNS)}
+
+
+@pytest.fixture(scope="module")
+def by_number(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("numbers")
+    choices = [[None], [0.0], [0.1 + 0.2], [-2.5], [1.0, 3.0, 2e15, None]]
+    return [tree_for(NUMBERS, each, folder / f"{n}.rwp") for n, each in enumerate(choices)]
+
+
+def test_the_command_and_the_policy_read_categories_alike(by_town):
+    # In a file, 7.0 is the category 7 even beside 007.
+    cells = [cell for cell in SPELLINGS if cell not in ("7.0", "007.0")]
+    for path in by_town.values():
+        assert by_command(path, cells) == predicted(path, cells)
+
+
+def test_each_spelling_of_each_category(database, by_town):
+    database.fill("TEXT COLLATE NOCASE" if database.dialect == "sqlite" else "TEXT", SPELLINGS)
+    cells = [cell.removesuffix(".0") if cell in ("7.0", "007.0") else cell for cell in SPELLINGS]
+    for town, path in by_town.items():
+        found = database.actions(exported(path, database.dialect))
+        expected = predicted(path, cells)
+        assert [c for c, a, b in zip(cells, found, expected, strict=True) if a != b] == [], town
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "towns"),
+    [
+        ("INTEGER", [1234, 0, -5, 7, 70, None], ["01234", "0", "-5", "7", "007", None]),
+        ("DOUBLE PRECISION", [1234.0, 7.0, 1.5, 0.5, None], ["01234", "7", "1.5", "0", None]),
+        ("DECIMAL(8, 2)", [1234, 7, 7.5, None], ["01234", "7", "007"]),
+        ("BOOLEAN", [True, False, None], ["True", None]),
+    ],
+)
+def test_categories_in_a_column_of_another_type(database, by_town, kind, cells, towns):
+    database.fill(kind, cells)
+    for town in towns:
+        path = by_town[town]
+        assert database.actions(exported(path, database.dialect)) == predicted(path, cells), town
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells"),
+    [
+        ("DOUBLE PRECISION", [*NUMBERS, float("nan"), -0.0, 0.29999999999999993]),
+        ("BIGINT", [0, 1, -3, 2**60 + 1, None]),
+        ("DECIMAL(8, 2)", [0.0, 0.25, -2.5, 3.0, None]),
+        ("BOOLEAN", [True, False, None]),
+        ("TEXT", ["0", "", " ", "NaN", "NA", "null", "-", " 3 ", "-2.5", "1e0", "TRUE", None]),
+    ],
+)
+def test_numbers_in_a_column_of_any_type(database, by_number, kind, cells):
+    database.fill(kind, cells)
+    for path in by_number:
+        assert database.actions(exported(path, database.dialect)) == by_command(path, cells)
+
+
+def test_categories_that_only_padding_tells_apart(database, tmp_path):
+    levels = ["", " ", "a", " a", "b\t", None]
+    database.fill("TEXT", cells := [*levels, "  ", "a ", "\ta"])
+    for level in levels:
+        path = tree_for(levels, [level], tmp_path / "tree.rwp", as_read=False)
+        assert database.actions(exported(path, database.dialect)) == predicted(path, cells), level
+
+
+@pytest.mark.parametrize("labels", [[-1, 20], [0.5, 2.5]])
+def test_numbered_actions_stay_numbers(database, labels, tmp_path):
+    database.fill("INTEGER", [0, 1])
+    for chosen in ([1], []):  # the second gives a tree of one leaf
+        path = tree_for([0, 1], chosen, tmp_path / "tree.rwp", labels)
+        found = database.actions(exported(path, database.dialect))
+        assert [*map(Decimal, found)] == predicted(path, [0, 1])
+        assert not any(isinstance(action, str) for action in found)
+
+
+def test_text_that_is_no_number_and_an_absent_column_fail_loudly(database, by_number, by_town):
+    for cells, name, paths in (
+        (["1,200"], NAME, by_number),
+        (["1"], "other", [*by_number, by_town["Paris"], by_town[None]]),
+    ):
+        database.fill("TEXT", cells, name)
+        for path in paths:
+            with pytest.raises(REFUSALS):
+                database.actions(exported(path, database.dialect))
+
+
+def test_with_no_dialect_it_is_duckdbs_and_fails_loudly_elsewhere(database, by_number, by_town):
+    database.fill("INTEGER", [0])
+    for path in (*by_number, *by_town.values()):
+        if database.dialect == "duckdb":
+            assert database.actions(exported(path)) == predicted(path, [0])
+        else:
+            with pytest.raises(REFUSALS):
+                database.actions(exported(path))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS[2:])
+def test_names_and_labels_stay_text_in_each_dialect(dialect, by_number, by_town):
+    for path in (by_number[1], by_town["O'Neil"], by_town["a\\b"], by_town["7"], by_town[None]):
+        (parsed,) = sqlglot.parse(exported(path, dialect), read=dialect)
+        assert {column.name for column in parsed.find_all(sqlglot.exp.Column)} == {NAME}
+        assert set(LABELS) <= {text.name for text in parsed.find_all(sqlglot.exp.Literal)}
+
+
+def test_only_a_tree_can_be_exported_and_only_in_a_known_dialect(tmp_path, by_number):
     log = reweigh.BanditLog(None, [0, 1] * 20, np.arange(40.0) % 3, propensities=[0.5] * 40)
-    with pytest.raises(ValueError, match="--learner tree"):
-        case_expression(learn(log, "softmax"))
+    learn(log, "softmax").save(tmp_path / "softmax.rwp")
+    assert "--learner tree" in call("export", tmp_path / "softmax.rwp").stderr
+    assert ", ".join(DIALECTS) in call("export", by_number[0], "--dialect", "oracle").stderr
