@@ -25,10 +25,11 @@ _interrupted = False
 
 
 def prepare_process() -> None:
-    """Does nothing in a program that only imports reweigh."""
-    # What Python was told to run: the script, or the module after -m.
-    program = sys.orig_argv[-len(sys.argv) :][:1] if sys.argv else []
-    if any(os.path.basename(name) in ("reweigh", "reweigh.exe", "-mreweigh") for name in program):
+    """Only in the command and its workers, and not in a program that imports reweigh."""
+    program = sys.argv[0] if sys.argv else ""
+    if program == "-m":  # as it is until Python has found the module
+        program = sys.orig_argv[-len(sys.argv) :][0].removeprefix("-m")
+    if os.path.basename(program) in ("reweigh", "reweigh.exe"):
         sys.excepthook = _last_resort
         search_working_folder()
         _remember_interrupts()

@@ -23,7 +23,7 @@ def sparing_inputs(options: Mapping[str, object]) -> Iterator[None]:
         if (path := _input(name, value))
     ]
     with read_only(inputs):
-        outputs = [path for name in _OUTPUT_FILES if isinstance(path := options.get(name), Path)]
+        outputs = [each for each in map(options.get, _OUTPUT_FILES) if isinstance(each, Path)]
         if len({require_writable(path).resolve() for path in outputs}) < len(outputs):
             raise ValueError(f"{outputs[0]} is named for two outputs; one would be overwritten")
         yield

@@ -42,7 +42,8 @@ def test_only_the_modules_that_the_user_names_are_imported(program, names, folde
 
 
 def test_workers_import_as_the_command_does_and_the_death_of_one_is_explained(folder):
-    (folder / "coverage.py").write_text(TRIPWIRE)
+    for name in ("coverage", "socket"):
+        (folder / f"{name}.py").write_text(TRIPWIRE)
     dies = "if seed: os.kill(os.getpid(), 9)"  # the command itself tries the agent under seed 0
     with_agent(folder, f"from reweigh.agents import Uniform\n    {dies}\n    return Uniform(2)")
     (folder / "grid.toml").write_text('envs = "margin"\nagents = "mine:make"\nlearners = []')

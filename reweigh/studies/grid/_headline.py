@@ -37,9 +37,8 @@ def headline(leads: Mapping[str, tuple[Lead, str]], cases: str) -> str:
         won = {case: each for case, each in leads.items() if each[0].winner == winner}
         clear = [case for case, (lead, _) in won.items() if not lead.close]
         if len(leads) > 1:
-            sentences.append(
-                f"{winner} is first in {count} of {len(leads)} {cases}, and clearly in {len(clear)}."
-            )
+            share = f"{count} of {len(leads)} {cases}"
+            sentences.append(f"{winner} is first in {share}, and clearly in {len(clear)}.")
         case = (clear or [*won])[0]
         sentences.append(f"In {case}, {_in_words(*won[case])}.")
     return " ".join(sentences)

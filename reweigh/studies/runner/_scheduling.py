@@ -4,8 +4,8 @@ import json
 import os
 import uuid
 from collections import Counter
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +21,8 @@ from reweigh.studies.runner._study import CURVES, Study
 
 if TYPE_CHECKING:
     from reweigh.integrations.dask import Cluster
+
+_SAFE_PATH = "PYTHONSAFEPATH"
 
 
 class Measured(NamedTuple):
@@ -98,9 +100,7 @@ def _finished(
     elif workers <= 1:
         yield from map(run_cell, cells)
     else:
-        # joblib reuses workers whose arguments match, and theirs may be an older user's module.
-        fresh = {"initializer": os.fspath, "initargs": (uuid.uuid4().hex,)}
-        with joblib.parallel_config("loky", inner_max_num_threads=1, **fresh):
+        with _fresh_workers():
             parallel = joblib.Parallel(workers, return_as="generator_unordered", max_nbytes=None)
             try:
                 yield from parallel(map(joblib.delayed(run_cell), cells))
@@ -108,3 +108,21 @@ def _finished(
                 raise OSError(
                     "a worker was killed, perhaps for lack of memory: try fewer jobs."
                 ) from error
+
+
+@contextmanager
+def _fresh_workers() -> Iterator[None]:
+    # joblib starts them with `python -m`, which would search the working folder first.
+    before = os.environ.get(_SAFE_PATH, "")
+    # It reuses workers whose arguments match, and theirs may be an older user's module.
+    fresh = {"initializer": _set_safe_path, "initargs": (before, uuid.uuid4().hex)}
+    _set_safe_path("1")
+    try:
+        with joblib.parallel_config("loky", inner_max_num_threads=1, **fresh):
+            yield
+    finally:
+        _set_safe_path(before)
+
+
+def _set_safe_path(value: str, *_: str) -> None:
+    os.environ[_SAFE_PATH] = value  # Python takes an empty one as unset

@@ -22,13 +22,13 @@ class SqlDialect:
     code_point: str = r"\x{{{:x}}}"  # in a regular expression
     has_booleans: bool = True
 
-    def column(self, name: str) -> exp.Expression:
+    def column(self, name: str) -> exp.Expr:
         return exp.column(name, quoted=True)
 
-    def read(self, template: str, column: exp.Expression) -> exp.Expression:
+    def read(self, template: str, column: exp.Expr) -> exp.Expr:
         return exp.replace_placeholders(sqlglot.parse_one(template, read=self.name), x=column)
 
-    def matches(self, text: exp.Expression, pattern: Pattern, padded: bool) -> exp.Expression:
+    def matches(self, text: exp.Expr, pattern: Pattern, padded: bool) -> exp.Expr:
         codes = "".join(self.code_point.format(ord(each)) for each in PADDING if each not in " \0")
         padding = f"[ {codes}]*" * padded
         regex = f"{padding}({pattern.regex}){padding}" if pattern.regex else padding
@@ -38,11 +38,11 @@ class SqlDialect:
 
 
 class _Sqlite(SqlDialect):
-    def column(self, name: str) -> exp.Expression:
+    def column(self, name: str) -> exp.Expr:
         # It takes a name in double quotes for a string, if no column has it. Backticks fail.
         return exp.var(super().column(name).sql("mysql"))
 
-    def matches(self, text: exp.Expression, pattern: Pattern, padded: bool) -> exp.Expression:
+    def matches(self, text: exp.Expr, pattern: Pattern, padded: bool) -> exp.Expr:
         if padded:
             padding = exp.func("CHAR", *(str(ord(each)) for each in PADDING if each != "\0"))
             text = exp.Trim(this=text, expression=padding)

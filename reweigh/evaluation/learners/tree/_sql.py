@@ -41,7 +41,7 @@ def case_expression(policy: object, dialect: str) -> str:
     return f"CASE WHEN TRUE THEN {case(root, '')} END" if isinstance(root, Leaf) else case(root, "")
 
 
-def _above(split: Split, encoder: Encoder, sql: SqlDialect) -> exp.Expression:
+def _above(split: Split, encoder: Encoder, sql: SqlDialect) -> exp.Expr:
     """A condition that is true for the split's high side, and false or NULL for the other."""
     feature, test = encoder.origins[split.feature]
     last = max(place for place, (own, _) in enumerate(encoder.origins) if own is feature)
@@ -55,8 +55,8 @@ def _above(split: Split, encoder: Encoder, sql: SqlDialect) -> exp.Expression:
 
 
 def _number_above(
-    column: exp.Expression, feature: Feature, threshold: float | None, sql: SqlDialect
-) -> exp.Expression:
+    column: exp.Expr, feature: Feature, threshold: float | None, sql: SqlDialect
+) -> exp.Expr:
     """With no threshold, whether it is missing. The column may hold numbers, booleans or text."""
     word = sql.read(f"COALESCE(LOWER(TRIM({sql.text})), '')", column)
     sides: dict[bool, list[str]] = {}
@@ -71,9 +71,7 @@ def _number_above(
     return case.else_(number.is_(exp.null()) if threshold is None else number > _double(threshold))
 
 
-def _is_level(
-    column: exp.Expression, level: str, levels: Sequence[str], sql: SqlDialect
-) -> exp.Expression:
+def _is_level(column: exp.Expr, level: str, levels: Sequence[str], sql: SqlDialect) -> exp.Expr:
     text, tidy = sql.read(sql.text, column), tidy_text(level)
     if not tidy or (tidy != level and [*map(tidy_text, levels)].count(tidy) > 1):
         return sql.matches(text, exactly(level), padded=False)  # only its padding tells it apart
@@ -95,8 +93,8 @@ def _as_number(level: str, levels: Sequence[str]) -> str:
 
 
 def _is_spelled(
-    column: exp.Expression, pattern: Pattern, others: Sequence[str], sql: SqlDialect
-) -> exp.Expression:
+    column: exp.Expr, pattern: Pattern, others: Sequence[str], sql: SqlDialect
+) -> exp.Expr:
     """A cell that is exactly one of the `others` is that, whatever else it looks like."""
     text = sql.read(sql.text, column)
     rivals = [other for other in others if re.fullmatch(pattern.regex, tidy_text(other))]
@@ -104,7 +102,7 @@ def _is_spelled(
     return exp.and_(sql.matches(text, pattern, padded=True), *unless)
 
 
-def _double(number: float) -> exp.Expression:
+def _double(number: float) -> exp.Expr:
     """With an exponent, so that it is not read as a decimal and rounded."""
     written = repr(abs(float(number)))
     literal = exp.Literal(this=written if "e" in written else f"{written}e0", is_string=False)
