@@ -8,15 +8,16 @@ import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from reweigh import Callback, ProgressBar
 from reweigh._core.overlap import OverlapError
-from reweigh._support.files import require_writable
+from reweigh._support.command import report_failure
+from reweigh._support.files import WriteError
 from reweigh._support.strict_json import Document, json_safe
+from reweigh.cli._inputs import sparing_inputs
 
 if TYPE_CHECKING:
     from reweigh.integrations.wandb import WandbTracker
@@ -50,22 +51,18 @@ def guarded(command: Callable[..., Output]) -> Callable[..., None]:
                 warnings.showwarning = lambda message, *_, **__: _tell(
                     f"Warning: {_plain(message)}"
                 )
-                output = command(**options)
+                with sparing_inputs(options):
+                    output = command(**options)
+            _print(json.dumps(json_safe(output.data)) if options.get("as_json") else output.text)
         except OverlapError as error:
             remedy = f"--rows {error.first_fresh}:{error.rows}"
             remedy = remedy if error.first_fresh < error.rows else "a later log"
             _tell(f"Error: {error.reason} Use {remedy}, or insist with --allow-overlap.")
             raise typer.Exit(2) from None
-        except (ValueError, OSError, ImportError) as error:
-            _tell(f"Error: {error}", error)
-            raise typer.Exit(2) from None
-        except KeyboardInterrupt as error:
-            _tell("Interrupted.", error)
-            raise typer.Exit(130) from None
-        if options.get("as_json"):
-            print(json.dumps(json_safe(output.data)))
-        elif output.text:
-            print(output.text.removesuffix("\n"))
+        except (Exception, KeyboardInterrupt) as error:
+            if status := report_failure(error):
+                raise typer.Exit(status) from None
+            raise
 
     return run
 
@@ -107,14 +104,6 @@ def settings(pairs: Sequence[str] | None, flag: str) -> Document:
     return parsed
 
 
-def require_outputs(inputs: Sequence[Path], *outputs: Path | None) -> None:
-    taken = {path.resolve() for path in inputs}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise ValueError(f"{path} is also an input or another output; it would be overwritten")
-        taken.add(require_writable(path).resolve())
-
-
 def command_line() -> str:
     return shlex.join(["reweigh", *sys.argv[1:]])
 
@@ -134,5 +123,15 @@ def _plain(warning: object) -> str:
     return re.sub(r"\x1b\[\d+m(WARN: )?", "", str(warning))
 
 
-def _tell(message: str, error: BaseException | None = None) -> None:
-    print(message, *getattr(error, "__notes__", ()), file=sys.stderr)
+def _print(result: str) -> None:
+    try:
+        if result:
+            print(result.removesuffix("\n"), flush=True)
+    except BrokenPipeError:
+        sys.exit(1)  # in silence, since a reader such as `head` has all that it wants
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror, "the standard output") from error
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)
