@@ -28,6 +28,7 @@ from reweigh._core.policy import Policy, sees_candidates
 from reweigh._core.protocols import PolicyLike
 from reweigh._core.rounds import Header, Rounds, join_rounds
 from reweigh._core.sampling import draw_actions, spawn_streams
+from reweigh._support.row_errors import rows_from
 from reweigh._support.validation import as_distributions, refuse_rows
 
 _BLOCK_SECONDS = 0.2
@@ -148,7 +149,7 @@ class Player:
         from reweigh._collecting.compiled_loop import Offer, play_compiled
 
         assert isinstance(self._source, BulkSource) and self._kernel
-        contexts, masks = self._source.observe(count)
+        contexts, masks = self._observe(count)
         rewards = self._source.drawn.rewards
         low, high = self._kernel.reward_range
         if low > -np.inf and not low <= rewards.min() <= rewards.max() <= high:
@@ -172,13 +173,17 @@ class Player:
         self.learned += due
 
     def _play_plainly(self, most: int) -> None:
-        contexts, masks = self._source.observe(most)
+        contexts, masks = self._observe(most)
         given = self._ask(contexts, masks)
         rounds = self._act(
             contexts, masks, given, draw_actions(given, self._rng.random(len(given)))
         )
         self._unsent.append(rounds)
         self._advance(rounds)
+
+    def _observe(self, most: int) -> tuple[np.ndarray, np.ndarray | None]:
+        with rows_from(self.played):
+            return self._source.observe(most)
 
     def _ask(self, contexts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         if self._offers:
@@ -223,8 +228,9 @@ class Player:
             contexts, *played = (
                 part.copy() for part in batch[:4]
             )  # actions, rewards, propensities
-            if self._offers:
-                shared, offers = self._offers.unfold(contexts)
-                self._agent.update(as_shown(self._agent, shared), *played, candidates=offers)
-            else:
-                self._agent.update(contexts, *played)
+            with rows_from(until - batch.size):
+                if self._offers:
+                    shared, offers = self._offers.unfold(contexts)
+                    self._agent.update(as_shown(self._agent, shared), *played, candidates=offers)
+                else:
+                    self._agent.update(contexts, *played)

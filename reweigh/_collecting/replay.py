@@ -21,6 +21,7 @@ from reweigh._core.log import (
     by_place,
     header_of,
     held_log,
+    naming_rows,
     require_log,
     rounds_of,
 )
@@ -29,6 +30,7 @@ from reweigh._core.overlap import overlap_warnings
 from reweigh._core.policy import Policy
 from reweigh._core.protocols import AgentLike, PolicyLike
 from reweigh._core.rounds import Rounds, content_id, join_rounds
+from reweigh._support.row_errors import rows_named
 from reweigh._support.validation import real_number, whole_number
 from reweigh.evaluation.diagnostics._audit import Audit
 
@@ -87,9 +89,11 @@ def replay(
     notes = [*overlap_warnings(agent, log, allow_overlap, "agent")]
     replayer = _Replayer(agent, log, rate, whole_number("batch_size", batch_size, 1))
     try:
-        for block in log.blocks():
-            replayer.play(rounds_of(block), rng.random(len(block)))
-        replayer.update()
+        with naming_rows(log):
+            for block in log.blocks():
+                start = block.first_round - log.first_round
+                replayer.play(rounds_of(block), rng.random(len(block)), start)
+            replayer.update()
     finally:
         if replayer.kept:
             remember(agent, log.run_id, log.first_round + len(log))
@@ -120,6 +124,7 @@ class _Replayer:
         self._played = self._probed = 0
         self._lost = 0.0
         self._unlearned: list[Rounds] = []
+        self._unlearned_rows: list[int] = []  # in the log
         self.kept: list[Rounds] = []
 
     @property
@@ -127,7 +132,7 @@ class _Replayer:
         """Of the agent's probability, what the log could not supply, if it holds all of g."""
         return self._lost / self._probed if self._probed else None
 
-    def play(self, rounds: Rounds, uniforms: np.ndarray) -> None:
+    def play(self, rounds: Rounds, uniforms: np.ndarray, start: int) -> None:
         # A round is kept if rate·π(A|x) is above its bar. Most bars are out of any π's reach.
         bars = uniforms * rounds.propensities
         waiting, earlier = np.flatnonzero(bars < self._rate), len(self.kept)
@@ -135,14 +140,11 @@ class _Replayer:
             room = self._batch_size - self._played % self._batch_size
             rows = waiting[: (room + 1) * len(self._header.action_labels)]
             asked = rounds.take(rows)
-            given = distribution_to_draw(
-                self._agent,
-                self._shown(asked),
-                asked.masks,
-                self._header.action_labels,
-                0,
-                self._offers(asked),
-            )
+            shown, labels = self._shown(asked), self._header.action_labels
+            with rows_named((start + rows).item):
+                given = distribution_to_draw(
+                    self._agent, shown, asked.masks, labels, 0, self._offers(asked)
+                )
             chances = given[np.arange(len(rows)), asked.actions]
             kept = np.flatnonzero(self._rate * chances > bars[rows])[:room]
             # The rounds after a full batch are asked about again, once the agent has learned.
@@ -154,6 +156,7 @@ class _Replayer:
                 self._probed += len(even)
             if len(kept):
                 own = asked._replace(propensities=chances, probabilities=given, source_rows=None)
+                self._unlearned_rows += (start + rows[kept]).tolist()
                 self._keep(own.take(kept))
             waiting = waiting[used:]
         if len(self.kept) > earlier:  # a round's small arrays are mostly overhead
@@ -164,8 +167,9 @@ class _Replayer:
             batch = join_rounds(self._unlearned)
             options = {"candidates": offers} if (offers := self._offers(batch)) else {}
             shown = as_shown(self._agent, self._shown(batch)) if offers else self._shown(batch)
-            self._agent.update(shown, *(part.copy() for part in batch[1:4]), **options)
-        self._unlearned = []
+            with rows_named(self._unlearned_rows.__getitem__):
+                self._agent.update(shown, *(part.copy() for part in batch[1:4]), **options)
+        self._unlearned, self._unlearned_rows = [], []
 
     def _keep(self, rounds: Rounds) -> None:
         batches = np.full(rounds.size, self._played // self._batch_size)

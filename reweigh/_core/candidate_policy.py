@@ -17,8 +17,9 @@ from reweigh._core.pairs import Pairs, used_rows
 from reweigh._core.policy import LearnedPolicy
 from reweigh._core.ranking import Judged, Slots
 from reweigh._support.labels import Label
+from reweigh._support.row_errors import rows_named
 from reweigh._support.strict_json import Document
-from reweigh._support.validation import as_mask, refuse_rows
+from reweigh._support.validation import as_mask, refuse_rows, require_cells, require_probabilities
 from reweigh._support.wording import listed, shown
 
 
@@ -53,7 +54,8 @@ class ActionEncoder:
     def pairs(self, contexts: np.ndarray, candidates: Candidates) -> Pairs:
         used, rows = used_rows(candidates)
         catalogue = candidates.catalogue
-        features = self.features.transform(self.select(catalogue.features[used]))
+        with rows_named(lambda row: catalogue.place(used[row])):
+            features = self.features.transform(self.select(catalogue.features[used]))
         return Pairs(contexts, features, rows, catalogue.among(self.recurring)[used])
 
     def select(self, features: Columns) -> Columns:
@@ -117,6 +119,7 @@ class CandidatePolicy(LearnedPolicy):
         contexts, offers = with_offers(contexts, candidates, self._names, self._catalogue)
         columns = self._columns(contexts)
         offers = self.described(offers, len(columns))
+        require_probabilities(*offers.shape)
         offers = offers.within(as_mask(mask, *offers.shape))
         if not self._rule.stochastic:
             return self._greedy(columns, offers.mask, offers)
@@ -155,6 +158,7 @@ class CandidatePolicy(LearnedPolicy):
             )
         if offers is None:
             return whole_catalogue(self._catalogue, rounds)
+        require_cells(len(offers), offers.shape[1], "the offers", "Ask about fewer rows at a time.")
         rows = offers.columns_in(self._catalogue.labels)
         unknown = offers.mask & (rows < 0)
         refuse_rows(

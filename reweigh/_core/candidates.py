@@ -12,6 +12,7 @@ from reweigh._core.columns import Columns, as_columns
 from reweigh._support.labels import Label, as_labels, label_array, label_text, plain_number
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import require_cells
+from reweigh._support.wording import shown
 
 NO_CANDIDATE = -1
 _FEW_ACTIONS = 50
@@ -49,6 +50,10 @@ class Catalogue:
     def texts(self) -> dict[str, int]:
         """Each label's index, by its text."""
         return {label_text(label): index for index, label in enumerate(self.labels)}
+
+    def place(self, row: int) -> str:
+        """What an error calls that row."""
+        return f"the candidate {shown(self.labels[self.actions[row]])}"
 
     def rows_of(self, labels: Sequence[object]) -> np.ndarray:
         """Each one's row, or -1, where an action has only one."""
@@ -201,7 +206,9 @@ def offer_size(n_actions: int, longest_offer: int) -> int | None:
 
 def padded(sizes: np.ndarray, entries: np.ndarray, width: int | None = None) -> np.ndarray:
     """Lists that lie end to end in `entries`, as the rows of a matrix."""
-    filled = np.arange(int(sizes.max(initial=1)) if width is None else width) < sizes[:, None]
+    width = int(sizes.max(initial=1)) if width is None else width
+    require_cells(len(sizes), width, "the offers, each as long as the longest,")
+    filled = np.arange(width) < sizes[:, None]
     rows = np.full(filled.shape, NO_CANDIDATE, dtype=np.int32)
     rows[filled] = entries
     return rows

@@ -126,13 +126,19 @@ def as_contexts(contexts: Contexts) -> np.ndarray | Columns:
     if isinstance(contexts, Frame):
         return _from_frame(contexts)
     if isinstance(contexts, list) and contexts and isinstance(contexts[0], Mapping):
-        names = dict.fromkeys(name for row in contexts for name in row)
-        return as_contexts({name: [row.get(name) for row in contexts] for name in names})
+        return as_contexts(cast(Contexts, record_cells(contexts)))
     if hasattr(contexts, "toarray"):
         shape = np.shape(cast(np.ndarray, contexts))
         require_cells(shape[0], shape[-1], "the sparse contexts, made dense,")
         return _from_array(contexts.toarray())
     return _from_array(contexts)
+
+
+def record_cells(rows: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:
+    """A column for each key that any row has."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    require_cells(len(rows), len(names), "the rows, with a column for each key,")
+    return {str(name): [row.get(name) for row in rows] for name in names}
 
 
 def _from_array(contexts: object) -> np.ndarray | Columns:

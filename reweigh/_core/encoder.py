@@ -22,6 +22,7 @@ from reweigh._core.columns import (
     only_row,
 )
 from reweigh._support.labels import label_text, name_key
+from reweigh._support.row_errors import RowError
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import refuse_rows, require_cells
 from reweigh._support.wording import listed
@@ -268,10 +269,8 @@ def _numbers(name: str, values: np.ndarray, texts: Sequence[str] | None) -> np.n
             try:
                 values[codes == code] = np.nan if code < 0 else float(texts[code])
             except ValueError:
-                raise ValueError(
-                    f"row {(codes == code).argmax()}: column {name!r} must be a number, "
-                    f"not {texts[code]!r}"
-                ) from None
+                problem = f"column {name!r} must be a number, not {texts[code]!r}"
+                raise RowError(int((codes == code).argmax()), problem) from None
     refuse_rows(np.isinf(values), lambda _: f"column {name!r} is infinite")
     return values
 

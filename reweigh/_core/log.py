@@ -9,6 +9,7 @@ of the view that `by_place` gives, whose cost does not grow with the catalogue.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import FrozenInstanceError, replace
 from functools import partial
 from html import escape
@@ -32,6 +33,7 @@ from reweigh._core.rounds import (
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, as_labels, label_array, refuse_repeats
 from reweigh._support.registry import lookup
+from reweigh._support.row_errors import rows_named
 from reweigh._support.validation import as_vector, refuse_rows, require_cells, whole_number
 from reweigh._support.wording import listed, shown
 
@@ -321,13 +323,13 @@ class BanditLog:
                 "Name such columns in `metrics` when the log is read"
             )
         for block in self.blocks():
-            refuse_rows(
-                ~np.isfinite(block.extras[name]),
-                lambda _: (
-                    f"{name!r} is missing, and a reward cannot be. If that means 0, fill it in"
-                ),
-                block.first_round - self.first_round,
-            )
+            with naming_rows(block):
+                refuse_rows(
+                    ~np.isfinite(block.extras[name]),
+                    lambda _: (
+                        f"{name!r} is missing, and a reward cannot be. If that means 0, fill it in"
+                    ),
+                )
         return changed_log(
             self, replace(self._header, reward_name=name), partial(_rewarded_by, name)
         )
@@ -438,11 +440,16 @@ def rounds_of(log: BanditLog) -> Rounds:
     """All of the log's arrays. This loads a stored log, so ask it of blocks."""
     if log._held is None:
         assert log._read is not None
-        require_cells(len(log), _width(log), "the log", "Take a slice, or use `log.blocks()`.")
+        require_loadable(log, "Take a slice, or use `log.blocks()`.")
         rounds = log._read(log.first_round, log.first_round + len(log))
         vars(log)["_held"] = rounds.map(_frozen)
     assert log._held is not None
     return log._held
+
+
+def require_loadable(log: BanditLog, advice: str) -> None:
+    if log._held is None:
+        require_cells(len(log), _width(log), "the log", advice)
 
 
 def sample_of(log: BanditLog) -> Rounds:
@@ -508,6 +515,27 @@ def by_label(log: BanditLog) -> BanditLog:
         return log
     plain = replace(header, action_labels=header.true_labels, catalogue=None, offer_size=None)
     return changed_log(log, plain, partial(_without_offers, header))
+
+
+def row_numbers(log: BanditLog, rows: np.ndarray) -> np.ndarray:
+    """Where these rounds stand in the log that was read or made, of which `log` may be a part."""
+    numbering, rounds = log._header.numbering, log.first_round + rows
+    if numbering is None or numbering.run_id != log.run_id:
+        return rounds
+    places = rounds - numbering.first
+    return places if numbering.rows is None else numbering.rows[places]
+
+
+def naming_rows(log: BanditLog) -> AbstractContextManager[None]:
+    """Within this, an error about a row of `log` names the row of the user's own table."""
+
+    def name(row: int) -> str:
+        (number,) = row_numbers(log, np.array([row]))
+        if (source := rounds_of(log[row : row + 1]).source_rows) is None:
+            return f"row {number}"
+        return f"row {source[0]} (round {number} in time order)"
+
+    return rows_named(name)
 
 
 def refuse_repeated_ids(log: BanditLog) -> None:

@@ -10,7 +10,15 @@ from numpy.typing import ArrayLike
 from reweigh._core.candidates import Candidates, arguments_of, takes_candidates
 from reweigh._core.columns import Columns, Contexts, Frame, as_columns, default_names
 from reweigh._core.kernel import HasKernel
-from reweigh._core.log import BanditLog, InLogOrder, columns_of, header_of, require_log, sample_of
+from reweigh._core.log import (
+    BanditLog,
+    InLogOrder,
+    columns_of,
+    header_of,
+    naming_rows,
+    require_log,
+    sample_of,
+)
 from reweigh._core.observations import one_hot
 from reweigh._core.own_policies import (
     COLUMN,
@@ -23,6 +31,7 @@ from reweigh._core.own_policies import (
 from reweigh._core.protocols import AnyPolicy, FittedClassifier, PolicyLike
 from reweigh._support.labels import Label, label_text
 from reweigh._support.registry import lookup
+from reweigh._support.row_errors import rows_from
 from reweigh._support.validation import SUM_TOLERANCE, as_distributions, as_floats, refuse_rows
 from reweigh._support.wording import listed
 
@@ -46,8 +55,15 @@ class PolicyOnLog:
 
         Mass on an action that a round's mask forbids is left in place: it has no support.
         """
+        start = block.first_round - self._log.first_round
+        # An array has rows of its own, unless `align` has moved them.
+        own_rows = isinstance(self._policy, np.ndarray) and sample_of(block).source_rows is None
+        with rows_from(start) if own_rows else naming_rows(block):
+            return self._choice(block, start)
+
+    def _choice(self, block: BanditLog, start: int) -> Choice:
         policy, rows, n_actions = self._policy, len(block), block.n_actions
-        start, header = block.first_round - self._log.first_round, header_of(block)
+        header = header_of(block)
         offers = block.candidates
         scattered = offers if header.offer_size else None  # where a place is not an action
         if isinstance(policy, PolicyLike):
@@ -55,8 +71,8 @@ class PolicyOnLog:
             if header.one_hot_by_position:
                 contexts = observed_by(policy, contexts)
             if offers and (scattered or takes_candidates(policy)):
-                return ask_on_offer(policy, contexts, offers, start)
-            return ask(policy, contexts, block.masks, block.action_labels, start)
+                return ask_on_offer(policy, contexts, offers)
+            return ask(policy, contexts, block.masks, block.action_labels)
         if isinstance(policy, np.ndarray):
             given = np.asarray(policy[start : start + rows])
         elif policy == "uniform":
@@ -67,11 +83,11 @@ class PolicyOnLog:
             given = column_of(block, policy.removeprefix(COLUMN))
         if given.ndim == 2:
             width = n_actions if given.shape[1] == n_actions else len(header.true_labels)
-            given = as_distributions("the policy", given, rows, width, None, start)
+            given = as_distributions("the policy", given, rows, width)
             if scattered is None or width == n_actions:
                 return Choice(given, None)
             return _gathered(given, scattered.columns_in(header.true_labels))
-        played = action_indices(given, header.true_labels, start)
+        played = action_indices(given, header.true_labels, opening=not start)
         places = scattered.columns_in(header.true_labels) if scattered else np.arange(n_actions)
         one_hot = 1.0 * ((played[:, None] == places) & (places >= 0))
         unknown = 1 - one_hot.sum(axis=1)
@@ -194,14 +210,14 @@ def distribution_to_draw(
 ) -> np.ndarray:
     """An agent's g_t, checked, as a new array that the agent cannot change afterwards."""
     own_mask = None if mask is None else mask.copy()
-    if candidates is not None:
-        stated: ArrayLike = probabilities_on_offer(agent, contexts, candidates, first_row)
-    elif getattr(agent, "action_labels", None) is not None:
-        stated = probabilities_by_label(agent, contexts, own_mask, labels)
-    else:
-        stated = call_with_mask(agent, contexts, own_mask)
-    name = type(agent).__name__
-    given = as_distributions(name, stated, len(contexts), len(labels), mask, first_row)
+    with rows_from(first_row):
+        if candidates is not None:
+            stated: ArrayLike = probabilities_on_offer(agent, contexts, candidates)
+        elif getattr(agent, "action_labels", None) is not None:
+            stated = probabilities_by_label(agent, contexts, own_mask, labels)
+        else:
+            stated = call_with_mask(agent, contexts, own_mask)
+        given = as_distributions(type(agent).__name__, stated, len(contexts), len(labels), mask)
     totals = given.sum(axis=1, keepdims=True)
     # float32 rows miss 1 a little, and the log must hold what is really drawn from.
     return np.where(np.abs(totals - 1) > 1e-12, given / totals, np.minimum(given, 1))
@@ -212,13 +228,12 @@ def ask(
     contexts: np.ndarray | Columns,
     mask: np.ndarray | None,
     labels: Sequence[Label],
-    first_row: int = 0,
 ) -> Choice:
     """The policy's distribution over `labels`, whatever order its own labels are in."""
     contexts = as_shown(policy, contexts)
     own = getattr(policy, "action_labels", None)
     if own is None or tuple(own) == tuple(labels):
-        return Choice(_call(policy, contexts, mask, len(labels), first_row), None)
+        return Choice(_call(policy, contexts, mask, len(labels)), None)
     column = {label_text(label): index for index, label in enumerate(labels)}
     columns = np.array([column.get(label_text(label), -1) for label in own])
     shared = columns >= 0
@@ -229,7 +244,7 @@ def ask(
         )
     if mask is not None:
         mask = np.where(shared, mask[:, columns], True)
-    given = _call(policy, contexts, mask, len(own), first_row)
+    given = _call(policy, contexts, mask, len(own))
     matched = np.zeros((len(given), len(labels)))
     matched[:, columns[shared]] = given[:, shared]
     return Choice(matched, None if shared.all() else given[:, ~shared].sum(axis=1))
@@ -253,7 +268,7 @@ def probabilities_by_label(
 
 
 def ask_on_offer(
-    policy: PolicyLike, contexts: np.ndarray | Columns, candidates: Candidates, first_row: int = 0
+    policy: PolicyLike, contexts: np.ndarray | Columns, candidates: Candidates
 ) -> Choice:
     """The policy's distribution over the places. One that takes no candidates goes by label."""
     rows, places = candidates.shape
@@ -263,7 +278,7 @@ def ask_on_offer(
             options["mask"] = candidates.mask
         given = policy.probabilities(as_shown(policy, contexts), **options)
         name = type(policy).__name__
-        return Choice(as_distributions(name, given, rows, places, candidates.mask, first_row), None)
+        return Choice(as_distributions(name, given, rows, places, candidates.mask), None)
     labels = getattr(policy, "action_labels", None) or candidates.catalogue.labels
     columns, step = candidates.columns_in(labels), _CELLS_AT_ONCE // len(labels) + 1
     gathered = np.empty((rows, places))
@@ -273,16 +288,17 @@ def ask_on_offer(
         mask[np.nonzero(own >= 0)[0], own[own >= 0]] = True
         mask[~mask.any(axis=1)] = True  # whatever it then plays is not on offer
         asked = as_shown(policy, contexts[start : start + step]), None if mask.all() else mask
-        given = _call(policy, *asked, len(labels), first_row + start)
+        with rows_from(start):
+            given = _call(policy, *asked, len(labels))
         gathered[start : start + step] = _gathered(given, own).probabilities
     return _with_unknown(gathered)
 
 
 def probabilities_on_offer(
-    policy: PolicyLike, contexts: np.ndarray | Columns, candidates: Candidates, first_row: int = 0
+    policy: PolicyLike, contexts: np.ndarray | Columns, candidates: Candidates
 ) -> np.ndarray:
     """As `ask_on_offer`, where the policy must stay within the offer."""
-    given, unknown = ask_on_offer(policy, contexts, candidates, first_row)
+    given, unknown = ask_on_offer(policy, contexts, candidates)
     if unknown is not None:
         refuse_rows(
             unknown > 0,
@@ -290,7 +306,6 @@ def probabilities_on_offer(
                 f"the policy knows actions by their labels alone, and can play none of "
                 f"{listed(candidates.take([row]).to_dict()['action'].tolist())}"
             ),
-            first_row,
         )
     return given
 
@@ -332,10 +347,9 @@ def _call(
     contexts: np.ndarray | Columns,
     mask: np.ndarray | None,
     n_actions: int,
-    first_row: int,
 ) -> np.ndarray:
     given = call_with_mask(policy, contexts, mask)
-    return as_distributions("the policy", given, len(contexts), n_actions, None, first_row)
+    return as_distributions("the policy", given, len(contexts), n_actions)
 
 
 def call_with_mask(chooser: PolicyLike, contexts: Contexts, mask: ArrayLike | None) -> ArrayLike:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from reweigh._core.candidates import (
+    NO_CANDIDATE,
     Candidates,
     Catalogue,
     ContextsOnOffer,
@@ -17,10 +18,11 @@ from reweigh._core.candidates import (
     repeated_in_row,
     whole_catalogue,
 )
-from reweigh._core.columns import Columns, Contexts, Frame, as_columns, as_contexts
+from reweigh._core.columns import Columns, Contexts, Frame, as_columns, as_contexts, record_cells
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, as_labels, label_text, name_key, plain_number
 from reweigh._support.registry import lookup
+from reweigh._support.row_errors import RowError, rows_named
 from reweigh._support.validation import refuse_rows
 from reweigh._support.wording import listed, shown
 
@@ -95,7 +97,9 @@ def with_offers(
         raise ValueError(
             f"there are {len(contexts):,} contexts, and candidates for {len(offers):,}"
         )
-    refuse_rows(~offers.mask.any(axis=1), lambda _: "there is no candidate on offer")
+    # Not by the mask, which would spell out an offer that all the rounds share.
+    empty = offers.rows.max(axis=1, initial=NO_CANDIDATE) == NO_CANDIDATE
+    refuse_rows(empty, lambda _: "there is no candidate on offer")
     return contexts, offers
 
 
@@ -156,9 +160,9 @@ def _catalogue(table: _Table, names: OfferNames, ids: object) -> Catalogue:
     if played is None:
         raise ValueError(f"the candidates need a column 'action', and have {listed([*table], 20)}")
     cells = _cells(played)
-    refuse_rows(
-        np.array([c is None or c != c for c in cells]), lambda _: "a candidate has no action"
-    )
+    with rows_named("the candidates, row {}".format):
+        absent = np.array([c is None or c != c for c in cells])
+        refuse_rows(absent, lambda _: "a candidate has no action")
     places = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
     others = {n: cast(np.ndarray, c) for n, c in table.items() if c is not played and c is not ids}
     actions = np.array([places[cell] for cell in cells], dtype=np.int64)
@@ -193,9 +197,10 @@ def _listed(lists: Iterable[object], known: Catalogue | None) -> Candidates:
     catalogue = Catalogue.of(as_labels(dict.fromkeys(items))) if known is None else known
     rows = catalogue.rows_of(items)
     for entry in np.flatnonzero(rows < 0)[:1]:
-        raise ValueError(
-            f"row {sizes.cumsum().searchsorted(entry, 'right')}: {shown(items[entry])} is on "
-            "offer, but its features are not known. Give a table of candidates that has it"
+        raise RowError(
+            int(sizes.cumsum().searchsorted(entry, "right")),
+            f"{shown(items[entry])} is on offer, but its features are not known. Give a table of "
+            "candidates that has it",
         )
     return _checked(catalogue, sizes, rows)
 
@@ -225,9 +230,7 @@ def _as_table(source: object) -> _Table | None:
         return {str(series.name): _series_cells(series) for series in frame.iter_columns()}
     if not is_table(source):
         return None
-    rows = cast(Sequence[Mapping[str, object]], source)
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {str(name): [row.get(name) for row in rows] for name in names}
+    return record_cells(cast(Sequence[Mapping[str, object]], source))
 
 
 def is_table(source: object) -> bool:

@@ -33,16 +33,16 @@ def column_of(block: BanditLog, name: str) -> np.ndarray:
     return block.extras[name] if name in sample_of(block).extras else columns_of(block)[name]
 
 
-def action_indices(named: np.ndarray, labels: Sequence[Label], first_row: int) -> np.ndarray:
-    """Where each of these actions is among `labels`, or -1."""
+def action_indices(named: np.ndarray, labels: Sequence[Label], opening: bool = True) -> np.ndarray:
+    """Where each of these actions is among `labels`, or -1. A log's `opening` must have some."""
     cells = named.tolist()
     absent = np.array(
         [cell is None or type(cell).__name__ == "NAType" or cell != cell for cell in cells]
     )
-    refuse_rows(absent, lambda _: "the policy names no action", first_row)
+    refuse_rows(absent, lambda _: "the policy names no action")
     texts = {cell: label_text(cell) for cell in set(cells)}
     places = matched(texts.values(), [label_text(label) for label in labels])
-    if not places and not first_row:
+    if not places and opening:
         raise ValueError(
             f"the policy's actions {listed(sorted(texts.values()), 10)} and the log's "
             f"{listed(labels, 10)} have no label in common"

@@ -15,6 +15,7 @@ from reweigh._core.candidates import Candidates, Catalogue, takes_candidates
 from reweigh._core.columns import Columns, Contexts, as_contexts
 from reweigh._core.encoder import Encoder, NewValues, select_columns
 from reweigh._core.lineage import Lineage, learned_from
+from reweigh._core.log import MAX_ACTIONS
 from reweigh._core.matching import call_with_mask, probabilities_by_label, probabilities_on_offer
 from reweigh._core.offers import GivenCandidates, OfferNames, with_offers
 from reweigh._core.protocols import PolicyLike
@@ -23,12 +24,15 @@ from reweigh._core.sampling import draw_actions, spawn_streams
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, label_array
 from reweigh._support.registry import lookup
+from reweigh._support.row_errors import rows_from
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import (
     as_distributions,
     as_floats,
     as_mask,
     refuse_rows,
+    require_cells,
+    require_probabilities,
     whole_number,
 )
 
@@ -86,7 +90,7 @@ class Policy(ABC):
         """
         contexts, offers = self._with_offers(contexts, candidates)
         draw = None if seed is None else spawn_streams(seed)[1]
-        count = 1 if top is None else whole_number("top", top, 1)
+        count = 1 if top is None else as_top(top)
         picks = pick(self, contexts, mask, offers, draw, count, values)
         found = [each[:, 0] if top is None else each for each in (picks.actions, picks.values)]
         return tuple(found) if values else found[0]
@@ -204,6 +208,7 @@ class LearnedPolicy(Policy):
 
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         columns = self._columns(contexts)
+        require_probabilities(len(columns), len(self.action_labels))
         allowed = as_mask(mask, len(columns), len(self.action_labels))
         if self._slots is not None:
             everything = np.ones((len(columns), len(self.action_labels)), dtype=bool)
@@ -211,12 +216,12 @@ class LearnedPolicy(Policy):
         given = np.empty((len(columns), len(self.action_labels)))
         for start in range(0, len(columns), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            given[rows] = probabilities_by_label(
-                self.rule,
-                columns[rows] if self._raw_contexts else self._encoder.transform(columns[rows]),
-                None if allowed is None else allowed[rows],
-                self.action_labels,
-            )
+            with rows_from(start):
+                part = (
+                    columns[rows] if self._raw_contexts else self._encoder.transform(columns[rows])
+                )
+                own = None if allowed is None else allowed[rows]
+                given[rows] = probabilities_by_label(self.rule, part, own, self.action_labels)
         return given
 
     def _with_offers(
@@ -262,7 +267,8 @@ class LearnedPolicy(Policy):
         for start in range(0, max(len(columns), 1), step):
             rows = slice(start, start + step)
             judge = partial(self._judged, offers=offers and offers.take(rows))
-            parts.append(rank(judge, columns[rows], allowed[rows], self._slots, count))
+            with rows_from(start):
+                parts.append(rank(judge, columns[rows], allowed[rows], self._slots, count))
         places, paid, _ = zip(*parts, strict=True)
         return Ranking(np.concatenate(places), np.concatenate(paid), self._slots is not None)
 
@@ -304,6 +310,12 @@ class Picks(NamedTuple):
     probabilities: np.ndarray
 
 
+def as_top(top: object) -> int:
+    if (count := whole_number("top", top, 1)) > MAX_ACTIONS:
+        raise ValueError(f"top is {count:,}, past the limit of {MAX_ACTIONS:,} actions")
+    return count
+
+
 def pick(
     policy: PolicyLike,
     contexts: Contexts,
@@ -319,6 +331,7 @@ def pick(
         allowed = as_mask(mask, *given.shape)
         as_distributions("the policy", given, len(given), given.shape[1], allowed)
     else:
+        require_probabilities(*offers.shape)
         offers = offers.within(as_mask(mask, *offers.shape))
         given = probabilities_on_offer(policy, as_contexts(contexts), offers)
         allowed = offers.mask
@@ -328,6 +341,7 @@ def pick(
         first = given.argmax(axis=1)
     else:
         raise ValueError("this policy is stochastic, so drawing its actions needs a seed (--seed)")
+    require_cells(len(first), count, "the top actions", "Ask for fewer.")
     places, values = first[:, None], np.full((len(first), count), np.nan)
     if count > 1 or with_values:
         allowed = np.ones(given.shape, dtype=bool) if allowed is None else allowed

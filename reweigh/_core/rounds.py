@@ -21,6 +21,14 @@ from reweigh._support.validation import (
 )
 
 
+class Numbering(NamedTuple):
+    """The user's numbers for a run's rounds from `first` on: these `rows`, or else 0, 1, 2, ..."""
+
+    run_id: str
+    first: int
+    rows: np.ndarray | None = None
+
+
 @dataclass(frozen=True)
 class Header:
     """What every slice of a log shares."""
@@ -42,6 +50,7 @@ class Header:
     # Where offers are a small part of the catalogue, the rounds' actions, masks and probabilities
     # go by place in the offer, of which there are so many. Otherwise place i is action i.
     offer_size: int | None = None
+    numbering: Numbering | None = field(default=None, compare=False)  # for messages; not stored
 
     @property
     def width(self) -> int:
@@ -62,7 +71,8 @@ class Header:
 
     def to_json(self) -> Document:
         """Without the catalogue, which is arrays."""
-        return asdict(replace(self, catalogue=None))
+        stored = asdict(replace(self, catalogue=None, numbering=None))
+        return {name: value for name, value in stored.items() if name != "numbering"}
 
     @classmethod
     def from_json(cls, stored: Document) -> "Header":

@@ -14,10 +14,11 @@ from reweigh._core.log import (
     header_of,
     refuse_repeated_ids,
     rounds_of,
+    row_numbers,
     sample_of,
     with_header,
 )
-from reweigh._core.rounds import Rounds, join_rounds
+from reweigh._core.rounds import Numbering, Rounds, join_rounds
 from reweigh._support.digests import fingerprint
 
 
@@ -58,7 +59,9 @@ def only_rows(log: BanditLog, wanted: np.ndarray) -> BanditLog:
         return log[int(rows[0]) : int(rows[-1]) + 1]
     # No round's new number is above its old one, so nothing learned from can pass for later.
     first = log.first_round + int(rows[0])
-    header = replace(header_of(log), run_id=part_id(log.run_id, log.first_round + rows))
+    run_id = part_id(log.run_id, log.first_round + rows)
+    numbering = Numbering(run_id, first, row_numbers(log, rows))
+    header = replace(header_of(log), run_id=run_id, numbering=numbering)
     return derived_log(header, partial(_read_rows, log, rows, first), len(rows), first, [log])
 
 

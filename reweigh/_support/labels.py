@@ -11,6 +11,7 @@ import numpy as np
 from reweigh._support.wording import shown
 
 Label = str | int | float | bool
+_LONGEST_FIXED = 100
 
 
 def label_text(value: object) -> str:
@@ -45,7 +46,9 @@ def refuse_repeats(what: str, names: Iterable[str]) -> None:
 def label_array(labels: tuple[Label, ...]) -> np.ndarray:
     """Labels as an array that gives each back as it was written, even if their types are mixed."""
     mixed = len({type(label) for label in labels}) > 1
-    return np.array(labels, dtype=object if mixed else None)
+    # In an array of text, every cell takes the room of the longest.
+    long = any(isinstance(label, str) and len(label) > _LONGEST_FIXED for label in labels)
+    return np.array(labels, dtype=object if mixed or long else None)
 
 
 def matched(

@@ -6,6 +6,8 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from reweigh._support.row_errors import RowError
+
 SUM_TOLERANCE = 1e-5  # lets float32 distributions through
 MAX_CELLS = 500_000_000  # 4 GB of float64 in one matrix
 
@@ -41,13 +43,17 @@ def require_cells(rows: int, columns: int, what: str, advice: str = "") -> None:
         )
 
 
+def require_probabilities(rows: int, n_actions: int) -> None:
+    require_cells(rows, n_actions, "the probabilities", "Ask about fewer rows at a time.")
+
+
 def refuse_rows(
     bad: np.ndarray | np.bool, message: Callable[[int], str], first_row: int = 0
 ) -> None:
     """Raise for the first row that `bad` marks; `message` gets that row's index."""
     if bad.any():
         row = int(bad.argmax())
-        raise ValueError(f"row {first_row + row}: {message(row)}")
+        raise RowError(first_row + row, message(row))
 
 
 def as_floats(name: str, values: object) -> np.ndarray:
@@ -74,6 +80,7 @@ def as_mask(mask: object, rows: int, n_actions: int, first_row: int = 0) -> np.n
         raise ValueError(f"the mask must have shape ({rows}, {n_actions}), not {allowed.shape}")
     if allowed.dtype != bool and not ((allowed == 0) | (allowed == 1)).all():
         raise ValueError("the mask must hold only 0 and 1, or booleans")
+    require_cells(rows, n_actions, "the mask")
     allowed = np.broadcast_to(allowed, (rows, n_actions)).astype(bool, order="C")
     refuse_rows(~allowed.any(axis=1), lambda _: "the mask allows no action", first_row)
     return allowed

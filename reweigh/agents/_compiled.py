@@ -15,7 +15,14 @@ from reweigh._core.lineage import Lineage, learned_from, runs_as_state, runs_in_
 from reweigh._core.observations import one_hot
 from reweigh._core.rounds import Header
 from reweigh._support.compiling import compile_for, compiled, jitable
-from reweigh._support.validation import as_floats, as_mask, real_number, require_cells
+from reweigh._support.row_errors import RowError
+from reweigh._support.validation import (
+    as_floats,
+    as_mask,
+    real_number,
+    require_cells,
+    require_probabilities,
+)
 from reweigh.agents._agent import Agent
 from reweigh.agents.models import _online_ridge as ridge
 from reweigh.agents.models._model import as_rows, require_width
@@ -77,6 +84,7 @@ class CompiledAgent(Agent, HasKernel):
 
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         features = self._features(contexts)
+        require_probabilities(len(features), self.n_actions)
         allowed = as_mask(mask, len(features), self.n_actions)
         out = np.empty((len(features), self.n_actions))
         bad_row = _probabilities_kernel(self._arithmetic)(
@@ -170,7 +178,7 @@ class CompiledAgent(Agent, HasKernel):
             _BAD_ACTION: f"actions from 0 to {self.n_actions - 1}",
             _BAD_REWARD: f"rewards in [{low:g}, {high:g}]" if low > -np.inf else "finite rewards",
         }
-        return ValueError(f"row {row}: {type(self).__name__} needs {needs[fault]}, not {value}")
+        return RowError(row, f"{type(self).__name__} needs {needs[fault]}, not {value}")
 
 
 class RidgeAgent(CompiledAgent):

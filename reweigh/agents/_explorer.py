@@ -13,7 +13,13 @@ from reweigh._core.kernel import Kernel
 from reweigh._core.offers import GivenCandidates, OfferNames, with_offers
 from reweigh._core.protocols import RewardModel
 from reweigh._support.compiling import compile_for
-from reweigh._support.validation import as_mask, real_number, refuse_rows, whole_number
+from reweigh._support.validation import (
+    as_mask,
+    real_number,
+    refuse_rows,
+    require_probabilities,
+    whole_number,
+)
 from reweigh.agents._best_chance import FIRST, SECOND
 from reweigh.agents._compiled import RidgeAgent, find_fault
 from reweigh.agents.models._model import Forecast, OnlineModel
@@ -132,6 +138,7 @@ class Explorer(RidgeAgent):
             return super().probabilities(contexts, mask)
         rows = self._model.read(self._flat(contexts))
         self._require_sound(rows, np.zeros(len(rows)), np.zeros(len(rows)))
+        require_probabilities(len(rows), self.n_actions)
         forecast, allowed = self._model.forecast(rows), as_mask(mask, len(rows), self.n_actions)
         return self._explored(
             forecast, self._model.rounds, self._all_allowed if allowed is None else allowed

@@ -109,6 +109,7 @@ class BanditEnv(gymnasium.Env, ABC):
             self.n_actions = action_count(n_actions)
         if n_features is not None:
             self.n_features = whole_number("n_features", n_features, 1)
+            require_cells(100, self.n_features, "a hundred of the env's contexts")
         if low is not None:
             self.low = low
         if high is not None:

@@ -38,13 +38,12 @@ class CatalogueEnv(OfferEnv):
         problem_seed: int = 0,
     ) -> None:
         self._context_width = whole_number("n_features", n_features, 1)
-        self._own_names = [
-            f"c{j}" for j in range(whole_number("n_action_features", n_action_features, 1))
-        ]
+        whole_number("n_action_features", n_action_features, 1)
         self.n_items = whole_number("n_items", n_items, whole_number("n_actions", n_actions, 1))
         self.lifetime = whole_number("lifetime", lifetime, 1)
         self.item_noise = real_number("item_noise", item_noise, 0)
         require_cells(n_features + n_actions, 1000 * n_action_features, "a thousand observations")
+        self._own_names = [f"c{j}" for j in range(n_action_features)]
         names = self._names(default_names(n_features), self._own_names, n_actions)
         super().__init__(
             n_actions,

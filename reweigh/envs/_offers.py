@@ -120,7 +120,8 @@ class OffersEnv(OfferEnv):
         encoder = Encoder.fit(whole.features)
         named = whole.labels if len(whole.labels) <= _MOST_NAMED else ()
         own = [*encoder.names, *(f"action={label}" for label in named)]
-        require_cells(items.size, len(own), "the table's observations")
+        width = len(shared.names) + items.shape[1] * len(own)
+        require_cells(len(items), width, "the table's observations")
         features = np.hstack(
             [encoder.transform(whole.features), whole.actions[:, None] == np.arange(len(named))]
         )

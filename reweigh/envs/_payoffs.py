@@ -44,7 +44,9 @@ def payoff_table(
         return _by_row(table, payoffs)
     table, classes, kinds = _split_target(table, target)
     if payoffs is not None:
-        return PayoffTable(table, *_by_class(classes, kinds, payoffs))
+        actions, kinds, outcomes = _by_class(classes, kinds, payoffs)
+        require_cells(len(table), len(actions), "the table's rewards")
+        return PayoffTable(table, actions, kinds, outcomes)
     require_cells(len(table), len(classes), "the table's rewards", "Is the target a class?")
     return PayoffTable(table, classes, kinds, np.eye(len(classes))[..., None])
 

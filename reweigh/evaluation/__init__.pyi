@@ -1,5 +1,5 @@
+from ._check import check as check
 from ._replay import replay as replay
-from .diagnostics._check import check as check
 from .estimators._protocol import Estimator as Estimator
 from .estimators._protocol import Question as Question
 from .estimators._protocol import Tally as Tally

@@ -1,10 +1,10 @@
-"""One pass over a log, to say whether it can be learned from."""
+"""One pass over a log, for its figures and what is wrong with it."""
 
 import math
+from collections.abc import Callable, Iterable
 
 from reweigh._core.log import BanditLog, by_place, header_of, require_log
 from reweigh._core.protocols import AnyPolicy
-from reweigh._support.validation import real_number
 from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._audit import ALPHA, Audit
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis, Finding
@@ -14,36 +14,13 @@ from reweigh.evaluation.diagnostics._sampling import stream
 from reweigh.evaluation.weights._tally import PolicyTally
 
 
-def check(log: BanditLog, *, policy: AnyPolicy | None = None, alpha: float = ALPHA) -> Diagnosis:
-    """Say whether a log can be learned from, and what to do where it cannot.
-
-    It looks at exploration, weights and support, the truth of the logged probabilities, features
-    that depend on the action, customers who recur, heavy tails and drift. Passing proves nothing:
-    the tests can miss a small fault, above all in a short log or with only the chosen propensities.
-
-    Args:
-        log: The rounds, in time order.
-        policy: Whose weights and support to look at. By default they are those of uniform play.
-        alpha: The most that each test's rate of false alarms may be.
-
-    Returns:
-        The log's figures, with a `verdict` and the `findings` behind it.
-
-    Examples:
-        >>> import numpy as np, reweigh
-        >>> rng = np.random.default_rng(0)
-        >>> log = reweigh.BanditLog(
-        ...     None, rng.integers(2, size=500), rng.random(500), propensities=[0.5] * 500
-        ... )
-        >>> check(log).verdict
-        'sound'
-    """
-    return diagnose(log, policy, real_number("alpha", alpha, 0, 1, strict=True))[0]
-
-
 def diagnose(
-    log: BanditLog, policy: AnyPolicy | None = None, alpha: float = ALPHA
+    log: BanditLog,
+    policy: AnyPolicy | None = None,
+    alpha: float = ALPHA,
+    also: Iterable[Callable[[BanditLog], object]] = (),
 ) -> tuple[Diagnosis, Audit]:
+    """`also` are shown each block."""
     n_actions, log = require_log(log).n_actions, by_place(log)
     exploration, counts = Exploration(log), ActionCounts(log)
     tally, shares_of_mean = PolicyTally(log, policy), []
@@ -53,6 +30,7 @@ def diagnose(
         drift=True,
         blocks=stream(log, dense=not tally.is_uniform),
         also=[
+            *also,
             exploration.add,
             counts.add,
             tally.add,

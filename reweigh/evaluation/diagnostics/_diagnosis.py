@@ -13,6 +13,7 @@ from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._exploration import GammaWindow
 from reweigh.evaluation.weights._tally import HeavyRow
 
+REFUSED = "learn_refuses"
 HEAVY_COLUMNS = ("Round", "Action", "Propensity", "Reward", "Weight", "Share")
 _CONTROL_CODES = r"[\x00-\x09\x0b-\x1f\x7f-\x9f]"  # in a name, they would steer the terminal
 
@@ -78,6 +79,8 @@ class Diagnosis:
         if self.verdict == "unsound":
             return "Do not rely on this log as it stands."
         see = f"see the {_count(len(self.findings), 'warning')}."
+        if any(finding.code == REFUSED for finding in self.findings):
+            return f"This log cannot be learned from as it stands: {see}"
         if any(finding.code == "small_sample" for finding in self.findings):
             return f"Little can be learned from this log so far: {see}"
         return f"This log can be learned from, with care: {see}"

@@ -12,12 +12,12 @@ from reweigh._core.candidates import Catalogue
 from reweigh._core.columns import Columns
 from reweigh._core.log import BanditLog, header_of
 from reweigh._core.protocols import RewardModel
-from reweigh._support.validation import refuse_rows
 from reweigh.evaluation.estimators._methods import Method
 from reweigh.evaluation.estimators._protocol import Against, Interval, Question, WeightedRounds
 from reweigh.evaluation.estimators._survey import UNBOUNDED, Range, Survey
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.evaluation.intervals._pairing import Pairing, Precision
+from reweigh.evaluation.intervals._range import require_workable
 from reweigh.evaluation.intervals._support import MissingSupport
 from reweigh.evaluation.weights._importance import ImportanceWeights, Weigher
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from reweigh.evaluation.models._forward import ForwardModel, ModelRecipe
 
 _TAKEN_FOR_CLICKS = "The interval assumes that rewards are 0 or 1; reward_range would state it."
-_LARGEST_REWARD, _LEAST_PROPENSITY = 1e50, 1e-100  # so that their powers stay finite
 _ALIKE = (
     "The policy and the baseline choose alike in every one of these rounds. They may still differ "
     "on contexts that the log lacks."
@@ -75,7 +74,7 @@ class Measure:
 
     def open(self, block: BanditLog) -> Counter:
         """Take in a block. The result counts it for one contrast, given that one's weights."""
-        self._refuse_impossible(block)
+        require_workable(block, self._settings.reward_range)
         self.survey.add(block)
         predict: Callable[[], np.ndarray] = cache(partial(self._predict, block))
 
@@ -159,21 +158,3 @@ class Measure:
         if math.isinf(upper - lower) and not reasons:
             reasons = ["Too few rounds bear on this estimate to bound it."]
         return Interval(value, lower, upper, (*reasons, *warnings), error)
-
-    def _refuse_impossible(self, block: BanditLog) -> None:
-        rewards, stated = block.rewards, self._settings.reward_range
-        least, most = stated or (-_LARGEST_REWARD, _LARGEST_REWARD)
-        first_row = block.first_round - self._log.first_round
-        limit = "reward_range" if stated else "the range that can be worked with,"
-        refuse_rows(
-            (rewards < least) | (rewards > most),
-            lambda row: f"the reward {rewards[row]:g} is outside {limit} ({least:g}, {most:g})",
-            first_row,
-        )
-        refuse_rows(
-            block.propensities < _LEAST_PROPENSITY,
-            lambda row: (
-                f"an action of propensity {block.propensities[row]:g} cannot have been drawn"
-            ),
-            first_row,
-        )

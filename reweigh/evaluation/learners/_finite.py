@@ -10,6 +10,7 @@ from reweigh._core.columns import Columns
 from reweigh._core.matching import probabilities_by_label
 from reweigh._core.protocols import PolicyLike
 from reweigh._support.labels import Label
+from reweigh._support.row_errors import RowError
 from reweigh.evaluation.learners._inputs import checked_scores
 
 
@@ -109,6 +110,9 @@ class FiniteLearner:
         for index, policy in enumerate(self.policies):
             try:
                 given = probabilities_by_label(policy, contexts, mask, labels)
+            except RowError as error:
+                problem = f"policy {index} of the finite class: {error.problem}"
+                raise RowError(error.row, problem) from error
             except ValueError as error:
                 raise ValueError(f"policy {index} of the finite class: {error}") from error
             totals[index] = np.einsum("ta,ta->", given, scores)

@@ -6,17 +6,26 @@ from dataclasses import dataclass
 from reweigh._core.callbacks import Notifier
 from reweigh._core.encoder import Encoder
 from reweigh._core.lineage import Lineage
-from reweigh._core.log import BanditLog, by_label, by_place, columns_of, header_of, require_log
+from reweigh._core.log import (
+    BanditLog,
+    by_label,
+    by_place,
+    columns_of,
+    header_of,
+    naming_rows,
+    require_log,
+)
 from reweigh._core.offers import OfferNames
 from reweigh._core.policy import LearnedPolicy, Rule
 from reweigh._core.protocols import AnyPolicy, Learner
 from reweigh._core.ranking import Slots
 from reweigh._core.views import without_features
 from reweigh._support.labels import Label
-from reweigh._support.validation import real_number, require_cells, whole_number
+from reweigh._support.validation import real_number, whole_number
 from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
+from reweigh.evaluation.learners._limits import require_learnable
 from reweigh.evaluation.learners._nested import (
     learner_name,
     require_learner,
@@ -28,9 +37,8 @@ from reweigh.evaluation.learners.candidates._problem import CandidateProblem
 from reweigh.evaluation.learners.tree._learner import TreeLearner
 from reweigh.evaluation.scores._costs import Costs, as_costs, costs_by_label
 from reweigh.evaluation.scores._risk import Reference
-from reweigh.evaluation.scores._scores import Scores, require_scorable
+from reweigh.evaluation.scores._scores import Scores
 
-_MAX_SLOTS = 100
 _BY_LABEL = (
     "This policy knows the actions by their labels, and not by their features, so it cannot play "
     "a new one. The learners 'auto' and 'softmax' use the features, unless max_share is given."
@@ -121,8 +129,7 @@ class PolicyRecipe:
             header.described_actions and not by_features and header.described_actions.features.names
         )
         whole = by_place(whole) if header.described_actions and by_features else by_label(whole)
-        require_scorable(whole)
-        require_cells(len(whole), len(whole.feature_names), "the contexts", "Learn from a slice.")
+        require_learnable(whole, after_action)
         notifier, log = Notifier(callbacks), without_features(whole, after_action)
         # The members of a finite class are the user's own, and read whichever columns they like.
         raw_contexts = getattr(learner, "raw_contexts", False)
@@ -149,7 +156,10 @@ class PolicyRecipe:
         name = "auto" if learner is None else learner_name(learner)
         config = {"learner": name, "scores": str(self.scores), "rounds": len(log)}
         notifier.on_start("learn", None, config | {"seed": task.seed})
-        rule, selection = task.auto() if learner is None else task.with_learner(learner, options)
+        with naming_rows(log):
+            rule, selection = (
+                task.auto() if learner is None else task.with_learner(learner, options)
+            )
         if task.limits is not None:
             assert isinstance(rule, Rule)
             rule = BudgetedPolicy.fit(rule, task.limits, task.features, log.masks)
@@ -211,10 +221,5 @@ def _slots(log: BanditLog, learner: Learner | None, max_share: object) -> Slots 
         raise ValueError(
             "a policy that fills slots without repeats can be neither stochastic nor held to "
             "max_share. Read the log without `position` for those"
-        )
-    if (count := len(log.categories[name])) > _MAX_SLOTS:
-        raise ValueError(
-            f"the position {name!r} has {count:,} values, and a page may have {_MAX_SLOTS} slots. "
-            "Name the column that says where on the page an action was shown"
         )
     return Slots(name, tuple(sorted(log.categories[name], key=lambda level: level.zfill(20))))

@@ -9,6 +9,7 @@ from reweigh._core.columns import Columns
 from reweigh._core.matching import probabilities_by_label
 from reweigh._core.protocols import Learner, PolicyLike
 from reweigh._support.labels import Label
+from reweigh._support.row_errors import rows_from
 from reweigh._support.validation import real_number
 from reweigh.evaluation.learners._finite import FiniteLearner
 from reweigh.evaluation.learners._inputs import checked_scores
@@ -95,9 +96,10 @@ class NestedLearner:
         gains = np.empty((len(self.learners), len(scores) - cut))
         for name, learner, gain in zip(self.names, self.learners, gains, strict=True):
             rule = fit_learner(learner, contexts[:cut], scores[:cut], earlier, labels)
-            played = probabilities_by_label(
-                rule, contexts[cut:], later, labels or range(scores.shape[1])
-            )
+            with rows_from(cut):
+                played = probabilities_by_label(
+                    rule, contexts[cut:], later, labels or range(scores.shape[1])
+                )
             gain[:] = (played * scores[cut:]).sum(axis=1)
             report({"name": name, "value": float(gain.mean())})
         best = int(gains.mean(axis=1).argmax())

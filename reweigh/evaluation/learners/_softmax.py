@@ -12,9 +12,10 @@ from reweigh._core.encoder import Encoder, Feature
 from reweigh._core.policy import Rule, as_features
 from reweigh._support.labels import Label
 from reweigh._support.strict_json import Document
-from reweigh._support.validation import as_floats, as_mask, real_number
+from reweigh._support.validation import as_floats, as_mask, real_number, require_cells
 from reweigh.evaluation.learners._inputs import advantages, checked_scores, require_width
 
+_SEARCH_COPIES = 25  # of the weights, in the workspace of L-BFGS-B
 _MAX_STEPS = 300
 _FINE = 50.0
 _TERMS_SHOWN, _ACTIONS_SHOWN = 6, 30
@@ -204,6 +205,9 @@ def climb(
     zero = np.zeros(logits.shape).ravel()
     if not gains.any():
         return zero
+    require_cells(
+        _SEARCH_COPIES, zero.size, "the search for the softmax's weights", "Use fewer features."
+    )
     objective = _SoftmaxObjective(logits, gains, allowed, penalty, limits)
 
     def descend(

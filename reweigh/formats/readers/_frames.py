@@ -12,7 +12,7 @@ from reweigh._core.extras import EXACT_BELOW
 from reweigh._core.log import MAX_ACTIONS
 from reweigh._support.labels import label_text
 from reweigh._support.strict_json import Document
-from reweigh._support.validation import as_floats, whole_number
+from reweigh._support.validation import as_floats, require_cells, whole_number
 from reweigh._support.wording import listed
 from reweigh.formats.readers._json_lines import flattened
 from reweigh.formats.readers._source_table import (
@@ -237,6 +237,7 @@ def _columns(name: str, cells: object) -> Iterator[_Column]:
         # An item at a time, since a dict for each row would take many times the lists' own memory.
         lists = [() if cell is None else cell for cell in cells]
         require_width("the table", longest := max(map(len, lists)))
+        require_cells(len(lists), longest, f"the lists of {name!r}, each as long as the longest,")
         for at in range(longest):
             items = [each[at] if at < len(each) else None for each in lists]
             if any(item is not None for item in items):
@@ -258,6 +259,7 @@ def _record_columns(records: Sequence[Mapping[str, object]]) -> Iterator[_Column
     rows = [dict(flattened(record)) for record in records]
     names = dict.fromkeys(name for row in rows for name in row)
     require_width("the table", len(names))
+    require_cells(len(rows), len(names), "the rows, with a column for each key,")
     for name in names:
         yield from _columns(name, [row.get(name) for row in rows])
 

@@ -24,7 +24,14 @@ from reweigh._core.log import (
     sample_of,
     stored_log,
 )
-from reweigh._core.rounds import Header, Rounds, column_names, played_actions, validated_rounds
+from reweigh._core.rounds import (
+    Header,
+    Numbering,
+    Rounds,
+    column_names,
+    played_actions,
+    validated_rounds,
+)
 from reweigh._support.digests import fingerprint
 from reweigh._support.files import PathLike, atomic_path, require_log_path
 from reweigh._support.labels import Label, label_text
@@ -217,7 +224,9 @@ class _Reader:
 
     def __init__(self, path: Path, metadata: Document, catalogue: Catalogue | None) -> None:
         self._path, self._stamp = path.absolute(), _stamp(path)
-        self.header = replace(Header.from_json(metadata["header"]), catalogue=catalogue)
+        header = Header.from_json(metadata["header"])
+        numbering = Numbering(header.run_id, metadata["first_round"])
+        self.header = replace(header, catalogue=catalogue, numbering=numbering)
         self._layout, self._first_round = metadata["columns"], metadata["first_round"]
         self._extra_types = metadata.get("extra_types", {})  # version 1 has no extras
 

@@ -12,6 +12,7 @@ from reweigh._core.overlap import first_fresh_row
 from reweigh._core.policy import LearnedPolicy, encoder_of, with_rule
 from reweigh._core.protocols import AnyPolicy
 from reweigh._core.views import only_rows
+from reweigh._support.validation import require_cells
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.diagnostics._check import diagnose
 from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
@@ -22,6 +23,7 @@ from reweigh.evaluation.intervals._segments import segment_column
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 from reweigh.evaluation.learners._budget import BudgetedPolicy
 from reweigh.evaluation.learners._learn import PolicyRecipe
+from reweigh.evaluation.scores._scores import require_scorable
 from reweigh.studies.experiment._outcome import Outcome
 
 ROLLING = "rolling"
@@ -87,6 +89,9 @@ def learn_and_judge(
     held_out = _new_to_baseline(stage > 0, log, judging.baseline)
     judged = by_place(only_rows(log, held_out))
     scales = _BUDGET_SCALES if recipe.max_share and judging.budget_curve else ()
+    require_scorable(by_place(log)[: int((stage == 0).sum())])
+    advice = "Hold out fewer rounds, or learn from a slice."
+    require_cells((1 + len(scales)) * len(judged), judged.n_actions, "the policy's choices", advice)
     played = np.zeros((1 + len(scales), len(judged), judged.n_actions))
     for number in np.unique(stage[held_out]):
         earlier, later = (

@@ -40,9 +40,7 @@ class _OptimalPolicy:
 
 class _OneAction:
     def __init__(self, env: BanditEnv, label: str) -> None:
-        self._row = np.arange(env.n_actions) == action_indices(
-            np.array([label]), env.action_labels, 0
-        )
+        self._row = np.arange(env.n_actions) == action_indices(np.array([label]), env.action_labels)
 
     def probabilities(self, contexts: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
         return np.tile(1.0 * self._row, (len(contexts), 1))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from reweigh._core.log import BanditLog, require_log
 from reweigh._core.protocols import AnyPolicy
 from reweigh._support.files import PathLike, require_writable
-from reweigh.evaluation.diagnostics._check import check
+from reweigh.evaluation._check import check
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.studies.report import _html as html

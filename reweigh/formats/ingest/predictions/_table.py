@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from reweigh._core.offers import GivenCandidates, OfferNames, with_offers
 from reweigh._core.policy import LearnedPolicy, encoder_of, offer_names_of, slots_of
 from reweigh._core.protocols import PolicyLike
 from reweigh._support.labels import Label, label_text, matched
+from reweigh._support.row_errors import rows_named
 from reweigh._support.wording import listed
 from reweigh.formats.ingest._layout import per_action_suffix
 from reweigh.formats.ingest._typed_table import Field, TypedTable, mask_field
@@ -89,13 +91,14 @@ def _predicted(
     categories = _as_the_policy_spells(policy, cells.categories(names))
     texts = {name: _texts(cells, column) for name, column in keys.items()}
     given = _candidates(policy, table, format, known, asked)
-    _, offers = with_offers(
-        texts or np.empty((cells.count(), 0)), given, known, catalogue_of(policy)
-    )
     notes = [*source.warnings, *cells.warnings]
-    if isinstance(policy, CandidatePolicy):
-        notes += policy.on_new_values(offers.catalogue) if offers else []
-        offers = policy.described(offers, cells.count())
+    with rows_named(partial(_place, cells, 0)):
+        _, offers = with_offers(
+            texts or np.empty((cells.count(), 0)), given, known, catalogue_of(policy)
+        )
+        if isinstance(policy, CandidatePolicy):
+            notes += policy.on_new_values(offers.catalogue) if offers else []
+            offers = policy.described(offers, cells.count())
     if known.offered and known.offered not in keys and given is None:
         notes.append(f"The table has no column {known.offered!r}, so every action is on offer.")
     output = PredictionWriter(policy, asked.probabilities, asked.seed, asked.top, asked.values)
@@ -106,9 +109,15 @@ def _predicted(
         rows = slice(done, done := done + len(chunk["line"]))
         allowed = dict(zip(masks, cells.matrix(chunk, [*masks.values()]).T > 0, strict=True))
         ids = {asked.id: texts[asked.id][rows]} if asked.id else {}
-        output.add(as_columns(contexts), allowed, offers and offers.take(rows), ids)
+        with rows_named(partial(_place, cells, rows.start)):
+            output.add(as_columns(contexts), allowed, offers and offers.take(rows), ids)
         new.add(slots.filled(contexts) if slots else contexts)
     return output.text.getvalue(), notes + new.warnings() + output.warnings()
+
+
+def _place(cells: TypedTable, start: int, row: int) -> str:
+    query = "SELECT line FROM cells LIMIT 1 OFFSET ?"
+    return cells.tables[0].place(cells.database.execute(query, [start + row]).fetchall()[0][0])
 
 
 def _key_columns(

@@ -9,11 +9,11 @@ import numpy as np
 
 from reweigh._core.candidates import Candidates
 from reweigh._core.columns import Columns
-from reweigh._core.policy import pick
+from reweigh._core.policy import as_top, pick
 from reweigh._core.protocols import PolicyLike
 from reweigh._core.sampling import spawn_streams
 from reweigh._support.labels import Label, label_text
-from reweigh._support.validation import whole_number
+from reweigh._support.row_errors import rows_from
 
 _MOST_PROBABILITIES = 5000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -26,7 +26,7 @@ class PredictionWriter:
     ) -> None:
         self.text = io.StringIO()
         self._writer = csv.writer(self.text, lineterminator="\n")
-        self._policy, self._top = policy, whole_number("top", top, 1)
+        self._policy, self._top = policy, as_top(top)
         self._with_probabilities, self._with_values, self._has_values = probabilities, values, False
         self._labels = getattr(policy, "action_labels", None)
         self._rng = None if seed is None else spawn_streams(seed)[1]
@@ -71,9 +71,10 @@ class PredictionWriter:
                     if own
                     else mask[:, :-1]
                 )
-            picks = pick(
-                self._policy, contexts[rows], mask, own, self._rng, self._top, self._with_values
-            )
+            with rows_from(start):
+                picks = pick(
+                    self._policy, contexts[rows], mask, own, self._rng, self._top, self._with_values
+                )
             parts = [_texts(picks.actions)]
             if self._with_values:
                 self._has_values |= bool(np.isfinite(picks.values).any())
