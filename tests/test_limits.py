@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from reweigh import BanditLog, read_log
 from reweigh.agents import Uniform
 from reweigh.cli import _app
-from reweigh.evaluation import check, learn
+from reweigh.evaluation import TreeLearner, check, learn
 
 N = 100_000
 
@@ -105,11 +105,13 @@ def test_check_names_what_learn_refuses(little_memory, tmp_path, cause):
 
 def test_check_counts_the_columns_that_categories_become(monkeypatch):
     for module in ("_support.validation", "evaluation.learners._limits"):
-        monkeypatch.setattr(f"reweigh.{module}.MAX_CELLS", 400 * 101)
-    shops = [f"shop {at % 150}" for at in range(400)]
-    fits, too_wide = (read_log(table(shop=[first, *shops[1:]])) for first in ("shop 0", None))
+        monkeypatch.setattr(f"reweigh.{module}.MAX_CELLS", 20_000 * 101)
+    shops = [f"shop {at % 150}" for at in range(20_000)]
+    fits, too_wide = (
+        read_log(table(20_000, shop=[first, *shops[1:]])) for first in ("shop 0", None)
+    )
     assert "learn_refuses" not in [finding.code for finding in check(fits).findings]
-    assert learn(fits, "softmax", scores="is").feature_names == ("x", "shop")
-    assert "would hold 400 × 102" in check(too_wide).warnings[0]
-    with pytest.raises(ValueError, match="would hold 400 × 102"):
+    assert learn(fits, TreeLearner(1), scores="is").feature_names == ("x", "shop")
+    assert "would hold 20,000 × 102" in check(too_wide).warnings[0]
+    with pytest.raises(ValueError, match="would hold 20,000 × 102"):
         learn(too_wide)

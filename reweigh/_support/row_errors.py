@@ -11,12 +11,13 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 class RowError(ValueError):
     """`row` is an index, or else the place in words, which no caller changes."""
 
-    def __init__(self, row: int | str, problem: str) -> None:
-        super().__init__(row, problem)
-        self.row, self.problem = row, problem
+    def __init__(self, row: int | str, problem: str, lead: str = "") -> None:
+        super().__init__(row, problem, lead)
+        self.row, self.problem, self.lead = row, problem, lead
 
     def __str__(self) -> str:
-        return f"{self.row if isinstance(self.row, str) else f'row {self.row}'}: {self.problem}"
+        place = self.row if isinstance(self.row, str) else f"row {self.row}"
+        return f"{self.lead}{place}: {self.problem}"
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def rows_named(name: Callable[[int], int | str]) -> Iterator[None]:
         if not isinstance(error.row, str):
             with suppress(IndexError):  # a user's object was at work on rows of its own
                 error.row = name(error.row)
-            error.args = error.row, error.problem
+            error.args = error.row, *error.args[1:]
         raise
 
 

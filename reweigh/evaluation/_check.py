@@ -49,22 +49,22 @@ def check(log: BanditLog, *, policy: AnyPolicy | None = None, alpha: float = ALP
     refusals: dict[str, Finding] = {}
 
     @contextmanager
-    def noting(what: str, serious: bool = True) -> Iterator[None]:
+    def noting(what: str, advice: str, serious: bool = True) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
             message = f"`learn` refuses {what}: {str(error).removesuffix('.')}."
-            refusals.setdefault(what, Finding(REFUSED, message, serious=serious))
+            refusals.setdefault(what, Finding(REFUSED, message, advice, serious))
 
     def add(block: BanditLog) -> None:
-        with noting("a number in this log"):
+        with noting("a number in this log", "Correct it, or leave its row out."):
             require_workable(block)
 
     diagnosis, audit = diagnose(log, policy, real_number("alpha", alpha, 0, 1, strict=True), [add])
-    with noting("to judge a policy on this log"):
+    advice = "Collect more, or learn without an interval, with --holdout 0."
+    with noting("to judge a policy on this log", advice, serious=len(log) > 1):
         _require_a_holdout(log)
-    # There is nothing wrong with such a log for `evaluate`, or with a part of it.
-    with noting("a log of this size", serious=False):
+    with noting("a log of this size", "`evaluate` can still judge a policy on it.", serious=False):
         require_learnable(log, audit.after_action)
     found = sorted([*refusals.values(), *diagnosis.findings], key=lambda each: not each.serious)
     return replace(diagnosis, findings=tuple(found))

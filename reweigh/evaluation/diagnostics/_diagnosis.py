@@ -79,10 +79,10 @@ class Diagnosis:
         if self.verdict == "unsound":
             return "Do not rely on this log as it stands."
         see = f"see the {_count(len(self.findings), 'warning')}."
-        if any(finding.code == REFUSED for finding in self.findings):
-            return f"This log cannot be learned from as it stands: {see}"
         if any(finding.code == "small_sample" for finding in self.findings):
             return f"Little can be learned from this log so far: {see}"
+        if any(finding.code == REFUSED for finding in self.findings):
+            return f"This log cannot be learned from as it stands: {see}"
         return f"This log can be learned from, with care: {see}"
 
     def to_dict(self) -> dict[str, object]:

@@ -110,11 +110,11 @@ class FiniteLearner:
         for index, policy in enumerate(self.policies):
             try:
                 given = probabilities_by_label(policy, contexts, mask, labels)
-            except RowError as error:
-                problem = f"policy {index} of the finite class: {error.problem}"
-                raise RowError(error.row, problem) from error
             except ValueError as error:
-                raise ValueError(f"policy {index} of the finite class: {error}") from error
+                lead = f"policy {index} of the finite class: "
+                if isinstance(error, RowError):
+                    raise RowError(error.row, error.problem, lead + error.lead) from error
+                raise ValueError(f"{lead}{error}") from error
             totals[index] = np.einsum("ta,ta->", given, scores)
         return totals
 

@@ -152,7 +152,7 @@ def test_ten_thousand_actions_need_no_matrix():
     tracemalloc.stop()
     assert peak < 50e6
     assert found.ess == pytest.approx(rounds)
-    assert found.warnings == ()
+    assert [finding.code for finding in found.findings] == ["learn_refuses"]
 
 
 @given(
