@@ -98,7 +98,7 @@ def test_a_policy_learned_from_vw_is_served_on_vw_and_dsjson(written, hash_width
     ("text", "actions"),
     [
         ("1 2 3 | warm:0\n1 2 3 | warm:1\n", ["1", "2"]),
-        ("1 3 | warm:0\n3 | warm:1\n", ["1", "3"]),
+        ("# today\n1 3 | warm:0\n3 | warm:1\n", ["1", "3"]),
         ("'ann | warm:0\n'bob | warm:1\n", ["1", "2"]),
         ("ann| warm:0\nbob| warm:1\n", ["1", "2"]),
         ("| warm:1\n", ["2"]),

@@ -20,6 +20,7 @@ _LINE = re.compile(
 # Without a label, a line has at most the allowed actions and a tag before its features.
 _UNLABELLED = re.compile(r"""(\d+\s+)*('\S*\s+|[^\s|,;"]*)\|""")
 _NO_HEADER = re.compile(r"\d+\s|'\S*\s+\||[^|]*\|.*\w[:=]\S")
+_COMMENTS = "#", "//"
 _OTHER_LABELS = {"ccb": "slots", "slates": "slots", "ca": "continuous actions"}
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
 _HAS_CHANCE = re.compile(r"[^:]*:[^:]*:(?!0*\.?0*$)")
@@ -59,6 +60,7 @@ class Example:
 
 def is_vw_text(lines: list[str]) -> bool:
     """Unlabelled rows could be a table's between bars, unless the first is no header."""
+    lines = [line for line in lines if not line.startswith(_COMMENTS)]
     if 2 * sum(bool(_LINE.match(line)) for line in lines) > len(lines):
         return True
     fitting = sum(bool(_LINE.match(line) or _UNLABELLED.match(line)) for line in lines)
@@ -70,9 +72,7 @@ def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iter
 
     def lines() -> Iterator[tuple[int, str]]:
         return (
-            entry
-            for entry in numbered_lines(path, encoding)
-            if not entry[1].startswith(("#", "//"))
+            entry for entry in numbered_lines(path, encoding) if not entry[1].startswith(_COMMENTS)
         )
 
     opening = list(islice(lines(), 2 * MAX_COLUMNS))
