@@ -5,7 +5,7 @@ what they are, with `rows_from` or `rows_named`.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 
 class RowError(ValueError):
@@ -34,4 +34,5 @@ def rows_named(name: Callable[[int], int | str]) -> Iterator[None]:
 
 
 def rows_from(start: int) -> AbstractContextManager[None]:
-    return rows_named(lambda row: start + row)
+    # A single decision starts at 0, and its time counts.
+    return rows_named(lambda row: start + row) if start else nullcontext()
