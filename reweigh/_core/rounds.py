@@ -21,6 +21,14 @@ from reweigh._support.validation import (
 )
 
 
+class Numbering(NamedTuple):
+    """The user's numbers for a run's rounds from `first` on: these `rows`, or else 0, 1, 2, ..."""
+
+    run_id: str
+    first: int
+    rows: np.ndarray | None = None
+
+
 @dataclass(frozen=True)
 class Header:
     """What every slice of a log shares."""
@@ -42,6 +50,7 @@ class Header:
     # Where offers are a small part of the catalogue, the rounds' actions, masks and probabilities
     # go by place in the offer, of which there are so many. Otherwise place i is action i.
     offer_size: int | None = None
+    numbering: Numbering | None = field(default=None, compare=False)  # for messages; not stored
     unvouched: tuple[str, ...] = ()  # features that nobody has said were known before the action
     notes: tuple[str, ...] = ()  # what the reader did that was to be expected
     faults: Mapping[str, str] = field(default_factory=dict)  # they bar a verdict; by their subject
@@ -72,7 +81,8 @@ class Header:
 
     def to_json(self) -> Document:
         """Without the catalogue, which is arrays."""
-        return asdict(replace(self, catalogue=None))
+        stored = asdict(replace(self, catalogue=None, numbering=None))
+        return {name: value for name, value in stored.items() if name != "numbering"}
 
     @classmethod
     def from_json(cls, stored: Document) -> "Header":

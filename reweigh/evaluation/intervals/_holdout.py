@@ -35,11 +35,13 @@ def split_log(
         [75, 25]
     """
     real_number("holdout", holdout, 0, 1, strict=True)
-    audit, cuts = Audit(require_log(log)), [rounds_to_learn(len(log), holdout)]
-    later = (
-        stages(as_drawn(log, audit.recurrence), cuts, seed, audit.is_sorted and audit.is_fixed) == 1
-    )
+    later = held_out(log, Audit(require_log(log)), holdout, seed)
     return only_rows(log, ~later), only_rows(log, later)
+
+
+def held_out(log: BanditLog, audit: Audit, holdout: float = 0.25, seed: int = 0) -> np.ndarray:
+    cuts, is_sorted = [rounds_to_learn(len(log), holdout)], audit.is_sorted and audit.is_fixed
+    return stages(as_drawn(log, audit.recurrence), cuts, seed, is_sorted) == 1
 
 
 def rounds_to_learn(rounds: int, holdout: float) -> int:

@@ -10,6 +10,7 @@ from reweigh._core.columns import Columns
 from reweigh._core.matching import probabilities_by_label
 from reweigh._core.protocols import PolicyLike
 from reweigh._support.labels import Label
+from reweigh._support.row_errors import RowError
 from reweigh.evaluation.learners._inputs import checked_scores
 
 
@@ -110,7 +111,10 @@ class FiniteLearner:
             try:
                 given = probabilities_by_label(policy, contexts, mask, labels)
             except ValueError as error:
-                raise ValueError(f"policy {index} of the finite class: {error}") from error
+                lead = f"policy {index} of the finite class: "
+                if isinstance(error, RowError):
+                    raise RowError(error.row, error.problem, lead + error.lead) from error
+                raise ValueError(f"{lead}{error}") from error
             totals[index] = np.einsum("ta,ta->", given, scores)
         return totals
 

@@ -14,6 +14,7 @@ from reweigh._core.policy import LearnedPolicy, encoder_of, with_rule
 from reweigh._core.protocols import AnyPolicy
 from reweigh._core.views import only_rows
 from reweigh._support.labels import label_text
+from reweigh._support.validation import require_cells
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.evaluation.diagnostics._check import diagnose
 from reweigh.evaluation.intervals._estimate import Estimate
@@ -25,6 +26,7 @@ from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
 from reweigh.evaluation.learners._learn import PolicyRecipe
 from reweigh.evaluation.learners.auto._workers import Deadline
 from reweigh.evaluation.scores._costs import as_costs
+from reweigh.evaluation.scores._scores import require_scorable
 from reweigh.studies.experiment._outcome import Outcome
 from reweigh.studies.experiment._verdict import (
     POLICY,
@@ -82,17 +84,18 @@ def learn_and_judge(
         policy = recipe.fit(run.log, audit, callbacks, deadline)
     else:
         policy = run.play(run.last, callbacks, deadline)
-    trial = run.trial(run.played[0], run.stage >= (1 if rolling else run.last))
+    trial = run.played(first := 1 if rolling else run.last)
     lead = judging.lead(trial)
     is_open = lead.valid and lead.verdict == "undecided" and lead.lower <= 0 < lead.value
     if is_open and not (rolling or audit.drifts) and run.last > 1:
         for number in range(1, run.last):
             run.play(number, (), deadline)
-        lead = judging.pooled(lead, run.trial(run.played[0], run.stage > 0))
+        lead = judging.pooled(lead, run.played(1))
     # Rounds that it learned from only flatter the written policy, so they can still overturn a win.
     trials = [trial]
     if lead.verdict in WINS and (rolling or header_of(run.log).roles.unit):
-        trials.append(run.trial(run.choices(policy, run.log), np.ones(len(run.log), dtype=bool)))
+        choices = PolicyOnLog(policy, by_place(run.log)).on(by_place(run.log)).probabilities
+        trials.append(run.trial(choices, run.stage >= 0))
     lead, judged = judging.overturned(lead, trials) or (lead, trial)
     (estimate,) = judge(judged, [POLICY], None, judging.alpha, judging.by)
     Notifier(callbacks).on_end("evaluate", {"policy": estimate, "against_logger": lead})
@@ -103,12 +106,11 @@ def learn_and_judge(
     )
     if not isinstance(policy.rule, BudgetedPolicy):
         return outcome
-    rows, limited = run.stage >= (1 if rolling else run.last), policy.rule.limits < 1
     curve = [
-        (matrix[rows][:, limited].sum() / rows.sum(), estimate)
-        for matrix in run.played[1:]
-        if matrix[rows].any(axis=1).all()
-        for estimate in judge(run.trial(matrix, rows), [POLICY], None, judging.alpha)
+        (matrix[:, policy.rule.limits < 1].sum() / len(matrix), estimate)
+        for matrix in (run.choices_from(first, 1 + scale) for scale in range(len(run.scales)))
+        if matrix.any(axis=1).all()
+        for estimate in judge(run.trial(matrix, run.stage >= first), [POLICY], None, judging.alpha)
     ]
     return replace(outcome, budgets=curve)
 
@@ -130,26 +132,40 @@ class _Stretches:
                 "the baseline learned from the held-out rounds, which would flatter it. "
                 "Give a log that goes on past its training"
             )
-        self._scales = _BUDGET_SCALES if recipe.max_share and judging.budget_curve else ()
-        self.played = np.zeros((1 + len(self._scales), len(log), by_place(log).n_actions))
-        """By the policies themselves, and then with each scale of their budgets."""
+        self.scales = _BUDGET_SCALES if recipe.max_share and judging.budget_curve else ()
+        self._choices: dict[int, np.ndarray] = {}  # by the policy, and at each scale of its budget
 
     def play(self, number: int, callbacks: Sequence[object], deadline: Deadline) -> LearnedPolicy:
-        earlier, rows = only_rows(self.log, self.stage < number), self.stage == number
+        earlier = only_rows(self.log, self.stage < number)
+        later = by_place(only_rows(self.log, self.stage == number))
+        require_scorable(by_place(earlier))
+        shape = 1 + len(self.scales), len(later), later.n_actions
+        advice = "Hold out fewer rounds, or learn from a slice."
+        require_cells(shape[0] * shape[1], shape[2], "the policy's choices", advice)
         policy = self._recipe.fit(earlier, self._audit, callbacks, deadline)
-        scaled = (_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in self._scales)
-        for matrix, variant in zip(self.played, [policy, *scaled], strict=True):
+        scaled = (_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in self.scales)
+        self._choices[number] = np.zeros(shape)
+        for matrix, variant in zip(self._choices[number], [policy, *scaled], strict=True):
             if variant:
-                matrix[rows] = self.choices(variant, only_rows(self.log, rows))
+                matrix[:] = PolicyOnLog(variant, later).on(later).probabilities
         return policy
 
-    def choices(self, policy: LearnedPolicy, log: BanditLog) -> np.ndarray:
-        return PolicyOnLog(policy, by_place(log)).on(by_place(log)).probabilities
+    def choices_from(self, first: int, variant: int = 0) -> np.ndarray:
+        """In the rounds of that stage and of the later ones."""
+        stage = self.stage[self.stage >= first]
+        matrix = np.empty((len(stage), self._choices[first].shape[2]))
+        for number in range(first, self.last + 1):
+            matrix[stage == number] = self._choices[number][variant]
+        return matrix
+
+    def played(self, first: int) -> Trial:
+        return self.trial(self.choices_from(first), self.stage >= first)
 
     def trial(self, policy: np.ndarray | str, rows: np.ndarray) -> Trial:
-        rows = rows & self._fresh
+        """An array has a row for each of those rounds."""
+        fresh, rows = self._fresh[rows], rows & self._fresh
         judged = by_place(only_rows(self.log, rows))
-        own: AnyPolicy = policy if isinstance(policy, str) else judged.align(policy[rows], "log")
+        own: AnyPolicy = policy if isinstance(policy, str) else judged.align(policy[fresh], "log")
         policies = {POLICY: own, **judged_baseline(self._judging.baseline)}
         trial = Trial(policies, judged, None, None, costs=self._recipe.costs, whole=self._audit)
         if np.ptp(self.stage[rows]):  # each stretch has its own policy
