@@ -101,7 +101,7 @@ class Header:
             stored.get("offered"),
             stored.get("action_name"),
             offer_size=stored.get("offer_size"),
-            unvouched=tuple(stored["unvouched"]),
+            unvouched=tuple(stored.get("unvouched", ())),
             notes=tuple(stored.get("notes", ())),
             faults=stored.get("faults", {}),
             growing=stored.get("growing", False),

@@ -59,11 +59,15 @@ def feature_tests(
             telling.append(name)
             level = alpha
         surprise, action, pull = plays.dependence(ranges, sets, counts)
+        if is_set := set_by_action(values, sample.rounds.actions):
+            # A nearly greedy logger would hide this from the bet for long.
+            unusual = ranges.bins != counts.argmax()
+            surprise = max(surprise, -np.log(sample.rounds.propensities[unusual]).sum() / 2)
         if surprise > math.log(plays.groups / level):
             tie = plays.tie_to_reward(ranges)
             harmless = name in unvouched and pull * tie * math.sqrt(len(values)) < _HARMLESS
             is_plain = tells or tie > max(_TIED_TO_REWARD, 2 * pull)
-            is_outcome = is_plain or harmless or set_by_action(values, sample.rounds.actions)
+            is_outcome = is_plain or harmless or is_set
             dependent.append(Dependent(name, action, surprise, is_outcome))
     return FeatureTests(sorted(dependent, key=lambda each: -each.surprise), telling)
 
@@ -128,7 +132,9 @@ class _Plays:
             inside, overall = self._sums(ranges, sets, unusual), unusual.sum()
             rest = (overall - inside) / np.maximum(1 - shares, 1e-9)
             evidence = -self._ess * shares * np.log1p(-overall * (1 - 1e-9))
-            settled = (inside <= _SETTLED * shares * rest) & (evidence > _FUNNEL_EVIDENCE)
+            settled = (inside <= np.minimum(_SETTLED * shares * rest, overall / 10)) & (
+                evidence > _FUNNEL_EVIDENCE
+            )
             # A small group that never buys is no sign of anything. One that always does is.
             for members in sets[settled & ((shares > _WIDE_FUNNEL) | (overall > 0.5))]:
                 is_in = members[ranges.bins] > 0

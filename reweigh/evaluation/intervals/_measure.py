@@ -155,7 +155,7 @@ class Measure:
         differs = differs or method.is_exact or method.grouped_by is not None
         if against in ("greedy", "policy") and not differs:
             return Interval(0.0, 0.0, 0.0, (_ALIKE,) * (against == "policy"))
-        value, lower, upper, warnings, *rest = Interval(*self.tallies[index].interval(alpha))
+        value, lower, upper, warnings, error, valid = Interval(*self.tallies[index].interval(alpha))
         if not (lower <= upper and math.isfinite(value)):
             raise ValueError(f"method {method.name!r} gave {value} in ({lower}, {upper})")
         low, high = self.survey.range
@@ -178,4 +178,4 @@ class Measure:
             reasons = [
                 _UNSEEN if is_unseen else "Too few rounds bear on this estimate to bound it."
             ]
-        return Interval(value, lower, upper, (*reasons, *warnings), *rest)
+        return Interval(value, lower, upper, (*reasons, *warnings), error, valid)

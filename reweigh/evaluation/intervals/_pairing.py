@@ -29,7 +29,6 @@ class Precision(NamedTuple):
     # does: the mean of (f - b)²/g, and the variance that the reward model leaves.
     shares: tuple[float, float]
     variances: tuple[float, float]
-    gain: float  # what the split test's Σ(f - b)²/g is to the present logger's
     differing: float  # the share of the choices in which the two differ
     height: float  # of the baseline's mean above the least reward
     clustering: float
@@ -37,7 +36,7 @@ class Precision(NamedTuple):
 
     def plan(self, lead: float, level: float, alpha: float, power: float) -> Plan:
         reach, rounds = quantile(math.inf, alpha) + float(ndtri(power)), []
-        for spread, allowance in (self[:2], (self._split_spread(lead), self.allowance * self.gain)):
+        for spread, allowance in (self[:2], (self._split_spread(lead), 0.0)):
             linear = reach * spread  # lead·N = linear·√N + allowance
             root = (linear + math.sqrt(linear**2 + 4 * lead * allowance)) / (2 * lead)
             rounds.append(math.ceil(root**2))
@@ -143,7 +142,6 @@ class Pairing:
             * change,
             tuple(shares),
             tuple(variances),
-            float(shares.sum() / recent) if recent else 1.0,
             float(self._sides[0, 1] / rounds),
             float(self._survey.origin + raw[1] - self._survey.low),
             clustering,

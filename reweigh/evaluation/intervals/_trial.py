@@ -243,7 +243,7 @@ class Trial:
             if read := [f for f in self.audit.outcomes if _reads(policy, f, log)]:
                 self._void.add(name)
                 self._remarks[name].append(
-                    f"The {name} chooses by {listed(read)}, which seems not to be known until "
+                    f"The {name} chooses by {listed(read)}, which it seems is not known until "
                     "after the action. Learn it again without that."
                 )
 

@@ -59,12 +59,11 @@ def _boosted(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] 
     left, lots = residuals / scale, mix(np.arange(1, len(rows) + 1, dtype=np.uint64))
     is_held, columns = lots % np.uint64(5) == 0, np.arange(1, rows.shape[1])
     cuts, bins = binned(rows, columns, BINS)
-    trees, errors = [], [float(left[is_held] @ left[is_held])]
+    trees: list[tuple[np.ndarray, ...]] = []
+    errors = [float(left[is_held] @ left[is_held])]
     while len(errors) - np.argmin(errors) <= _PATIENCE and len(trees) < _MOST_TREES:
         moments = (np.column_stack([left, np.ones(len(left))]) * ~is_held[:, None]).astype("f4")
-        half = np.flatnonzero(
-            ~is_held & (lots >> np.uint64(8 + len(trees) % 56) & np.uint64(1) > 0)
-        )
+        half = np.flatnonzero(~is_held & (lots.view(np.int64) >> 8 + len(trees) % 56 & 1 > 0))
         offered = np.roll(np.arange(len(columns)), -SPLIT_COLUMNS * len(trees))[:SPLIT_COLUMNS]
         chosen, cut = grow(bins[offered].take(half, axis=1), moments[half], np.float32(_RIDGE))
         leaf = leaves_of(bins[offered[chosen]], cut)

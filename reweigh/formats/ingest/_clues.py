@@ -41,7 +41,7 @@ def tables_with_clues(
     ]
     if not names:
         return [*tables]
-    cells = ", ".join(f"c{first.require(name)}::VARCHAR" for name in names)
+    cells = ", ".join(f"left(c{first.require(name)}::VARCHAR, 64)" for name in names)
     query = f"SELECT {cells} FROM ({first.query}) WHERE flaw IS NULL LIMIT {_SAMPLE_ROWS}"
     rows = space.database.execute(query, first.parameters).fetchall()
     samples = dict(zip(names, zip(*rows, strict=True), strict=False))

@@ -40,7 +40,7 @@ class Outcome:
 
     @property
     def recommended(self) -> str | None:
-        return self.comparison and recommendation(self.comparison, self.single)
+        return recommendation(self.comparison, self.single) if self.comparison else None
 
     def advice(self) -> list[str]:
         """What to ship, and then why."""

@@ -77,7 +77,7 @@ class Judging:
         self, lead: Estimate, trials: Sequence[Trial], name: str = POLICY
     ) -> tuple[Estimate, Trial] | None:
         """The latest stretch, if it is clearly worse than a winning whole, and does not win."""
-        found = []
+        found: list[tuple[bool, float, int, Estimate, Trial]] = []
         for trial in trials if lead.verdict in WINS else ():
             for rows, is_time in _latest(trial):
                 latest = self.lead(part := trial.only(rows), name, _WINDOWS)

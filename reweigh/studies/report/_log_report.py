@@ -46,7 +46,8 @@ def write_report(
 
 def write_findings(path: PathLike, found: Findings, command: str) -> None:
     evidence = statistics(found)
-    notes = [*dict.fromkeys(n for each in (found.diagnosis, *found.estimates) for n in each.notes)]
+    notes = [*found.diagnosis.notes, *(note for each in found.estimates for note in each.notes)]
+    notes = [*dict.fromkeys(notes)]
     html.write_page(
         path,
         "reweigh report",

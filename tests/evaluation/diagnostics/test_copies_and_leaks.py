@@ -41,7 +41,7 @@ def test_copied_rows_are_counted(telling, copies):
         copies = max(copies, 300)
     assert not copy_warnings(table)
     (warning,) = copy_warnings(table, np.arange(1000 + copies) % 1000)
-    assert warning.startswith(f"At least {copies:,} rows")
+    assert warning.startswith(f"About {copies:,} rows")
 
 
 def test_neither_copies_nor_sorting_make_a_feature_look_like_a_leak():

@@ -40,14 +40,21 @@ def test_a_log_in_time_order_raises_no_alarm(agent):
 @pytest.mark.parametrize("noise", [None, 1.0])
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("column", ["actions", "rewards"])
-def test_a_sorted_export_is_named_and_still_estimated_rightly(column, sign, noise):
+def test_the_order_of_a_fixed_design_does_not_matter(column, sign, noise):
     log = sorted_by(played(agents.Uniform, noise=noise), column, sign)
     assert f"by {column[:-1]}" in order_finding(log)
     estimate = evaluate("uniform", log)
     assert estimate.value == pytest.approx(log.rewards.mean())
     assert estimate.lower < np.mean(MEANS) < estimate.upper
     assert compare("uniform", log).verdict == "undecided"
-    for warnings in (estimate.warnings, check(log).warnings):
+    assert check(log).verdict == "sound"
+    assert learn_and_judge(log, PolicyRecipe(), 0.25, []).recommended == "constant:2"
+
+
+@pytest.mark.parametrize("column", ["actions", "rewards"])
+def test_the_sorted_export_of_a_logger_that_learned_is_named(column):
+    log = sorted_by(played(agents.EpsilonGreedy), column)
+    for warnings in (evaluate("uniform", log).warnings, check(log).warnings):
         assert any("time order" in warning for warning in warnings)
     with pytest.raises(ValueError, match="time order"):
         learn_and_judge(log, PolicyRecipe(), 0.25, [])

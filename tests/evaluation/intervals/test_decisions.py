@@ -152,7 +152,9 @@ def test_the_planned_rounds_give_the_planned_power():
     logs = (logged(seed, found.rounds_needed, 0.6, 0.2) for seed in range(repeats))
     as_now = np.mean([compare("constant:1", log).verdict == "better" for log in logs])
     assert as_now == pytest.approx(0.8, abs=3 * (0.16 / repeats) ** 0.5)
-    assert found.split_test_rounds == pytest.approx(4 * 4 * 2.8016**2 / 0.24**2, rel=0.05)
+    # The split plays the coupon in 0.6 of the rounds, and the two differ by 0.8 in each action.
+    spread = 4 * (0.8**2 / 0.6 + 0.8**2 / 0.4)
+    assert found.split_test_rounds == pytest.approx(spread * 2.8016**2 / 0.24**2, rel=0.05)
 
 
 def test_a_split_test_of_clicks_has_the_textbook_size_though_the_policy_showed_none():

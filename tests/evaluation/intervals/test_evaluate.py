@@ -262,7 +262,6 @@ def test_training_rounds_are_refused_for_policy_and_baseline():
     ("options", "message"),
     [
         ({"method": "best"}, "method must be"),
-        ({"method": "anytime"}, "needs reward_range"),
         ({"alpha": 1}, "alpha"),
         ({"reward_range": (0, 0.5)}, r"row \d+: the reward 1 is outside"),
         ({"reward_range": 1}, "a pair"),

@@ -61,14 +61,15 @@ def test_a_policy_that_reads_the_outcome_gets_no_verdict():
 
 
 @pytest.mark.parametrize("assigned_once", [False, True])
-def test_customers_who_return_are_warned_of_until_they_are_named(assigned_once):
+def test_customers_who_return_are_clustered_and_warned_of_until_they_are_named(assigned_once):
     for seed in range(5):
         log, policy, *_ = returning_customers(rng(seed), assigned_once=assigned_once, named=False)
         found = compare(policy, log)
         assert "--unit" in said(found)
-        assert found.valid != assigned_once
         log, policy, *_ = returning_customers(rng(seed), assigned_once=assigned_once)
-        assert "--unit" not in said(compare(policy, log))
+        named = compare(policy, log)
+        assert "--unit" not in said(named)
+        assert found.valid and found.upper - found.lower >= 0.99 * (named.upper - named.lower)
 
 
 @pytest.mark.parametrize("method", ["ips", "snips"])

@@ -119,7 +119,7 @@ def test_with_reward_keeps_the_run_and_refuses_gaps():
     other = log.with_reward("spend")
     assert other.rewards.tolist() == [0, 0, 0, 3, 0, 2]
     assert (other.run_id, other.first_round) == (log.run_id, 1)
-    with pytest.raises(ValueError, match="row 0: 'score' is missing"):
+    with pytest.raises(ValueError, match=r"row 1 \(round 0 in time order\): 'score' is missing"):
         read_log(TABLE, **ROLES).with_reward("score")
     with pytest.raises(ValueError, match="no metric 'note'; it has 'spend', 'score'"):
         log.with_reward("note")

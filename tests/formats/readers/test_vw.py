@@ -85,7 +85,8 @@ def test_the_method_that_the_pdrop_warning_names_is_right(written):
     one_action = {"a": [1], "p": [1], "_labelIndex": 0, "_label_probability": 1, "c": {}}
     events = [one_action | {"pdrop": 0.9}] * 2 + [one_action | {"_label_Cost": 0}] * 20
     log = read_log(written(dsjson(*events), "log.json"))
-    assert "use the method 'snips'" in log.warnings[0]
+    assert "The default method and 'snips' allow" in log.warnings[0]
+    assert evaluate("uniform", log).value == pytest.approx(20 / 40)
     assert evaluate("uniform", log, method="snips").value == pytest.approx(20 / 40)
     assert evaluate("uniform", log, method="ips").value == pytest.approx(20 / 22)
 

@@ -19,6 +19,7 @@ from reweigh.evaluation.estimators.stabilized._unseen import (
 )
 from reweigh.evaluation.weights._importance import at_played, logger_probabilities
 
+_MINOR_PLAY = 0.025  # of a policy's whole weight
 _GROUPS_WHILE_GROWING = 251  # every look at a growing log goes through them all, for every arm
 
 
@@ -115,10 +116,14 @@ class StabilizedTally:
 
     def _unseen(self, part: _Part, fit: Calibrated) -> np.ndarray:
         """Expected counts and total losses, of plays that would lower and raise the estimate."""
-        counts, masses, predicted = part.plays.histogram().T
-        if self._survey.range == UNBOUNDED:
-            losses = masses * self._residuals.worst(counts[::-1].cumsum()[::-1])
-        else:
+        bins, is_drawn = part.plays.histogram()
+        counts, masses, predicted = bins.T
+        losses = usual = masses * self._residuals.worst(counts[::-1].cumsum()[::-1])
+        if self._survey.range != UNBOUNDED:
             imputed = (self._survey.origin + fit.intercept) * masses + fit.slope * predicted
             losses = ((np.outer(self._survey.range, masses) - imputed) * [[-1], [1]]).clip(0)
+            if self._survey.stated_range is None:
+                # Of many uneven chances some are tiny, and that is no reason to expect a click.
+                is_minor = is_drawn & (masses < _MINOR_PLAY * counts * masses.sum())
+                losses = np.where(is_minor, np.minimum(losses, usual), losses)
         return np.stack([np.column_stack([counts, each]) for each in losses[:: part.sign]])

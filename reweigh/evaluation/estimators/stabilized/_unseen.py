@@ -16,7 +16,8 @@ class PossiblePlays:
 
     def __init__(self) -> None:
         # The plays that were to be expected, Σg, their weight, Σh·f, and that times predictions.
-        self._bins = np.zeros((2 * _OCTAVES * _BINS_AN_OCTAVE, 3))
+        # The second of each pair is for plays that are known of only because they were drawn.
+        self._bins = np.zeros((2 * _OCTAVES * _BINS_AN_OCTAVE, 2, 3))
 
     def add(
         self,
@@ -36,9 +37,10 @@ class PossiblePlays:
             block.has_probabilities,
         )
 
-    def histogram(self) -> np.ndarray:
-        """A row for each bin that holds any, from the lightest."""
-        return self._bins[self._bins[:, 1] > 0]
+    def histogram(self) -> tuple[np.ndarray, np.ndarray]:
+        """A row for each bin that holds any, from the lightest, and which are of drawn plays."""
+        places, drawn = np.nonzero(self._bins[..., 1] > 0)
+        return self._bins[places, drawn], drawn > 0
 
 
 class ResidualTails:
@@ -86,7 +88,8 @@ def _add(
                 place = int(np.float64(mass / chance).view(np.int64) >> 49) - 1023 * _BINS_AN_OCTAVE
                 place = min(max(place + len(bins) // 2, 0), len(bins) - 1)
                 # An even share hides uneven chances, so a play that was drawn counts in full.
-                count = chance if exact or action != actions[t] else 1.0
-                bins[place, 0] += count
-                bins[place, 1] += count * mass / chance
-                bins[place, 2] += count * mass / chance * predictions[t, action]
+                drawn = int(not exact and action == actions[t])
+                count = 1.0 if drawn else chance
+                bins[place, drawn, 0] += count
+                bins[place, drawn, 1] += count * mass / chance
+                bins[place, drawn, 2] += count * mass / chance * predictions[t, action]

@@ -203,7 +203,7 @@ def _time_column(
     dated = []
     for name in spare:
         cell = f"c{table.require(name)}::VARCHAR"
-        query = f"SELECT {cell} FROM ({table.query}) WHERE {cell} != '' LIMIT 1000"
+        query = f"SELECT left({cell}, 64) FROM ({table.query}) WHERE {cell} != '' LIMIT 1000"
         sample = [text for (text,) in space.database.execute(query, table.parameters).fetchall()]
         dated += [name] * bool(dates_sql(space.database, sample, "CELL"))
     if len(dated) > 1:
@@ -279,10 +279,9 @@ def _sums(
     database.execute(
         """CREATE TABLE pairs AS
         SELECT row, reward, rewards.time, coalesce(rewards.time > rounds.time + ?, false) AS late,
-               coalesce(rewards.time < rounds.time AND rewards.time + ? <= rounds.time
-                        AND reward != 0, false) AS early
+               (rewards.time < rounds.time AND rewards.time + ? <= rounds.time) IS TRUE AS early
         FROM rewards LEFT JOIN rounds USING (id) WHERE reward IS NOT NULL""",
-        [timeline.length if timeline else np.inf, step],
+        [timeline.length if timeline else np.inf, float(step)],
     )
     [(total, found, late, early)] = database.execute(
         "SELECT count(*), count(row), count(*) FILTER (late), count(*) FILTER (early) FROM pairs"

@@ -79,7 +79,8 @@ class _FirstReading:
         if self.thinned:
             warnings.append(
                 "Some events were dropped when logged (pdrop), so propensities are multiplied by "
-                "1 - pdrop. The default method allows for that."
+                "1 - pdrop, and weights average more than 1. The default method and 'snips' allow "
+                "for that, but 'ips' is inflated."
             )
         return warnings
 

@@ -100,7 +100,9 @@ def test_the_join_is_the_one_by_hand(times, events, window):
     latest, expected = max(*times, *rewards["time"]), {}
     for id, time in enumerate(times):
         if time + window <= latest:
-            expected[id] = sum([r for i, t, r in events if i == id and t <= time + window] or [9])
+            expected[id] = sum(
+                [r for i, t, r in events if i == id and 0 <= t - time <= window] or [9]
+            )
     assert dict(zip(log.extras["id"], log.rewards, strict=True)) == expected
 
 
