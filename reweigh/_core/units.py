@@ -64,8 +64,9 @@ def find_recurrence(log: BanditLog, among: Collection[str] | None = None) -> Rec
     found = [
         each
         for name, values, keys in _columns(log, rounds)
-        if among is None or name in among
+        if name != header.count and (among is None or name in among)
         if (each := _tested(name.removeprefix(UNIT_CLUE), values, keys, rounds))
+        if each.keeps_action or name not in header.roles.clues(TIME_CLUE)
     ]
     if among is None and not any(each.keeps_action for each in found):
         free = [not set_by_action(values, rounds.actions) for values in rounds.contexts.T]
@@ -142,13 +143,15 @@ def centred(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _likeness_of_ids(keys: np.ndarray, step: int, residuals: np.ndarray) -> float:
-    """0 if rounds whose keys are a step apart are nearly as alike as those of one key."""
+    """Beyond the likeness of rounds whose keys are a step apart, and 0 if that is most of it."""
     distinct, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     sums, following = np.bincount(groups, residuals), distinct.searchsorted(distinct + step)
     own = np.flatnonzero(np.append(distinct, -1)[following] == distinct + step)
     between = sums[own] @ sums[following[own]] / max(sizes[own] @ sizes[following[own]], 1)
     within = (sums @ sums - residuals @ residuals) / max(sizes @ (sizes - 1), 1)
-    return likeness(groups, residuals) if between < _SMOOTH * within else 0.0
+    if not between < _SMOOTH * within > 0:
+        return 0.0
+    return likeness(groups, residuals) * (1 - max(between, 0) / within)
 
 
 def _hashed(values: np.ndarray) -> np.ndarray:

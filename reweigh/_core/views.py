@@ -70,6 +70,9 @@ def sampled(log: BanditLog, most: int = 65_536) -> tuple[BanditLog, np.ndarray]:
     most = min(most, _SAMPLE_CELLS // (len(log.feature_names) + 1) + _STRETCHES)
     if len(log) <= most:
         return held_log(header_of(log), rounds_of(log[:]), log.first_round), np.arange(len(log))
+    if header_of(log).count is not None:  # a stretch would hold only a few of its table's rows
+        rows = np.linspace(0, len(log) - 1, most).astype(int)
+        return held_log(header_of(log), _read_rows(log, rows, 0, 0, most)), rows
     size = most // _STRETCHES
     starts = np.linspace(0, len(log) - size, _STRETCHES).astype(int)
     pieces = [rounds_of(log[start : start + size]) for start in starts.tolist()]

@@ -128,6 +128,7 @@ class Audit:
     def inherit(self, whole: "Audit") -> None:
         """Take on what a longer log shows, and this part of it may be too short to."""
         codes = {finding.code for finding in whole.findings}
+        codes |= {"reward_leak"} if {*self.outcomes} <= {*whole.outcomes} else set()
         self.findings = [*whole.findings, *(f for f in self.findings if f.code not in codes)]
         self.outcomes = tuple(dict.fromkeys(whole.outcomes + self.outcomes))
         self.recurrence = whole.recurrence or self.recurrence

@@ -120,8 +120,19 @@ def _is_count(name: str, columns: dict[str, np.ndarray], sample: Rounds, is_disc
 
 
 def _is_rate(means: np.ndarray, counts: np.ndarray) -> bool:
-    totals = means * counts
-    return bool(((means >= 0) & (means <= 1) & (np.abs(totals - totals.round()) < 0.01)).all())
+    is_exact = (np.abs(means * counts - (means * counts).round()) < 0.01).all()
+    return bool(
+        0 <= means.min() <= means.max() <= 1 and (is_exact or _are_made_whole(means, counts))
+    )
+
+
+def _are_made_whole(means: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether each is a whole number over its count, to the last digit, and beyond chance."""
+    digits = next((d for d in range(1, 7) if np.abs(means - means.round(d)).max() < 1e-9), 7)
+    slack, totals = 0.51 * 10.0**-digits * counts, means * counts
+    if (np.abs(totals - totals.round()) > slack).any():
+        return False
+    return bool(-np.log(np.clip(2 * slack, 0.1, 1))[means % 1 > 0].sum() > _EVIDENCE)
 
 
 def _are_means(sample: Rounds, counts: np.ndarray) -> bool:
@@ -129,11 +140,7 @@ def _are_means(sample: Rounds, counts: np.ndarray) -> bool:
     rewards = sample.rewards
     if len(np.unique(rewards)) < min(_FEW, len(rewards) / 2) or counts.min() == counts.max():
         return False
-    # Were the rewards merely rounded, each would be made whole by other rows' counts as well.
-    if (
-        _is_rate(rewards, counts)
-        and np.count_nonzero((rewards * counts[::-1] + 0.01) % 1 > 0.02) > 1
-    ):
+    if counts.min() > 0 and _are_made_whole(rewards, counts):
         return True
     sizes = np.log(np.maximum(counts, 1))
     residuals = centred(sample.actions, rewards / np.abs(rewards).max())

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from reweigh._core.callbacks import Notifier
+from reweigh._core.extras import TIME_CLUE
 from reweigh._core.log import BanditLog, by_place, columns_of, header_of, with_header
 from reweigh._core.matching import PolicyOnLog
 from reweigh._core.overlap import first_fresh_row
@@ -86,17 +87,17 @@ def learn_and_judge(
         policy = run.play(run.last, callbacks, deadline)
     trial = run.played(first := 1 if rolling else run.last)
     lead = judging.lead(trial)
-    is_open = lead.valid and lead.verdict == "undecided" and lead.lower <= 0 < lead.value
-    if is_open and not (rolling or audit.drifts) and run.last > 1:
+    roles = header_of(log).roles
+    is_timeless = audit.is_fixed and not (roles.time or roles.clues(TIME_CLUE))
+    is_open = lead.valid and lead.lower <= 0 < (lead.upper if is_timeless else lead.value)
+    if is_open and lead.verdict == "undecided" and not (rolling or audit.drifts or run.last == 1):
         for number in range(1, run.last):
             run.play(number, (), deadline)
-        lead = judging.pooled(lead, run.played(1))
-    # Rounds that it learned from only flatter the written policy, so they can still overturn a win.
-    trials = [trial]
+        lead = judging.pooled(lead, run.played(1), is_timeless)
+    lead, judged = judging.from_now_on(lead, trial)
     if lead.verdict in WINS and (rolling or header_of(run.log).roles.unit):
         choices = PolicyOnLog(policy, by_place(run.log)).on(by_place(run.log)).probabilities
-        trials.append(run.trial(choices, run.stage >= 0))
-    lead, judged = judging.overturned(lead, trials) or (lead, trial)
+        lead = judging.as_written(lead, run.trial(choices, run.stage >= 0))
     (estimate,) = judge(judged, [POLICY], None, judging.alpha, judging.by)
     Notifier(callbacks).on_end("evaluate", {"policy": estimate, "against_logger": lead})
     learned = len(run.log) if rolling else int((run.stage < run.last).sum())
@@ -182,10 +183,12 @@ class _Stretches:
             return None
         name = CONSTANT + label_text(label)
         (over,) = judge(judged.against(name), [POLICY], name, judging.alpha)
+        if over.lower == over.upper:  # they are one policy
+            return SingleAction(label, over, lead)
         # If the policy did not win, this is a second try.
-        own = judging.lead(trial := self.trial(name, rows), looks=1 + (lead.verdict not in WINS))
-        own, _ = judging.overturned(own, [trial]) or (own, trial)
-        return SingleAction(label, over, own)
+        judging, trial = replace(judging, by=None), self.trial(name, rows)
+        own = judging.lead(trial, looks=1 + (lead.verdict not in WINS))
+        return SingleAction(label, over, judging.from_now_on(own, trial)[0])
 
 
 def _until_the_test_ended(log: BanditLog) -> BanditLog:

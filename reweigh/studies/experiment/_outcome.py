@@ -48,6 +48,8 @@ class Outcome:
         if lead is None:
             return []
         other, over = lead._baseline_name(), [single.policy_lead.sentence()] if single else []
+        if single and single.policy_lead.lower == single.policy_lead.upper:
+            over = [f"The policy plays {single.label!r} in every round that was judged."]
         if self.recommended is None:
             return [f"Nothing is shown to be fit to ship in place of {other}.", *over]
         if single is None or self.recommended == POLICY:

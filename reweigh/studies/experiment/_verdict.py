@@ -15,7 +15,7 @@ from reweigh._core.rounds import played_actions
 from reweigh._support.labels import Label, label_text
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.diagnostics._exploration import ActionCounts
-from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
+from reweigh.evaluation.intervals._estimate import Estimate, Lift, as_alpha
 from reweigh.evaluation.intervals._guardrails import as_guardrails, guarded
 from reweigh.evaluation.intervals._judging import judge
 from reweigh.evaluation.intervals._segments import segment_column
@@ -31,8 +31,12 @@ _POOLED = (
     "which learned from more, to be no worse than those."
 )
 _OVERTURNED = (
-    "The latest {:,} rounds overturn the verdict. Over all {:,} that were judged the difference is "
-    "{}, but that no longer holds, so the figures are about the latest rounds alone."
+    "The latest {:,} rounds overturn the win that all {:,} judged rounds would give, so the "
+    "figures are about the latest alone."
+)
+_SEEN = (
+    "The latest {:,} rounds overturn the win. The written policy learned from some of them, which "
+    "can only flatter it, and even so: {}"
 )
 
 
@@ -55,42 +59,66 @@ class Judging:
         if self.by is not None:
             segment_column(log, self.by, audit)
 
-    def lead(self, trial: Trial, name: str = POLICY, looks: int = 1) -> Estimate:
+    def lead(self, trial: Trial, looks: int = 1) -> Estimate:
         """Over the baseline, as one of so many looks that hold together."""
-        by = self.by if looks == 1 and name == POLICY else None
-        (found,) = judge(trial, [name], self.baseline, self.alpha / looks, by, self.guardrails)
+        by = self.by if looks == 1 else None
+        (found,) = judge(trial, [POLICY], self.baseline, self.alpha / looks, by, self.guardrails)
         return found if looks == 1 else replace(found, alpha=self.alpha, simultaneous=looks)
 
-    def pooled(self, lead: Estimate, trial: Trial) -> Estimate:
-        """An open verdict, with the lower end that earlier stretches give if that settles it."""
+    def pooled(self, lead: Estimate, trial: Trial, is_timeless: bool) -> Estimate:
+        """An open verdict, with the lower end that earlier stretches give if that settles it.
+
+        The last stretch must bear them out, and the more so if it is the latest in time.
+        """
         together = replace(self, guardrails=()).lead(trial, looks=2)
-        if together.verdict != "better" or together.lower >= lead.value:
+        agrees = lead.value > together.lower or (is_timeless and lead.upper > together.value)
+        if together.verdict != "better" or not agrees:
             return lead
-        lift = lead.lift and together.lift and lead.lift._replace(lower=together.lift.lower)
+        middle, lift = lead if lead.value > together.lower else together, None
+        if lead.lift and middle.lift and together.lift:
+            lift = Lift(
+                middle.lift.value, together.lift.lower, max(lead.lift.upper, middle.lift.value)
+            )
         notes = (*lead.notes, _POOLED.format(together.rounds - lead.rounds))
-        lead = replace(
-            lead, lower=together.lower, lift=lift, notes=notes, verdict="better", plan=None
-        )
+        lead = replace(lead, value=middle.value, lower=together.lower, lift=lift, notes=notes)
+        lead = replace(lead, verdict="better", plan=None)
         return guarded(lead, as_guardrails(self.guardrails, [*lead.metrics]))
 
-    def overturned(
-        self, lead: Estimate, trials: Sequence[Trial], name: str = POLICY
+    def from_now_on(self, lead: Estimate, trial: Trial) -> tuple[Estimate, Trial]:
+        """A win that the latest held-out rounds overturn gives way to their figures."""
+        if (found := self._overturning(lead, trial)) is None:
+            return lead, trial
+        latest, part = found
+        warning = _OVERTURNED.format(latest.rounds, lead.rounds)
+        return replace(latest, warnings=(warning, *latest.warnings), plan=None), part
+
+    def as_written(self, lead: Estimate, seen: Trial) -> Estimate:
+        """Rounds that the written policy learned from can overturn a win, but give no figures."""
+        if (found := self._overturning(lead, seen, True)) is None:
+            return lead
+        latest = found[0]
+        doubts = [f"{each}." for each in latest.guardrails if each.status != "holds"]
+        warning = _SEEN.format(latest.rounds, " ".join(doubts) or latest.sentence())
+        return replace(
+            lead,
+            warnings=(warning, *lead.warnings),
+            metrics=latest.metrics,
+            guardrails=latest.guardrails,
+            verdict="blocked" if latest.verdict == "blocked" else "undecided",
+            valid=bool(doubts),
+        )
+
+    def _overturning(
+        self, lead: Estimate, trial: Trial, whole: bool = False
     ) -> tuple[Estimate, Trial] | None:
         """The latest stretch, if it is clearly worse than a winning whole, and does not win."""
         found: list[tuple[bool, float, int, Estimate, Trial]] = []
-        for trial in trials if lead.verdict in WINS else ():
-            for rows, is_time in _latest(trial):
-                latest = self.lead(part := trial.only(rows), name, _WINDOWS)
-                is_clear = latest.verdict in ("worse", "blocked")
-                if is_clear or (
-                    is_time and latest.verdict not in WINS and self._fell(lead, latest)
-                ):
-                    found.append((not is_clear, latest.upper, len(found), latest, part))
-        if not found:
-            return None
-        *_, latest, part = min(found)
-        warning = _OVERTURNED.format(latest.rounds, lead.rounds, lead._number(lead.value))
-        return replace(latest, warnings=(warning, *latest.warnings), plan=None), part
+        for rows, is_time in _latest(trial, whole) if lead.verdict in WINS else ():
+            latest = self.lead(part := trial.only(rows), _WINDOWS)
+            is_clear = latest.verdict in ("worse", "blocked")
+            if is_clear or (is_time and latest.verdict not in WINS and self._fell(lead, latest)):
+                found.append((not is_clear, latest.upper, len(found), latest, part))
+        return min(found)[3:] if found else None
 
     def _fell(self, whole: Estimate, latest: Estimate) -> bool:
         """Whether the reward, or a metric whose guardrail is now in doubt, is clearly worse."""
@@ -147,12 +175,14 @@ def recommendation(lead: Estimate, single: SingleAction | None) -> str | None:
     return POLICY
 
 
-def _latest(trial: Trial) -> Iterator[tuple[np.ndarray, bool]]:
+def _latest(trial: Trial, whole: bool) -> Iterator[tuple[np.ndarray, bool]]:
     """Ever shorter ends of the rounds, and whether they are surely the latest.
 
     Any column of dates may be the time, but it may as well be a date of birth.
     """
     log, orders = trial.log, []
+    if whole:
+        yield np.ones(len(log), dtype=bool), True
     if not trial.audit.is_sorted:
         orders.append((np.arange(len(log)), True))
     for clue in header_of(log).roles.clues(TIME_CLUE).values():
