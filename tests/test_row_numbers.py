@@ -102,7 +102,7 @@ def test_a_replay_names_the_logs_row():
         replay(Choosy(), read_log(table(x=7))[100:], rate=1)
 
     only_first = table(reward=2.0).assign(action=0, propensity=1.0)
-    with pytest.raises(ValueError, match=r"^row 390: BetaThompsonSampling needs rewards"):
+    with pytest.raises(ValueError, match=r"^row 390: BetaThompsonSampling needs finite rewards"):
         replay(BetaThompsonSampling(1), read_log(only_first), batch_size=100)
 
 
@@ -117,5 +117,5 @@ def test_an_agents_batch_is_counted_from_the_start_of_the_run():
     env = Pays(gym.make("reweigh/MultiArmed-v0"))
     assert collect(env, Uniform(5), rounds=400).rewards.argmax() == 390
     env.played = 0
-    with pytest.raises(ValueError, match=r"^row 390: BetaThompsonSampling needs rewards"):
+    with pytest.raises(ValueError, match=r"^row 390: BetaThompsonSampling needs finite rewards"):
         collect(env, BetaThompsonSampling(5), rounds=400, batch_size=100)

@@ -280,7 +280,7 @@ def _numbers(name: str, values: np.ndarray, texts: Sequence[str] | None) -> np.n
 
 def level_key(level: str) -> str | float:
     """What spellings of a category share: "PARIS " is "paris", and "01234" is 1234."""
-    text = level.strip(" ").lower()
+    text = level.replace("\xa0", " ").strip(" ").lower()
     return float(text) if _PLAIN_NUMBER.fullmatch(text) else text
 
 

@@ -48,7 +48,7 @@ def test_intervals_cover_and_the_features_narrow_them(shop_of):
     covered, widths = [], []
     for seed in range(30):
         shop = shop_of(rounds=600, seed=seed)
-        found = evaluate(Best(), log_of(shop))
+        found = evaluate(Best(), log_of(shop, features="taste"))
         covered.append(found.lower < shop.means.max(axis=1).mean() < found.upper)
         plain = evaluate(Best(), log_of(shop), method="ips")
         widths.append((found.upper - found.lower) / (plain.upper - plain.lower))
@@ -110,7 +110,7 @@ def test_two_policies_in_one_group_are_told_apart_by_the_model():
 
 
 def test_with_an_action_to_a_group_it_is_the_default_estimate(shop_of):
-    log = log_of(shop_of(items=8))
+    log = log_of(shop_of(items=8), features="taste")
     grouped, plain = (compare(Best(), log, method=name) for name in ("offcem:8", "stabilized"))
     assert (grouped.lower, grouped.upper) == pytest.approx((plain.lower, plain.upper))
 
@@ -118,7 +118,8 @@ def test_with_an_action_to_a_group_it_is_the_default_estimate(shop_of):
 def test_a_log_that_contradicts_the_assumption_says_so():
     log, _ = wide(0, quirk=1.0)
     odd = np.tile(np.arange(1000) % 2 / 500, (len(log), 1))
-    assert any("contradicts" in note for note in evaluate(odd, log, method="offcem").warnings)
+    found = compare(odd, log, method="offcem")
+    assert not found.valid and any("contradicts" in note for note in found.warnings)
 
 
 def test_groups_need_features():

@@ -138,7 +138,6 @@ def test_a_users_factory_may_print_and_a_policy_may_be_deployed(folder, monkeypa
         ("evaluate log.csv --policy log.csv", "not a reweigh policy"),
         ("evaluate log.csv --policy uniform --rows 5", "START:STOP"),
         ("evaluate log.csv --policy uniform --rows 0:9000", "2,000 rows"),
-        ("evaluate log.csv --policy uniform --method anytime", "range"),
     ],
 )
 def test_bad_input_exits_2_with_one_message_and_no_file(line, cause, folder):

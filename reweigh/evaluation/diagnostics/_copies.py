@@ -45,17 +45,17 @@ class CopyTest:
         if self._is_counted:
             return
         rounds = rounds_of(block)
-        self._add_rows(block, rounds)
+        keys, paid = self._context_keys(rounds), _reward_keys(rounds.rewards)
+        rows = mix(mix(keys + rounds.actions.astype(np.uint64)) + paid)
+        self._add_rows(block, rows)
         if not self._applies:
             return
         if self._time is not None or self._log.feature_names:
             self._weight += float((1 / rounds.propensities.clip(1e-6, 1)).sum())
-            self._by_context.append(self._kept(block, self._context_keys(rounds, slice(None))))
-        self._by_reward.append(self._kept(block, _reward_keys(rounds.rewards)))
+            self._by_context.append(self._kept(block, keys, rows))
+        self._by_reward.append(self._kept(block, paid, rows))
 
-    def _add_rows(self, block: BanditLog, rounds: Rounds) -> None:
-        rows = self._context_keys(rounds, slice(None)) + rounds.actions.astype(np.uint64)
-        rows = mix(mix(rows) + _reward_keys(rounds.rewards))
+    def _add_rows(self, block: BanditLog, rows: np.ndarray) -> None:
         if self._kinds is not None:
             kinds, counts = np.unique(rows, return_counts=True)
             self._kinds.update(
@@ -88,14 +88,14 @@ class CopyTest:
             return 0, 0
         return rows + _WINDOW - 1, int(again[shifts == shift].min()) - _WINDOW + 1
 
-    def _context_keys(self, rounds: Rounds, rows: np.ndarray | slice) -> np.ndarray:
-        keys = _hashes(rounds.contexts[rows])
+    def _context_keys(self, rounds: Rounds) -> np.ndarray:
+        keys = _hashes(rounds.contexts)
         if self._time is None:
             return keys
-        times = rounds.extras[self._time][rows]
+        times = rounds.extras[self._time]
         return mix(keys + (key_hashes(times) if times.dtype == object else times.view(np.uint64)))
 
-    def _kept(self, block: BanditLog, keys: np.ndarray) -> np.ndarray:
+    def _kept(self, block: BanditLog, keys: np.ndarray, wholes: np.ndarray) -> np.ndarray:
         """For the sampled keys' rounds: the key, a hash of the row, the propensity, the number."""
         rounds, rows = rounds_of(block), np.flatnonzero(keys <= (2**64 - 1) // self._step)
         # A key that is common is of no use, and keeping all its rounds would fill memory.
@@ -103,11 +103,9 @@ class CopyTest:
         keys, first = keys[rows], np.ones(len(rows), dtype=bool)
         first[_MOST_COPIES + 1 :] = keys[_MOST_COPIES + 1 :] != keys[: -_MOST_COPIES - 1]
         rows = rows[first]
-        chances, actions = rounds.propensities[rows], rounds.actions[rows].astype(np.uint64)
-        whole = mix(self._context_keys(rounds, rows) + actions) + _reward_keys(rounds.rewards[rows])
         numbers = (block.first_round + rows).astype(np.uint64)
-        bits = chances.view(np.uint64)
-        return np.stack([keys[first], mix(whole) + bits, bits, numbers])
+        bits = rounds.propensities[rows].view(np.uint64)
+        return np.stack([keys[first], wholes[rows] + bits, bits, numbers])
 
     def findings(self) -> Iterator[Finding]:
         copies, first = (0, 0) if self._is_counted else max(self._rare_copies(), self._pasted())

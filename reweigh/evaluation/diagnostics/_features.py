@@ -17,9 +17,8 @@ from reweigh.evaluation.weights._importance import inverse
 
 _ACTION_GROUPS = 128  # more actions than these are tested in groups
 _TIED_TO_REWARD = 0.3  # a correlation, within actions
-# Of the reward with one side of a column, and of its rank. A normal predictor stays below both
-# unless its own correlation is above 0.93.
-_GIVES_AWAY = 0.75, 0.82
+_TOLD, _COPY = 0.75, 0.98  # correlations with the reward: of a side of a column, and of the whole
+_TWO_HUMPS, _QUIET = 0.2, 0.25  # ratios of variances. Half of a uniform column has 0.25
 _SETTLED, _WIDE_FUNNEL = 0.02, 0.2
 _FUNNEL_EVIDENCE = 14.0  # nats: chance alone passes this less than once in a million times
 _HARMLESS = 0.5  # standard errors
@@ -55,14 +54,16 @@ def feature_tests(
         if not len(sets):
             continue
         level = alpha / 10 / len(sample.contexts.names) / len(sets)
-        if tells := plays.is_funnel(values, ranges, sets) or plays.is_told_by(ranges, sets):
+        tells = plays.is_told_by(values, ranges, name in sample.contexts.categories)
+        if tells := tells or plays.is_funnel(values, ranges, sets):
             telling.append(name)
             level = alpha
         surprise, action, pull = plays.dependence(ranges, sets, counts)
         if is_set := set_by_action(values, sample.rounds.actions):
             # A nearly greedy logger would hide this from the bet for long.
-            unusual = ranges.bins != counts.argmax()
-            surprise = max(surprise, -np.log(sample.rounds.propensities[unusual]).sum() / 2)
+            again = ranges.bins != counts.argmax()
+            again[np.unique(sample.rounds.actions, return_index=True)[1]] = False
+            surprise = max(surprise, -np.log(sample.rounds.propensities[again]).sum() / 2)
         if surprise > math.log(plays.groups / level):
             tie = plays.tie_to_reward(ranges)
             harmless = name in unvouched and pull * tie * math.sqrt(len(values)) < _HARMLESS
@@ -86,9 +87,7 @@ class _Plays:
         # As under uniform play: a logger earns more in the contexts that it knows well.
         self._even = self._weights / self._weights.sum()
         self._ess = 1 / (self._even @ self._even)
-        _, places, ties = np.unique(rewards, return_inverse=True, return_counts=True)
-        ranks = (ties.cumsum() - ties / 2)[places] / len(rewards)
-        self._scores = [self._standardised(each) for each in (self._rewards, ranks)]
+        self._score = self._standardised(self._rewards)
         # The rounds that earned more than the least of their action, and less than the most.
         self._unusual = []
         for signed in (self._rewards, -self._rewards):
@@ -113,17 +112,35 @@ class _Plays:
         pull = 1.6 * gains[best] / math.sqrt(squares[best] * len(cells))
         return float(wealth[best]), int(best[1]), float(pull)
 
-    def is_told_by(self, ranges: Ranges, sets: np.ndarray) -> bool:
-        """Whether being in one of the sets says most of what there is to know of the reward."""
-        shares = self._sums(ranges, sets, self._even).clip(1e-9, 1 - 1e-9)
-        doubt = 2 / math.sqrt(self._ess)
-        return any(
-            (
-                np.abs(self._sums(ranges, sets, self._even * score)) / np.sqrt(shares - shares**2)
-            ).max()
-            > bar + doubt * (1 - bar**2)
-            for score, bar in zip(self._scores, _GIVES_AWAY, strict=True)
+    def is_told_by(self, values: np.ndarray, ranges: Ranges, is_category: bool) -> bool:
+        """Whether the column is the reward again, or a flag for whether there was any.
+
+        A good predictor is neither: it varies by degrees, and leaves as much noise on each side.
+        """
+        even, score = self._even, self._score
+        sizes, sums = (np.bincount(ranges.bins, even * each) for each in (1, score))
+        means = sums / np.maximum(sizes, 1e-12)
+        if means @ sums < _TOLD**2 / 2:  # its coarse bins tell too little
+            return False
+        least = np.fmin.reduce(values)
+        keys = (
+            means[ranges.bins] if is_category else np.nan_to_num(values, nan=least - abs(least) - 1)
         )
+        own = self._standardised(keys / np.abs(keys).max())
+        if abs(even @ (own * score)) > _COPY + 1 / self._ess and not is_category:
+            return True
+        levels = np.unique(keys, return_inverse=True)[1]
+        shares, totals = (np.bincount(levels, even * each).cumsum()[:-1] for each in (1, score))
+        cuts = np.abs(totals) / np.sqrt((shares - shares**2).clip(1e-9))
+        if cuts.max(initial=0) < _TOLD + 1 / math.sqrt(self._ess):
+            return False
+        sides = [levels <= cuts.argmax(), levels > cuts.argmax()]
+        (quiet, loud), within = (
+            sorted(float(np.cov(each[side], aweights=even[side], ddof=0)) for side in sides)
+            for each in (score, own)
+        )
+        is_flag = within[0] < 1e-12 or within[1] < _TWO_HUMPS
+        return is_flag and (quiet < _QUIET * loud or len(np.unique(score)) == 2)
 
     def is_funnel(self, values: np.ndarray, ranges: Ranges, sets: np.ndarray) -> bool:
         """Whether one value of the column settles the reward, as no click means no sale."""

@@ -24,7 +24,9 @@ def plan(
     """Say how many new rounds `compare` would need, to show a lead of a given size.
 
     The noise is taken from the log, and scaled to how the logger explored in its last fifth.
-    Rounds that the policy learned from may be used, since no verdict is given on them.
+    The split test is one that `compare` judges, from each action's overall propensity, so rounds
+    in which both sides agree add no noise. Rounds that the policy learned from may be used, since
+    no verdict is given on them.
 
     Args:
         policy: As for `evaluate`.
@@ -43,7 +45,8 @@ def plan(
         >>> rng = np.random.default_rng(0)
         >>> actions, rewards = rng.integers(2, size=20_000), rng.normal(size=20_000)
         >>> log = reweigh.BanditLog(None, actions, rewards, propensities=[0.5] * 20_000)
-        >>> round(plan("constant:1", log, 0.1).split_test_rounds, -3)  # 4 · 2.8² / 0.1²
+        >>> found = plan("constant:1", log, 0.1, baseline="constant:0")
+        >>> round(found.split_test_rounds, -3)  # 4 · 2.8² / 0.1²
         3000
     """
     alpha, power = as_alpha(alpha), real_number("power", power, 0.5, 0.999)

@@ -8,9 +8,9 @@ from reweigh.evaluation.models._ridge import RidgeModel
 
 DEPTH, BINS, RATE = 5, 32, 0.2
 SPLIT_COLUMNS = 32  # that each tree may choose from
-_FEWEST_ROWS, _MOST_ROWS = 400, 20_000
+_FEWEST_ROWS, _MOST_ROWS = 400, 12_000
 _MOST_TREES, _PATIENCE = 200, 12
-_RIDGE = 20.0
+_RIDGE, _MANY_CONTEXTS = 20.0, 100
 _LEAST_GAIN = 0.03  # of the residuals' variance
 
 
@@ -33,6 +33,10 @@ class BoostedRidge:
     @property
     def parameters(self) -> int:
         return self._ridge.parameters
+
+    @property
+    def has_trees(self) -> bool:
+        return self._trees is not None
 
     def add(self, rows: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
         self._ridge.add(rows, actions, rewards)
@@ -57,7 +61,11 @@ def _boosted(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] 
     if not (scale := residuals.std()) > 1e-9 * np.abs(residuals).max():
         return None
     left, lots = residuals / scale, mix(np.arange(1, len(rows) + 1, dtype=np.uint64))
-    is_held, columns = lots % np.uint64(5) == 0, np.arange(1, rows.shape[1])
+    # A customer's rounds stay on one side, or else learning them by heart would seem to pay.
+    keys = (rows * np.sqrt(np.arange(2, rows.shape[1] + 2) + np.pi)).sum(axis=1)
+    _, firsts, context = np.unique(keys, return_index=True, return_inverse=True)
+    owners = firsts[context] if len(firsts) >= _MANY_CONTEXTS else slice(None)
+    is_held, columns = lots[owners] % np.uint64(5) == 0, np.arange(1, rows.shape[1])
     cuts, bins = binned(rows, columns, BINS)
     trees: list[tuple[np.ndarray, ...]] = []
     errors = [float(left[is_held] @ left[is_held])]

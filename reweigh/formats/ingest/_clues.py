@@ -100,4 +100,4 @@ def clues_of(log: BanditLog) -> dict[str, np.ndarray]:
 
 
 def _stretches(clue: str, edges: np.ndarray, rounds: Rounds) -> np.ndarray:
-    return edges.searchsorted(rounds.extras[clue]).astype(np.int64)
+    return edges.searchsorted(rounds.extras[clue]).astype(float)

@@ -143,8 +143,8 @@ def _are_means(sample: Rounds, counts: np.ndarray) -> bool:
     if counts.min() > 0 and _are_made_whole(rewards, counts):
         return True
     sizes = np.log(np.maximum(counts, 1))
-    residuals = centred(sample.actions, rewards / np.abs(rewards).max())
-    spreads = np.log(np.abs(residuals) + np.abs(residuals).mean() / 100)
+    residuals = centred(sample.actions, rewards / (np.abs(rewards).max() or 1))
+    spreads = np.log(np.abs(residuals) + np.abs(residuals).mean() / 100 + 1e-300)
     if min(sizes.std(), spreads.std()) < 0.5:
         return False
     with_spread, with_level = (np.corrcoef(sizes, each)[0, 1] for each in (spreads, residuals))

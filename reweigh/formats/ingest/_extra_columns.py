@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from reweigh._core.extras import DTYPES, EXACT_BELOW, INTEGER_TEXT, LOST_DIGITS, Extras, Roles
+from reweigh._core.extras import CLUE, DTYPES, EXACT_BELOW, INTEGER_TEXT, LOST_DIGITS, Extras, Roles
 from reweigh._support.wording import shown
 from reweigh.formats._duck import fetched_column
 from reweigh.formats.ingest._typed_table import Field, TypedTable
@@ -30,7 +30,9 @@ def extra_fields(roles: Roles, categorical: Collection[str]) -> list[Field]:
     demand = "a metric must be a number or empty"
     metrics = [Field(name, True, "NOT isinf({})", demand, yes_no=True) for name in roles.metrics]
     others = [
-        Field(name, False if name in categorical else None, "true", with_text=True)
+        Field(name, True)
+        if name.startswith(CLUE)
+        else Field(name, False if name in categorical else None, "true", with_text=True)
         for name in (*filter(None, [roles.time]), *roles.keep)
     ]
     return keys + metrics + others
@@ -44,7 +46,7 @@ class ExtraColumns:
         self._cells = cells
         self._columns: dict[str, tuple[str, str]] = {}  # by name: the type, and SQL for the value
         for name in roles.names:
-            if name in roles.metrics:
+            if name in roles.metrics or name.startswith(CLUE):
                 self._columns[name] = "number", cells.slot(name)
             elif name == roles.time and moment is not None:
                 self._columns[name] = "time", f"make_timestamp(round(1e6 * ({moment}))::BIGINT)"

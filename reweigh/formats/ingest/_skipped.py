@@ -32,6 +32,6 @@ def uneven_skips(
     )
     return {
         f"skipped {what}": f"The share of {what} that are left out differs by action: {most}, and "
-        f"{least}. Those that remain cannot be compared. Mend the others or, if an empty reward "
+        f"{least}. Those that remain cannot be compared. Fill in the others or, if no reward "
         "means 0, say so with --missing-reward 0."
     }

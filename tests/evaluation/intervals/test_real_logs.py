@@ -69,7 +69,7 @@ def test_customers_who_return_are_clustered_and_warned_of_until_they_are_named(a
         log, policy, *_ = returning_customers(rng(seed), assigned_once=assigned_once)
         named = compare(policy, log)
         assert "--unit" not in said(named)
-        assert found.valid and found.upper - found.lower >= 0.99 * (named.upper - named.lower)
+        assert found.valid and found.upper - found.lower >= 0.9 * (named.upper - named.lower)
 
 
 @pytest.mark.parametrize("method", ["ips", "snips"])

@@ -64,7 +64,9 @@ def _number(number: int) -> Pattern:
 def _in_any_case(text: str) -> list[str]:
     """The characters that may stand at each place. For a sigma, that depends on the place."""
     return [
-        "".join(
+        " \xa0"
+        if character in " \xa0"
+        else "".join(
             other
             for other in _by_case().get(character.casefold(), character)
             if (text[:place] + other + text[place + 1 :]).lower() == text.lower()

@@ -122,8 +122,8 @@ def _joined(
         account.warnings += left_out
         account.faults |= _stale_export(timeline, closed, missing, last)
     elif timeline and (missing.any() or len(counted["row"]) > len(log)):
-        times = np.ma.filled(counted["time"], np.nan)
-        account.faults |= still_arriving(log, timeline, counted["row"], counted["reward"], times)
+        came = counted["row"], counted["reward"], np.ma.filled(counted["time"], np.nan)
+        account.faults |= still_arriving(log, timeline.times, timeline.dated, *came)
     if cells.skipped:
         account.faults |= _uneven_skips(space, log, [*filter(None, cells.skipped)])
     if lacking := int((missing & closed).sum()):

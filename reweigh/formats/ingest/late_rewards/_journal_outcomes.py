@@ -4,12 +4,15 @@ import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from reweigh._core.log import BanditLog, derived_log, header_of, rounds_of
 from reweigh._core.rounds import Rounds
+from reweigh.formats.ingest._skipped import uneven_skips
+from reweigh.formats.ingest.late_rewards._arriving import still_arriving
 from reweigh.formats.ingest.late_rewards._waiting import (
     Waiting,
     missing_note,
@@ -19,6 +22,7 @@ from reweigh.formats.ingest.late_rewards._waiting import (
 from reweigh.formats.ingest.late_rewards._window import Span
 
 TIME = "coalesce(decisions.time, decisions.clock)"
+_BRIEF = 3600e6  # microseconds: within an hour, the clock shows how a program ran, and no delays
 NO_REWARD_YET = "have no reward yet and are left out"
 
 
@@ -68,7 +72,7 @@ class Journalled:
             ends = self._times + self._span.window
             late, usable = self._reward_times > ends, ends <= self._reached[self._order]
             rewards, notes = np.where(late, np.nan, rewards), self._window_notes(late, usable)
-        missing = np.isnan(rewards)
+        missing, closed = np.isnan(rewards), usable.copy()
         if (lacking := int((missing & usable).sum())) and waiting.missing_reward is not None:
             notes.append(missing_note(lacking, int(usable.sum()), waiting))
             notes += ["Their metrics are taken to be 0."] * bool(header_of(self.log).roles.metrics)
@@ -79,9 +83,27 @@ class Journalled:
                 "are reported: --missing-reward, or the Decider's `missing_reward`, gives them one."
             )
             usable &= ~missing
+        header = replace(header_of(self.log), faults=self._faults(missing, closed))
         rewards = np.where(missing, waiting.missing_reward or 0.0, rewards)
         read = partial(_read_settled, self.log, rewards, missing)
-        return derived_log(header_of(self.log), read, len(self.log), 0, [self.log]), usable, notes
+        return derived_log(header, read, len(self.log), 0, [self.log]), usable, notes
+
+    def _faults(self, missing: np.ndarray, closed: np.ndarray) -> dict[str, str]:
+        """Of rounds that are left out unevenly, or that get a reward while theirs may yet come."""
+        log, lacking = self.log, np.flatnonzero(missing & closed)
+        if not len(lacking):
+            return {}
+        if self.waiting.missing_reward is None:
+            actions = np.concatenate([block.actions for block in log.blocks()])
+            # A logger that learns plays otherwise in the latest rounds, which are those that wait.
+            parts = actions[lacking], actions[lacking[0] :][closed[lacking[0] :]]
+            skipped, rounds = (np.bincount(each, minlength=log.n_actions) for each in parts)
+            return uneven_skips(skipped, rounds, log.action_labels, "decisions")
+        if self.waiting.window or not np.ptp(self._times) > self._dated * _BRIEF:
+            return {}
+        rows = np.flatnonzero(~missing)
+        came = rows, self.rewards[rows], self._reward_times[rows]
+        return still_arriving(log, self._times, self._dated, *came)
 
     def without_wrong_clocks(self) -> BanditLog:
         """For a join with other rewards, which takes the last round's time for the present."""

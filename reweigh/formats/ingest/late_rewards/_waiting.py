@@ -92,17 +92,18 @@ class RoundTimes:
             )
         return closed, notes
 
-    def lasting(self, length: float) -> str:
-        if not (self.dated or self.times[-1] > EARLIEST_UNIX_TIME):
-            return f"{length:.3g}"
-        seconds = length / self.per_second
-        unit = next((each for each in "dhm" if seconds >= _SECONDS[each]), "s")
-        return f"{seconds / _SECONDS[unit]:.3g}{unit}"
-
     def shown(self, time: float) -> str:
         if not self.dated:
             return f"{time:.15g}"
         return str(np.datetime64(int(time // 1e6), "s")).replace("T", " ")
+
+
+def as_window(length: float, per_second: float | None) -> str:
+    """A length of time as a user would write it, in its own unit if that is not known."""
+    if per_second is None:
+        return f"{length:.3g}"
+    unit = next((each for each in "dhm" if length / per_second >= _SECONDS[each]), "s")
+    return f"{length / per_second / _SECONDS[unit]:.3g}{unit}"
 
 
 def ticks_per_second(unix_time: float) -> float:
