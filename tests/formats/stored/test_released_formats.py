@@ -10,6 +10,7 @@ import pytest
 
 import reweigh
 from reweigh._core.lineage import known_units
+from reweigh._core.log import header_of
 from reweigh._core.overlap import first_fresh_row
 from reweigh.agents import AutoAgent, BetaThompsonSampling, EpsilonGreedy, ThompsonSampling
 
@@ -18,6 +19,7 @@ EXPECTED = json.loads((V1 / "expected.json").read_text())
 V2 = V1.with_name("v2")
 EXPECTED_2 = json.loads((V2 / "expected.json").read_text())
 V3 = V1.with_name("v3")
+V4 = V1.with_name("v4")
 EXPECTED_3 = json.loads((V3 / "expected.json").read_text())
 JOURNALS = V1.with_name("journals")
 
@@ -203,3 +205,18 @@ def test_a_version_3_journals_counts_are_understood(tmp_path):
     shutil.copy(JOURNALS / "journal_v3.db-count", tmp_path)  # from one decision later
     with pytest.raises(ValueError, match="lost the last 1 of 7 decisions"):
         reweigh.read_log(path)
+
+
+def test_named_columns_of_an_older_log_are_not_taken_to_be_vouched_for():
+    assert header_of(reweigh.read_log(V2 / "log.parquet")).unvouched == ("age", "city")
+    assert header_of(reweigh.read_log(V2 / "log.parquet", features="age")).unvouched == ()
+
+
+def test_a_version_4_log_keeps_what_the_checks_need():
+    log = reweigh.read_log(V4 / "log.parquet")
+    assert (len(log), log.feature_names, log.extras) == (300, ("users",), {})
+    assert log.rewards.tolist() == [row % 7 for row in range(300)]
+    assert header_of(log).unvouched == ("users",) and "'New' is read as 'new'" in log.notes[0]
+    said = " ".join(reweigh.evaluation.check(log).warnings)
+    assert "Column 'users' may say" in said and "same 'card' keep their action" in said
+    assert "reweigh:time:sent" in header_of(log).roles.keep

@@ -42,3 +42,12 @@ def test_memorising_customers_wins_nothing():
     )
     wins = sum(judged(log, 0.25, depth=2).comparison.verdict == "better" for log in logs)
     assert wins <= binom.isf(0.002, 20, 0.025)
+
+
+def test_the_days_that_are_needed_go_by_all_the_traffic_and_not_the_held_out_units():
+    rng, n = np.random.default_rng(0), 4000
+    times = np.datetime64("2025-01-01T00:00") + np.arange(n) * np.timedelta64(6, "m")
+    rounds = rng.normal(size=(n, 1)), rng.integers(2, size=n), rng.normal(size=n)
+    log = BanditLog(*rounds, propensities=[0.5] * n, time=times, unit=rng.integers(900, size=n))
+    plan = judged(log, 0.25).comparison.plan
+    assert abs(plan.rounds_needed / plan.days_needed - 240) < 1
