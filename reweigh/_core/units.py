@@ -55,7 +55,12 @@ def with_unit(log: BanditLog, recurrence: Recurrence) -> BanditLog:
 def find_recurrence(log: BanditLog, among: Collection[str] | None = None) -> Recurrence | None:
     """The column that is most like a unit, of all the features and kept columns or of some."""
     header = header_of(log)
-    if header.roles.unit is not None or log[:1].regrets is not None:  # envs draw rounds afresh
+    is_simulated = log[:1].regrets is not None  # an env draws each round afresh
+    if (
+        header.roles.unit is not None
+        or is_simulated
+        or not (log.feature_names or header.roles.keep)
+    ):
         return None
     rounds = rounds_of(sampled(log)[0])
     # Rows that were sorted by action would always seem to keep it.

@@ -16,7 +16,7 @@ from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._action_features import dependent_action_features
 from reweigh.evaluation.diagnostics._calibration import Calibration, treated_action
 from reweigh.evaluation.diagnostics._copies import CopyTest
-from reweigh.evaluation.diagnostics._design import Design, Holes, shut_out_share
+from reweigh.evaluation.diagnostics._design import Holes, find_holes, is_fixed, shut_out_share
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 from reweigh.evaluation.diagnostics._drift import RewardDrift
 from reweigh.evaluation.diagnostics._features import Dependent, feature_tests
@@ -71,7 +71,7 @@ class Audit:
         self.recurrence = find_recurrence(given)
         self._log = log = unthinned(as_drawn(given, self.recurrence))
         self._alpha = alpha
-        self._calibration, order, design = Calibration(log), OrderTest(log.n_actions), Design(log)
+        self._calibration, order = Calibration(log), OrderTest(log.n_actions)
         self._drift = RewardDrift(log) if drift else None
         self._lowest, self._highest = math.inf, -math.inf
         draws, sampler = IndependentDraws(log), Sampler(log)
@@ -83,13 +83,12 @@ class Audit:
             self._highest = max(self._highest, float(block.rewards.max()))
             for part, rounds, numbers in draws.of(block):
                 order.add(rounds)
-                design.add(rounds)
                 self._calibration.add(rounds, part)
                 sampler.add(rounds, part, numbers)
                 if self._drift:
                     self._drift.add(rounds, part)
         self.sample = sampler.sample()
-        self.is_fixed = design.is_fixed(self.sample)
+        self.is_fixed = is_fixed(log, self.sample)
         self.is_sorted = order.is_sorted() or header_of(log).count is not None
         self.in_time_order = not self.is_sorted and order.finding() is None
         self.evidence = self._calibration.evidence(by_stretch=not self.is_sorted)
@@ -102,7 +101,7 @@ class Audit:
         )
         self.outcomes = tuple(name for name in telling if name in header_of(log).unvouched)
         suspects = [*self.outcomes, *(each.name for each in dependent if each.is_outcome)]
-        self.holes = design.holes(self.sample, suspects, self.in_time_order)
+        self.holes = find_holes(log, self.sample, suspects, self.in_time_order)
         copied = [*copies.findings()]
         if self.recurrence and not copied:
             self.findings.append(findings.on_recurrence(self.recurrence))

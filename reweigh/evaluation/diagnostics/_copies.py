@@ -13,13 +13,13 @@ import numpy as np
 from reweigh._core.extras import key_hashes, mix
 from reweigh._core.log import BanditLog, header_of, rounds_of
 from reweigh._core.rounds import Rounds
-from reweigh._core.row_hashes import window_hashes
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 
 _SAMPLE_ROWS = 200_000
 _MOST_COPIES = 5  # a value that is more common than this is taken to be an ordinary one
 _FEWEST, _LEAST_SHARE, _SERIOUS_SHARE = 10, 0.01, 0.1
-_WINDOW, _MOST_KINDS = 64, 5000
+_ODD = mix(np.arange(1, 7, dtype=np.uint64)) | np.uint64(1)  # one for each doubling of a window
+_WINDOW, _SAMPLE_WINDOWS, _MOST_KINDS = 2 ** len(_ODD), 20_000, 5000
 _EVIDENCE = 14.0  # nats: chance alone passes this less than once in a million times
 
 
@@ -39,14 +39,15 @@ class CopyTest:
         self._is_counted = header_of(log).count is not None
         self._recent = np.empty(0, dtype=np.uint64)
         self._windows: list[np.ndarray] = []  # sampled hashes of runs of rows, and their numbers
-        self._kinds: Counter[int] | None = Counter()
+        self._window_step = len(log) // _SAMPLE_WINDOWS + 1
+        self._kinds: Counter[int] | None = Counter() if self._step == 1 else None
 
     def add(self, block: BanditLog) -> None:
         if self._is_counted:
             return
         rounds = rounds_of(block)
         keys, paid = self._context_keys(rounds), _reward_keys(rounds.rewards)
-        rows = mix(mix(keys + rounds.actions.astype(np.uint64)) + paid)
+        rows = mix(keys + paid + rounds.actions.view(np.uint64) * _ODD[0])
         self._add_rows(block, rows)
         if not self._applies:
             return
@@ -63,8 +64,10 @@ class CopyTest:
             )
             self._kinds = self._kinds if len(self._kinds) < _MOST_KINDS else None
         self._recent = np.append(self._recent[1 - _WINDOW :], rows)
-        windows = window_hashes(self._recent, _WINDOW)
-        kept = np.flatnonzero(windows <= (2**64 - 1) // self._step)
+        windows = self._recent
+        for level, factor in enumerate(_ODD):
+            windows = windows[: -(2**level)] * factor + windows[2**level :]
+        kept = np.flatnonzero(windows <= (2**64 - 1) // self._window_step)
         numbers = block.first_round + len(block) - len(windows) + kept
         self._windows.append(np.stack([windows[kept], numbers.astype(np.uint64)]))
 
@@ -83,13 +86,16 @@ class CopyTest:
         if not len(shifts):
             return 0, 0
         distinct, counts = np.unique(shifts, return_counts=True)
-        rows, shift = int(counts.max()) * self._step, distinct[counts.argmax()]
-        if rows < 3 * _WINDOW:  # as around a lone click, in rows that are all alike
+        rows, shift = int(counts.max()) * self._window_step, distinct[counts.argmax()]
+        # Fewer may be those around a lone click, in rows that are all alike.
+        if rows < 3 * _WINDOW or counts.max() < _FEWEST:
             return 0, 0
         return rows + _WINDOW - 1, int(again[shifts == shift].min()) - _WINDOW + 1
 
     def _context_keys(self, rounds: Rounds) -> np.ndarray:
-        keys = _hashes(rounds.contexts)
+        keys = (
+            _hashes(rounds.contexts) if rounds.contexts.size else np.zeros(rounds.size, np.uint64)
+        )
         if self._time is None:
             return keys
         times = rounds.extras[self._time]

@@ -5,14 +5,14 @@ rounds, which a log without the other actions' probabilities does not say outrig
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from reweigh._core.log import BanditLog, columns_of, rounds_of
-from reweigh._core.rounds import Rounds
+from reweigh._core.units import set_by_action
+from reweigh._core.views import sampled
 from reweigh.evaluation.diagnostics._sampling import Sample
 from reweigh.evaluation.weights._importance import allowed_counts
 
@@ -55,96 +55,78 @@ class Holes(NamedTuple):
         return closed
 
 
-class Design:
-    """Counts the plays of each action at each propensity. It must be shown independent draws."""
+def is_fixed(log: BanditLog, sample: Sample) -> bool:
+    """Whether an action's chance never changed, at least within the levels of one feature."""
+    if log.shared_draws or log[:1].batches[0] == log[-1:].batches[0]:
+        return not log.shared_draws
+    chances, actions = _rounded(sample.rounds.propensities), sample.rounds.actions
+    if log.has_masks:
+        rounds = rounds_of(sampled(log, 4096)[0])
+        if np.allclose(rounds.propensities * allowed_counts(rounds, log.n_actions), 1, 1e-3):
+            return True
+    if set_by_action(chances, actions):
+        return True
+    for values in sample.contexts.matrix.T if len(np.unique(chances)) <= _MOST_CHANCES else ():
+        strata = np.unique(values, return_inverse=True)[1] * log.n_actions + actions
+        cells = np.unique(strata, return_inverse=True)[1]
+        if _FEWEST_A_STRATUM * cells.max() < len(cells) and set_by_action(chances, cells):
+            return True
+    return False
 
-    def __init__(self, log: BanditLog) -> None:
-        self._log, self._is_uniform = log, True
-        self._least, self._most = np.full(log.n_actions, np.inf), np.zeros(log.n_actions)
-        is_plain = not (log.has_probabilities or log.has_masks) and log.n_actions <= _MOST_ACTIONS
-        self._plays: Counter[tuple[float, int]] | None = Counter() if is_plain else None
-        self._is_few = True
 
-    def add(self, rounds: Rounds) -> None:
-        if not self._is_few:
-            return
-        chances, places = np.unique(_rounded(rounds.propensities), return_inverse=True)
-        np.minimum.at(self._least, rounds.actions, rounds.propensities)
-        np.maximum.at(self._most, rounds.actions, rounds.propensities)
-        even = rounds.propensities * allowed_counts(rounds, self._log.n_actions)
-        self._is_uniform &= bool((np.abs(even - 1) < 1e-3).all())
-        self._is_few = self._is_uniform or len(chances) <= _MOST_CHANCES
-        if self._plays is not None and self._is_few:
-            cells = np.bincount(places * _MOST_ACTIONS + rounds.actions)
-            for cell in np.flatnonzero(cells).tolist():
-                self._plays[chances[cell // _MOST_ACTIONS], cell % _MOST_ACTIONS] += int(
-                    cells[cell]
-                )
+def find_holes(
+    log: BanditLog, sample: Sample, outcomes: Collection[str], is_ordered: bool
+) -> Holes:
+    if log.has_probabilities or log.has_masks or log.n_actions > _MOST_ACTIONS:
+        return Holes({})
+    propensities, actions = _rounded(sample.rounds.propensities), sample.rounds.actions
+    if len(chances := np.unique(propensities)) > _MOST_CHANCES:
+        return Holes({})
+    cells = chances.searchsorted(propensities) * log.n_actions + actions
+    plays = np.bincount(cells, None, len(chances) * log.n_actions).reshape(len(chances), -1)
+    by_chance = {
+        chance: shares
+        for row, chance in enumerate(chances.tolist())
+        if (shares := _shut_out(chances, plays, row)).any()
+    }
+    # An action is taken to have had the least chance that it ever had when it was played.
+    spare = 2 * (1 - propensities.mean()) / max(log.n_actions - 1, 1)
+    rates = np.minimum(chances[(plays > 0).argmax(axis=0)], spare) * plays.any(axis=0)
+    columns = zip(sample.contexts.names, sample.contexts.matrix.T, strict=True)
+    keys: dict[str | None, np.ndarray] = {name: x for name, x in columns if name not in outcomes}
+    keys |= {None: 1.0 * sample.numbers} if is_ordered else {}
+    rates /= _EVIDENCE + math.log(max(len(keys), 1) * log.n_actions * _BINS / 10)
+    gaps = (
+        Gap(action, name, *span)
+        for name, values in keys.items()
+        for action, span in _gaps(values, name in log.categories, actions, rates)
+    )
+    return Holes(by_chance, tuple(gaps))
 
-    def is_fixed(self, sample: Sample) -> bool:
-        """Whether an action's chance never changed, at least within the levels of one feature."""
-        log = self._log
-        if log.shared_draws or log[:1].batches[0] == log[-1:].batches[0]:
-            return not log.shared_draws
-        if not self._is_few or self._is_uniform or (self._most <= 1.001 * self._least).all():
-            return self._is_few
-        chances = _rounded(sample.rounds.propensities)
-        for values in sample.contexts.matrix.T:
-            strata = np.unique(values, return_inverse=True)[1] * log.n_actions
-            _, first, cells = np.unique(strata + sample.rounds.actions, True, True)
-            if (
-                _FEWEST_A_STRATUM * len(first) <= len(cells)
-                and (chances[first][cells] == chances).all()
-            ):
-                return True
-        return False
 
-    def holes(self, sample: Sample, outcomes: Collection[str], is_ordered: bool) -> Holes:
-        if not (self._plays and self._is_few):
-            return Holes({})
-        chances = sorted({chance for chance, _ in self._plays})
-        table = np.array([[self._plays[g, a] for a in range(self._log.n_actions)] for g in chances])
-        by_chance = {
-            chance: shares
-            for row, chance in enumerate(chances)
-            if (shares := _shut_out(np.array(chances), table, row)).any()
-        }
-        return Holes(by_chance, tuple(self._gaps(sample, outcomes, is_ordered)))
-
-    def _gaps(self, sample: Sample, outcomes: Collection[str], is_ordered: bool) -> Iterator[Gap]:
-        """Were an action's chance no less than it ever was when played, it would have come up."""
-        contexts, actions, n_actions = sample.contexts, sample.rounds.actions, self._log.n_actions
-        keys: dict[str | None, np.ndarray] = {None: 1.0 * sample.numbers} if is_ordered else {}
-        pairs = zip(contexts.names, contexts.matrix.T, strict=True)
-        keys |= {name: values for name, values in pairs if name not in outcomes}
-        # The others share what the played action leaves, so none can have had more than that.
-        rates = -np.log1p(-np.minimum(self._least, 1 - self._most.max() / 2) * 0.99)
-        rates = np.minimum(
-            rates, (1 - sample.rounds.propensities.mean()) / max(n_actions - 1, 1) * 2
-        )
-        bar = _EVIDENCE + math.log(max(len(keys), 1) * n_actions * _BINS / 10)
-        for name, values in keys.items():
-            is_category = name in contexts.categories
-            spaced = np.sort(values[:: len(values) // 4096 + 1])
-            starts = np.unique(spaced if is_category else spaced[:: len(spaced) // _BINS + 1])
-            starts = np.append(-np.inf, starts[~np.isnan(starts)][1:])
-            if is_category:
-                starts = np.arange(min(len(contexts.categories[name or ""]), 10 * _BINS) + 1.0)
-            bins = np.where(np.isnan(values), len(starts), starts.searchsorted(values, "right") - 1)
-            plays = np.bincount(bins * n_actions + actions, None, (len(starts) + 1) * n_actions)
-            plays = plays.reshape(-1, n_actions)
-            sizes, ends = plays.sum(axis=1), np.nextafter(np.append(starts[1:], np.inf), -np.inf)
-            for action in np.flatnonzero((plays == 0).any(axis=0) & plays.any(axis=0)).tolist():
-                empty = plays[:, action] == 0
-                # Bins in a row are one range, but no category lies beside another.
-                runs = np.arange(len(empty)) if is_category else np.cumsum(~empty)
-                runs[-1] = runs[-2] + 1
-                for run in np.flatnonzero(np.bincount(runs, sizes * empty) * rates[action] > bar):
-                    own = np.flatnonzero(empty & (runs == run))
-                    span = (
-                        (np.nan,) * 2 if own[0] == len(starts) else (starts[own[0]], ends[own[-1]])
-                    )
-                    yield Gap(action, name, *map(float, span))
+def _gaps(
+    values: np.ndarray, is_category: bool, actions: np.ndarray, rates: np.ndarray
+) -> Iterator[tuple[int, tuple[float, float]]]:
+    """The ranges without a play of an action that hold more rounds than one over its rate."""
+    spaced = np.sort(values[:: len(values) // 4096 + 1])
+    starts = np.unique(spaced[:: len(spaced) // _BINS + 1])
+    starts = np.append(-np.inf, starts[~np.isnan(starts)][1:])
+    if is_category:
+        starts = np.arange(min(np.nan_to_num(values).max(), 10 * _BINS) + 1)
+    bins = np.where(np.isnan(values), len(starts), starts.searchsorted(values, "right") - 1)
+    plays = np.bincount(bins * len(rates) + actions, None, (len(starts) + 1) * len(rates))
+    plays, ends = (
+        plays.reshape(-1, len(rates)),
+        np.append(np.nextafter(starts[1:], -np.inf), np.inf),
+    )
+    for action, is_empty in enumerate(plays.T == 0):
+        # Bins in a row are one range, but no category lies beside another, nor does "missing".
+        runs = np.arange(len(plays)) if is_category else np.cumsum(~is_empty)
+        runs[-1] = runs[-2] + 1
+        sizes = np.bincount(runs, plays.sum(axis=1) * is_empty)
+        for run in np.flatnonzero(sizes * rates[action] > 1):
+            first, last = np.flatnonzero(is_empty & (runs == run))[[0, -1]]
+            yield action, (np.nan, np.nan) if first == len(starts) else (starts[first], ends[last])
 
 
 def shut_out_share(holes: Holes, sample: BanditLog) -> float:
@@ -174,4 +156,4 @@ def _shut_out(chances: np.ndarray, plays: np.ndarray, row: int) -> np.ndarray:
 
 
 def _rounded(propensities: np.ndarray) -> np.ndarray:
-    return propensities.astype(np.float32).astype(float).round(9)
+    return propensities.astype(np.float32).astype(float)
