@@ -233,6 +233,12 @@ def test_counts_keep_each_rows_total(rows):
     assert np.bincount(log.actions, log.rewards, len(counts)).tolist() == ones.tolist()
 
 
+def test_a_saved_log_is_not_counted_twice(tmp_path):
+    table = {"action": [0, 1], "reward": [0.5, 0.25], "n": [2, 4]}
+    reweigh.read_log(table, propensity=0.5, count="n").save(tmp_path / "log.parquet")
+    assert len(reweigh.read_log(tmp_path / "log.parquet", count="n")) == 6
+
+
 @pytest.mark.parametrize("count", [-1, 1.5, None, "many"])
 def test_a_bad_count_is_refused(count):
     table = {"action": [0, 1], "reward": [0, 1], "n": [3, count]}
@@ -281,6 +287,14 @@ def test_a_corner_is_seen_in_an_uneven_design_and_strata_are_no_corner():
 
     assert width(evaluate("constant:0", logged([0, 0.6, 0.4]))) == np.inf
     assert width(evaluate("constant:0", logged([0.1, 0.6, 0.3]))) < 0.2
+
+
+def test_rounded_propensities_are_no_corner():
+    draws = rng(0)
+    actions = draws.choice(3, 20_000, p=[0.9667, 0.01665, 0.01665])
+    rounded = np.where(actions, 0.02, 0.97)
+    log = reweigh.BanditLog(None, actions, draws.normal(size=20_000), propensities=rounded)
+    assert "could not play" not in said(evaluate("constant:1", log))
 
 
 def test_a_guardrail_on_an_event_that_was_never_seen_is_undecided_unless_its_range_is_stated():

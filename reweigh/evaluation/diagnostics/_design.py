@@ -145,10 +145,12 @@ def _shut_out(chances: np.ndarray, plays: np.ndarray, row: int) -> np.ndarray:
     """
     chance, rounds, seen = chances[row], plays[row].sum(), plays.any(axis=0)
     left, shares = 1 - chance, np.zeros(plays.shape[1])
-    if left >= (seen.sum() - 1) * chances[0] * (1 - _ROUNDING) or rounds * left < _EVIDENCE:
+    slack = next((0.5 / 10**d for d in (2, 3, 4) if np.allclose(chances, chances.round(d))), 0)
+    needed = (seen.sum() - 1) * (chances[0] - slack) * (1 - _ROUNDING)
+    if left + slack >= needed or rounds * left < _EVIDENCE:
         return shares
     expected = chance * rounds
-    if abs(1 / chance - round(1 / chance)) < _ROUNDING / chance / 2:  # an even draw among a few
+    if abs(chance * max(round(1 / chance), 2) - 1) < _ROUNDING / 2:  # an even draw among a few
         is_short = plays[row] < expected - _SHORT * math.sqrt(expected * left)
         return np.where(is_short & seen, 1 - plays[row] / expected, 0)
     partners = np.abs(chances - left) < _ROUNDING * left

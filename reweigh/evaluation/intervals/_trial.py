@@ -60,7 +60,8 @@ class Trial:
     `whole` is the audit of a longer log that these rounds are from. What it found holds here too.
 
     Attributes:
-        log: The rounds to judge on, with rewards net of costs.
+        rounds: The rounds to judge on.
+        log: The same, with rewards net of costs.
         settings: For an `Evaluation` of that log.
     """
 
@@ -110,7 +111,7 @@ class Trial:
             self._groups = ActionGroups(log, usable, chosen.grouped_by)
         vector = learned_costs([*policies.values()], log) if costs is None else as_costs(costs, log)
         self._costs = costs_by_label(vector, log)
-        self.log, self._method = net_of_costs(log, vector), chosen
+        self.rounds, self.log, self._method = log, net_of_costs(log, vector), chosen
         # A model that reads an outcome absorbs the effect, and no test can be sure to see that.
         features = [
             name
@@ -138,7 +139,8 @@ class Trial:
     def only(self, rows: np.ndarray) -> "Trial":
         """The same question, about the rounds that the boolean `rows` marks."""
         part = copy(self)
-        part.log, part._policies = only_rows(self.log, rows), self._on_rows(rows)
+        part.rounds, part.log = only_rows(self.rounds, rows), only_rows(self.log, rows)
+        part._policies = self._on_rows(rows)
         return part
 
     def against(self, baseline: str) -> "Trial":

@@ -37,6 +37,8 @@ def counted(log: BanditLog, count: str) -> BanditLog:
     row, so a row's rounds are then one unit.
     """
     header, name = header_of(log), column_name(log, count, "of counts")
+    if header.count == name:  # it was saved after that was done
+        return log
     rows = rounds_of(log)
     counts = rows.extras[name]
     if counts.dtype.kind not in "if":

@@ -38,7 +38,7 @@ from reweigh.studies.experiment._verdict import (
 )
 
 ROLLING = "rolling"
-_STRETCHES, _EARLIER_STRETCHES = 5, 3
+_STRETCHES, _EARLIER_STRETCHES = 5, 4
 _PRICED_ROUNDS = 10_000
 _BUDGET_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, np.inf)
 
@@ -103,7 +103,7 @@ def learn_and_judge(
     learned = len(run.log) if rolling else int((run.stage < run.last).sum())
     single = run.single_action(lead, judged)
     outcome = Outcome(
-        run.log, policy, learned, diagnosis, estimate, lead, judged.log, rolling, single
+        run.log, policy, learned, diagnosis, estimate, lead, judged.rounds, rolling, single
     )
     if not isinstance(policy.rule, BudgetedPolicy):
         return outcome
