@@ -119,3 +119,10 @@ def test_an_agents_batch_is_counted_from_the_start_of_the_run():
     env.played = 0
     with pytest.raises(ValueError, match=r"^row 390: BetaThompsonSampling needs finite rewards"):
         collect(env, BetaThompsonSampling(5), rounds=400, batch_size=100)
+
+
+def test_rows_that_were_skipped_still_count():
+    frame = table(reward=7)
+    frame.loc[:299, "propensity"] = 0
+    with pytest.raises(ValueError, match=r"^row 390: the reward 7 is outside"):
+        evaluate("uniform", read_log(frame, skip_invalid=True), reward_range=(0, 1))

@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from reweigh._support.janitor import remove_after_death
-
 PathLike = str | os.PathLike[str]
 
 _read_only: ContextVar[tuple[Path, ...]] = ContextVar("read_only", default=())
@@ -96,7 +94,6 @@ def sole_writer(path: PathLike, name: PathLike | None = None) -> Iterator[None]:
 def scratch_folder() -> Iterator[Path]:
     """A folder among the system's temporary files, which is gone afterwards."""
     with tempfile.TemporaryDirectory(prefix="reweigh-") as folder:
-        remove_after_death(folder)
         yield Path(folder)
 
 
@@ -121,7 +118,6 @@ def _scratch_beside(path: PathLike) -> Iterator[Path]:
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
         scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
-        remove_after_death(scratch)
         try:
             yield scratch
         finally:

@@ -2,7 +2,6 @@ import errno
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -10,33 +9,23 @@ from reweigh._support.files import atomic_path, require_writable, sole_writer
 
 HOLDER = """
 import sys
-from reweigh._support.files import atomic_path, scratch_folder, sole_writer
-from reweigh._support.janitor import janitor
-with janitor(), sole_writer(sys.argv[1]), atomic_path(sys.argv[1]) as scratch:
-    with scratch_folder() as folder:
-        scratch.write_text("half")
-        (folder / "rows.csv").write_text("a copy of the user's table")
-        print(flush=True)
-        sys.stdin.read()
+from reweigh._support.files import sole_writer
+with sole_writer(sys.argv[1]):
+    print(flush=True)
+    sys.stdin.read()
 """
 
 
-def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_lock_or_scratch(tmp_path):
+def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_lock(tmp_path):
     out, pipe = tmp_path / "log [1].parquet", subprocess.PIPE
     out.write_text("old")
     (link := tmp_path / "link").symlink_to(out)
-    env = os.environ | {"TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", HOLDER, out]
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env) as holder:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as holder:
         holder.stdout.readline()
-        assert len(list(tmp_path.iterdir())) == 5
         with pytest.raises(ValueError, match="link is locked"), sole_writer(link):
             pass
         holder.kill()
-    deadline = time.monotonic() + 30
-    while len(list(tmp_path.iterdir())) > 3 and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert len(list(tmp_path.iterdir())) == 3
     with sole_writer(out), pytest.raises(ValueError, match="is locked"), sole_writer(out):
         pass
     assert (set(tmp_path.iterdir()), out.read_text()) == ({out, link}, "old")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from reweigh._core.log import MAX_ACTIONS, BanditLog
-from reweigh._core.rounds import Header, Rounds, content_id, with_candidates
+from reweigh._core.rounds import Header, Numbering, Rounds, content_id, with_candidates
 from reweigh._support.labels import Label, label_text, matched, spelling_key
 from reweigh._support.wording import listed, shown
 from reweigh.formats.ingest._extra_columns import ExtraColumns
@@ -41,6 +41,7 @@ def table_log(
         cells.slot(name) for name in filter(None, [layout.batch])
     ]
     selected, offers = extras.selected | dict(zip(also, also, strict=True)), builder.offers
+    selected |= {"place": "rowid"}
     most = _CELLS_AT_ONCE // (offers.width if offers else 1) + 1
     for chunk in cells.chunks(selected | (offers.selected if offers else {}), most):
         spool.append(builder.rounds(chunk, spool.size))
@@ -59,6 +60,10 @@ def table_log(
         notes=tuple(cells.notes),
         faults=builder.faults(),
     )
+    if builder.places:
+        places = np.concatenate(builder.places)
+        rows = np.append(np.arange(spool.size - len(places)), places)
+        header = replace(header, numbering=Numbering(header.run_id, 0, rows))
     if offers:
         header = replace(
             header,
@@ -88,6 +93,7 @@ class _Builder:
         candidates: CandidateTable | None,
     ) -> None:
         self._extras, self._filled = extras, 0
+        self.places: list[np.ndarray] = []  # of the rounds in the table, from the first skip on
         self._cells, self._layout, self._renormalised = cells, layout, 0
         stated = candidates.catalogue.texts if candidates else map(label_text, given or ())
         apart = _alike([*stated] or [*(layout.probabilities or layout.masks)])
@@ -170,6 +176,8 @@ class _Builder:
         if self._probabilities:
             self._renormalised += int(fixed.renormalised.sum())
         assert propensities is not None
+        if cells.skipped and "source_row" not in chunk:
+            self.places.append(chunk["place"])
         self._plays += np.bincount(actions, minlength=len(self._plays))
         outcomes = chunk[cells.slot(layout.outcome)]
         if layout.missing_reward is not None:

@@ -6,6 +6,7 @@ from reweigh._core.log import BanditLog
 from reweigh.formats.ingest.late_rewards._waiting import (
     EARLIEST_UNIX_TIME,
     as_window,
+    surely_reached,
     ticks_per_second,
 )
 
@@ -31,7 +32,7 @@ def still_arriving(
     if not amounts[timed].any():
         return {}
     rows, sizes, times = rows[timed], np.abs(amounts[timed]), times[timed]
-    delays, ages = (times - decided[rows]).clip(0), np.sort(times.max() - decided)
+    delays, ages = (times - decided[rows]).clip(0), np.sort(surely_reached(times) - decided)
     old_enough = np.maximum(1 - ages.searchsorted(delays) / len(ages), _LEAST_SHARE)
     # A rare, large reward may as well come last by chance.
     usual = np.minimum(sizes, sizes.mean())

@@ -22,6 +22,7 @@ from reweigh.formats.ingest.late_rewards._waiting import (
     Waiting,
     missing_note,
     only_usable,
+    surely_reached,
     ticks_per_second,
     with_rewards,
 )
@@ -115,7 +116,10 @@ def _joined(
     rewards, counted = _sums(space, len(log), account, waiting, timeline, guessed)
     missing, closed = np.isnan(rewards), np.ones(len(log), dtype=bool)
     if timeline and waiting.window:
-        [(last,)] = space.database.execute("SELECT max(time) FROM rewards").fetchall()
+        times = space.database.execute(
+            "SELECT time FROM rewards WHERE time IS NOT NULL"
+        ).fetchnumpy()
+        last = surely_reached(np.asarray(times["time"])) if len(times["time"]) else None
         timeline.latest = max(timeline.latest, -np.inf if last is None else last)
         closed, left_out = timeline.closed()
         account.notes += left_out
@@ -343,7 +347,7 @@ def _stale_export(
     """Rewards that were exported well before the decisions make closed rounds look unrewarded."""
     if last is None:
         return {}
-    after = timeline.times > last
+    after = (timeline.times > last) & (timeline.times <= timeline.latest)
     if (~missing[~after]).sum() * after.sum() <= _SURE_TO_SEE * ((~after).sum() + after.sum()):
         return {}
     unfinished = int((closed & (timeline.times + timeline.length > last)).sum())

@@ -74,7 +74,7 @@ class RoundTimes:
         self.times = np.concatenate([rounds_of(b).extras[name].astype(float) for b in log.blocks()])
         self.per_second = 1e6 if self.dated else ticks_per_second(self.times[-1])
         self.length = waiting.length * (self.per_second if waiting.in_seconds else 1)
-        self.latest = float(self.times[-1])
+        self.latest = surely_reached(self.times)
         self._guess = ""
         if waiting.in_seconds and not self.dated:
             self._guess = (
@@ -96,6 +96,14 @@ class RoundTimes:
         if not self.dated:
             return f"{time:.15g}"
         return str(np.datetime64(int(time // 1e6), "s")).replace("T", " ")
+
+
+def surely_reached(times: np.ndarray) -> float:
+    """The latest of them, but for a few that lie further ahead than all the others span."""
+    times = np.sort(times[np.isfinite(times)])
+    last = times[-(len(times) // 100) - 1 :]
+    is_leap = (np.diff(last) > last[:-1] - times[0]) & (last[:-1] > times[0])
+    return float(last[is_leap.argmax()] if is_leap.any() else last[-1])
 
 
 def as_window(length: float, per_second: float | None) -> str:

@@ -133,3 +133,13 @@ def test_rewards_that_were_exported_before_the_decisions_are_noticed():
     decisions, rewards = slow_winner(5000, exported=23)
     log = read_log(decisions, rewards=rewards, id="id", missing_reward=0, window="3d")
     assert "exported earlier" in " ".join(log.warnings)
+
+
+@pytest.mark.parametrize("wrong", ["decisions", "rewards"])
+def test_one_date_far_ahead_closes_no_window(wrong):
+    times = {"decisions": np.arange(1000), "rewards": np.arange(1000)}
+    times[wrong][-1] = 10**6
+    decisions = {"id": range(1000), "time": times["decisions"], "action": [0, 1] * 500}
+    rewards = {"id": range(1000), "time": times["rewards"], "reward": [1, 0] * 500}
+    log = read_log(decisions, id="id", propensity=0.5, rewards=rewards, window=100)
+    assert len(log) == 900
