@@ -261,7 +261,7 @@ def test_a_log_that_was_pasted_twice_gets_no_verdict(rows, without):
     assert not found.valid and "duplicates" in said(found)
 
 
-@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%b %d, %Y", "%s"])
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%b %d, %Y", "%s", "%Y%m%d"])
 def test_a_ramp_is_seen_in_any_column_of_dates(spelling):
     case = logs.ramp(rng(0), 4000)
     dates = pd.to_datetime(case.columns["assigned_at"]).strftime(spelling)

@@ -21,10 +21,13 @@ from reweigh.formats.ingest._layout import Layout
 from reweigh.formats.ingest._times import dates_sql
 from reweigh.formats.readers._source_table import MAX_COLUMNS, SourceTable, Workspace
 
-UNUSED, DATES = f"{CLUE}unused:", f"{CLUE}dates:"  # until the clues are settled
+# Until the clues are settled.
+UNUSED, DATES, LIKE_DATES = (f"{CLUE}{kind}:" for kind in ("unused", "dates", "numbers"))
 _SAMPLE_ROWS, _MOST_CLUES, _STRETCHES = 1000, 20, 32
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?")
-_UNIX_TIME = re.compile(r"1\d{9}(\d{3})?(\.\d+)?")
+_NUMERIC_DATE = re.compile(
+    r"(1\d{9}(\d{3})?|4\d{4}|20\d{6})(\.\d+)?"
+)  # Unix, spreadsheet, 20250301
 
 
 def tables_with_clues(
@@ -50,17 +53,13 @@ def tables_with_clues(
         texts = [text.strip() for text in samples[name] if text]
         if not layout.roles.time and (seconds := dates_sql(space.database, samples[name], "CELL")):
             clues[DATES + name] = name, seconds
-        elif name in layout.unused and not any(map(_FRACTION.fullmatch, texts)):
+        elif name in layout.unused:
             number = "try_cast(CELL AS DOUBLE)"
-            if not layout.roles.time and texts and all(map(_UNIX_TIME.fullmatch, texts)):
-                clues[DATES + name] = name, number
-            clues[UNUSED + name] = (
-                name,
-                (
-                    f"CASE WHEN abs({number}) < {EXACT_BELOW} THEN {number} "
-                    "WHEN CELL != '' THEN hash(CELL) >> 12 END"
-                ),
-            )
+            if not layout.roles.time and texts and all(map(_NUMERIC_DATE.fullmatch, texts)):
+                clues[LIKE_DATES + name] = name, number
+            key = f"CASE WHEN abs({number}) < {EXACT_BELOW} THEN {number} ELSE hash(CELL) >> 12 END"
+            if not any(map(_FRACTION.fullmatch, texts)):
+                clues[UNUSED + name] = name, f"CASE WHEN CELL != '' THEN {key} END"
     room = min(_MOST_CLUES, MAX_COLUMNS - max(len(table.names) for table in tables))
     clues = dict([*clues.items()][:room])
     layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *clues))
@@ -76,7 +75,7 @@ def tables_with_clues(
 
 def with_clues_settled(log: BanditLog) -> BanditLog:
     roles = header_of(log).roles
-    unused, dates = roles.clues(UNUSED), roles.clues(DATES)
+    unused, dates = roles.clues(UNUSED), roles.clues(DATES) | roles.clues(LIKE_DATES)
     stretches = {}
     for name, clue in dates.items():
         times = rounds_of(sampled(log)[0]).extras[clue]
