@@ -20,8 +20,9 @@ from reweigh._core.views import sampled, with_kept
 
 INFERRED = f"{CLUE}unit"  # the unit of a view in which it was inferred
 _FEWEST_UNITS = 20
-_FEWEST_DRAWS = 50  # with fewer, a draw for each unit cannot be told from a rule
-_RECURRING_SHARE = 0.05
+_FEWEST_CONTEXTS = 50  # with fewer, a draw for each cannot be told from a rule
+_NOBODY = 10  # times the rounds of the next most common value
+_RECURRING_SHARE, _MEASUREMENTS = 0.05, 16
 _KEPT = 1.25  # the mean weight of a repeated action is 1 with fresh draws, and K without
 _HEAVIEST = 30
 _EVIDENCE = 7.0  # nats
@@ -102,9 +103,13 @@ def best_log_wealth(gains: np.ndarray, squares: np.ndarray) -> np.ndarray:
 
 
 def _columns(log: BanditLog, rounds: Rounds) -> Iterator[tuple[str, np.ndarray, Keys]]:
-    """Those of text or whole numbers: the name, the values in their own order, and the keys."""
+    """Those that may name someone: the name, the values in their own order, and the keys."""
     for index, (name, values) in enumerate(zip(log.feature_names, rounds.contexts.T, strict=True)):
-        if not (values[:100] % 1 > 0).any() and np.fmax.reduce(values) >= _FEWEST_UNITS - 1:
+        # A measurement that recurs to the last digit marks a customer, or a row that was copied.
+        if (values[:100] % 1 > 0).any():
+            if index < _MEASUREMENTS and (np.diff(np.sort(values)) == 0).mean() > _RECURRING_SHARE:
+                yield name, values, partial(_context_keys, np.array([index]))
+        elif np.fmax.reduce(values) >= _FEWEST_UNITS - 1:
             yield name, values, partial(_feature_keys, index, log.categories.get(name))
     for name in header_of(log).roles.keep:
         values = rounds.extras[name]
@@ -116,6 +121,11 @@ def _columns(log: BanditLog, rounds: Rounds) -> Iterator[tuple[str, np.ndarray, 
 
 
 def _tested(name: str | None, values: np.ndarray, keys: Keys, rounds: Rounds) -> Recurrence | None:
+    distinct, counts = np.unique(values[values == values], return_counts=True)
+    if len(distinct) > _FEWEST_UNITS and counts.max() > _NOBODY * np.sort(counts)[-2]:  # "guest"
+        is_guest = values == distinct[counts.argmax()]
+        keys = partial(_without, keys, keys(rounds.take(np.flatnonzero(is_guest)[:1]))[0])
+        values = np.where(is_guest, np.nan, values)
     order = np.argsort(values, kind="stable")[: np.count_nonzero(values == values)]
     again = values[order][1:] == values[order][:-1]
     recurring = np.count_nonzero(np.diff(again, prepend=False) & again)
@@ -137,9 +147,10 @@ def _tested(name: str | None, values: np.ndarray, keys: Keys, rounds: Rounds) ->
         _likeness_of_ids(units, 1, residuals),
         _likeness_of_ids(units * width + actions, width, residuals),
     )
-    if not (keeps_action or (alike > _ALIKE and units[-1] ** 2 > len(units) / 4)):
+    name = None if (distinct % 1 > 0).any() else name  # a measurement stands for its context
+    if not (keeps_action or (name and alike > _ALIKE and units[-1] ** 2 > len(units) / 4)):
         return None
-    once = keeps_action and repeated[again].mean() > 0.9 and units[-1] >= _FEWEST_DRAWS
+    once = keeps_action and repeated[again].mean() > 0.9 and (name or units[-1] >= _FEWEST_CONTEXTS)
     return Recurrence(name, keys, keeps_action, bool(once), alike)
 
 
@@ -176,6 +187,11 @@ def _feature_keys(index: int, levels: tuple[str, ...] | None, rounds: Rounds) ->
     if levels is not None:
         values = np.array([*levels, None], dtype=object)[np.nan_to_num(values, nan=-1).astype(int)]
     return _hashed(values)
+
+
+def _without(keys: Keys, nobody: float, rounds: Rounds) -> np.ndarray:
+    found = keys(rounds)
+    return np.where(found == nobody, np.nan, found)
 
 
 def _kept_keys(name: str, rounds: Rounds) -> np.ndarray:

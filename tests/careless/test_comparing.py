@@ -183,6 +183,62 @@ def test_slow_rewards_get_a_verdict_within_a_window_and_none_from_unnamed_times(
     ).valid
 
 
+def test_slow_rewards_are_seen_by_their_dates_in_the_logs_own_table():
+    case = logs.slow_rewards(rng(0))
+    sales, paid = case.options["rewards"], np.full(6000, "", dtype="U19")
+    paid[sales["order"]] = sales["time"]
+    case = logs.Case(case.columns | {"reward": 1 * (paid != ""), "paid": paid}, {"propensity": 0.5})
+    assert not compared(case).valid and compared(case, window="14d").valid
+
+
+def quick_rewards(skew, unit):
+    """The old action's come within seconds, the new one's within minutes, and one in three days."""
+    case, draws = trial(0), rng(1)
+    times = np.datetime64("2025-03-01") + np.sort(draws.integers(28 * 86_400, size=3000)).view(
+        "m8[s]"
+    )
+    (ids,) = np.nonzero(case.columns["reward"])
+    delays = draws.exponential(np.where(case.columns["action"][ids] == "new", 200, 10)) + skew
+    delays[-1] += 3 * 86_400
+    paid = (times[ids] + delays.astype("m8[s]")).astype(f"M8[{unit}]").astype(str)
+    rewards = {"id": ids, "time": paid, "reward": np.ones(len(ids))}
+    options = {"id": "id", "rewards": rewards, "missing_reward": 0}
+    return changed(case, ["reward"], options, id=np.arange(3000), time=times)
+
+
+@pytest.mark.parametrize("unit", "smD")
+def test_coarse_times_and_a_straggler_cost_no_reward_and_no_verdict(unit):
+    found = compared(quick_rewards(0, unit))
+    assert found.valid and found.value == pytest.approx(compared(trial(0)).value)
+
+
+def test_a_clock_that_takes_more_rewards_from_one_action_leaves_no_verdict():
+    found = compared(quick_rewards(-5, "s"))
+    assert not found.valid and "same clock" in said(found)
+
+
+def test_guests_are_not_one_customer():
+    case = logs.loyalty_cards(rng(0), customers=1500)
+    cards = case.columns["loyalty_card"]
+    found = compared(
+        changed(case, loyalty_card=np.where(cards % 3, cards.astype(str), "guest")),
+        categorical="loyalty_card",
+    )
+    assert found.valid and width(found) == pytest.approx(width(compared(case)), rel=0.2)
+
+
+def test_copies_that_differ_in_a_row_number_count_once():
+    case = changed(trial(0, 1000), x=rng(1).normal(size=1000))
+    thrice = changed(changed(case, rows=np.r_[:1000, :1000, :1000]), row=np.arange(3000))
+    assert width(compared(thrice)) == pytest.approx(width(compared(case)), rel=0.05)
+
+
+def test_totals_are_not_taken_for_means():
+    table = {"action": ["old", "new"], "reward": [110, 900], "users": [1000, 9000]}
+    found = compared(logs.Case(table, {"propensity": 0.5, "count": "users"}))
+    assert not found.valid and "totals" in said(found)
+
+
 def test_rows_that_are_skipped_evenly_leave_a_verdict():
     case = trial(0, 6000, 0.1)
     rewards = np.where(rng(1).random(6000) < 0.1, np.nan, case.columns["reward"])
@@ -265,6 +321,7 @@ def test_a_log_that_was_pasted_twice_gets_no_verdict(rows, without):
 def test_a_ramp_is_seen_in_any_column_of_dates(spelling):
     case = logs.ramp(rng(0), 4000)
     dates = pd.to_datetime(case.columns["assigned_at"]).strftime(spelling)
+    dates = np.where(rng(1).random(4000) < 0.05, "", dates)
     assert not compared(changed(case, assigned_at=dates), ignore="assigned_at").valid
 
 

@@ -36,6 +36,23 @@ def test_the_latest_week_overturns_a_win(holdout, tmp_path):
     assert found["difference_lower"] < -0.15 < found["difference_upper"] + 0.02
 
 
+def test_the_latest_week_is_found_in_an_export_that_starts_with_it(tmp_path):
+    columns = {name: cells[::-1] for name, cells in logs.tastes_flip(rng(0)).columns.items()}
+    columns["created"] = columns.pop("time")
+    case = logs.Case(columns, {"propensity": "1/2", "features": "x"})
+    assert learned(case, tmp_path, *TREE)["recommended"] is None
+
+
+def test_the_single_action_is_the_best_that_breaks_no_guardrail(tmp_path):
+    draws = rng(0)
+    actions = draws.integers(3, size=6000)
+    columns = {"action": actions, "reward": 0.4 * actions + draws.normal(size=6000)}
+    columns["left"] = 1 * (draws.random(6000) < 0.01 + 0.2 * (actions == 2))
+    options = {"propensity": "1/3", "guardrail": "left<=0.05", "baseline": "constant:0"}
+    found = learned(logs.Case(columns, options), tmp_path)
+    assert (found["verdict"], found["recommended"]) == ("blocked", "constant:1")
+
+
 def test_a_steady_gain_is_not_overturned(tmp_path):
     case = logs.tastes_flip(rng(0))
     early = {name: cells[:10_000] for name, cells in case.columns.items()}
@@ -49,7 +66,7 @@ def test_a_guardrail_holds_for_the_policy_that_is_written(tmp_path):
     assert found["verdict"] == "blocked" and found["recommended"] != "policy"
 
 
-@pytest.mark.parametrize("kind", ["flag", "text", "noisy", "minutes", "visit"])
+@pytest.mark.parametrize("kind", ["flag", "text", "noisy", "minutes", "pages", "visit"])
 def test_a_policy_may_not_read_who_bought(kind, tmp_path):
     case, draws = logs.coupon_for_buyers(rng(0), 4000), rng(1)
     bought = case.columns["bought"]
@@ -58,6 +75,7 @@ def test_a_policy_may_not_read_who_bought(kind, tmp_path):
         "text": np.where(bought, "paid", "abandoned"),
         "noisy": bought ^ (draws.random(4000) < 0.03),
         "minutes": 6 * bought + draws.normal(size=4000),
+        "pages": draws.poisson(3 + 8 * bought),
         "visit": bought | (draws.random(4000) < 0.2),
     }[kind]
     found = learned(case, tmp_path, *TREE)

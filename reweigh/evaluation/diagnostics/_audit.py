@@ -103,7 +103,8 @@ class Audit:
         suspects = [*self.outcomes, *(each.name for each in dependent if each.is_outcome)]
         self.holes = find_holes(log, self.sample, suspects, self.in_time_order)
         copied = [*copies.findings()]
-        if self.recurrence and not copied:
+        is_by_row = header_of(log).count and self.recurrence and self.recurrence.drawn_once
+        if self.recurrence and not (copied or is_by_row):
             self.findings.append(findings.on_recurrence(self.recurrence))
         self.findings += self._on_draws(dependent)
         self.findings += [*copied, *leak_findings(log, self.outcomes)]

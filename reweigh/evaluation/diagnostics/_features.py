@@ -18,6 +18,7 @@ from reweigh.evaluation.weights._importance import inverse
 _ACTION_GROUPS = 128  # more actions than these are tested in groups
 _TIED_TO_REWARD = 0.3  # a correlation, within actions
 _TOLD, _COPY = 0.75, 0.98  # correlations with the reward: of a side of a column, and of the whole
+_TOLD_OF_NOTHING = 0.6
 _TWO_HUMPS, _QUIET = 0.2, 0.25  # ratios of variances. Half of a uniform column has 0.25
 _SETTLED, _WIDE_FUNNEL = 0.02, 0.2
 _FUNNEL_EVIDENCE = 14.0  # nats: chance alone passes this less than once in a million times
@@ -120,7 +121,7 @@ class _Plays:
         even, score = self._even, self._score
         sizes, sums = (np.bincount(ranges.bins, even * each) for each in (1, score))
         means = sums / np.maximum(sizes, 1e-12)
-        if means @ sums < _TOLD**2 / 2:  # its coarse bins tell too little
+        if means @ sums < _TOLD_OF_NOTHING**2 / 2:  # its coarse bins tell too little
             return False
         least = np.fmin.reduce(values)
         keys = (
@@ -132,7 +133,7 @@ class _Plays:
         levels = np.unique(keys, return_inverse=True)[1]
         shares, totals = (np.bincount(levels, even * each).cumsum()[:-1] for each in (1, score))
         cuts = np.abs(totals) / np.sqrt((shares - shares**2).clip(1e-9))
-        if cuts.max(initial=0) < _TOLD + 1 / math.sqrt(self._ess):
+        if (told := cuts.max(initial=0) - 1 / math.sqrt(self._ess)) < _TOLD_OF_NOTHING:
             return False
         sides = [levels <= cuts.argmax(), levels > cuts.argmax()]
         (quiet, loud), within = (
@@ -140,7 +141,11 @@ class _Plays:
             for each in (score, own)
         )
         is_flag = within[0] < 1e-12 or within[1] < _TWO_HUMPS
-        return is_flag and (quiet < _QUIET * loud or len(np.unique(score)) == 2)
+        if told > _TOLD and is_flag and (quiet < _QUIET * loud or len(np.unique(score)) == 2):
+            return True
+        # By degrees, as with pages viewed: on one side nearly all earn nothing, and amounts vary.
+        nothing = max(np.mean(self._rewards[side] == 0) for side in sides)
+        return bool(nothing > 0.9 and len(np.unique(score)) > 2)
 
     def is_funnel(self, values: np.ndarray, ranges: Ranges, sets: np.ndarray) -> bool:
         """Whether one value of the column settles the reward, as no click means no sale."""

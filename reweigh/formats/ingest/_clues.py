@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from reweigh._core.extras import CLUE, EXACT_BELOW, TIME_CLUE, UNIT_CLUE
+from reweigh._core.extras import CLUE, EXACT_BELOW, TIME_CLUE, UNIT_CLUE, mix
 from reweigh._core.log import BanditLog, header_of, rounds_of
 from reweigh._core.rounds import Rounds
 from reweigh._core.units import find_recurrence
@@ -23,7 +23,8 @@ from reweigh.formats.readers._source_table import MAX_COLUMNS, SourceTable, Work
 
 # Until the clues are settled.
 UNUSED, DATES, LIKE_DATES = (f"{CLUE}{kind}:" for kind in ("unused", "dates", "numbers"))
-_SAMPLE_ROWS, _MOST_CLUES, _STRETCHES = 1000, 20, 32
+_SAMPLE_ROWS, _MOST_LOOKED_AT, _MOST_CLUES, _STRETCHES = 500, 100, 20, 32
+_MOSTLY_THERE = 0.8
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?")
 _NUMERIC_DATE = re.compile(
     r"(1\d{9}(\d{3})?|4\d{4}|20\d{6})(\.\d+)?"
@@ -35,13 +36,11 @@ def tables_with_clues(
 ) -> list[SourceTable]:
     """With a hidden column for each that may bear on the checks, which `layout` then keeps."""
     first = tables[0]
-    others = [] if layout.roles.time else [*layout.features, *layout.roles.keep]
     names = [
         name
-        for name in dict.fromkeys([*layout.unused, *others])
+        for name in dict.fromkeys([*layout.unused, *layout.roles.keep, *layout.features])
         if not name.startswith(CLUE) and all(table.names.count(name) == 1 for table in tables)
-        if name in layout.unused or first.types[first.require(name)] not in ("number", "boolean")
-    ]
+    ][:_MOST_LOOKED_AT]
     if not names:
         return [*tables]
     cells = ", ".join(f"left(c{first.require(name)}::VARCHAR, 64)" for name in names)
@@ -51,15 +50,15 @@ def tables_with_clues(
     clues: dict[str, tuple[str, str]] = {}  # the column, and SQL for its cell `CELL`
     for name in sorted(samples, key=lambda name: -len({*samples[name]})):
         texts = [text.strip() for text in samples[name] if text]
-        if not layout.roles.time and (seconds := dates_sql(space.database, samples[name], "CELL")):
+        number = "try_cast(CELL AS DOUBLE)"
+        if seconds := dates_sql(space.database, texts, "CELL"):
             clues[DATES + name] = name, seconds
-        elif name in layout.unused:
-            number = "try_cast(CELL AS DOUBLE)"
-            if not layout.roles.time and texts and all(map(_NUMERIC_DATE.fullmatch, texts)):
-                clues[LIKE_DATES + name] = name, number
+            continue
+        if not layout.roles.time and texts and all(map(_NUMERIC_DATE.fullmatch, texts)):
+            clues[LIKE_DATES + name] = name, number
+        if name in layout.unused and not any(map(_FRACTION.fullmatch, texts)):
             key = f"CASE WHEN abs({number}) < {EXACT_BELOW} THEN {number} ELSE hash(CELL) >> 12 END"
-            if not any(map(_FRACTION.fullmatch, texts)):
-                clues[UNUSED + name] = name, f"CASE WHEN CELL != '' THEN {key} END"
+            clues[UNUSED + name] = name, f"CASE WHEN CELL != '' THEN {key} END"
     room = min(_MOST_CLUES, MAX_COLUMNS - max(len(table.names) for table in tables))
     clues = dict([*clues.items()][:room])
     layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *clues))
@@ -79,9 +78,11 @@ def with_clues_settled(log: BanditLog) -> BanditLog:
     stretches = {}
     for name, clue in dates.items():
         times = rounds_of(sampled(log)[0]).extras[clue]
-        if np.isfinite(times).mean() > 0.98:  # a date that many rounds lack is of an outcome
-            edges = np.nanquantile(times, np.arange(1, _STRETCHES) / _STRETCHES, method="lower")
-            stretches[TIME_CLUE + name] = partial(_stretches, clue, np.unique(edges))
+        # A date that many rounds lack is of an outcome.
+        if roles.time is None and np.isfinite(times).mean() > _MOSTLY_THERE:
+            shares = np.arange(_STRETCHES) / _STRETCHES
+            starts = np.nanquantile(times, shares, method="lower")
+            stretches[TIME_CLUE + name] = partial(_stretches, clue, starts)
     log = with_unit_clue(log, [*unused.values()])
     return with_kept(log, stretches, [*unused.values(), *dates.values()])
 
@@ -90,7 +91,9 @@ def with_unit_clue(log: BanditLog, leaving: Collection[str]) -> BanditLog:
     """With a hash of that one of these columns which is like a unit, if any is."""
     if not leaving or (found := find_recurrence(log, leaving)) is None:
         return log
-    return with_kept(log, {UNIT_CLUE + str(found.column).removeprefix(UNUSED): found.keys})
+    return with_kept(
+        log, {UNIT_CLUE + (found.column or "context").removeprefix(UNUSED): found.keys}
+    )
 
 
 def clues_of(log: BanditLog) -> dict[str, np.ndarray]:
@@ -98,5 +101,8 @@ def clues_of(log: BanditLog) -> dict[str, np.ndarray]:
     return {name: cells for name, cells in rounds_of(log).extras.items() if name.startswith(CLUE)}
 
 
-def _stretches(clue: str, edges: np.ndarray, rounds: Rounds) -> np.ndarray:
-    return edges.searchsorted(rounds.extras[clue]).astype(float)
+def _stretches(clue: str, starts: np.ndarray, rounds: Rounds) -> np.ndarray:
+    """A round without a date is dealt to any stretch, so that its absence shows nothing."""
+    dealt = starts[mix(rounds.batches.astype(np.uint64)) % np.uint64(len(starts))]
+    times = rounds.extras[clue]
+    return 1.0 * starts.searchsorted(np.where(np.isnan(times), dealt, times), "right")

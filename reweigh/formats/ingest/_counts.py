@@ -51,7 +51,7 @@ def counted(log: BanditLog, count: str) -> BanditLog:
         raise ValueError(f"the counts in {name!r} must add up to from 1 to {_MOST_ROUNDS:,} rounds")
     roles, counts = header.roles, counts.astype(np.int64)
     outcomes = {"": rows.rewards} | {metric: rows.extras[metric] for metric in roles.metrics}
-    means = {key: y for key, y in outcomes.items() if (y[counts > 1] % 1 > 0).any()}
+    means = {key: y for key, y in outcomes.items() if not _is_a_key(y, rows, counts, roles.time)}
     rates = [key for key, y in means.items() if _is_rate(y, counts)]
     roles = replace(roles, id=None, keep=(*roles.keep, *filter(None, [roles.id])))
     faults, note = {**header.faults}, f"Each row is read as so many rounds as {name!r} says."
@@ -62,6 +62,11 @@ def counted(log: BanditLog, count: str) -> BanditLog:
             faults["means"] = (
                 "The rows hold means, and some action has too few rows to show how its rewards "
                 "vary. Export more rows, or a rate of 0s and 1s with all its digits."
+            )
+        if any(_are_totals(y, counts) for y in means.values()):
+            faults["means"] = (
+                f"The rewards or a metric look like totals, but a row must hold the mean of its "
+                f"rounds. Divide them by {name!r}."
             )
     elif rates:
         note += " A rate is taken for the share of them that had 1, where the others had 0."
@@ -121,6 +126,23 @@ def _is_count(name: str, columns: dict[str, np.ndarray], sample: Rounds, is_disc
     return _is_grouped_by(others) or _is_grouped_by([*others, sample.rewards])
 
 
+def _is_a_key(outcomes: np.ndarray, rows: Rounds, counts: np.ndarray, time: str | None) -> bool:
+    """Whether all the rounds of a row had its outcome, as where the table was grouped by that."""
+    if np.isin(np.nan_to_num(outcomes[counts > 1]), (0, 1)).all():
+        return True
+    times = [np.unique(rows.extras[time], return_inverse=True)[1]] if time else []
+    keys = np.nan_to_num(np.column_stack([rows.contexts, rows.actions, *times, outcomes]))
+    cells, groups, levels = (len(np.unique(k, axis=0)) for k in (keys[:, :-1], keys, keys[:, -1]))
+    return groups == len(keys) >= 2 * max(cells, levels)
+
+
+def _are_totals(outcomes: np.ndarray, counts: np.ndarray) -> bool:
+    """A mean does not grow with its count, and is seldom whole."""
+    if (outcomes % 1 > 0).any() or not (np.ptp(outcomes) and np.ptp(counts)):
+        return False
+    return bool(np.corrcoef(outcomes, counts)[0, 1] > 0.5)
+
+
 def _is_rate(means: np.ndarray, counts: np.ndarray) -> bool:
     is_exact = (np.abs(means * counts - (means * counts).round()) < 0.01).all()
     return bool(
@@ -142,19 +164,18 @@ def _are_means(sample: Rounds, counts: np.ndarray) -> bool:
     rewards = sample.rewards
     if len(np.unique(rewards)) < min(_FEW, len(rewards) / 2) or counts.min() == counts.max():
         return False
-    if counts.min() > 0 and _are_made_whole(rewards, counts):
+    if counts.min() > 0 and any(_are_made_whole(rewards / each, counts) for each in (1, 100)):
         return True
-    sizes = np.log(np.maximum(counts, 1))
-    residuals = centred(sample.actions, rewards / (np.abs(rewards).max() or 1))
-    spreads = np.log(np.abs(residuals) + np.abs(residuals).mean() / 100 + 1e-300)
-    if min(sizes.std(), spreads.std()) < 0.5:
+    small, large = counts <= np.quantile(counts, 0.3), counts >= np.quantile(counts, 0.7)
+    if min(small.sum(), large.sum()) < _FEW or counts[large].mean() < 3 * counts[small].mean():
         return False
-    with_spread, with_level = (np.corrcoef(sizes, each)[0, 1] for each in (spreads, residuals))
-    slope = with_spread * spreads.std() / sizes.std()
+    rewards = rewards / np.abs(rewards).max()
+    spreads = [np.abs(centred(sample.actions[own], rewards[own])).mean() for own in (small, large)]
+    levels = [abs(rewards[own].mean()) for own in (small, large)]
+    doubt = 4 * np.sqrt(0.6 / small.sum() + 0.6 / large.sum())
     # An amount that falls with a feature varies less as well.
-    return bool(
-        slope < -0.2 and with_spread * len(sizes) ** 0.5 < -4.5 and with_level > with_spread / 2
-    )
+    fall = np.clip(levels[0] / max(levels[1], 1e-12), 1, None) if rewards.min() >= 0 else 1
+    return bool(spreads[0] > spreads[1] * fall * max(np.exp(doubt), 1.5))
 
 
 def _is_measurement(values: np.ndarray) -> bool:

@@ -300,7 +300,7 @@ class _Builder:
         skipped = np.zeros(len(self._plays))
         for text, place in matched(filter(None, self._cells.skipped), self._texts).items():
             skipped[place] += self._cells.skipped[text]
-        return uneven_skips(skipped, self._plays + skipped, self.labels, "rows")
+        return uneven_skips(skipped, self._plays + skipped, self.labels, "rows that are left out")
 
 
 def _alike(texts: Sequence[str]) -> set[str]:

@@ -79,6 +79,8 @@ def inheriting(log: BanditLog, sources: Sequence[BanditLog], are_all: bool) -> B
     faults = {
         k: v for each in stored for k, v in each.faults.items() if k not in each.feature_names
     }
+    if any(each.count for each in stored) and not (are_all and all(each.count for each in stored)):
+        faults["counts"] = "Only some files were saved with --count. Read all of them as exported."
     return with_header(
         log,
         shared_draws=any(each.shared_draws for each in stored),

@@ -8,12 +8,13 @@ from scipy.special import chdtrc, xlogy
 
 from reweigh._support.labels import Label
 
+_FILL = "Fill them in or, if no reward means 0, say so with --missing-reward 0."
 _ALPHA = 0.01
 _HARMLESS = 0.25  # a gap in the shares, times the root of the rounds
 
 
 def uneven_skips(
-    skipped: np.ndarray, rounds: np.ndarray, labels: Sequence[Label], what: str
+    skipped: np.ndarray, rounds: np.ndarray, labels: Sequence[Label], what: str, advice: str = _FILL
 ) -> dict[str, str]:
     """A fault, if the share of each action's rounds that was skipped differs beyond chance."""
     played = np.flatnonzero(rounds)
@@ -31,7 +32,6 @@ def uneven_skips(
         for place in (shares.argmax(), shares.argmin())
     )
     return {
-        f"skipped {what}": f"The share of {what} that are left out differs by action: {most}, and "
-        f"{least}. Those that remain cannot be compared. Fill in the others or, if no reward "
-        "means 0, say so with --missing-reward 0."
+        what: f"The share of {what} differs by action: {most}, and {least}. So the actions cannot "
+        f"be compared. {advice}"
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -34,7 +35,7 @@ from reweigh.studies.experiment._verdict import (
     WINS,
     Judging,
     SingleAction,
-    best_single_action,
+    best_single_actions,
 )
 
 ROLLING = "rolling"
@@ -65,7 +66,7 @@ def learn_and_judge(
     """A stretch of the log is played by a policy that was learned from those before it.
 
     With a share as the `holdout`, the result is the policy that played the last stretch, and the
-    others are played only if that leaves the verdict open. With "rolling" all are played, and the
+    others are played only if that leaves a win in doubt. With "rolling" all are played, and the
     result learns from every round.
     """
     judging, deadline = judging or Judging(), recipe.deadline()
@@ -89,13 +90,12 @@ def learn_and_judge(
     lead = judging.lead(trial)
     roles = header_of(log).roles
     is_timeless = audit.is_fixed and not (roles.time or roles.clues(TIME_CLUE))
-    is_open = lead.valid and lead.lower <= 0 < (lead.upper if is_timeless else lead.value)
-    if is_open and lead.verdict == "undecided" and not (rolling or audit.drifts or run.last == 1):
-        for number in range(1, run.last):
-            run.play(number, (), deadline)
-        lead = judging.pooled(lead, run.played(1), is_timeless)
+    if not (rolling or audit.drifts or run.last == 1):
+        lead = judging.settled(lead, trial, partial(run.pooled, deadline), is_timeless)
     lead, judged = judging.from_now_on(lead, trial)
-    if lead.verdict in WINS and (rolling or header_of(run.log).roles.unit):
+    if lead.verdict in WINS and (
+        rolling or header_of(run.log).roles.unit or roles.clues(TIME_CLUE)
+    ):
         choices = PolicyOnLog(policy, by_place(run.log)).on(by_place(run.log)).probabilities
         lead = judging.as_written(lead, run.trial(choices, run.stage >= 0))
     (estimate,) = judge(judged, [POLICY], None, judging.alpha, judging.by)
@@ -162,6 +162,12 @@ class _Stretches:
     def played(self, first: int) -> Trial:
         return self.trial(self.choices_from(first), self.stage >= first)
 
+    def pooled(self, deadline: Deadline) -> Trial:
+        """With the stages before the last played too."""
+        for number in range(1, self.last):
+            self.play(number, (), deadline)
+        return self.played(1)
+
     def trial(self, policy: np.ndarray | str, rows: np.ndarray) -> Trial:
         """An array has a row for each of those rounds."""
         fresh, rows = self._fresh[rows], rows & self._fresh
@@ -178,17 +184,19 @@ class _Stretches:
         log, recipe, judging, rows = self.log, self._recipe, self._judging, self.stage == self.last
         costs = as_costs(recipe.costs, log)
         unlimited = as_limits(recipe.max_share or {}, log) == 1
-        label = best_single_action(only_rows(log, ~rows), judged.log, costs, unlimited)
-        if label is None:
-            return None
-        name = CONSTANT + label_text(label)
-        (over,) = judge(judged.against(name), [POLICY], name, judging.alpha)
-        if over.lower == over.upper:  # they are one policy
-            return SingleAction(label, over, lead)
-        # If the policy did not win, this is a second try.
-        judging, trial = replace(judging, by=None), self.trial(name, rows)
-        own = judging.lead(trial, looks=1 + (lead.verdict not in WINS))
-        return SingleAction(label, over, judging.from_now_on(own, trial)[0])
+        found, judging = None, replace(judging, by=None)
+        for label in best_single_actions(only_rows(log, ~rows), judged.log, costs, unlimited):
+            name = CONSTANT + label_text(label)
+            (over,) = judge(judged.against(name), [POLICY], name, judging.alpha)
+            own = lead
+            if over.lower < over.upper:  # or else they are one policy
+                # If the policy did not win, this is a second try.
+                own = judging.lead(trial := self.trial(name, rows), 1 + (lead.verdict not in WINS))
+                own = judging.from_now_on(own, trial)[0]
+            if own.verdict != "blocked":  # nobody would ship one that breaks a guardrail
+                return SingleAction(label, over, own)
+            found = found or SingleAction(label, over, own)
+        return found
 
 
 def _until_the_test_ended(log: BanditLog) -> BanditLog:

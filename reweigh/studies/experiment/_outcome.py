@@ -50,15 +50,18 @@ class Outcome:
         other, over = lead._baseline_name(), [single.policy_lead.sentence()] if single else []
         if single and single.policy_lead.lower == single.policy_lead.upper:
             over = [f"The policy plays {single.label!r} in every round that was judged."]
+        over = [line for line in over if line != lead.sentence()]
         if self.recommended is None:
             return [f"Nothing is shown to be fit to ship in place of {other}.", *over]
         if single is None or self.recommended == POLICY:
-            return ["Ship the policy.", *over]
+            unvouched = [name for name in self._features() if name in header_of(self.log).unvouched]
+            proviso = f", if it can know {listed(unvouched)} before it acts" * bool(unvouched)
+            return [f"Ship the policy{proviso}.", *over]
         own = single.own_lead
         return [
             f"Play {single.label!r} for everyone: targeting is not shown to do better.",
             f"Against {other}, that gains about {own._number(own.value)} a round "
-            f"({own._interval()}).",
+            f"({own._interval()}, from {own.rounds:,} rounds).",
             *over,
         ]
 

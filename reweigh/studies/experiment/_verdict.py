@@ -1,6 +1,6 @@
 """What held-out rounds say of the policy that is written, from now on, and what to ship."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,11 +24,17 @@ from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 POLICY = "policy"
 WINS = ("better", "ship")
 _WINDOWS, _FEWEST_ROUNDS = 4, 100
+_CLEAR = 5  # the last stretch alone has a fifth of alpha
+_TRIED = 3
 _PRIOR_ROUNDS = 10  # of the mean reward, so that an action of few plays does not win by luck
 _POOLED = (
     "The held-out rounds alone leave the verdict open. The lower end also draws on {:,} earlier "
     "rounds, each played by a policy learned from those before it. That takes the written policy, "
     "which learned from more, to be no worse than those."
+)
+_NOT_BORNE_OUT = (
+    "The held-out rounds alone give a narrow win, which {:,} earlier rounds, each played by a policy "
+    "learned from those before it, do not bear out. The lower end allows for having looked at both."
 )
 _OVERTURNED = (
     "The latest {:,} rounds overturn the win that all {:,} judged rounds would give, so the "
@@ -65,23 +71,31 @@ class Judging:
         (found,) = judge(trial, [POLICY], self.baseline, self.alpha / looks, by, self.guardrails)
         return found if looks == 1 else replace(found, alpha=self.alpha, simultaneous=looks)
 
-    def pooled(self, lead: Estimate, trial: Trial, is_timeless: bool) -> Estimate:
-        """An open verdict, with the lower end that earlier stretches give if that settles it.
+    def settled(
+        self, lead: Estimate, last: Trial, pooled: Callable[[], Trial], is_timeless: bool
+    ) -> Estimate:
+        """The last stretch wins alone only by a clear margin, and else with the earlier ones.
 
-        The last stretch must bear them out, and the more so if it is the latest in time.
+        It must bear them out, and the more so if it is the latest in time. So the two ways to win
+        share one rate of errors.
         """
-        together = replace(self, guardrails=()).lead(trial, looks=2)
-        agrees = lead.value > together.lower or (is_timeless and lead.upper > together.value)
-        if together.verdict != "better" or not agrees:
+        plain = replace(self, guardrails=(), by=None)
+        is_open = lead.valid and lead.verdict != "blocked"
+        if not (is_open and (lead.upper if is_timeless else lead.value) > 0):
             return lead
-        middle, lift = lead if lead.value > together.lower else together, None
-        if lead.lift and middle.lift and together.lift:
-            lift = Lift(
-                middle.lift.value, together.lift.lower, max(lead.lift.upper, middle.lift.value)
-            )
-        notes = (*lead.notes, _POOLED.format(together.rounds - lead.rounds))
-        lead = replace(lead, value=middle.value, lower=together.lower, lift=lift, notes=notes)
-        lead = replace(lead, verdict="better", plan=None)
+        if (alone := plain.lead(last, _CLEAR) if lead.lower > 0 else lead).lower > 0:
+            return lead
+        together = plain.lead(pooled())
+        agrees = lead.value > together.lower or (is_timeless and lead.upper > together.value)
+        if (wins := together.verdict == "better" and agrees) == (lead.lower > 0):
+            return lead
+        end, note = (together, _POOLED) if wins else (alone, _NOT_BORNE_OUT)
+        middle, lift = lead if lead.value > end.lower else together, None
+        if lead.lift and middle.lift and end.lift:
+            lift = Lift(middle.lift.value, end.lift.lower, max(lead.lift.upper, middle.lift.value))
+        notes = (*lead.notes, note.format(together.rounds - lead.rounds))
+        lead = replace(lead, value=middle.value, lower=end.lower, lift=lift, notes=notes)
+        lead = replace(lead, verdict="better" if wins else "undecided", plan=end.plan)
         return guarded(lead, as_guardrails(self.guardrails, [*lead.metrics]))
 
     def from_now_on(self, lead: Estimate, trial: Trial) -> tuple[Estimate, Trial]:
@@ -143,10 +157,10 @@ class SingleAction(NamedTuple):
         return CONSTANT + label_text(self.label)
 
 
-def best_single_action(
+def best_single_actions(
     training: BanditLog, judged: BanditLog, costs: np.ndarray, allowed: np.ndarray
-) -> Label | None:
-    """Of those that are `allowed`, were played, and were on offer in every judged round."""
+) -> list[Label]:
+    """The best few that are `allowed`, were played, and were on offer in every judged round."""
     header, counts = header_of(judged), ActionCounts(judged)
     for block in judged.blocks():
         counts.add(block)
@@ -155,11 +169,12 @@ def best_single_action(
     totals, squares = (np.bincount(actions, each, size) for each in (weights, weights**2))
     allowed = allowed & (counts.allowed == len(judged)) & (totals > 0)
     if header.position is not None or not allowed.any():
-        return None
+        return []
     effective = totals**2 / np.maximum(squares, 1e-300)
     gains = np.bincount(actions, weights * (rounds.rewards - rounds.rewards.mean()), size)
     worth = gains / np.maximum(totals, 1e-300) * effective / (effective + _PRIOR_ROUNDS) - costs
-    return header.true_labels[int(np.where(allowed, worth, -np.inf).argmax())]
+    ranked = np.argsort(-worth, kind="stable")
+    return [header.true_labels[action] for action in ranked[allowed[ranked]][:_TRIED]]
 
 
 def recommendation(lead: Estimate, single: SingleAction | None) -> str | None:

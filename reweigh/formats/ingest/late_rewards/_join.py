@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import duckdb
 import numpy as np
 
 from reweigh._core.extras import INTEGER_TEXT, Roles
@@ -30,6 +31,8 @@ from reweigh.formats.readers._source_table import SourceTable, Workspace, in_wor
 from reweigh.formats.readers._sources import Source, format_of, open_table
 
 _NAME_THE_TIME = "Name the column of the rewards' times with --reward-time"
+_CLOCKS_APART = 15 * 3600  # seconds, as between two time zones
+_EARLY = "rewards that are dated just before their action", "Give both tables the same clock."
 _SURE_TO_SEE = 15  # so many rewards fail to come by chance less than once in a million times
 
 
@@ -99,11 +102,13 @@ def _joined(
     cells, time, account = _reward_cells(space, source, roles, waiting, timed)
     timeline, moment = None, "NULL"
     guessed = None if roles.time or waiting.window else next(iter(roles.clues(DATES)), None)
+    if time and guessed and len(dates := [*roles.clues(DATES)]) > 1:
+        raise _TimesUnreadable(f"the log has dates in {listed(dates)}. Name its time with --time")
     try:
         if waiting.window or time:
             timeline = RoundTimes(log, waiting, guessed and DATES + guessed)
         if timeline and time:
-            moment = _time_sql(cells, time, source.time_format, timeline)
+            moment = _time_sql(cells, time, source.time_format, timeline, not waiting.window)
     except ValueError as error:
         raise _TimesUnreadable(str(error)) from error
     space.database.execute(
@@ -113,7 +118,12 @@ def _joined(
     )
     account.warnings += cells.skip_warnings(cells.count())
     _load_rounds(space, log, roles.id, timeline)
-    rewards, counted = _sums(space, len(log), account, waiting, timeline, guessed)
+    step = _resolution(space, timeline)
+    rewards, counted = _sums(space, len(log), account, waiting, timeline, guessed, step)
+    if timeline:  # a clock that is a little off takes more from an action whose rewards are quick
+        query = "SELECT DISTINCT row FROM pairs WHERE early AND lead < ?"
+        near = [_CLOCKS_APART * timeline.per_second]
+        account.faults |= _uneven(space.database.execute(query, near), log, _EARLY)
     missing, closed = np.isnan(rewards), np.ones(len(log), dtype=bool)
     if timeline and waiting.window:
         times = space.database.execute(
@@ -124,12 +134,14 @@ def _joined(
         closed, left_out = timeline.closed()
         account.notes += left_out
         account.warnings += left_out
-        account.faults |= _stale_export(timeline, closed, missing, last)
+        account.faults |= _stale_export(timeline, closed, missing, last and last + step)
     elif timeline and (missing.any() or len(counted["row"]) > len(log)):
         came = counted["row"], counted["reward"], np.ma.filled(counted["time"], np.nan)
-        account.faults |= still_arriving(log, timeline.times, timeline.dated, *came)
+        account.faults |= still_arriving(log, timeline.times, timeline.dated, *came, step)
     if cells.skipped:
-        account.faults |= _uneven_skips(space, log, [*filter(None, cells.skipped)])
+        query = f"SELECT row FROM rounds WHERE id IN (SELECT {_key_sql('x')} FROM unnest(?) t(x))"
+        rows = space.database.execute(query, [[id or "" for id in cells.skipped]])
+        account.faults |= _uneven(rows, log, ("rewards that are invalid", "Mend them."))
     if lacking := int((missing & closed).sum()):
         if waiting.missing_reward is None:
             row = int((missing & closed).argmax())
@@ -215,12 +227,16 @@ def _time_column(
     return next(iter(dated), None)
 
 
-def _time_sql(cells: TypedTable, name: str, time_format: str | None, timeline: RoundTimes) -> str:
+def _time_sql(
+    cells: TypedTable, name: str, time_format: str | None, timeline: RoundTimes, may_lack: bool
+) -> str:
     """The rewards' times in the unit of the decisions'."""
     place = f"column {name!r} of {cells.tables[0].origin}"
     # An outcome that never came has no time either.
     outcome, slot = cells.slot(cells.fields[1].name), cells.slot(name)
-    untimed = f"{cells.text_slot(name)} IS NULL AND (isnan({outcome}) OR {outcome} = 0)"
+    untimed = (
+        f"{cells.text_slot(name)} IS NULL AND (isnan({outcome}) OR {outcome} = 0 OR {may_lack})"
+    )
     cells.database.execute(f"CREATE TABLE untimed AS FROM cells WHERE {untimed}")
     cells.database.execute(f"DELETE FROM cells WHERE {untimed}")
     seconds = order_by_time(cells, name, time_format, None).moment
@@ -234,7 +250,7 @@ def _time_sql(cells: TypedTable, name: str, time_format: str | None, timeline: R
         unix_rewards = True
     cells.database.execute("INSERT INTO cells BY NAME FROM untimed")
     if unix_rounds and unix_rewards:
-        return f"nullif(round(1e6 * ({seconds})) * {timeline.per_second} / 1e6, 'nan')"
+        return f"nullif(round(1e6 * ({seconds})) * {timeline.per_second / 1e6:e}, 'nan')"
     if timeline.dated or not cells.is_numeric(name):
         raise ValueError(
             f"the times in {place} cannot be compared with the decisions': one table has dates, "
@@ -268,24 +284,20 @@ def _sums(
     waiting: Waiting,
     timeline: RoundTimes | None,
     guessed: str | None,
+    step: float,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Each round's reward, or NaN, and the `row`, `reward` and `time` of those that count.
 
     `guessed` names a column of dates that only may be the rounds' times.
     """
     database, origin = space.database, account.origin
-    # A reward with a date and no time of day may have come at any time that day, and so on.
-    steps = [seconds * (timeline.per_second if timeline else 1) for seconds in (86_400, 60, 1)]
-    query = (
-        "SELECT bool_and(time % ? = 0), bool_and(time % ? = 0), bool_and(time % ? = 0) FROM rewards"
-    )
-    step = max(steps * np.array(database.execute(query, steps).fetchall()[0], dtype=bool))
     database.execute(
         """CREATE TABLE pairs AS
-        SELECT row, reward, rewards.time, coalesce(rewards.time > rounds.time + ?, false) AS late,
+        SELECT row, reward, rewards.time, rounds.time - rewards.time AS lead,
+               coalesce(rewards.time > rounds.time + ?, false) AS late,
                (rewards.time < rounds.time AND rewards.time + ? <= rounds.time) IS TRUE AS early
         FROM rewards LEFT JOIN rounds USING (id) WHERE reward IS NOT NULL""",
-        [timeline.length if timeline else np.inf, float(step)],
+        [timeline.length if timeline else np.inf, step],
     )
     [(total, found, late, early)] = database.execute(
         "SELECT count(*), count(row), count(*) FILTER (late), count(*) FILTER (early) FROM pairs"
@@ -330,15 +342,21 @@ def _sums(
     return np.where(rewarded, rewards, np.nan), counted
 
 
-def _uneven_skips(space: Workspace, log: BanditLog, ids: list[str]) -> dict[str, str]:
-    """Of the rewards that were skipped, by the actions of their rounds."""
-    query = f"SELECT row FROM rounds WHERE id IN (SELECT {_key_sql('x')} FROM unnest(?) AS t(x))"
-    rows = space.database.execute(query, [ids or [""]]).fetchnumpy()["row"]
+def _resolution(space: Workspace, timeline: RoundTimes | None) -> float:
+    """A reward with a date and no time of day may have come at any time that day, and so on."""
+    steps = [seconds * (timeline.per_second if timeline else 1) for seconds in (86_400, 60, 1)]
+    query = f"SELECT {', '.join(['bool_and(time % ? = 0)'] * len(steps))} FROM rewards"
+    return float(max(steps * np.array(space.database.execute(query, steps).fetchone(), dtype=bool)))
+
+
+def _uneven(
+    rows: duckdb.DuckDBPyConnection, log: BanditLog, words: tuple[str, str]
+) -> dict[str, str]:
+    """Of the rounds in this result, each of which lost a reward."""
     actions = np.concatenate([block.actions for block in log.blocks()])
-    skipped, rounds = (
-        np.bincount(each, minlength=log.n_actions) for each in (actions[rows], actions)
-    )
-    return uneven_skips(skipped, rounds, log.action_labels, "rewards")
+    parts = actions[rows.fetchnumpy()["row"]], actions
+    lost, rounds = (np.bincount(each, minlength=log.n_actions) for each in parts)
+    return uneven_skips(lost, rounds, log.action_labels, f"rounds with {words[0]}", words[1])
 
 
 def _stale_export(
@@ -356,4 +374,4 @@ def _stale_export(
         f"{timeline.shown(timeline.times[-1])}. If the rewards were exported earlier, "
         f"{unfinished:,} rounds may lack theirs: export both up to the same time."
     )
-    return {"late rewards": fault} if unfinished else {}
+    return {"end of rewards": fault} if unfinished else {}

@@ -98,7 +98,7 @@ class Journalled:
             # A logger that learns plays otherwise in the latest rounds, which are those that wait.
             parts = actions[lacking], actions[lacking[0] :][closed[lacking[0] :]]
             skipped, rounds = (np.bincount(each, minlength=log.n_actions) for each in parts)
-            return uneven_skips(skipped, rounds, log.action_labels, "decisions")
+            return uneven_skips(skipped, rounds, log.action_labels, "decisions without a reward")
         if self.waiting.window or not np.ptp(self._times) > self._dated * _BRIEF:
             return {}
         rows = np.flatnonzero(~missing)

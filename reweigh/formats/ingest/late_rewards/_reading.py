@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from reweigh._core.log import BanditLog
+from reweigh.formats.ingest.late_rewards._arriving import with_own_delays
 from reweigh.formats.ingest.late_rewards._join import RewardTable, join_rewards
 from reweigh.formats.ingest.late_rewards._journal import journal_at
 from reweigh.formats.ingest.late_rewards._waiting import (
@@ -55,4 +56,4 @@ def read_with_rewards(
         return join_rewards(log, rewards, waiting)
     if waiting.window is not None and journals < len(sources):
         return without_open_rounds(log, waiting, latest)
-    return log
+    return log if waiting.window else with_own_delays(log)

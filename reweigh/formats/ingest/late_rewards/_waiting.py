@@ -28,6 +28,7 @@ _SECONDS = {
 }
 _UNIX_UNITS = {1.0: "seconds", 1e3: "milliseconds", 1e6: "microseconds", 1e9: "nanoseconds"}
 AMBIGUOUS_DATES = "can be read in two ways, so delays cannot be told: pass --time-format"
+LATE = "late rewards"  # the subject of that fault
 EARLIEST_UNIX_TIME = 1e8  # 1973
 
 
@@ -149,7 +150,8 @@ def without_open_rounds(log: BanditLog, waiting: Waiting, latest: float) -> Band
     """For a log that has its rewards already. `latest` is a time that is known to have come."""
     timeline = RoundTimes(log, waiting)
     timeline.latest = max(timeline.latest, latest)
-    return only_usable(log, *timeline.closed())
+    faults = {subject: f for subject, f in header_of(log).faults.items() if subject != LATE}
+    return only_usable(with_header(log, faults=faults), *timeline.closed())
 
 
 def _read_with_rewards(log: BanditLog, rewards: np.ndarray, start: int, stop: int) -> Rounds:
