@@ -33,8 +33,8 @@ _POOLED = (
     "which learned from more, to be no worse than those."
 )
 _NOT_BORNE_OUT = (
-    "The held-out rounds alone give a narrow win, which {:,} earlier rounds, each played by a policy "
-    "learned from those before it, do not bear out. The lower end allows for having looked at both."
+    "The held-out rounds alone give a narrow win, which {:,} earlier rounds, each played by a "
+    "policy learned from those before it, do not bear out. The lower end allows for both looks."
 )
 _OVERTURNED = (
     "The latest {:,} rounds overturn the win that all {:,} judged rounds would give, so the "
