@@ -33,7 +33,9 @@ def test_a_rolling_holdout_writes_the_policy_of_every_round_and_says_what_was_ju
     outcome = judged(logged(0, 1), "rolling")
     assert (outcome.learned_rounds, outcome.comparison.rounds) == (1500, 1200)
     assert outcome.comparison.lower <= 0.5 <= outcome.comparison.upper
-    assert "was not itself judged" in outcome.text("policy.rwp")
+    text = outcome.text("policy.rwp")
+    assert text.startswith("Ship the policy.\nThe policy is better than always playing")
+    assert "was not itself judged" in text
 
 
 def test_memorising_customers_wins_nothing():
