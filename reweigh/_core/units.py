@@ -107,7 +107,7 @@ def _columns(log: BanditLog, rounds: Rounds) -> Iterator[tuple[str, np.ndarray, 
     for index, (name, values) in enumerate(zip(log.feature_names, rounds.contexts.T, strict=True)):
         # A measurement that recurs to the last digit marks a customer, or a row that was copied.
         if (values[:100] % 1 > 0).any():
-            if index < _MEASUREMENTS and (np.diff(np.sort(values)) == 0).mean() > _RECURRING_SHARE:
+            if index < _MEASUREMENTS and (np.diff(np.sort(values)) == 0).sum() >= _FEWEST_UNITS:
                 yield name, values, partial(_context_keys, np.array([index]))
         elif np.fmax.reduce(values) >= _FEWEST_UNITS - 1:
             yield name, values, partial(_feature_keys, index, log.categories.get(name))

@@ -28,7 +28,7 @@ def name_key(name: str) -> str:
 
 def spelling_key(text: str) -> str:
     """What actions and categories are compared by: case and spacing make no difference."""
-    return " ".join(text.casefold().split())
+    return " ".join(text.lower().split())
 
 
 def as_labels(values: Iterable[object]) -> tuple[Label, ...]:

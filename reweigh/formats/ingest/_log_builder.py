@@ -113,7 +113,7 @@ class _Builder:
         self._texts = [label_text(label) for label in self.labels]
         if types == {"boolean"}:
             self._texts = [text.lower() for text in self._texts]
-        self.categories = cells.categories(layout.features)
+        self.categories = cells.categories(layout.features, merge=True)
         places = matched(seen, self._texts)
         self._plays = np.zeros(len(self.labels))
         if offers:

@@ -154,13 +154,15 @@ class TypedTable:
         )
         return self.distinct(name, limit, what, advice)
 
-    def categories(self, names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    def categories(self, names: Sequence[str], merge: bool = False) -> dict[str, tuple[str, ...]]:
+        """Spellings are not to be merged for a policy, which may tell them apart."""
         found: dict[str, tuple[str, ...]] = {}
+        levels = self.merged if merge else self.distinct
         advice = f"The limit is {MAX_CATEGORIES:,} a table: leave ids and dates out with --ignore"
         for field in self.fields:
             if not field.numeric and field.name in names:
                 left = MAX_CATEGORIES - sum(map(len, found.values()))
-                found[field.name] = tuple(self.merged(field.name, left, "categories", advice))
+                found[field.name] = tuple(levels(field.name, left, "categories", advice))
         return found
 
     def chunks(

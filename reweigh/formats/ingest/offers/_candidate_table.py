@@ -95,7 +95,7 @@ def candidate_table(
     labels = sorted(typed_labels(merged, {*cells.types(action)}))
     places = matched(texts, [*map(label_text, labels)])
     of_text = np.array([places[text] for text in texts])
-    categories, rows = cells.categories(features), _Rows(len(labels), len(features))
+    categories, rows = cells.categories(features, merge=True), _Rows(len(labels), len(features))
     keys, starts, entries, count = [], [], [], 0
     for chunk in cells.chunks({"key": id_hash(cells.slot(id))} if id else {}):
         actions = of_text[chunk[cells.slot(action)].astype(np.int64)]

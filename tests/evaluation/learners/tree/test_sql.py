@@ -26,7 +26,7 @@ NAME = 'last "x` \\ ?'
 LABELS = ["it's \\", "'; DROP TABLE t; --\n日本"]
 TOWNS = [
     *("Paris", "İzmir", "Izmir", "Straße", "ΟΔΥΣΣΕΥΣ", "Besançon", "서울", "O'Neil", "a\\b", "NA"),
-    *("[a-z]*?", "a.c|(d)$", "01234", "0", "-5", "7", "007", "1.5", "x", "X", "True", None),
+    *("[a-z]*?", "a.c|(d)$", "01234", "0", "-5", "7", "007", "1.5", "x", "X", "True", "a b", None),
 ]
 SPELLINGS = [
     *(
@@ -39,7 +39,7 @@ SPELLINGS = [
         )
     ),
     *(None, "", " ", "\t", "1234", "1.234e3", "-05", "-0", "0" * 16, "abc", "q", "STRAẞE"),
-    *("İZMİR", "ızmır", "οδυσσευσ", "Besancon", "null"),
+    *("İZMİR", "ızmır", "οδυσσευσ", "Besancon", "null", "A\xa0b"),
 ]
 NUMBERS = [-2.5, -1.0, 0.0, 1e-300, 0.1 + 0.2, 0.3, 1.0, 3.0, 2e15, None]
 
@@ -110,7 +110,11 @@ def by_command(path, cells):
 @pytest.fixture(scope="module")
 def by_town(tmp_path_factory):
     folder = tmp_path_factory.mktemp("towns")
-    return {town: tree_for(TOWNS, [town], folder / f"{n}.rwp") for n, town in enumerate(TOWNS)}
+    # Reading a log would make one category of "x" and "X".
+    return {
+        town: tree_for(TOWNS, [town], folder / f"{n}.rwp", as_read=False)
+        for n, town in enumerate(TOWNS)
+    }
 
 
 @pytest.fixture(scope="module")
