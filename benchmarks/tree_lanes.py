@@ -66,7 +66,7 @@ def tuple_lanes():
 
 def measure(lanes):
     if lanes == "tuples":
-        sys.modules["reweigh.evaluation.learners.tree._lanes"] = tuple_lanes()
+        sys.modules["reweigh.learning.tree.lanes"] = tuple_lanes()
     for case in CASES:
         fit, _ = ours(*case)
         leaves = len(fit().leaves)

@@ -4,16 +4,16 @@ from . import evaluation as evaluation
 from . import integrations as integrations
 from . import protocols as protocols
 from . import studies as studies
-from ._core.callbacks import Callback as Callback
-from ._core.callbacks import ProgressBar as ProgressBar
-from ._serving.decider import Decider as Decider
-from ._serving.decider import Decision as Decision
 from .agents import check_agent as check_agent
-from .collect import collect as collect
+from .callbacks import Callback as Callback
+from .callbacks import ProgressBar as ProgressBar
+from .data.log import BanditLog as BanditLog
 from .envs import BanditEnv as BanditEnv
-from .formats.ingest._read import read_log as read_log
-from .formats.stored._policy_file import load_policy as load_policy
-from .log import BanditLog as BanditLog
-from .policy import Policy as Policy
+from .io.ingest.read import read_log as read_log
+from .io.stored.policy_file import load_policy as load_policy
+from .online.collecting.run import collect as collect
+from .online.serving.decider import Decider as Decider
+from .online.serving.decider import Decision as Decision
+from .policy.policy import Policy as Policy
 
 __version__: str

@@ -16,7 +16,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text("utf-8") for path in PACKAG
 
 def test_only_public_modules_lie_at_the_top():
     loose = {path.stem for path in SOURCES if len(path.parts) == 1}
-    assert loose == {"__init__", "__main__", "collect", "log", "policy", "protocols"}
+    assert loose == {"__init__", "__main__", "callbacks", "protocols"}
 
 
 def test_no_two_classes_share_a_name():
@@ -49,11 +49,3 @@ def test_every_public_name_can_be_imported_and_is_documented(package):
     )
     assert all(callable(getattr(module, name)) for name in module.__all__)
     assert [name for name in module.__all__ if name not in manual] == []
-
-
-def test_the_released_module_paths_stay():
-    from reweigh.collect import collect
-    from reweigh.log import BanditLog
-    from reweigh.policy import Policy
-
-    assert (collect, BanditLog, Policy) == (reweigh.collect, reweigh.BanditLog, reweigh.Policy)

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.columns import Contexts
-from reweigh._core.log import action_count
+from reweigh.data.columns import Contexts
+from reweigh.data.log import action_count
 
 
 class Agent(ABC):

@@ -3,7 +3,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._core.kernel import Arithmetic
 from reweigh._support.compiling import jitable
 from reweigh._support.validation import as_vector, real_number
 from reweigh.agents._best_chance import (
@@ -19,6 +18,7 @@ from reweigh.agents._best_chance import (
 )
 from reweigh.agents._compiled import CompiledAgent
 from reweigh.agents._strategies import floor_settings, mix_uniform
+from reweigh.data.kernel import Arithmetic
 
 _STEP = 0.2  # standard deviations of the log-odds
 _NEARLY_NORMAL = 30  # from here Paulson's approximation is within 2e-4 of the cdf

@@ -9,11 +9,6 @@ from typing import ClassVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.columns import Columns, Contexts, Frame
-from reweigh._core.kernel import Arithmetic, HasKernel, Kernel
-from reweigh._core.lineage import Lineage, learned_from, runs_as_state, runs_in_state
-from reweigh._core.observations import one_hot
-from reweigh._core.rounds import Header
 from reweigh._support.compiling import compile_for, compiled, jitable
 from reweigh._support.row_errors import RowError
 from reweigh._support.validation import (
@@ -27,6 +22,11 @@ from reweigh._support.validation import (
 from reweigh.agents._agent import Agent
 from reweigh.agents.models import _online_ridge as ridge
 from reweigh.agents.models._model import as_rows, require_width
+from reweigh.data.columns import Columns, Contexts, Frame
+from reweigh.data.kernel import Arithmetic, HasKernel, Kernel
+from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
+from reweigh.data.rounds import Header
+from reweigh.models.observations import one_hot
 
 _BAD_CONTEXT, _BAD_ACTION, _BAD_REWARD = 1, 2, 3
 

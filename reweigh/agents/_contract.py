@@ -7,13 +7,13 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from reweigh._core.matching import call_with_mask
-from reweigh._core.protocols import (
+from reweigh._support.sampling import draw_actions
+from reweigh._support.validation import as_distributions
+from reweigh.policy.matching import call_with_mask
+from reweigh.protocols import (
     AgentLike,
     Stateful,
 )
-from reweigh._core.sampling import draw_actions
-from reweigh._support.validation import as_distributions
 
 _BATCH_SIZES = (1, 1, 7, 32, 64)
 

@@ -1,17 +1,17 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.candidate_policy import catalogue_of
-from reweigh._core.columns import Contexts, as_contexts
-from reweigh._core.lineage import Lineage, learned_from
-from reweigh._core.matching import call_with_mask, probabilities_on_offer
-from reweigh._core.offers import GivenCandidates, with_offers
-from reweigh._core.policy import LearnedPolicy, offer_names_of, sees_candidates
-from reweigh._core.protocols import (
-    PolicyLike,
-)
 from reweigh._support.validation import as_floats, as_mask, real_number
 from reweigh.agents._agent import Agent
+from reweigh.data.columns import Contexts, as_contexts
+from reweigh.data.lineage import Lineage, learned_from
+from reweigh.data.offers import GivenCandidates, with_offers
+from reweigh.policy.candidate_policy import catalogue_of
+from reweigh.policy.matching import call_with_mask, probabilities_on_offer
+from reweigh.policy.policy import LearnedPolicy, offer_names_of, sees_candidates
+from reweigh.protocols import (
+    PolicyLike,
+)
 
 
 class Deployed(Agent):

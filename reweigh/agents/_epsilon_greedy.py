@@ -1,13 +1,13 @@
 import numpy as np
 
-from reweigh._core.kernel import Arithmetic
-from reweigh._core.protocols import RewardModel
 from reweigh._support.compiling import jitable
 from reweigh._support.validation import real_number
 from reweigh.agents._best_chance import FIRST
 from reweigh.agents._compiled import learn_ridge, predict_all
 from reweigh.agents._explorer import Explorer, ModelName
 from reweigh.agents._strategies import epsilon_greedy
+from reweigh.data.kernel import Arithmetic
+from reweigh.protocols import RewardModel
 
 
 @jitable

@@ -7,11 +7,6 @@ from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.candidates import Candidates
-from reweigh._core.columns import Contexts
-from reweigh._core.kernel import Kernel
-from reweigh._core.offers import GivenCandidates, OfferNames, with_offers
-from reweigh._core.protocols import RewardModel
 from reweigh._support.compiling import compile_for
 from reweigh._support.validation import (
     LARGEST,
@@ -24,6 +19,11 @@ from reweigh._support.validation import (
 from reweigh.agents._best_chance import FIRST, SECOND
 from reweigh.agents._compiled import RidgeAgent, find_fault
 from reweigh.agents.models._model import Forecast, OnlineModel
+from reweigh.data.candidates import Candidates
+from reweigh.data.columns import Contexts
+from reweigh.data.kernel import Kernel
+from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
+from reweigh.protocols import RewardModel
 
 if TYPE_CHECKING:
     from reweigh.agents.models._candidates import CandidateModel

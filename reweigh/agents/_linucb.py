@@ -1,11 +1,11 @@
 import numpy as np
 
-from reweigh._core.kernel import Arithmetic
 from reweigh._support.compiling import jitable
 from reweigh._support.validation import real_number
 from reweigh.agents._compiled import RidgeAgent, learn_ridge, predict_all
 from reweigh.agents._strategies import epsilon_greedy, floor_settings, mix_uniform
 from reweigh.agents.models import _online_ridge as ridge
+from reweigh.data.kernel import Arithmetic
 
 
 @jitable

@@ -1,7 +1,5 @@
 import numpy as np
 
-from reweigh._core.kernel import Arithmetic
-from reweigh._core.protocols import RewardModel
 from reweigh._support.compiling import jitable
 from reweigh._support.validation import real_number
 from reweigh.agents._best_chance import (
@@ -20,6 +18,8 @@ from reweigh.agents._explorer import Explorer, ModelName
 from reweigh.agents._strategies import floor_settings, greedy_action, mix_uniform
 from reweigh.agents.models import _online_ridge as ridge
 from reweigh.agents.models._model import Forecast
+from reweigh.data.kernel import Arithmetic
+from reweigh.protocols import RewardModel
 
 _STEP = 0.25  # standard deviations
 

@@ -1,9 +1,9 @@
 import numpy as np
 
-from reweigh._core.kernel import Arithmetic
 from reweigh._support.compiling import jitable
 from reweigh.agents._compiled import CompiledAgent
 from reweigh.agents._strategies import count_allowed
+from reweigh.data.kernel import Arithmetic
 
 
 @jitable

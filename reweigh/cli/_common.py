@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from reweigh import Callback, ProgressBar
-from reweigh._core.overlap import OverlapError
 from reweigh._support.command import report_failure
 from reweigh._support.files import WriteError
 from reweigh._support.strict_json import Document, json_safe
 from reweigh.cli._inputs import sparing_inputs
+from reweigh.policy.overlap import OverlapError
 
 if TYPE_CHECKING:
     from reweigh.integrations.wandb import WandbTracker

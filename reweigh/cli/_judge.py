@@ -11,9 +11,6 @@ from zipfile import is_zipfile
 import typer
 
 from reweigh import evaluation
-from reweigh._core.log import BanditLog
-from reweigh._core.overlap import OverlapError, first_fresh_row
-from reweigh._core.protocols import AnyPolicy
 from reweigh._support.labels import refuse_repeats
 from reweigh._support.strict_json import Document
 from reweigh.cli._common import Json, Output, Trust, command_line
@@ -28,6 +25,9 @@ from reweigh.cli._policies import (
     Report,
     read_for,
 )
+from reweigh.data.log import BanditLog
+from reweigh.policy.overlap import OverlapError, first_fresh_row
+from reweigh.protocols import AnyPolicy
 from reweigh.studies.experiment._written import baseline_named, by_label, policy_named
 
 Method = Annotated[
@@ -66,7 +66,7 @@ def check(
     log = read_for(logs, reading, [policy or ""])
     diagnosis = evaluation.check(log, policy=target)
     if report is not None:
-        from reweigh.studies.report._log_report import write_report
+        from reweigh.report.log_report import write_report
 
         write_report(report, log, command=command_line(), diagnosis=diagnosis)
     return Output(diagnosis.to_dict(), str(diagnosis))
@@ -133,7 +133,7 @@ def compare(
     with _rows_of(whole, rows, [*targets.values(), other]) as log:
         found = evaluation.compare_many(targets, log, other, guardrails=guardrail or (), **options)
     if report is not None:
-        from reweigh.studies.report._log_report import write_report
+        from reweigh.report.log_report import write_report
 
         (policy,), leads = targets.values(), [*found.values()]
         options["costs"] = leads[0].costs

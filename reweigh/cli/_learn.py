@@ -83,7 +83,7 @@ def learn(
     as_json: Json = False,
 ) -> Output:
     """Learn a policy from a log's earlier rows, and say whether it beats the logger on the rest."""
-    from reweigh.evaluation.learners._learn import PolicyRecipe
+    from reweigh.learning.learn import PolicyRecipe
     from reweigh.studies.experiment._experiment import learn_and_judge
     from reweigh.studies.experiment._verdict import Judging
 
@@ -140,7 +140,7 @@ def predict(
     as_json: Json = False,
 ) -> Output:
     """Give the policy's action for each row of a table, as CSV."""
-    from reweigh.formats.ingest.predictions._table import predictions_csv
+    from reweigh.io.ingest.predictions.table import predictions_csv
 
     loaded = reweigh.load_policy(policy, trusted=trust or ())
     asked = reading | {"probabilities": probabilities, "seed": seed, "top": top, "values": values}
@@ -167,7 +167,7 @@ def export(
     as_json: Json = False,
 ) -> Output:
     """Write a tree as SQL that gives the same actions as `predict`."""
-    from reweigh.evaluation.learners.tree._sql import case_expression
+    from reweigh.learning.tree.sql import case_expression
 
     if format.lower() != "sql":
         raise ValueError(f"the only format is sql, not {format!r}")

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 import reweigh
-from reweigh._core.log import BanditLog
-from reweigh._core.own_policies import COLUMN
 from reweigh._support.labels import as_names, name_key
 from reweigh._support.strict_json import Document
+from reweigh.data.log import BanditLog
+from reweigh.policy.own_policies import COLUMN
 
 POLICY_FORMS = "A policy file, uniform, constant:LABEL, column:NAME or module:factory."
 

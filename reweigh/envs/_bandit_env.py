@@ -13,12 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
 
-from reweigh._core.columns import default_names
-from reweigh._core.log import action_count
-from reweigh._core.matching import as_policy, probabilities_by_label, shown_to, uniform
-from reweigh._core.protocols import PolicyLike, Sb3Model
 from reweigh._support.labels import Label, as_labels
-from reweigh._support.registry import lookup
 from reweigh._support.validation import (
     as_floats,
     as_mask,
@@ -26,6 +21,8 @@ from reweigh._support.validation import (
     require_cells,
     whole_number,
 )
+from reweigh.data.columns import default_names
+from reweigh.data.log import action_count
 from reweigh.envs._signatures import accepting_render_mode, takes_rounds
 from reweigh.envs._truth import (
     Population,
@@ -34,6 +31,8 @@ from reweigh.envs._truth import (
     equally_likely,
     paired_with_rounds,
 )
+from reweigh.policy.matching import as_policy, probabilities_by_label, shown_to, uniform
+from reweigh.protocols import PolicyLike, Sb3Model
 
 _TRUTH_CONTEXTS = 2**18
 
@@ -192,7 +191,9 @@ class BanditEnv(gymnasium.Env, ABC):
             A vector env.
         """
         env = cls(**settings)  # type: ignore[arg-type]
-        return lookup("vector_env")(env, num_envs, autoreset_mode)
+        from reweigh.envs._vector import BanditVectorEnv
+
+        return BanditVectorEnv(env, num_envs, autoreset_mode)
 
     def value(
         self, policy: PolicyLike | Sb3Model | str, rounds: RoundNumbers | None = None

@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-from reweigh._core.columns import Columns, default_names
-from reweigh._core.extras import mix
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, require_cells, whole_number
+from reweigh.data.columns import Columns, default_names
+from reweigh.data.extras import mix
 from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._on_offer import OfferEnv
 from reweigh.envs._truth import Population, RoundNumbers, equally_likely

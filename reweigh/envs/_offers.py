@@ -5,18 +5,17 @@ from typing import cast
 
 import numpy as np
 
-from reweigh._core.candidates import Candidates, Catalogue, padded, repeated_in_row
-from reweigh._core.columns import Columns, Contexts, as_columns
-from reweigh._core.encoder import Encoder, select_columns
-from reweigh._core.protocols import PolicyLike, Sb3Model
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label
-from reweigh._support.registry import lookup
 from reweigh._support.validation import as_floats, real_number, refuse_rows, require_cells
+from reweigh.data.candidates import Candidates, Catalogue, padded, repeated_in_row
+from reweigh.data.columns import Columns, Contexts, as_columns, select_columns
 from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._on_offer import OfferEnv
 from reweigh.envs._payoffs import distinct_labels, take_column
 from reweigh.envs._truth import Population, equally_likely
+from reweigh.models.featurizer import Featurizer
+from reweigh.protocols import PolicyLike, Sb3Model
 
 _MOST_NAMED = 50  # with no more actions than these, an observation also says which each is
 
@@ -44,7 +43,9 @@ class OffersEnv(OfferEnv):
         if data is None:
             raise ValueError("Offers-v0 needs `data`, a file or a frame with a row for each offer")
         if isinstance(data, str | os.PathLike):
-            data = lookup("read_columns")(data, text_if_present=[round])
+            from reweigh.io.ingest.features import read_columns  # it loads DuckDB
+
+            data = read_columns(data, text_if_present=[round])
         table, situations = take_column(as_columns(cast(Contexts, data)), round, "round")
         table, actions = take_column(table, action, "action")
         table, payoffs = take_column(table, payoff, "payoff")
@@ -116,8 +117,8 @@ class OffersEnv(OfferEnv):
         return Catalogue(tuple(labels), actions, own)
 
     def _observations(self, items: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        whole, shared = self._whole, Encoder.fit(self._shared)
-        encoder = Encoder.fit(whole.features)
+        whole, shared = self._whole, Featurizer.fit(self._shared)
+        encoder = Featurizer.fit(whole.features)
         named = whole.labels if len(whole.labels) <= _MOST_NAMED else ()
         own = [*encoder.names, *(f"action={label}" for label in named)]
         width = len(shared.names) + items.shape[1] * len(own)

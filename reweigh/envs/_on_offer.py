@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._core.candidates import Candidates, Catalogue
-from reweigh._core.columns import Columns
-from reweigh._core.matching import probabilities_on_offer
-from reweigh._core.policy import sees_candidates
-from reweigh._core.protocols import PolicyLike
 from reweigh._support.labels import Label
+from reweigh.data.candidates import Candidates, Catalogue
+from reweigh.data.columns import Columns
 from reweigh.envs._bandit_env import BanditEnv
+from reweigh.policy.matching import probabilities_on_offer
+from reweigh.policy.policy import sees_candidates
+from reweigh.protocols import PolicyLike
 
 _UNIT = 2.0**-40  # of an item's number in an observation: exact, and too small to sway a network
 

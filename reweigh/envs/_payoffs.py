@@ -8,11 +8,10 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.columns import Columns, Contexts, as_columns
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, as_names, label_text, name_key
-from reweigh._support.registry import lookup
 from reweigh._support.validation import as_floats, refuse_rows, require_cells
+from reweigh.data.columns import Columns, Contexts, as_columns
 
 LabelledData: TypeAlias = PathLike | Contexts | tuple[Contexts, ArrayLike]
 ByClass: TypeAlias = Mapping[Label, Mapping[Label, float | Sequence[float]]]
@@ -38,7 +37,9 @@ def payoff_table(
     if isinstance(data, tuple):
         data, target = cast(tuple[Contexts, ArrayLike], data)
     if isinstance(data, str | os.PathLike):
-        data = lookup("read_columns")(data)
+        from reweigh.io.ingest.features import read_columns  # it loads DuckDB
+
+        data = read_columns(data)
     table = as_columns(cast(Contexts, data))
     if payoffs is not None and not isinstance(payoffs, Mapping):
         return _by_row(table, payoffs)

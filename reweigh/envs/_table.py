@@ -6,12 +6,12 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._core.encoder import Encoder
-from reweigh._core.protocols import PolicyLike, Sb3Model
 from reweigh._support.validation import real_number, whole_number
 from reweigh.envs._bandit_env import BanditEnv, drawn_in_bulk
 from reweigh.envs._payoffs import LabelledData, Payoffs, payoff_table
 from reweigh.envs._truth import Population
+from reweigh.models.featurizer import Featurizer
+from reweigh.protocols import PolicyLike, Sb3Model
 
 
 @drawn_in_bulk
@@ -38,7 +38,7 @@ class TableEnv(BanditEnv):
         problem_seed: int = 0,
     ) -> None:
         columns, labels, kinds, self._outcomes = payoff_table(data, target, payoffs)
-        encoder = Encoder.fit(columns)
+        encoder = Featurizer.fit(columns)
         features = encoder.transform(columns) + 0.0  # -0.0 becomes 0.0, as rows are found by bytes
         kept_back = round(len(features) * real_number("holdout", holdout, 0, 1))
         if kept_back >= len(features):

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from reweigh._core.log import BanditLog
-from reweigh._core.protocols import AnyPolicy
 from reweigh._support.validation import real_number
+from reweigh.data.log import BanditLog
+from reweigh.evaluation._limits import require_learnable
 from reweigh.evaluation.diagnostics._audit import ALPHA, Audit
 from reweigh.evaluation.diagnostics._check import diagnose
 from reweigh.evaluation.diagnostics._diagnosis import REFUSED, Diagnosis, Finding
 from reweigh.evaluation.intervals._holdout import held_out
 from reweigh.evaluation.intervals._range import require_workable
-from reweigh.evaluation.learners._limits import require_learnable
+from reweigh.protocols import AnyPolicy
 
 _OPENING_ROUNDS = 250_000
 

@@ -1,5 +1,3 @@
 """`replay` plays an agent, and so lives among the parts that do. Users look for it here."""
 
-from reweigh._support.registry import lookup
-
-replay = lookup("replay")
+from reweigh.online.collecting.replay import replay as replay

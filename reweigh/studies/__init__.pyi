@@ -1,10 +1,10 @@
+from ._report import plot_estimate as plot_estimate
+from ._report import plot_gamma as plot_gamma
+from ._report import plot_policy as plot_policy
+from ._report import plot_probabilities as plot_probabilities
+from ._report import plot_rewards as plot_rewards
+from ._report import plot_weights as plot_weights
+from ._report import write_report as write_report
 from ._run import StudyResult as StudyResult
 from ._run import run_study as run_study
 from .experiment._simulation import run_experiment as run_experiment
-from .plots._figures import plot_estimate as plot_estimate
-from .plots._figures import plot_gamma as plot_gamma
-from .plots._figures import plot_policy as plot_policy
-from .plots._figures import plot_probabilities as plot_probabilities
-from .plots._figures import plot_rewards as plot_rewards
-from .plots._figures import plot_weights as plot_weights
-from .report._log_report import write_report as write_report

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reweigh._core.callbacks import Callback, Notifier
 from reweigh._support.files import PathLike, atomic_path, read_only, require_writable, sole_writer
 from reweigh._support.strict_json import json_safe
 from reweigh._support.validation import whole_number
-from reweigh.studies.report import _html as page
+from reweigh.callbacks import Callback, Notifier
+from reweigh.report import html as page
 from reweigh.studies.runner._results import FORMAT_VERSION, Results, Row
 from reweigh.studies.runner._study import Conclusion, Study
 

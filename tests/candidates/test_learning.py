@@ -6,9 +6,9 @@ import pytest
 from scipy.special import softmax
 
 from reweigh import load_policy, read_log
-from reweigh._core.pairs import Pairs
 from reweigh.evaluation import SoftmaxLearner, compare, learn
-from reweigh.evaluation.learners.candidates._softmax import _BilinearLogits
+from reweigh.learning.candidates.softmax import _BilinearLogits
+from reweigh.models.pairs import Pairs
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reweigh import read_log
-from reweigh._core.offers import split_offer
+from reweigh.data.offers import split_offer
 from reweigh.evaluation import check
 
 

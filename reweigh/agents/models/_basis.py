@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 from scipy.linalg import block_diag
 
-from reweigh._core.columns import Columns
-from reweigh._core.encoder import level_key
 from reweigh._support.compiling import compiled
+from reweigh.data.columns import Columns
+from reweigh.models.featurizer import level_key
 
 _LEVELS, _CENTRES = 128, 128  # at most; the first is over all features
 _CLIP = 5.0  # standard deviations

@@ -6,14 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from reweigh._core.candidates import Candidates
-from reweigh._core.columns import Columns, Contexts, as_columns
-from reweigh._core.encoder import select_columns
 from reweigh._support.labels import label_text
 from reweigh.agents.models._basis import KernelBasis
 from reweigh.agents.models._kernel import KernelModel
 from reweigh.agents.models._model import Forecast
 from reweigh.agents.models._staged import Experience
+from reweigh.data.candidates import Candidates
+from reweigh.data.columns import Columns, Contexts, as_columns, select_columns
 
 _OWN, _LABEL = "candidates.", "candidates.(action)"
 _MOST_PRODUCTS, _LEAST_SIDE = 256, 16

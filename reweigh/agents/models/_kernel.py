@@ -5,14 +5,13 @@ from dataclasses import asdict, fields
 
 import numpy as np
 
-from reweigh._core.columns import Columns, Contexts, as_columns, as_contexts
-from reweigh._core.encoder import select_columns
 from reweigh._support.blending import least_squares_blend
 from reweigh._support.validation import LARGEST, refuse_rows
 from reweigh.agents.models._basis import KernelBasis, raw_rows
 from reweigh.agents.models._model import Forecast
 from reweigh.agents.models._posterior import Posteriors
 from reweigh.agents.models._staged import Experience, StagedModel
+from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts, select_columns
 
 _MODELS = 6
 _RECENT, _LATEST = 500, 1000  # the rounds that the last model remembers, and that it is judged on

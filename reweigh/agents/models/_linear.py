@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import expit
 
-from reweigh._core.columns import Contexts
 from reweigh.agents.models._model import Forecast, as_rows
 from reweigh.agents.models._posterior import Posteriors
 from reweigh.agents.models._staged import Experience, StagedModel
+from reweigh.data.columns import Contexts
 
 _NEWTON_STEPS = 8
 _LEAST_CURVATURE = 1e-3

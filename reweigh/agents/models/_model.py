@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.columns import Contexts
 from reweigh._support.validation import LARGEST, as_floats
+from reweigh.data.columns import Contexts
 
 
 class Forecast(NamedTuple):

@@ -6,9 +6,9 @@ from typing import cast
 
 import numpy as np
 
-from reweigh._core.protocols import RewardModel, require_reward_model
 from reweigh._support.estimators import seeded_clone
 from reweigh.agents.models._model import Forecast, OnlineModel
+from reweigh.protocols import RewardModel, require_reward_model
 
 _GROWTH = 1.1  # refitting at geometric sizes keeps the total cost linear in the rounds
 _FEWEST_ROWS = 10  # many regressors refuse fewer, so until then the mean reward stands in

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from reweigh._core.candidates import Catalogue
-from reweigh._core.rounds import Rounds
+from reweigh.data.candidates import Catalogue
+from reweigh.data.rounds import Rounds
 from reweigh.evaluation.diagnostics._calibration import ROUNDING
 from reweigh.evaluation.diagnostics._features import Dependent
 from reweigh.evaluation.diagnostics._sampling import Ranges

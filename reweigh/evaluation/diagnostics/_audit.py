@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from reweigh._core.candidates import Catalogue
-from reweigh._core.columns import Columns
-from reweigh._core.extras import KEPT_SHARE, TIME_CLUE
-from reweigh._core.log import BanditLog, by_place, changed_log, header_of
-from reweigh._core.rounds import Rounds
-from reweigh._core.units import Recurrence, find_recurrence, with_unit
-from reweigh._core.views import sampled, without_features
+from reweigh.data.candidates import Catalogue
+from reweigh.data.columns import Columns
+from reweigh.data.extras import KEPT_SHARE, TIME_CLUE
+from reweigh.data.log import BanditLog, by_place, changed_log, header_of
+from reweigh.data.rounds import Rounds
+from reweigh.data.units import Recurrence, find_recurrence, with_unit
+from reweigh.data.views import sampled, without_features
 from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._action_features import dependent_action_features
 from reweigh.evaluation.diagnostics._calibration import Calibration, treated_action

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
-from reweigh._core.rounds import Rounds
+from reweigh.data.log import BanditLog
+from reweigh.data.rounds import Rounds
 from reweigh.evaluation.diagnostics._sampling import PARTS, Sample
 from reweigh.evaluation.weights._importance import allowed_counts, inverse
 

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterable
 
-from reweigh._core.log import BanditLog, by_place, header_of, require_log
-from reweigh._core.protocols import AnyPolicy
+from reweigh.data.log import BanditLog, by_place, header_of, require_log
 from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._audit import ALPHA, Audit
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis, Finding
 from reweigh.evaluation.diagnostics._drift import context_shifts
 from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
 from reweigh.evaluation.weights._tally import PolicyTally
+from reweigh.protocols import AnyPolicy
 
 
 def diagnose(

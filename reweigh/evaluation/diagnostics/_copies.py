@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from reweigh._core.extras import key_hashes, mix
-from reweigh._core.log import BanditLog, header_of, rounds_of
-from reweigh._core.rounds import Rounds
+from reweigh.data.extras import key_hashes, mix
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import Rounds
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 
 _SAMPLE_ROWS = 200_000

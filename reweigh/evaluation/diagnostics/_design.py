@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, columns_of, rounds_of
-from reweigh._core.units import set_by_action
-from reweigh._core.views import sampled
+from reweigh.data.log import BanditLog, columns_of, rounds_of
+from reweigh.data.units import set_by_action
+from reweigh.data.views import sampled
 from reweigh.evaluation.diagnostics._sampling import Sample
 from reweigh.evaluation.weights._importance import allowed_counts
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.encoder import select_columns
-from reweigh._core.log import BanditLog
-from reweigh._core.rounds import Rounds
+from reweigh.data.columns import select_columns
+from reweigh.data.log import BanditLog
+from reweigh.data.rounds import Rounds
 from reweigh.evaluation.diagnostics._sampling import PARTS, Sample
 from reweigh.evaluation.weights._importance import allowed_counts, inverse
 
@@ -183,7 +183,7 @@ def _halves(sample: Sample, features: Sequence[str]) -> Iterator[tuple[str, np.n
 
 def _early_favourites(sample: Sample, features: Sequence[str], n_actions: int) -> np.ndarray:
     """Each round's best action, by the reward model of the log's first part."""
-    from reweigh.evaluation.models._forward import ModelRecipe  # it loads numba
+    from reweigh.models.forward import ModelRecipe  # it loads numba
 
     recipe = ModelRecipe(select_columns(features, sample.contexts), n_actions)
     rows, early, model = recipe.rows(sample.contexts), sample.parts == 0, recipe.new_model()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of, rounds_of
-from reweigh._core.rounds import Rounds
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import Rounds
 from reweigh.evaluation.weights._importance import allowed_counts
 from reweigh.evaluation.weights._tally import action_plays, action_totals
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.units import best_log_wealth, set_by_action
+from reweigh.data.units import best_log_wealth, set_by_action
 from reweigh.evaluation.diagnostics._calibration import ROUNDING
 from reweigh.evaluation.diagnostics._sampling import Ranges, Sample
 from reweigh.evaluation.weights._importance import inverse

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of
-from reweigh._core.units import Recurrence
 from reweigh._support.labels import Label
 from reweigh._support.wording import listed
+from reweigh.data.log import BanditLog, header_of
+from reweigh.data.units import Recurrence
 from reweigh.evaluation.diagnostics._calibration import Evidence
 from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.diagnostics._diagnosis import Finding, number

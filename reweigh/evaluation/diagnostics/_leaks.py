@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of, rounds_of
+from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.evaluation.diagnostics._diagnosis import Finding
 
 _FEWEST_ROUNDS = 10

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from reweigh._core.rounds import Rounds
+from reweigh.data.rounds import Rounds
 from reweigh.evaluation.weights._importance import inverse
 
 _ALARM = 6.0  # standard errors

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.columns import Columns
-from reweigh._core.log import BanditLog, rounds_of
-from reweigh._core.rounds import Rounds, join_rounds
-from reweigh._core.units import unit_hashes
+from reweigh.data.columns import Columns
+from reweigh.data.log import BanditLog, rounds_of
+from reweigh.data.rounds import Rounds, join_rounds
+from reweigh.data.units import unit_hashes
 
 PARTS = 8
 _BLOCK_ROWS, _BLOCK_CELLS = 65_536, 2_000_000

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, columns_of, header_of, rounds_of
-from reweigh._core.rounds import played_actions
-from reweigh._core.units import likeness, unit_hashes
-from reweigh._core.views import sampled
+from reweigh.data.log import BanditLog, columns_of, header_of, rounds_of
+from reweigh.data.rounds import played_actions
+from reweigh.data.units import likeness, unit_hashes
+from reweigh.data.views import sampled
 
 _FARTHEST = 5  # slots between two that are held against each other
 _HEAVIEST = 5  # times the usual weight

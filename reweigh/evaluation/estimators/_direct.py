@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
+from reweigh.data.log import BanditLog
 from reweigh.evaluation.estimators._moments import Moments, student
 from reweigh.evaluation.estimators._protocol import Interval, Question, WeightedRounds
-from reweigh.evaluation.models._pairs import PairRidge
-from reweigh.evaluation.models._ridge import RidgeModel
 from reweigh.evaluation.weights._importance import ImportanceWeights, at_played
+from reweigh.models.pair_ridge import PairRidge
+from reweigh.models.ridge import RidgeModel
 
 _TRUSTS_MODEL = (
     "Method 'dm' trusts its reward model. Its interval leaves out that model's bias, and "

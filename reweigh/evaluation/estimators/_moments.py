@@ -5,8 +5,8 @@ import math
 import numpy as np
 from scipy.special import stdtrit
 
-from reweigh._core.log import BanditLog
-from reweigh._core.units import unit_hashes
+from reweigh.data.log import BanditLog
+from reweigh.data.units import unit_hashes
 from reweigh.evaluation.estimators._protocol import Interval
 
 GROUPS = 8191  # a prime, so that no cycle in a log falls in step with it

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkab
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
+from reweigh.data.log import BanditLog
 from reweigh.evaluation.estimators._survey import Range, Survey
 from reweigh.evaluation.weights._importance import ImportanceWeights
 
 if TYPE_CHECKING:
-    from reweigh.evaluation.models._forward import ModelRecipe
+    from reweigh.models.forward import ModelRecipe
 
 Against = Literal["nothing", "logger", "greedy", "policy"]
 

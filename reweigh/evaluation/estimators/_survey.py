@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
 from reweigh._support.validation import real_number
+from reweigh.data.log import BanditLog
 
 Range = tuple[float, float]
 UNBOUNDED: Range = (-math.inf, math.inf)

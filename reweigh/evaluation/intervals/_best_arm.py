@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from reweigh._core.callbacks import Callback
-from reweigh._core.log import BanditLog, by_label, header_of, require_log
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, whole_number
+from reweigh.callbacks import Callback
+from reweigh.data.log import BanditLog, by_label, header_of, require_log
 from reweigh.evaluation.estimators._methods import EXACT_ANYTIME, METHODS
 from reweigh.evaluation.estimators._survey import as_range
 from reweigh.evaluation.intervals._estimate import Estimate, as_alpha

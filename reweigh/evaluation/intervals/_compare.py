@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from reweigh._core.log import BanditLog
-from reweigh._core.protocols import AnyPolicy, RewardModel
+from reweigh.data.log import BanditLog
+from reweigh.evaluation._costs import Costs
 from reweigh.evaluation.estimators._protocol import Estimator
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.evaluation.intervals._judging import judge
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
-from reweigh.evaluation.scores._costs import Costs
+from reweigh.protocols import AnyPolicy, RewardModel
 
 Name = TypeVar("Name")
 

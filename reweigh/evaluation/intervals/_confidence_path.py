@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
-from reweigh._core.protocols import AnyPolicy
 from reweigh._support.validation import whole_number
+from reweigh.data.log import BanditLog
+from reweigh.evaluation._costs import Costs
 from reweigh.evaluation.estimators._confidence_sequence import ROUNDS, ConfidenceSequence
 from reweigh.evaluation.intervals._estimate import as_alpha
 from reweigh.evaluation.intervals._evaluation import Evaluation
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
-from reweigh.evaluation.scores._costs import Costs
+from reweigh.protocols import AnyPolicy
 
 _MOST_POINTS = 200
 

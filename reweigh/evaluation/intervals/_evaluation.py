@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from reweigh._core.log import BanditLog
+from reweigh.data.log import BanditLog
 from reweigh.evaluation.diagnostics._exploration import StarvedRounds
 from reweigh.evaluation.diagnostics._findings import on_weights
 from reweigh.evaluation.intervals._estimate import Estimate

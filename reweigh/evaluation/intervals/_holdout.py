@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of, require_log
-from reweigh._core.units import unit_hashes
-from reweigh._core.views import only_rows
 from reweigh._support.validation import real_number, whole_number
+from reweigh.data.log import BanditLog, header_of, require_log
+from reweigh.data.units import unit_hashes
+from reweigh.data.views import only_rows
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 
 

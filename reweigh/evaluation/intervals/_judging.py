@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reweigh._core.log import header_of
-from reweigh._core.protocols import AnyPolicy
+from reweigh.data.log import header_of
 from reweigh.evaluation.intervals._estimate import POWER, Estimate, Plan, as_alpha
 from reweigh.evaluation.intervals._evaluation import Evaluation
 from reweigh.evaluation.intervals._guardrails import as_guardrails, guarded
@@ -12,6 +11,7 @@ from reweigh.evaluation.intervals._measure import Contrast
 from reweigh.evaluation.intervals._pairing import Precision
 from reweigh.evaluation.intervals._segments import segments
 from reweigh.evaluation.intervals._trial import Trial
+from reweigh.protocols import AnyPolicy
 
 _SMALL = 100  # effective rounds
 _FINEST_LEAD = 1 / 15  # of the interval's width: showing less would take 100 times the rounds

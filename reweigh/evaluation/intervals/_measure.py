@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from reweigh._core.candidates import Catalogue
-from reweigh._core.columns import Columns
-from reweigh._core.log import BanditLog, header_of
-from reweigh._core.protocols import RewardModel
+from reweigh.data.candidates import Catalogue
+from reweigh.data.columns import Columns
+from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.estimators._confidence_sequence import level_of_one_look
 from reweigh.evaluation.estimators._methods import Method
@@ -22,10 +21,11 @@ from reweigh.evaluation.intervals._pairing import Pairing, Precision
 from reweigh.evaluation.intervals._range import require_workable
 from reweigh.evaluation.intervals._support import MissingSupport
 from reweigh.evaluation.weights._importance import ImportanceWeights, Weigher
+from reweigh.protocols import RewardModel
 
 if TYPE_CHECKING:
-    from reweigh.evaluation.models._crossed import CrossFittedModel
-    from reweigh.evaluation.models._forward import ForwardModel, ModelRecipe
+    from reweigh.models.crossed import CrossFittedModel
+    from reweigh.models.forward import ForwardModel, ModelRecipe
 
 _TAKEN_FOR_CLICKS = "The interval assumes that rewards are 0 or 1; reward_range would state it."
 _UNSEEN = (
@@ -126,7 +126,7 @@ class Measure:
 
     @cached_property
     def _recipe(self) -> "ModelRecipe":
-        from reweigh.evaluation.models._forward import ModelRecipe  # it loads numba
+        from reweigh.models.forward import ModelRecipe  # it loads numba
 
         contexts = self._settings.contexts or Columns(np.empty((1, 0)), ())
         return ModelRecipe(
@@ -135,8 +135,8 @@ class Measure:
 
     @cached_property
     def _model(self) -> "ForwardModel | CrossFittedModel | None":
-        from reweigh.evaluation.models._crossed import CrossFittedModel
-        from reweigh.evaluation.models._forward import ForwardModel
+        from reweigh.models.crossed import CrossFittedModel
+        from reweigh.models.forward import ForwardModel
 
         recipe = replace(self._recipe, boosted=True)
         if self._settings.is_fixed and (recipe.sample.names or recipe.catalogue):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from reweigh._core.log import BanditLog, header_of
+from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation.estimators._moments import Moments, quantile
 from reweigh.evaluation.estimators._protocol import Interval, WeightedRounds
 from reweigh.evaluation.estimators._survey import Survey

@@ -2,13 +2,13 @@
 
 import re
 
-from reweigh._core.log import BanditLog
-from reweigh._core.protocols import AnyPolicy
 from reweigh._support.validation import real_number
+from reweigh.data.log import BanditLog
+from reweigh.evaluation._costs import Costs
 from reweigh.evaluation.intervals._estimate import POWER, Plan, as_alpha
 from reweigh.evaluation.intervals._evaluation import Evaluation
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
-from reweigh.evaluation.scores._costs import Costs
+from reweigh.protocols import AnyPolicy
 
 
 def plan(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of, naming_rows
 from reweigh._support.validation import refuse_rows
+from reweigh.data.log import BanditLog, header_of, naming_rows
 
 _LARGEST_REWARD, _LEAST_PROPENSITY = 1e50, 1e-100  # so that their powers stay finite
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
 from reweigh._support.wording import listed
+from reweigh.data.log import BanditLog
 from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.estimators._moments import Moments
 from reweigh.evaluation.estimators._survey import UNBOUNDED, Range, Survey

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from reweigh._core.extras import TIME_CLUE
-from reweigh._core.log import BanditLog, columns_of, header_of
-from reweigh._core.views import sampled
+from reweigh.data.extras import TIME_CLUE
+from reweigh.data.log import BanditLog, columns_of, header_of
+from reweigh.data.views import sampled
 from reweigh.evaluation.diagnostics._sampling import Ranges
 
 _ALARM = 4.5  # standard errors

@@ -8,18 +8,19 @@ from functools import cached_property
 
 import numpy as np
 
-from reweigh._core.candidate_policy import CandidatePolicy
-from reweigh._core.columns import Columns
-from reweigh._core.encoder import NewValues, select_columns
-from reweigh._core.lineage import is_untrained_agent, learned_from
-from reweigh._core.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
-from reweigh._core.matching import PolicyOnLog, ready
-from reweigh._core.overlap import fresh_units, overlap_warnings
-from reweigh._core.policy import LearnedPolicy, encoder_of
-from reweigh._core.protocols import AnyPolicy, PolicyLike, RewardModel, require_reward_model
-from reweigh._core.units import find_recurrence, with_unit
-from reweigh._core.views import only_rows
 from reweigh._support.wording import listed
+from reweigh.data.columns import Columns, select_columns
+from reweigh.data.lineage import is_untrained_agent, learned_from
+from reweigh.data.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
+from reweigh.data.units import find_recurrence, with_unit
+from reweigh.data.views import only_rows
+from reweigh.evaluation._costs import (
+    Costs,
+    as_costs,
+    costs_by_label,
+    learned_costs,
+    net_of_costs,
+)
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, unthinned
 from reweigh.evaluation.diagnostics._findings import on_heavy_tail
 from reweigh.evaluation.diagnostics._tails import heavy_tail
@@ -32,15 +33,14 @@ from reweigh.evaluation.intervals._measure import Contrast, Settings
 from reweigh.evaluation.intervals._pairing import traffic
 from reweigh.evaluation.intervals._test_period import randomised_stretch
 from reweigh.evaluation.intervals._vouching import on_vouching
-from reweigh.evaluation.scores._costs import (
-    Costs,
-    as_costs,
-    costs_by_label,
-    learned_costs,
-    net_of_costs,
-)
 from reweigh.evaluation.weights._groups import ActionGroups
 from reweigh.evaluation.weights._importance import Weigher, weigh_greedy, weigher
+from reweigh.models.featurizer import NewValues
+from reweigh.policy.candidate_policy import CandidatePolicy
+from reweigh.policy.matching import PolicyOnLog, ready
+from reweigh.policy.overlap import fresh_units, overlap_warnings
+from reweigh.policy.policy import LearnedPolicy, encoder_of
+from reweigh.protocols import AnyPolicy, PolicyLike, RewardModel, require_reward_model
 
 BASELINE = "baseline"
 _PROBED_ROUNDS = 2000

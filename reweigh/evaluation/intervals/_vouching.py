@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._core.encoder import select_columns
-from reweigh._core.log import BanditLog
-from reweigh._core.views import sampled
 from reweigh._support.wording import listed
+from reweigh.data.columns import select_columns
+from reweigh.data.log import BanditLog
+from reweigh.data.views import sampled
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.weights._importance import at_played
 
@@ -20,8 +20,8 @@ def on_vouching(log: BanditLog, audit: Audit, used: Sequence[str]) -> list[str]:
     unused = [name for name in audit.plain_features if name not in used]
     if not unused or len(log) < _FEWEST_ROUNDS:
         return []
-    from reweigh.evaluation.models._crossed import CrossFittedModel  # it loads numba
-    from reweigh.evaluation.models._forward import ModelRecipe
+    from reweigh.models.crossed import CrossFittedModel  # it loads numba
+    from reweigh.models.forward import ModelRecipe
 
     sample, spreads = sampled(log, _MOST_ROUNDS)[0], []
     for names in (used, audit.plain_features):

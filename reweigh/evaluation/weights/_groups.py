@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 
-from reweigh._core.candidates import Catalogue
-from reweigh._core.encoder import Encoder
-from reweigh._core.log import BanditLog, header_of
-from reweigh._core.pairs import spread_sample
 from reweigh._support.labels import matched
 from reweigh._support.wording import listed
+from reweigh.data.candidates import Catalogue
+from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation.weights._importance import ImportanceWeights, Weigher
+from reweigh.models.featurizer import Featurizer
+from reweigh.models.pairs import spread_sample
 
 _SAMPLE, _ROWS_AT_ONCE = 20_000, 50_000
 _MOST_GROUPS = 10_000
@@ -80,7 +80,7 @@ class ActionGroups:
 def _clusters(catalogue: Catalogue, count: int) -> np.ndarray:
     """The widest group is halved along its main axis until there are enough. No reward is seen."""
     sample = catalogue.features[spread_sample(catalogue, _SAMPLE)]
-    encoder = Encoder.fit(sample)
+    encoder = Featurizer.fit(sample)
     points = encoder.transform(sample)
     is_number = [test is None for _, test in encoder.origins]
     scale = 1 / np.where(is_number & (points.std(axis=0) > 0), points.std(axis=0), 1)

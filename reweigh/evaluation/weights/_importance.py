@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of, rounds_of
-from reweigh._core.matching import PolicyOnLog
-from reweigh._core.policy import best_allowed
-from reweigh._core.protocols import AnyPolicy
-from reweigh._core.rounds import Rounds
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import Rounds
+from reweigh.policy.matching import PolicyOnLog
+from reweigh.policy.policy import best_allowed
+from reweigh.protocols import AnyPolicy
 
 
 class ImportanceWeights(NamedTuple):

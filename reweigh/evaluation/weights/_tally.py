@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, header_of, rounds_of
-from reweigh._core.protocols import AnyPolicy
-from reweigh._core.rounds import played_actions
 from reweigh._support.labels import Label
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import played_actions
 from reweigh.evaluation.weights._importance import (
     ImportanceWeights,
     allowed_counts,
     inverse,
     weigher,
 )
+from reweigh.protocols import AnyPolicy
 
 _HEAVIEST = 5
 

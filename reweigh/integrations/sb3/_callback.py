@@ -6,11 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from reweigh._collecting.sources import multi_step_error, stated_regret
-from reweigh._core.callbacks import Callback, Notifier
-from reweigh._core.log import BanditLog, held_log
-from reweigh._core.observations import as_logged
-from reweigh._core.rounds import Rounds
+from reweigh.callbacks import Callback, Notifier
+from reweigh.data.log import BanditLog, held_log
+from reweigh.data.rounds import Rounds
 from reweigh.integrations.sb3._action_draws import algorithm_of
 from reweigh.integrations.sb3._env_use import refuse_evaluation_on
 from reweigh.integrations.sb3._envs import (
@@ -22,6 +20,8 @@ from reweigh.integrations.sb3._envs import (
 from reweigh.integrations.sb3._settings import resolved_settings
 from reweigh.integrations.sb3._step_logger import ShownAndPaid, StepLogger
 from reweigh.integrations.sb3._supervision import PlayedStep
+from reweigh.models.observations import as_logged
+from reweigh.online.collecting.sources import multi_step_error, stated_regret
 
 
 class LogCallback(StepLogger):

@@ -12,10 +12,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.utils import set_random_seed
 
-from reweigh._collecting.sources import AnyEnv, env_name, open_source
-from reweigh._core.callbacks import Notifier
-from reweigh._core.rounds import Rounds
-from reweigh._core.sampling import spawn_streams
+from reweigh._support.sampling import spawn_streams
+from reweigh.callbacks import Notifier
+from reweigh.data.rounds import Rounds
 from reweigh.integrations.sb3._action_draws import (
     algorithm_of,
     require_known,
@@ -26,6 +25,7 @@ from reweigh.integrations.sb3._floor import FLOORS_IN_COLLECT
 from reweigh.integrations.sb3._settings import resolved_settings
 from reweigh.integrations.sb3._step_logger import ShownAndPaid, StepLogger
 from reweigh.integrations.sb3._supervision import PlayedStep
+from reweigh.online.collecting.sources import AnyEnv, env_name, open_source
 
 
 def shares_draws(env: AnyEnv, model: BaseAlgorithm) -> bool:

@@ -11,9 +11,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, VecTransposeImage
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from reweigh._collecting.sources import BulkSource, Source, env_name, env_names, env_spaces
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.validation import refuse_rows
+from reweigh.online.collecting.sources import BulkSource, Source, env_name, env_names, env_spaces
 
 
 def raw_space(env: VecEnv) -> spaces.Space:

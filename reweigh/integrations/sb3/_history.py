@@ -7,12 +7,12 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from reweigh._core.columns import default_names
-from reweigh._core.lineage import Lineage
-from reweigh._core.log import BanditLog, held_log
-from reweigh._core.observations import as_logged, named_after
-from reweigh._core.rounds import Header, Rounds, content_id, join_rounds
+from reweigh.data.columns import default_names
+from reweigh.data.lineage import Lineage
+from reweigh.data.log import BanditLog, held_log
+from reweigh.data.rounds import Header, Rounds, content_id, join_rounds
 from reweigh.integrations.sb3._envs import raw_space, stated_names
+from reweigh.models.observations import as_logged, named_after
 
 _STEPS_A_BLOCK = 1024
 

@@ -14,17 +14,17 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.vec_env import VecNormalize
 
-from reweigh._core.columns import Columns, Contexts, as_contexts, default_names
-from reweigh._core.encoder import Encoder
-from reweigh._core.observations import named_after, one_hot
-from reweigh._core.policy import Policy, best_allowed
-from reweigh._core.rounds import Header
 from reweigh._support.files import PathLike
 from reweigh._support.validation import as_mask
+from reweigh.data.columns import Columns, Contexts, as_contexts, default_names
+from reweigh.data.rounds import Header
 from reweigh.integrations.sb3._action_draws import algorithm_of, require_known
 from reweigh.integrations.sb3._envs import as_observations, raw_space, require_finite, stated_names
 from reweigh.integrations.sb3._history import past_runs
 from reweigh.integrations.sb3._loaded import former_space, warn_of_lost_normalisation
+from reweigh.models.featurizer import Featurizer
+from reweigh.models.observations import named_after, one_hot
+from reweigh.policy.policy import Policy, best_allowed
 
 _ROWS_AT_ONCE = 8192
 
@@ -127,7 +127,7 @@ class ModelPolicy(Policy):
         raw = as_contexts(contexts)
         if isinstance(raw, Columns) and self.feature_names is None and not raw.categories:
             raw = raw.matrix  # with no names to go by, columns go by position
-        columns = Encoder.fit(Columns(np.zeros((1, len(names))), names)).select(raw)
+        columns = Featurizer.fit(Columns(np.zeros((1, len(names))), names)).select(raw)
         if columns.categories:
             text = next(iter(columns.categories))
             raise ValueError(f"{self._name} takes only numbers, but column {text!r} holds text")

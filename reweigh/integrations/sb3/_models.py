@@ -13,13 +13,13 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import ReLU
 
-from reweigh._collecting.sources import AnyEnv, env_name, open_source
-from reweigh._core.sampling import spawn_streams
+from reweigh._support.sampling import spawn_streams
 from reweigh._support.validation import real_number, whole_number
 from reweigh.integrations._missing_extra import missing_extra
 from reweigh.integrations.sb3._collect import own_randomness
 from reweigh.integrations.sb3._envs import SourceVecEnv, playing_width
 from reweigh.integrations.sb3._floor import FLOORS_IN_COLLECT, require_floor_fits
+from reweigh.online.collecting.sources import AnyEnv, env_name, open_source
 
 _EXPLORED_SHARE = 0.05  # the default floor, times the number of actions
 _SIDE_BY_SIDE = 16  # an on-policy model stands still during a rollout, so this only saves time

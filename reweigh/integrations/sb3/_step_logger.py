@@ -9,9 +9,9 @@ import numpy as np
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 
-from reweigh._core.callbacks import Notifier
-from reweigh._core.rounds import Rounds, join_rounds
 from reweigh._support.validation import real_number, refuse_rows
+from reweigh.callbacks import Notifier
+from reweigh.data.rounds import Rounds, join_rounds
 from reweigh.integrations.sb3._action_draws import (
     require_as_stated,
     require_known,

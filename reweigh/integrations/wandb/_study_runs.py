@@ -10,7 +10,7 @@ from numbers import Real
 
 import wandb
 
-from reweigh._core.cell_record import CellRecord
+from reweigh._support.cell_record import CellRecord
 from reweigh._support.strict_json import Document
 from reweigh.integrations.wandb._uploads import log_table
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, cast
 import wandb
 from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
-from reweigh._core.callbacks import Callback
-from reweigh._core.log import BanditLog, require_log
-from reweigh._core.policy import LearnedPolicy
 from reweigh._support.strict_json import Document
+from reweigh.callbacks import Callback
+from reweigh.data.log import BanditLog, require_log
 from reweigh.integrations.wandb import _uploads as uploads
 from reweigh.integrations.wandb._study_runs import log_configurations
 from reweigh.integrations.wandb._windows import LossWindows, Windows
+from reweigh.policy.policy import LearnedPolicy
 
 if TYPE_CHECKING:
     from reweigh.evaluation import Estimate

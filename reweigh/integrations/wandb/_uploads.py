@@ -6,10 +6,9 @@ from pathlib import Path
 
 import wandb
 
-from reweigh._core.log import BanditLog
-from reweigh._core.policy import LearnedPolicy
 from reweigh._support.files import scratch_folder
-from reweigh._support.registry import lookup
+from reweigh.data.log import BanditLog
+from reweigh.policy.policy import LearnedPolicy
 
 _TABLE_ROWS = 10_000  # W&B cuts a longer table short
 
@@ -24,8 +23,10 @@ def log_table(run: wandb.Run, key: str, rows: Sequence[Mapping[str, object]]) ->
 
 
 def log_plot(run: wandb.Run, key: str, plot: str, *arguments: object) -> None:
+    from reweigh.report.plots import figures
+
     with scratch_folder() as folder:
-        getattr(lookup("plots"), plot)(*arguments).savefig(folder / "plot.png", dpi=150)
+        getattr(figures, plot)(*arguments).savefig(folder / "plot.png", dpi=150)
         run.log({f"plots/{key}": wandb.Image(str(folder / "plot.png"))})
 
 

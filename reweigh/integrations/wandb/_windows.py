@@ -6,8 +6,8 @@ from functools import reduce
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, rounds_of
-from reweigh._core.rounds import Rounds
+from reweigh.data.log import BanditLog, rounds_of
+from reweigh.data.rounds import Rounds
 from reweigh.evaluation.diagnostics._exploration import gammas
 
 _WINDOWS = 60

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from reweigh.evaluation import NestedLearner, TreeLearner
+from reweigh.studies._bands import BANDS, plot_curves
 from reweigh.studies.grid._grid import grid_study
-from reweigh.studies.plots._bands import BANDS, plot_curves
 from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._statistics import paired_verdict
 from reweigh.studies.runner._study import Conclusion, Study

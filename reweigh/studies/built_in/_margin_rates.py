@@ -11,8 +11,8 @@ from reweigh import collect
 from reweigh.agents import EpsilonGreedy
 from reweigh.envs._margin import MarginEnv
 from reweigh.evaluation import TreeLearner, learn
-from reweigh.studies.plots import _bands as bands
-from reweigh.studies.plots._style import legend
+from reweigh.report.plots.style import legend
+from reweigh.studies import _bands as bands
 from reweigh.studies.runner._results import Record, Results, Row
 from reweigh.studies.runner._statistics import Band, log_slope, resampled
 from reweigh.studies.runner._study import Conclusion, Setting, Study

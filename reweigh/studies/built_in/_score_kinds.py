@@ -4,8 +4,8 @@ import numpy as np
 
 from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._margin import MarginEnv
+from reweigh.studies._bands import BANDS, plot_curves
 from reweigh.studies.grid._grid import grid_study
-from reweigh.studies.plots._bands import BANDS, plot_curves
 from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._statistics import mean_band, paired_verdict
 from reweigh.studies.runner._study import Conclusion, Study

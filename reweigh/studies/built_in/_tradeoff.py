@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from reweigh.evaluation import NestedLearner, Scores, SoftmaxLearner, TreeLearner
+from reweigh.report.plots.style import BLUE, GREY
+from reweigh.studies import _bands as bands
 from reweigh.studies.grid._grid import grid_study
-from reweigh.studies.plots import _bands as bands
-from reweigh.studies.plots._style import BLUE, GREY
 from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._statistics import mean_band, paired_verdict
 from reweigh.studies.runner._study import Conclusion, Study

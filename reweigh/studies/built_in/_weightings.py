@@ -12,7 +12,7 @@ from reweigh.agents import EpsilonGreedy
 from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._synthetic import SyntheticEnv, coin_flips
 from reweigh.evaluation import WeightedEstimator
-from reweigh.studies.plots._bands import BANDS, plot_curves
+from reweigh.studies._bands import BANDS, plot_curves
 from reweigh.studies.runner._results import Results, Row
 from reweigh.studies.runner._statistics import mean_band, paired_verdict
 from reweigh.studies.runner._study import Conclusion, Setting, Study

@@ -2,8 +2,8 @@
 collected data" (Management Science, 2024)."""
 
 from reweigh.evaluation import Scores
+from reweigh.studies._bands import BANDS, plot_curves
 from reweigh.studies.grid._grid import grid_study
-from reweigh.studies.plots._bands import BANDS, plot_curves
 from reweigh.studies.runner._results import Results
 from reweigh.studies.runner._statistics import mean_band, paired_verdict
 from reweigh.studies.runner._study import Conclusion, Study

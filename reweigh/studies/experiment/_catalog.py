@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 import gymnasium
 import numpy as np
 
-from reweigh._collecting.sources import AnyEnv, env_spaces
-from reweigh._core.protocols import AgentLike, Learner, Sb3Model
+from reweigh.online.collecting.sources import AnyEnv, env_spaces
+from reweigh.protocols import AgentLike, Learner, Sb3Model
 
 Made = TypeVar("Made")
 
@@ -61,7 +61,7 @@ def make_agent(name: str, env: AnyEnv, seed: int, /, **settings: object) -> Agen
         return build(name, agent_type, int(env_spaces(env)[1].n), **drawn | settings)
     if name.endswith(".rwp"):
         from reweigh.agents import Deployed
-        from reweigh.formats.stored._policy_file import load_policy
+        from reweigh.io.stored.policy_file import load_policy
 
         trusted = cast(Sequence[str], settings.pop("trust", ()))
         return build(name, Deployed, load_policy(name, trusted=trusted), **settings)

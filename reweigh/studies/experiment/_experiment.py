@@ -6,17 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from reweigh._core.callbacks import Notifier
-from reweigh._core.extras import TIME_CLUE
-from reweigh._core.log import BanditLog, by_place, columns_of, header_of, with_header
-from reweigh._core.matching import PolicyOnLog
-from reweigh._core.overlap import first_fresh_row
-from reweigh._core.own_policies import CONSTANT
-from reweigh._core.policy import LearnedPolicy, encoder_of, with_rule
-from reweigh._core.protocols import AnyPolicy
-from reweigh._core.views import only_rows
 from reweigh._support.labels import label_text
 from reweigh._support.validation import require_cells
+from reweigh.callbacks import Notifier
+from reweigh.data.extras import TIME_CLUE
+from reweigh.data.log import BanditLog, by_place, columns_of, header_of, with_header
+from reweigh.data.views import only_rows
+from reweigh.evaluation._costs import as_costs
+from reweigh.evaluation._limits import require_scorable
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.evaluation.diagnostics._check import diagnose
 from reweigh.evaluation.intervals._estimate import Estimate
@@ -24,11 +21,14 @@ from reweigh.evaluation.intervals._holdout import rounds_to_learn, stages
 from reweigh.evaluation.intervals._judging import judge
 from reweigh.evaluation.intervals._test_period import randomised_stretch
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
-from reweigh.evaluation.learners._budget import BudgetedPolicy, as_limits
-from reweigh.evaluation.learners._learn import PolicyRecipe
-from reweigh.evaluation.learners.auto._workers import Deadline
-from reweigh.evaluation.scores._costs import as_costs
-from reweigh.evaluation.scores._scores import require_scorable
+from reweigh.learning.auto.workers import Deadline
+from reweigh.learning.budget import BudgetedPolicy, as_limits
+from reweigh.learning.learn import PolicyRecipe
+from reweigh.policy.matching import PolicyOnLog
+from reweigh.policy.overlap import first_fresh_row
+from reweigh.policy.own_policies import CONSTANT
+from reweigh.policy.policy import LearnedPolicy, encoder_of, with_rule
+from reweigh.protocols import AnyPolicy
 from reweigh.studies.experiment._outcome import Outcome
 from reweigh.studies.experiment._verdict import (
     POLICY,

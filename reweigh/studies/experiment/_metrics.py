@@ -8,9 +8,9 @@ from typing import SupportsFloat
 import gymnasium
 import numpy as np
 
-from reweigh._collecting.sources import AnyEnv, env_name
-from reweigh._core.log import BanditLog, header_of, held_log, rounds_of
 from reweigh._support.wording import listed
+from reweigh.data.log import BanditLog, header_of, held_log, rounds_of
+from reweigh.online.collecting.sources import AnyEnv, env_name
 
 
 class _NotedInfos(gymnasium.Wrapper):

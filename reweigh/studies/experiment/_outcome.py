@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reweigh._core.log import BanditLog, header_of
-from reweigh._core.policy import LearnedPolicy
 from reweigh._support.strict_json import Document
 from reweigh._support.wording import listed
+from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
 from reweigh.evaluation.intervals._estimate import Estimate
+from reweigh.policy.policy import LearnedPolicy
 from reweigh.studies.experiment._verdict import POLICY, SingleAction, recommendation
 
 _TRUTHS = {
@@ -153,7 +153,7 @@ class Outcome:
         return "\n".join(lines + lead._next_steps())
 
     def write_report(self, path: Path, command: str) -> None:
-        from reweigh.studies.report._log_report import Findings, write_findings
+        from reweigh.report.log_report import Findings, write_findings
 
         comparisons = [self.comparison] if self.comparison else []
         facts = self.policy, self.estimate, comparisons, self.truth, self.judged, self.budgets

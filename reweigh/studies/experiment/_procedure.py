@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, cast
 
-from reweigh._core.log import BanditLog
-from reweigh._core.protocols import AnyPolicy, Learner
 from reweigh._support.labels import Label
 from reweigh._support.strict_json import Document
+from reweigh.data.log import BanditLog
+from reweigh.protocols import AnyPolicy, Learner
 from reweigh.studies.experiment._catalog import build, import_factory
 from reweigh.studies.experiment._written import baseline_named, by_label, dotted, policy_named
 
 if TYPE_CHECKING:
     from reweigh.evaluation import Scores
-    from reweigh.evaluation.learners._learn import PolicyRecipe
+    from reweigh.learning.learn import PolicyRecipe
     from reweigh.studies.experiment._verdict import Judging
 
 Amounts = str | Mapping[Label, float]
@@ -63,7 +63,7 @@ class Procedure:
         return {key: getattr(self, key) for key in self.keys()} | settings
 
     def recipe(self, learner: Learner | str, seed: int) -> "PolicyRecipe":
-        from reweigh.evaluation.learners._learn import PolicyRecipe
+        from reweigh.learning.learn import PolicyRecipe
 
         return PolicyRecipe(
             learner,
@@ -91,9 +91,9 @@ class Procedure:
 
     def require_fits(self, labels: Sequence[Label], rounds: int) -> None:
         """Find what slips can be found before any round is played."""
+        from reweigh.evaluation._costs import as_costs
         from reweigh.evaluation.intervals._estimate import as_alpha
-        from reweigh.evaluation.learners._budget import as_limits
-        from reweigh.evaluation.scores._costs import as_costs
+        from reweigh.learning.budget import as_limits
         from reweigh.studies.experiment._experiment import cuts_of
 
         recipe = self.recipe("auto", 0)
@@ -110,7 +110,7 @@ class Procedure:
 
     def _scores(self) -> "str | Scores":
         from reweigh.evaluation import Scores
-        from reweigh.evaluation.learners._learn import _as_scores
+        from reweigh.learning.learn import _as_scores
 
         named = _as_scores(self.scores)
         if not self.scores_settings:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from reweigh._collecting.run import collect_described
-from reweigh._collecting.sources import AnyEnv, env_names
-from reweigh._core.callbacks import Callback
-from reweigh._core.log import BanditLog
 from reweigh._support.files import require_writable, sole_writer
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import whole_number
+from reweigh.callbacks import Callback
+from reweigh.data.log import BanditLog
+from reweigh.online.collecting.run import collect_described
+from reweigh.online.collecting.sources import AnyEnv, env_names
 from reweigh.studies.experiment._catalog import make_agent, make_env, make_learner
 from reweigh.studies.experiment._metrics import with_metrics
 from reweigh.studies.experiment._procedure import Procedure
@@ -19,7 +19,7 @@ from reweigh.studies.experiment._true_values import rounds_in_question, true_val
 from reweigh.studies.experiment._written import dotted
 
 if TYPE_CHECKING:
-    from reweigh.evaluation.learners._learn import PolicyRecipe
+    from reweigh.learning.learn import PolicyRecipe
     from reweigh.studies.experiment._outcome import Outcome
 
 _GROUPS = ("env", "agent", "learner")
@@ -104,7 +104,7 @@ class Experiment:
     def _outcome(
         self, env: AnyEnv, recipe: "PolicyRecipe", out: Path | None, callbacks: Sequence[Callback]
     ) -> "Outcome":
-        from reweigh.evaluation.scores._costs import as_costs
+        from reweigh.evaluation._costs import as_costs
         from reweigh.studies.experiment._experiment import learn_and_judge
 
         metrics = self.procedure.metrics()

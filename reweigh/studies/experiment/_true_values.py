@@ -3,10 +3,10 @@
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from reweigh._collecting.sources import AnyEnv, bare_env
-from reweigh._core.log import BanditLog
-from reweigh._core.protocols import PolicyLike
+from reweigh.data.log import BanditLog
 from reweigh.envs._bandit_env import BanditEnv, less_costs
+from reweigh.online.collecting.sources import AnyEnv, bare_env
+from reweigh.protocols import PolicyLike
 
 
 def knowing_env(env: AnyEnv) -> BanditEnv | None:

@@ -6,13 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.extras import TIME_CLUE
-from reweigh._core.log import BanditLog, by_place, header_of, rounds_of
-from reweigh._core.matching import PolicyOnLog
-from reweigh._core.own_policies import CONSTANT
-from reweigh._core.protocols import AnyPolicy
-from reweigh._core.rounds import played_actions
 from reweigh._support.labels import Label, label_text
+from reweigh.data.extras import TIME_CLUE
+from reweigh.data.log import BanditLog, by_place, header_of, rounds_of
+from reweigh.data.rounds import played_actions
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.diagnostics._exploration import ActionCounts
 from reweigh.evaluation.intervals._estimate import Estimate, Lift, as_alpha
@@ -20,6 +17,9 @@ from reweigh.evaluation.intervals._guardrails import as_guardrails, guarded
 from reweigh.evaluation.intervals._judging import judge
 from reweigh.evaluation.intervals._segments import segment_column
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
+from reweigh.policy.matching import PolicyOnLog
+from reweigh.policy.own_policies import CONSTANT
+from reweigh.protocols import AnyPolicy
 
 POLICY = "policy"
 WINS = ("better", "ship")

@@ -4,11 +4,11 @@ from collections import Counter
 
 import numpy as np
 
+from reweigh.studies._bands import BANDS, plot_curves
 from reweigh.studies.grid._estimators import CASE, ESTIMATES, accuracy
 from reweigh.studies.grid._headline import Lead, headline, lead_of
+from reweigh.studies.grid._plots import plot_accuracy, plot_play
 from reweigh.studies.grid._ranking import agents_losses, ranking, standing
-from reweigh.studies.plots._bands import BANDS, plot_curves
-from reweigh.studies.plots._bench import plot_accuracy, plot_play
 from reweigh.studies.runner._results import Record, Results, Row
 from reweigh.studies.runner._statistics import mean_band, share_band
 from reweigh.studies.runner._study import CURVES, Conclusion

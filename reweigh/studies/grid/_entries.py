@@ -13,12 +13,12 @@ from typing import NamedTuple, cast
 
 import gymnasium
 
-from reweigh._collecting.sources import AnyEnv, env_spaces
-from reweigh._core.protocols import AgentLike, Learner, Sb3Model
 from reweigh._support.files import PathLike
 from reweigh.evaluation import Estimator
 from reweigh.evaluation.estimators._methods import METHODS, as_method
-from reweigh.evaluation.learners._nested import require_learner
+from reweigh.learning.nested import require_learner
+from reweigh.online.collecting.sources import AnyEnv, env_spaces
+from reweigh.protocols import AgentLike, Learner, Sb3Model
 from reweigh.studies.experiment import _catalog
 from reweigh.studies.experiment._procedure import JUDGING_KEYS, Procedure
 from reweigh.studies.experiment._written import dotted

@@ -5,14 +5,14 @@ from typing import cast
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
-from reweigh._core.matching import as_policy
-from reweigh._core.own_policies import CONSTANT, action_indices
-from reweigh._core.policy import best_allowed
-from reweigh._core.protocols import PolicyLike
 from reweigh._support.validation import as_mask
+from reweigh.data.log import BanditLog
 from reweigh.envs._bandit_env import BanditEnv, means_at_start
 from reweigh.evaluation import evaluate
+from reweigh.policy.matching import as_policy
+from reweigh.policy.own_policies import CONSTANT, action_indices
+from reweigh.policy.policy import best_allowed
+from reweigh.protocols import PolicyLike
 from reweigh.studies.experiment._catalog import build
 from reweigh.studies.experiment._true_values import value_in
 from reweigh.studies.experiment._written import policy_named

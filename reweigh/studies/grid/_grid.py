@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from reweigh._collecting.sources import env_names
 from reweigh._support.validation import whole_number
+from reweigh.online.collecting.sources import env_names
 from reweigh.studies.experiment._procedure import Procedure
 from reweigh.studies.experiment._true_values import knowing_env
 from reweigh.studies.grid._conclusion import conclude

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh import collect
-from reweigh._collecting.sources import AnyEnv
-from reweigh._core.log import BanditLog
-from reweigh._core.protocols import PolicyLike
 from reweigh._support.labels import label_text
+from reweigh.data.log import BanditLog
+from reweigh.evaluation._costs import as_costs, net_of_costs
 from reweigh.evaluation.diagnostics._audit import Audit
-from reweigh.evaluation.scores._costs import as_costs, net_of_costs
+from reweigh.online.collecting.sources import AnyEnv
+from reweigh.protocols import PolicyLike
 from reweigh.studies.experiment._experiment import learn_and_judge
 from reweigh.studies.experiment._metrics import with_metrics
 from reweigh.studies.experiment._outcome import Outcome

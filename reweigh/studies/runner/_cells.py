@@ -18,7 +18,7 @@ import cloudpickle
 from threadpoolctl import ThreadpoolController
 
 import reweigh
-from reweigh._core.log import BanditLog
+from reweigh.data.log import BanditLog
 from reweigh.studies.runner._results import Record, Row, is_plain
 from reweigh.studies.runner._study import Measure, Setting, SideRows
 

@@ -69,7 +69,7 @@ class Results:
         return np.column_stack([rows[value] for _, rows in self.groups(across)])
 
     def write(self, path: PathLike) -> None:
-        from reweigh.formats._duck import connect, disk_errors, quoted
+        from reweigh.io.duck import connect, disk_errors, quoted
 
         # A column travels as one JSON text, which is far quicker than a parameter a value.
         fields = ", ".join(

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import joblib
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
-from reweigh._core.callbacks import Notifier
-from reweigh._core.cell_record import CellRecord
+from reweigh._support.cell_record import CellRecord
+from reweigh.callbacks import Notifier
 from reweigh.studies.runner._cells import Cell, FinishedCell, code_digest, run_cell, setting_digest
 from reweigh.studies.runner._results import Record, Results, Row
 from reweigh.studies.runner._store import KeptCells

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from reweigh._core.log import BanditLog
 from reweigh._support.files import PathLike
+from reweigh.data.log import BanditLog
 from reweigh.studies.runner._results import Results, Row
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reweigh import BanditLog
-from reweigh._core.log import header_of, held_log, rounds_of
+from reweigh.data.log import header_of, held_log, rounds_of
 from reweigh.evaluation import check
 from reweigh.evaluation.diagnostics import _sampling as _stretches
 

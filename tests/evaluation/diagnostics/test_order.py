@@ -4,10 +4,10 @@ import pytest
 
 import reweigh
 from reweigh import agents
-from reweigh._core.log import rounds_of
+from reweigh.data.log import rounds_of
 from reweigh.evaluation import check, compare, evaluate
 from reweigh.evaluation.diagnostics._order import OrderTest
-from reweigh.evaluation.learners._learn import PolicyRecipe
+from reweigh.learning.learn import PolicyRecipe
 from reweigh.studies.experiment._experiment import learn_and_judge
 
 MEANS = [0.1, 0.5, 0.9]

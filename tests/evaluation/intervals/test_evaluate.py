@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reweigh import BanditLog
-from reweigh._core.lineage import Lineage
+from reweigh.data.lineage import Lineage
 from reweigh.evaluation import compare, compare_many, evaluate
 from reweigh.evaluation.estimators import _methods
 from reweigh.evaluation.intervals._evaluation import Evaluation

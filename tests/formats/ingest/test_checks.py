@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from reweigh import read_log
-from reweigh._core.log import is_held, rounds_of
+from reweigh.data.log import is_held, rounds_of
 
 TABLE = 'note,action,reward,propensity\n"two\nlines",a,1,0.5\n\nx,b,0,0.5\n'  # the next line is 6
 FULL = "action,reward,propensity,prob_a,prob_b,prob_c\na,1,0.5,0.5,0.25,0.25\n"
@@ -200,8 +200,8 @@ def test_a_large_log_stays_on_disk_and_holds_the_same_rounds(monkeypatch):
         "city": rng.choice(["a", "b"], size=n),
     }
     held = read_log(table)
-    monkeypatch.setattr("reweigh.formats.ingest._spool._MOST_BYTES_HELD", 10_000)
-    monkeypatch.setattr("reweigh.formats.ingest._typed_table._CELLS_AT_ONCE", 800)
+    monkeypatch.setattr("reweigh.io.ingest.spool._MOST_BYTES_HELD", 10_000)
+    monkeypatch.setattr("reweigh.io.ingest.typed_table._CELLS_AT_ONCE", 800)
     stored = read_log(table)
     assert not is_held(stored)
     assert stored.run_id == held.run_id
@@ -213,7 +213,7 @@ def test_a_large_log_stays_on_disk_and_holds_the_same_rounds(monkeypatch):
 
 
 def test_too_many_categories_are_refused(monkeypatch):
-    monkeypatch.setattr("reweigh.formats.ingest._typed_table.MAX_CATEGORIES", 2)
+    monkeypatch.setattr("reweigh.io.ingest.typed_table.MAX_CATEGORIES", 2)
     with pytest.raises(ValueError, match="'id' has too many categories.*--ignore"):
         read_log({"id": list("abc"), "action": [0] * 3, "reward": [0] * 3, "propensity": [1] * 3})
 

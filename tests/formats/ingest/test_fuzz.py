@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reweigh import read_log
-from reweigh._core.log import rounds_of
-from reweigh._core.rounds import validated_rounds
+from reweigh.data.log import rounds_of
+from reweigh.data.rounds import validated_rounds
 
 SAMPLES = {
     "log.csv": "time,x,city,action,reward,propensity,prob_a,prob_b,allowed_b,batch\n"

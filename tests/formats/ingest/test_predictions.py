@@ -7,7 +7,7 @@ import pytest
 
 from reweigh import Policy, read_log
 from reweigh.evaluation import TreeLearner, learn
-from reweigh.formats.ingest.predictions._table import predictions_csv
+from reweigh.io.ingest.predictions.table import predictions_csv
 
 
 def tree_from(log):
@@ -68,7 +68,7 @@ class Coin(Policy):
 
 
 def test_a_stochastic_policy_draws_what_predict_draws(monkeypatch):
-    monkeypatch.setattr("reweigh.formats.ingest.predictions._writer._CELLS_AT_ONCE", 14)
+    monkeypatch.setattr("reweigh.io.ingest.predictions.writer._CELLS_AT_ONCE", 14)
     table = {"x": np.arange(50)}
     assert predictions_csv(Coin(), table, seed=3).split()[1:] == [
         *Coin().predict(table["x"], seed=3)

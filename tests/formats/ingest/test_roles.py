@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reweigh import BanditLog, read_log
-from reweigh._core.log import is_held
+from reweigh.data.log import is_held
 
 IDS = [1234567890123456780 + step for step in range(7)]
 ROLES = {"id": "id", "unit": "who", "time": "at", "metrics": "spend", "keep": "note,score"}
@@ -150,9 +150,9 @@ def test_an_events_id_and_time_are_read_from_dsjson(written):
 
 
 def test_logs_on_disk_stream_their_extras_and_can_be_pickled(monkeypatch, tmp_path):
-    monkeypatch.setattr("reweigh.formats.ingest._spool._MOST_BYTES_HELD", 100)
-    monkeypatch.setattr("reweigh.formats.ingest._typed_table._CELLS_AT_ONCE", 30)
-    monkeypatch.setattr("reweigh.formats.stored._log_file._CELLS_AT_ONCE", 5)
+    monkeypatch.setattr("reweigh.io.ingest.spool._MOST_BYTES_HELD", 100)
+    monkeypatch.setattr("reweigh.io.ingest.typed_table._CELLS_AT_ONCE", 30)
+    monkeypatch.setattr("reweigh.io.stored.log_file._CELLS_AT_ONCE", 5)
     spooled = read_log(TABLE, **ROLES)
     spooled[:3].save(early := tmp_path / "early.parquet")
     spooled[3:].save(late := tmp_path / "late.parquet")

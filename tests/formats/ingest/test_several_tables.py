@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from reweigh import BanditLog, read_log
-from reweigh._core.log import header_of
+from reweigh.data.log import header_of
 
 CSV = "action,reward,propensity,age\nemail,1,0.5,30\ntext,0,0.5,40\n"
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
 import reweigh
-from reweigh._core.log import header_of, is_held, rounds_of
 from reweigh.agents import EpsilonGreedy
+from reweigh.data.log import header_of, is_held, rounds_of
 from reweigh.evaluation import ClassifierLearner, FiniteLearner, check, evaluate, learn
-from reweigh.formats.stored import _log_file
+from reweigh.io.stored import log_file as _log_file
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]), max_size=4)
 AWKWARD = st.sampled_from(["reward", "Reward", "prob_a", "file_row_number", 'a"; --', "$c0", "?"])

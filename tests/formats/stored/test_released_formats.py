@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import reweigh
-from reweigh._core.lineage import known_units
-from reweigh._core.log import header_of
-from reweigh._core.overlap import first_fresh_row
 from reweigh.agents import AutoAgent, BetaThompsonSampling, EpsilonGreedy, ThompsonSampling
+from reweigh.data.lineage import known_units
+from reweigh.data.log import header_of
+from reweigh.policy.overlap import first_fresh_row
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())

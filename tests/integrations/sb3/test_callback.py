@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reweigh
-from reweigh._core.observations import one_hot
 from reweigh.evaluation import evaluate
+from reweigh.models.observations import one_hot
 
 pytest.importorskip("stable_baselines3")
 

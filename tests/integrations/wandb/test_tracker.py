@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reweigh
-from reweigh._core.views import only_rows
 from reweigh.agents import EpsilonGreedy
+from reweigh.data.views import only_rows
 from reweigh.evaluation import check, compare, evaluate, learn
 from reweigh.studies import run_experiment, run_study
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import reweigh
-from reweigh._collecting import compiled_loop as _compiled_loop
 from reweigh.agents import EpsilonGreedy, Uniform
 from reweigh.evaluation import WeightedEstimator
+from reweigh.online.collecting import compiled_loop as _compiled_loop
 from reweigh.studies._run import conduct, find_study
 from reweigh.studies.built_in import (
     _classes,

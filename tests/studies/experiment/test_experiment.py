@@ -3,7 +3,7 @@ from scipy.stats import binom
 
 from reweigh import BanditLog
 from reweigh.evaluation import TreeLearner
-from reweigh.evaluation.learners._learn import PolicyRecipe
+from reweigh.learning.learn import PolicyRecipe
 from reweigh.studies.built_in.coverage._awkward import returning_customers
 from reweigh.studies.experiment._experiment import learn_and_judge
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import reweigh
-from reweigh._core.callbacks import Notifier
 from reweigh.agents import ThompsonSampling, Uniform
+from reweigh.callbacks import Notifier
 from reweigh.evaluation import evaluate
 from reweigh.studies import run_study
 from reweigh.studies.grid._estimators import accuracy

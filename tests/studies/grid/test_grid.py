@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 import reweigh
-from reweigh._core.callbacks import Notifier
 from reweigh.agents import EpsilonGreedy, ThompsonSampling, Uniform
+from reweigh.callbacks import Notifier
 from reweigh.cli import _app
 from reweigh.evaluation import Scores, SoftmaxLearner, TreeLearner, compare, learn
 from reweigh.studies import run_study

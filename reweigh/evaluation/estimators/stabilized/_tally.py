@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._core.extras import KEPT_SHARE
-from reweigh._core.log import BanditLog, header_of, rounds_of
-from reweigh._core.units import INFERRED
+from reweigh.data.extras import KEPT_SHARE
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.units import INFERRED
 from reweigh.evaluation.estimators._moments import GROUPS, unit_groups
 from reweigh.evaluation.estimators._protocol import Interval, Question, WeightedRounds
 from reweigh.evaluation.estimators._survey import UNBOUNDED

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from reweigh._core.log import BanditLog, rounds_of
 from reweigh._support.compiling import compiled
+from reweigh.data.log import BanditLog, rounds_of
 from reweigh.evaluation.diagnostics._exploration import gammas
 
 _MEMORY = 0.05  # share of the rounds so far over which the variance is averaged

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from reweigh._core.log import BanditLog
 from reweigh._support.compiling import compiled
+from reweigh.data.log import BanditLog
 
 _OCTAVES, _BINS_AN_OCTAVE = 32, 8  # each way from a weight of 1
 _KEPT_RESIDUALS = 1000

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from reweigh._collecting.run import collect
-from reweigh._core.log import BanditLog
-from reweigh._core.policy import best_allowed
 from reweigh.agents import ThompsonSampling
+from reweigh.data.log import BanditLog
 from reweigh.envs._wheel import WheelEnv
+from reweigh.online.collecting.run import collect
+from reweigh.policy.policy import best_allowed
 
 
 class KnownCase(NamedTuple):

@@ -5,15 +5,15 @@ from itertools import product
 import numpy as np
 from matplotlib.figure import Figure
 
-from reweigh._core.log import header_of, held_log, rounds_of
+from reweigh.data.log import header_of, held_log, rounds_of
 from reweigh.evaluation import compare, evaluate
 from reweigh.evaluation.intervals._evaluation import Evaluation
 from reweigh.evaluation.intervals._trial import Trial
 from reweigh.evaluation.weights._importance import at_played
+from reweigh.report.plots.style import COLOURS, INK
+from reweigh.studies._bands import new_panels
 from reweigh.studies.built_in.coverage._awkward import CASES
 from reweigh.studies.built_in.coverage._logs import DECAYS, simulate
-from reweigh.studies.plots._bands import new_panels
-from reweigh.studies.plots._style import COLOURS, INK
 from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._study import Conclusion, Setting, Study
 

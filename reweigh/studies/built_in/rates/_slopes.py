@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
-from reweigh.studies.plots import _bands as bands
-from reweigh.studies.plots._style import GREY, legend, new_figure
+from reweigh.report.plots.style import GREY, legend, new_figure
+from reweigh.studies import _bands as bands
 from reweigh.studies.runner._results import Record, Results
 from reweigh.studies.runner._statistics import Band, log_slope, resampled
 from reweigh.studies.runner._study import Conclusion

@@ -1,1 +1,0 @@
-"""Logs and policies, and how they meet."""

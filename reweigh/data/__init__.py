@@ -1,0 +1,1 @@
+"""Tables, offers and logs, and which rounds something has learned from."""

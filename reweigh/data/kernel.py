@@ -1,0 +1,55 @@
+"""How a built-in agent lends its arithmetic to `collect`'s compiled loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from reweigh.data.rounds import Header
+
+
+class Arithmetic(NamedTuple):
+    """An agent as two `jitable` functions over a state array.
+
+    distribution(state, settings, t, context, allowed, out, work) fills `out` with g_t.
+    learn(state, contexts, actions, rewards) takes a batch into `state`.
+    """
+
+    distribution: Callable[..., None]
+    learn: Callable[..., None]
+
+
+class Kernel(NamedTuple):
+    arithmetic: Arithmetic
+    settings: np.ndarray
+    reward_range: tuple[float, float]
+    advance: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray, int]]
+    """Counts so many rounds as learned. Gives the features, the live state, and the old count."""
+
+
+class HasKernel(ABC):
+    @abstractmethod
+    def _kernel(self) -> Kernel | None: ...
+
+    def _steady_for(self) -> int:
+        return 1
+
+    @abstractmethod
+    def _learn_layout(self, header: Header) -> None: ...
+
+
+def kernel_of(agent: object) -> Kernel | None:
+    """None for an agent that must be played through its own methods."""
+    return agent._kernel() if isinstance(agent, HasKernel) else None
+
+
+def steady_for(agent: object) -> int:
+    """The agent's g stays as it is until it has been updated on so many more rounds."""
+    return agent._steady_for() if isinstance(agent, HasKernel) else 1
+
+
+def learn_layout(agent: object, header: Header) -> None:
+    """Tell a built-in agent what its flat vectors stand for, so that it also takes the columns."""
+    if isinstance(agent, HasKernel):
+        agent._learn_layout(header)

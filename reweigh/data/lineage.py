@@ -1,0 +1,266 @@
+"""Which rounds a policy or an agent has learned from, and how they are known again."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from reweigh.data.columns import select_columns
+from reweigh.data.extras import key_hashes
+from reweigh.data.log import BanditLog, columns_of, header_of, require_log, rounds_of
+from reweigh.data.row_hashes import action_hashes, outcome_hashes, row_hashes, window_hashes
+from reweigh.data.units import unit_hashes
+
+_MAX_MARKS = 8192
+_WINDOWS = tuple(2**power for power in range(3, 13))
+_SURPRISE_BITS = 48.0
+_STATE_KEY = "learned_from"
+
+
+def _no_hashes() -> np.ndarray:
+    return np.empty(0, dtype=np.uint64)
+
+
+@dataclass(frozen=True, eq=False)
+class Lineage:
+    """A stretch of one run that was learned from, with hashes that know its rounds elsewhere.
+
+    Make one with `Lineage.of`. Only the attributes listed here are public.
+
+    Attributes:
+        run_id: The `run_id` of the log.
+        start: The number of its first round.
+        stop: The number after that of its last round.
+    """
+
+    run_id: str
+    start: int
+    stop: int
+    # Hashes of `window` consecutive rows, whose actions are too improbable to be drawn again.
+    window: int = 1
+    runs: np.ndarray = field(default_factory=_no_hashes, repr=False)  # sorted
+    rows_after: np.ndarray = field(default_factory=_no_hashes, repr=False)  # each of the runs
+    # For a file that was shuffled or filtered: hashes of outcomes that occur once, which an
+    # independent row matches with probability about `chance`, and of their whole rows.
+    singles: np.ndarray = field(default_factory=_no_hashes, repr=False)  # sorted
+    single_rows: np.ndarray = field(default_factory=_no_hashes, repr=False)
+    chance: float = 0.0
+    features: Sequence[str] = field(default=(), repr=False)  # that those hashes are of
+    # Hashes of every id, each with that of its action, and of every unit.
+    ids: np.ndarray = field(default_factory=_no_hashes, repr=False)  # sorted
+    id_actions: np.ndarray = field(default_factory=_no_hashes, repr=False)
+    units: np.ndarray = field(default_factory=_no_hashes, repr=False)  # sorted
+
+    @classmethod
+    def of(cls, log: BanditLog) -> "Lineage":
+        """Describe a log that was learned from.
+
+        Args:
+            log: The training rounds.
+
+        Returns:
+            An entry for the `learned_from` of a policy or an agent.
+        """
+        hashed = [hashes for _, *hashes in _hashed(require_log(log), log.feature_names)]
+        outcomes, rows = (np.concatenate(parts) for parts in zip(*hashed, strict=True))
+        window, telling = _telling_windows(-np.log2(log.propensities))
+        starts = _spread(np.flatnonzero(telling))
+        runs = window_hashes(rows, window)[starts]
+        order = np.argsort(runs, kind="stable")
+        _, first, counts = np.unique(outcomes, return_index=True, return_counts=True)
+        once = np.sort(first[counts == 1])
+        singles = _spread(once)
+        singles = singles[np.argsort(outcomes[singles])]
+        # By Good-Turing, a fresh outcome repeats an old one as often as old ones repeat each other.
+        repeat_rate = (len(log) - len(once) + 1) / (len(log) + 2)
+        roles = header_of(log).roles
+        ids, units = (
+            _no_hashes() if name is None else key_hashes(rounds_of(log).extras[name])
+            for name in (roles.id, roles.unit)
+        )
+        by_id = np.argsort(ids)
+        return cls(
+            log.run_id,
+            log.first_round,
+            log.first_round + len(log),
+            window,
+            runs[order],
+            len(log) - window - starts[order],
+            outcomes[singles],
+            rows[singles],
+            repeat_rate * len(singles) / max(len(once), 1),
+            log.feature_names,
+            ids[by_id],
+            action_hashes(log)[by_id],
+            np.unique(units),
+        )
+
+
+@runtime_checkable
+class Trained(Protocol):
+    """A policy or an agent that says which rounds it has learned from.
+
+    `evaluate` and `compare` refuse to judge it on those. For an agent of your own, set
+    `learned_from = ()`, and `collect` and `Decider` keep it up to date. A policy that wraps
+    another passes on that one's, through a read-only property.
+    """
+
+    @property
+    def learned_from(self) -> Sequence[Lineage]:
+        """The stretches of rounds, in any order."""
+        ...
+
+
+def learned_from(policy: object) -> tuple[Lineage, ...]:
+    """What a `Trained` object says, and nothing for any other."""
+    stated = getattr(policy, "learned_from", ())
+    entries = stated if isinstance(stated, tuple | list) else ()
+    return tuple(entry for entry in entries if isinstance(entry, Lineage))
+
+
+def is_untrained_agent(policy: object) -> bool:
+    return hasattr(policy, "update") and getattr(policy, "learned_from", None) == ()
+
+
+def remember(agent: object, run_id: str, stop: int, *, formerly: str | None = None) -> None:
+    """Tell a `Trained` agent that it has learned from that run, up to round `stop`."""
+    if not hasattr(agent, "update") or not isinstance(getattr(agent, "learned_from", None), tuple):
+        return
+    known = learned_from(agent)
+    stop = max([stop, *(entry.stop for entry in known if entry.run_id == run_id)])
+    others = (entry for entry in known if entry.run_id not in (run_id, formerly))
+    with suppress(AttributeError):  # a read-only one speaks for a policy that stays as it is
+        agent.learned_from = (*others, Lineage(run_id, 0, stop))  # type: ignore[attr-defined]
+
+
+def runs_as_state(entries: Sequence[Lineage]) -> dict[str, np.ndarray]:
+    """An agent's `learned_from`, without hashes, as part of its state."""
+    runs = [(entry.run_id, entry.start, entry.stop) for entry in entries]
+    return {_STATE_KEY: np.frombuffer(json.dumps(runs).encode(), np.uint8).copy()} if runs else {}
+
+
+def runs_in_state(state: Mapping[str, np.ndarray]) -> tuple[Lineage, ...]:
+    stored = np.asarray(state.get(_STATE_KEY, ()), dtype=np.uint8).tobytes()
+    return tuple(Lineage(*run) for run in json.loads(stored or b"[]"))
+
+
+def shares_draws(lineage: Lineage, log: BanditLog) -> bool:
+    """Whether `log` is another agent's run over the same contexts and noise."""
+    ours, theirs = (run_id.partition(".")[0] for run_id in (lineage.run_id, log.run_id))
+    same_seed = ours != theirs and ours.partition("-")[0] == theirs.partition("-")[0]
+    return (
+        same_seed and log.first_round < lineage.stop and lineage.start < log.first_round + len(log)
+    )
+
+
+def replay_id(source: BanditLog, digest: str) -> str:
+    """The run id of a replay, which says how far into its source it may have reached."""
+    return f"{source.run_id}.to{source.first_round + len(source)}_{digest}"
+
+
+def first_unseen_row(lineage: Lineage, log: BanditLog) -> int:
+    """The row of `log` after the last that was learned from, or could have been foreseen."""
+    if f"{log.run_id}.".startswith(f"{lineage.run_id}."):  # the run itself, or some of its rows
+        return min(max(lineage.stop - log.first_round, 0), len(log))
+    if replayed := re.match(rf"{re.escape(log.run_id)}\.to(\d+)_", lineage.run_id):
+        return min(max(int(replayed[1]) - log.first_round, 0), len(log))
+    return max(_after_known_ids(lineage, log), _after_known_hashes(lineage, log))
+
+
+def known_units(lineage: Lineage, log: BanditLog) -> np.ndarray:
+    """Which rounds are about a unit that was learned from."""
+    known = np.zeros(len(log), dtype=bool)
+    for block in log.blocks() if len(lineage.units) else ():
+        if (units := unit_hashes(block)) is not None:
+            known[_find(units, lineage.units)[0] + block.first_round - log.first_round] = True
+    return known
+
+
+def _after_known_ids(lineage: Lineage, log: BanditLog) -> int:
+    if (name := header_of(log).roles.id) is None or not len(lineage.ids):
+        return 0
+    after, redrawn, expected_redrawn = 0, 0, 0.0
+    for block in log.blocks():
+        hits, slots = _find(key_hashes(block.extras[name]), lineage.ids)
+        redrawn += int((action_hashes(block)[hits] != lineage.id_actions[slots]).sum())
+        expected_redrawn += float((1 - block.propensities[hits]).sum())
+        if len(hits):
+            after = block.first_round - log.first_round + int(hits[-1]) + 1
+    # Ids that start again in each export name other rounds, whose actions were drawn afresh.
+    return after if redrawn <= expected_redrawn / 10 else 0
+
+
+def _after_known_hashes(lineage: Lineage, log: BanditLog) -> int:
+    if not len(lineage.runs) and not len(lineage.singles):
+        return 0
+    after_runs = after_singles = seen = redrawn = 0
+    expected_redrawn, matched = 0.0, np.zeros(len(lineage.singles), dtype=bool)
+    recent = _no_hashes()
+    for block, outcomes, rows in _hashed(log, lineage.features):
+        hits, slots = _find(outcomes, lineage.singles)
+        same = rows[hits] == lineage.single_rows[slots]
+        matched[slots[same]] = True
+        redrawn += int((~same).sum())
+        expected_redrawn += float((1 - block.propensities[hits]).sum())
+        if same.any():
+            after_singles = seen + hits[same][-1] + 1
+        seen += len(rows)
+        recent = np.concatenate([recent[-lineage.window :], rows])
+        windows = window_hashes(recent, lineage.window)
+        hits, slots = _find(windows, lineage.runs)
+        if len(hits):
+            after_runs = seen - (len(windows) - 1 - hits[-1]) + lineage.rows_after[slots[-1]]
+    # Where the same users merely came back, their actions were drawn again and often differ.
+    copied = redrawn <= expected_redrawn / 10
+    if not (copied and _beyond_chance(int(matched.sum()), 5 * lineage.chance * len(log))):
+        after_singles = 0
+    return min(int(after_runs or after_singles), len(log))
+
+
+def _hashed(
+    log: BanditLog, features: Sequence[str]
+) -> Iterator[tuple[BanditLog, np.ndarray, np.ndarray]]:
+    # A model without feature names takes as many columns under any names.
+    by_position = len(features) == len(log.feature_names) and not {*features} & {*log.feature_names}
+    for block in log.blocks():
+        columns = columns_of(block)
+        outcomes = outcome_hashes(
+            block, columns if by_position else select_columns(features, columns)
+        )
+        yield block, outcomes, row_hashes(block, outcomes)
+
+
+def _telling_windows(surprise: np.ndarray) -> tuple[int, np.ndarray]:
+    """The shortest window in which most runs of rows are too improbable to recur, and which are."""
+    bits = np.concatenate([[0], np.cumsum(surprise)])
+    for window in _WINDOWS:
+        window = min(window, len(surprise))
+        telling = bits[window:] - bits[:-window] >= _SURPRISE_BITS
+        if telling.mean() > 0.5:
+            break
+    return window, telling
+
+
+def _spread(indices: np.ndarray) -> np.ndarray:
+    """At most `_MAX_MARKS` of them, evenly spaced, with both ends."""
+    return indices[
+        np.linspace(0, len(indices) - 1, min(len(indices), _MAX_MARKS)).round().astype(int)
+    ]
+
+
+def _find(hashes: np.ndarray, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which hashes are among the sorted marks, and where."""
+    slots = np.searchsorted(marks, hashes)
+    inside = np.flatnonzero(slots < len(marks))
+    hits = inside[marks[slots[inside]] == hashes[inside]]
+    return hits, slots[hits]
+
+
+def _beyond_chance(count: int, expected: float) -> bool:
+    """Whether a Poisson count this high has a probability below e^-20, by Chernoff's bound."""
+    return count > expected and count * math.log(count / expected) - count + expected > 20

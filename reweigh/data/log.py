@@ -1,0 +1,697 @@
+"""The record of a bandit's rounds, which everything else reads or writes.
+
+Users have the methods of `BanditLog`. The package's other parts have those, and the functions
+that follow the class: `header_of`, `rounds_of`, `sample_of`, `columns_of`, `is_held`, `held_log`,
+`stored_log`, `derived_log`, `changed_log` and `with_header`. No other file touches its attributes.
+
+The methods go by label. The arrays of `rounds_of` go by place in the offer, and so do the methods
+of the view that `by_place` gives, whose cost does not grow with the catalogue.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import FrozenInstanceError, replace
+from functools import partial
+from html import escape
+from types import EllipsisType
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._support.files import PathLike
+from reweigh._support.labels import Label, as_labels, label_array, refuse_repeats
+from reweigh._support.row_errors import rows_named
+from reweigh._support.validation import as_vector, refuse_rows, require_cells, whole_number
+from reweigh._support.wording import listed, shown
+from reweigh.data.candidates import Candidates, ContextsOnOffer, whole_catalogue
+from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
+from reweigh.data.extras import CLUE, key_hashes, validated_extras
+from reweigh.data.rounds import (
+    Header,
+    Rounds,
+    column_names,
+    content_id,
+    played_actions,
+    validated_rounds,
+)
+
+MAX_ACTIONS = 1_000_000
+_BLOCK_CELLS = 2_000_000
+
+Reader = Callable[[int, int], Rounds]
+"""Gives the rounds between two round numbers. It must be picklable."""
+
+
+class InLogOrder(np.ndarray):
+    """An array whose rows are known to be in a log's order, and not in its source's."""
+
+
+class BanditLog:
+    """Rounds of a bandit in time order, with the probability that each choice had.
+
+    A log is frozen. Slices, written `log[a:b]`, keep the labels, the run's identity and the round
+    numbers. `reweigh.read_log` makes a log from a file or a frame.
+
+    Args:
+        contexts: What was known before each action: an (n, p) array, a frame or a dict of columns.
+            None means no features.
+        actions: The played actions, as indices into `action_labels`.
+        rewards: What each round paid.
+        probabilities: All of g_t, with shape (n, K).
+        propensities: The played action's probability, if `probabilities` is not given.
+        n_actions: K, where neither the labels nor a matrix tell it.
+        action_labels: The actions' names. By default they are 0 to K - 1.
+        feature_names: Names for the columns of `contexts`.
+        masks: Which actions each round allowed, with shape (n, K).
+        batches: Numbers the stretches within which the logger did not learn. By default each
+            round is its own.
+        regrets: The best allowed action's mean reward minus the played one's, in simulations.
+        shared_draws: Whether the rounds of a batch were drawn with a common coin, so that
+            intervals must treat them as dependent.
+        id: Each round's id, as whole numbers or text. No id may appear twice.
+        time: Each round's time, as numbers or datetimes that never go back.
+        unit: Who each round was about, such as a customer.
+        metrics: Further outcomes, as a dict of numeric columns.
+        keep: Any other columns to carry along, as a dict.
+
+    Examples:
+        >>> log = BanditLog(
+        ...     {"age": [31, 45]}, [0, 1], [0.0, 1.0], propensities=[0.5, 0.5],
+        ...     id=[9007199254740993, 9007199254740995], metrics={"spend": [0, 12.5]},
+        ... )
+        >>> log[1:].extras["id"].tolist(), log.with_reward("spend").rewards.tolist()
+        ([9007199254740995], [0.0, 12.5])
+    """
+
+    _header: Header
+    _first_round: int
+    _length: int
+    _held: Rounds | None
+    _read: Reader | None
+    _sample: Rounds
+
+    def __init__(
+        self,
+        contexts: Contexts | None = None,
+        actions: ArrayLike | None = None,
+        rewards: ArrayLike | None = None,
+        probabilities: ArrayLike | None = None,
+        propensities: ArrayLike | None = None,
+        n_actions: int | None = None,
+        action_labels: Sequence[Label] | None = None,
+        feature_names: Sequence[str] | None = None,
+        masks: ArrayLike | None = None,
+        batches: ArrayLike | None = None,
+        *,
+        regrets: ArrayLike | None = None,
+        shared_draws: bool = False,
+        id: ArrayLike | None = None,
+        time: ArrayLike | None = None,
+        unit: ArrayLike | None = None,
+        metrics: Mapping[str, ArrayLike] | None = None,
+        keep: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        if np.asarray(actions).dtype.kind in "US":
+            raise ValueError(
+                "actions must be indices into action_labels; reweigh.read_log takes them as text"
+            )
+        if probabilities is not None and np.ndim(probabilities) == 1:
+            raise ValueError("probabilities has shape (n, K); one number a round is `propensities`")
+        played = as_vector("actions (indices into action_labels)", actions)
+        if not len(played):
+            raise ValueError("a log needs at least one round, and this one is empty")
+        raw = as_contexts(np.empty((len(played), 0)) if contexts is None else contexts)
+        if len(raw) != len(played):
+            raise ValueError(f"there are {len(raw)} contexts for {len(played)} actions")
+        columns = _named(raw, feature_names)
+        labels = _labels(action_labels, n_actions, played, probabilities, masks)
+        rounds = validated_rounds(
+            columns.matrix,
+            actions,
+            rewards,
+            len(labels),
+            probabilities=probabilities,
+            propensities=propensities,
+            masks=masks,
+            batches=batches,
+            regrets=regrets,
+        )
+        roles, extras = validated_extras(rounds.size, id, time, unit, metrics, keep)
+        refuse_repeats("column", [*columns.names, *roles.names])
+        header = Header(
+            labels,
+            columns.names,
+            content_id(rounds, rounds.size),
+            columns.categories,
+            isinstance(raw, Columns),
+            bool(shared_draws),
+            roles=roles,
+        )
+        # Copies, so that the caller's arrays stay writable and cannot change the log.
+        vars(self).update(vars(held_log(header, rounds.map(np.copy)._replace(extras=extras))))
+        refuse_repeated_ids(self)
+
+    @property
+    def contexts(self) -> Any:
+        """Raw contexts: an (n, p) array, or named columns if they came from a frame or a table."""
+        if not self._header.named_contexts:
+            return rounds_of(self).contexts
+        offers = self.candidates
+        return columns_of(self) if offers is None else ContextsOnOffer(columns_of(self), offers)
+
+    @property
+    def candidates(self) -> Candidates | None:
+        """What each round had on offer, as a `CandidatesLike`, if the log says."""
+        if (catalogue := self._header.catalogue) is None:
+            return None
+        rounds = rounds_of(self)
+        if rounds.offers is None:
+            return whole_catalogue(catalogue, len(self)).within(rounds.masks)
+        return Candidates(catalogue, rounds.offers)
+
+    @property
+    def actions(self) -> np.ndarray:
+        """The played actions, as indices into `action_labels`."""
+        rounds = rounds_of(self)
+        return played_actions(self._header, rounds) if _hides_places(self) else rounds.actions
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """What each round paid."""
+        return rounds_of(self).rewards
+
+    @property
+    def propensities(self) -> np.ndarray:
+        """The probability that each played action had."""
+        return rounds_of(self).propensities
+
+    @property
+    def probabilities(self) -> np.ndarray | None:
+        """Every action's probability in each round, if that was logged."""
+        return _by_label(self, rounds_of(self).probabilities)
+
+    @property
+    def masks(self) -> np.ndarray | None:
+        """Which actions each round allowed, or None if all always were."""
+        return _by_label(self, rounds_of(self).masks)
+
+    @property
+    def batches(self) -> np.ndarray:
+        """Each round's batch. The logger did not learn within one."""
+        return rounds_of(self).batches
+
+    @property
+    def regrets(self) -> np.ndarray | None:
+        """The best allowed action's mean reward minus the played one's, in simulated logs."""
+        return rounds_of(self).regrets
+
+    @property
+    def extras(self) -> dict[str, np.ndarray]:
+        """The id, the time, the unit, the metrics and the kept columns, by name.
+
+        Each is an array of 64-bit integers, of floats, of datetimes in UTC, or of text.
+        """
+        return {name: rounds_of(self).extras[name] for name in self._header.roles.shown}
+
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether `probabilities` is there. Asking does not load a stored log."""
+        return self._sample.probabilities is not None
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether `masks` is there. Asking does not load a stored log."""
+        return self._sample.masks is not None
+
+    @property
+    def n_actions(self) -> int:
+        """The number of actions, K."""
+        return len(self.action_labels)
+
+    @property
+    def action_labels(self) -> tuple[Label, ...]:
+        """The actions' names."""
+        return self._header.action_labels
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """The names of the contexts' columns."""
+        return self._header.feature_names
+
+    @property
+    def categories(self) -> Mapping[str, tuple[str, ...]]:
+        """The levels of each feature that is not a number."""
+        return dict(self._header.categories)
+
+    @property
+    def shared_draws(self) -> bool:
+        """Whether the rounds of a batch were drawn with a common coin."""
+        return self._header.shared_draws
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What the reader of the log's file left out or changed, and what looks suspect."""
+        return (*self._header.faults.values(), *self._header.warnings)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the reader did that was to be expected, such as its account of a join."""
+        return self._header.notes
+
+    @property
+    def run_id(self) -> str:
+        """Names the run that these rounds are from."""
+        return self._header.run_id
+
+    @property
+    def first_round(self) -> int:
+        """Where this slice starts in its run, counting from 0."""
+        return self._first_round
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def shape(self) -> tuple[int]:
+        """With this, scikit-learn's model selection can cut a log as it cuts an array."""
+        return (len(self),)
+
+    def __getitem__(
+        self, rows: slice | np.ndarray | tuple[np.ndarray, EllipsisType]
+    ) -> "BanditLog":
+        start, stop, _ = _as_slice(rows).indices(len(self))
+        stop, first = max(start, stop), self.first_round + start
+        if self._held is None:
+            return _new_log(self._header, first, stop - start, self._sample, None, self._read)
+        part = self._held.cut(start, stop)
+        return _new_log(self._header, first, stop - start, part, part, None)
+
+    def blocks(self, size: int | None = None) -> Iterator["BanditLog"]:
+        """Go through the log in consecutive slices. A stored log is read a piece at a time.
+
+        Args:
+            size: The rounds in a block. By default they are few enough for a matrix with a
+                column for each action on offer.
+
+        Yields:
+            Each block, as a log in memory.
+        """
+        if size is None:
+            cells = self._header.width + len(self.feature_names)
+            size = min(max(_BLOCK_CELLS // cells, 1), 65_536)
+        whole_number("size", size, 1)
+        # Each read from disk has a fixed cost, so one read serves several blocks.
+        piece = size * max(2 * _BLOCK_CELLS // (_width(self) + 4) // size, 1)
+        for start in range(0, len(self), piece):
+            part = self[start : start + piece]
+            rounds_of(part)
+            for offset in range(0, len(part), size):
+                yield part[offset : offset + size]
+
+    def with_reward(self, name: str) -> "BanditLog":
+        """Take another outcome as the reward.
+
+        Args:
+            name: A metric, or a kept column of numbers. It must have a value in every round.
+
+        Returns:
+            The same rounds of the same run, with those rewards and without regrets.
+        """
+        roles = self._header.roles
+        outcomes = [
+            name
+            for name in roles.metrics + roles.keep
+            if name in roles.shown and self._sample.extras[name].dtype.kind in "if"
+        ]
+        if name not in outcomes:
+            raise ValueError(
+                f"the log has no metric {name!r}; it has {listed(outcomes, 20)}. "
+                "Name such columns in `metrics` when the log is read"
+            )
+        for block in self.blocks():
+            with naming_rows(block):
+                refuse_rows(
+                    ~np.isfinite(block.extras[name]),
+                    lambda _: (
+                        f"{name!r} is missing, and a reward cannot be. If that means 0, fill it in"
+                    ),
+                )
+        return changed_log(
+            self, replace(self._header, reward_name=name), partial(_rewarded_by, name)
+        )
+
+    def align(self, values: ArrayLike, order: Literal["source", "log"] = "source") -> np.ndarray:
+        """Match an array's rows with the rounds, where the reader has sorted those by time.
+
+        A plain array is refused on such a log, since nothing tells which order it is in.
+
+        Args:
+            values: An array with a row for each round, such as a policy's probabilities.
+            order: "source" if it has a row for each row of the table that was read, in that
+                order. "log" if it was computed from this log, and so is in order already.
+
+        Returns:
+            The rows for this log's rounds, in its order, marked as such. Slices keep the mark.
+        """
+        if order not in ("source", "log"):
+            raise ValueError(f"order must be 'source' or 'log', not {order!r}")
+        array, needed = np.atleast_1d(values), len(self)
+        if order == "source" and self._sample.source_rows is not None:
+            rows = np.concatenate([rounds_of(block).source_rows for block in self.blocks()])
+            needed = int(rows.max()) + 1
+            if len(array) >= needed:
+                return array[rows].view(InLogOrder)
+        if len(array) != needed:
+            raise ValueError(f"the array has {len(array):,} rows, and {needed:,} are needed")
+        return array.view(InLogOrder)
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """Give the log as a table, ready for any data frame's constructor.
+
+        Returns:
+            The columns of the log's file, by name: `action` (the labels), `reward`, `propensity`
+            and `batch`; any of `regret`, `prob_<action>` and `allowed_<action>`; the extras; and
+            the features. A name that is already taken gets `_` appended. Offers from a large
+            catalogue are one column of lists, `offered`. The actions' features are in `candidates`.
+        """
+        rounds, lists = rounds_of(self)._replace(offers=None), {}
+        if _hides_places(self) and (offers := self.candidates):
+            rounds = rounds._replace(masks=None, probabilities=None)
+            pairs = zip(offers.actions, offers.mask, strict=True)
+            lists["offered"] = np.fromiter((row[mask].tolist() for row, mask in pairs), object)
+        columns: dict[str, Iterable[np.ndarray]] = {
+            **{part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()},
+            "actions": [label_array(self.action_labels)[self.actions]],
+            "extras": [rounds.extras[name] for name in self._header.roles.names],
+            "contexts": list(columns_of(self).to_dict().values()),
+        }
+        table = {
+            name: np.array(column)
+            for part, names in column_names(self._header, rounds).items()
+            for name, column in zip(names, columns[part], strict=True)
+            if not name.startswith(CLUE)
+        }
+        return table | {name + "_" * (name in table): cells for name, cells in lists.items()}
+
+    def save(self, path: PathLike) -> None:
+        """Write the log as Parquet, which `reweigh.read_log` opens.
+
+        Args:
+            path: The file. One that is there is replaced only once the new one is whole.
+        """
+        from reweigh.io.stored.log_file import write_log
+
+        write_log(self, path)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"a BanditLog is frozen, so {name!r} cannot be set")
+
+    def __reduce__(self) -> tuple[Callable[..., "BanditLog"], tuple[object, ...]]:
+        if self._held is not None:
+            return held_log, (self._header, self._held, self.first_round)
+        return _new_log, (self._header, self.first_round, len(self), self._sample, None, self._read)
+
+    def __repr__(self) -> str:
+        known = "all probabilities" if self.has_probabilities else "chosen propensities only"
+        start = f" from round {self.first_round:,}" if self.first_round else ""
+        extras, catalogue = self._header.roles.shown, self._header.catalogue
+        if catalogue is not None:
+            known = f"{len(catalogue.features.names):,} features of actions, {known}"
+        return (
+            f"BanditLog({len(self):,} rounds{start}, {self.n_actions:,} actions, "
+            f"{len(self.feature_names):,} features, {known}"
+            f"{f', extras {listed(extras)}' if extras else ''})"
+        )
+
+    def _repr_html_(self) -> str:
+        head = self[:5]
+        columns = [
+            ("round", np.arange(len(head)) + self.first_round),
+            ("action", label_array(self.action_labels)[head.actions]),
+            ("reward", head.rewards),
+            ("propensity", head.propensities),
+            *list(head.extras.items())[:8],
+            *list(columns_of(head).to_dict().items())[:8],
+        ]
+        titles = "".join(f"<th>{escape(name)}</th>" for name, _ in columns)
+        rows = "".join(
+            "<tr>" + "".join(f"<td>{_cell_html(cells[row])}</td>" for _, cells in columns) + "</tr>"
+            for row in range(len(head))
+        )
+        return f"<p>{escape(repr(self))}</p><table><tr>{titles}</tr>{rows}</table>"
+
+
+def header_of(log: BanditLog) -> Header:
+    return log._header
+
+
+def rounds_of(log: BanditLog) -> Rounds:
+    """All of the log's arrays. This loads a stored log, so ask it of blocks."""
+    if log._held is None:
+        assert log._read is not None
+        require_loadable(log, "Take a slice, or use `log.blocks()`.")
+        rounds = log._read(log.first_round, log.first_round + len(log))
+        vars(log)["_held"] = rounds.map(_frozen)
+    assert log._held is not None
+    return log._held
+
+
+def require_loadable(log: BanditLog, advice: str) -> None:
+    if log._held is None:
+        require_cells(len(log), _width(log), "the log", advice)
+
+
+def sample_of(log: BanditLog) -> Rounds:
+    """Enough of the log, perhaps no rounds at all, to tell which arrays it has and their types."""
+    return log._sample
+
+
+def columns_of(log: BanditLog) -> Columns:
+    """The contexts by name, however they were given."""
+    return Columns(rounds_of(log).contexts, log.feature_names, log._header.categories)
+
+
+def is_held(log: BanditLog) -> bool:
+    """Whether the rounds are in memory."""
+    return log._held is not None
+
+
+def held_log(header: Header, rounds: Rounds, first_round: int = 0) -> BanditLog:
+    """A log over rounds that are already valid, and that nothing else will write to."""
+    rounds = rounds.map(_frozen)
+    return _new_log(header, first_round, rounds.size, rounds, rounds, None)
+
+
+def stored_log(header: Header, read: Reader, length: int, first_round: int = 0) -> BanditLog:
+    """A log that stays on disk."""
+    sample = read(first_round, first_round).map(np.copy)
+    return _new_log(header, first_round, length, sample, None, read)
+
+
+def derived_log(
+    header: Header, read: Reader, length: int, first_round: int, sources: Sequence[BanditLog]
+) -> BanditLog:
+    """A log that `read` makes of others. It is in memory if they are."""
+    if all(map(is_held, sources)):
+        return held_log(header, read(first_round, first_round + length), first_round)
+    return stored_log(header, read, length, first_round)
+
+
+def changed_log(log: BanditLog, header: Header, change: Callable[[Rounds], Rounds]) -> BanditLog:
+    """The same rounds, with each block passed through `change`, which must be picklable."""
+    read = partial(_read_changed, log, change)
+    return derived_log(header, read, len(log), log.first_round, [log])
+
+
+def with_header(log: BanditLog, **changes: Any) -> BanditLog:
+    """The same rounds, with these fields of the header changed."""
+    header = replace(log._header, **changes)
+    return _new_log(header, log.first_round, len(log), log._sample, log._held, log._read)
+
+
+def by_place(log: BanditLog) -> BanditLog:
+    """The log whose actions are the places of each offer. A policy still meets it by label."""
+    if not _hides_places(require_log(log)):
+        return log
+    places = tuple(f"place {place + 1} of the offer" for place in range(log._header.width))
+    return with_header(log, action_labels=places)
+
+
+def by_label(log: BanditLog) -> BanditLog:
+    """The log with its offers as masks over all the actions, which then have no features."""
+    header = require_log(log)._header
+    if header.catalogue is None:
+        return log
+    plain = replace(header, action_labels=header.true_labels, catalogue=None, offer_size=None)
+    return changed_log(log, plain, partial(_without_offers, header))
+
+
+def row_numbers(log: BanditLog, rows: np.ndarray) -> np.ndarray:
+    """Where these rounds stand in the log that was read or made, of which `log` may be a part."""
+    numbering, rounds = log._header.numbering, log.first_round + rows
+    if numbering is None or numbering.run_id != log.run_id:
+        return rounds
+    places = rounds - numbering.first
+    return places if numbering.rows is None else numbering.rows[places]
+
+
+def naming_rows(log: BanditLog) -> AbstractContextManager[None]:
+    """Within this, an error about a row of `log` names the row of the user's own table."""
+
+    def name(row: int) -> str:
+        (number,) = row_numbers(log, np.array([row]))
+        if (source := rounds_of(log[row : row + 1]).source_rows) is None:
+            return f"row {number}"
+        return f"row {source[0]} (round {number} in time order)"
+
+    return rows_named(name)
+
+
+def refuse_repeated_ids(log: BanditLog) -> None:
+    if (name := log._header.roles.id) is None:
+        return
+    hashes = np.concatenate([key_hashes(block.extras[name]) for block in log.blocks()])
+    ordered = np.sort(hashes)
+    for repeated in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
+        first, second = np.flatnonzero(hashes == repeated)[:2].tolist()
+        (id,) = log[first : first + 1].extras[name].tolist()
+        raise ValueError(
+            f"rows {first} and {second} have the same id, {shown(id)}, "
+            "so one round would be counted twice"
+        )
+
+
+def _new_log(
+    header: Header,
+    first_round: int,
+    length: int,
+    sample: Rounds,
+    held: Rounds | None,
+    read: Reader | None,
+) -> BanditLog:
+    log = object.__new__(BanditLog)
+    vars(log).update(_header=header, _first_round=first_round, _length=length)
+    vars(log).update(_sample=sample, _held=held, _read=read)
+    return log
+
+
+def _hides_places(log: BanditLog) -> bool:
+    """Whether its methods must turn the rounds' places into actions."""
+    return log._header.width != log.n_actions
+
+
+def _by_label(log: BanditLog, matrix: np.ndarray | None) -> np.ndarray | None:
+    return _spread(log._header, rounds_of(log), matrix) if _hides_places(log) else matrix
+
+
+def _spread(header: Header, rounds: Rounds, matrix: np.ndarray | None) -> np.ndarray | None:
+    """From a column for each place to a column for each action."""
+    if matrix is None or header.offer_size is None:
+        return matrix
+    assert header.catalogue is not None and rounds.offers is not None
+    return Candidates(header.catalogue, rounds.offers).by_label(matrix)
+
+
+def _without_offers(header: Header, rounds: Rounds) -> Rounds:
+    return rounds._replace(
+        actions=played_actions(header, rounds),
+        masks=_spread(header, rounds, rounds.masks),
+        probabilities=_spread(header, rounds, rounds.probabilities),
+        offers=None,
+    )
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def _width(log: BanditLog) -> int:
+    # A short text takes the room of about eight numbers.
+    extras = sum(8 if column.dtype == object else 1 for column in log._sample.extras.values())
+    matrices = log.has_probabilities + (log._sample.offers is not None)
+    return len(log.feature_names) + extras + log._header.width * matrices
+
+
+def _read_changed(
+    log: BanditLog, change: Callable[[Rounds], Rounds], start: int, stop: int
+) -> Rounds:
+    return change(rounds_of(log[start - log.first_round : stop - log.first_round]))
+
+
+def _rewarded_by(name: str, rounds: Rounds) -> Rounds:
+    return rounds._replace(rewards=rounds.extras[name].astype(np.float64), regrets=None)
+
+
+def _as_slice(rows: object) -> slice:
+    """A slice, or the consecutive row numbers that a splitter gives."""
+    if isinstance(rows, tuple) and len(rows) == 2 and rows[1] is ...:
+        rows = rows[0]
+    if isinstance(rows, slice) and rows.step in (None, 1):
+        return rows
+    numbers = rows if isinstance(rows, np.ndarray) and rows.dtype.kind in "iu" else np.empty(0)
+    if numbers.ndim == 1 and len(numbers) and numbers[0] >= 0 and (np.diff(numbers) == 1).all():
+        return slice(int(numbers[0]), int(numbers[-1]) + 1)
+    raise ValueError(f"a log keeps its time order: slice it as log[a:b], not by {rows!r:.80}")
+
+
+def _cell_html(cell: object) -> str:
+    return f"{cell:.4g}" if isinstance(cell, float) else escape(str(cell))
+
+
+def _named(raw: np.ndarray | Columns, feature_names: Sequence[str] | None) -> Columns:
+    columns = as_columns(raw)
+    if feature_names is None:
+        return columns
+    names = tuple(map(str, feature_names))
+    if len(names) != len(columns.names):
+        raise ValueError(f"{len(names)} feature_names were given for {len(columns.names)} features")
+    refuse_repeats("feature name", names)
+    renamed = dict(zip(columns.names, names, strict=True))
+    categories = {renamed[name]: levels for name, levels in columns.categories.items()}
+    return Columns(columns.matrix, names, categories)
+
+
+def _labels(
+    labels: Sequence[Label] | None,
+    n_actions: int | None,
+    actions: np.ndarray,
+    *matrices: ArrayLike | None,
+) -> tuple[Label, ...]:
+    if n_actions is not None:
+        whole_number("n_actions", n_actions, 1)
+    if labels is not None:
+        if n_actions not in (None, len(labels)):
+            raise ValueError(f"n_actions is {n_actions}, but there are {len(labels)} action_labels")
+        return as_labels(labels)
+    if n_actions is None:
+        widths = [
+            np.shape(matrix)[-1] for matrix in matrices if matrix is not None and np.ndim(matrix)
+        ]
+        n_actions = widths[0] if widths else int(actions[np.isfinite(actions)].max(initial=0)) + 1
+    if n_actions > MAX_ACTIONS:
+        raise ValueError(
+            f"{n_actions:,} actions are past the limit of {MAX_ACTIONS:,}. If the actions are "
+            "ids, pass them as action_labels, and their indices as actions"
+        )
+    return tuple(range(n_actions))
+
+
+def action_count(n_actions: object) -> int:
+    """A stated number of actions, checked before anything is made for each of them."""
+    count = whole_number("n_actions", n_actions, 1)
+    if count > MAX_ACTIONS:
+        raise ValueError(f"{count:,} actions are past the limit of {MAX_ACTIONS:,}")
+    return count
+
+
+def require_log(log: object) -> BanditLog:
+    if not isinstance(log, BanditLog):
+        raise ValueError(
+            f"a BanditLog is needed, not a {type(log).__name__}: reweigh.read_log makes one "
+            "from a file or a frame"
+        )
+    if not len(log):
+        raise ValueError("the log is empty: this slice holds no rounds")
+    return log

@@ -1,0 +1,330 @@
+"""What a log is made of: a header, and blocks of rounds as plain arrays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._support.digests import fingerprint
+from reweigh._support.labels import Label, as_labels, label_text
+from reweigh._support.strict_json import Document
+from reweigh._support.validation import (
+    SUM_TOLERANCE,
+    as_distributions,
+    as_mask,
+    as_vector,
+    refuse_rows,
+)
+from reweigh.data.candidates import Candidates, Catalogue
+from reweigh.data.extras import Extras, Roles
+
+
+class Numbering(NamedTuple):
+    """The user's numbers for a run's rounds from `first` on: these `rows`, or else 0, 1, 2, ..."""
+
+    run_id: str
+    first: int
+    rows: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Header:
+    """What every slice of a log shares."""
+
+    action_labels: tuple[Label, ...]
+    feature_names: tuple[str, ...]
+    run_id: str
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    named_contexts: bool = False  # whether `log.contexts` is Columns and not an array
+    shared_draws: bool = False
+    warnings: tuple[str, ...] = ()
+    roles: Roles = field(default_factory=Roles)
+    reward_name: str = "reward"
+    one_hot_by_position: bool = False  # as its env showed categories to agents that know no names
+    position: str | None = None  # the feature that says which slot a round filled
+    offered: str | None = None  # the column that listed each round's offer
+    action_name: str | None = None  # what a table of candidates may call its column of actions
+    catalogue: Catalogue | None = None
+    # Where offers are a small part of the catalogue, the rounds' actions, masks and probabilities
+    # go by place in the offer, of which there are so many. Otherwise place i is action i.
+    offer_size: int | None = None
+    numbering: Numbering | None = field(default=None, compare=False)  # for messages; not stored
+    unvouched: tuple[str, ...] = ()  # features that nobody has said were known before the action
+    notes: tuple[str, ...] = ()  # what the reader did that was to be expected
+    faults: Mapping[str, str] = field(default_factory=dict)  # they bar a verdict; by their subject
+    growing: bool = False  # whether it is from a live system, and so will be looked at again
+    count: str | None = None  # the column by which each row was made into several rounds
+
+    @property
+    def concerns(self) -> tuple[str, ...]:
+        """The warnings that were not to be expected."""
+        return tuple(warning for warning in self.warnings if warning not in self.notes)
+
+    @property
+    def width(self) -> int:
+        """The columns of the rounds' masks and probabilities."""
+        return self.offer_size or len(self.action_labels)
+
+    @property
+    def true_labels(self) -> tuple[Label, ...]:
+        """The actions' names, also in a view whose `action_labels` name the places."""
+        return self.action_labels if self.catalogue is None else self.catalogue.labels
+
+    @property
+    def described_actions(self) -> Catalogue | None:
+        """The catalogue, unless a model for each label serves: few actions, without features."""
+        if self.catalogue is None or not (self.offer_size or self.catalogue.features.names):
+            return None
+        return self.catalogue
+
+    def to_json(self) -> Document:
+        """Without the catalogue, which is arrays."""
+        stored = asdict(replace(self, catalogue=None, numbering=None))
+        return {name: value for name, value in stored.items() if name != "numbering"}
+
+    @classmethod
+    def from_json(cls, stored: Document) -> "Header":
+        return cls(
+            as_labels(stored["action_labels"]),
+            tuple(stored["feature_names"]),
+            stored["run_id"],
+            {name: tuple(levels) for name, levels in stored["categories"].items()},
+            stored["named_contexts"],
+            stored["shared_draws"],
+            tuple(stored["warnings"]),
+            Roles.from_json(stored.get("roles", {})),
+            stored.get("reward_name", "reward"),
+            stored.get("one_hot_by_position", False),
+            stored.get("position"),
+            stored.get("offered"),
+            stored.get("action_name"),
+            offer_size=stored.get("offer_size"),
+            unvouched=tuple(stored.get("unvouched", ())),
+            notes=tuple(stored.get("notes", ())),
+            faults=stored.get("faults", {}),
+            growing=stored.get("growing", False),
+            count=stored.get("count"),
+        )
+
+
+class Rounds(NamedTuple):
+    contexts: np.ndarray  # (n, p) float64, laid out as `Columns.matrix`
+    actions: np.ndarray  # int64
+    rewards: np.ndarray
+    propensities: np.ndarray
+    batches: np.ndarray  # int64, never decreasing
+    probabilities: np.ndarray | None = None
+    masks: np.ndarray | None = None
+    regrets: np.ndarray | None = None
+    source_rows: np.ndarray | None = None  # where each round stood, if the reader sorted them
+    offers: np.ndarray | None = None  # the catalogue's row in each place, unless that is its number
+    extras: Extras = {}  # noqa: RUF012
+
+    @property
+    def size(self) -> int:
+        return len(self.actions)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Those that are present, by field, without the extras."""
+        pairs = zip(self._fields[:-1], self[:-1], strict=True)
+        return {name: part for name, part in pairs if part is not None}
+
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "Rounds":
+        """With every array changed, the extras too."""
+        extras = {name: change(column) for name, column in self.extras.items()}
+        return Rounds._make([*(None if p is None else change(p) for p in self[:-1]), extras])
+
+    def cut(self, start: int, stop: int) -> "Rounds":
+        return self.take(slice(start, stop))
+
+    def take(self, rows: np.ndarray | slice) -> "Rounds":
+        return self.map(lambda column: column[rows])
+
+
+def join_rounds(blocks: Sequence[Rounds]) -> Rounds:
+    """The blocks must have the same extras. An optional array that one lacks is left out."""
+    if len(blocks) == 1:
+        return blocks[0]
+    if widths := {block.masks.shape[1] for block in blocks if block.masks is not None}:
+        everything = np.ones((max(block.size for block in blocks), widths.pop()), dtype=bool)
+        blocks = [
+            block._replace(masks=everything[: block.size]) if block.masks is None else block
+            for block in blocks
+        ]
+    *arrays, extras = zip(*blocks, strict=True)
+    joined = [None if any(p is None for p in parts) else np.concatenate(parts) for parts in arrays]
+    columns = {name: np.concatenate([each[name] for each in extras]) for name in extras[0]}
+    return Rounds._make([*joined, columns])
+
+
+def with_candidates(rounds: Rounds, candidates: Candidates) -> Rounds:
+    """Rounds whose actions go by label, with offers that are `in_order`."""
+    catalogue = candidates.catalogue
+    if candidates.shape[1] == len(catalogue.labels):
+        return rounds if catalogue.is_fixed else rounds._replace(offers=candidates.rows)
+    places = (candidates.columns_in(catalogue.labels) == rounds.actions[:, None]).argmax(axis=1)
+    return rounds._replace(actions=places, masks=candidates.mask, offers=candidates.rows)
+
+
+def from_places(rounds: Rounds, candidates: Candidates, offer_size: int | None) -> Rounds:
+    """Rounds that were played by place, laid out as in a log of that `offer_size`."""
+    assert rounds.probabilities is not None
+    if offer_size is not None:
+        return rounds._replace(masks=candidates.mask, offers=candidates.rows)
+    catalogue, by_label = candidates.catalogue, candidates.in_order(None)
+    return rounds._replace(
+        actions=catalogue.actions[candidates.rows[np.arange(rounds.size), rounds.actions]],
+        probabilities=candidates.by_label(rounds.probabilities),
+        masks=by_label.mask,
+        offers=None if catalogue.is_fixed else by_label.rows,
+    )
+
+
+def played_actions(header: Header, rounds: Rounds) -> np.ndarray:
+    """As indices into the header's `true_labels`."""
+    if header.offer_size is None:
+        return rounds.actions
+    assert header.catalogue is not None and rounds.offers is not None
+    return header.catalogue.actions[rounds.offers[np.arange(rounds.size), rounds.actions]]
+
+
+def column_names(header: Header, sample: Rounds) -> dict[str, list[str]]:
+    """What each array's columns are called in a table. A name that is taken gets `_` appended."""
+    places = [f"place_{place + 1}" for place in range(header.offer_size or 0)]
+    labels = places or [label_text(label) for label in header.action_labels]
+    wanted = {
+        "actions": ["action"],
+        "rewards": ["reward"],
+        "propensities": ["propensity"],
+        "batches": ["batch"],
+        "regrets": ["regret"],
+        "probabilities": [f"prob_{label}" for label in labels],
+        "masks": [f"allowed_{label}" for label in labels],
+        "offers": [f"candidate_{label}" for label in labels],
+        "extras": list(header.roles.names),
+        "contexts": list(header.feature_names),
+    }
+    taken = {"", "file_row_number"}
+
+    def claim(name: str) -> str:
+        name = name.replace("\0", "")
+        while name.lower() in taken:
+            name += "_"
+        taken.add(name.lower())
+        return name
+
+    return {
+        part: [claim(name) for name in names]
+        for part, names in wanted.items()
+        if getattr(sample, part) is not None
+    }
+
+
+def content_id(opening: Rounds, total: int) -> str:
+    """The identity of an imported log, from its length and its first 4,096 rounds."""
+    first = opening.cut(0, 4096)
+    return fingerprint(total, first.contexts, first.actions, first.rewards, first.propensities)
+
+
+def validated_rounds(
+    contexts: np.ndarray,
+    actions: ArrayLike | None,
+    rewards: ArrayLike | None,
+    n_actions: int,
+    *,
+    probabilities: ArrayLike | None = None,
+    propensities: ArrayLike | None = None,
+    masks: ArrayLike | None = None,
+    batches: ArrayLike | None = None,
+    regrets: ArrayLike | None = None,
+    first_row: int = 0,
+) -> Rounds:
+    """Rounds from loose arrays, or a ValueError that names the first bad row."""
+    rows = len(contexts)
+    if np.isinf(contexts).any():
+        refuse_rows(
+            np.isinf(contexts).any(axis=1),
+            lambda row: f"context column {np.isinf(contexts[row]).argmax()} is infinite",
+            first_row,
+        )
+    played = _whole_numbers("actions", actions, rows, first_row)
+    refuse_rows(
+        (played < 0) | (played >= n_actions),
+        lambda row: f"action {played[row]} is not an index from 0 to {n_actions - 1}",
+        first_row,
+    )
+    paid = as_vector("rewards", rewards, rows)
+    refuse_rows(
+        ~np.isfinite(paid), lambda row: f"the reward {paid[row]} is not a finite number", first_row
+    )
+    allowed = as_mask(masks, rows, n_actions, first_row)
+    if allowed is not None:
+        refuse_rows(
+            ~allowed[np.arange(rows), played],
+            lambda row: f"action {played[row]} was played, but the mask forbids it",
+            first_row,
+        )
+    if probabilities is not None:
+        probabilities = as_distributions(
+            "the log", probabilities, rows, n_actions, allowed, first_row
+        )
+    return Rounds(
+        contexts,
+        played,
+        paid,
+        _propensities(propensities, probabilities, played, first_row),
+        _batches(batches, rows, first_row),
+        probabilities,
+        allowed,
+        None if regrets is None else as_vector("regrets", regrets, rows),
+    )
+
+
+def _whole_numbers(name: str, values: ArrayLike | None, rows: int, first_row: int) -> np.ndarray:
+    numbers = as_vector(name, values, rows)
+    refuse_rows(
+        ~np.isfinite(numbers) | (numbers != np.floor(numbers)),
+        lambda row: f"{name} must be whole numbers, not {numbers[row]}",
+        first_row,
+    )
+    return np.asarray(values).astype(np.int64)
+
+
+def _propensities(
+    given: ArrayLike | None, probabilities: np.ndarray | None, actions: np.ndarray, first_row: int
+) -> np.ndarray:
+    rows = len(actions)
+    chosen = None if probabilities is None else probabilities[np.arange(rows), actions]
+    stated = chosen if given is None else as_vector("propensities", given, rows)
+    if stated is None:
+        raise ValueError(
+            "a log needs `propensities` or `probabilities`: without the chance that each action "
+            "had, the bandit's bias cannot be undone, and a propensity is never guessed"
+        )
+    refuse_rows(
+        ~((stated > 0) & (stated <= 1)),
+        lambda row: f"the propensity of the played action must be in (0, 1], not {stated[row]}",
+        first_row,
+    )
+    if chosen is None:
+        return stated
+    refuse_rows(
+        np.abs(stated - chosen) > SUM_TOLERANCE * stated,
+        lambda row: f"the propensity is {stated[row]}, but the probabilities say {chosen[row]}",
+        first_row,
+    )
+    return chosen
+
+
+def _batches(given: ArrayLike | None, rows: int, first_row: int) -> np.ndarray:
+    if given is None:
+        return np.arange(first_row, first_row + rows)
+    batches = _whole_numbers("batches", given, rows, first_row)
+    refuse_rows(
+        np.diff(batches) < 0,
+        lambda row: f"batch {batches[row + 1]} follows {batches[row]}, but a log is in time order",
+        first_row + 1,
+    )
+    return batches

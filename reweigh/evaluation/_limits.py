@@ -1,0 +1,52 @@
+"""What is too large to learn from, told before anything is loaded."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from reweigh._support.validation import MAX_CELLS, require_cells
+from reweigh.data.log import BanditLog, by_place, header_of, require_loadable, rounds_of
+from reweigh.data.views import without_features
+from reweigh.models.featurizer import MAX_LEVELS
+
+_MAX_SLOTS = 100
+
+
+def require_scorable(log: BanditLog) -> None:
+    require_cells(len(log), log.n_actions, "the scores", "Learn from a slice of the log.")
+
+
+def require_learnable(log: BanditLog, left_out: Collection[str]) -> None:
+    """`left_out` are the features that the policy will not read."""
+    log, position = by_place(log), header_of(log).position
+    require_scorable(log)
+    require_loadable(log, "Learn from a slice.")
+    if (
+        position
+        and position not in left_out
+        and (count := len(log.categories[position])) > _MAX_SLOTS
+    ):
+        raise ValueError(
+            f"the position {position!r} has {count:,} values, and a page may have {_MAX_SLOTS} "
+            "slots. Name the column that says where on the page an action was shown"
+        )
+    described = header_of(without_features(log[:0], left_out)).described_actions
+    own = len(described.features.names) if described else 0  # of the played action
+    most = len(log.feature_names) * 2 + sum(map(len, log.categories.values()))
+    if len(log) * (most + own) > MAX_CELLS:
+        width = _encoded_width(without_features(log, left_out)) + own
+        require_cells(len(log), width, "the encoded contexts", "Use fewer features or rounds.")
+
+
+def _encoded_width(log: BanditLog) -> int:
+    """The columns that `Featurizer.fit` would make, from a block at a time."""
+    missing = np.zeros(len(log.feature_names), dtype=bool)
+    levels = {log.feature_names.index(name): set[float]() for name in log.categories}
+    for block in log.blocks():
+        contexts = rounds_of(block).contexts
+        missing |= np.isnan(contexts).any(axis=0)
+        for column, seen in levels.items():
+            codes = np.unique(contexts[:, column])
+            seen.update(codes[~np.isnan(codes)][:MAX_LEVELS].tolist())
+    one_hot = sum(min(len(seen), MAX_LEVELS) for seen in levels.values())
+    return len(missing) - len(levels) + one_hot + int(missing.sum())

@@ -1,1 +1,0 @@
-from reweigh._collecting.replay import replay as replay

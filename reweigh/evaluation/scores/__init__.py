@@ -1,1 +1,0 @@
-"""The (n, K) matrix of estimated rewards, and the risk that it defines."""

@@ -1,0 +1,108 @@
+"""What the checks need to know of columns that are no features, or that hold dates.
+
+Customers recur, and a test is ramped up, whether or not the user names the column that shows it.
+Such columns are read along as hidden numbers. In the end the log keeps only a hash of the one that
+is like a unit, and which stretch of each column of dates a round is in.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from reweigh.data.extras import CLUE, EXACT_BELOW, TIME_CLUE, UNIT_CLUE, mix
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import Rounds
+from reweigh.data.units import find_recurrence
+from reweigh.data.views import sampled, with_kept
+from reweigh.io.ingest.layout import Layout
+from reweigh.io.ingest.times import dates_sql
+from reweigh.io.readers.source_table import MAX_COLUMNS, SourceTable, Workspace
+
+# Until the clues are settled.
+UNUSED, DATES, LIKE_DATES = (f"{CLUE}{kind}:" for kind in ("unused", "dates", "numbers"))
+_SAMPLE_ROWS, _MOST_LOOKED_AT, _MOST_CLUES, _STRETCHES = 500, 100, 20, 32
+_MOSTLY_THERE = 0.8
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?")
+_NUMERIC_DATE = re.compile(
+    r"(1\d{9}(\d{3})?|4\d{4}|20\d{6})(\.\d+)?"
+)  # Unix, spreadsheet, 20250301
+
+
+def tables_with_clues(
+    space: Workspace, tables: Sequence[SourceTable], layout: Layout
+) -> list[SourceTable]:
+    """With a hidden column for each that may bear on the checks, which `layout` then keeps."""
+    first = tables[0]
+    names = [
+        name
+        for name in dict.fromkeys([*layout.unused, *layout.roles.keep, *layout.features])
+        if not name.startswith(CLUE) and all(table.names.count(name) == 1 for table in tables)
+    ][:_MOST_LOOKED_AT]
+    if not names:
+        return [*tables]
+    cells = ", ".join(f"left(c{first.require(name)}::VARCHAR, 64)" for name in names)
+    query = f"SELECT {cells} FROM ({first.query}) WHERE flaw IS NULL LIMIT {_SAMPLE_ROWS}"
+    rows = space.database.execute(query, first.parameters).fetchall()
+    samples = dict(zip(names, zip(*rows, strict=True), strict=False))
+    clues: dict[str, tuple[str, str]] = {}  # the column, and SQL for its cell `CELL`
+    for name in sorted(samples, key=lambda name: -len({*samples[name]})):
+        texts = [text.strip() for text in samples[name] if text]
+        number = "try_cast(CELL AS DOUBLE)"
+        if seconds := dates_sql(space.database, texts, "CELL"):
+            clues[DATES + name] = name, seconds
+            continue
+        if not layout.roles.time and texts and all(map(_NUMERIC_DATE.fullmatch, texts)):
+            clues[LIKE_DATES + name] = name, number
+        if name in layout.unused and not any(map(_FRACTION.fullmatch, texts)):
+            key = f"CASE WHEN abs({number}) < {EXACT_BELOW} THEN {number} ELSE hash(CELL) >> 12 END"
+            clues[UNUSED + name] = name, f"CASE WHEN CELL != '' THEN {key} END"
+    room = min(_MOST_CLUES, MAX_COLUMNS - max(len(table.names) for table in tables))
+    clues = dict([*clues.items()][:room])
+    layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *clues))
+
+    def added(table: SourceTable) -> dict[str, str]:
+        return {
+            clue: f"({sql})::DOUBLE".replace("CELL", f"trim(c{table.require(name)}::VARCHAR)")
+            for clue, (name, sql) in clues.items()
+        }
+
+    return [table.with_columns(added(table), "number") if clues else table for table in tables]
+
+
+def with_clues_settled(log: BanditLog) -> BanditLog:
+    roles = header_of(log).roles
+    unused, dates = roles.clues(UNUSED), roles.clues(DATES) | roles.clues(LIKE_DATES)
+    stretches = {}
+    for name, clue in dates.items():
+        times = rounds_of(sampled(log)[0]).extras[clue]
+        # A date that many rounds lack is of an outcome.
+        if roles.time is None and np.isfinite(times).mean() > _MOSTLY_THERE:
+            shares = np.arange(_STRETCHES) / _STRETCHES
+            starts = np.nanquantile(times, shares, method="lower")
+            stretches[TIME_CLUE + name] = partial(_stretches, clue, starts)
+    log = with_unit_clue(log, [*unused.values()])
+    return with_kept(log, stretches, [*unused.values(), *dates.values()])
+
+
+def with_unit_clue(log: BanditLog, leaving: Collection[str]) -> BanditLog:
+    """With a hash of that one of these columns which is like a unit, if any is."""
+    if not leaving or (found := find_recurrence(log, leaving)) is None:
+        return log
+    return with_kept(
+        log, {UNIT_CLUE + (found.column or "context").removeprefix(UNUSED): found.keys}
+    )
+
+
+def clues_of(log: BanditLog) -> dict[str, np.ndarray]:
+    """The columns that `to_dict` leaves out."""
+    return {name: cells for name, cells in rounds_of(log).extras.items() if name.startswith(CLUE)}
+
+
+def _stretches(clue: str, starts: np.ndarray, rounds: Rounds) -> np.ndarray:
+    """A round without a date is dealt to any stretch, so that its absence shows nothing."""
+    dealt = starts[mix(rounds.batches.astype(np.uint64)) % np.uint64(len(starts))]
+    times = rounds.extras[clue]
+    return 1.0 * starts.searchsorted(np.where(np.isnan(times), dealt, times), "right")

@@ -1,0 +1,283 @@
+"""Which column of a log table is which, and what the actions are."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+from reweigh._support.labels import Label, as_labels, label_text, matched, name_key, plain_number
+from reweigh._support.wording import listed
+from reweigh.data.extras import CLUE, Roles
+from reweigh.io.ingest.extra_columns import extra_fields
+from reweigh.io.ingest.numbers import text_sql
+from reweigh.io.ingest.typed_table import Field, mask_field
+from reweigh.io.readers.source_table import SourceTable, Workspace, tidy_name
+
+_PER_ACTION = re.compile(r"(prob|allowed)[_\s]\s*(.+)", re.IGNORECASE | re.DOTALL)
+_PRESENT = "{0} IS NOT NULL AND coalesce(isfinite(try_cast({0} AS DOUBLE)), true)"
+_PERCENT = "If these are percentages, divide them by 100", "{0} > 1 AND {0} <= 100"
+_NO_PROPENSITY = (
+    "A log needs the propensity, the probability with which the logged action was chosen: without "
+    "it the bandit's bias cannot be undone, and it is never guessed. Name its column with "
+    "--propensity, add a prob_<action> column for each action, or for a plain randomised "
+    "experiment state it, as in --propensity 1/3"
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's options about columns."""
+
+    action: str | None = None
+    reward: str | None = None
+    cost: str | None = None
+    propensity: str | None = None
+    roles: Roles = field(default_factory=Roles)
+    features: Sequence[str] | None = None
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    actions: Sequence[Label] | None = None
+    missing_reward: float | None = None
+    offered: str | None = None
+    position: str | None = None
+
+    @property
+    def header_names(self) -> list[str]:
+        outcome = self.cost or self.reward or "reward"
+        return [self.action or "action", outcome, self.propensity or "propensity"]
+
+
+@dataclass
+class Layout:
+    """Columns by their names in the first table."""
+
+    action: str
+    outcome: str
+    is_cost: bool
+    propensity: str | None = None
+    roles: Roles = field(default_factory=Roles)
+    batch: str | None = None
+    regret: str | None = None
+    probabilities: dict[str, str] = field(default_factory=dict)  # by the action's text
+    masks: dict[str, str] = field(default_factory=dict)
+    features: list[str] = field(default_factory=list)
+    categorical: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)
+    missing_reward: float | None = None  # what an empty cell of the outcome means
+    offered: str | None = None
+    position: str | None = None  # one of the features
+    unvouched: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+
+    def fields(self) -> list[Field]:
+        what = "cost" if self.is_cost else "reward"
+        fields = [
+            Field(self.action, False, "{} IS NOT NULL", "every round needs an action"),
+            Field(
+                self.outcome,
+                True,
+                "isfinite({})" if self.missing_reward is None else "NOT isinf({})",
+                f"the {what} must be a finite number",
+                advice="Give it a value with --missing-reward or, if it means 0, fill it in",
+                advice_if="isnan({})",
+                yes_no=True,
+            ),
+        ]
+        if self.propensity:
+            demand = "the propensity must be a number above 0 and at most 1"
+            fields.append(Field(self.propensity, True, "{0} > 0 AND {0} <= 1", demand, *_PERCENT))
+        for name in self.probabilities.values():
+            demand = "a probability must be a number from 0 to 1"
+            fields.append(
+                Field(name, True, "isnan({0}) OR {0} BETWEEN 0 AND 1.00001", demand, *_PERCENT)
+            )
+        fields += map(mask_field, self.masks.values())
+        fields += extra_fields(self.roles, self.categorical)
+        if self.batch:
+            fields.append(
+                Field(self.batch, None, _PRESENT, "every round needs its batch's number or name")
+            )
+        if self.regret:
+            fields.append(Field(self.regret, True, "isfinite({})", "the regret must be a number"))
+        if self.offered:
+            fields.append(Field(self.offered, False))
+        return fields + [
+            Field(name, False, "{} IS NOT NULL", "every round needs its position")
+            if name == self.position
+            else Field(name, False if name in self.categorical else None)
+            for name in self.features
+        ]
+
+
+def with_fixed_propensity(table: SourceTable, name: str | None) -> SourceTable:
+    """Where `name` is no column but a number, such as 1/3, the table gains that as a column."""
+    if name is None or table.find(name) is not None:
+        return table
+    try:
+        chance = float(Fraction(name))
+    except (ValueError, ZeroDivisionError):
+        return table
+    if not 0 < chance <= 1:
+        raise ValueError(f"a fixed propensity must be above 0 and at most 1, not {name}")
+    if table.find("propensity") is not None:
+        raise ValueError(
+            f"{table.origin} has a column 'propensity', so it cannot also be {name} throughout"
+        )
+    return table.with_columns({name: f"{chance:.17e}"}, "number")
+
+
+def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request) -> Layout:
+    table = tables[0]
+
+    def written(name: str, advice: str = "") -> str:
+        return table.names[table.require(name, advice)]
+
+    action, outcome, _ = request.header_names
+    asked = request.roles
+    layout = Layout(
+        written(action, "Name the column of actions with --action"),
+        written(outcome, "Name the column of rewards with --reward, or of costs with --cost"),
+        request.cost is not None,
+        request.propensity and written(request.propensity, _NO_PROPENSITY),
+        Roles(
+            asked.id and written(asked.id),
+            asked.time and written(asked.time),
+            asked.unit and written(asked.unit),
+            tuple(map(written, asked.metrics)),
+            tuple(map(written, asked.keep)),
+        ),
+        categorical={written(name) for name in request.categorical},
+        missing_reward=request.missing_reward,
+        offered=request.offered and written(request.offered),
+        position=request.position and written(request.position),
+    )
+    chosen = None if request.features is None else [written(name) for name in request.features]
+    chosen = chosen and [name for name in chosen if name != layout.position]
+    single = layout.action, layout.outcome, layout.propensity, layout.offered, layout.position
+    roles = [*filter(None, single), *layout.roles.names]
+    for name in [*roles, *(chosen or ())]:
+        if [*roles, *(chosen or ())].count(name) > 1:
+            raise ValueError(f"column {name!r} is named twice, but a column has one use")
+    ignored = _ignored(tables, request.ignore)
+    free = [name for name in table.names if name and name not in roles and name not in ignored]
+    spare = [name for name in free if name not in (chosen or ())]
+
+    def by_default(role: str) -> str | None:
+        position = table.find(role)
+        return (
+            None
+            if position is None or table.names[position] not in spare
+            else table.names[position]
+        )
+
+    layout.propensity = layout.propensity or by_default("propensity")
+    layout.roles = replace(layout.roles, time=layout.roles.time or by_default("time"))
+    layout.batch, layout.regret = by_default("batch"), by_default("regret")
+    per_action_columns(space, table, layout, spare)
+    if not layout.propensity and not layout.probabilities:
+        hint = f"Its other columns are {listed(free, 20)}. " * bool(free)
+        raise ValueError(f"{table.origin} has no column 'propensity'. {hint}{_NO_PROPENSITY}")
+    kept = (name for name in spare if name in table.kept or name.startswith(CLUE))
+    layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *kept))
+    taken = {field.name for field in layout.fields()}
+    taken |= {*table.indexes} - {*(chosen or ()), *layout.categorical}
+    layout.features = [
+        n for n in (free if chosen is None else chosen) if n in free and n not in taken
+    ]
+    used = {*taken, *layout.features}
+    layout.unused = [n for n in table.names if n and n not in used]
+    if chosen is None and not (table.vouches or table.positional):
+        layout.unvouched = [*layout.features]
+    layout.features += filter(None, [layout.position])
+    if chosen is None:
+        layout.warnings += unnamed_warnings(table)
+    return layout
+
+
+def unnamed_warnings(table: SourceTable) -> list[str]:
+    return [
+        f"Column {position + 1} has no name, as a row index (a row id) often has none, so it is "
+        "not a feature."
+        for position, name in enumerate(table.names)
+        if not name
+    ][:3]
+
+
+def _ignored(tables: Sequence[SourceTable], names: Iterable[str]) -> set[str]:
+    """A list's or an object's name stands for all the columns that it was spread over."""
+    ignored, keys = set(), {own: name_key(own) for table in tables for own in table.names}
+    for name in filter(None, map(tidy_name, names)):
+        found = [own for own, key in keys.items() if key == name_key(name)]
+        found = [name] if any({name} < {*found} & {*table.names} for table in tables) else found
+        found = found or [own for own, key in keys.items() if key.startswith(f"{name_key(name)}.")]
+        ignored.update(found or [tables[0].names[tables[0].require(name)]])
+    return ignored
+
+
+def per_action_columns(
+    space: Workspace, table: SourceTable, layout: Layout, names: list[str]
+) -> None:
+    """`prob_rain` is a feature, unless some such column is named after an action."""
+    found: dict[str, dict[str, str]] = {"prob": {}, "allowed": {}}
+    for name in names:
+        if match := _PER_ACTION.fullmatch(name):
+            table.find(name)
+            found[match[1].lower()][match[2]] = name
+    if not any(found.values()):
+        return
+    cell = text_sql(f"c{table.require(layout.action)}::VARCHAR")
+    query = f"SELECT DISTINCT {cell} FROM (FROM ({table.query}) LIMIT 100000)"
+    seen = [text for (text,) in space.database.execute(query, table.parameters).fetchall() if text]
+    for prefix, target in (("prob", layout.probabilities), ("allowed", layout.masks)):
+        if not seen or set(matched(seen, list(found[prefix])).values()):
+            target.update(found[prefix])
+        elif found[prefix]:
+            layout.warnings.append(
+                f"No action is named like the columns {listed(list(found[prefix].values()))}, so "
+                "they are treated as ordinary columns."
+            )
+
+
+def per_action_suffix(name: str, prefix: str) -> str | None:
+    match = _PER_ACTION.fullmatch(name)
+    return match[2] if match and match[1].lower() == prefix else None
+
+
+def action_labels(
+    seen: Sequence[str],
+    layout: Layout,
+    given: Sequence[Label] | None,
+    types: set[str],
+    warnings: list[str],
+) -> tuple[Label, ...]:
+    """The actions that were listed, or else those of the prob_* columns, or else those seen."""
+    if given is not None:
+        if not all(isinstance(label, str) for label in given):
+            return as_labels(given)
+        return as_labels(typed_labels([tidy_name(label) for label in given], types))
+    merged = list({plain_number(text): text for text in reversed(seen)}.values())
+    columns = list(layout.probabilities or layout.masks)
+    spelled = {columns[index]: text for text, index in matched(merged, columns).items()}
+    spelled |= {text: text for text in set(merged).intersection(columns)}
+    named = [spelled.get(column, column) for column in columns]
+    if layout.probabilities:
+        return as_labels(typed_labels(named, types))
+    if unplayed := [layout.masks[column] for column in columns if column not in spelled]:
+        warnings.append(
+            f"No round plays the action of {listed(unplayed)}, but it counts as an action. If the "
+            "column is something else, name it in --features or --ignore."
+        )
+    labels = typed_labels(list(dict.fromkeys([*merged, *named])), types)
+    return as_labels(sorted(labels))
+
+
+def typed_labels(texts: list[str], types: set[str]) -> list[Label]:
+    """Numbers, if each is written just as Python prints it: "007" and "1.10" stay text."""
+    if types == {"boolean"} and set(texts) <= {"true", "false"}:
+        return [text == "true" for text in texts]
+    if "string" not in types and all(re.fullmatch(r"-?\d{1,19}(\.\d+)?", text) for text in texts):
+        numbers = [float(text) if "." in text else int(text) for text in texts]
+        distinct = len({*map(label_text, numbers)}) == len(texts)
+        if distinct and [*map(str, numbers)] == texts and all(abs(n) < 2**63 for n in numbers):
+            return list(numbers)
+    return list(texts)

@@ -1,0 +1,309 @@
+"""From tables to a log: the checks that span a row's columns, and the log's header."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from reweigh._support.labels import Label, label_text, matched, spelling_key
+from reweigh._support.wording import listed, shown
+from reweigh.data.log import MAX_ACTIONS, BanditLog
+from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
+from reweigh.io.ingest.extra_columns import ExtraColumns
+from reweigh.io.ingest.layout import Layout, action_labels
+from reweigh.io.ingest.offers.candidate_table import CandidateTable
+from reweigh.io.ingest.offers.lists import unnamed_list_warnings
+from reweigh.io.ingest.offers.offer_builder import Chunk, OfferBuilder, Problem
+from reweigh.io.ingest.probabilities import Reconciled, reconcile
+from reweigh.io.ingest.skipped import uneven_skips
+from reweigh.io.ingest.spool import Spool
+from reweigh.io.ingest.times import TimeOrder
+from reweigh.io.ingest.typed_table import TypedTable
+from reweigh.io.readers.source_table import CATALOGUE_ROWS
+
+_SAMPLE_ROWS, _CELLS_AT_ONCE = 4096, 500_000
+
+
+def table_log(
+    cells: TypedTable,
+    layout: Layout,
+    order: TimeOrder,
+    actions: Sequence[Label] | None,
+    warnings: list[str],
+    named: bool,
+    candidates: CandidateTable | None,
+) -> BanditLog:
+    cells.require_rows(cells.count())
+    extras = ExtraColumns(cells, layout.roles, order.moment)
+    builder, spool = _Builder(cells, layout, extras, actions, candidates), Spool()
+    also = ["source_row"] * order.sorted + [
+        cells.slot(name) for name in filter(None, [layout.batch])
+    ]
+    selected, offers = extras.selected | dict(zip(also, also, strict=True)), builder.offers
+    selected |= {"place": "rowid"}
+    most = _CELLS_AT_ONCE // (offers.width if offers else 1) + 1
+    for chunk in cells.chunks(selected | (offers.selected if offers else {}), most):
+        spool.append(builder.rounds(chunk, spool.size))
+    cells.require_rows(spool.size)
+    sample = spool.read(0, min(spool.size, _SAMPLE_ROWS))
+    header = Header(
+        builder.labels,
+        tuple(layout.features),
+        content_id(sample, spool.size),
+        builder.categories,
+        named,
+        roles=layout.roles,
+        reward_name=f"minus {layout.outcome}" if layout.is_cost else layout.outcome,
+        position=layout.position,
+        unvouched=tuple(layout.unvouched),
+        notes=tuple(cells.notes),
+        faults=builder.faults(),
+    )
+    if builder.places:
+        places = np.concatenate(builder.places)
+        rows = np.append(np.arange(spool.size - len(places)), places)
+        header = replace(header, numbering=Numbering(header.run_id, 0, rows))
+    if offers:
+        header = replace(
+            header,
+            offered=None if layout.offered == CATALOGUE_ROWS else layout.offered,
+            action_name=layout.action,
+            catalogue=offers.catalogue,
+            offer_size=offers.size,
+        )
+    warnings = [
+        *cells.skip_warnings(spool.size),
+        *warnings,
+        *builder.warnings(),
+        *unnamed_list_warnings(header, sample),
+    ]
+    return spool.log(replace(header, warnings=tuple(dict.fromkeys(warnings))))
+
+
+class _Builder:
+    """Turns each chunk of typed cells into valid rounds."""
+
+    def __init__(
+        self,
+        cells: TypedTable,
+        layout: Layout,
+        extras: ExtraColumns,
+        given: Sequence[Label] | None,
+        candidates: CandidateTable | None,
+    ) -> None:
+        self._extras, self._filled = extras, 0
+        self.places: list[np.ndarray] = []  # of the rounds in the table, from the first skip on
+        self._cells, self._layout, self._renormalised = cells, layout, 0
+        stated = candidates.catalogue.texts if candidates else map(label_text, given or ())
+        apart = _alike([*stated] or [*(layout.probabilities or layout.masks)])
+        advice = f"The limit is {MAX_ACTIONS:,}"
+        seen = cells.merged(layout.action, MAX_ACTIONS, "actions", advice, apart)
+        types = cells.types(layout.action)
+        self._warnings: list[str] = []
+        described = candidates or layout.offered or cells.tables[0].catalogue
+        self.offers = offers = OfferBuilder(cells, layout, candidates, seen) if described else None
+        self.labels = (offers and offers.labels) or action_labels(
+            [*dict.fromkeys([*seen, *(offers.texts if offers else ())])],
+            layout,
+            given,
+            set(types),
+            self._warnings,
+        )
+        self._texts = [label_text(label) for label in self.labels]
+        if types == {"boolean"}:
+            self._texts = [text.lower() for text in self._texts]
+        self.categories = cells.categories(layout.features, merge=True)
+        places = matched(seen, self._texts)
+        self._plays = np.zeros(len(self.labels))
+        if offers:
+            offers.settle(self.labels, self._texts)
+        self._seen, self._places = seen, np.array([places.get(text, -1) for text in seen])
+        self._probabilities = self._columns_by_action(layout.probabilities)
+        self._masks = self._columns_by_action(layout.masks)
+        self._batch: tuple[int, float | str, int] | None = (
+            None  # the last row's part, cell and number
+        )
+
+    def _columns_by_action(self, columns: dict[str, str]) -> dict[int, str]:
+        places = matched(columns, self._texts)
+        by_action: dict[int, str] = {}
+        for suffix, name in columns.items():
+            if suffix not in places or places[suffix] in by_action:
+                raise ValueError(
+                    f"{self._cells.tables[0].origin}: column {name!r} is not the one column for "
+                    f"one of the actions {listed(self.labels, 10)}. If it is something else, name "
+                    "it in --features or --ignore"
+                )
+            by_action[places[suffix]] = name
+        return by_action
+
+    def rounds(self, chunk: Chunk, first_round: int) -> Rounds:
+        cells, layout = self._cells, self._layout
+        size = len(chunk["line"])
+        problems: list[Problem] = []
+        places = self._places[chunk[cells.slot(layout.action)].astype(np.int64)]
+        actions, rows = np.maximum(places, 0), np.arange(size)
+        problems.append((places < 0, lambda row: self._unknown_action(chunk, row)))
+        masks = probabilities = None
+        propensities = chunk[cells.slot(layout.propensity)] if layout.propensity else None
+        if self._masks:
+            masks = self._per_action(chunk, self._masks, 1) > 0
+            forbidden = "this action was played, but the mask does not allow it"
+            problems.append(
+                (~masks[rows, actions], lambda row: (self._masks[actions[row]], forbidden))
+            )
+        offered, faults = self.offers.of(chunk, actions) if self.offers else (None, [])
+        problems += faults
+        if offered and self.offers:
+            # In the order of the labels, lest the order of an offer say what was played.
+            offered = offered.in_order(self.offers.size)
+            if self.offers.has_masks:
+                masks = offered.mask if masks is None else masks & offered.mask
+        if self._probabilities:
+            logged = self._per_action(chunk, self._probabilities, 0)
+            fixed = reconcile(logged, actions, propensities)
+            problems += self._probability_problems(logged, fixed, actions, propensities, masks)
+            probabilities, propensities = fixed.probabilities, fixed.probabilities[rows, actions]
+        keep = ~np.logical_or.reduce([bad for bad, _ in problems])
+        if not keep.all():
+            row = int(keep.argmin())
+            name, problem = next(describe(row) for bad, describe in problems if bad[row])
+            part, line = chunk["part"][row], chunk["line"][row]
+            cells.reject(part, line, name, problem, int((~keep).sum()), size)
+            cells.skipped.update(self._texts[place] for place in places[~keep] if place >= 0)
+            return self.rounds({key: values[keep] for key, values in chunk.items()}, first_round)
+        if self._probabilities:
+            self._renormalised += int(fixed.renormalised.sum())
+        assert propensities is not None
+        if cells.skipped and "source_row" not in chunk:
+            self.places.append(chunk["place"])
+        self._plays += np.bincount(actions, minlength=len(self._plays))
+        outcomes = chunk[cells.slot(layout.outcome)]
+        if layout.missing_reward is not None:
+            self._filled += int(np.isnan(outcomes).sum())
+            outcomes = np.nan_to_num(outcomes, nan=layout.missing_reward)
+        rounds = Rounds(
+            cells.matrix(chunk, layout.features),
+            actions,
+            0.0 - outcomes if layout.is_cost else outcomes,
+            propensities,
+            self._batches(chunk, layout.batch) if layout.batch else first_round + rows,
+            probabilities,
+            masks,
+            chunk[cells.slot(layout.regret)] if layout.regret else None,
+            chunk.get("source_row"),
+            extras=self._extras.of(chunk),
+        )
+        return rounds if offered is None else with_candidates(rounds, offered.within(masks))
+
+    def _per_action(self, chunk: Chunk, columns: dict[int, str], default: float) -> np.ndarray:
+        matrix = np.full((len(chunk["line"]), len(self.labels)), float(default))
+        matrix[:, list(columns)] = np.nan_to_num(self._cells.matrix(chunk, [*columns.values()]))
+        return matrix
+
+    def _unknown_action(self, chunk: Chunk, row: int) -> tuple[str, str]:
+        text = self._seen[int(chunk[self._cells.slot(self._layout.action)][row])]
+        if self.offers and self.offers.labels:
+            return (
+                self._layout.action,
+                f"{shown(text)} was played, but has no row in the candidates",
+            )
+        why = ", which have a prob_* column each" if self._probabilities else ""
+        return (
+            self._layout.action,
+            f"{shown(text)} is not one of the actions {listed(self.labels, 10)}{why}",
+        )
+
+    def _probability_problems(
+        self,
+        logged: np.ndarray,
+        fixed: Reconciled,
+        actions: np.ndarray,
+        stated: np.ndarray | None,
+        masks: np.ndarray | None,
+    ) -> list[Problem]:
+        names, rows = self._probabilities, np.arange(len(logged))
+        masked = np.zeros(logged.shape, dtype=bool) if masks is None else (logged > 0) & ~masks
+
+        def column(row: int) -> str:
+            return names.get(actions[row], self._layout.action)
+
+        def bad_sum(row: int) -> tuple[None, str]:
+            return (
+                None,
+                f"the columns {listed([*names.values()])} sum to {logged[row].sum():.6g}, not to 1",
+            )
+
+        def disagreement(row: int) -> tuple[str | None, str]:
+            assert stated is not None
+            return self._layout.propensity, (
+                f"the propensity is {stated[row]:.9g}, but column {column(row)!r} gives the played "
+                f"action {logged[row, actions[row]]:.9g}"
+            )
+
+        return [
+            (fixed.bad_sum, bad_sum),
+            (fixed.disagrees, disagreement),
+            (
+                fixed.probabilities[rows, actions] <= 0,
+                lambda row: (column(row), "the played action's probability must be above 0"),
+            ),
+            (
+                masked.sum(axis=1) > 0,
+                lambda row: (
+                    names[int(masked[row].argmax())],
+                    "the mask forbids this action, so its probability must be 0",
+                ),
+            ),
+        ]
+
+    def _batches(self, chunk: Chunk, name: str) -> np.ndarray:
+        """Batch numbers as written. Named batches, and a later file's, count on from the last."""
+        values, parts = np.ma.getdata(chunk[self._cells.slot(name)]), chunk["part"]
+        if not len(values):
+            return np.empty(0, dtype=np.int64)
+        numeric = self._cells.is_numeric(name)
+        first = int(values[0]) if numeric and abs(values[0]) < 2**53 else 0
+        last_part, last_value, last_number = self._batch or (parts[0], values[0], first)
+        before = np.append(last_value, values[:-1])
+        steps = (values != before).astype(np.int64)
+        if numeric:
+            backwards = (values < before) & (parts == np.append(last_part, parts[:-1]))
+            for row in np.flatnonzero(backwards)[:1]:
+                raise ValueError(
+                    f"{self._cells.tables[parts[row]].place(chunk['line'][row], name)}: batch "
+                    f"{values[row]:.15g} follows batch {before[row]:.15g}, but a log is in time "
+                    "order. Order the rows with --time, or name it in --features or --ignore"
+                )
+            steps = np.maximum(steps, (values - before).clip(0, 2**32).astype(np.int64))
+        numbers = last_number + steps.cumsum()
+        self._batch = parts[-1], values[-1], int(numbers[-1])
+        return numbers
+
+    def warnings(self) -> list[str]:
+        warnings = [*self._warnings, *(self.offers.warnings() if self.offers else ())]
+        if self._filled:
+            warnings.append(
+                f"In {self._filled:,} rows column {self._layout.outcome!r} is empty, and is read "
+                f"as {self._layout.missing_reward:g}."
+            )
+        if self._renormalised:
+            warnings.append(
+                f"In {self._renormalised:,} rows the prob_* columns were rounded, so they were "
+                "renormalised to sum to 1. A small probability that was rounded gives an inexact "
+                "weight: export more digits if you can."
+            )
+        return warnings
+
+    def faults(self) -> dict[str, str]:
+        skipped = np.zeros(len(self._plays))
+        for text, place in matched(filter(None, self._cells.skipped), self._texts).items():
+            skipped[place] += self._cells.skipped[text]
+        return uneven_skips(skipped, self._plays + skipped, self.labels, "rows that are left out")
+
+
+def _alike(texts: Sequence[str]) -> set[str]:
+    """Those of the listed actions that differ from another only in case or spacing."""
+    counts = Counter(map(spelling_key, texts))
+    return {text for text in texts if counts[spelling_key(text)] > 1}

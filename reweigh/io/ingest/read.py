@@ -1,0 +1,286 @@
+"""`read_log`: anyone's bandit log as a BanditLog."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from reweigh._support.labels import Label, as_names, split_names
+from reweigh.data.extras import Roles
+from reweigh.data.log import BanditLog, header_of
+from reweigh.io.ingest.clues import clues_of, tables_with_clues, with_clues_settled
+from reweigh.io.ingest.counts import counted, with_count_faults
+from reweigh.io.ingest.late_rewards.join import RewardTable
+from reweigh.io.ingest.late_rewards.reading import read_with_rewards
+from reweigh.io.ingest.late_rewards.waiting import Waiting, Window
+from reweigh.io.ingest.layout import Request, layout_of, with_fixed_propensity
+from reweigh.io.ingest.log_builder import table_log
+from reweigh.io.ingest.offers.candidate_table import CandidateTable, candidate_table
+from reweigh.io.ingest.offers.sources import table_with_offers, with_offer_columns
+from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
+from reweigh.io.ingest.several_tables import aligned_tables
+from reweigh.io.ingest.times import TimeOrder, order_by_time
+from reweigh.io.ingest.typed_table import TypedTable
+from reweigh.io.readers.source_table import SourceTable, Workspace, in_workspace
+from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
+from reweigh.io.readers.vw.as_table import vw_tables
+
+
+class _Spelling(NamedTuple):
+    """The user's options about how the files are written."""
+
+    format: str | None
+    encoding: str
+    decimal: str | None
+    time_format: str | None
+    hash_width: int | None
+    skip_invalid: bool
+
+
+def read_log(
+    source: Source | Iterable[Source],
+    *,
+    action: str | None = None,
+    reward: str | None = None,
+    cost: str | None = None,
+    propensity: str | float | None = None,
+    time: str | None = None,
+    id: str | None = None,
+    unit: str | None = None,
+    metrics: str | Sequence[str] | None = None,
+    keep: str | Sequence[str] | None = None,
+    features: str | Sequence[str] | None = None,
+    ignore: str | Sequence[str] | None = None,
+    actions: str | Sequence[Label] | None = None,
+    format: str | None = None,
+    skip_invalid: bool = False,
+    categorical: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+    time_format: str | None = None,
+    hash_width: int | None = None,
+    encoding: str | None = None,
+    rewards: Source | Iterable[Source] | None = None,
+    window: Window | None = None,
+    missing_reward: float | None = None,
+    reward_time: str | None = None,
+    candidates: Source | Iterable[Source] | None = None,
+    offered: str | None = None,
+    position: str | None = None,
+    count: str | None = None,
+) -> BanditLog:
+    """Read anyone's log.
+
+    A table has the columns `action`, `reward` and `propensity`, and optionally `prob_<action>`,
+    `allowed_<action>`, `time` and `batch`. A column that has no other use is a feature. Lists of
+    names may be given as "a,b,c", quoted as in CSV.
+
+    Reading cannot tell whether the propensities are the true ones: `reweigh.evaluation.check`
+    tests that.
+
+    Args:
+        source: A path, several paths, a data frame, a dict of columns, a log, or Open Bandit
+            Pipeline's dict. A path may be a folder of Parquet files, or a Decider's journal.
+        action: The column of actions.
+        reward: The column of rewards.
+        cost: A column of costs, in place of rewards.
+        propensity: The column of the played action's probability. Where no column has that name,
+            a number or a fraction such as "1/3" states the probability of every round.
+        time: The column to order the rows by.
+        id: The column that names each round. No id may appear twice.
+        unit: The column that says who a round was about, such as a customer.
+        metrics: Columns of further outcomes.
+        keep: Other columns to carry along. These, and the four above, are in `log.extras`.
+        features: The features, if not all the other columns. Naming them says that they were known
+            before the action, so that intervals may be narrowed by them.
+        ignore: Columns to leave out.
+        actions: Every action, if some may never have been played.
+        format: "table", "vw" or "dsjson", if the file does not tell.
+        skip_invalid: Whether to skip and count bad rows.
+        categorical: Features whose numbers are codes.
+        decimal: "." or ",", where a file leaves that ambiguous.
+        time_format: How times are written, as for `strptime`.
+        hash_width: The number of columns to hash Vowpal Wabbit's features into.
+        encoding: The text's encoding, if not UTF-8.
+        rewards: One or more tables with the columns of the id and the reward. A round's reward
+            is then the sum of those with its id.
+        window: How long a round waits for rewards, such as "7d". Later ones do not count, and
+            rounds whose window is still open at the latest time in any table are left out.
+        missing_reward: The reward of a round that has none, such as 0 for "did not buy".
+        reward_time: The column of times in `rewards`, if it is not named as in the log.
+        candidates: A table of `action` and its features. If it has the `id` column too, it has a
+            row for each action on offer in each round. Otherwise it is one catalogue for all.
+        offered: The column that lists each round's actions, as a list or as text such as "a|b".
+        position: The column that says which slot of a page a round filled. It is a feature, and a
+            learned policy fills the slots without repeats.
+        count: The column that says how many rounds a row stands for. Its reward is their mean.
+
+    Returns:
+        The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`,
+        and what went as expected is in its `notes`.
+
+    Raises:
+        ValueError: For a bad row, with its line and column.
+
+    Examples:
+        >>> table = {"customer": ["a", "b"], "action": ["mail", "none"], "reward": [1, 0]}
+        >>> log = read_log(table, unit="customer", propensity="1/2")
+        >>> log.action_labels, log.feature_names, log.extras["customer"].tolist()
+        (('mail', 'none'), (), ['a', 'b'])
+    """
+    if reward is not None and cost is not None:
+        raise ValueError("give a column of rewards or one of costs, not both")
+    named = {"action": action, "reward": reward, "cost": cost, "time": time, "id": id, "unit": unit}
+    for role, name in (named | {"offered": offered, "position": position, "count": count}).items():
+        if not isinstance(name, str | None):
+            raise ValueError(f"{role} takes the name of a column, not {name!r:.60}")
+    request = Request(
+        action,
+        reward,
+        cost,
+        None if propensity is None else str(propensity),
+        Roles(id, time, unit, tuple(as_names(metrics)), (*as_names(keep), *filter(None, [count]))),
+        None if features is None else as_names(features),
+        as_names(ignore),
+        as_names(categorical),
+        None if actions is None else split_names(actions),
+        offered=offered,
+        position=position,
+    )
+    if candidates is not None and actions is not None:
+        raise ValueError("the candidates say what the actions are, so give no list of actions")
+    encoding, waiting = encoding or "utf-8", Waiting.of(window, missing_reward)
+    spelling = _Spelling(format, encoding, decimal, time_format, hash_width, bool(skip_invalid))
+    apart = None
+    described = (
+        None
+        if candidates is None
+        else candidate_table(as_sources(candidates), request, decimal, encoding)
+    )
+    if rewards is not None:
+        outcome = request.header_names[1]
+        how = decimal, time_format, encoding, bool(skip_invalid)
+        apart = RewardTable(as_sources(rewards), outcome, cost is not None, reward_time, *how)
+        request = replace(request, reward=None, cost=None)
+    elif reward_time is not None:
+        raise ValueError("reward_time names a column of the table of rewards, but none is given")
+    else:
+        request = replace(request, missing_reward=waiting.missing_reward)
+    read = partial(
+        _one_log, request=request, spelling=spelling, rewards=apart, candidates=described
+    )
+    log = read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
+    log = with_count_faults(log, request.ignore) if count is None else counted(log, count)
+    return with_clues_settled(log)
+
+
+def _one_log(
+    sources: list[Source],
+    origins: list[str],
+    request: Request,
+    spelling: _Spelling,
+    rewards: RewardTable | None,
+    candidates: CandidateTable | None,
+) -> BanditLog:
+    own = own_logs(sources, origins) if spelling.format in (None, "table") else {}
+    if (
+        len(own) == len(sources)
+        and not candidates
+        and (log := as_stored(origins, [*own.values()], request))
+    ):
+        return log
+    for place, log in own.items():
+        if header_of(log).catalogue:
+            sources[place] = table_with_offers(log, by_label=candidates is not None)
+        elif not isinstance(sources[place], Path):
+            sources[place] = log.to_dict() | clues_of(log)
+    log = _from_tables(sources, origins, own, request, spelling, rewards, candidates)
+    return inheriting(log, [*own.values()], len(own) == len(sources))
+
+
+@in_workspace
+def _from_tables(
+    space: Workspace,
+    sources: list[Source],
+    origins: list[str],
+    own: Mapping[int, BanditLog],
+    request: Request,
+    spelling: _Spelling,
+    rewards: RewardTable | None,
+    candidates: CandidateTable | None,
+) -> BanditLog:
+    tables = _tables(space, sources, origins, own, request, spelling)
+    tables, request = with_offer_columns(tables, own, request, candidates)
+    for place, table in enumerate(tables):
+        if place not in own or len(own) == len(tables):
+            table = with_fixed_propensity(table, request.propensity)
+        tables[place] = table if rewards is None else rewards.stand_in(table, place not in own)
+    shared = () if rewards is None else (request.roles.id, request.roles.time)
+    tables, request, notes = aligned_tables(space, tables, own, request, shared)
+    layout = layout_of(space, tables, request)
+    tables = tables_with_clues(space, tables, layout)
+    time = layout.roles.time
+    if spelling.time_format is not None:
+        if not time:
+            raise ValueError("a time format needs a column of times: name it with --time")
+        layout.categorical.add(time)  # keeps 05012024 as text
+    listed = tables[0].actions if request.actions is None else request.actions
+    cells = TypedTable(
+        space,
+        tables,
+        layout.fields(),
+        decimal=spelling.decimal,
+        skip_invalid=spelling.skip_invalid,
+        totals=True,
+        action=layout.action,
+        known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
+    )
+    warnings = [
+        w for log in own.values() if header_of(log).growing for w in header_of(log).warnings
+    ]
+    warnings += [warning for table in tables for warning in table.warnings]
+    warnings += notes + layout.warnings + cells.warnings
+    order = TimeOrder()
+    if time:
+        order = order_by_time(cells, time, spelling.time_format, layout.batch)
+    elif grouped := [name for table in tables for name in table.grouped_by]:
+        warnings += [
+            f"The rounds are in the order of their folders, by {grouped[0]!r}, and are taken "
+            "to be in time order. If the logger was learning, name a column of times in --time."
+        ]
+    if order.sorted:
+        warnings += [f"The rows were not in time order, so they were sorted by column {time!r}."]
+    return table_log(cells, layout, order, listed, warnings, not tables[0].positional, candidates)
+
+
+def _tables(
+    space: Workspace,
+    sources: list[Source],
+    origins: list[str],
+    own: Mapping[int, BanditLog],
+    request: Request,
+    spelling: _Spelling,
+) -> list[SourceTable]:
+    encoding = spelling.encoding
+    formats = [format_of(source, spelling.format, encoding) for source in sources]
+    if len(set(formats)) > 1:
+        raise ValueError(
+            f"one log needs one format, but these are {' and '.join(sorted(set(formats)))}"
+        )
+    if formats[0] != "table":
+        if request.action or request.reward or request.cost or request.propensity:
+            raise ValueError(
+                f"a {formats[0]} log has no columns to name: its labels hold the action, the cost "
+                "and the propensity"
+            )
+        files = [source for source in sources if isinstance(source, Path)]
+        named = request.roles.names, request.categorical
+        return vw_tables(space, files, formats[0], encoding, spelling.hash_width, *named)
+    expected = [*request.header_names, *filter(None, [request.position])]
+    paths = [each.absolute() for each in sources if isinstance(each, Path)]
+    root = Path(os.path.commonpath(paths)) if paths and not own else None
+    return [
+        open_table(space, source, encoding, expected, origin=origin, root=root)
+        for source, origin in zip(sources, origins, strict=True)
+    ]

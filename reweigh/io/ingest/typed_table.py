@@ -1,0 +1,331 @@
+"""The wanted columns of one or more tables, typed, with bad rows refused or counted."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from reweigh._support.labels import spelling_key
+from reweigh._support.wording import shown
+from reweigh.io.ingest.numbers import add_spelled_numbers, number_sql, text_sql
+from reweigh.io.ingest.profiles import Profile, holds_numbers, number_styles, profiles_of
+from reweigh.io.ingest.totals import flag_totals, marks_sql
+from reweigh.io.readers.source_table import ColumnType, SourceTable, Workspace
+
+MAX_CATEGORIES = 1_000_000  # over all of a table's columns
+_CELLS_AT_ONCE = 2_000_000
+_ROWS_AT_ONCE = 61_440  # half of one of DuckDB's row groups
+_ISO_TIME = r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?"
+_SKIPPABLE_SHARE = 0.05
+
+
+@dataclass
+class Field:
+    """A column to read. `valid` is an SQL condition on its value, `{}`."""
+
+    name: str
+    numeric: bool | None = None  # None leaves it to the cells
+    valid: str | None = None
+    demand: str = ""  # completes "..., not 'the cell'"
+    advice: str = ""
+    advice_if: str = "true"  # an SQL condition on the refused value
+    yes_no: bool = False
+    with_text: bool = False  # whether the cell is also kept as it was written
+    verbatim: bool = False  # whether a float keeps its ".0" as text
+
+
+class TypedTable:
+    """Holds the table `cells`, with `part` (which table), `line`, and `v0`, `v1`, ... a field."""
+
+    def __init__(
+        self,
+        space: Workspace,
+        tables: Sequence[SourceTable],
+        fields: Sequence[Field],
+        *,
+        decimal: str | None = None,
+        skip_invalid: bool | None = None,
+        totals: bool = False,
+        action: str | None = None,
+        known_actions: Collection[str] = (),
+    ) -> None:
+        """`skip_invalid` is None where skipping is not on offer.
+
+        `totals` refuses totals rows, by their label in the first column or the column `action`.
+        """
+        if decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+        self.database, self.tables, self.fields = space.database, tables, fields
+        self.warnings: list[str] = []
+        self.notes: list[str] = []
+        self.skipped: Counter[str | None] = Counter()
+        """The skipped rows, by their text in the first field."""
+        self._skip_invalid, self._skipped, self._first_skipped = skip_invalid, 0, ""
+        self._slots = {field.name: f"v{index}" for index, field in enumerate(fields)}
+        self._positions = [[table.require(field.name) for field in fields] for table in tables]
+        if len(fields) > 200:  # DuckDB holds a block of each column at once
+            self.database.execute(f"SET memory_limit = '{100 + len(fields)}MB'")
+        maybe_numeric = [index for index, field in enumerate(fields) if field.numeric is not False]
+        profiles = [
+            profiles_of(space, table, [positions[index] for index in maybe_numeric])
+            for table, positions in zip(tables, self._positions, strict=True)
+        ]
+        self._settle_kinds(profiles)
+        numbers = ["part", "line", *(self.slot(field.name) for field in fields if field.numeric)]
+        self._fetched = {slot: slot for slot in numbers}
+        add_spelled_numbers(self.database)
+        for part in range(len(tables)):
+            self._load(part, profiles[part], decimal, marks_sql(tables[part], action, totals))
+        self._check_rows(known_actions)
+
+    def slot(self, name: str) -> str:
+        return self._slots[name]
+
+    def text_slot(self, name: str) -> str:
+        return "text_" * self.is_numeric(name) + self._slots[name]
+
+    def iso_slot(self, name: str) -> str:
+        """For text that is kept `with_text`: its microseconds since 1970, if it is in ISO 8601."""
+        return f"iso_{self._slots[name]}"
+
+    def always(self, condition: str) -> bool:
+        query = f"SELECT 1 FROM cells WHERE NOT ({condition}) LIMIT 1"
+        return not self.database.execute(query).fetchall()
+
+    def types(self, name: str) -> set[ColumnType]:
+        """What the sources call that column."""
+        return {table.types[table.require(name)] for table in self.tables}
+
+    def is_numeric(self, name: str) -> bool:
+        return any(field.numeric for field in self.fields if field.name == name)
+
+    def count(self) -> int:
+        return int(self.database.execute("SELECT count(*) FROM cells").fetchall()[0][0])
+
+    def distinct(self, name: str, limit: int, what: str, advice: str) -> list[str]:
+        """A column's texts in order. From now on, `chunks` gives each as its place among them."""
+        slot = self.slot(name)
+        # The estimate is cheap, and refuses a column of millions of ids without holding them.
+        estimate = f"SELECT approx_count_distinct({slot}) FROM cells"
+        if (
+            self.count() <= limit
+            or self.database.execute(estimate).fetchall()[0][0] <= 2 * limit + 100
+        ):
+            texts = f"SELECT DISTINCT {slot} FROM cells WHERE {slot} IS NOT NULL ORDER BY 1"
+            self.database.execute(f"CREATE OR REPLACE TYPE levels_{slot} AS ENUM ({texts})")
+            [(levels,)] = self.database.execute(
+                f"SELECT enum_range(NULL::levels_{slot})"
+            ).fetchall()
+            if len(levels) <= limit:
+                code = f"enum_code({slot}::levels_{slot})::DOUBLE" if levels else "NULL"
+                self._fetched[slot] = f"coalesce({code}, 'nan'::DOUBLE)"
+                return list(levels)
+        raise ValueError(f"column {name!r} has too many {what}. {advice}")
+
+    def merged(
+        self, name: str, limit: int, what: str, advice: str, apart: Collection[str] = ()
+    ) -> list[str]:
+        """As `distinct`, with the commonest spelling for texts that differ in case or spacing.
+
+        Those in `apart` stay as they are.
+        """
+        texts, slot = self.distinct(name, limit, what, advice), self.slot(name)
+        loose = [text for text in texts if text not in apart]
+        if len({*map(spelling_key, loose)}) == len(loose):
+            return texts
+        query = f"SELECT {slot} FROM cells GROUP BY 1 ORDER BY count(*) DESC, 1 DESC"
+        usual: dict[str, str] = {}
+        changes = {
+            text: meant
+            for (text,) in self.database.execute(query).fetchall()
+            if text is not None and text not in apart
+            if (meant := usual.setdefault(spelling_key(text), text)) != text
+        }
+        self.database.execute(
+            f"UPDATE cells SET {slot} = meant FROM (SELECT unnest(?) AS typed, unnest(?) AS meant) "
+            f"WHERE {slot} = typed",
+            [[*changes], [*changes.values()]],
+        )
+        typed, meant = next(iter(changes.items()))
+        self.notes.append(
+            f"In column {name!r}, spellings that differ only in case or spacing count as one, so "
+            f"{shown(typed)} is read as {shown(meant)}."
+        )
+        return self.distinct(name, limit, what, advice)
+
+    def categories(self, names: Sequence[str], merge: bool = False) -> dict[str, tuple[str, ...]]:
+        """Spellings are not to be merged for a policy, which may tell them apart."""
+        found: dict[str, tuple[str, ...]] = {}
+        levels = self.merged if merge else self.distinct
+        advice = f"The limit is {MAX_CATEGORIES:,} a table: leave ids and dates out with --ignore"
+        for field in self.fields:
+            if not field.numeric and field.name in names:
+                left = MAX_CATEGORIES - sum(map(len, found.values()))
+                found[field.name] = tuple(levels(field.name, left, "categories", advice))
+        return found
+
+    def chunks(
+        self, also: Mapping[str, str] = {}, most: int = _ROWS_AT_ONCE
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """The rows in order, a few at a time: `part`, `line`, the numbers and the codes by slot.
+
+        `also` has SQL for further columns.
+        """
+        selected = ", ".join(f"{sql} AS {key}" for key, sql in {**self._fetched, **also}.items())
+        [(last,)] = self.database.execute("SELECT coalesce(max(rowid), -1) FROM cells").fetchall()
+        step = min(_CELLS_AT_ONCE // (len(self.fields) + 2), _ROWS_AT_ONCE, most)
+        for start in range(0, last + 1, step):
+            query = f"SELECT {selected} FROM cells WHERE rowid >= ? AND rowid < ?"
+            chunk = self.database.execute(query, [start, start + step]).fetchnumpy()
+            if len(chunk["line"]):
+                yield chunk
+
+    def matrix(self, chunk: dict[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
+        """Those columns as `Columns.matrix` holds them."""
+        matrix = np.empty((len(chunk["line"]), len(names)))
+        for index, name in enumerate(names):
+            matrix[:, index] = chunk[self.slot(name)]
+        return matrix
+
+    def reject(
+        self, part: int, line: int, name: str | None, problem: str, rows: int = 1, among: int = 1
+    ) -> None:
+        """Refuse the table for this row, or count it as skipped. `rows` of `among` are bad."""
+        self._skipped += rows
+        if self._first_skipped:  # finding a line can take a pass over the file
+            return
+        table = self.tables[part]
+        written = None if name is None else table.names[table.require(name)]
+        message = f"{table.place(line, written)}: {problem}"
+        if not self._skip_invalid:
+            if rows > max(_SKIPPABLE_SHARE * among, 3):
+                message += f". {rows:,} of the {among:,} rows checked are invalid"
+            elif self._skip_invalid is not None:
+                message += ". --skip-invalid leaves out such rows"
+            raise ValueError(message)
+        self._first_skipped = message
+
+    def reject_where(self, problems: Sequence[tuple[str, Field | None]]) -> None:
+        """Reject each row that meets one of the SQL conditions, each about its field."""
+        cases = " ".join(f"WHEN {test} THEN {index}" for index, (test, _) in enumerate(problems))
+        which = f"CASE {cases} END"
+        query = (
+            f"SELECT count(*), min((part, line, which, flaw)) "
+            f"FROM (SELECT part, line, flaw, {which} AS which FROM cells) WHERE which IS NOT NULL"
+        )
+        [(rows, first)] = self.database.execute(query).fetchall()
+        if not rows:
+            return
+        part, line, index, flaw = first
+        if (field := problems[index][1]) is None:
+            self.reject(part, line, None, flaw, rows, self.count())
+        else:
+            cell = self.written(part, line, field.name)
+            found = "but it is missing" if cell is None else f"not {shown(cell)}"
+            applies = field.advice_if.format(self.slot(field.name))
+            query = f"SELECT 1 FROM cells WHERE part = {part} AND line = {line} AND ({applies})"
+            advice = field.advice if self.database.execute(query).fetchall() else ""
+            problem = f"{field.demand}, {found}. {advice}".removesuffix(". ")
+            self.reject(part, line, field.name, problem, rows, self.count())
+        bad = f"FROM cells WHERE {which} IS NOT NULL"
+        counts = self.database.execute(f"SELECT v0::VARCHAR, count(*) {bad} GROUP BY 1")
+        self.skipped.update(dict(counts.fetchall()))
+        self.database.execute(f"DELETE {bad}")
+
+    def written(self, part: int, line: int, name: str) -> str | None:
+        table = self.tables[part]
+        cell = text_sql(f"c{table.require(name)}::VARCHAR")
+        query = f"SELECT {cell} FROM ({table.query}) WHERE line = {line} LIMIT 1"
+        return self.database.execute(query, table.parameters).fetchall()[0][0]
+
+    def require_rows(self, rows: int) -> None:
+        if rows:
+            return
+        if self._skipped:
+            raise ValueError(f"all {self._skipped:,} rows are invalid. {self._first_skipped}")
+        raise ValueError(
+            f"{', '.join(table.origin for table in self.tables[:3])}: there are no rows"
+        )
+
+    def skip_warnings(self, kept: int) -> list[str]:
+        if not self._skipped:
+            return []
+        return [
+            f"Skipped {self._skipped:,} invalid row{'s' * (self._skipped > 1)} of "
+            f"{kept + self._skipped:,}. Estimates are about the other rows. For example, "
+            f"{self._first_skipped}."
+        ]
+
+    def _settle_kinds(self, profiles: Sequence[dict[int, Profile]]) -> None:
+        for index, field in enumerate(self.fields):
+            places = [positions[index] for positions in self._positions]
+            types = {table.types[place] for table, place in zip(self.tables, places, strict=True)}
+            if field.numeric is None:
+                seen = [found[place] for found, place in zip(profiles, places, strict=True)]
+                field.numeric = "category" not in types and (
+                    bool(types & {"number", "boolean"})
+                    or holds_numbers(field.name, seen, [] if field.valid else self.warnings)
+                )
+                if field.numeric and field.valid is None:
+                    field.valid = "NOT isinf({})"
+                    field.demand = "this column holds numbers, so a cell must be a number or empty"
+                    field.advice = "If it holds categories, name it in --categorical"
+
+    def _load(
+        self, part: int, profiles: dict[int, Profile], decimal: str | None, marks: str
+    ) -> None:
+        table, positions = self.tables[part], self._positions[part]
+        numeric = {
+            position: profiles[position]
+            for field, position in zip(self.fields, positions, strict=True)
+            if field.numeric
+        }
+        styles, values = number_styles(table, numeric, decimal, self.warnings), []
+        for field, position in zip(self.fields, positions, strict=True):
+            cell, kind, slot = f"c{position}", table.types[position], self.slot(field.name)
+            if not field.numeric:
+                value = _as_text(cell, kind, field.verbatim)
+            elif kind == "number":
+                value = f"coalesce({cell}::DOUBLE, 'nan'::DOUBLE)"
+            else:
+                how = *styles[position], field.yes_no, table.false_numbers
+                value = number_sql(f"{cell}::VARCHAR", *how)
+            values.append(f", {value} AS {slot}")
+            if field.with_text and field.numeric:
+                values.append(f", {_as_text(cell, kind)} AS {self.text_slot(field.name)}")
+            elif field.with_text:
+                is_iso = f"regexp_full_match({slot}, '{_ISO_TIME}')"
+                moment = f"epoch_us(try_cast({slot} AS TIMESTAMPTZ))"
+                values.append(
+                    f", CASE WHEN {is_iso} THEN {moment} END AS {self.iso_slot(field.name)}"
+                )
+        self.database.execute(
+            f"{'INSERT INTO cells' if part else 'CREATE TABLE cells AS'} "
+            f"SELECT {part} AS part, line, {marks}{''.join(values)} FROM ({table.query})",
+            table.parameters,
+        )
+
+    def _check_rows(self, known_actions: Collection[str]) -> None:
+        missing = [
+            ("isnan({})" if field.numeric else "{} IS NULL").format(self.slot(field.name))
+            for field in self.fields
+        ]
+        flag_totals(self.database, missing, known_actions)
+        checks = [
+            (f"({field.valid.format(self.slot(field.name))}) IS NOT TRUE", field)
+            for field in self.fields
+            if field.valid
+        ]
+        self.reject_where([("flaw IS NOT NULL", None), *checks])
+
+
+def _as_text(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
+    if kind == "number":
+        text = f"nullif({cell}::VARCHAR, 'nan')"
+        return text if verbatim else rf"regexp_replace({text}, '\.0*$', '')"
+    return text_sql(f"{cell}::VARCHAR", line_ends=kind == "cell")
+
+
+def mask_field(name: str) -> Field:
+    return Field(name, True, "{} IN (0, 1)", "a mask must be 1 or 0, or true or false", yes_no=True)

@@ -1,0 +1,267 @@
+"""Vowpal Wabbit's text formats: `--cb` lines, and multi-line examples."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from pathlib import Path
+
+from reweigh._support.wording import shown
+from reweigh.io.readers.source_table import MAX_COLUMNS
+from reweigh.io.readers.text import numbered_lines
+
+Features = list[tuple[str, float | str]]
+_Lines = list[tuple[int, str]]
+_LINE = re.compile(
+    r"\s*(shared\b[^|,;]*|((ccb|slates) (shared|action|slot)|ca [-\d])[^|]*"
+    r"|(\d+(:[^\s:|]+)? +)*\d+:[^\s:|]+:[^\s:|]+[^|,;]*|)\|[^|](.*[^|])?$"
+)
+# Without a label, a line has at most the allowed actions and a tag before its features.
+_UNLABELLED = re.compile(r"""(\d+\s+)*('\S*\s+|[^\s|,;"]*)\|""")
+_NO_HEADER = re.compile(r"\d+\s|'\S*\s+\||[^|]*\|.*\w[:=]\S")
+_COMMENTS = "#", "//"
+_OTHER_LABELS = {"ccb": "slots", "slates": "slots", "ca": "continuous actions"}
+_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
+_HAS_CHANCE = re.compile(r"[^:]*:[^:]*:(?!0*\.?0*$)")
+_UNPLAYED_COSTS = (
+    "The costs of unplayed actions, which {} give, are not used: a round's reward is that of the "
+    "action with a probability."
+)
+
+
+class TextValue(str):
+    """The `leeds` of `town:leeds`: a category, in the place where a number could stand."""
+
+
+@dataclass
+class Example:
+    """One round, or one context to decide for. Actions count from 1."""
+
+    line: int
+    features: Features = field(default_factory=list)
+    action: int | None = None
+    cost: float = math.nan
+    original_cost: float | None = None  # dsjson's `_original_label_cost`
+    propensity: float = math.nan
+    offered: list[int] | None = None
+    probabilities: list[float] | None = None  # in the order of `offered`
+    action_features: list[Features] = field(default_factory=list)
+    kept_share: float = 1.0  # of such rounds, after the logger dropped some
+    details: dict[str, str] = field(default_factory=dict)  # an event's time and id, by name
+    eval_action: int | None = None  # what a candidate policy would have played
+    remarks: list[str] = field(default_factory=list)  # warnings, with {} for how many examples
+    flaw: str | None = None
+
+    @property
+    def highest_action(self) -> int:
+        return max(self.action or 0, self.eval_action or 0, *(self.offered or ()))
+
+
+def is_vw_text(lines: list[str]) -> bool:
+    """Unlabelled rows could be a table's between bars, unless the first is no header."""
+    lines = [line for line in lines if not line.startswith(_COMMENTS)]
+    if 2 * sum(bool(_LINE.match(line)) for line in lines) > len(lines):
+        return True
+    fitting = sum(bool(_LINE.match(line) or _UNLABELLED.match(line)) for line in lines)
+    return 2 * fitting > len(lines) and bool(_NO_HEADER.match(lines[0]) and "|" in lines[0])
+
+
+def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iterator[Example]:
+    """`n_actions`, if known, helps to tell the two formats apart in a file without labels."""
+
+    def lines() -> Iterator[tuple[int, str]]:
+        return (
+            entry for entry in numbered_lines(path, encoding) if not entry[1].startswith(_COMMENTS)
+        )
+
+    opening = list(islice(lines(), 2 * MAX_COLUMNS))
+    for number, line in opening:
+        if (kind := line.lstrip().partition(" ")[0]) in _OTHER_LABELS:
+            raise ValueError(
+                f"{path}, line {number}: {kind!r} examples have {_OTHER_LABELS[kind]}, and are "
+                "not rounds of one action from a set. Only --cb and --cb_adf labels are read"
+            )
+    multi_line = _is_multi_line(list(_groups(opening)), n_actions)
+    has_eval_labels = not multi_line and _has_eval_labels(opening)
+    for group in _groups(lines()) if multi_line else ([e] for e in lines() if e[1].strip()):
+        example = Example(group[0][0])
+        try:
+            if multi_line:
+                _read_group(example, group)
+            else:
+                labels, body = _parts(group[0][1])
+                if has_eval_labels and labels and ":" not in labels[0]:
+                    example.eval_action = _action(labels.pop(0))
+                example.features = _features(body)
+                read_labels(example, labels)
+        except ValueError as error:
+            example = Example(example.line, flaw=str(error))
+        yield example
+
+
+def _groups(lines: Iterable[tuple[int, str]]) -> Iterator[_Lines]:
+    for filled, group in groupby(lines, key=lambda entry: bool(entry[1].strip())):
+        if filled:
+            yield list(group)
+
+
+def _is_multi_line(groups: list[_Lines], n_actions: int | None) -> bool:
+    heads = [[line.partition("|")[0].strip() for _, line in group] for group in groups]
+    if any(_is_shared(head) for group in heads for head in group):
+        return True
+    labels = [[head for head in group if ":" in head] for group in heads]
+    # Beside the played action's label, the other lines may have costs without a probability.
+    labels = [[head for head in found if head.count(":") > 1] or found for found in labels]
+    longer = [len(found) for found, group in zip(labels, heads, strict=True) if len(group) > 1]
+    if not any(labels):
+        return len(longer) > 1 and max(map(len, heads)) <= (n_actions or MAX_COLUMNS)
+    # Single lines never play action 0, which multi-line labels usually hold.
+    if all(len(found) <= 1 for found in labels) and all(
+        label.startswith("0:") for found in labels for label in found
+    ):
+        return bool(longer)
+    return len(groups) > 1 and 2 * longer.count(1) > sum(map(bool, labels))
+
+
+def _is_shared(head: str) -> bool:
+    return head.split()[:1] == ["shared"]
+
+
+def _has_eval_labels(lines: _Lines) -> bool:
+    """Whether `2 1:0:0.5` is a candidate policy's action and a label, and no list of those allowed.
+
+    A list of allowed actions varies in length or in order, and names no action twice.
+    """
+    heads = [_parts(line)[0] for _, line in lines if "|" in line]
+    labelled = [head for head in heads if any(":" in word for word in head)]
+    led = [head for head in labelled if ":" not in head[0]]
+    if not led or any(":" not in word for head in labelled for word in head[1:]):
+        return False
+    return len(led) == len(labelled) or any(head[1].startswith(f"{head[0]}:") for head in led)
+
+
+def read_labels(example: Example, labels: list[str]) -> None:
+    """The labels of a one-line example. Where it names several actions, only those are allowed."""
+    if costed := [label for label in labels if ":" in label]:
+        label = costed[read_played(example, costed)]
+        example.action = _action(label)
+    if len(labels) > bool(costed):
+        example.offered = sorted({_action(label) for label in labels})
+
+
+def read_played(example: Example, labels: list[str]) -> int:
+    """Take the cost and the propensity from the one label that has both, and say which it is."""
+    played = [index for index, label in enumerate(labels) if _HAS_CHANCE.match(label)] or [0]
+    if len(played) > 1:
+        raise ValueError("a round has one played action, but this one gives several a probability")
+    parts = labels[played[0]].split(":")
+    if len(parts) != 3:
+        raise ValueError(
+            f"a label is action:cost:probability, not {shown(':'.join(parts))}. The probability "
+            "is the propensity, which is never guessed"
+        )
+    example.cost, example.propensity = finite("cost", parts[1]), finite("probability", parts[2])
+    example.remarks += [_UNPLAYED_COSTS] * (len(labels) > 1)
+    return played[0]
+
+
+def _read_group(example: Example, group: _Lines) -> None:
+    labels: list[str] = []
+    places: list[tuple[int, int]] = []  # each label's action and line
+    for example.line, line in group:
+        found, body = _parts(line)
+        if _is_shared(line.partition("|")[0]):
+            if example.line != group[0][0]:
+                raise ValueError(
+                    "a shared line starts an example, so an empty line must be above it"
+                )
+            example.features = _features(body)
+            continue
+        for word in (word for word in found if ":" not in word and not word.isdigit()):
+            raise ValueError(f"a label is action:cost:probability, not {shown(word)}")
+        example.action_features.append(_features(body))
+        if len(example.action_features) > MAX_COLUMNS:
+            raise ValueError(f"the example is past the limit of {MAX_COLUMNS:,} actions")
+        labels += found
+        places += [(len(example.action_features), example.line)] * len(found)
+    played = [
+        place for place, label in zip(places, labels, strict=True) if _HAS_CHANCE.match(label)
+    ]
+    example.line = (played[1:] or played or places or [(0, group[0][0])])[0][1]
+    if played[1:]:
+        raise ValueError(
+            f"line {played[0][1]} already labels this example, which can play one action"
+        )
+    if labels:
+        example.action = places[read_played(example, labels)][0]
+    example.offered = list(range(1, len(example.action_features) + 1))
+    if not example.offered:
+        raise ValueError("the example has no action lines")
+
+
+def _parts(line: str) -> tuple[list[str], str]:
+    """The labels and the features. A word that touches the bar, or starts with ', is a tag."""
+    head, bar, body = line.partition("|")
+    if not bar:
+        raise ValueError(
+            f"a VW line has a '|' before its features, but this is {shown(line.strip())}"
+        )
+    words = head.split()
+    if words and not head[-1].isspace() and not re.match(r"\d+:", words[-1]):
+        words.pop()
+    return [word for word in words if not word.startswith("'")], body
+
+
+def _action(label: str) -> int:
+    text = label.partition(":")[0]
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
+        raise ValueError(f"the action must be a whole number from 1, not {shown(text)}")
+    return int(text)
+
+
+def _features(body: str) -> Features:
+    features: Features = []
+    for section in body.split("|"):
+        words, prefix, scale = section.split(), "", 1.0
+        if section[:1].strip():
+            namespace, colon, weight = words.pop(0).partition(":")
+            prefix, scale = f"{namespace}^", finite("namespace's weight", weight) if colon else 1.0
+        unnamed = 0
+        for word in words:
+            name, colon, value = word.partition(":")
+            if not name:
+                name, unnamed = f":{unnamed}", unnamed + 1
+            if _is_text(value):
+                features.append((prefix + name, TextValue(value)))
+            elif colon:
+                amount = scale * finite(f"value of feature {shown(name)}", value)
+                features.append((prefix + name, amount))
+            elif "=" in name[1:-1]:
+                name, _, category = name.partition("=")
+                features.append((prefix + name, category))
+            else:
+                features.append((prefix + name, scale))
+    return features
+
+
+def _is_text(value: str) -> bool:
+    """`nan` and `1,5` are numbers gone wrong, and no categories."""
+    if not value:
+        return False
+    try:
+        float(value)
+    except ValueError:
+        return not _DECIMAL_COMMA.fullmatch(value)
+    return "_" in value
+
+
+def finite(what: str, value: object) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number) or "_" in str(value):
+        found = "but it is missing" if value is None else f"not {shown(str(value))}"
+        raise ValueError(f"the {what} must be a finite number, {found}")
+    return number

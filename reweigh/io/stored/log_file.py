@@ -1,0 +1,308 @@
+"""A log as Parquet that any tool can read, with its header as JSON in the file's metadata."""
+
+import base64
+import io
+import json
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import duckdb
+import numpy as np
+
+from reweigh._support.digests import fingerprint
+from reweigh._support.files import PathLike, atomic_path, require_log_path
+from reweigh._support.labels import Label, label_text
+from reweigh._support.strict_json import Document
+from reweigh.data.candidates import Candidates, Catalogue
+from reweigh.data.extras import DTYPES, type_of
+from reweigh.data.log import (
+    BanditLog,
+    header_of,
+    held_log,
+    require_log,
+    rounds_of,
+    sample_of,
+    stored_log,
+)
+from reweigh.data.rounds import (
+    Header,
+    Numbering,
+    Rounds,
+    column_names,
+    played_actions,
+    validated_rounds,
+)
+from reweigh.io.duck import connect, disk_errors, fetched_column, literal_path, quoted
+from reweigh.io.stored.archive import (
+    FormatError,
+    archive_bytes,
+    archive_content,
+    blamed_on,
+    require_version,
+)
+from reweigh.io.stored.checkpoint import Checkpoint, checkpoint_folder, is_checkpoint
+from reweigh.io.stored.checksum import BLANK, matches_checksum, seal
+from reweigh.io.stored.journal_file import LIVE_RUN
+
+FORMAT_VERSION = 4
+_CELLS_AT_ONCE = 4_000_000  # a larger log is written, and read, in pieces
+_ROW_GROUP_CELLS = 1_000_000
+
+
+def write_log(log: BanditLog, path: PathLike) -> None:
+    sample = sample_of(require_log(log))
+    layout = column_names(header_of(log), sample)
+    metadata = {
+        "format": "reweigh log",
+        "format_version": FORMAT_VERSION,
+        "header": header_of(log).to_json(),
+        "first_round": log.first_round,
+        "rounds": len(log),
+        "columns": layout,
+        "extra_types": {name: type_of(column) for name, column in sample.extras.items()},
+        "digest": _digest(log),
+    }
+    width = sum(map(len, layout.values()))
+    piece = max(_CELLS_AT_ONCE // width, 1)
+    final = (
+        f"FORMAT parquet, ROW_GROUP_SIZE {max(_ROW_GROUP_CELLS // width, 2048)}, "
+        "KV_METADATA {reweigh: $metadata, checksum: $checksum}"
+    )
+    catalogue = header_of(log).catalogue
+    whole = final.replace("{reweigh", "{candidates: $candidates, reweigh") if catalogue else final
+    with (
+        atomic_path(require_log_path(path)) as scratch,
+        connect(threads=1) as connection,
+        disk_errors(),
+    ):
+        target = {"target": str(scratch), "metadata": json.dumps(metadata), "checksum": BLANK}
+        described = {"candidates": _packed(catalogue)} if catalogue else {}
+        if len(log) <= piece:
+            _copy(connection, log, layout, whole, target | described)
+        else:
+            # DuckDB cannot append to Parquet, so pieces are written apart and strung together.
+            with tempfile.TemporaryDirectory(dir=scratch.parent, prefix=scratch.name) as folder:
+                pieces = []
+                for block in log.blocks(piece):
+                    name = Path(folder, f"{block.first_round}.parquet")
+                    _copy(connection, block, layout, final, target | {"target": str(name)})
+                    pieces.append(literal_path(name))
+                query = "COPY (FROM read_parquet($pieces, hive_partitioning = false)) TO $target"
+                connection.execute(f"{query} ({whole})", target | described | {"pieces": pieces})
+        seal(scratch)
+
+
+def open_log(path: PathLike) -> BanditLog | None:
+    """The log, or the unfinished run, that reweigh stored at `path`; None if it is neither.
+
+    A table that another tool has since edited counts as neither.
+    """
+    path = Path(path)
+    folder = path if path.exists() else checkpoint_folder(path)
+    if is_checkpoint(folder):
+        found = Checkpoint.open(folder)
+        return found.log(
+            f"This run is unfinished: {folder} holds its first {found.rounds:,} rounds."
+        )
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        if file.read(4) != b"PAR1" and path.suffix != ".parquet":
+            return None
+    with _read_errors(path), connect() as connection:
+        name = [literal_path(path)]
+        query = "SELECT created_by, num_rows FROM parquet_file_metadata(?)"
+        [(writer, rows)] = connection.execute(query, name).fetchall()
+        # Other tools copy the metadata, with its checksum, into the files that they write.
+        rewritten = not (writer or "DuckDB").startswith("DuckDB")
+        if not rewritten and not matches_checksum(path):
+            raise FormatError(f"{path} is damaged: its bytes do not match its checksum")
+        query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'reweigh'"
+        if (entry := connection.execute(query, name).fetchone()) is None:
+            return None
+        metadata = json.loads(entry[0])
+        require_version(path, "log", metadata["format_version"], FORMAT_VERSION)
+        described = connection.execute(
+            "DESCRIBE FROM read_parquet(?, hive_partitioning = false)", name
+        )
+        columns = [column for group in metadata["columns"].values() for column in group]
+        reshaped = rows != metadata["rounds"] or [c[0] for c in described.fetchall()] != columns
+        entry = connection.execute(query.replace("reweigh", "candidates"), name).fetchone()
+        catalogue = _unpacked(entry[0]) if entry else None
+        if reshaped:
+            return _as_edited(path, catalogue)
+        reader, start = _Reader(path, metadata, catalogue), metadata["first_round"]
+        try:
+            if rows * len(columns) > 4 * _CELLS_AT_ONCE:
+                log = stored_log(reader.header, reader, rows, start)
+            else:
+                log = held_log(reader.header, reader(start, start + rows), start)
+            edited = rewritten and metadata.get("digest") not in (_digest(log), None)
+        except FormatError:
+            if not rewritten:
+                raise
+            return _as_edited(path, catalogue)
+        return _as_edited(path, catalogue) if edited else log
+
+
+def _as_edited(path: Path, catalogue: Catalogue | None) -> BanditLog | None:
+    """It is to be read as any other table, which would lose a catalogue."""
+    if catalogue is not None:
+        raise FormatError(
+            f"{path} is a log with candidates that another tool has edited. Make the changes in "
+            "the tables of log.to_dict() and log.candidates.to_dict(), and read those"
+        )
+    return None
+
+
+def _packed(catalogue: Catalogue) -> str:
+    return base64.b64encode(archive_bytes("catalogue", 1, catalogue.state())).decode()
+
+
+def _unpacked(text: bytes) -> Catalogue:
+    return Catalogue.from_state(archive_content(io.BytesIO(base64.b64decode(text)), "catalogue", 1))
+
+
+def _digest(log: BanditLog) -> str:
+    """Of the stored values in their order, whatever blocks they come in."""
+    sums: dict[str, int] = {}
+    for block in log.blocks():
+        rounds = rounds_of(block)._replace(source_rows=None)
+        extras = {f"extra {name}": column for name, column in rounds.extras.items()}
+        for name, array in (rounds.arrays() | extras).items():
+            if array.dtype == object:
+                array = np.frombuffer("".join(map("{!a},".format, array)).encode(), np.uint8)
+            elif array.dtype.kind == "f":  # neither a NaN nor a zero need keep its sign
+                array = np.where(np.isnan(array), np.nan, array + 0.0)
+            sums[name] = zlib.crc32(array.tobytes(), sums.get(name, 0))
+    return fingerprint(sorted(sums.items()))
+
+
+def _stored_values(header: Header, part: str, position: int) -> Sequence[Label] | None:
+    """What a column's codes are written as, if it is a column of codes."""
+    if part == "actions":
+        whole = all(type(label) is int and abs(label) < 2**63 for label in header.action_labels)
+        return header.action_labels if whole else [*map(label_text, header.action_labels)]
+    return header.categories.get(header.feature_names[position]) if part == "contexts" else None
+
+
+def _copy(
+    connection: duckdb.DuckDBPyConnection,
+    block: BanditLog,
+    layout: dict[str, list[str]],
+    options: str,
+    parameters: Mapping[str, object],
+) -> None:
+    arrays: dict[str, np.ndarray] = {}
+    selected, parameters = [], dict(parameters)
+    rounds = rounds_of(block)
+    rounds = rounds._replace(actions=played_actions(header_of(block), rounds))
+    columns = {part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()}
+    extras = [rounds.extras[name] for name in header_of(block).roles.names]
+    for part, names in layout.items():
+        pairs = zip(names, extras if part == "extras" else columns[part], strict=True)
+        for position, (name, column) in enumerate(pairs):
+            key = f"c{len(arrays)}"
+            arrays[key] = np.ascontiguousarray(column)
+            expression = f"{key}::VARCHAR" if column.dtype == object else key
+            if (values := _stored_values(header_of(block), part, position)) is not None:
+                kind = "BIGINT" if values and isinstance(values[0], int) else "VARCHAR"
+                expression = f"(${key}::{kind}[])[{key}::BIGINT + 1]"
+                parameters[key] = list(values)
+            selected.append(f"{expression} AS {quoted(name)}")
+    connection.register("block", arrays)
+    query = f"COPY (SELECT {', '.join(selected)} FROM block) TO $target ({options})"
+    connection.execute(query, parameters)
+    connection.unregister("block")
+
+
+class _Reader:
+    """Reads and validates any stretch of a stored log, by round number."""
+
+    def __init__(self, path: Path, metadata: Document, catalogue: Catalogue | None) -> None:
+        self._path, self._stamp = path.absolute(), _stamp(path)
+        stored = {"unvouched": _never_vouched(metadata["header"])} | metadata["header"]
+        header = Header.from_json(stored)
+        numbering = Numbering(header.run_id, metadata["first_round"])
+        self.header = replace(header, catalogue=catalogue, numbering=numbering)
+        self._layout, self._first_round = metadata["columns"], metadata["first_round"]
+        self._extra_types = metadata.get("extra_types", {})  # version 1 has no extras
+
+    def __call__(self, start: int, stop: int) -> Rounds:
+        first_row, rows = start - self._first_round, stop - start
+        names = ", ".join(quoted(name) for group in self._layout.values() for name in group)
+        query = (
+            f"SELECT {names}"
+            " FROM read_parquet(?, file_row_number = true, hive_partitioning = false)"
+            " WHERE file_row_number >= ? AND file_row_number < ?"
+        )
+        with _read_errors(self._path), connect() as connection:
+            if _stamp(self._path) != self._stamp:
+                raise FormatError(f"{self._path} has changed since this log was opened from it")
+            where = [literal_path(self._path), first_row, first_row + rows]
+            table = connection.execute(query, where).fetchnumpy()
+            stored = zip(self.header.roles.names, self._layout.get("extras", ()), strict=True)
+            extras = {
+                name: fetched_column(table.pop(column), DTYPES[self._extra_types[name]])
+                for name, column in stored
+            }
+            parts = {p: self._matrix(table, p, rows) for p in self._layout if p != "extras"}
+            for part in ("actions", "rewards", "propensities", "batches", "regrets"):
+                if part in parts:
+                    parts[part] = parts[part][:, 0]
+            offers = self._offers(parts)
+            rounds = validated_rounds(n_actions=self.header.width, first_row=first_row, **parts)
+            return rounds._replace(offers=offers, extras=extras)
+
+    def _offers(self, parts: dict[str, np.ndarray]) -> np.ndarray | None:
+        """Take them out of `parts`, and turn the played actions into places."""
+        catalogue = self.header.catalogue
+        if "offers" not in parts or catalogue is None:
+            return None
+        offers = parts.pop("offers").astype(np.int32)
+        played = (
+            Candidates(catalogue, offers).columns_in(catalogue.labels) == parts["actions"][:, None]
+        )
+        parts["actions"] = np.where(played.any(axis=1), played.argmax(axis=1), -1)
+        return offers
+
+    def _matrix(self, table: dict[str, np.ndarray], part: str, rows: int) -> np.ndarray:
+        names = self._layout[part]
+        matrix = np.empty((rows, len(names)), dtype=np.int64 if part == "batches" else np.float64)
+        for position, name in enumerate(names):
+            cells = table.pop(name)
+            present, cells = ~np.ma.getmaskarray(cells), np.ma.getdata(cells)
+            values = _stored_values(self.header, part, position)
+            if values is None or tuple(values) == tuple(range(len(values))) != ():
+                matrix[:, position] = cells if present.all() else np.where(present, cells, np.nan)
+            else:
+                codes = {value: code for code, value in enumerate(values)}
+                matrix[:, position] = np.nan
+                matrix[present, position] = [codes[cell] for cell in cells[present].tolist()]
+        return matrix
+
+
+def _never_vouched(header: Document) -> list[str]:
+    """Before version 4, only a log's origin tells: a run of ours, or an array of contexts."""
+    is_ours = "-" in header["run_id"] or header["run_id"].startswith(LIVE_RUN)
+    if is_ours or not header["named_contexts"]:
+        return []
+    return [name for name in header["feature_names"] if name != header.get("position")]
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def _read_errors(path: Path) -> Iterator[None]:
+    with blamed_on(path, "log"):
+        try:
+            yield
+        except duckdb.Error as error:
+            raise ValueError(str(error).splitlines()[0]) from error

@@ -1,0 +1,172 @@
+"""Boosted trees with one split a level, and the reward model that adds them to ridge."""
+
+import numpy as np
+
+from reweigh._support.compiling import compiled
+from reweigh.data.extras import mix
+from reweigh.models.ridge import RidgeModel
+
+DEPTH, BINS, RATE = 5, 32, 0.2
+SPLIT_COLUMNS = 32  # that each tree may choose from
+_FEWEST_ROWS, _MOST_ROWS = 400, 12_000
+_MOST_TREES, _PATIENCE = 200, 12
+_RIDGE, _MANY_CONTEXTS = 20.0, 100
+_LEAST_GAIN = 0.03  # of the residuals' variance
+
+
+class BoostedRidge:
+    """Ridge for each action, plus trees for what the contexts add whichever action is played.
+
+    The trees are kept only if they predict rounds that they did not see, and cost little if not.
+    """
+
+    def __init__(self, width: int, n_actions: int) -> None:
+        self._ridge = RidgeModel(width, n_actions)
+        self._rounds: list[tuple[np.ndarray, ...]] = []
+        self._kept, self._next_try = 0, _FEWEST_ROWS if width > 1 else np.inf
+        self._trees: tuple[np.ndarray, ...] | None = None
+
+    @property
+    def fitted_range(self) -> tuple[float, float]:
+        return self._ridge.fitted_range
+
+    @property
+    def parameters(self) -> int:
+        return self._ridge.parameters
+
+    @property
+    def has_trees(self) -> bool:
+        return self._trees is not None
+
+    def add(self, rows: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
+        self._ridge.add(rows, actions, rewards)
+        if room := _MOST_ROWS - self._kept:
+            self._rounds.append(tuple(each[:room].copy() for each in (rows, actions, rewards)))
+            self._kept += min(len(rows), room)
+
+    def refit(self) -> None:
+        self._ridge.refit()
+        if self._kept >= self._next_try:
+            rows, actions, rewards = map(np.concatenate, zip(*self._rounds, strict=True))
+            self._trees = _boosted(rows, rewards - self._ridge.at(rows, actions))
+            self._next_try = self._kept * (4 if self._trees is None else 2)
+
+    def predict(self, rows: np.ndarray) -> np.ndarray:
+        means = self._ridge.predict(rows)
+        return means if self._trees is None else means + _sum_of_trees(rows, *self._trees)[:, None]
+
+
+def _boosted(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] | None:
+    """Each tree's columns, thresholds and leaves. A fifth of the rows say when to stop."""
+    if not (scale := residuals.std()) > 1e-9 * np.abs(residuals).max():
+        return None
+    left, lots = residuals / scale, mix(np.arange(1, len(rows) + 1, dtype=np.uint64))
+    # A customer's rounds stay on one side, or else learning them by heart would seem to pay.
+    keys = (rows * np.sqrt(np.arange(2, rows.shape[1] + 2) + np.pi)).sum(axis=1)
+    _, firsts, context = np.unique(keys, return_index=True, return_inverse=True)
+    owners = firsts[context] if len(firsts) >= _MANY_CONTEXTS else slice(None)
+    is_held, columns = lots[owners] % np.uint64(5) == 0, np.arange(1, rows.shape[1])
+    cuts, bins = binned(rows, columns, BINS)
+    trees: list[tuple[np.ndarray, ...]] = []
+    errors = [float(left[is_held] @ left[is_held])]
+    while len(errors) - np.argmin(errors) <= _PATIENCE and len(trees) < _MOST_TREES:
+        moments = (np.column_stack([left, np.ones(len(left))]) * ~is_held[:, None]).astype("f4")
+        half = np.flatnonzero(~is_held & (lots.view(np.int64) >> 8 + len(trees) % 56 & 1 > 0))
+        offered = np.roll(np.arange(len(columns)), -SPLIT_COLUMNS * len(trees))[:SPLIT_COLUMNS]
+        chosen, cut = grow(bins[offered].take(half, axis=1), moments[half], np.float32(_RIDGE))
+        leaf = leaves_of(bins[offered[chosen]], cut)
+        totals, counts = leaf_sums(leaf, moments).T
+        values = RATE * totals / (counts + _RIDGE)
+        left -= values[leaf]
+        trees.append((columns[offered[chosen]], cuts[offered[chosen], cut], values * scale))
+        errors.append(float(left[is_held] @ left[is_held]))
+    if min(errors) >= (1 - _LEAST_GAIN) * errors[0]:
+        return None
+    return tuple(map(np.array, zip(*trees[: np.argmin(errors)], strict=True)))
+
+
+@compiled()
+def _sum_of_trees(
+    rows: np.ndarray, columns: np.ndarray, thresholds: np.ndarray, leaves: np.ndarray
+) -> np.ndarray:
+    sums = np.zeros(len(rows))
+    for row in range(len(rows)):
+        for tree in range(len(leaves)):
+            leaf = 0
+            for level in range(DEPTH):
+                leaf += (rows[row, columns[tree, level]] > thresholds[tree, level]) << level
+            sums[row] += leaves[tree, leaf]
+    return sums
+
+
+def leaves_of(bins: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """Each row's leaf, given its bins in the column of each level."""
+    return (1 << np.arange(DEPTH, dtype=np.uint8)) @ (bins > cuts[:, None])
+
+
+def binned(features: np.ndarray, columns: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each of the columns, so many thresholds, and how many of them each row exceeds."""
+    cuts = np.array([_cuts(features[:, column], count) for column in columns])
+    bins = np.empty((len(columns), len(features)), dtype=np.uint8)
+    for own, row, column in zip(cuts, bins, columns, strict=True):
+        row[:] = np.searchsorted(own, features[:, column])
+    return cuts, bins
+
+
+def _cuts(values: np.ndarray, count: int) -> np.ndarray:
+    """Thresholds midway between distinct values, padded with one that nothing exceeds."""
+    distinct = np.unique(values)
+    below = np.arange(len(distinct) - 1)
+    if len(distinct) > count:
+        shifted = np.quantile(values, np.arange(1, count) / count, method="lower")
+        below = np.unique(np.searchsorted(distinct, shifted).clip(max=len(distinct) - 2))
+    cuts = np.full(count, np.finfo(float).max)
+    cuts[: len(below)] = distinct[below] / 2 + distinct[below + 1] / 2
+    return cuts
+
+
+@compiled(inline="always")
+def _add(total: np.ndarray, part: np.ndarray) -> None:
+    for k in range(len(part)):
+        total[k] += part[k]
+
+
+@compiled(nogil=True)
+def leaf_sums(leaf: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    sums = np.zeros((1 << DEPTH, moments.shape[1]))
+    for row in range(len(leaf)):
+        _add(sums[leaf[row]], moments[row])
+    return sums
+
+
+@compiled(nogil=True, fastmath=True, error_model="numpy")
+def grow(bins: np.ndarray, moments: np.ndarray, ridge: np.float32) -> tuple[np.ndarray, np.ndarray]:
+    """One split for each level, shared by all its nodes. `moments` are slopes, then curvatures."""
+    width = moments.shape[1]
+    n_actions = width // 2
+    columns, cuts = np.zeros(DEPTH, np.int64), np.zeros(DEPTH, np.int64)
+    node = np.zeros(len(moments), np.int64)
+    for level in range(DEPTH):
+        best = -1.0
+        for column in range(len(bins)):
+            below = np.zeros((BINS, 1 << level, width), np.float32)
+            top = 0
+            for row in range(len(moments)):
+                cut = int(bins[column, row])
+                top = max(top, cut)
+                _add(below[cut, node[row]], moments[row])
+            for cut in range(top):
+                _add(below[cut + 1].ravel(), below[cut].ravel())
+            for cut in range(top):
+                gain = np.float32(0)
+                for each in range(1 << level):
+                    left, whole = below[cut, each], below[top, each]
+                    for k in range(n_actions):
+                        bend, rest = left[n_actions + k], whole[n_actions + k] - left[n_actions + k]
+                        gain += left[k] ** 2 / (bend + ridge)
+                        gain += (whole[k] - left[k]) ** 2 / (rest + ridge)
+                if gain > best:
+                    best, columns[level], cuts[level] = float(gain), column, cut
+        for row in range(len(moments)):
+            node[row] += (bins[columns[level], row] > cuts[level]) << level
+    return columns, cuts

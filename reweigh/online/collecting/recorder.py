@@ -1,0 +1,91 @@
+"""Where played rounds go: to callbacks, and into memory or onto disk."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from reweigh.callbacks import Notifier
+from reweigh.data.log import BanditLog, held_log, rounds_of
+from reweigh.data.rounds import Header, Rounds, join_rounds
+from reweigh.io.stored.checkpoint import AgentState, Checkpoint
+from reweigh.models.observations import as_logged
+
+_CHECKPOINT_SECONDS = 1.0
+_BUFFER_CELLS = 4_000_000
+
+
+class Recorder:
+    def __init__(
+        self, header: Header, notifier: Notifier, out: Path | None, checkpoint: Checkpoint | None
+    ) -> None:
+        self._header, self._notifier = header, notifier
+        self._out, self._checkpoint = out, checkpoint
+        self._buffer: list[BanditLog] = []
+        self._saved_at = time.monotonic()
+        self.snapshot: Callable[[], AgentState | None] = lambda: None
+
+    @property
+    def recorded(self) -> int:
+        if self._buffer:
+            return self._buffer[-1].first_round + len(self._buffer[-1])
+        return 0 if self._checkpoint is None else self._checkpoint.rounds
+
+    def add(self, rounds: Rounds) -> bool:
+        """Record a block, and say whether a callback asks to stop."""
+        block = self.keep(rounds)
+        if self._checkpoint is not None:
+            width = len(self._header.feature_names) + len(self._header.action_labels) + 5
+            full = (self.recorded - self._checkpoint.rounds) * width > _BUFFER_CELLS
+            if full or time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
+                self._save(self.snapshot())
+        return self._notifier.on_rounds(block)
+
+    def keep(self, rounds: Rounds) -> BanditLog:
+        self._buffer.append(held_log(self._header, as_logged(self._header, rounds), self.recorded))
+        return self._buffer[-1]
+
+    def finish(self, completed: Callable[[BanditLog], BanditLog]) -> BanditLog:
+        """`completed` makes the finished log of the rounds as they were recorded."""
+        if on_disk := self._checkpoint is not None and self._checkpoint.rounds:
+            self._save(None)
+        log = self._checkpoint.log() if self._checkpoint and on_disk else self._log()
+        log = completed(log)
+        if self._out is None or self._checkpoint is None:
+            return log
+        log.save(self._out)
+        if on_disk:
+            from reweigh.io.stored.log_file import open_log
+
+            saved = open_log(self._out)
+            assert saved is not None
+            log = saved
+        self._checkpoint.remove()
+        return log
+
+    def rescue(self, error: BaseException) -> None:
+        """Keep the rounds so far, and say on `error` where they are."""
+        if not self.recorded:
+            return
+        kept, where = None, "in this exception's `partial_log`"
+        if self._checkpoint is not None:
+            # The agent may be half updated, so its last good snapshot stands.
+            with contextlib.suppress(OSError):
+                self._save(None)
+            if self._checkpoint.rounds:
+                kept, where = self._checkpoint.log(), f"in {self._checkpoint.folder}"
+        kept = self._log() if kept is None else kept
+        vars(error)["partial_log"] = kept
+        error.add_note(f"The {len(kept):,} rounds so far are kept {where}.")
+
+    def _log(self) -> BanditLog:
+        return held_log(self._header, join_rounds([rounds_of(block) for block in self._buffer]))
+
+    def _save(self, agent: AgentState | None) -> None:
+        assert self._checkpoint is not None
+        self._saved_at = time.monotonic()
+        # An interrupt may have come between an earlier write and the clearing of the buffer.
+        saved = self._checkpoint.rounds
+        if fresh := [rounds_of(block) for block in self._buffer if block.first_round >= saved]:
+            self._checkpoint.append(join_rounds(fresh), agent)
+        self._buffer = []

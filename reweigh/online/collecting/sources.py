@@ -1,0 +1,234 @@
+"""One way to play rounds against any Gymnasium env, single or vector."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Generic, SupportsFloat, TypeAlias, TypeVar, cast
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import iterate
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
+
+from reweigh._support.labels import Label, as_labels
+from reweigh._support.validation import as_mask
+from reweigh.data.columns import default_names
+from reweigh.data.log import action_count
+from reweigh.envs._bandit_env import (
+    BanditEnv,
+    count_played,
+    draw_rounds,
+    draws_in_bulk,
+    seed_rounds,
+)
+
+AnyEnv: TypeAlias = gymnasium.Env | VectorEnv
+Observed = tuple[np.ndarray, np.ndarray | None]  # contexts, masks
+Outcome = tuple[np.ndarray, np.ndarray | None]  # rewards, regrets
+Info = Mapping[str, object]
+_CHECKERS = (OrderEnforcing, PassiveEnvChecker)
+
+
+def env_name(env: AnyEnv) -> str:
+    spec = getattr(env.unwrapped, "spec", None)
+    return str(spec.id) if spec is not None else type(env.unwrapped).__name__
+
+
+def env_spaces(env: AnyEnv) -> tuple[spaces.Space, spaces.Discrete]:
+    """One round's observation and action spaces."""
+    if isinstance(env, VectorEnv):
+        observations, actions = env.single_observation_space, env.single_action_space
+    elif isinstance(env, gymnasium.Env):
+        observations, actions = env.observation_space, env.action_space
+    else:
+        raise ValueError(f"a Gymnasium env or vector env is needed, not {env!r}")
+    if not isinstance(actions, spaces.Discrete):
+        raise ValueError(f"{env_name(env)} must have a Discrete action space, not {actions}")
+    return observations, actions
+
+
+def env_names(env: AnyEnv) -> tuple[tuple[Label, ...], tuple[str, ...]]:
+    """The env's action labels and feature names, where it has ones that fit its spaces."""
+    observations, actions = env_spaces(env)
+    first, count = int(actions.start), action_count(actions.n)
+    width = spaces.flatdim(observations)
+    labels = getattr(env.unwrapped, "action_labels", ())
+    names = getattr(env.unwrapped, "feature_names", ())
+    return (
+        as_labels(labels) if len(labels) == count else tuple(range(first, first + count)),
+        tuple(map(str, names)) if len(names) == width else default_names(width),
+    )
+
+
+def bare_env(env: AnyEnv) -> AnyEnv:
+    """What lies under the two checking wrappers of `gymnasium.make`, which change nothing."""
+    while isinstance(env, gymnasium.Wrapper) and type(env) in _CHECKERS and not is_patched(env):
+        env = env.env
+    return env
+
+
+def is_patched(instance: object) -> bool:
+    """Whether a method was replaced on this very object."""
+    return any(callable(getattr(type(instance), name, None)) for name in vars(instance))
+
+
+def stated_regret(info: Info, reward: SupportsFloat) -> float | None:
+    """None if a wrapper has changed the reward, since the regret is then in other units."""
+    if "regret" not in info:
+        return None
+    paid = np.asarray(info.get("reward", reward), dtype=np.float64).item()
+    unchanged = abs(paid - np.asarray(reward).item()) <= 1e-6 * abs(paid)  # but for float32
+    return np.asarray(info["regret"], dtype=np.float64).item() if unchanged else None
+
+
+def multi_step_error(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is a multi-step env: its episode did not end after one step. "
+        "A bandit's episode is one round, whose step returns terminated=True"
+    )
+
+
+Env = TypeVar("Env", bound=AnyEnv)
+
+
+class Source(ABC, Generic[Env]):
+    """Shows rounds, then takes their actions. `width` of them are played side by side."""
+
+    width = 1
+
+    def __init__(self, env: Env, seed: int) -> None:
+        self.env = env
+        self._observations, self._actions = env_spaces(env)
+        self._seed: int | None = seed
+
+    @abstractmethod
+    def observe(self, most: int) -> Observed:
+        """The next rounds: at least one, and at most `most`."""
+
+    @abstractmethod
+    def act(self, actions: np.ndarray) -> Outcome: ...
+
+    def _reset(self) -> tuple[object, Info]:
+        seed, self._seed = self._seed, None
+        return self.env.reset(seed=seed)
+
+    def _flat(self, observation: object) -> np.ndarray:
+        if not isinstance(self._observations, spaces.Box):
+            observation = spaces.flatten(self._observations, observation)
+        return np.array(observation, dtype=np.float64).ravel()
+
+    def _masks(self, masks: object, rows: int) -> np.ndarray | None:
+        return as_mask(masks, rows, int(self._actions.n))
+
+
+class BulkSource(Source[BanditEnv]):
+    """A built-in env, which draws many rounds at once exactly as it would one by one."""
+
+    def __init__(self, env: BanditEnv, seed: int) -> None:
+        super().__init__(env, seed)
+        seed_rounds(env, seed)
+
+    def observe(self, most: int) -> Observed:
+        self.drawn = draw_rounds(self.env, most)
+        return self.drawn.contexts.astype(np.float64, copy=False), self.drawn.masks
+
+    def act(self, actions: np.ndarray) -> Outcome:
+        count_played(self.env, len(actions))
+        cells = np.arange(len(actions)) * self.env.n_actions + actions
+        return self.drawn.rewards.take(cells), self.drawn.regrets.take(cells)
+
+
+class SingleSource(Source[gymnasium.Env]):
+    def __init__(self, env: gymnasium.Env, seed: int) -> None:
+        super().__init__(env, seed)
+        # Ours always has `action_masks`, and says in its info whether it has any.
+        ours = isinstance(env.unwrapped, BanditEnv)
+        method = (
+            env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+        )
+        inherited = ours and getattr(method, "__func__", None) is BanditEnv.action_masks
+        self._ask_mask = None if inherited else method
+
+    def observe(self, most: int) -> Observed:
+        observation, info = self._reset()
+        mask = info.get("action_mask")
+        if mask is None and self._ask_mask is not None:
+            mask = self._ask_mask()
+        return self._flat(observation)[None], self._masks(mask, 1)
+
+    def act(self, actions: np.ndarray) -> Outcome:
+        _, reward, terminated, truncated, info = self.env.step(
+            int(actions[0] + self._actions.start)
+        )
+        if not (terminated or truncated):
+            raise multi_step_error(env_name(self.env))
+        regret = stated_regret(info, reward)
+        rewards = np.array(reward, dtype=np.float64).reshape(1)
+        return rewards, None if regret is None else np.array([regret], dtype=np.float64)
+
+
+class VectorSource(Source[VectorEnv]):
+    def __init__(self, env: VectorEnv, seed: int) -> None:
+        super().__init__(env, seed)
+        self.width = env.num_envs
+        self._resets_itself = env.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
+        self._next: tuple[object, Info] | None = None
+
+    def observe(self, most: int) -> Observed:
+        # Resetting by hand avoids the fake step that NEXT_STEP spends on it.
+        observations, info = self._next or self._reset()
+        rows = [self._flat(each) for each in iterate(self.env.observation_space, observations)]
+        self._allowed = self._masks(self._stated_masks(info), self.width)
+        return np.array(rows[:most]), None if self._allowed is None else self._allowed[:most]
+
+    def act(self, actions: np.ndarray) -> Outcome:
+        # A last, short step still needs an allowed action for each env, though none is logged.
+        padded = (
+            np.zeros(self.width, int) if self._allowed is None else self._allowed.argmax(axis=1)
+        )
+        padded[: len(actions)] = actions
+        observations, rewards, terminated, truncated, info = self.env.step(
+            padded + self._actions.start
+        )
+        if not np.logical_or(terminated, truncated).all():
+            raise multi_step_error(env_name(self.env))
+        self._next = (observations, info) if self._resets_itself else None
+        paid = np.array(rewards, dtype=np.float64)[: len(actions)]
+        ends = [cast(Info, each.get("final_info", each)) for each in _per_env(info, self.width)]
+        regrets = list(map(stated_regret, ends, paid))
+        return paid, None if None in regrets else np.array(regrets, dtype=np.float64)
+
+    def _stated_masks(self, info: Info) -> object:
+        infos = _per_env(info, self.width)
+        if any("action_mask" in each for each in infos):
+            return [each.get("action_mask", np.ones(self._actions.n)) for each in infos]
+        inner = self.env.unwrapped
+        if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
+            masks = np.array(inner.call("action_masks"))
+            return None if masks.all() else masks
+        return None
+
+
+def _per_env(info: Info | Sequence[Info], width: int) -> Sequence[Info]:
+    """What each env of a vector said of its round. `DictInfoToList` gives this form already."""
+    if not isinstance(info, Mapping):
+        return info
+    infos: list[dict[str, object]] = [{} for _ in range(width)]
+    for key in info.keys() & {"action_mask", "final_info", "regret", "reward"}:
+        column = info[key]
+        values = _per_env(column, width) if isinstance(column, Mapping) else np.asarray(column)
+        stated = np.broadcast_to(np.asarray(info.get(f"_{key}", True)), width)
+        for index in np.flatnonzero(stated).tolist():
+            infos[index][key] = values[index]
+    return infos
+
+
+def open_source(env: AnyEnv, seed: int) -> Source:
+    env_spaces(env)
+    if isinstance(env, VectorEnv):
+        return VectorSource(env, seed)
+    bare = bare_env(env)
+    if isinstance(bare, BanditEnv) and draws_in_bulk(bare) and not is_patched(bare):
+        return BulkSource(bare, seed)
+    return SingleSource(env, seed)

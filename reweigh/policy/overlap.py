@@ -1,0 +1,80 @@
+"""The refusal to judge a policy on what it has learned from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from reweigh.data.lineage import first_unseen_row, known_units, learned_from, shares_draws
+from reweigh.data.log import BanditLog
+from reweigh.policy.matching import as_policy
+from reweigh.protocols import AnyPolicy
+
+
+class OverlapError(ValueError):
+    """A policy was to be scored on rounds that it learned from, or on earlier ones.
+
+    `first_fresh` is the first row of the given log from which scoring is honest.
+    """
+
+    def __init__(self, reason: str, first_fresh: int = 0, rows: int = 0) -> None:
+        self.reason, self.first_fresh, self.rows = reason, first_fresh, rows
+        remedy = f"log[{first_fresh}:]" if first_fresh < rows else "a later log"
+        super().__init__(f"{reason} Use {remedy}, or insist with allow_overlap=True.")
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
+        return type(self), (self.reason, self.first_fresh, self.rows)
+
+
+def first_fresh_row(policy: AnyPolicy, log: BanditLog) -> int:
+    """From which row `log` is new to `policy`."""
+    return max((first_unseen_row(each, log) for each in learned_from(as_policy(policy))), default=0)
+
+
+def refuse_overlap(policy: AnyPolicy, log: BanditLog, subject: str = "policy") -> None:
+    """Raise OverlapError if scoring `policy` on `log` would flatter it."""
+    if fresh := first_fresh_row(policy, log):
+        raise OverlapError(
+            f"The {subject} learned from these rounds, or from later ones of the same run: the "
+            f"first {fresh:,} of the {len(log):,} rows overlap its training, and would flatter it.",
+            fresh,
+            len(log),
+        )
+
+
+def overlap_warnings(
+    policy: AnyPolicy, log: BanditLog, allow_overlap: bool, subject: str = "policy"
+) -> tuple[str, ...]:
+    """Refuse a policy that has seen the log or, if the user insists, say what that costs."""
+    try:
+        refuse_overlap(policy, log, subject)
+    except OverlapError as error:
+        if not allow_overlap:
+            raise
+        return (f"{error.reason} The interval does not hold.",)
+    if not any(shares_draws(each, log) for each in learned_from(as_policy(policy))):
+        return ()
+    return (
+        "Do not trust this estimate: the log was collected with the same env and seed as the "
+        f"{subject}'s training log, so it repeats those contexts and that noise. Use another seed.",
+    )
+
+
+def fresh_units(
+    policies: Sequence[AnyPolicy], log: BanditLog, allow_overlap: bool
+) -> tuple[np.ndarray, list[str]]:
+    """Which rounds to judge on, as no unit may have been learned from, and what to say of that."""
+    known = np.zeros(len(log), dtype=bool)
+    for lineage in (each for policy in policies for each in learned_from(policy)):
+        known |= known_units(lineage, log)
+    if not known.any():
+        return ~known, []
+    count = "All" if known.all() else f"{known.sum():,}"
+    reason = f"{count} of the {len(log):,} rounds are about units that were learned from"
+    if allow_overlap:
+        return np.ones(len(log), dtype=bool), [f"{reason}. The interval does not hold."]
+    if known.all():
+        raise OverlapError(
+            f"{reason}, which would flatter the policy. "
+            "`reweigh learn` and `split_log` keep each unit on one side."
+        )
+    return ~known, [f"{reason}, and are left out. The estimate is about the other units."]

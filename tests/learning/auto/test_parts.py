@@ -1,0 +1,156 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reweigh.learning.auto import bases as _bases
+from reweigh.learning.auto import prize as _prize
+from reweigh.learning.auto.families.boosted import BoostedFamily
+from reweigh.learning.auto.families.lbfgs import minimise
+from reweigh.learning.auto.families.losses import NO_CURVATURE, loss_of, to_slopes
+from reweigh.learning.auto.families.penalised_linear import RidgeFamily
+from reweigh.learning.auto.families.sparse.posterior import (
+    NormalEquations,
+    posterior_means,
+)
+from reweigh.learning.auto.links import Link
+from reweigh.learning.auto.pooled_rounds import context_keys, merge, standardise
+from reweigh.learning.auto.stack import best_blend
+
+LINKS = [
+    Link(),
+    Link("bounded", -0.5, 2.5, 0.05),
+    Link("competing", -1.0, 2.0, 0.0, [0.0], [-1.0, 2.0]),
+]
+
+
+def test_rounds_merge_into_cells_in_order_of_first_appearance():
+    features = np.array([[5.0], [0.0], [5.0], [-0.0]])
+    rewards, propensities = np.array([1.0, 2, 3, 4]), np.array([0.5, 0.1, 0.25, 1])
+    cells = merge(features, np.array([1, 1, 1, 0]), rewards, propensities, 2, None)
+    assert cells.context[cells.rounds.cell].tolist() == [0, 1, 0, 1]
+    assert cells.action.tolist() == [1, 0, 1]
+    assert cells.reward.tolist() == [2, 4, 2]
+    assert cells.importance.tolist() == [3, 1, 10]
+    assert cells.repeat_variance() == 2
+    # If half the residual variance is noise, two rounds are worth 1 / (1/2 + 1/4).
+    assert cells.discounting_repeats(4.0).weight == pytest.approx([4 / 3, 1, 1])
+
+
+def test_context_keys_are_those_that_saved_policies_hold():
+    def key(row):
+        total = 0
+        for position, value in enumerate(row, 1):
+            bits = (int(np.float64(value).view(np.uint64)) + position * 0x9E3779B97F4A7C15) % 2**64
+            for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+                bits = (bits ^ bits >> 32) * factor % 2**64
+            total += bits ^ bits >> 32
+        return total % 2**64
+
+    assert context_keys(np.array([[1.5, -2.0]])).tolist() == [key([1.5, -2.0])]
+    all_binary_rows = (np.arange(2**14)[:, None] >> np.arange(14)) & 1
+    assert len(set(context_keys(all_binary_rows))) == 2**14
+
+
+@given(st.floats(-1e3, 1e3), st.floats(1e-2, 1e6))
+def test_standardised_rewards_are_the_same_to_the_bit(shift, scale):
+    rewards = np.random.default_rng(0).normal(size=100)
+    assert np.array_equal(standardise(shift + scale * rewards)[0], standardise(rewards)[0])
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_a_losss_slopes_are_its_differences(link):
+    rng = np.random.default_rng(0)
+    cells = merge(
+        np.c_[[0.0, 0, 1, 2]], np.array([1, 3, 0, 2]), rng.normal(size=4), np.ones(4), 4, None
+    )
+    outputs, loss = rng.normal(size=(3, 4)).astype(np.float32), loss_of(cells, link)[0]
+
+    def value(at):
+        return to_slopes(at, np.arange(3), loss, NO_CURVATURE)
+
+    steps = 0.01 * np.eye(12, dtype=np.float32).reshape(12, 3, 4)
+    numeric = [(value(outputs + step) - value(outputs - step)) / 0.02 for step in steps]
+    value(outputs)
+    assert outputs.ravel() == pytest.approx(numeric, abs=1e-3)
+
+
+def test_the_competing_links_range_is_learned():
+    rng, rounds = np.random.default_rng(0), 50_000
+    shares, actions = rng.dirichlet([0.3] * 3, rounds), rng.integers(3, size=rounds)
+    won = rng.random(rounds) < shares[np.arange(rounds), actions]
+    rewards = rng.normal(-0.5 + 3 * won, 0.8)
+    cells = merge(np.c_[1.0 * np.arange(rounds)], actions, rewards, np.ones(rounds), 3, None)
+    link = _prize.refined_link(LINKS[2], cells, -1 + 2 * shares)
+    assert (link.low, link.span) == pytest.approx((-0.5, 3), abs=0.05)
+
+
+def test_descent_solves_a_quadratic():
+    rng = np.random.default_rng(0)
+    root, pull = rng.normal(size=(40, 20)), rng.normal(size=20)
+    gram = root.T @ root / 40
+    found = minimise(lambda x: (x @ gram @ x / 2 - pull @ x, gram @ x - pull), 0 * pull, 99, 1e-14)
+    assert found == pytest.approx(np.linalg.solve(gram, pull), abs=1e-4)
+
+
+def test_a_sparse_posterior_keeps_what_stands_out_and_shrinks_the_noise():
+    rng, truth = np.random.default_rng(0), np.r_[0.2, -0.1, np.zeros(198)]
+    measured = rng.normal(truth, 0.01)
+    evidence = NormalEquations(1e4 * np.eye(200), 1e4 * measured, np.ones(200))
+    found = posterior_means(evidence, 0 * truth, np.zeros(200, int), np.array([200]), 300, rng)
+    assert found[:2] == pytest.approx(truth[:2], abs=0.03)
+    assert np.linalg.norm(found[2:]) < 0.1 * np.linalg.norm(measured[2:])
+
+
+@given(st.integers(0, 1000))
+def test_no_point_of_a_grid_beats_the_best_blend(seed):
+    rng = np.random.default_rng(seed)
+    errors, weights = rng.normal(size=(30, 3)), rng.random(30)
+    grid = np.array([(a, b, 20 - a - b) for a in range(21) for b in range(21 - a)]) / 20
+    blend = best_blend(errors, weights)
+    assert blend.sum() == pytest.approx(1)
+    assert weights @ (errors @ blend) ** 2 <= 1.01 * (weights @ (errors @ grid.T) ** 2).min()
+
+
+def curved_cells():
+    rng = np.random.default_rng(0)
+    features, actions = rng.normal(1e6, 1, size=(300, 2)), rng.integers(2, size=300)
+    rewards = standardise(np.sin(features[:, 0]) * actions + rng.normal(0, 0.2, 300))[0]
+    return merge(features, actions, rewards, np.full(300, 0.5), 2, None)
+
+
+def test_an_unpenalised_linear_model_is_least_squares_for_each_action():
+    cells = curved_cells()
+    family = RidgeFamily(_bases.linear_basis(cells.features, np.arange(2)), cells, 225)
+    found = family.fit(cells, Link(), 1e-6).model.means(cells.features)
+    design = np.c_[cells.features - 1e6, np.ones(300)]
+    for action in range(2):
+        own = cells.action == action
+        expected = design @ np.linalg.lstsq(design[own], cells.reward[own])[0]
+        assert found[:, action] == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("link", LINKS[::2])
+def test_stored_models_predict_what_was_fitted(link):
+    cells, columns = curved_cells(), np.arange(2)
+    ramps = _bases.additive_basis(cells.features, columns, 100)
+    families = [
+        RidgeFamily(ramps, cells, 225),
+        RidgeFamily(_bases.kernel_basis(ramps, cells.features[:100]), cells, 225),
+        BoostedFamily(columns, np.random.default_rng(0), cells, 225),
+    ]
+    for family in families:
+        fit = family.fit(cells, link, 0.05, family.fit(cells, link, 0.1))
+        assert fit.model.means(cells.features) == pytest.approx(family.means(fit, 0, 300), abs=1e-3)
+
+
+def test_contexts_without_weight_do_not_reach_a_fit():
+    cells, other = curved_cells(), curved_cells()
+    other.reward[100:200] += 5
+    found = [
+        BoostedFamily(np.arange(2), np.random.default_rng(0), each, 225)
+        .fit(each.without(100, 200), Link(), 0.1)
+        .model.means(cells.features)
+        for each in (cells, other)
+    ]
+    assert np.array_equal(*found)

@@ -1,0 +1,155 @@
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import reweigh
+from reweigh.agents import EpsilonGreedy, ThompsonSampling
+from reweigh.data.log import header_of, rounds_of
+from reweigh.online.collecting import recorder as _recorder
+
+
+class Failing(gym.Wrapper):
+    def __init__(self, after=None):
+        super().__init__(gym.make("reweigh/Linear-v0", n_actions=3, n_features=2))
+        self.left = after
+
+    def step(self, action):
+        if self.left == 0:
+            raise RuntimeError("the env broke")
+        self.left = self.left and self.left - 1
+        return super().step(action)
+
+
+class Stateless:
+    """It has no get_state, so a resume must replay the log."""
+
+    def __init__(self, n_actions):
+        inner = ThompsonSampling(n_actions)
+        self.probabilities, self.update = inner.probabilities, inner.update
+
+
+class Interrupt(reweigh.Callback):
+    every = 90
+
+    def on_rounds(self, block):
+        if block.first_round >= 200:
+            raise KeyboardInterrupt
+
+
+def assert_same_log(a, b):
+    assert header_of(a) == header_of(b)
+    np.testing.assert_equal(rounds_of(a)._asdict(), rounds_of(b)._asdict())
+
+
+@pytest.mark.parametrize("agent", [EpsilonGreedy, Stateless])
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_rounds_before_an_error_are_kept_and_resumed(agent, batch_size, tmp_path):
+    options = {"rounds": 300, "batch_size": batch_size, "out": tmp_path / "log.parquet"}
+    for steps, kept in ((105, 105), (170, 170)):
+        with pytest.raises(RuntimeError, match="the env broke") as failure:
+            reweigh.collect(Failing(steps), agent(3), **options, resume=True)
+        assert len(failure.value.partial_log) == kept
+    assert not options["out"].exists()
+    assert "unfinished" in reweigh.read_log(options["out"]).warnings[0]
+    resumed = reweigh.collect(Failing(), agent(3), **options, resume=True)
+    assert_same_log(resumed, reweigh.collect(Failing(), agent(3), **options | {"out": None}))
+    assert [path.name for path in tmp_path.iterdir()] == ["log.parquet"]
+
+
+@pytest.mark.parametrize("make", [gym.make, lambda name: gym.make_vec(name, 4)])
+def test_a_snapshot_taken_within_a_batch_resumes(make, tmp_path, monkeypatch):
+    monkeypatch.setattr(_recorder, "_CHECKPOINT_SECONDS", 0)
+    options = {"rounds": 501, "batch_size": 32, "out": tmp_path / "log.parquet"}
+    env, agent = make("reweigh/Linear-v0"), ThompsonSampling(5)
+    with pytest.raises(KeyboardInterrupt):
+        reweigh.collect(env, agent, **options, callbacks=[Interrupt()])
+    resumed = reweigh.collect(env, agent, **options, resume=True)
+    assert_same_log(resumed, reweigh.collect(env, ThompsonSampling(5), **options | {"out": None}))
+
+
+def test_without_a_file_the_rounds_are_on_the_exception():
+    with pytest.raises(RuntimeError) as failure:
+        reweigh.collect(Failing(42), EpsilonGreedy(3), rounds=100)
+    assert len(failure.value.partial_log) == 42
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "made with seed 0, not 1"),
+        ({"agent": EpsilonGreedy(3, beta=0.5)}, "made with agent"),
+        ({"rounds": 10}, "checkpoint holds 42"),
+        ({"env": gym.wrappers.TransformReward(Failing(), abs)}, "env does not repeat"),
+    ],
+)
+def test_another_run_cannot_resume_the_checkpoint(change, message, tmp_path):
+    options = {"rounds": 100, "out": tmp_path / "log.parquet"}
+    with pytest.raises(RuntimeError):
+        reweigh.collect(Failing(42), EpsilonGreedy(3), **options)
+    with pytest.raises(ValueError, match=message):
+        reweigh.collect(
+            **{"env": Failing(), "agent": EpsilonGreedy(3)} | options | change, resume=True
+        )
+    assert len(reweigh.read_log(options["out"])) == 42
+
+
+SLOW_AGENT = """
+import os, time
+from reweigh.agents import EpsilonGreedy
+
+class Slow(EpsilonGreedy):
+    def update(self, *batch):
+        time.sleep(float(os.environ.get("PAUSE", 0)))
+        super().update(*batch)
+
+def make(env, seed):
+    return Slow(int(env.action_space.n))
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_command_resumes_to_the_unbroken_log(how, tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text(SLOW_AGENT)
+    monkeypatch.chdir(tmp_path)
+    command = [sys.executable, "-m", "reweigh", "collect", "linear", "--agent", "slow:make"]
+    command += ["--rounds", "3000", "--batch-size", "3", "--resume", "--out"]
+    monkeypatch.setenv("PAUSE", "0.1")
+    with subprocess.Popen([*command, "a.parquet"]) as process:
+        while not (tmp_path / "a.parquet.checkpoint" / "index.zip").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(how)
+    assert process.returncode == (130 if how == signal.SIGINT else -how)
+    monkeypatch.delenv("PAUSE")
+    for out in ("a.parquet", "b.parquet"):
+        subprocess.run([*command, out], check=True)
+    assert_same_log(reweigh.read_log("a.parquet"), reweigh.read_log("b.parquet"))
+
+
+def test_scratch_files_of_a_killed_write_are_cleared(tmp_path):
+    (tmp_path / ".log.parquet.5bcca6db.tmp").touch()
+    (tmp_path / ".log.parquet.5bcca6db.tmp3zw").mkdir()
+    (tmp_path / ".log.parquet.mine.tmp").touch()
+    reweigh.collect(Failing(), EpsilonGreedy(3), rounds=5, out=tmp_path / "log.parquet")
+    assert {path.name for path in tmp_path.iterdir()} == {"log.parquet", ".log.parquet.mine.tmp"}
+
+
+def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
+    out, env = tmp_path / "log.parquet", gym.make("reweigh/Linear-v0")
+    reweigh.collect(env, EpsilonGreedy(5), rounds=10, out=out)
+    before, limits = out.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large") as failure:
+            reweigh.collect(env, EpsilonGreedy(5), rounds=20_000, out=out)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert out.read_bytes() == before
+    assert len(failure.value.partial_log) > 0
+    assert not list(tmp_path.rglob("*.tmp"))
