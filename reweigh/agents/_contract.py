@@ -9,7 +9,7 @@ import numpy as np
 
 from reweigh._support.sampling import draw_actions
 from reweigh._support.validation import as_distributions
-from reweigh.policy.matching import call_with_mask
+from reweigh.policy.adapt import adapt
 from reweigh.protocols import (
     AgentLike,
     Stateful,
@@ -86,7 +86,7 @@ def _check_mask(
         return
     mask = rng.random((len(contexts), n_actions)) < 0.5
     mask[np.arange(len(mask)), rng.integers(n_actions, size=len(mask))] = True
-    given = call_with_mask(agent, contexts.copy(), mask.copy())
+    given = adapt(agent).stated(contexts.copy(), mask.copy())
     as_distributions(type(agent).__name__, given, len(mask), n_actions, mask)
 
 

@@ -6,8 +6,8 @@ from reweigh.agents._agent import Agent
 from reweigh.data.columns import Contexts, as_contexts
 from reweigh.data.lineage import Lineage, learned_from
 from reweigh.data.offers import GivenCandidates, with_offers
+from reweigh.policy.adapt import adapt
 from reweigh.policy.candidate_policy import catalogue_of
-from reweigh.policy.matching import call_with_mask, probabilities_on_offer
 from reweigh.policy.policy import LearnedPolicy, offer_names_of, sees_candidates
 from reweigh.protocols import (
     PolicyLike,
@@ -68,12 +68,12 @@ class Deployed(Agent):
         )
         if offers is None:
             given = as_floats(
-                "the policy's probabilities", call_with_mask(self.policy, contexts, mask)
+                "the policy's probabilities", adapt(self.policy).stated(contexts, mask)
             )
             allowed = as_mask(mask, len(given), self.n_actions)
         else:
             offers = offers.within(as_mask(mask, *offers.shape))
-            given = probabilities_on_offer(self.policy, as_contexts(shown), offers)
+            given = adapt(self.policy).on_offer(as_contexts(shown), offers)
             allowed = offers.mask
         if allowed is None:
             allowed = np.ones(given.shape, dtype=bool)

@@ -1,9 +1,8 @@
 """Actions that are known by their features, and which of them each round had on offer."""
 
-import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -252,23 +251,3 @@ def joined_catalogue(parts: Sequence[Catalogue]) -> Catalogue:
 
 def feature_columns(columns: Mapping[str, np.ndarray], rows: int) -> Columns:
     return as_columns(columns) if columns else Columns(np.empty((rows, 0)), ())
-
-
-def takes_candidates(chooser: object) -> bool:
-    """Whether its methods have that argument, unless an attribute of this name says no."""
-    names = ["probabilities", "update"][: 1 + hasattr(chooser, "update")]
-    methods = (getattr(chooser, name, None) for name in names)
-    return getattr(chooser, "takes_candidates", True) and all(
-        callable(each) and "candidates" in arguments_of(each) for each in methods
-    )
-
-
-def arguments_of(method: Callable[..., object]) -> Collection[str]:
-    return (
-        _arguments(method.__func__) if inspect.ismethod(method) else _arguments.__wrapped__(method)
-    )
-
-
-@lru_cache(maxsize=256)
-def _arguments(function: Callable[..., object]) -> Collection[str]:
-    return inspect.signature(function).parameters

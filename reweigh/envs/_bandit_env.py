@@ -31,7 +31,8 @@ from reweigh.envs._truth import (
     equally_likely,
     paired_with_rounds,
 )
-from reweigh.policy.matching import as_policy, probabilities_by_label, shown_to, uniform
+from reweigh.policy.adapt import adapt, as_policy
+from reweigh.policy.matching import uniform
 from reweigh.protocols import PolicyLike, Sb3Model
 
 _TRUTH_CONTEXTS = 2**18
@@ -399,8 +400,8 @@ class BanditEnv(gymnasium.Env, ABC):
     def _probabilities(
         self, policy: PolicyLike, contexts: np.ndarray, masks: np.ndarray | None
     ) -> np.ndarray:
-        shown = shown_to(policy, contexts, self.feature_names)
-        return probabilities_by_label(policy, shown, masks, self.action_labels)
+        shown = adapt(policy).observed(contexts, self.feature_names)
+        return adapt(policy).by_label(shown, masks, self.action_labels)
 
     def _draw_outcomes(
         self, rounds: np.ndarray, noise_rng: np.random.Generator

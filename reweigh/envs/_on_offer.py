@@ -9,7 +9,7 @@ from reweigh._support.labels import Label
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
 from reweigh.envs._bandit_env import BanditEnv
-from reweigh.policy.matching import probabilities_on_offer
+from reweigh.policy.adapt import adapt
 from reweigh.policy.policy import sees_candidates
 from reweigh.protocols import PolicyLike
 
@@ -66,4 +66,4 @@ class OfferEnv(BanditEnv):
     ) -> np.ndarray:
         if not sees_candidates(policy):
             return super()._probabilities(policy, contexts, masks)
-        return probabilities_on_offer(policy, *self.unfold(contexts))
+        return adapt(policy).on_offer(*self.unfold(contexts))

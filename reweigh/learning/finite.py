@@ -10,7 +10,7 @@ from reweigh._support.labels import Label
 from reweigh._support.row_errors import RowError
 from reweigh.data.columns import Columns
 from reweigh.learning.inputs import checked_scores
-from reweigh.policy.matching import probabilities_by_label
+from reweigh.policy.adapt import adapt
 from reweigh.protocols import PolicyLike
 
 
@@ -109,7 +109,7 @@ class FiniteLearner:
         totals = np.empty(len(self.policies))
         for index, policy in enumerate(self.policies):
             try:
-                given = probabilities_by_label(policy, contexts, mask, labels)
+                given = adapt(policy).by_label(contexts, mask, labels)
             except ValueError as error:
                 lead = f"policy {index} of the finite class: "
                 if isinstance(error, RowError):

@@ -11,7 +11,7 @@ from reweigh._support.validation import real_number
 from reweigh.data.columns import Columns
 from reweigh.learning.finite import FiniteLearner
 from reweigh.learning.inputs import checked_scores
-from reweigh.policy.matching import probabilities_by_label
+from reweigh.policy.adapt import adapt
 from reweigh.protocols import Learner, PolicyLike
 
 
@@ -97,8 +97,8 @@ class NestedLearner:
         for name, learner, gain in zip(self.names, self.learners, gains, strict=True):
             rule = fit_learner(learner, contexts[:cut], scores[:cut], earlier, labels)
             with rows_from(cut):
-                played = probabilities_by_label(
-                    rule, contexts[cut:], later, labels or range(scores.shape[1])
+                played = adapt(rule).by_label(
+                    contexts[cut:], later, labels or range(scores.shape[1])
                 )
             gain[:] = (played * scores[cut:]).sum(axis=1)
             report({"name": name, "value": float(gain.mean())})

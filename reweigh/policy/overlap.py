@@ -6,7 +6,7 @@ import numpy as np
 
 from reweigh.data.lineage import first_unseen_row, known_units, learned_from, shares_draws
 from reweigh.data.log import BanditLog
-from reweigh.policy.matching import as_policy
+from reweigh.policy.adapt import as_policy
 from reweigh.protocols import AnyPolicy
 
 

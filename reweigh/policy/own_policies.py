@@ -1,18 +1,13 @@
 """The policy that a team already has: a column, one action, a list of actions, or a classifier."""
 
 from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from reweigh._support.labels import Label, as_labels, label_text, matched
+from reweigh._support.labels import Label, label_text, matched
 from reweigh._support.validation import refuse_rows
 from reweigh._support.wording import listed
-from reweigh.data.columns import Columns, Contexts, as_contexts, select_columns
 from reweigh.data.log import BanditLog, columns_of, header_of, sample_of
-from reweigh.protocols import FittedClassifier
 
 COLUMN, CONSTANT = "column:", "constant:"
 
@@ -47,26 +42,3 @@ def action_indices(named: np.ndarray, labels: Sequence[Label], opening: bool = T
             f"{listed(labels, 10)} have no label in common"
         )
     return np.array([places.get(texts[cell], -1) for cell in cells])
-
-
-class PredictedActions:
-    """A fitted scikit-learn classifier as a policy: it plays the class that it predicts."""
-
-    def __init__(self, classifier: FittedClassifier) -> None:
-        self._classifier = classifier
-        self.action_labels = as_labels(classifier.classes_)
-        names = getattr(classifier, "feature_names_in_", None)
-        self.feature_names = None if names is None else tuple(map(str, names))
-
-    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
-        table = as_contexts(contexts)
-        features: ArrayLike = np.asarray(table) if isinstance(table, Columns) else table
-        if self.feature_names is not None:
-            frames = import_module("pandas" if find_spec("pandas") else "polars")
-            features = frames.DataFrame(select_columns(self.feature_names, table).to_dict())
-        likings = 1.0 * (
-            np.reshape(self._classifier.predict(features), (-1, 1)) == self._classifier.classes_
-        )
-        if mask is not None and hasattr(self._classifier, "predict_proba"):
-            likings = np.where(mask, likings + self._classifier.predict_proba(features), -1)
-        return np.eye(len(self.action_labels))[likings.argmax(axis=1)]

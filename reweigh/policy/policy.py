@@ -25,13 +25,13 @@ from reweigh._support.validation import (
     require_probabilities,
     whole_number,
 )
-from reweigh.data.candidates import Candidates, Catalogue, takes_candidates
+from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns, Contexts, as_contexts, select_columns
 from reweigh.data.lineage import Lineage, learned_from
 from reweigh.data.log import MAX_ACTIONS
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.models.featurizer import Featurizer, NewValues
-from reweigh.policy.matching import call_with_mask, probabilities_by_label, probabilities_on_offer
+from reweigh.policy.adapt import adapt
 from reweigh.policy.ranking import Judged, Ranking, Slots, best_first, rank
 from reweigh.protocols import PolicyLike
 
@@ -222,7 +222,7 @@ class LearnedPolicy(Policy):
                     columns[rows] if self._raw_contexts else self._encoder.transform(columns[rows])
                 )
                 own = None if allowed is None else allowed[rows]
-                given[rows] = probabilities_by_label(self.rule, part, own, self.action_labels)
+                given[rows] = adapt(self.rule).by_label(part, own, self.action_labels)
         return given
 
     def _with_offers(
@@ -246,7 +246,7 @@ class LearnedPolicy(Policy):
             found = self.rule.preferences(features), self.rule.expected_rewards(features)
         else:
             shown = columns if self._raw_contexts else self._encoder.transform(columns)
-            found = probabilities_by_label(self.rule, shown, None, self.action_labels), None
+            found = adapt(self.rule).by_label(shown, None, self.action_labels), None
         if offers is None:
             return found
         own = offers.columns_in(self.action_labels)
@@ -328,13 +328,13 @@ def pick(
 ) -> Picks:
     """The action that a policy plays, and after it those that it likes next best."""
     if offers is None:
-        given = np.asarray(call_with_mask(policy, contexts, mask))
+        given = np.asarray(adapt(policy).stated(contexts, mask))
         allowed = as_mask(mask, *given.shape)
         as_distributions("the policy", given, len(given), given.shape[1], allowed)
     else:
         require_probabilities(*offers.shape)
         offers = offers.within(as_mask(mask, *offers.shape))
-        given = probabilities_on_offer(policy, as_contexts(contexts), offers)
+        given = adapt(policy).on_offer(as_contexts(contexts), offers)
         allowed = offers.mask
     if draw is not None:
         first = draw_actions(given, draw.random(len(given)))
@@ -371,7 +371,7 @@ def pick(
 
 def sees_candidates(chooser: object) -> bool:
     """A learned policy is from a log that has them, even if it goes by label."""
-    return takes_candidates(chooser) or isinstance(chooser, LearnedPolicy)
+    return adapt(chooser).takes_candidates or isinstance(chooser, LearnedPolicy)
 
 
 def offer_names_of(policy: object) -> OfferNames:

@@ -10,7 +10,8 @@ from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog, by_place
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
 from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.policy.matching import as_policy, ready
+from reweigh.policy.adapt import as_policy
+from reweigh.policy.matching import ready
 from reweigh.policy.policy import LearnedPolicy
 from reweigh.protocols import AnyPolicy, PolicyLike
 from reweigh.report.plots.data import PolicyProfile

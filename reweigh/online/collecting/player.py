@@ -27,7 +27,7 @@ from reweigh.online.collecting.sources import (
     is_patched,
     open_source,
 )
-from reweigh.policy.matching import as_shown, distribution_to_draw, shown_to
+from reweigh.policy.adapt import adapt
 from reweigh.policy.policy import Policy, sees_candidates
 from reweigh.protocols import PolicyLike
 
@@ -188,15 +188,15 @@ class Player:
     def _ask(self, contexts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         if self._offers:
             shared, offers = self._offers.unfold(contexts)
-            asked = self._agent, shared, masks, self._labels, self.played
-            return distribution_to_draw(*asked, offers.within(masks))
+            asked = shared, masks, self._labels, self.played
+            return adapt(self._agent).distribution_to_draw(*asked, offers.within(masks))
         wanted = getattr(self._agent, "feature_names", None)
         if self._header.one_hot_by_position and wanted and not {*wanted} <= {*self._features}:
             shown: np.ndarray | Columns = from_one_hot(contexts, self._header)
         else:
             names = self._features if self._header.categories else self._header.feature_names
-            shown = shown_to(self._agent, contexts.copy(), names)
-        return distribution_to_draw(self._agent, shown, masks, self._labels, self.played)
+            shown = adapt(self._agent).observed(contexts.copy(), names)
+        return adapt(self._agent).distribution_to_draw(shown, masks, self._labels, self.played)
 
     def _act(
         self, contexts: np.ndarray, masks: np.ndarray | None, given: np.ndarray, actions: np.ndarray
@@ -231,6 +231,6 @@ class Player:
             with rows_from(until - batch.size):
                 if self._offers:
                     shared, offers = self._offers.unfold(contexts)
-                    self._agent.update(as_shown(self._agent, shared), *played, candidates=offers)
+                    self._agent.update(adapt(self._agent).shown(shared), *played, candidates=offers)
                 else:
                     self._agent.update(contexts, *played)

@@ -14,7 +14,7 @@ from scipy import stats
 
 from reweigh._support.row_errors import rows_named
 from reweigh._support.validation import real_number, whole_number
-from reweigh.data.candidates import Candidates, takes_candidates
+from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
 from reweigh.data.lineage import remember, replay_id
 from reweigh.data.log import (
@@ -29,7 +29,7 @@ from reweigh.data.log import (
 )
 from reweigh.data.rounds import Rounds, content_id, join_rounds
 from reweigh.evaluation.diagnostics._audit import Audit
-from reweigh.policy.matching import as_shown, distribution_to_draw, observed_by, shown_to
+from reweigh.policy.adapt import adapt
 from reweigh.policy.overlap import overlap_warnings
 from reweigh.policy.policy import Policy
 from reweigh.protocols import AgentLike, PolicyLike
@@ -79,7 +79,7 @@ def replay(
     # An agent that knows no candidates plays among all the labels, of which the rest are masked.
     log = (
         by_place(log)
-        if takes_candidates(agent) and header_of(require_log(log)).described_actions
+        if adapt(agent).takes_candidates and header_of(require_log(log)).described_actions
         else by_label(log)
     )
     _require_agent(agent, log)
@@ -142,8 +142,8 @@ class _Replayer:
             asked = rounds.take(rows)
             shown, labels = self._shown(asked), self._header.action_labels
             with rows_named((start + rows).item):
-                given = distribution_to_draw(
-                    self._agent, shown, asked.masks, labels, 0, self._offers(asked)
+                given = adapt(self._agent).distribution_to_draw(
+                    shown, asked.masks, labels, 0, self._offers(asked)
                 )
             chances = given[np.arange(len(rows)), asked.actions]
             kept = np.flatnonzero(self._rate * chances > bars[rows])[:room]
@@ -166,7 +166,7 @@ class _Replayer:
         if self._unlearned and hasattr(self._agent, "update"):
             batch = join_rounds(self._unlearned)
             options = {"candidates": offers} if (offers := self._offers(batch)) else {}
-            shown = as_shown(self._agent, self._shown(batch)) if offers else self._shown(batch)
+            shown = adapt(self._agent).shown(self._shown(batch)) if offers else self._shown(batch)
             with rows_named(self._unlearned_rows.__getitem__):
                 self._agent.update(shown, *(part.copy() for part in batch[1:4]), **options)
         self._unlearned, self._unlearned_rows = [], []
@@ -187,9 +187,11 @@ class _Replayer:
         if categories or self._header.catalogue:
             columns = Columns(rounds.contexts.copy(), names, categories)
             return (
-                observed_by(self._agent, columns) if self._header.one_hot_by_position else columns
+                adapt(self._agent).observed_dict(columns)
+                if self._header.one_hot_by_position
+                else columns
             )
-        return shown_to(self._agent, rounds.contexts.copy(), names)
+        return adapt(self._agent).observed(rounds.contexts.copy(), names)
 
 
 def _require_agent(agent: object, log: BanditLog) -> None:

@@ -20,7 +20,7 @@ from reweigh.online.collecting.offers import with_candidates_of
 from reweigh.online.collecting.player import Player
 from reweigh.online.collecting.recorder import Recorder
 from reweigh.online.collecting.sources import AnyEnv, env_name, env_names, env_spaces
-from reweigh.policy.matching import is_sb3
+from reweigh.policy.adapt import is_sb3
 from reweigh.protocols import AgentLike, PolicyLike, Sb3Model, Stateful
 
 

@@ -11,7 +11,6 @@ from typing import cast
 import numpy as np
 
 from reweigh._support.labels import label_text
-from reweigh.data.candidates import takes_candidates
 from reweigh.data.lineage import remember
 from reweigh.io.stored.archive import blamed_on
 from reweigh.io.stored.checkpoint import AgentState
@@ -20,7 +19,7 @@ from reweigh.online.serving.identity import Identity
 from reweigh.online.serving.journal import Journal
 from reweigh.online.serving.records import StoredDecision
 from reweigh.online.serving.versions import learns
-from reweigh.policy.matching import as_shown, takes_names
+from reweigh.policy.adapt import adapt
 from reweigh.protocols import AgentLike, Stateful
 
 _REWARDS_BETWEEN_SNAPSHOTS = 1000
@@ -72,7 +71,10 @@ class Pupil:
         """`number` is that of the version that the agent serves as."""
         self._agent, self._journal, self._number, self._kinds = agent, journal, number, kinds
         self._versions = journal.versions()
-        self._version, self._by_name = self._versions[number], takes_names(agent)
+        self._version, self._by_name = (
+            self._versions[number],
+            adapt(agent).feature_names is not None,
+        )
         self._places = {label_text(label): at for at, label in enumerate(self._version.labels)}
         self._interval, self.schooling = _REWARDS_BETWEEN_SNAPSHOTS, schooling
         self._failed: set[int] = set()  # decisions on which the agent has raised
@@ -142,7 +144,9 @@ class Pupil:
             if offers
             else self._places.get(label_text(theirs.labels[decision.action]))
         )
-        if action is None or (offers and not takes_candidates(self._agent)):  # as for a retired one
+        if action is None or (
+            offers and not adapt(self._agent).takes_candidates
+        ):  # as for a retired one
             return
         try:
             row = decision.row
@@ -150,7 +154,7 @@ class Pupil:
                 cells = row.by_name(theirs.features)
                 row, _ = typed_row([*map(cells.get, features)], features, self._kinds)
             self._agent.update(
-                as_shown(self._agent, row.shown(features, True))
+                adapt(self._agent).shown(row.shown(features, True))
                 if offers
                 else row.shown(features, self._by_name),
                 np.array([action]),

@@ -11,7 +11,7 @@ from reweigh._support.labels import Label, label_text, name_key
 from reweigh._support.strict_json import Document
 from reweigh._support.wording import listed
 from reweigh.agents import Deployed
-from reweigh.data.candidates import Candidates, takes_candidates
+from reweigh.data.candidates import Candidates
 from reweigh.data.kernel import kernel_of
 from reweigh.data.offers import GivenCandidates, is_table, one_offer
 from reweigh.io.stored.journal_file import Version
@@ -21,7 +21,7 @@ from reweigh.online.serving.journal import Journal
 from reweigh.online.serving.pupil import Pupil, Schooling
 from reweigh.online.serving.records import StoredDecision
 from reweigh.online.serving.versions import Wish, learns
-from reweigh.policy.matching import distribution_to_draw, takes_names
+from reweigh.policy.adapt import adapt
 from reweigh.policy.policy import LearnedPolicy, encoder_of, offer_names_of
 from reweigh.protocols import AgentLike, PolicyLike
 
@@ -55,7 +55,10 @@ class Service:
         self.agent, self.wish, self._journal = agent, wish, journal
         self._name, self.schooling = name, schooling
         self._kinds: dict[str, str] = {}
-        self._by_name, self._is_compiled = takes_names(agent), kernel_of(agent) is not None
+        self._by_name, self._is_compiled = (
+            adapt(agent).feature_names is not None,
+            kernel_of(agent) is not None,
+        )
         self.number = 0
         self._has_tables: bool | None = None
         self.version: Version | None = None
@@ -99,7 +102,7 @@ class Service:
         cells, kept = call.context.split(self.version.features, self._needed)
         row, settles = typed_row(cells, self.version.features, self._kinds)
         table = None
-        if call.candidates is not None and takes_candidates(self.agent):
+        if call.candidates is not None and adapt(self.agent).takes_candidates:
             served = self.agent.policy if isinstance(self.agent, Deployed) else self.agent
             table = described_offer(call.candidates, call.mask, offer_names_of(served))
         if self._has_tables is None:
@@ -186,14 +189,18 @@ class Service:
         assert self.version is not None
         shown = occasion.row.shown(self.version.features, self._by_name or bool(occasion.offers))
         if offers := occasion.offers:
-            return distribution_to_draw(self.agent, shown, None, offers.catalogue.labels, 0, offers)
+            return adapt(self.agent).distribution_to_draw(
+                shown, None, offers.catalogue.labels, 0, offers
+            )
         if self._is_compiled and occasion.allowed is None:
             # The general checks would take longer than our own agents' arithmetic.
             given = np.asarray(self.agent.probabilities(shown))
             row = given[0].tolist()
             if len(row) == len(self.version.labels) and abs(sum(row) - 1) < 1e-13 and max(row) <= 1:
                 return given
-        return distribution_to_draw(self.agent, shown, occasion.allowed, self.version.labels, 0)
+        return adapt(self.agent).distribution_to_draw(
+            shown, occasion.allowed, self.version.labels, 0
+        )
 
     def _numbered_actions(self, first: Call, features: tuple[str, ...]) -> tuple[int, ...]:
         if stated := getattr(self.agent, "n_actions", None) or is_table(first.candidates):

@@ -8,7 +8,8 @@ from reweigh.data.rounds import join_rounds
 from reweigh.evaluation.diagnostics._sampling import Ranges, stream
 from reweigh.learning.inputs import advantages
 from reweigh.learning.scores import Scores
-from reweigh.policy.matching import PolicyOnLog, as_policy
+from reweigh.policy.adapt import as_policy
+from reweigh.policy.matching import PolicyOnLog
 from reweigh.policy.policy import LearnedPolicy, Rule, encoder_of, takes_raw_contexts
 from reweigh.protocols import AnyPolicy, PolicyLike
 

@@ -9,7 +9,7 @@ from reweigh._support.validation import as_mask
 from reweigh.data.log import BanditLog
 from reweigh.envs._bandit_env import BanditEnv, means_at_start
 from reweigh.evaluation import evaluate
-from reweigh.policy.matching import as_policy
+from reweigh.policy.adapt import as_policy
 from reweigh.policy.own_policies import CONSTANT, action_indices
 from reweigh.policy.policy import best_allowed
 from reweigh.protocols import PolicyLike
