@@ -1,4 +1,4 @@
-"""Action labels, categories and column names, and when two of them are the same."""
+"""Labels, categories and column names: when two are the same, and how messages show them."""
 
 import csv
 import re
@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-
-from reweigh._support.wording import shown
 
 Label = str | int | float | bool
 _LONGEST_FIXED = 100
@@ -91,3 +89,30 @@ def split_names(items: str | Iterable[Label]) -> list[Label]:
     if not isinstance(items, Iterable):
         raise ValueError(f"a list of names is needed, not {items!r}")
     return list(items)
+
+
+PADDING = " \t\n\0\xa0\u200b\u202f\u3000\ufeff"
+# How a missing number is written, in lower case. Exported SQL reads these too.
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "--", "—", "?", ".")
+NUMBER_WORDS = dict.fromkeys((*MISSING, "-nan", "+nan"), float("nan")) | {"true": 1.0, "false": 0.0}
+
+
+def tidy_text(cell: str) -> str:
+    return unicodedata.normalize("NFC", cell.strip(PADDING))
+
+
+def shown(value: object) -> str:
+    """Quoted, escaped and short."""
+    return repr(value[:60] + "..." if isinstance(value, str) and len(value) > 63 else value)
+
+
+def listed(items: Sequence[object], limit: int = 5, *, quote: bool = True) -> str:
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(shown if quote else str, items[:limit])) + more if items else "none"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table as indented lines. Control codes in a cell would steer the terminal."""
+    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

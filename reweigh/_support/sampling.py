@@ -1,4 +1,6 @@
-"""Random streams, and the one way that an action is drawn from a distribution."""
+"""Seeds, random streams, and the one way that an action is drawn from a distribution."""
+
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,3 +27,17 @@ def draw_actions(probabilities: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """Invert each row's cdf at a uniform in [0, 1). An action of probability 0 is never drawn."""
     cumulative = probabilities.cumsum(axis=1)
     return (cumulative <= (uniforms * cumulative[:, -1])[:, None]).sum(axis=1)
+
+
+Estimator = TypeVar("Estimator")
+
+
+def seeded_clone(estimator: Estimator, seed: int) -> Estimator:
+    """An unfitted copy, with `seed` in each `random_state` that the user left unset."""
+    from sklearn.base import clone
+
+    model = clone(estimator)
+    settings = model.get_params()
+    unset = [name for name in settings if name.endswith("random_state") and settings[name] is None]
+    model.set_params(**dict.fromkeys(unset, seed % 2**31))
+    return model

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.compiling import compile_for, compiled, jitable
-from reweigh._support.row_errors import RowError
 from reweigh._support.validation import (
     LARGEST,
+    RowError,
     as_floats,
     as_mask,
     real_number,

@@ -10,10 +10,9 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._support.labels import label_text, refuse_repeats
+from reweigh._support.labels import label_text, refuse_repeats, shown
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_vector, refuse_rows
-from reweigh._support.wording import shown
 
 Extras = Mapping[str, np.ndarray]
 

@@ -20,10 +20,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.files import PathLike
-from reweigh._support.labels import Label, as_labels, label_array, refuse_repeats
-from reweigh._support.row_errors import rows_named
-from reweigh._support.validation import as_vector, refuse_rows, require_cells, whole_number
-from reweigh._support.wording import listed, shown
+from reweigh._support.labels import Label, as_labels, label_array, listed, refuse_repeats, shown
+from reweigh._support.validation import (
+    as_vector,
+    refuse_rows,
+    require_cells,
+    rows_named,
+    whole_number,
+)
 from reweigh.data.candidates import Candidates, ContextsOnOffer, whole_catalogue
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
 from reweigh.data.extras import CLUE, key_hashes, validated_extras

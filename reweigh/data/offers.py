@@ -9,10 +9,16 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from reweigh._support.files import PathLike
-from reweigh._support.labels import Label, as_labels, label_text, name_key, plain_number
-from reweigh._support.row_errors import RowError, rows_named
-from reweigh._support.validation import refuse_rows
-from reweigh._support.wording import listed, shown
+from reweigh._support.labels import (
+    Label,
+    as_labels,
+    label_text,
+    listed,
+    name_key,
+    plain_number,
+    shown,
+)
+from reweigh._support.validation import RowError, refuse_rows, rows_named
 from reweigh.data.candidates import (
     NO_CANDIDATE,
     Candidates,

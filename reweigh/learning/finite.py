@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.labels import Label
-from reweigh._support.row_errors import RowError
+from reweigh._support.validation import RowError
 from reweigh.data.columns import Columns
 from reweigh.learning.inputs import checked_scores
 from reweigh.policy.adapt import adapt

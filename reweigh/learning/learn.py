@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from reweigh._support.labels import Label
+from reweigh._support.labels import Label, listed
 from reweigh._support.validation import real_number, whole_number
-from reweigh._support.wording import listed
 from reweigh.callbacks import Notifier
 from reweigh.data.lineage import Lineage
 from reweigh.data.log import (

@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.labels import Label
-from reweigh._support.row_errors import rows_from
-from reweigh._support.validation import real_number
+from reweigh._support.validation import real_number, rows_from
 from reweigh.data.columns import Columns
 from reweigh.learning.finite import FiniteLearner
 from reweigh.learning.inputs import checked_scores

@@ -9,12 +9,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from reweigh._support.cells import tidy_text
-from reweigh._support.labels import label_text
-from reweigh._support.row_errors import RowError
+from reweigh._support.labels import label_text, listed, tidy_text
 from reweigh._support.strict_json import Document
-from reweigh._support.validation import refuse_rows, require_cells
-from reweigh._support.wording import listed
+from reweigh._support.validation import RowError, refuse_rows, require_cells
 from reweigh.data.columns import (
     Columns,
     Contexts,

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from reweigh._support.estimators import seeded_clone
+from reweigh._support.sampling import seeded_clone
 from reweigh.protocols import RewardModel
 
 _MIN_ROWS = 20  # of one action, before a regressor is asked to fit them

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.dummy import DummyClassifier
 from sklearn.pipeline import Pipeline
 
-from reweigh._support.estimators import seeded_clone
+from reweigh._support.sampling import seeded_clone
 
 
 def weight_keyword(estimator: BaseEstimator) -> str:

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._support.labels import Label, as_labels, label_text
-from reweigh._support.row_errors import rows_from
-from reweigh._support.validation import SUM_TOLERANCE, as_distributions, refuse_rows
-from reweigh._support.wording import listed
+from reweigh._support.labels import Label, as_labels, label_text, listed
+from reweigh._support.validation import SUM_TOLERANCE, as_distributions, refuse_rows, rows_from
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts, as_contexts, default_names, select_columns
 from reweigh.data.kernel import HasKernel

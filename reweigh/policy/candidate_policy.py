@@ -8,11 +8,15 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._support.labels import Label
-from reweigh._support.row_errors import rows_named
+from reweigh._support.labels import Label, listed, shown
 from reweigh._support.strict_json import Document
-from reweigh._support.validation import as_mask, refuse_rows, require_cells, require_probabilities
-from reweigh._support.wording import listed, shown
+from reweigh._support.validation import (
+    as_mask,
+    refuse_rows,
+    require_cells,
+    require_probabilities,
+    rows_named,
+)
 from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
 from reweigh.data.columns import Columns, Contexts
 from reweigh.data.lineage import Lineage

@@ -5,8 +5,7 @@ from collections.abc import Sequence, Sized
 import numpy as np
 
 from reweigh._support.labels import Label, label_text
-from reweigh._support.row_errors import rows_from
-from reweigh._support.validation import as_distributions, as_floats
+from reweigh._support.validation import as_distributions, as_floats, rows_from
 from reweigh.data.columns import Frame, as_columns
 from reweigh.data.log import (
     BanditLog,

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._support.labels import Label, label_text, matched
+from reweigh._support.labels import Label, label_text, listed, matched
 from reweigh._support.validation import refuse_rows
-from reweigh._support.wording import listed
 from reweigh.data.log import BanditLog, columns_of, header_of, sample_of
 
 COLUMN, CONSTANT = "column:", "constant:"

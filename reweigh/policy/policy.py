@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, label_array
-from reweigh._support.row_errors import rows_from
 from reweigh._support.sampling import draw_actions, spawn_streams
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import (
@@ -23,6 +22,7 @@ from reweigh._support.validation import (
     refuse_rows,
     require_cells,
     require_probabilities,
+    rows_from,
     whole_number,
 )
 from reweigh.data.candidates import Candidates, Catalogue

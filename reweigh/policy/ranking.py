@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._support.labels import label_text, name_key
+from reweigh._support.labels import label_text, listed, name_key
 from reweigh._support.validation import refuse_rows
-from reweigh._support.wording import listed
 from reweigh.data.candidates import label_places
 from reweigh.data.columns import Columns, Contexts, as_contexts
 

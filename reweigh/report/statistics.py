@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from reweigh._support.labels import listed
 from reweigh._support.strict_json import Document
-from reweigh._support.wording import listed
 from reweigh.data.log import BanditLog
 from reweigh.evaluation.diagnostics._diagnosis import HEAVY_COLUMNS, Diagnosis, heavy_rows, number
 from reweigh.evaluation.intervals._estimate import Estimate

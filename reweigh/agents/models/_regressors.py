@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from reweigh._support.estimators import seeded_clone
+from reweigh._support.sampling import seeded_clone
 from reweigh.agents.models._model import Forecast, OnlineModel
 from reweigh.protocols import RewardModel, require_reward_model
 

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from html import escape
 
-from reweigh._support.labels import Label
+from reweigh._support.labels import Label, listed
 from reweigh._support.strict_json import json_safe
-from reweigh._support.wording import listed
 from reweigh.evaluation.diagnostics._exploration import GammaWindow
 from reweigh.evaluation.weights._tally import HeavyRow
 

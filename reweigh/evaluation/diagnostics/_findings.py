@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from reweigh._support.labels import Label
-from reweigh._support.wording import listed
+from reweigh._support.labels import Label, listed
 from reweigh.data.log import BanditLog, header_of
 from reweigh.data.units import Recurrence
 from reweigh.evaluation.diagnostics._calibration import Evidence

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, fields
 from html import escape
 from typing import NamedTuple
 
-from reweigh._support.labels import Label, label_text
+from reweigh._support.labels import Label, aligned, label_text, listed
 from reweigh._support.validation import real_number
-from reweigh._support.wording import aligned, listed
 
 _BASELINES = {
     "logger": "the logger",

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from reweigh._support.labels import matched
-from reweigh._support.wording import listed
+from reweigh._support.labels import listed, matched
 from reweigh.evaluation.estimators._survey import Range, as_range
 from reweigh.evaluation.intervals._estimate import Estimate, GuardrailResult
 

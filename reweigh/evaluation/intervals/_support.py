@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from reweigh._support.wording import listed
+from reweigh._support.labels import listed
 from reweigh.data.log import BanditLog
 from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.estimators._moments import Moments

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reweigh._support.wording import listed
+from reweigh._support.labels import listed
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.lineage import is_untrained_agent, learned_from
 from reweigh.data.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of

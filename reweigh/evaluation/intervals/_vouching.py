@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reweigh._support.wording import listed
+from reweigh._support.labels import listed
 from reweigh.data.columns import select_columns
 from reweigh.data.log import BanditLog
 from reweigh.data.views import sampled

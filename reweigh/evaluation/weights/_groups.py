@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 
-from reweigh._support.labels import matched
-from reweigh._support.wording import listed
+from reweigh._support.labels import listed, matched
 from reweigh.data.candidates import Catalogue
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation.weights._importance import ImportanceWeights, Weigher

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from reweigh._support.wording import shown
+from reweigh._support.labels import shown
 from reweigh.data.extras import CLUE, DTYPES, EXACT_BELOW, INTEGER_TEXT, LOST_DIGITS, Extras, Roles
 from reweigh.io.duck import fetched_column
 from reweigh.io.ingest.typed_table import Field, TypedTable

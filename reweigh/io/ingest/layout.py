@@ -5,8 +5,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
-from reweigh._support.labels import Label, as_labels, label_text, matched, name_key, plain_number
-from reweigh._support.wording import listed
+from reweigh._support.labels import (
+    Label,
+    as_labels,
+    label_text,
+    listed,
+    matched,
+    name_key,
+    plain_number,
+)
 from reweigh.data.extras import CLUE, Roles
 from reweigh.io.ingest.extra_columns import extra_fields
 from reweigh.io.ingest.numbers import text_sql

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from reweigh._support.labels import Label, label_text, matched, spelling_key
-from reweigh._support.wording import listed, shown
+from reweigh._support.labels import Label, label_text, listed, matched, shown, spelling_key
 from reweigh.data.log import MAX_ACTIONS, BanditLog
 from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
 from reweigh.io.ingest.extra_columns import ExtraColumns

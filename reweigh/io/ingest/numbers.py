@@ -8,7 +8,7 @@ import duckdb
 from duckdb.func import SPECIAL
 from duckdb.sqltypes import BOOLEAN, DOUBLE, VARCHAR
 
-from reweigh._support.cells import NUMBER_WORDS, PADDING, tidy_text
+from reweigh._support.labels import NUMBER_WORDS, PADDING, tidy_text
 
 CURRENCIES = "$€£¥₹"
 COMMON_WORDS = {

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from reweigh._support.cells import MISSING
-from reweigh._support.wording import listed, shown
+from reweigh._support.labels import MISSING, listed, shown
 from reweigh.io.ingest.numbers import (
     COMMON_WORDS,
     CURRENCIES,

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from reweigh._support.labels import matched, name_key
-from reweigh._support.wording import listed
+from reweigh._support.labels import listed, matched, name_key
 from reweigh.data.extras import CLUE
 from reweigh.data.log import BanditLog
 from reweigh.io.ingest.layout import Layout, Request, per_action_columns

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import duckdb
 
-from reweigh._support.wording import listed, shown
+from reweigh._support.labels import listed, shown
 from reweigh.data.extras import EXACT_BELOW
 from reweigh.io.ingest.typed_table import Field, TypedTable
 from reweigh.io.ingest.zones import Zones

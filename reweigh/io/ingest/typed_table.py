@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reweigh._support.labels import spelling_key
-from reweigh._support.wording import shown
+from reweigh._support.labels import shown, spelling_key
 from reweigh.io.ingest.numbers import add_spelled_numbers, number_sql, text_sql
 from reweigh.io.ingest.profiles import Profile, holds_numbers, number_styles, profiles_of
 from reweigh.io.ingest.totals import flag_totals, marks_sql

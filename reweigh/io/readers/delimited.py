@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
-from reweigh._support.labels import name_key
-from reweigh._support.wording import shown
+from reweigh._support.labels import name_key, shown
 from reweigh.io.duck import literal_path
 from reweigh.io.readers.source_table import (
     ColumnType,

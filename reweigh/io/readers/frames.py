@@ -6,10 +6,9 @@ from numbers import Integral
 
 import numpy as np
 
-from reweigh._support.labels import label_text
+from reweigh._support.labels import label_text, listed
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_floats, require_cells, whole_number
-from reweigh._support.wording import listed
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, default_names
 from reweigh.data.extras import EXACT_BELOW

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reweigh._support.wording import shown
+from reweigh._support.labels import shown
 from reweigh.io.readers.source_table import (
     ColumnType,
     SourceTable,

@@ -12,8 +12,7 @@ from urllib.parse import unquote
 import duckdb
 from duckdb.sqltypes import DuckDBPyType
 
-from reweigh._support.labels import name_key
-from reweigh._support.wording import listed
+from reweigh._support.labels import listed, name_key
 from reweigh.io.duck import literal_path
 from reweigh.io.readers.source_table import (
     ColumnType,

@@ -13,8 +13,7 @@ from typing import Concatenate, Literal, ParamSpec, TextIO, TypeVar
 import duckdb
 
 from reweigh._support.files import scratch_folder
-from reweigh._support.labels import Label, name_key
-from reweigh._support.wording import listed
+from reweigh._support.labels import Label, listed, name_key
 from reweigh.data.candidates import Catalogue
 from reweigh.io.duck import connect, literal_path
 

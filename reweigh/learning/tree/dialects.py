@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import sqlglot
 from sqlglot import exp
 
-from reweigh._support.cells import PADDING
+from reweigh._support.labels import PADDING
 from reweigh.learning.tree.spellings import Pattern
 
 _NO_NUMBER = "'reweigh: this is no number: '"

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from reweigh._support.cells import tidy_text
-from reweigh._support.labels import matched
+from reweigh._support.labels import matched, tidy_text
 from reweigh.models.featurizer import level_key, level_lookups
 
 _MOST_DIGITS = 15

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from sqlglot import exp
 
-from reweigh._support.cells import NUMBER_WORDS, tidy_text
+from reweigh._support.labels import NUMBER_WORDS, tidy_text
 from reweigh.learning.tree.dialects import DIALECTS, SqlDialect
 from reweigh.learning.tree.nodes import Leaf, Node, Split
 from reweigh.learning.tree.policy import TreePolicy

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from reweigh._support.row_errors import rows_from
 from reweigh._support.sampling import draw_actions, spawn_streams
-from reweigh._support.validation import as_distributions, refuse_rows
+from reweigh._support.validation import as_distributions, refuse_rows, rows_from
 from reweigh.data.columns import Columns
 from reweigh.data.kernel import kernel_of, learn_layout, steady_for
 from reweigh.data.log import (

@@ -12,8 +12,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import stats
 
-from reweigh._support.row_errors import rows_named
-from reweigh._support.validation import real_number, whole_number
+from reweigh._support.validation import real_number, rows_named, whole_number
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
 from reweigh.data.lineage import remember, replay_id

@@ -10,10 +10,17 @@ from uuid import UUID
 
 import numpy as np
 
-from reweigh._support.labels import Label, as_labels, label_text, name_key, refuse_repeats
+from reweigh._support.labels import (
+    Label,
+    as_labels,
+    label_text,
+    listed,
+    name_key,
+    refuse_repeats,
+    shown,
+)
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import LARGEST, as_mask, real_number
-from reweigh._support.wording import listed, shown
 from reweigh.data.columns import Frame
 from reweigh.data.offers import GivenCandidates, OfferNames, is_table, with_offers
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._support.labels import label_text, refuse_repeats
+from reweigh._support.labels import label_text, refuse_repeats, shown
 from reweigh._support.validation import LARGEST
-from reweigh._support.wording import shown
 from reweigh.data.columns import Columns, Frame, default_names, flat_entries
 from reweigh.online.serving.arguments import as_text
 

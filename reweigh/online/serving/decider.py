@@ -12,10 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.files import PathLike
-from reweigh._support.labels import Label
+from reweigh._support.labels import Label, shown
 from reweigh._support.sampling import draw_action, spawn_streams
 from reweigh._support.validation import whole_number
-from reweigh._support.wording import shown
 from reweigh.agents import Uniform
 from reweigh.data.lineage import remember
 from reweigh.data.log import BanditLog, header_of

@@ -7,9 +7,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from reweigh._support.labels import Label, label_text, name_key
+from reweigh._support.labels import Label, label_text, listed, name_key
 from reweigh._support.strict_json import Document
-from reweigh._support.wording import listed
 from reweigh.agents import Deployed
 from reweigh.data.candidates import Candidates
 from reweigh.data.kernel import kernel_of

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reweigh._support.labels import Label, as_labels, label_text, name_key, refuse_repeats
-from reweigh._support.wording import listed
+from reweigh._support.labels import Label, as_labels, label_text, listed, name_key, refuse_repeats
 from reweigh.agents import Deployed
 from reweigh.data.columns import default_names
 from reweigh.io.stored.journal_file import Version

@@ -8,7 +8,7 @@ from typing import SupportsFloat
 import gymnasium
 import numpy as np
 
-from reweigh._support.wording import listed
+from reweigh._support.labels import listed
 from reweigh.data.log import BanditLog, header_of, held_log, rounds_of
 from reweigh.online.collecting.sources import AnyEnv, env_name
 

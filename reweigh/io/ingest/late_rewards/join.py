@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 import duckdb
 import numpy as np
 
-from reweigh._support.labels import name_key
-from reweigh._support.wording import listed, shown
+from reweigh._support.labels import listed, name_key, shown
 from reweigh.data.extras import INTEGER_TEXT, Roles
 from reweigh.data.log import BanditLog, header_of, with_header
 from reweigh.io.ingest.clues import DATES

@@ -7,9 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh._support.files import PathLike
-from reweigh._support.labels import label_array, label_text, matched, name_key, plain_number
+from reweigh._support.labels import (
+    label_array,
+    label_text,
+    listed,
+    matched,
+    name_key,
+    plain_number,
+    shown,
+)
 from reweigh._support.validation import require_cells
-from reweigh._support.wording import listed, shown
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.extras import mix

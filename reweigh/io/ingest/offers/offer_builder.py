@@ -6,8 +6,7 @@ from itertools import chain, count
 
 import numpy as np
 
-from reweigh._support.labels import Label, matched
-from reweigh._support.wording import listed, shown
+from reweigh._support.labels import Label, listed, matched, shown
 from reweigh.data.candidates import (
     Candidates,
     Catalogue,

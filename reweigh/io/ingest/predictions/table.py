@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from reweigh._support.labels import Label, label_text, matched
-from reweigh._support.row_errors import rows_named
-from reweigh._support.wording import listed
+from reweigh._support.labels import Label, label_text, listed, matched
+from reweigh._support.validation import rows_named
 from reweigh.data.columns import Columns, Contexts, as_columns
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.io.ingest.layout import per_action_suffix

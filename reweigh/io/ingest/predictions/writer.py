@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from reweigh._support.labels import Label, label_text
-from reweigh._support.row_errors import rows_from
 from reweigh._support.sampling import spawn_streams
+from reweigh._support.validation import rows_from
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
 from reweigh.policy.policy import as_top, pick

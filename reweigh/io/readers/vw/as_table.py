@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from reweigh._support.labels import Label, label_text, name_key
+from reweigh._support.labels import Label, label_text, listed, name_key
 from reweigh._support.validation import whole_number
-from reweigh._support.wording import listed
 from reweigh.data.candidates import Candidates, padded
 from reweigh.data.extras import KEPT_SHARE
 from reweigh.data.log import MAX_ACTIONS

@@ -9,9 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from reweigh._support.labels import label_text, name_key
+from reweigh._support.labels import label_text, name_key, shown
 from reweigh._support.validation import require_cells
-from reweigh._support.wording import shown
 from reweigh.data.candidates import Catalogue, feature_columns
 from reweigh.io.readers.source_table import (
     ColumnType,

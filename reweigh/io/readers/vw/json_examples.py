@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from reweigh._support.wording import shown
+from reweigh._support.labels import shown
 from reweigh.io.readers.json_lines import json_object
 from reweigh.io.readers.text import numbered_lines
 from reweigh.io.readers.vw.text_examples import Example, finite, read_labels, read_played

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
 
-from reweigh._support.wording import shown
+from reweigh._support.labels import shown
 from reweigh.io.readers.source_table import MAX_COLUMNS
 from reweigh.io.readers.text import numbered_lines
 
