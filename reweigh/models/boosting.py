@@ -4,7 +4,7 @@ import numpy as np
 
 from reweigh._support.compiling import compiled
 from reweigh.data.extras import mix
-from reweigh.models.ridge import RidgeModel
+from reweigh.models.action_ridge import RidgeModel
 
 DEPTH, BINS, RATE = 5, 32, 0.2
 SPLIT_COLUMNS = 32  # that each tree may choose from

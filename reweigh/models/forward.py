@@ -11,12 +11,12 @@ from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.log import BanditLog, columns_of
 from reweigh.data.units import unit_hashes
+from reweigh.models.action_ridge import DesignMatrix, RidgeModel, ridge_width
 from reweigh.models.boosting import BoostedRidge
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pair_ridge import PairEncoding, PairRegressor, PairRidge
 from reweigh.models.pairs import Pairs, spread_sample
 from reweigh.models.per_action import PerActionModel
-from reweigh.models.ridge import DesignMatrix, RidgeModel, ridge_width
 from reweigh.protocols import RewardModel
 
 _GROWTH = 1.5  # between refits, so that all of them together see at most 3T rows

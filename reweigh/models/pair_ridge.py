@@ -6,10 +6,10 @@ import numpy as np
 
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
+from reweigh.models.action_ridge import DesignMatrix
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import Pairs, spread_sample, used_rows
 from reweigh.models.per_action import PerActionModel
-from reweigh.models.ridge import DesignMatrix
 from reweigh.protocols import RewardModel
 
 _MOST_TERMS, _LEAST_ROOM = 400, 20

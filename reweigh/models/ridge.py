@@ -1,130 +1,215 @@
-"""The default reward model: a ridge regression for each action."""
+"""Ridge regression from sums of squares: the one solver of agents, evaluators and learners."""
 
-import math
+from typing import Self
 
 import numpy as np
+from scipy.linalg import eigh
+from scipy.linalg.lapack import dpotrf, dpotri, dtrtrs
 
 from reweigh._support.compiling import compiled
-from reweigh.data.columns import Columns
-from reweigh.models.featurizer import Featurizer
+from reweigh._support.validation import require_cells
 
-_MAX_GRAM_CELLS = 2_000_000
-_MAX_WIDTH = 256
-_MAX_SCORE = 10.0  # in standard deviations; one wild feature must not make one wild prediction
-_ROWS_AT_ONCE = 4096
+_LANES = 64  # rows solved side by side
 
 
-class DesignMatrix:
-    """Contexts as a constant and standardised features, hashed down if there are too many.
+class Ridge:
+    """Bayesian linear models on one design, one for each group of rows, such as each action.
 
-    It takes the columns of `sample`, and its scaling from those contexts, never from rewards.
+    `add` and `merge` change the sums, and `solve` brings all that is read from them up to date.
+    With LL' the precision and r the moments, a row x has the mean (L⁻¹x)·(L⁻¹r). L is triangular,
+    so the first k terms of that sum are the model on the first k columns alone.
+
+    Args:
+        penalty: The coefficients' prior precision for noise of variance 1, as a matrix or as its
+            diagonal. A column whose penalty is 0, such as a constant, is free.
+        groups: The number of models.
     """
 
-    def __init__(self, sample: Columns, max_width: int) -> None:
-        room = max_width - 1
-        self.width = 1
-        if not (sample.names and room > 0):
-            return
-        self._encoder = Featurizer.fit(sample)
-        encoded = self._encoder.transform(sample)
-        size = np.maximum(np.abs(encoded).max(axis=0), 1e-300)
-        spread = (encoded / size).std(axis=0)
-        self._used = np.flatnonzero(spread > 1e-12)
-        self.width += min(len(self._used), room)
-        self._centre = encoded.mean(axis=0)[self._used]
-        self._scale = 1 / (spread * size)[self._used] / math.sqrt(max(len(self._used) / room, 1))
+    def __init__(self, penalty: np.ndarray, groups: int = 1) -> None:
+        width = len(penalty)
+        require_cells(2 * groups * width, width, "the reward models")
+        self.grams, self.moments = np.zeros((groups, width, width)), np.zeros((groups, width))
+        self.squares = np.zeros(groups)  # of the targets
+        self._roots, self._rotated = np.zeros_like(self.grams), np.zeros_like(self.moments)
+        self._prior = np.zeros(width)
+        self.penalise(penalty)
 
-    def transform(self, contexts: Columns) -> np.ndarray:
-        rows = np.zeros((len(contexts), self.width))
-        rows[:, 0] = 1
-        if self.width > 1:
-            for start in range(0, len(contexts), _ROWS_AT_ONCE):
-                part = slice(start, start + _ROWS_AT_ONCE)
-                encoded = self._encoder.transform(contexts[part])
-                _standardise(encoded, self._used, self._centre, self._scale, rows[part])
-        return rows
+    def penalise(self, penalty: np.ndarray) -> Self:
+        """Keep the sums, and take another penalty."""
+        self.penalty = np.diag(penalty) if penalty.ndim == 1 else penalty
+        self._stale = np.ones(len(self.grams), dtype=bool)
+        return self
 
+    def add(
+        self,
+        design: np.ndarray,
+        targets: np.ndarray,
+        groups: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
+        discount: float = 1.0,
+    ) -> Self:
+        """Each row multiplies the weights of those before it by `discount`. The penalty stays."""
+        if discount < 1:
+            for sums in (self.grams, self.moments, self.squares):
+                sums *= discount ** len(design)
+            self._stale[:] = True
+            decay = discount ** np.arange(len(design))[::-1]
+            weights = decay if weights is None else weights * decay
+        if weights is not None:
+            roots = np.sqrt(weights)
+            design, targets = design * roots[:, None], targets * roots
+        for group, own in [(0, slice(None))] if groups is None else _rows_by_group(groups):
+            rows, values = design[own], targets[own]
+            self.grams[group] += rows.T @ rows
+            self.moments[group] += values @ rows
+            self.squares[group] += values @ values
+            self._stale[group] = True
+        return self
 
-def ridge_width(n_actions: int) -> int:
-    return min(math.isqrt(_MAX_GRAM_CELLS // n_actions), _MAX_WIDTH)
+    def merge(self, other: "Ridge") -> Self:
+        """Add the rows that another has seen."""
+        self.grams += other.grams
+        self.moments += other.moments
+        self.squares += other.squares
+        self._stale[:] = True
+        return self
 
+    def pooled(self, penalty: np.ndarray) -> "Ridge":
+        """One model of the rows of all the groups."""
+        pooled = Ridge(penalty)
+        pooled.grams[0], pooled.moments[0] = self.grams.sum(axis=0), self.moments.sum(axis=0)
+        pooled.squares[0] = self.squares.sum()
+        return pooled
 
-class RidgeModel:
-    """Each action's coefficients are shrunk towards those of one fit to all the actions."""
+    def of_residuals(self, coefficients: np.ndarray, penalty: np.ndarray) -> "Ridge":
+        """Models of what `coefficients` leave, on as many of the first columns as `penalty` has."""
+        width, rest = len(penalty), Ridge(penalty, len(self.grams))
+        rest.grams[:] = self.grams[:, :width, :width]
+        rest.moments[:] = self.moments[:, :width] - self.grams[:, :width] @ coefficients
+        rest.squares[:] = (
+            self.squares - (2 * self.moments - coefficients @ self.grams) @ coefficients
+        )
+        return rest
 
-    def __init__(self, width: int, n_actions: int) -> None:
-        self._grams = np.zeros((n_actions, width, width))
-        self._targets = np.zeros((n_actions, width))
-        self._penalty = np.diag([1.0] + [float(width)] * (width - 1))
-        self._coefficients = np.zeros((n_actions, width))
-        self._origin: float | None = None  # so that a large common offset costs no digits
-        self._seen = self.fitted_range = (math.inf, -math.inf)
+    def solve(self, prior: np.ndarray | None = None) -> Self:
+        """The coefficients shrink towards `prior`, and `forecast` is of departures from it."""
+        moments = self.moments if prior is None else self.moments - self.grams @ prior
+        for group in np.flatnonzero(self._stale):
+            self._roots[group] = _root(self.grams[group] + self.penalty)
+        self._stale[:] = False
+        for group, moment in enumerate(moments):
+            self._rotated[group] = dtrtrs(self._roots[group].T, moment, trans=1)[0]
+        self._prior[:] = 0 if prior is None else prior
+        return self
 
-    def add(self, rows: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
-        if self._origin is None:
-            self._origin = float(rewards[0])
-        low, high = _accumulate(rows, actions, rewards, self._origin, self._grams, self._targets)
-        self._seen = min(self._seen[0], low), max(self._seen[1], high)
+    def departures(self) -> np.ndarray:
+        """The coefficients less the prior: shape (groups, width)."""
+        pairs = zip(self._roots, self._rotated, strict=True)
+        return np.array([dtrtrs(root.T, rotated)[0] for root, rotated in pairs])
 
-    def refit(self) -> None:
-        pooled = self._grams.sum(axis=0) + self._penalty
-        pooled[0, 0] -= 1  # a free intercept, so that shifting the rewards changes nothing
-        shared = np.linalg.solve(pooled, self._targets.sum(axis=0))
-        targets = (self._targets + self._penalty @ shared)[..., None]
-        self._coefficients = np.linalg.solve(self._grams + self._penalty, targets)[..., 0]
-        self._coefficients[:, 0] += self._origin or 0.0
-        self.fitted_range = self._seen
+    def coefficients(self) -> np.ndarray:
+        return self._prior + self.departures()
 
-    def predict(self, rows: np.ndarray) -> np.ndarray:
-        return rows @ self._coefficients.T
+    def forecast(self, design: np.ndarray, widths: list[int]) -> np.ndarray:
+        """The means and the leverages of the models on so many of the first columns.
 
-    def at(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return np.vecdot(rows, self._coefficients[actions])
+        The shape is (2, widths, rows, groups). A leverage is the mean's posterior variance for
+        noise of variance 1. No digit of either depends on the other rows that are asked about.
+        """
+        out = np.empty((2, len(widths), len(design), len(self.grams)))
+        _substitute(self._roots, self._rotated, design, np.array(widths), out)
+        return out
 
-    @property
-    def parameters(self) -> int:
-        """Of the actions that were played."""
-        return int(np.count_nonzero(self._grams[:, 0, 0])) * self._targets.shape[1]
-
-    def direction(self, rows: np.ndarray, shares: np.ndarray) -> np.ndarray:
-        """How the sum of these shares of the predictions turns on the coefficients."""
-        return shares.T @ (rows if len(shares) > 1 else rows.sum(0, keepdims=True))
+    def own_means(self, design: np.ndarray, groups: np.ndarray, widths: list[int]) -> np.ndarray:
+        """The means of `forecast` in each row's own group, at far less cost: (widths, rows)."""
+        means = np.empty((len(widths), len(design)))
+        kept = np.arange(len(self.penalty))[:, None] < widths
+        for group, own in _rows_by_group(groups):
+            coefficients = dtrtrs(self._roots[group].T, self._rotated[group, :, None] * kept)[0]
+            means[:, own] = (design[own, : len(kept)] @ coefficients).T
+        return means
 
     def leverage(self, directions: np.ndarray) -> float:
-        """The variance of Σ_a directions[a] · coefficients[a], for noise of variance 1."""
-        solved = np.linalg.solve(self._grams + self._penalty, directions[..., None])[..., 0]
-        return float(np.vdot(directions, solved))
+        """The variance of Σ directions[group] · coefficients[group], for noise of variance 1."""
+        pairs = zip(self._roots, directions, strict=True)
+        solved = np.array([dtrtrs(root.T, direction, trans=1)[0] for root, direction in pairs])
+        return float(np.vdot(solved, solved))
+
+    def variances(self) -> np.ndarray:
+        """Each coefficient's posterior variance, for noise of variance 1: (groups, width)."""
+        return np.array([dpotri(root.T)[0].diagonal() for root in self._roots])
+
+    def residual_squares(self) -> np.ndarray:
+        """Each group's weighted sum of squared residuals."""
+        fitted = self.coefficients()
+        explained = np.vecdot(fitted, 2 * self.moments - np.vecdot(self.grams, fitted[:, None]))
+        return self.squares - explained
+
+    def path(self, strengths: np.ndarray) -> np.ndarray:
+        """The coefficients under each multiple of the penalty: shape (strengths, groups, width).
+
+        It costs one decomposition a group, and needs no `solve`.
+        """
+        path = np.empty((len(strengths), *self.moments.shape))
+        for group, (gram, moments) in enumerate(zip(self.grams, self.moments, strict=True)):
+            # Along these axes the gram is `shares` and the penalty is 1 - `shares`.
+            shares, axes = eigh(gram, gram + self.penalty)
+            path[:, group] = moments @ axes / (shares + np.outer(strengths, 1 - shares)) @ axes.T
+        return path
 
 
-@compiled()
-def _standardise(
-    encoded: np.ndarray, used: np.ndarray, centre: np.ndarray, scale: np.ndarray, rows: np.ndarray
+def _rows_by_group(groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Each group that has rows, with those in order."""
+    counts = np.bincount(groups)
+    # Narrow integers are sorted in linear time.
+    order = groups.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+    stops, present = counts.cumsum(), np.flatnonzero(counts).tolist()
+    return [(group, order[stops[group] - counts[group] : stops[group]]) for group in present]
+
+
+def _root(precision: np.ndarray) -> np.ndarray:
+    # Rounding in large sums of collinear features could otherwise outweigh the penalty.
+    precision.flat[:: len(precision) + 1] *= 1 + 1e-11
+    upper, failed = dpotrf(precision.T, overwrite_a=True)
+    if failed:
+        raise ValueError("the features are too large for a linear model: rescale them")
+    return upper.T
+
+
+@compiled(fastmath={"contract"}, error_model="numpy")
+def _substitute(
+    roots: np.ndarray, rotated: np.ndarray, design: np.ndarray, widths: np.ndarray, out: np.ndarray
 ) -> None:
-    for t in range(len(rows)):
-        column = 1
-        for j in range(len(used)):
-            score = (encoded[t, used[j]] - centre[j]) * scale[j]
-            rows[t, column] += min(max(score, -_MAX_SCORE), _MAX_SCORE)
-            column = column + 1 if column + 1 < rows.shape[1] else 1
-
-
-@compiled()
-def _accumulate(
-    rows: np.ndarray,
-    actions: np.ndarray,
-    rewards: np.ndarray,
-    origin: float,
-    grams: np.ndarray,
-    targets: np.ndarray,
-) -> tuple[float, float]:
-    """Returns the smallest and the largest reward."""
-    low, high = np.inf, -np.inf
-    for t in range(len(rows)):
-        action, reward = actions[t], rewards[t]
-        low, high = min(low, reward), max(high, reward)
-        for i in range(rows.shape[1]):
-            x = rows[t, i]
-            targets[action, i] += x * (reward - origin)
-            for j in range(rows.shape[1]):
-                grams[action, i, j] += x * rows[t, j]
-    return low, high
+    """Forward substitution, in which every sum keeps its order however many rows there are."""
+    for start in range(0, len(design), _LANES):
+        columns = design[start : start + _LANES, : widths[-1]].T.copy()
+        count = columns.shape[1]
+        solved, rest = np.empty_like(columns), np.empty(count)
+        for group in range(len(roots)):
+            means, leverages, part = np.zeros(count), np.zeros(count), 0
+            for i in range(widths[-1]):
+                line = roots[group, i]
+                for row in range(count):
+                    rest[row] = columns[i, row]
+                for j in range(0, i - 3, 4):
+                    a, b, c, d = line[j], line[j + 1], line[j + 2], line[j + 3]
+                    for row in range(count):
+                        rest[row] = (
+                            rest[row]
+                            - a * solved[j, row]
+                            - b * solved[j + 1, row]
+                            - c * solved[j + 2, row]
+                            - d * solved[j + 3, row]
+                        )
+                for j in range(i - i % 4, i):
+                    for row in range(count):
+                        rest[row] -= line[j] * solved[j, row]
+                for row in range(count):
+                    solved[i, row] = term = rest[row] / line[i]
+                    means[row] += term * rotated[group, i]
+                    leverages[row] += term * term
+                while part < len(widths) and widths[part] == i + 1:
+                    for row in range(count):
+                        out[0, part, start + row, group] = means[row]
+                        out[1, part, start + row, group] = leverages[row]
+                    part += 1

@@ -6,8 +6,8 @@ from reweigh.data.log import BanditLog
 from reweigh.evaluation.estimators._moments import Moments, student
 from reweigh.evaluation.estimators._protocol import Interval, Question, WeightedRounds
 from reweigh.evaluation.weights._importance import ImportanceWeights, at_played
+from reweigh.models.action_ridge import RidgeModel
 from reweigh.models.pair_ridge import PairRidge
-from reweigh.models.ridge import RidgeModel
 
 _TRUSTS_MODEL = (
     "Method 'dm' trusts its reward model. Its interval leaves out that model's bias, and "

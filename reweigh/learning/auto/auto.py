@@ -7,7 +7,6 @@ import numpy as np
 
 from reweigh.data.lineage import unit_hashes
 from reweigh.data.log import BanditLog
-from reweigh.learning.auto.bases import varying_columns
 from reweigh.learning.auto.blending import choose_blend
 from reweigh.learning.auto.ensemble import BARRED, EnsemblePolicy
 from reweigh.learning.auto.holdout import Holdout, Tuned, first_later
@@ -17,6 +16,7 @@ from reweigh.learning.auto.model import BlendMember, blended_means
 from reweigh.learning.auto.pooled_rounds import BLOCK, PooledRounds, merge, standardise
 from reweigh.learning.auto.selection import ModelSelection
 from reweigh.learning.auto.workers import Deadline, Workers
+from reweigh.models.basis import varying_columns
 from reweigh.policy.policy import best_allowed
 
 _MIN_CONTEXTS = 12  # with fewer, nothing can be learned about contexts that were not seen

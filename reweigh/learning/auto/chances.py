@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from reweigh.learning.auto.bases import Basis
 from reweigh.learning.auto.pooled_rounds import BLOCK, PooledRounds, evenly
+from reweigh.models.basis import Basis
 
 _SAMPLE = 2**24  # numbers in the matrix of a regression
 

@@ -10,9 +10,9 @@ from typing import Protocol
 import numpy as np
 
 from reweigh._support.strict_json import Document
-from reweigh.learning.auto.bases import Basis
 from reweigh.learning.auto.links import Link
 from reweigh.learning.auto.pooled_rounds import BLOCK, PooledRounds
+from reweigh.models.basis import Basis
 
 _FEW_ROWS = 16  # for which a loop over the trees costs more than their sums do
 

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from reweigh.learning.auto import bases as _bases
 from reweigh.learning.auto import prize as _prize
 from reweigh.learning.auto.chances import logger_chances
 from reweigh.learning.auto.families.boosted import BoostedFamily
@@ -21,6 +20,7 @@ from reweigh.learning.auto.model import BlendMember, LayeredModel, Model
 from reweigh.learning.auto.pooled_rounds import PooledRounds
 from reweigh.learning.auto.stack import best_blend
 from reweigh.learning.auto.workers import Workers
+from reweigh.models import basis as _bases
 
 _CENTRES = 400
 _MIN_FLEXIBLE = 100  # contexts

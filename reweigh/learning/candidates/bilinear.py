@@ -8,11 +8,11 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 from scipy.linalg.lapack import dpotri
 
-from reweigh.learning.auto.bases import Basis
 from reweigh.learning.auto.links import Link
 from reweigh.learning.auto.model import FittedModel
 from reweigh.learning.auto.pooled_rounds import BLOCK, PooledRounds
 from reweigh.learning.auto.workers import check_time
+from reweigh.models.basis import Basis
 
 CONTEXT, FEATURE, IDENTITY, RELATIVE = range(4)
 _MOST_PRODUCTS, _MOST_WORK = 1000, 2e11

@@ -10,7 +10,6 @@ from reweigh._support.strict_json import Document
 from reweigh._support.validation import require_cells
 from reweigh.data.log import BanditLog
 from reweigh.data.units import unit_hashes
-from reweigh.learning.auto import bases as _bases
 from reweigh.learning.auto.auto import CUT_SHORT, kept_columns, reason_for
 from reweigh.learning.auto.families.penalised_linear import RidgeFamily
 from reweigh.learning.auto.holdout import Holdout, MakeFamily, Tuned, first_later
@@ -28,6 +27,7 @@ from reweigh.learning.candidates import bilinear as _bilinear
 from reweigh.learning.candidates.encoding import PairLayout, shared
 from reweigh.learning.candidates.ensemble import CELLS_AT_ONCE, PairEnsemble
 from reweigh.learning.candidates.trees import GrownFamily
+from reweigh.models import basis as _bases
 from reweigh.models.pairs import Pairs
 from reweigh.policy.candidate_policy import ActionEncoder
 

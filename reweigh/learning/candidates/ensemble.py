@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from reweigh._support.strict_json import Document
-from reweigh.learning.auto import bases as _bases
 from reweigh.learning.auto.model import (
     BlendMember,
     Model,
@@ -18,6 +17,7 @@ from reweigh.learning.auto.model import (
 from reweigh.learning.candidates import bilinear as _bilinear
 from reweigh.learning.candidates.encoding import PairLayout
 from reweigh.learning.candidates.trees import GrownTrees
+from reweigh.models import basis as _bases
 from reweigh.models.pairs import Pairs
 from reweigh.policy.candidate_policy import CandidateRule
 from reweigh.policy.ranking import Judged

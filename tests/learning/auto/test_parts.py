@@ -3,7 +3,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reweigh.learning.auto import bases as _bases
 from reweigh.learning.auto import prize as _prize
 from reweigh.learning.auto.families.boosted import BoostedFamily
 from reweigh.learning.auto.families.lbfgs import minimise
@@ -16,6 +15,7 @@ from reweigh.learning.auto.families.sparse.posterior import (
 from reweigh.learning.auto.links import Link
 from reweigh.learning.auto.pooled_rounds import context_keys, merge, standardise
 from reweigh.learning.auto.stack import best_blend
+from reweigh.models import basis as _bases
 
 LINKS = [
     Link(),

@@ -5,12 +5,12 @@ from itertools import pairwise
 import numpy as np
 
 from reweigh._support.compiling import compiled
-from reweigh.learning.auto.bases import Basis
 from reweigh.learning.auto.families.losses import Loss, exponentiate, loss_of, to_slopes
 from reweigh.learning.auto.links import Link
 from reweigh.learning.auto.model import FittedModel, LayeredModel
 from reweigh.learning.auto.pooled_rounds import PooledRounds
 from reweigh.learning.auto.workers import check_time
+from reweigh.models.basis import Basis
 
 _HIDDEN = 128, 64
 _BATCH = 128

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-from reweigh.learning.auto.bases import Basis, matern
 from reweigh.learning.auto.families.lbfgs import minimise
 from reweigh.learning.auto.families.losses import NO_CURVATURE, loss_of, to_slopes
 from reweigh.learning.auto.links import Link
@@ -13,6 +12,7 @@ from reweigh.learning.auto.means import action_means
 from reweigh.learning.auto.model import FittedModel, LayeredModel
 from reweigh.learning.auto.pooled_rounds import BLOCK, PooledRounds
 from reweigh.learning.auto.workers import check_time
+from reweigh.models.basis import Basis, matern, nystrom_penalty
 
 _MAX_ROTATED = 1024  # columns; past this the eigenvectors cost more than they save
 _ITERATIONS = 20
@@ -123,7 +123,7 @@ def _rotation(basis: Basis, centred: np.ndarray) -> np.ndarray:
     whiten = np.eye(basis.width)
     if basis.centres is not None:  # Nyström: the ridge penalty becomes the kernel's own norm
         centres = basis.centres.astype(float)
-        root = cholesky(matern(centres, centres) + 1e-4 * whiten, lower=True)
+        root = cholesky(nystrom_penalty(matern(centres, centres)), lower=True)
         whiten = solve_triangular(root, whiten, lower=True).T
     variances, axes = np.linalg.eigh(whiten.T @ (centred.T @ centred / len(centred)) @ whiten)
     return whiten @ axes / np.sqrt(max(variances.sum(), 1e-12))

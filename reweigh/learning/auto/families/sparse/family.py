@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from reweigh.learning.auto.bases import Basis
 from reweigh.learning.auto.families.sparse.dictionary import Dictionary
 from reweigh.learning.auto.families.sparse.regression import (
     Observations,
@@ -14,6 +13,7 @@ from reweigh.learning.auto.families.sparse.regression import (
 from reweigh.learning.auto.links import Link
 from reweigh.learning.auto.model import FittedModel, HurdleModel, SparseModel
 from reweigh.learning.auto.pooled_rounds import PooledRounds
+from reweigh.models.basis import Basis
 
 _USUAL = 0.3  # the share of rounds with one same reward, from which the others are modelled apart
 

@@ -1,15 +1,59 @@
 """Bases: fixed expansions of the encoded features, which the reward models are built on."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 _CACHED = 2**16  # numbers that are expanded at a time
 _REACH = 5.0  # standard deviations past which a linear feature is held constant
 _PIECES = 6  # of an additive model's curve in one feature
+_JITTER = 1e-4  # keeps a kernel's matrix invertible where centres nearly coincide
+
+
+def centre_and_spread(features: np.ndarray, least: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation, which is 0 below `least` of its largest value.
+
+    Missing values are passed over, and no square overflows.
+    """
+    present = np.isfinite(features)
+    count, values = np.maximum(present.sum(axis=0), 1), np.where(present, features, 0)
+    size = np.abs(values).max(axis=0)
+    size = np.where(size > 0, size, 1)
+    values /= size
+    centre = values.sum(axis=0) / count
+    spread = np.sqrt((np.where(present, values - centre, 0) ** 2).sum(axis=0) / count)
+    return centre * size, np.where(spread > least, spread, 0) * size
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Standard scores of the columns that vary. One wild value is held at `reach`."""
+
+    column: np.ndarray
+    centre: np.ndarray
+    scale: np.ndarray
+    reach: float = _REACH
+
+    @classmethod
+    def fit(cls, features: np.ndarray, reach: float = _REACH) -> Self:
+        centre, spread = centre_and_spread(features, 1e-12)  # less than that is rounding
+        varying = np.flatnonzero(spread)
+        return cls(varying, centre[varying], spread[varying], reach)
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        """A missing value stays missing."""
+        scores = features.take(self.column, axis=1)
+        with np.errstate(over="ignore"):
+            scores -= self.centre
+            scores /= self.scale
+        return scores.clip(-self.reach, self.reach, out=scores)
+
+
+def nystrom_penalty(kernel: np.ndarray) -> np.ndarray:
+    """Given a kernel between its centres, the ridge penalty that is that kernel's own norm."""
+    return kernel + _JITTER * np.eye(len(kernel))
 
 
 @dataclass(frozen=True)
@@ -87,8 +131,7 @@ def _central_range(values: np.ndarray) -> tuple[float, float]:
     low, high = np.quantile(values, [0.001, 0.999], method="nearest")
     if low < high:  # one wild value would otherwise flatten all the rest
         values = np.clip(values, low, high)
-    size = np.abs(values).max()
-    centre, spread = (values / size).mean() * size, (values / size).std() * size
+    centre, spread = map(float, centre_and_spread(values))
     return centre - _REACH * spread, max(centre + _REACH * spread, np.nextafter(centre, np.inf))
 
 
