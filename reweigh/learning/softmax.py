@@ -12,7 +12,7 @@ from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_floats, as_mask, real_number, require_cells
 from reweigh.data.columns import Contexts, default_names
 from reweigh.learning.inputs import advantages, checked_scores, require_width
-from reweigh.models.featurizer import Feature, Featurizer
+from reweigh.models.featurizer import Featurizer, NumberFeature
 from reweigh.policy.policy import Rule, as_features
 
 _SEARCH_COPIES = 25  # of the weights, in the workspace of L-BFGS-B
@@ -72,7 +72,7 @@ class LinearPolicy(Rule):
         return "\n".join(lines)
 
     def __str__(self) -> str:
-        encoder = Featurizer([Feature(name) for name in default_names(len(self.weights))])
+        encoder = Featurizer([NumberFeature(name) for name in default_names(len(self.weights))])
         return self.describe(encoder, range(len(self.intercepts)))
 
     def _state(self) -> Document:

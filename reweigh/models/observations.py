@@ -8,7 +8,7 @@ import numpy as np
 
 from reweigh.data.columns import Columns, Contexts, default_names, part_names
 from reweigh.data.rounds import Header, Rounds
-from reweigh.models.featurizer import Feature, Featurizer
+from reweigh.models.featurizer import Featurizer
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -55,9 +55,7 @@ def from_one_hot(flat: np.ndarray, header: Header) -> Columns:
 
 
 def one_hot(contexts: Contexts, names: Sequence[str], categories: Categories) -> np.ndarray:
-    return Featurizer([Feature(name, categories.get(name), np.nan) for name in names]).transform(
-        contexts
-    )
+    return Featurizer.of({name: categories.get(name) for name in names}).transform(contexts)
 
 
 def _columns(space: "Space", name: str) -> Iterator[tuple[str, tuple[str, ...]]]:

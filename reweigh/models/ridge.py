@@ -94,7 +94,7 @@ class Ridge:
     def solve(self, prior: np.ndarray | None = None) -> Self:
         """The coefficients shrink towards `prior`, and `forecast` is of departures from it."""
         moments = self.moments if prior is None else self.moments - self.grams @ prior
-        for group in np.flatnonzero(self._stale):
+        for group in np.flatnonzero(self._stale).tolist():
             self._roots[group] = _root(self.grams[group] + self.penalty)
         self._stale[:] = False
         for group, moment in enumerate(moments):

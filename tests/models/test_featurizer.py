@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reweigh import BanditLog
 from reweigh.data.columns import as_columns
 from reweigh.evaluation import TreeLearner, compare, evaluate, learn
-from reweigh.models.featurizer import Feature, Featurizer, NewValues
+from reweigh.models.featurizer import CategoryFeature, Featurizer, NewValues, NumberFeature
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -43,7 +43,7 @@ def test_another_spelling_gives_the_clean_result(policy):
 
 
 def test_a_spelling_that_fits_two_categories_is_new():
-    encoder = Featurizer([Feature("c", ["US", "us", "007", "7", "True"])])
+    encoder = Featurizer([CategoryFeature("c", ["US", "us", "007", "7", "True"])])
     encoded = encoder.transform({"c": ["us", "Us", "7", "07", "TRUE"]})
     assert [row.nonzero()[0].tolist() for row in encoded] == [[1], [], [3], [], [4]]
     assert encoder.transform({"c": [True, False]})[:, 4].tolist() == [1, 0]
@@ -82,7 +82,7 @@ ROWS = st.fixed_dictionaries(
 
 @given(ROWS, st.sampled_from([list, pd.DataFrame, pl.DataFrame, pa.Table.from_pylist]))
 def test_one_row_is_encoded_as_it_is_among_others(row, table):
-    code, age = Feature("code", ["01234", "7"], 0.0, True), Feature("age", None, 35.0, True)
-    encoder = Featurizer([code, age, Feature("city", ["Paris", "Rome"])])
+    code, age = CategoryFeature("code", ["01234", "7"], True), NumberFeature("age", 35.0, True)
+    encoder = Featurizer([code, age, CategoryFeature("city", ["Paris", "Rome"])])
     among = encoder.transform(table([row, row]))[:1]
     np.testing.assert_array_equal(encoder.transform(table([row])), among)

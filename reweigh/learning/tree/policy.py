@@ -11,7 +11,7 @@ from reweigh._support.strict_json import Document
 from reweigh.data.columns import default_names
 from reweigh.learning.inputs import require_width
 from reweigh.learning.tree.nodes import Leaf, Node, Split
-from reweigh.models.featurizer import Feature, Featurizer
+from reweigh.models.featurizer import Featurizer, NumberFeature
 from reweigh.policy.policy import Rule
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class TreePolicy(Rule):
 
     def _plain_names(self) -> tuple[Featurizer, Sequence[Label]]:
         encoder = Featurizer(
-            [Feature(name) for name in self.feature_names or default_names(self.n_features)]
+            [NumberFeature(name) for name in self.feature_names or default_names(self.n_features)]
         )
         return encoder, range(len(self.leaves[0].ranking))
 

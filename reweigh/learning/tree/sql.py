@@ -12,7 +12,13 @@ from reweigh.learning.tree.dialects import DIALECTS, SqlDialect
 from reweigh.learning.tree.nodes import Leaf, Node, Split
 from reweigh.learning.tree.policy import TreePolicy
 from reweigh.learning.tree.spellings import Pattern, exactly, spellings
-from reweigh.models.featurizer import Feature, Featurizer, level_key, level_lookups
+from reweigh.models.featurizer import (
+    CategoryFeature,
+    Featurizer,
+    NumberFeature,
+    level_key,
+    level_lookups,
+)
 from reweigh.policy.policy import LearnedPolicy, encoder_of
 
 
@@ -46,8 +52,9 @@ def _above(split: Split, encoder: Featurizer, sql: SqlDialect) -> exp.Expr:
     feature, test = encoder.origins[split.feature]
     last = max(place for place, (own, _) in enumerate(encoder.origins) if own is feature)
     is_flag, column = feature.flag_missing and split.feature == last, sql.column(feature.name)
-    if feature.levels is None:
+    if isinstance(feature, NumberFeature):
         return _number_above(column, feature, None if is_flag else split.threshold, sql)
+    assert isinstance(feature, CategoryFeature)
     if is_flag or test is None:
         blank = _is_spelled(column, exactly(""), feature.levels, sql)
         return exp.or_(column.is_(exp.null()), blank)
@@ -55,7 +62,7 @@ def _above(split: Split, encoder: Featurizer, sql: SqlDialect) -> exp.Expr:
 
 
 def _number_above(
-    column: exp.Expr, feature: Feature, threshold: float | None, sql: SqlDialect
+    column: exp.Expr, feature: NumberFeature, threshold: float | None, sql: SqlDialect
 ) -> exp.Expr:
     """With no threshold, whether it is missing. The column may hold numbers, booleans or text."""
     word = sql.read(f"COALESCE(LOWER(TRIM({sql.text})), '')", column)

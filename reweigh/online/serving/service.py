@@ -14,6 +14,7 @@ from reweigh.data.candidates import Candidates
 from reweigh.data.kernel import kernel_of
 from reweigh.data.offers import GivenCandidates, is_table, one_offer
 from reweigh.io.stored.journal_file import Version
+from reweigh.models.featurizer import NumberFeature
 from reweigh.online.serving.arguments import allowed_actions, described_offer
 from reweigh.online.serving.contexts import NUMBER, Cell, ContextRow, GivenContext, typed_row
 from reweigh.online.serving.journal import Journal
@@ -218,4 +219,4 @@ def _numeric_features(agent: object) -> dict[str, str]:
     """Those that a learned policy reads as numbers, however they are sent."""
     policy = agent.policy if isinstance(agent, Deployed) else agent
     features = encoder_of(policy).features if isinstance(policy, LearnedPolicy) else ()
-    return {feature.name: NUMBER for feature in features if feature.levels is None}
+    return {feature.name: NUMBER for feature in features if isinstance(feature, NumberFeature)}

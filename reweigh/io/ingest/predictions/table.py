@@ -29,7 +29,7 @@ from reweigh.io.readers.source_table import (
 from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
 from reweigh.io.readers.vw.as_table import vw_candidates, vw_contexts
 from reweigh.io.stored.log_file import open_log
-from reweigh.models.featurizer import Featurizer, NewValues
+from reweigh.models.featurizer import CategoryFeature, Featurizer, NewValues
 from reweigh.policy.candidate_policy import CandidatePolicy, action_encoder_of, catalogue_of
 from reweigh.policy.policy import LearnedPolicy, encoder_of, offer_names_of, slots_of
 from reweigh.protocols import PolicyLike
@@ -157,7 +157,8 @@ def _candidates(
 
 
 def _types(encoder: Featurizer) -> dict[str, ColumnType]:
-    return {each.name: "number" if each.levels is None else "category" for each in encoder.features}
+    categories = encoder.categories
+    return {name: "category" if name in categories else "number" for name in encoder.feature_names}
 
 
 def _open(
@@ -225,7 +226,7 @@ def _as_the_policy_spells(
     """A policy learned from a frame may know 1.0 as "1", or a category with padding."""
     spelled = dict(categories)
     for feature in encoder_of(policy).features if isinstance(policy, LearnedPolicy) else ():
-        if feature.levels is not None and feature.name in categories:
+        if isinstance(feature, CategoryFeature) and feature.name in categories:
             texts = categories[feature.name]
             known = matched(texts, [tidy_name(level) for level in feature.levels], any_case=False)
             spelled[feature.name] = tuple(
