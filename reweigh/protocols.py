@@ -12,8 +12,8 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh.data.columns import Frame
 from reweigh.data.lineage import Lineage, Trained
+from reweigh.data.table import Frame
 
 __all__ = [
     "AgentLike",

@@ -22,10 +22,11 @@ from reweigh._support.validation import (
 from reweigh.agents._agent import Agent
 from reweigh.agents.models import _online_ridge as ridge
 from reweigh.agents.models._model import as_rows, require_width
-from reweigh.data.columns import Columns, Contexts, Frame
+from reweigh.data.columns import Columns, Contexts
 from reweigh.data.kernel import Arithmetic, HasKernel, Kernel
 from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
 from reweigh.data.rounds import Header
+from reweigh.data.table import Frame
 from reweigh.models.observations import one_hot
 
 _BAD_CONTEXT, _BAD_ACTION, _BAD_REWARD = 1, 2, 3

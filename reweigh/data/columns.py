@@ -1,25 +1,16 @@
-"""Raw contexts with names and categories."""
+"""Raw contexts with names and categories, and how a policy finds its own among them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from numbers import Number
-from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from reweigh._support.labels import label_text, name_key, refuse_repeats
+from reweigh._support.labels import label_text, name_key
 from reweigh._support.validation import require_cells
-
-
-@runtime_checkable
-class Frame(Protocol):
-    """A data frame of pandas, Polars or PyArrow."""
-
-    @property
-    def columns(self) -> object: ...
-
-    def __len__(self) -> int: ...
+from reweigh.data.table import Categorical, Frame, Table, as_cells, as_table, only_row
 
 
 class Columns:
@@ -90,6 +81,16 @@ Contexts: TypeAlias = (
 """Contexts in any form that users have them."""
 
 
+as_table.register(Columns, Columns.to_dict)
+
+
+@runtime_checkable
+class _Sparse(Protocol):
+    shape: tuple[int, ...]
+
+    def toarray(self) -> np.ndarray: ...
+
+
 def default_names(count: int) -> tuple[str, ...]:
     return tuple(f"x{position}" for position in range(count))
 
@@ -106,7 +107,7 @@ def flat_entries(nested: Mapping, rows: int, prefix: str = "") -> Iterator[tuple
             parts = value if isinstance(value, Mapping) else dict(enumerate(value))
             yield from flat_entries(parts, rows, f"{prefix}{key}.")
         else:
-            table = _as_cells(value).reshape(rows, -1)
+            table = _as_array(value).reshape(rows, -1)
             yield from zip(part_names(f"{prefix}{key}", table.shape[1]), table.T, strict=True)
 
 
@@ -122,15 +123,14 @@ def as_contexts(contexts: Contexts) -> np.ndarray | Columns:
         return contexts
     if isinstance(contexts, np.ndarray):
         return _from_array(contexts)
-    if isinstance(contexts, Mapping):
-        return _from_columns({str(name): _as_cells(cells) for name, cells in contexts.items()})
-    if isinstance(contexts, Frame):
-        return _from_frame(contexts)
-    if isinstance(contexts, list) and contexts and isinstance(contexts[0], Mapping):
-        return as_contexts(cast(Contexts, record_cells(contexts)))
-    if hasattr(contexts, "toarray"):
-        shape = np.shape(cast(np.ndarray, contexts))
-        require_cells(shape[0], shape[-1], "the sparse contexts, made dense,")
+    if table := as_table(contexts):
+        return _from_table(table)
+    if table is not None:
+        if not _is_frame(contexts):
+            raise ValueError("the contexts have no columns, so their number is not known")
+        return Columns(np.empty((len(contexts), 0)), ())
+    if not isinstance(contexts, list | tuple) and isinstance(contexts, _Sparse):
+        require_cells(contexts.shape[0], contexts.shape[-1], "the sparse contexts, made dense,")
         return _from_array(contexts.toarray())
     return _from_array(contexts)
 
@@ -138,10 +138,10 @@ def as_contexts(contexts: Contexts) -> np.ndarray | Columns:
 def select_columns(wanted: Sequence[str], contexts: Contexts) -> Columns:
     """These columns, in this order: from a frame by name, and from an array by position."""
     wanted = tuple(wanted)
-    if getattr(contexts, "shape", ())[:1] == (1,) and hasattr(contexts, "columns") and wanted:
-        contexts = only_row(cast(Frame, contexts))
     if isinstance(contexts, Mapping):
         contexts = _unnested(contexts, wanted)
+    elif wanted and _is_frame(contexts) and len(contexts) == 1:
+        contexts = _from_table(only_row(contexts))
     raw = as_contexts(contexts)
     if isinstance(raw, Columns) and raw.names == wanted:
         return raw
@@ -178,23 +178,16 @@ def select_columns(wanted: Sequence[str], contexts: Contexts) -> Columns:
 
 def _unnested(contexts: Mapping, wanted: Sequence[str]) -> Contexts:
     """One observation of a Dict space, or a vector env's batch of them, if that has `wanted`."""
-    if all(name in contexts and not getattr(contexts[name], "shape", ())[1:] for name in wanted):
+    if all(name in contexts and len(_shape(contexts[name])) < 2 for name in wanted):
         return contexts
     first = contexts
     while isinstance(first, Mapping | tuple) and first:
         first = next(iter(first.values() if isinstance(first, Mapping) else first))
-    for rows in (1, *getattr(first, "shape", ())[:1]):
+    for rows in (1, *_shape(first)[:1]):
         with suppress(ValueError):
             if (columns := dict(flat_entries(contexts, rows))).keys() >= set(wanted):
                 return columns
     return contexts
-
-
-def record_cells(rows: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:
-    """A column for each key that any row has."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    require_cells(len(rows), len(names), "the rows, with a column for each key,")
-    return {str(name): [row.get(name) for row in rows] for name in names}
 
 
 def _from_array(contexts: object) -> np.ndarray | Columns:
@@ -205,7 +198,9 @@ def _from_array(contexts: object) -> np.ndarray | Columns:
         raise ValueError(f"contexts must have shape (rounds, features), not {table.shape}")
     if table.dtype.kind in "biuf":
         return table.astype(np.float64, copy=False)
-    return _from_columns(dict(zip(default_names(table.shape[1]), table.T, strict=True)))
+    return _from_table(
+        dict(zip(default_names(table.shape[1]), map(as_cells, table.T), strict=True))
+    )
 
 
 def _as_array(values: object) -> np.ndarray:
@@ -214,63 +209,37 @@ def _as_array(values: object) -> np.ndarray:
     return np.asarray(values, dtype=object) if array.dtype.kind in "US" else array
 
 
-def _as_cells(values: object) -> np.ndarray:
-    cells = [values] if isinstance(values, str) else values
-    if isinstance(cells, list) and cells and isinstance(cells[0], str):
-        return np.array(cells, dtype=object)
-    return np.atleast_1d(_as_array(cells))
+def _is_frame(contexts: object) -> TypeGuard[Frame]:
+    # The test of a protocol is slow beside a single decision.
+    return not isinstance(contexts, np.ndarray | Columns | list) and isinstance(contexts, Frame)
 
 
-def only_row(native: Frame) -> Columns:
-    """A frame of one row, by its cells alone: asking for each column takes ten times as long."""
-    import narwhals
-
-    if hasattr(native, "iloc"):
-        names, cells = native.columns, cast(Any, native).to_numpy(object, na_value=None)[0]
-    else:
-        frame = narwhals.from_native(cast(Any, native), eager_only=True)
-        names, cells = frame.columns, frame.row(0)
-    keys = [*map(str, np.asarray(names, dtype=object))]
-    refuse_repeats("column", keys)
-    row = np.fromiter(cells, dtype=object)
-    return _from_columns(dict(zip(keys, row[:, None], strict=True)))
+def _shape(value: object) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else ()
 
 
-def _from_frame(native: Frame) -> Columns:
-    import narwhals
-
-    frame = narwhals.from_native(cast(Any, native), eager_only=True)
-    columns = {}
-    for series in frame.iter_columns():
-        if series.dtype.is_numeric():
-            cells = series.cast(narwhals.Float64).to_numpy()
-        else:
-            cells = np.array(series.to_list(), dtype=object)
-            present = ~series.is_null().to_numpy()
-            cells[~present] = None
-            if series.dtype in (narwhals.Categorical, narwhals.Enum):
-                cells[present] = [label_text(cell) for cell in cells[present]]
-        columns[str(series.name)] = cells
-    refuse_repeats("column", map(str, frame.columns))
-    return _from_columns(columns) if columns else Columns(np.empty((len(frame), 0)), ())
-
-
-def _from_columns(columns: Mapping[str, np.ndarray]) -> Columns:
-    shapes = {cells.shape for cells in columns.values()}
+def _from_table(table: Table) -> Columns:
+    shapes = {cells.shape for cells in table.values()}
     if len(shapes) != 1 or len(next(iter(shapes))) != 1:
         raise ValueError(f"context columns must be flat and of one length, not {sorted(shapes)}")
-    matrix = np.empty((shapes.pop()[0], len(columns)))
+    matrix = np.empty((shapes.pop()[0], len(table)))
     categories: dict[str, tuple[str, ...]] = {}
-    for position, (name, cells) in enumerate(columns.items()):
+    for position, (name, cells) in enumerate(table.items()):
         if len(cells) == 1 and type(only := cells[0]) is str:
             categories[name], matrix[0, position] = (only,), 0
-        elif cells.dtype.kind in "biuf" or all(
-            cell is None or isinstance(cell, Number | np.bool_) for cell in cells
-        ):
+        elif _holds_numbers(cells):
             matrix[:, position] = cells.astype(np.float64)
         else:
             texts = [None if cell is None or cell != cell else label_text(cell) for cell in cells]
             categories[name] = tuple(sorted({text for text in texts if text is not None}))
             codes = {text: code for code, text in enumerate(categories[name])}
             matrix[:, position] = [np.nan if text is None else codes[text] for text in texts]
-    return Columns(matrix, list(columns), categories)
+    return Columns(matrix, list(table), categories)
+
+
+def _holds_numbers(cells: np.ndarray) -> bool:
+    if isinstance(cells, Categorical):
+        return all(cell is None for cell in cells)
+    return cells.dtype.kind in "biuf" or all(
+        issubclass(kind, Number | np.bool_ | None) for kind in set(map(type, cells))
+    )

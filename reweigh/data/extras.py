@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from numbers import Integral, Real
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from reweigh._support.labels import label_text, refuse_repeats, shown
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_vector, refuse_rows
+from reweigh.data.table import as_cells, as_table
 
 Extras = Mapping[str, np.ndarray]
 
@@ -74,16 +75,13 @@ def validated_extras(
     keep: Mapping[str, ArrayLike] | None,
 ) -> tuple[Roles, Extras]:
     """Typed copies of a caller's columns. The first three are named after their roles."""
-    for role, columns in (("metrics", metrics), ("keep", keep)):
-        if columns is not None and not hasattr(columns, "items"):
-            raise ValueError(f"{role} must be a dict of columns by name, not {columns!r:.60}")
     extras: list[tuple[str, np.ndarray]] = []
     for role, values, typed in (("id", id, _keys), ("time", time, _times), ("unit", unit, _keys)):
         if values is not None:
             extras.append((role, typed(role, _typed(role, values, rows))))
     single = {role: role for role, _ in extras}
-    measured = [(str(n), _metric(str(n), v, rows)) for n, v in _items(metrics)]
-    kept = [(str(name), _typed(str(name), values, rows)) for name, values in _items(keep)]
+    measured = [(name, _metric(name, cells, rows)) for name, cells in _named("metrics", metrics)]
+    kept = [(name, _typed(name, cells, rows)) for name, cells in _named("keep", keep)]
     names = [tuple(name for name, _ in group) for group in (measured, kept)]
     roles = Roles(single.get("id"), single.get("time"), single.get("unit"), *names)
     refuse_repeats("column", roles.names)
@@ -111,15 +109,15 @@ def _text_code(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
 
 
-def _items(columns: Mapping[str, ArrayLike] | None) -> list[tuple[str, ArrayLike]]:
-    return [] if columns is None else list(columns.items())
+def _named(role: str, columns: object) -> Iterable[tuple[str, np.ndarray]]:
+    if (table := {} if columns is None else as_table(columns)) is None:
+        raise ValueError(f"{role} must be a dict of columns by name, not {columns!r:.60}")
+    return table.items()
 
 
 def _typed(name: str, values: ArrayLike, rows: int) -> np.ndarray:
     """The narrowest of `DTYPES` that loses nothing."""
-    # numpy would make floats of a list of large integers, or of integers with gaps.
-    native = isinstance(getattr(values, "dtype", None), np.dtype)
-    cells = np.asarray(values) if native else np.array(_listed(values), dtype=object)
+    cells = np.asarray(as_cells(values))
     if cells.shape != (rows,):
         raise ValueError(f"{name} must have shape ({rows},), not shape {cells.shape}")
     kind = cells.dtype.kind
@@ -127,7 +125,7 @@ def _typed(name: str, values: ArrayLike, rows: int) -> np.ndarray:
         return cells.astype(np.int64)
     if kind in "fM":
         return cells.astype(DTYPES["number" if kind == "f" else "time"])
-    items = [None if _is_missing(cell) else cell for cell in cells.tolist()]
+    items = cells.tolist()
     present = [item for item in items if item is not None]
     whole = [int(item) for item in present if isinstance(item, Integral | np.bool_)]
     if len(whole) == rows and min(whole) >= -(2**63) and max(whole) < 2**63:
@@ -138,17 +136,6 @@ def _typed(name: str, values: ArrayLike, rows: int) -> np.ndarray:
     if all(isinstance(item, date | np.datetime64) for item in present):
         return np.array([_in_utc(item) for item in items], dtype=DTYPES["time"])
     return np.array([item if item is None else label_text(item) for item in items], dtype=object)
-
-
-def _listed(values: ArrayLike) -> object:
-    for method in ("to_list", "to_pylist"):
-        if hasattr(values, method):
-            return getattr(values, method)()
-    return values
-
-
-def _is_missing(cell: object) -> bool:
-    return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
 
 
 def _in_utc(moment: object) -> object:

@@ -1,25 +1,32 @@
-"""Which rounds a policy or an agent has learned from, and how they are known again."""
+"""Which rounds a policy or an agent has learned from, and how they are known again.
+
+The hashes know a round in another file, whatever its column order or number format. Policy files
+store them, so they must never change.
+"""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from reweigh.data.columns import select_columns
-from reweigh.data.extras import key_hashes
+from reweigh._support.labels import label_text
+from reweigh.data.columns import Columns, select_columns
+from reweigh.data.extras import key_hashes, mix
 from reweigh.data.log import BanditLog, columns_of, header_of, require_log, rounds_of
-from reweigh.data.row_hashes import action_hashes, outcome_hashes, row_hashes, window_hashes
+from reweigh.data.rounds import played_actions
 from reweigh.data.units import unit_hashes
 
 _MAX_MARKS = 8192
 _WINDOWS = tuple(2**power for power in range(3, 13))
 _SURPRISE_BITS = 48.0
 _STATE_KEY = "learned_from"
+_DROPPED_BITS = np.uint64(44)  # leaves two or three digits, which survive rounding in an export
 
 
 def _no_hashes() -> np.ndarray:
@@ -264,3 +271,59 @@ def _find(hashes: np.ndarray, marks: np.ndarray) -> tuple[np.ndarray, np.ndarray
 def _beyond_chance(count: int, expected: float) -> bool:
     """Whether a Poisson count this high has a probability below e^-20, by Chernoff's bound."""
     return count > expected and count * math.log(count / expected) - count + expected > 20
+
+
+def outcome_hashes(block: BanditLog, contexts: Columns) -> np.ndarray:
+    """Of what the world gave in each round: its context and its reward."""
+    total = mix(_number_hashes(block.rewards))
+    for name, values in zip(contexts.names, contexts.matrix.T, strict=True):
+        if name in contexts.categories:
+            codes, inverse = np.unique(np.nan_to_num(values, nan=-1), return_inverse=True)
+            levels = contexts.categories[name]
+            total += _text_hashes("nan" if c < 0 else levels[int(c)] for c in codes)[inverse]
+        else:
+            total += _number_hashes(values)
+    return total
+
+
+def row_hashes(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
+    """Of each whole round: its outcome, its action and its propensity."""
+    return mix(mix(outcomes ^ action_hashes(block)) ^ _number_hashes(block.propensities))
+
+
+def action_hashes(block: BanditLog) -> np.ndarray:
+    """Of each played action's label, in 32 bits."""
+    header = header_of(block)
+    played, inverse = np.unique(played_actions(header, rounds_of(block)), return_inverse=True)
+    texts = (label_text(header.true_labels[action]).encode() for action in played)
+    return np.array([zlib.crc32(text) for text in texts], dtype=np.uint32)[inverse]
+
+
+def window_hashes(rows: np.ndarray, window: int) -> np.ndarray:
+    """Of each run of `window` rows, built by joining ever longer runs."""
+    width = 1
+    while width < window:
+        step = min(width, window - width)
+        rows = mix(rows[:-step]) ^ rows[step:]
+        width += step
+    return rows
+
+
+def _number_hashes(values: np.ndarray) -> np.ndarray:
+    bits = np.where(np.isnan(values), np.inf, values + 0.0).view(np.uint64)
+    # Bins are offset by a third, so that no round decimal or binary number lies on an edge.
+    offset = (np.uint64(1) << _DROPPED_BITS) // np.uint64(3)
+    return mix(((bits + offset) >> _DROPPED_BITS) + np.uint64(1))
+
+
+def _text_hashes(texts: Iterable[str]) -> np.ndarray:
+    """Text that is a number hashes as that number, since another reading may take it as one."""
+    numbers, checksums = [], []
+    for text in texts:
+        try:
+            numbers.append(float(text))
+            checksums.append(0)
+        except ValueError:
+            numbers.append(0.0)
+            checksums.append(zlib.crc32(text.encode()))
+    return _number_hashes(np.array(numbers)) ^ mix(np.array(checksums, dtype=np.uint64))

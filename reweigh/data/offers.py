@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence, Sized
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -29,7 +29,8 @@ from reweigh.data.candidates import (
     repeated_in_row,
     whole_catalogue,
 )
-from reweigh.data.columns import Columns, Contexts, Frame, as_columns, as_contexts, record_cells
+from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
+from reweigh.data.table import Frame, as_table
 
 GivenCandidates: TypeAlias = Candidates | PathLike | Contexts | Sequence[Label | Sequence[Label]]
 """A table of `action` and its features; labels, for all rounds or for each; an (n, S, q) array."""
@@ -86,7 +87,7 @@ def with_offers(
         given = contexts.candidates
     if given is None and names.offered is None:
         return cast(Contexts, contexts), None
-    table = None if isinstance(contexts, np.ndarray) else _as_table(contexts)
+    table = as_table(contexts)
     ids, lists = (_column(table, name) for name in (names.id or "id", names.offered))
     if table is not None and lists is not None:
         contexts = feature_columns(
@@ -114,7 +115,7 @@ def one_offer(rows: Sequence[Mapping[str, object]]) -> Candidates:
 
 
 def catalogue_of_rows(rows: Sequence[Mapping[str, object]]) -> Catalogue:
-    return _catalogue(_as_table(rows) or {}, OfferNames(), None)
+    return _catalogue(as_table(rows) or {}, OfferNames(), None)
 
 
 def _offers(
@@ -134,10 +135,10 @@ def _offers(
         catalogue = Catalogue(tuple(range(size)), np.tile(np.arange(size), count), features)
         return Candidates(catalogue, np.arange(count * size).reshape(count, size))
     if isinstance(given, str | os.PathLike):
-        from reweigh.io.ingest.offers.candidate_table import candidates_to_predict
+        from reweigh.io.ingest.candidate_table import candidates_to_predict
 
         given = candidates_to_predict(given, names)
-    if given is None or (table := _as_table(given)) is None:
+    if given is None or (table := as_table(given)) is None:
         items = [*cast(Iterable[object], lists if given is None else given)]
         if given is None or any(
             isinstance(item, Sized) and not isinstance(item, str) for item in items
@@ -219,40 +220,10 @@ def _checked(catalogue: Catalogue, sizes: np.ndarray, rows: np.ndarray) -> Candi
     return offers
 
 
-def _as_table(source: object) -> _Table | None:
-    """Each column's cells as they are, so that an id keeps its digits and a list its items."""
-    if isinstance(source, Columns):
-        return source.to_dict()
-    if isinstance(source, Mapping):
-        return {
-            str(name): cast(np.ndarray, cells)
-            if isinstance(cells, Sized) and not isinstance(cells, str)
-            else [cells]
-            for name, cells in source.items()
-        }
-    if isinstance(source, Frame):
-        import narwhals
-
-        frame = narwhals.from_native(cast(Any, source), eager_only=True)
-        return {str(series.name): _series_cells(series) for series in frame.iter_columns()}
-    if not is_table(source):
-        return None
-    return record_cells(cast(Sequence[Mapping[str, object]], source))
-
-
 def is_table(source: object) -> bool:
     if isinstance(source, list | tuple):
         return bool(source) and isinstance(source[0], Mapping)
     return isinstance(source, Columns | Mapping | Frame)
-
-
-def _series_cells(series: Any) -> np.ndarray:
-    absent = series.is_null().to_numpy()
-    if series.dtype.is_numeric() and not absent.any():
-        return np.asarray(series.to_numpy())
-    cells = np.fromiter(series.to_list(), dtype=object, count=len(absent))
-    cells[absent] = None
-    return cells
 
 
 def _column(table: _Table | None, name: str | None) -> Sequence[object] | np.ndarray | None:

@@ -43,7 +43,7 @@ class OffersEnv(OfferEnv):
         if data is None:
             raise ValueError("Offers-v0 needs `data`, a file or a frame with a row for each offer")
         if isinstance(data, str | os.PathLike):
-            from reweigh.io.ingest.features import read_columns  # it loads DuckDB
+            from reweigh.io.ingest.typed_table import read_columns  # it loads DuckDB
 
             data = read_columns(data, text_if_present=[round])
         table, situations = take_column(as_columns(cast(Contexts, data)), round, "round")

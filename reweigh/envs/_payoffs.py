@@ -37,7 +37,7 @@ def payoff_table(
     if isinstance(data, tuple):
         data, target = cast(tuple[Contexts, ArrayLike], data)
     if isinstance(data, str | os.PathLike):
-        from reweigh.io.ingest.features import read_columns  # it loads DuckDB
+        from reweigh.io.ingest.typed_table import read_columns  # it loads DuckDB
 
         data = read_columns(data)
     table = as_columns(cast(Contexts, data))

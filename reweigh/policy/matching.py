@@ -6,7 +6,7 @@ import numpy as np
 
 from reweigh._support.labels import Label, label_text
 from reweigh._support.validation import as_distributions, as_floats, rows_from
-from reweigh.data.columns import Frame, as_columns
+from reweigh.data.columns import as_columns
 from reweigh.data.log import (
     BanditLog,
     InLogOrder,
@@ -16,6 +16,7 @@ from reweigh.data.log import (
     require_log,
     sample_of,
 )
+from reweigh.data.table import Frame
 from reweigh.policy.adapt import Choice, Chooser, adapt, as_policy
 from reweigh.policy.own_policies import (
     COLUMN,

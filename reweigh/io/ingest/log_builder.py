@@ -1,27 +1,40 @@
-"""From tables to a log: the checks that span a row's columns, and the log's header."""
+"""From typed cells to a log: the checks that span a row's columns, and the log's header."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc, xlogy
 
 from reweigh._support.labels import Label, label_text, listed, matched, shown, spelling_key
+from reweigh._support.validation import SUM_TOLERANCE
 from reweigh.data.log import MAX_ACTIONS, BanditLog
 from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
+from reweigh.io.ingest.candidate_table import CandidateTable
 from reweigh.io.ingest.extra_columns import ExtraColumns
 from reweigh.io.ingest.layout import Layout, action_labels
-from reweigh.io.ingest.offers.candidate_table import CandidateTable
-from reweigh.io.ingest.offers.lists import unnamed_list_warnings
-from reweigh.io.ingest.offers.offer_builder import Chunk, OfferBuilder, Problem
-from reweigh.io.ingest.probabilities import Reconciled, reconcile
-from reweigh.io.ingest.skipped import uneven_skips
+from reweigh.io.ingest.round_offers import Chunk, OfferBuilder, Problem, unnamed_list_warnings
 from reweigh.io.ingest.spool import Spool
 from reweigh.io.ingest.times import TimeOrder
 from reweigh.io.ingest.typed_table import TypedTable
 from reweigh.io.readers.source_table import CATALOGUE_ROWS
 
 _SAMPLE_ROWS, _CELLS_AT_ONCE = 4096, 500_000
+_MOST_ROUNDING = 0.05
+_DIGITS = range(2, 10)  # 0.5 counts as 0.50: one decimal would excuse nearly anything
+_FILL = "Fill them in or, if no reward means 0, say so with --missing-reward 0."
+_ALPHA = 0.01
+_HARMLESS = 0.25  # a gap in the shares, times the root of the rounds
+
+
+class Reconciled(NamedTuple):
+    probabilities: np.ndarray  # rows that are not flagged sum to 1
+    bad_sum: np.ndarray
+    disagrees: np.ndarray  # with the propensity
+    renormalised: np.ndarray
 
 
 def table_log(
@@ -306,3 +319,70 @@ def _alike(texts: Sequence[str]) -> set[str]:
     """Those of the listed actions that differ from another only in case or spacing."""
     counts = Counter(map(spelling_key, texts))
     return {text for text in texts if counts[spelling_key(text)] > 1}
+
+
+def reconcile(logged: np.ndarray, actions: np.ndarray, stated: np.ndarray | None) -> Reconciled:
+    """Make rows sum to 1 and agree with the `stated` propensities, where rounding explains the gap.
+
+    Where a propensity has more digits than its row, it is kept, and the other actions give way.
+    """
+    rows = np.arange(len(logged))
+    totals, chosen = logged.sum(axis=1), logged[rows, actions]
+    propensities = chosen if stated is None else stated
+    off_sum = np.abs(totals - 1) > SUM_TOLERANCE
+    gaps = np.abs(propensities - chosen)
+    off_chosen = gaps > SUM_TOLERANCE * propensities
+    suspect = np.flatnonzero(off_sum | off_chosen)
+    errors, own_errors = np.zeros(logged.shape), np.zeros(len(logged))
+    errors[suspect] = _rounding_errors(logged[suspect])
+    own_errors[suspect] = _rounding_errors(propensities[suspect, None])[:, 0]
+    chosen_errors = errors[rows, actions]
+    slack = np.minimum(errors.sum(axis=1), _MOST_ROUNDING) + SUM_TOLERANCE
+    bad_sum = np.abs(totals - 1) > slack
+    disagrees = off_chosen & (gaps > np.maximum(chosen_errors, own_errors) * (1 + 1e-6))
+
+    fixed = logged.copy()
+    scaled = off_sum & ~bad_sum
+    fixed[scaled] /= totals[scaled, None]
+    finer = np.flatnonzero(off_chosen & (own_errors < chosen_errors) & (totals > chosen))
+    fixed[finer] = logged[finer] * ((1 - propensities[finer]) / (totals - chosen)[finer])[:, None]
+    fixed[finer, actions[finer]] = propensities[finer]
+    scaled[finer] = True
+    return Reconciled(np.minimum(fixed, 1), bad_sum, disagrees, scaled)
+
+
+def _rounding_errors(values: np.ndarray) -> np.ndarray:
+    """How far off each value may be, if its row was rounded by decimals or significant digits."""
+    magnitudes = 10 ** np.ceil(np.log10(np.where(values > 1e-30, values, 1e-30)) + 1e-12)
+    errors = np.zeros(values.shape)
+    for digits in reversed(_DIGITS):
+        for units in (np.full(values.shape, 10.0**-digits), np.minimum(magnitudes, 1) / 10**digits):
+            steps = values / units
+            # The margin lets through rounded values that were then stored as float32.
+            cut = np.abs(steps - steps.round()) <= np.minimum(2e-7 * steps, 1e-3)
+            errors = np.where(cut.all(axis=1, keepdims=True), np.maximum(errors, units / 2), errors)
+    return errors
+
+
+def uneven_skips(
+    skipped: np.ndarray, rounds: np.ndarray, labels: Sequence[Label], what: str, advice: str = _FILL
+) -> dict[str, str]:
+    """A fault, if the share of each action's rounds that was skipped differs beyond chance."""
+    played = np.flatnonzero(rounds)
+    if not skipped.any() or len(played) < 2:
+        return {}
+    cells = np.stack([np.minimum(skipped, rounds), np.maximum(rounds - skipped, 0)])[:, played]
+    expected = np.outer(cells.sum(axis=1), cells.sum(axis=0)) / cells.sum()
+    deviance = 2 * xlogy(cells, cells / np.maximum(expected, 1e-300)).sum()
+    shares = cells[0] / rounds[played]
+    gap = np.ptp(shares) * math.sqrt(rounds.sum())
+    if chdtrc(len(played) - 1, deviance) > _ALPHA or gap < _HARMLESS:
+        return {}
+    most, least = (
+        f"{shares[place]:.1%} for {labels[played[place]]!r}"
+        for place in (shares.argmax(), shares.argmin())
+    )
+    return {
+        what: f"The share of {what} differs by action: {most}, and {least}. So the actions cannot "
+        f"be compared. {advice}"
+    }

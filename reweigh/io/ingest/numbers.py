@@ -1,14 +1,18 @@
-"""Numbers as people write them, and the cleaning of text."""
+"""Numbers as people write them: which columns hold them, and with which decimal mark."""
 
 import math
 import re
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 import duckdb
 from duckdb.func import SPECIAL
 from duckdb.sqltypes import BOOLEAN, DOUBLE, VARCHAR
 
-from reweigh._support.labels import NUMBER_WORDS, PADDING, tidy_text
+from reweigh._support.labels import MISSING, NUMBER_WORDS, PADDING, listed, shown, tidy_text
+from reweigh.io.readers.source_table import SourceTable, Workspace
 
 CURRENCIES = "$€£¥₹"
 COMMON_WORDS = {
@@ -35,6 +39,11 @@ _GROUPED = {
     )
     for mark, group, lakhs in ((".", ",", r"|[1-9]\d?(,\d\d)+,\d{3}"), (",", ".", ""))
 }
+_SAMPLE_CELLS = 200_000
+_TEXTUAL = ("cell", "string", "value")
+_CURRENCY = re.compile(f"[{CURRENCIES}]")
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(\D|$)")
+_MEASURE = re.compile(r"\D{0,4}\d[\d.,' ]*[.,]\d+\D{0,6}")
 
 
 def text_sql(cell: str, line_ends: bool = False) -> str:
@@ -96,3 +105,169 @@ def number_sql(cell: str, decimal: str, currency: str, yes_no: bool, false_numbe
         f"coalesce(CASE WHEN {misread}false THEN NULL ELSE try_cast({plain} AS DOUBLE) END, "
         f"CASE {words} WHEN {cell} IS NOT NULL THEN {spelled} END, 'nan'::DOUBLE)"
     )
+
+
+@dataclass
+class _Spellings:
+    texts: Counter[str] = field(default_factory=Counter)
+    numbers: Counter[str] = field(default_factory=Counter)
+    votes: Counter[str] = field(default_factory=Counter)  # cells that need one decimal mark
+    ambiguous: list[str] = field(default_factory=list)  # such as 1,234
+    currency: str = ""
+
+    @property
+    def mark(self) -> str | None:
+        return max(".,", key=self.votes.__getitem__) if self.votes else None
+
+
+@dataclass
+class Profile:
+    """A column's first cells, and their lines."""
+
+    cells: Sequence[str | None] = ()
+    lines: Sequence[int] = ()
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether they are numbers as a program writes them, which spares a look at each."""
+        cells = set(filter(None, self.cells)).difference(*COMMON_WORDS.values())
+        text = "\n" + "\n".join(cells).replace(" ", "")
+        if not text.isascii() or "_" in text or "\t" in text or re.search(r"\n0\d", text):
+            return False
+        try:
+            return math.inf not in map(abs, map(float, cells))
+        except ValueError:
+            return False
+
+    @property
+    def is_empty(self) -> bool:
+        return all(math.isnan(spelled_number(cell, ".")) for cell in self.cells if cell)
+
+    @cached_property
+    def spellings(self) -> _Spellings:
+        found = _Spellings()
+        for cell, repeats in Counter(filter(None, self.cells)).items():
+            bare = _CURRENCY.sub("", cell)
+            point = spelled_number(bare, ".")
+            comma = (
+                spelled_number(bare, ",")
+                if "." in cell or "," in cell or not cell.isascii()
+                else point
+            )
+            if math.isnan(point) and cell == bare:
+                continue
+            by_point, by_comma = math.isfinite(point), math.isfinite(comma)
+            (found.numbers if by_point or by_comma else found.texts)[tidy_text(cell)] += repeats
+            if by_point != by_comma:
+                found.votes["." if by_point else ","] += repeats
+            elif by_point and point != comma:
+                found.ambiguous.append(cell)
+            if cell != bare and (by_point or by_comma) and not found.currency:
+                found.currency = _CURRENCY.findall(cell)[0]
+        return found
+
+
+def profiles_of(
+    space: Workspace, table: SourceTable, positions: Iterable[int]
+) -> dict[int, Profile]:
+    """Profiles from the first rows, or from later ones for a column that starts out empty."""
+    profiles = {position: Profile() for position in positions}
+    wanted = [position for position in profiles if table.types[position] in _TEXTUAL]
+    limit = max(_SAMPLE_CELLS // max(len(wanted), 1), 200)
+    missing = ", ".join(f"'{word}'" for word in MISSING)
+    while wanted:
+        filled = " OR ".join(f"lower(trim(c{at})) NOT IN ({missing})" for at in wanted)
+        query = (
+            f"SELECT line, {', '.join(f'c{at}' for at in wanted)} FROM ({table.query}) "
+            f"WHERE flaw IS NULL AND ({filled}) LIMIT {limit}"
+        )
+        head = space.database.execute(query, table.parameters).fetchnumpy()
+        lines = head["line"].tolist()
+        profiles |= {at: Profile(head[f"c{at}"].tolist(), lines) for at in wanted}
+        empty = [at for at in wanted if profiles[at].is_empty]
+        wanted = empty if len(empty) < len(wanted) else []
+    return profiles
+
+
+def number_styles(
+    table: SourceTable, profiles: dict[int, Profile], decimal: str | None, warnings: list[str]
+) -> dict[int, tuple[str, str]]:
+    """The decimal mark and the currency of each of a table's numeric columns."""
+    plain, styles = all(profile.is_plain for profile in profiles.values()), {}
+    for at, profile in profiles.items():
+        mark = decimal if table.types[at] != "value" else "."
+        mark = mark or ("." if plain else _decimal_mark(table, at, profiles, warnings))
+        styles[at] = mark, "" if profile.is_plain else profile.spellings.currency
+    return styles
+
+
+def _decimal_mark(
+    table: SourceTable, position: int, profiles: dict[int, Profile], warnings: list[str]
+) -> str:
+    """The column's own mark, or else the one that the table's other numbers agree on."""
+    profile, others = profiles[position].spellings, (each.spellings for each in profiles.values())
+    if not profile.ambiguous:
+        return profile.mark or next(filter(None, (other.mark for other in others)), ".")
+    # One mistyped 12,34 must not turn a column of 1,234s into small numbers.
+    if profile.mark is not None and profile.votes[profile.mark] > len(profile.ambiguous):
+        return profile.mark
+    text = tidy_text(profile.ambiguous[0])
+    line = profiles[position].lines[profiles[position].cells.index(profile.ambiguous[0])]
+    place = table.place(line, table.names[position])
+    marks = {other.mark for other in others if other.mark is not None}
+    if not marks and "," not in text:
+        return "."
+    if len(marks) != 1:
+        raise ValueError(
+            f"{place}: {shown(text)} may have a decimal mark or a thousands separator, and the "
+            "table does not tell which. Pass --decimal . or --decimal ,"
+        )
+    mark = marks.pop()
+    if profile.mark is None and mark not in text:
+        warnings.append(
+            f"{place}: {shown(text)} is read as having a thousands separator, since the other "
+            f"columns use {mark!r} for decimals."
+        )
+    return mark
+
+
+def holds_numbers(name: str, profiles: Sequence[Profile], warnings: list[str]) -> bool:
+    """Whether a feature is numeric. If so, its stray text will be refused, cell by cell."""
+    if all(profile.is_plain for profile in profiles):
+        return True
+    numbers, texts = Counter[str](), Counter[str]()
+    for profile in profiles:
+        numbers.update(profile.spellings.numbers)
+        texts.update(profile.spellings.texts)
+    padded = [text for text in numbers if text.isdigit() and text[0] == "0" and len(text) > 1]
+    if padded and all(text.isdigit() for text in numbers):
+        warnings.append(
+            f"Column {name!r} has leading zeros, as in {shown(padded[0])}, so its values are read "
+            "as categories."
+        )
+        return False
+    share = numbers.total() / max(numbers.total() + texts.total(), 1)
+    # A scale such as 1, 2, "3+" has few values, and its text is no accident.
+    scale = len(numbers) <= 12 and share < 0.9 and min(texts.values(), default=0) > 2
+    if not texts or (share >= 0.5 and not scale):
+        return True
+    if share >= 0.05:
+        warnings.append(
+            f"Column {name!r} mixes numbers with text ({listed(list(texts), 3)}), so its values "
+            "are read as categories."
+        )
+    elif _mostly(_DATE.match, texts):
+        warnings.append(
+            f"Column {name!r} holds dates, which are read as categories. If they are the "
+            "rounds' times, name it with --time. Otherwise leave it out with --ignore."
+        )
+    elif _mostly(_MEASURE.fullmatch, texts):
+        warnings.append(
+            f"Column {name!r} has values such as {shown(next(iter(texts)))}, which are read as "
+            "categories. If they are amounts, remove what is not part of the number."
+        )
+    return False
+
+
+def _mostly(matches: Callable[[str], object], texts: Counter[str]) -> bool:
+    return 2 * sum(bool(matches(text)) for text in texts) > len(texts)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from reweigh._support.labels import Label, as_names, split_names
 from reweigh.data.extras import Roles
 from reweigh.data.log import BanditLog, header_of
+from reweigh.io.ingest.candidate_table import CandidateTable, candidate_table
 from reweigh.io.ingest.clues import clues_of, tables_with_clues, with_clues_settled
 from reweigh.io.ingest.counts import counted, with_count_faults
 from reweigh.io.ingest.late_rewards.join import RewardTable
@@ -17,15 +18,14 @@ from reweigh.io.ingest.late_rewards.reading import read_with_rewards
 from reweigh.io.ingest.late_rewards.waiting import Waiting, Window
 from reweigh.io.ingest.layout import Request, layout_of, with_fixed_propensity
 from reweigh.io.ingest.log_builder import table_log
-from reweigh.io.ingest.offers.candidate_table import CandidateTable, candidate_table
-from reweigh.io.ingest.offers.sources import table_with_offers, with_offer_columns
 from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
+from reweigh.io.ingest.round_offers import table_with_offers, with_offer_columns
 from reweigh.io.ingest.several_tables import aligned_tables
 from reweigh.io.ingest.times import TimeOrder, order_by_time
 from reweigh.io.ingest.typed_table import TypedTable
 from reweigh.io.readers.source_table import SourceTable, Workspace, in_workspace
 from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
-from reweigh.io.readers.vw.as_table import vw_tables
+from reweigh.io.readers.vw_tables import vw_tables
 
 
 class _Spelling(NamedTuple):

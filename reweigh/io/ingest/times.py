@@ -1,4 +1,4 @@
-"""Putting rows in the order of a column of dates, times or numbers."""
+"""Dates and times as people write them, and putting rows in their order."""
 
 import re
 from collections.abc import Sequence
@@ -9,8 +9,21 @@ import duckdb
 from reweigh._support.labels import listed, shown
 from reweigh.data.extras import EXACT_BELOW
 from reweigh.io.ingest.typed_table import Field, TypedTable
-from reweigh.io.ingest.zones import Zones
 
+# The groups are the clock, any offset, the name, and the year that `date` prints last.
+_ZONED = (
+    r"(?i)((?:^|[T\s,])\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?:[\s\x{202f}\x{a0}]?[AP]M)?)"
+    r"(Z|\s*(?:GMT|UTC)?[-+]\d\d:?\d\d)??"
+    r"(?:\s*[\[(]|\s+)([a-z]{3}[\w/+ -]*?)[\])]?( \d{4})?$"
+)
+# Hours east of UTC. DuckDB takes BST for Bangladesh, and moves PST with the seasons. CST and IST
+# are left out, since each stands for several zones that are widely used.
+_ABBREVIATIONS = {
+    **{"UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3},
+    **{"MSK": 3, "SAST": 2, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11},
+    **{"NZST": 12, "NZDT": 13, "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6},
+    **{"PST": -8, "PDT": -7, "AKST": -9, "AKDT": -8, "HST": -10},
+}
 _CLOCK = r"(?:^|[T\s,]+)(?:at )?(\d\d?:\d\d.*)$"
 _CLOCKS = [
     hours + rest + suffix + zone
@@ -40,6 +53,39 @@ _ZONE_ADVICE = (
     "No one time zone is called {}: write a name such as America/Chicago, or an offset such as "
     "-06:00. A word that is part of --time-format is passed over, which leaves the times in UTC"
 )
+
+
+class Zones(NamedTuple):
+    """SQL about a column of times."""
+
+    local: str  # its text without the zone's name
+    zone: str | None = None  # NULL for a name that is not known. None if no cell has a name
+    unknown: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, database: duckdb.DuckDBPyConnection, slot: str) -> "Zones":
+        parts = f"regexp_extract({slot}, '{_ZONED}', ['clock', 'shift', 'name'])"
+        name = f"CASE WHEN {parts}.shift = '' THEN upper({parts}.name) ELSE 'UTC' END"
+        named = rf"regexp_matches({slot}, ':\d\d.*[A-Za-z]{{3}}')"
+        query = f"SELECT DISTINCT {name} FROM cells WHERE {named} ORDER BY 1"
+        if not (names := [each for (each,) in database.execute(query).fetchall() if each]):
+            return cls(slot)
+        query = "SELECT upper(name), name FROM pg_timezone_names() WHERE length(name) > 3"
+        known = dict(database.execute(query).fetchall())
+        known |= {short: f"Etc/GMT{-hours:+d}" for short, hours in _ABBREVIATIONS.items()}
+        cases = "".join(f" WHEN '{each}' THEN '{known[each]}'" for each in names if each in known)
+        return cls(
+            rf"regexp_replace({slot}, '{_ZONED}', '\1\2\4')",
+            f"CASE {name} WHEN '' THEN 'UTC'{cases} END",
+            tuple(each for each in names if each not in known),
+        )
+
+    def in_utc(self, seconds: str) -> str:
+        """From the seconds since 1970 that `local` spells, by the zone's offset on that date."""
+        if self.zone is None:
+            return seconds
+        local = f"make_timestamp(try_cast(1e6 * ({seconds}) AS BIGINT))"
+        return f"epoch(timezone({self.zone}, {local}))"
 
 
 class TimeOrder(NamedTuple):

@@ -1,16 +1,27 @@
 """The wanted columns of one or more tables, typed, with bad rows refused or counted."""
 
+import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from reweigh._support.labels import shown, spelling_key
-from reweigh.io.ingest.numbers import add_spelled_numbers, number_sql, text_sql
-from reweigh.io.ingest.profiles import Profile, holds_numbers, number_styles, profiles_of
+from reweigh._support.validation import require_cells
+from reweigh.data.columns import Columns
+from reweigh.io.ingest.numbers import (
+    Profile,
+    add_spelled_numbers,
+    holds_numbers,
+    number_sql,
+    number_styles,
+    profiles_of,
+    text_sql,
+)
 from reweigh.io.ingest.totals import flag_totals, marks_sql
-from reweigh.io.readers.source_table import ColumnType, SourceTable, Workspace
+from reweigh.io.readers.source_table import ColumnType, SourceTable, Workspace, in_workspace
+from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
 
 MAX_CATEGORIES = 1_000_000  # over all of a table's columns
 _CELLS_AT_ONCE = 2_000_000
@@ -328,3 +339,46 @@ def _as_text(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
 
 def mask_field(name: str) -> Field:
     return Field(name, True, "{} IN (0, 1)", "a mask must be 1 or 0, or true or false", yes_no=True)
+
+
+def read_columns(
+    source: Source | Iterable[Source],
+    *,
+    categorical: Sequence[str] = (),
+    text_if_present: Sequence[str] = (),
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Columns:
+    """Every named column of a table file or a frame. Those in `categorical` keep their text."""
+    return _columns(as_sources(source), categorical, text_if_present, decimal, encoding or "utf-8")
+
+
+@in_workspace
+def _columns(
+    space: Workspace,
+    sources: Sequence[Source],
+    categorical: Sequence[str],
+    text_if_present: Sequence[str],
+    decimal: str | None,
+    encoding: str,
+) -> Columns:
+    tables = []
+    for item in sources:
+        format_of(item, "table", encoding)
+        tables.append(open_table(space, item, encoding, [*categorical, *text_if_present]))
+    first = tables[0]
+    present = [name for name in text_if_present if first.find(name) is not None]
+    as_text = {first.names[first.require(name)] for name in (*categorical, *present)}
+    names = [name for name in first.names if name and name not in {*first.indexes} - as_text]
+    if not names:
+        raise ValueError(f"{first.origin} has no header")
+    fields = [Field(name, False if name in as_text else None) for name in names]
+    cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
+    for warning in cells.warnings:
+        warnings.warn(warning, stacklevel=2)
+    rows = cells.count()
+    cells.require_rows(rows)
+    require_cells(rows, len(names), first.origin)
+    categories = cells.categories(names)
+    matrix = np.concatenate([cells.matrix(chunk, names) for chunk in cells.chunks()])
+    return Columns(matrix, names, categories)

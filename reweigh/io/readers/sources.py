@@ -10,16 +10,16 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from reweigh._support.files import PathLike
-from reweigh.data.columns import Columns, Frame
+from reweigh.data.columns import Columns
 from reweigh.data.log import BanditLog
+from reweigh.data.table import Frame
 from reweigh.io.readers.delimited import delimited_table
 from reweigh.io.readers.frames import dict_table, memory_table
 from reweigh.io.readers.json_lines import json_table
 from reweigh.io.readers.parquet import is_parquet, parquet_table
 from reweigh.io.readers.source_table import SourceTable, Workspace
 from reweigh.io.readers.text import opening_lines
-from reweigh.io.readers.vw.json_examples import is_vw_json
-from reweigh.io.readers.vw.text_examples import is_vw_text
+from reweigh.io.readers.vw_examples import is_vw_json, is_vw_text
 
 Source: TypeAlias = (
     PathLike | BanditLog | Columns | Frame | Mapping[str, object] | Sequence[Mapping[str, object]]

@@ -21,8 +21,8 @@ from reweigh._support.labels import (
 )
 from reweigh._support.strict_json import Document
 from reweigh._support.validation import LARGEST, as_mask, real_number
-from reweigh.data.columns import Frame
 from reweigh.data.offers import GivenCandidates, OfferNames, is_table, with_offers
+from reweigh.data.table import Frame
 
 Key = int | str
 Time = datetime | date | np.datetime64 | str | float

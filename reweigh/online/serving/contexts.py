@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from reweigh._support.labels import label_text, refuse_repeats, shown
 from reweigh._support.validation import LARGEST
-from reweigh.data.columns import Columns, Frame, default_names, flat_entries
+from reweigh.data.columns import Columns, default_names, flat_entries
+from reweigh.data.table import Frame
 from reweigh.online.serving.arguments import as_text
 
 if TYPE_CHECKING:

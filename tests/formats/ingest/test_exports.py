@@ -3,7 +3,7 @@
 import pytest
 
 from reweigh import read_log
-from reweigh.io.ingest.features import read_columns
+from reweigh.io.ingest.typed_table import read_columns
 
 HEADER = "city,age,action,reward,propensity"
 ROWS = [f"c{row % 3},{20 + row},{'ab'[row % 2]},{row % 3 % 2},0.5" for row in range(8)]

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from reweigh import BanditLog, read_log
-from reweigh.io.ingest.features import read_columns
+from reweigh.io.ingest.typed_table import read_columns
 
 COLUMNS = {
     "time": [datetime(2024, 1, day, tzinfo=UTC) for day in (3, 1, 2)],

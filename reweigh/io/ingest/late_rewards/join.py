@@ -23,7 +23,7 @@ from reweigh.io.ingest.late_rewards.waiting import (
     ticks_per_second,
     with_rewards,
 )
-from reweigh.io.ingest.skipped import uneven_skips
+from reweigh.io.ingest.log_builder import uneven_skips
 from reweigh.io.ingest.times import dates_sql, order_by_time
 from reweigh.io.ingest.typed_table import Field, TypedTable
 from reweigh.io.readers.source_table import SourceTable, Workspace, in_workspace

@@ -13,6 +13,7 @@ from reweigh.data.extras import DTYPES, EXACT_BELOW, Roles
 from reweigh.data.log import with_header
 from reweigh.data.rounds import Header, from_places, validated_rounds
 from reweigh.data.views import part_id
+from reweigh.io.ingest.late_rewards.journal_offers import journal_offers
 from reweigh.io.ingest.late_rewards.journal_outcomes import (
     TIME,
     Journalled,
@@ -21,7 +22,6 @@ from reweigh.io.ingest.late_rewards.journal_outcomes import (
 )
 from reweigh.io.ingest.late_rewards.waiting import Waiting
 from reweigh.io.ingest.late_rewards.window import with_stored
-from reweigh.io.ingest.offers.journal import journal_offers
 from reweigh.io.ingest.spool import Spool
 from reweigh.io.stored.journal_access import OpenJournal, open_journal
 from reweigh.io.stored.journal_file import versions_of

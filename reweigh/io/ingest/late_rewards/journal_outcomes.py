@@ -19,7 +19,7 @@ from reweigh.io.ingest.late_rewards.waiting import (
     ticks_per_second,
 )
 from reweigh.io.ingest.late_rewards.window import Span
-from reweigh.io.ingest.skipped import uneven_skips
+from reweigh.io.ingest.log_builder import uneven_skips
 
 TIME = "coalesce(decisions.time, decisions.clock)"
 _BRIEF = 3600e6  # microseconds: within an hour, the clock shows how a program ran, and no delays

@@ -9,7 +9,7 @@ import numpy as np
 
 from reweigh.data.candidates import Candidates, Catalogue, offer_size, padded
 from reweigh.data.offers import catalogue_of_rows
-from reweigh.io.ingest.offers.candidate_table import Lists
+from reweigh.io.ingest.candidate_table import Lists
 from reweigh.io.stored.journal_file import DESCRIBED
 
 

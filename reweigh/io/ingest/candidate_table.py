@@ -23,9 +23,8 @@ from reweigh.data.extras import mix
 from reweigh.data.log import MAX_ACTIONS
 from reweigh.data.offers import OfferNames
 from reweigh.io.ingest.extra_columns import key_field
-from reweigh.io.ingest.features import read_columns
 from reweigh.io.ingest.layout import Request, typed_labels
-from reweigh.io.ingest.typed_table import Field, TypedTable
+from reweigh.io.ingest.typed_table import Field, TypedTable, read_columns
 from reweigh.io.readers.source_table import SourceTable, Workspace, in_workspace
 from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
 

@@ -1,12 +1,22 @@
-"""Each round's offer as rows of the catalogue, and the faults that a round can have with it."""
+"""Which actions each round of a table had on offer."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, count
 
 import numpy as np
 
-from reweigh._support.labels import Label, listed, matched, shown
+from reweigh._support.labels import (
+    Label,
+    label_text,
+    listed,
+    matched,
+    name_key,
+    plain_number,
+    shown,
+)
 from reweigh.data.candidates import (
     Candidates,
     Catalogue,
@@ -15,16 +25,82 @@ from reweigh.data.candidates import (
     padded,
     repeated_in_row,
 )
-from reweigh.data.offers import split_offer
-from reweigh.io.ingest.layout import Layout
-from reweigh.io.ingest.offers.candidate_table import CandidateTable, Lists, id_hash
+from reweigh.data.log import BanditLog, header_of, sample_of
+from reweigh.data.offers import LIST_MARK, split_offer
+from reweigh.data.rounds import Header, Rounds, played_actions
+from reweigh.io.ingest.candidate_table import CandidateTable, Lists, id_hash
+from reweigh.io.ingest.layout import Layout, Request
+from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.typed_table import TypedTable
-from reweigh.io.readers.source_table import CATALOGUE_ROWS
+from reweigh.io.readers.source_table import CATALOGUE_ROWS, SourceTable
 
+_LABELS = "(offered)"
 Chunk = dict[str, np.ndarray]
 # Which rows have it, and for one of them the column and what is wrong.
 Problem = tuple[np.ndarray, Callable[[int], tuple[str | None, str]]]
 _UNKNOWN = -2
+_ITEM = re.compile(r"(.+)\.\d+")
+_FEWEST_ROUNDS = 10
+
+
+def table_with_offers(log: BanditLog, by_label: bool) -> dict[str, np.ndarray]:
+    """One of our logs as a table. Its offers are rows of its catalogue, or else just labels."""
+    table, offers, header = log.to_dict(), log.candidates, header_of(log)
+    assert offers is not None
+    if header.offer_size is not None:
+        table.popitem()  # its lists of labels
+    elif sample_of(log).offers is None and (by_label or not log.has_masks):
+        return table
+    cells = offers.actions if by_label else offers.rows
+    texts = (
+        "".join(LIST_MARK + label_text(cell) for cell in row[mask].tolist())
+        for row, mask in zip(cells, offers.mask, strict=True)
+    )
+    return table | {_LABELS if by_label else CATALOGUE_ROWS: np.fromiter(texts, object)}
+
+
+def with_offer_columns(
+    tables: Sequence[SourceTable],
+    own: Mapping[int, BanditLog],
+    request: Request,
+    candidates: CandidateTable | None,
+) -> tuple[list[SourceTable], Request]:
+    """And the request, without the names that are the candidates' alone."""
+    tables, ignored = [*tables], {*map(name_key, request.ignore)}
+    columns = [*candidates.columns] if candidates else []
+    for place, table in enumerate(tables):
+        catalogue = header_of(own[place]).catalogue if place in own else table.catalogue
+        if candidates:
+            table, catalogue = table.without([CATALOGUE_ROWS]), None
+        if catalogue is not None:
+            columns += catalogue.features.names
+            if not ignored.isdisjoint(map(name_key, names := catalogue.features.names)):
+                catalogue = catalogue.with_features(
+                    [n for n in names if name_key(n) not in ignored]
+                )
+        tables[place] = with_list(table, request.offered) if request.offered else table
+        tables[place] = replace(tables[place], catalogue=catalogue)
+    if len({table.catalogue is None for table in tables}) > 1:
+        raise ValueError(
+            "only some of these files say what was on offer, so they cannot form one log. "
+            "Give the features of all their actions with --candidates"
+        )
+    offered = next((n for n in (CATALOGUE_ROWS, _LABELS) if n in tables[0].names), request.offered)
+    stored = (header_of(log).position for log in own.values())
+    position = request.position or next(filter(None, stored), None)
+    theirs = {*map(name_key, columns)} - {name_key(n) for table in tables for n in table.names}
+
+    def ours(names: Sequence[str]) -> list[str]:
+        return [name for name in names if name_key(name) not in theirs]
+
+    return tables, replace(
+        request,
+        offered=offered,
+        position=position,
+        ignore=ours(request.ignore),
+        categorical=ours(request.categorical),
+        features=request.features and ours(request.features),
+    )
 
 
 class OfferBuilder:
@@ -164,3 +240,75 @@ class OfferBuilder:
 
         problems.append((unknown.any(axis=1), describe))
         return rows.clip(min=-1)
+
+
+def with_list(table: SourceTable, name: str) -> SourceTable:
+    """A list that the reader spread over `name.0`, `name.1` and so on, as one column of text."""
+    items = _list_columns(table.names).get(name_key(name))
+    if table.find(name) is not None or not items:
+        if any(name_key(each).startswith(f"{name_key(name)}.0.") for each in table.names):
+            raise ValueError(
+                f"{table.origin}: column {name!r} must list the actions' labels, and it lists "
+                "objects. Their features go in a table of their own, --candidates"
+            )
+        return table
+    cells = (
+        f"c{at}::VARCHAR" if table.types[at] == "number" else text_sql(f"c{at}::VARCHAR")
+        for at in items
+    )
+    mark = f"chr({ord(LIST_MARK)})"
+    joined = table.with_columns(
+        {name: f"{mark} || concat_ws({mark}, {', '.join(cells)})"}, "string"
+    )
+    return joined.without([table.names[at] for at in items])
+
+
+def unnamed_list_warnings(header: Header, sample: Rounds) -> list[str]:
+    """For a list among the features that holds the played action in every round."""
+    if sample.size < _FEWEST_ROUNDS or header.offered is not None:
+        return []
+    played = [
+        plain_number(label_text(header.true_labels[a]))
+        for a in played_actions(header, sample).tolist()
+    ]
+    return [
+        f"Column {name!r} is a list that always holds the played action. If it lists the actions "
+        "on offer, name it in --offered: as it is, it counts as features, and a policy may choose "
+        "what is not on offer."
+        for name, lists in _feature_lists(header, sample)
+        if _are_offers(lists, played)
+    ]
+
+
+def _list_columns(names: Sequence[str]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        if item := _ITEM.fullmatch(name):
+            found.setdefault(name_key(item[1]), []).append(position)
+    return found
+
+
+def _feature_lists(header: Header, sample: Rounds) -> Iterator[tuple[str, Iterator[list[str]]]]:
+    names = header.feature_names
+
+    def texts(row: np.ndarray, columns: list[int]) -> list[str]:
+        cells = (
+            (header.categories.get(names[at]), row[at]) for at in columns if row[at] == row[at]
+        )
+        return [label_text(cell) if levels is None else levels[int(cell)] for levels, cell in cells]
+
+    for columns in _list_columns(names).values():
+        yield names[columns[0]].rpartition(".")[0], (texts(row, columns) for row in sample.contexts)
+    known = {*map(label_text, header.true_labels)}
+    for name in header.categories:
+        cells = (texts(row, [names.index(name)]) for row in sample.contexts)
+        yield name, (split_offer(cell[0], known) if cell else [] for cell in cells)
+
+
+def _are_offers(lists: Iterator[list[str]], played: list[str]) -> bool:
+    longest = 0
+    for items, action in zip(lists, played, strict=True):
+        if action not in map(plain_number, items) or len({*items}) < len(items):
+            return False
+        longest = max(longest, len(items))
+    return longest > 1

@@ -1,1 +1,0 @@
-"""Which actions each round had on offer, and their features."""

@@ -1,0 +1,449 @@
+"""Vowpal Wabbit's examples as an ordinary table, so that one set of checks serves every format."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from reweigh._support.labels import Label, label_text, listed, name_key, shown
+from reweigh._support.validation import require_cells, whole_number
+from reweigh.data.candidates import Candidates, Catalogue, feature_columns, padded
+from reweigh.data.extras import KEPT_SHARE
+from reweigh.data.log import MAX_ACTIONS
+from reweigh.io.readers.source_table import (
+    CATALOGUE_ROWS,
+    MAX_COLUMNS,
+    ColumnType,
+    SourceTable,
+    Workspace,
+    require_width,
+    tidy_name,
+)
+from reweigh.io.readers.vw_examples import (
+    Example,
+    Features,
+    TextValue,
+    finite,
+    json_examples,
+    vw_examples,
+)
+
+EVAL_ACTION = "eval_action"
+Cell: TypeAlias = float | str | None
+
+HASH_WIDTH = 256
+_RESERVED = re.compile(
+    r"(action|reward|propensity|time|timestamp|batch|regret|eval_action|(prob|allowed|hash\d+)[_\s].*|)",
+    re.I,
+)
+_BASELINE = 1
+
+
+def examples_of(
+    path: Path, format: str, encoding: str, n_actions: int | None = None
+) -> Iterator[Example]:
+    if format == "dsjson":
+        return json_examples(path, encoding)
+    return vw_examples(path, encoding, n_actions)
+
+
+def vw_tables(
+    space: Workspace,
+    paths: Sequence[Path],
+    format: str,
+    encoding: str,
+    hash_width: int | None,
+    wanted: Collection[str],
+    categorical: Collection[str] = (),
+) -> list[SourceTable]:
+    """`wanted` names columns. `Timestamp` and `EventId` are read only if they are among them."""
+    if hash_width is not None and whole_number("hash_width", hash_width, 1) > 4096:
+        raise ValueError(f"hash_width is {hash_width:,}, past the limit of 4,096")
+    survey, apprenticeship = _FirstReading(), Apprenticeship()
+    for path in paths:
+        for example in _checked(examples_of(path, format, encoding)):
+            survey.add(example)
+            apprenticeship.add(example, path)
+    if survey.unlabelled and not survey.n_actions and not survey.flawed:
+        raise ValueError(
+            f"{paths[0]}: no example has a label, so there are no rounds. Such rows are for "
+            "`reweigh predict`"
+        )
+    warnings = survey.warnings() + apprenticeship.warnings()
+    features = survey.features.columns(categorical, hash_width, "The", warnings)
+    described = None
+    if survey.action_features:
+        own = survey.action_features.columns(categorical, hash_width, "The actions'", warnings)
+        described = ActionRows(own)
+    actions = range(1, survey.n_actions + 1)
+    logged = actions if survey.all_probabilities else range(0)
+    masked = actions if survey.fewest_offered < survey.n_actions else range(0)
+    details = [name for name in survey.details if name_key(name) in map(name_key, wanted)]
+    kept = [EVAL_ACTION] * survey.has_eval_actions
+    require_width(str(paths[0]), 4 + len(logged) + len(masked) + len(features.types))
+    columns: dict[str, ColumnType] = dict.fromkeys(["action", "reward", "propensity"], "number")
+    columns |= dict.fromkeys([KEPT_SHARE] * survey.thinned, "number")
+    columns |= {f"prob_{action}": "number" for action in logged}
+    columns |= {f"allowed_{action}": "number" for action in masked}
+    columns |= dict.fromkeys(details + kept, "cell")
+    columns |= features.types
+    if described:
+        columns[CATALOGUE_ROWS] = "string"
+    tables = []
+    for path in paths:
+        examples = map(apprenticeship.as_shown, examples_of(path, format, encoding))
+        with space.new_rows().writing() as rows:
+            for example in _checked(examples):
+                if example.action is not None or example.flaw is not None:
+                    about = [*map(example.details.get, details), *[example.eval_action] * len(kept)]
+                    label = _label_cells(example, logged, masked)
+                    label[3:3] = [example.kept_share] * survey.thinned
+                    cells, flaw = _feature_cells(features, example, described, actions)
+                    rows.add(example.line, [*label, *about, *cells], flaw)
+        table = rows.table(str(path), list(columns), list(columns.values()))
+        table.actions, table.warnings, table.kept = actions, warnings, kept
+        table.vouches = True
+        tables.append(table)
+    catalogue = described.catalogue(len(actions)) if described else None
+    for table in tables:
+        table.catalogue = catalogue
+    return tables
+
+
+def _checked(examples: Iterator[Example]) -> Iterator[Example]:
+    for example in examples:
+        if example.action is not None:
+            if not 0 < example.propensity <= 1:
+                flaw = f"the propensity must be above 0 and at most 1, not {example.propensity:g}"
+            elif example.highest_action > MAX_ACTIONS:
+                flaw = f"an action is past the limit of {MAX_ACTIONS:,} actions"
+            elif example.offered and example.action not in example.offered:
+                flaw = f"action {example.action} was played, but is not among those offered"
+            else:
+                flaw = None
+            example = example if flaw is None else Example(example.line, flaw=flaw)
+        yield example
+
+
+def _feature_cells(
+    features: FeatureColumns,
+    example: Example,
+    described: ActionRows | None = None,
+    actions: Sequence[int] = (),
+) -> tuple[list[Cell], str | None]:
+    """With the rows of its candidates, if those are `described`; and the example's flaw."""
+    try:
+        cells = features.cells(example.features)
+        if described and example.flaw is None:
+            rows = described.of(example.offered or actions, example.action_features)
+            cells.append("|".join(map(str, rows)))
+        return cells, example.flaw
+    except ValueError as error:
+        return [], str(error)
+
+
+def _label_cells(example: Example, logged: range, masked: range) -> list[Cell]:
+    probabilities = dict(zip(example.offered or (), example.probabilities or (), strict=False))
+    return [
+        example.action,
+        0.0 - example.cost,
+        example.propensity * example.kept_share,
+        *(probabilities.get(action, 0) for action in logged),
+        *_mask_cells(example, masked),
+    ]
+
+
+def _mask_cells(example: Example, actions: Sequence[Label]) -> list[int]:
+    offered = {str(action) for action in example.offered or ()}
+    return [int(not offered or label_text(action) in offered) for action in actions]
+
+
+def vw_contexts(
+    space: Workspace,
+    path: Path,
+    format: str,
+    encoding: str,
+    types: dict[str, ColumnType],
+    labels: Sequence[Label],
+) -> SourceTable:
+    """Every example, labelled or not, in the columns of a policy learned from such a log."""
+    features = FeatureColumns(types)
+    masked = labels if len(labels) + len(types) <= MAX_COLUMNS else ()
+    known = False
+    with space.new_rows().writing() as rows:
+        for example in examples_of(path, format, encoding, len(labels)):
+            cells, flaw = _feature_cells(features, example)
+            known = known or any(cells) or flaw is not None
+            rows.add(example.line, cells + _mask_cells(example, masked), flaw)
+    names = [*types, *(f"allowed_{label_text(label)}" for label in masked)]
+    table = rows.table(str(path), names, [*types.values(), *["number"] * len(masked)])  # type: ignore[list-item]
+    if types and not known:
+        table.warnings.append(
+            f"No example in {path} has any of the policy's features: {listed(list(types))}."
+        )
+    return table
+
+
+def vw_candidates(
+    path: Path, format: str, encoding: str, types: dict[str, ColumnType]
+) -> Candidates | None:
+    """Each example's actions, in the columns of a policy. None if they have no features."""
+    described, offers, any_features = ActionRows(FeatureColumns(types)), [], False
+    for example in examples_of(path, format, encoding, MAX_COLUMNS):
+        try:
+            offers.append(described.of(sorted(example.offered or ()), example.action_features))
+        except ValueError as error:
+            raise ValueError(f"{path}, line {example.line}: {error}") from None
+        any_features = any_features or any(example.action_features)
+    if not any_features:
+        return None
+    rows = padded(np.array([*map(len, offers)]), np.concatenate(offers))
+    return Candidates(described.catalogue(rows.shape[1]), rows)
+
+
+class FeatureColumns:
+    """Puts an example's features in named columns, or in columns such as `hash256_17`."""
+
+    def __init__(self, types: dict[str, ColumnType]) -> None:
+        self.types = types
+        self._positions = {name: position for position, name in enumerate(types)}
+        hashed = re.fullmatch(r"hash(\d+)_\d+", next(iter(types), ""))
+        self._width = int(hashed[1]) if hashed else None
+        self._absent: list[Cell] = [0 if kind == "number" else None for kind in types.values()]
+
+    @classmethod
+    def hashed(cls, width: int) -> FeatureColumns:
+        return cls({f"hash{width}_{slot}": "number" for slot in range(width)})
+
+    def cells(self, features: Features) -> list[Cell]:
+        cells = self._absent.copy()
+        for name, value in _named(features):
+            position = self._positions.get(name)
+            if self._width is not None:
+                word = f"{name}={value}" if isinstance(value, str) else name
+                digest = zlib.crc32(unicodedata.normalize("NFC", word).encode(errors="replace"))
+                position, value = digest % self._width, 1.0 if isinstance(value, str) else value
+            elif position is not None and self.types[name] != "number":
+                if cells[position] is None:
+                    cells[position] = label_text(value)
+                    continue
+                # A policy that learned one category here keeps the least, whatever their order.
+                cells[position], value = sorted([label_text(value), str(cells[position])])
+                position, value = self._positions.get(_one_of(name, value)), 1.0
+            elif isinstance(value, str) and _one_of(name, value) in self._positions:
+                position, value = self._positions[_one_of(name, value)], 1.0
+            if position is not None:
+                if isinstance(value, str):
+                    value = finite(f"value of the numeric feature {shown(name)}", value)
+                cells[position] = float(cells[position] or 0) + value
+        return cells
+
+
+def _named(features: Features) -> Iterator[tuple[str, float | str]]:
+    for name, value in features:
+        name = tidy_name(name)
+        yield f"^{name}" if _RESERVED.fullmatch(name) else name, value
+
+
+def _one_of(name: str, category: str) -> str:
+    return tidy_name(f"{name}={category}")
+
+
+@dataclass
+class _Values:
+    """What one feature has held."""
+
+    numbers: int = 0
+    words: int = 0  # text in a number's place
+    categories: set[str] = field(default_factory=set)  # past HASH_WIDTH, only some of them
+    is_text: bool = False
+    is_set: bool = False  # whether an example has had it twice, as in `tag=a tag=b`
+
+    def add(self, value: float | str, again: bool) -> None:
+        self.is_set |= again
+        if not isinstance(value, str):
+            self.numbers += 1
+            return
+        self.words += isinstance(value, TextValue)
+        self.is_text |= not isinstance(value, TextValue)
+        if len(self.categories) <= HASH_WIDTH:
+            self.categories.add(value)
+
+    def columns(self, name: str, categorical: bool) -> dict[str, ColumnType]:
+        """As in a table, stray text among numbers is refused. A set has a column a member."""
+        if not (self.is_text or categorical or self.words > self.numbers):
+            return {name: "number"}
+        if not self.is_set:
+            return {name: "category"}
+        members = [_one_of(name, category) for category in sorted(self.categories)]
+        return dict.fromkeys([name] * bool(self.numbers) + members, "number")
+
+
+class FeatureSurvey:
+    """What a first pass finds of the shared features, or of the actions'."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, _Values] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def add(self, features: Features) -> None:
+        seen = set()
+        for name, value in _named(features) if len(self._values) <= HASH_WIDTH else ():
+            if name not in self._values:
+                self._values[name] = _Values()
+            self._values[name].add(value, name in seen)
+            seen.add(name)
+
+    def columns(
+        self, categorical: Collection[str], hash_width: int | None, whose: str, warnings: list[str]
+    ) -> FeatureColumns:
+        keys, types = set(map(name_key, categorical)), dict[str, ColumnType]()
+        for name, values in self._values.items():
+            types |= values.columns(name, name_key(name) in keys and values.words > 0)
+        if hash_width is None and len(types) <= HASH_WIDTH:
+            return FeatureColumns(types)
+        warnings.append(
+            f"{whose} features were hashed into {hash_width or HASH_WIDTH:,} columns. --hash-width "
+            "sets another number."
+        )
+        return FeatureColumns.hashed(hash_width or HASH_WIDTH)
+
+
+class ActionRows:
+    """The distinct pairs of a position and the features that stood there."""
+
+    def __init__(self, columns: FeatureColumns) -> None:
+        self._columns = columns
+        self._rows: dict[tuple[Cell, ...], int] = {}
+
+    def of(self, offered: Sequence[int], features: Sequence[Features]) -> list[int]:
+        """The catalogue's rows for these actions, which count from 1."""
+        described = (features[a - 1] if a <= len(features) else [] for a in offered)
+        keys = [(a, *self._columns.cells(own)) for a, own in zip(offered, described, strict=True)]
+        return [self._rows.setdefault(key, len(self._rows)) for key in keys]
+
+    def catalogue(self, n_actions: int) -> Catalogue:
+        names = self._columns.types
+        require_cells(len(self._rows), len(names), "the actions' features", "Set --hash-width.")
+        actions, *cells = zip(*self._rows, strict=True) if self._rows else [()] * (1 + len(names))
+        columns = {
+            name: np.array(own, dtype=float if kind == "number" else object)
+            for (name, kind), own in zip(names.items(), cells, strict=True)
+        }
+        features = feature_columns(columns, len(actions))
+        return Catalogue(tuple(range(1, n_actions + 1)), np.array(actions, int) - 1, features)
+
+
+@dataclass
+class Apprenticeship:
+    """Settles the mode for a whole log.
+
+    One event shows it only if its reward was not the default, so going event by event would sort
+    them by their rewards.
+    """
+
+    first: str | None = None  # the first event that shows it
+    _guess_costs: set[float] = field(default_factory=set)
+    _plain_costs: dict[float, str] = field(default_factory=dict)  # with the first event of each
+
+    def add(self, example: Example, path: Path) -> None:
+        if example.action is None:
+            return
+        original, place = example.original_cost, f"{path}, line {example.line}"
+        if original is not None and not math.isclose(original, example.cost, rel_tol=1e-5):
+            self.first = self.first or place
+            self._guess_costs.add(example.cost)
+        elif example.action != _BASELINE and len(self._plain_costs) < 100:
+            self._plain_costs.setdefault(example.cost, place)
+
+    def warnings(self) -> list[str]:
+        """Refuses a log in which some wrong guess earned a reward of its own."""
+        if self.first is None:
+            return []
+        sign = f"{self.first}: '_label_cost' differs from '_original_label_cost'"
+        for online in (p for cost, p in self._plain_costs.items() if cost not in self._guess_costs):
+            raise ValueError(
+                f"{sign}, as in apprentice mode, but {online} is from online mode. In the first, "
+                "users are not shown the logged action. Read the events of one mode at a time"
+            )
+        return [
+            f"{sign}, so the log is from apprentice mode, where the first only scores imitation. "
+            "Users were always shown action 1, so every round is read as playing that, with "
+            "propensity 1 and the original cost. To judge other actions takes online mode."
+        ]
+
+    def as_shown(self, example: Example) -> Example:
+        if self.first is None or example.action is None:
+            return example
+        if example.original_cost is None:
+            return Example(example.line, flaw="apprentice mode needs '_original_label_cost'")
+        certain = example.probabilities and [1.0 * (a == _BASELINE) for a in example.offered or ()]
+        cost = example.original_cost
+        return replace(example, action=_BASELINE, cost=cost, propensity=1.0, probabilities=certain)
+
+
+@dataclass
+class _FirstReading:
+    """What a first pass over the rounds finds."""
+
+    features: FeatureSurvey = field(default_factory=FeatureSurvey)
+    remarks: Counter[str] = field(default_factory=Counter)
+    has_eval_actions: bool = False
+    n_actions: int = 0
+    fewest_offered: int = MAX_ACTIONS
+    unlabelled: int = 0
+    flawed: int = 0
+    all_probabilities: bool = True
+    thinned: bool = False
+    details: dict[str, str] = field(default_factory=dict)
+    action_features: FeatureSurvey = field(default_factory=FeatureSurvey)
+
+    def add(self, example: Example) -> None:
+        if example.action is None:
+            self.unlabelled += example.flaw is None
+            self.flawed += example.flaw is not None
+            return
+        self.features.add(example.features)
+        for features in example.action_features:
+            self.action_features.add(features)
+        self.remarks.update(example.remarks)
+        self.has_eval_actions |= example.eval_action is not None
+        self.n_actions = max(self.n_actions, example.highest_action)
+        self.fewest_offered = min(self.fewest_offered, len(example.offered or ()) or MAX_ACTIONS)
+        self.all_probabilities &= example.probabilities is not None and example.kept_share == 1
+        self.thinned |= example.kept_share < 1
+        self.details |= example.details
+
+    def warnings(self) -> list[str]:
+        warnings = [
+            remark.format(f"{count:,} example{'s' * (count > 1)}")
+            for remark, count in self.remarks.items()
+        ]
+        if self.has_eval_actions:
+            warnings.append(
+                "The action before each label is read as a candidate policy's, as under --eval. "
+                f"Judge that policy as column:{EVAL_ACTION}."
+            )
+        if self.unlabelled:
+            warnings.append(
+                f"Left out {self.unlabelled:,} example{'s' * (self.unlabelled > 1)} without a "
+                "label, or marked _skipLearn: those are not rounds."
+            )
+        if self.thinned:
+            warnings.append(
+                "Some events were dropped when logged (pdrop), so propensities are multiplied by "
+                "1 - pdrop, and weights average more than 1. The default method and 'snips' allow "
+                "for that, but 'ips' is inflated."
+            )
+        return warnings
