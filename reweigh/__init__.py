@@ -11,7 +11,6 @@ _prepare_process()
 import lazy_loader as _lazy_loader
 
 from reweigh import envs  # noqa: F401
-from reweigh._support.registry import register as _register
 
 __version__ = "0.1.0"
 
@@ -22,16 +21,3 @@ __all__ = [
     for name in __all__
     if name not in {"agents", "envs", "evaluation", "integrations", "protocols", "studies"}
 ]
-
-_register(
-    {
-        # A policy file names its rule by what follows the dot, never by a module.
-        "rule.tree": "reweigh.learning.tree.policy:TreePolicy",
-        "rule.linear": "reweigh.learning.softmax:LinearPolicy",
-        "rule.classifier": "reweigh.learning.classifier:ClassifierPolicy",
-        "rule.budgeted": "reweigh.learning.budget:BudgetedPolicy",
-        "rule.ensemble": "reweigh.learning.auto.ensemble:EnsemblePolicy",
-        "rule.pair_ensemble": "reweigh.learning.candidates.ensemble:PairEnsemble",
-        "rule.bilinear": "reweigh.learning.candidates.softmax:BilinearRule",
-    }
-)

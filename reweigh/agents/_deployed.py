@@ -5,10 +5,9 @@ from reweigh._support.validation import as_floats, as_mask, real_number
 from reweigh.agents._agent import Agent
 from reweigh.data.columns import Contexts, as_contexts
 from reweigh.data.lineage import Lineage, learned_from
-from reweigh.data.offers import GivenCandidates, with_offers
+from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.policy.adapt import adapt
-from reweigh.policy.candidate_policy import catalogue_of
-from reweigh.policy.policy import LearnedPolicy, offer_names_of, sees_candidates
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.protocols import (
     PolicyLike,
 )
@@ -44,7 +43,7 @@ class Deployed(Agent):
     @property
     def takes_candidates(self) -> bool:
         """Whether its policy can be told of them."""
-        return sees_candidates(self.policy)
+        return adapt(self.policy).takes_candidates
 
     def probabilities(
         self,
@@ -62,7 +61,12 @@ class Deployed(Agent):
         Returns:
             An (n, K) matrix of distributions, or one with a column for each candidate.
         """
-        known = offer_names_of(self.policy), catalogue_of(self.policy)
+        own = self.policy
+        known = (
+            (own.offer_names, own.catalogue)
+            if isinstance(own, LearnedPolicy)
+            else (OfferNames(), None)
+        )
         shown, offers = (
             (contexts, None) if candidates is None else with_offers(contexts, candidates, *known)
         )

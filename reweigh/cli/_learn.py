@@ -167,7 +167,7 @@ def export(
     as_json: Json = False,
 ) -> Output:
     """Write a tree as SQL that gives the same actions as `predict`."""
-    from reweigh.learning.tree.sql import case_expression
+    from reweigh.io.sql import case_expression
 
     if format.lower() != "sql":
         raise ValueError(f"the only format is sql, not {format!r}")

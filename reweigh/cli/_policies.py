@@ -10,7 +10,7 @@ import reweigh
 from reweigh._support.labels import as_names, name_key
 from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog
-from reweigh.policy.own_policies import COLUMN
+from reweigh.policy.matching import COLUMN
 
 POLICY_FORMS = "A policy file, uniform, constant:LABEL, column:NAME or module:factory."
 

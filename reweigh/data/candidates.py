@@ -105,12 +105,18 @@ class Catalogue:
 class Candidates:
     """A `CandidatesLike`: the catalogue's row in each place of each round."""
 
-    def __init__(self, catalogue: Catalogue, rows: np.ndarray) -> None:
+    def __init__(self, catalogue: Catalogue, rows: np.ndarray, in_place: bool = False) -> None:
         self.catalogue, self.rows = catalogue, rows
+        self.in_place = in_place  # place i holds row i or nothing, as it does for fixed actions
 
     @property
     def mask(self) -> np.ndarray:
         return self.rows != NO_CANDIDATE
+
+    @property
+    def restriction(self) -> np.ndarray | None:
+        """The mask, or None if every place is filled."""
+        return None if (mask := self.mask).all() else mask
 
     @property
     def actions(self) -> np.ndarray:
@@ -136,11 +142,13 @@ class Candidates:
         return np.where(self.mask, self.catalogue.among(labels)[self.rows], NO_CANDIDATE)
 
     def take(self, rounds: slice | np.ndarray | list[int]) -> "Candidates":
-        return Candidates(self.catalogue, self.rows[rounds])
+        return Candidates(self.catalogue, self.rows[rounds], self.in_place)
 
     def within(self, mask: np.ndarray | None) -> "Candidates":
         """With the places that `mask` forbids left empty."""
-        return self if mask is None else Candidates(self.catalogue, np.where(mask, self.rows, -1))
+        if mask is None:
+            return self
+        return Candidates(self.catalogue, np.where(mask, self.rows, -1), self.in_place)
 
     def by_label(self, matrix: np.ndarray) -> np.ndarray:
         """From a column for each place to a column for each of the catalogue's actions."""
@@ -192,9 +200,8 @@ class ContextsOnOffer(Columns):
 
 def whole_catalogue(catalogue: Catalogue, rounds: int) -> Candidates:
     """All of it on offer in every round. This takes no memory for the rounds."""
-    return Candidates(
-        catalogue, np.broadcast_to(np.arange(len(catalogue)), (rounds, len(catalogue)))
-    )
+    rows = np.broadcast_to(np.arange(len(catalogue)), (rounds, len(catalogue)))
+    return Candidates(catalogue, rows, in_place=True)
 
 
 def offer_size(n_actions: int, longest_offer: int) -> int | None:

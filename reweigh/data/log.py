@@ -28,7 +28,7 @@ from reweigh._support.validation import (
     rows_named,
     whole_number,
 )
-from reweigh.data.candidates import Candidates, ContextsOnOffer, whole_catalogue
+from reweigh.data.candidates import Candidates, Catalogue, ContextsOnOffer, whole_catalogue
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
 from reweigh.data.extras import CLUE, key_hashes, validated_extras
 from reweigh.data.rounds import (
@@ -474,6 +474,13 @@ def sample_of(log: BanditLog) -> Rounds:
 def columns_of(log: BanditLog) -> Columns:
     """The contexts by name, however they were given."""
     return Columns(rounds_of(log).contexts, log.feature_names, log._header.categories)
+
+
+def offers_of(log: BanditLog) -> Candidates:
+    """Its candidates. Fixed actions are all on offer, but for those that a mask forbids."""
+    if (offers := log.candidates) is not None:
+        return offers
+    return whole_catalogue(Catalogue.of(log.action_labels), len(log)).within(log.masks)
 
 
 def is_held(log: BanditLog) -> bool:

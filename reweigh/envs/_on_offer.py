@@ -10,7 +10,6 @@ from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
 from reweigh.envs._bandit_env import BanditEnv
 from reweigh.policy.adapt import adapt
-from reweigh.policy.policy import sees_candidates
 from reweigh.protocols import PolicyLike
 
 _UNIT = 2.0**-40  # of an item's number in an observation: exact, and too small to sway a network
@@ -64,6 +63,6 @@ class OfferEnv(BanditEnv):
     def _probabilities(
         self, policy: PolicyLike, contexts: np.ndarray, masks: np.ndarray | None
     ) -> np.ndarray:
-        if not sees_candidates(policy):
+        if not adapt(policy).takes_candidates:
             return super()._probabilities(policy, contexts, masks)
         return adapt(policy).on_offer(*self.unfold(contexts))

@@ -11,7 +11,7 @@ from reweigh._support.labels import Label, label_text, matched
 from reweigh._support.validation import as_floats
 from reweigh.data.log import BanditLog, changed_log, header_of
 from reweigh.data.rounds import Header, Rounds, played_actions
-from reweigh.policy.policy import LearnedPolicy
+from reweigh.policy.learned import LearnedPolicy
 
 Costs: TypeAlias = Mapping[Label, float] | ArrayLike
 

@@ -1,103 +1,17 @@
 """Any scikit-learn classifier as a policy class, by cost-sensitive classification."""
 
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import combinations
-from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, is_classifier
 
-from reweigh._support.labels import Label
-from reweigh._support.strict_json import Document
-from reweigh._support.validation import as_mask, require_cells, whole_number
+from reweigh._support.validation import require_cells, whole_number
 from reweigh.data.columns import Contexts
-from reweigh.learning.inputs import checked_scores, overall_ranking, require_width
-from reweigh.models.featurizer import Featurizer
+from reweigh.learning.task import checked_scores, overall_ranking
 from reweigh.models.weighted_fit import fit_weighted, weight_keyword
-from reweigh.policy.policy import Rule, as_features, best_allowed
-
-
-class ClassifierPolicy(Rule):
-    """Plays the allowed action that its classifiers favour. `ranking` settles what they cannot.
-
-    There is one classifier over all the actions, or one for each of the `pairs` of actions.
-    """
-
-    def __init__(
-        self,
-        estimators: Sequence[BaseEstimator],
-        ranking: np.ndarray,
-        n_features: int,
-        pairs: np.ndarray | None = None,
-    ) -> None:
-        self.estimators = tuple(estimators)
-        self.ranking = ranking
-        self.n_features = n_features
-        self.pairs = pairs
-
-    def preferences(self, features: np.ndarray) -> np.ndarray:
-        return self._places(features, None)
-
-    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
-        features = self._features(contexts)
-        allowed = as_mask(mask, len(features), len(self.ranking))
-        return best_allowed(self._places(features, allowed), allowed)
-
-    def _places(self, features: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        """Minus each action's place in each row's order of preference."""
-        require_width(features, self.n_features)
-        support = np.zeros((len(features), len(self.ranking)))
-        if len(features) and self.pairs is not None:
-            rows = np.arange(len(features))
-            for estimator, pair in zip(self.estimators, self.pairs, strict=True):
-                counts = 1 if allowed is None else allowed[:, pair].all(axis=1)
-                support[rows, pair[estimator.predict(features)]] += counts
-        elif len(features) and self.estimators:
-            support[:] = -np.inf
-            support[:, self._classes] = _confidence(self.estimators[0], features)
-        order = self.ranking[np.argsort(-support[:, self.ranking], axis=1, kind="stable")]
-        return -np.argsort(order, axis=1).astype(np.float64)
-
-    @property
-    def _classes(self) -> np.ndarray:
-        return np.asarray(self.estimators[0].classes_)
-
-    def describe(self, encoder: Featurizer, labels: Sequence[Label]) -> str:
-        return str(self) if self.estimators else f"Always play {labels[self.ranking[0]]}."
-
-    def __str__(self) -> str:
-        if not self.estimators:
-            return f"Always play {self.ranking[0]}."
-        if self.pairs is None:
-            return f"Play the action that {self.estimators[0]!r} favours."
-        names = " and ".join(dict.fromkeys(repr(estimator) for estimator in self.estimators))
-        return f"Play the allowed action that wins most pairings, as judged by {names}."
-
-    def _state(self) -> Document:
-        return {
-            "estimators": list(self.estimators),
-            "ranking": self.ranking,
-            "n_features": self.n_features,
-            "pairs": self.pairs,
-        }
-
-    @classmethod
-    def _from_state(cls, state: Document) -> Self:
-        return cls(state["estimators"], state["ranking"], state["n_features"], state["pairs"])
-
-
-def _confidence(estimator: BaseEstimator, features: np.ndarray) -> np.ndarray:
-    """A column for each of the estimator's classes; the highest is its prediction."""
-    if hasattr(estimator, "predict_proba"):
-        return estimator.predict_proba(features)[:, : len(estimator.classes_)]
-    # One-against-one margins are a column a pair, not a class.
-    by_pair = "ovo" in (v for v in estimator.get_params().values() if isinstance(v, str))
-    if hasattr(estimator, "decision_function") and not by_pair:
-        margins = estimator.decision_function(features)
-        return np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
-    return estimator.predict(features)[:, None] == estimator.classes_
+from reweigh.policy.scorers import ClassifierPolicy, as_features
 
 
 @dataclass(frozen=True)
@@ -156,7 +70,7 @@ class ClassifierLearner:
         if allowed is None:
             fitted = self._fitted(features, scores)
             rule = ClassifierPolicy([] if fitted is None else [fitted], ranking, width)
-            return rule._named_after(contexts)
+            return rule.named_after(contexts)
         estimators, pairs = [], []
         for pair in map(list, combinations(range(scores.shape[1]), 2)):
             both = allowed[:, pair].all(axis=1)
@@ -164,7 +78,7 @@ class ClassifierLearner:
                 estimators.append(fitted)
                 pairs.append(pair)
         rule = ClassifierPolicy(estimators, ranking, width, np.array(pairs, int).reshape(-1, 2))
-        return rule._named_after(contexts)
+        return rule.named_after(contexts)
 
     def _fitted(self, features: np.ndarray, scores: np.ndarray) -> BaseEstimator | None:
         """A classifier whose classes are columns of `scores`, or None if they never differ."""

@@ -1,11 +1,18 @@
 """`learn`: from a log to a policy that can be served and judged."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from reweigh._support.labels import Label, listed
+from reweigh._support.strict_json import Document
 from reweigh._support.validation import real_number, whole_number
 from reweigh.callbacks import Notifier
+from reweigh.data.candidates import Candidates, Catalogue
+from reweigh.data.columns import Columns
 from reweigh.data.lineage import Lineage
 from reweigh.data.log import (
     BanditLog,
@@ -14,33 +21,36 @@ from reweigh.data.log import (
     columns_of,
     header_of,
     naming_rows,
+    offers_of,
     require_log,
 )
 from reweigh.data.offers import OfferNames
 from reweigh.data.views import without_features
-from reweigh.evaluation._costs import Costs, as_costs, costs_by_label
+from reweigh.evaluation._costs import Costs, as_costs, by_action, costs_by_label, net_of_costs
 from reweigh.evaluation._limits import require_learnable
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
+from reweigh.evaluation.weights._importance import at_places
 from reweigh.learning.auto.workers import Deadline
-from reweigh.learning.budget import BudgetedPolicy, as_limits
-from reweigh.learning.candidates.problem import CandidateProblem
-from reweigh.learning.nested import (
-    learner_name,
-    require_learner,
-)
-from reweigh.learning.problem import LearningProblem
-from reweigh.learning.risk import Reference
-from reweigh.learning.scores import Scores
+from reweigh.learning.choosing import NestedLearner
+from reweigh.learning.scores import Reference, Scores, corrected
 from reweigh.learning.softmax import SoftmaxLearner
+from reweigh.learning.task import Described, Quota, Task, fit_learner
 from reweigh.learning.tree.learner import TreeLearner
-from reweigh.models.featurizer import Featurizer
-from reweigh.policy.policy import LearnedPolicy, Rule
-from reweigh.policy.ranking import Slots
-from reweigh.protocols import AnyPolicy, Learner
+from reweigh.models.pairs import PairFeaturizer, Pairs, named_count, situation_keys
+from reweigh.policy.adapt import adapt_learner
+from reweigh.policy.learned import LearnedPolicy
+from reweigh.policy.scorers import Scorer
+from reweigh.policy.selectors import Page
+from reweigh.protocols import AnyPolicy, Learner, PolicyLike
 
+if TYPE_CHECKING:
+    from reweigh.learning.auto.auto import AutoFit
+    from reweigh.learning.candidates.default import PairFit
+
+_FEW_ACTIONS = 50  # so many, if their features never change, a tree calls by their names
 _BY_LABEL = (
     "This policy knows the actions by their labels, and not by their features, so it cannot play "
-    "a new one. The learners 'auto' and 'softmax' use the features, unless max_share is given."
+    "a new one. The learners 'auto' and 'softmax' use the features."
 )
 
 
@@ -62,8 +72,8 @@ def learn(
     The defaults usually do better and have no such bound. To know what any policy is worth,
     `evaluate` it on later rounds. A column that is like an outcome is left out, with a warning.
 
-    If the log has `candidates`, "auto" and "softmax" fit one model to the contexts and the actions'
-    features together, and the policy can play actions that it has never seen.
+    If the log has `candidates`, the policy goes by the actions' features, and can play actions that
+    it has never seen.
 
     Args:
         log: The rounds, in time order.
@@ -124,72 +134,221 @@ class PolicyRecipe:
         """`audit` is of this log, or of one that it is a part of."""
         whole, outcomes = as_drawn(whole, audit.recurrence), audit.outcomes
         learner, options = _as_learner(self.learner), _as_scores(self.scores)
-        header = header_of(whole)
-        by_features = isinstance(learner, SoftmaxLearner | None) and not self.max_share
-        unused = (
-            header.described_actions and not by_features and header.described_actions.features.names
-        )
-        whole = by_place(whole) if header.described_actions and by_features else by_label(whole)
+        traits = None if learner is None else adapt_learner(learner)
+        raw_contexts = traits is not None and traits.raw_contexts
+        header, seed = header_of(whole), whole_number("seed", self.seed)
+        by_features = _goes_by_features(learner, header.described_actions)
+        whole = by_place(whole) if by_features else by_label(whole)
         require_learnable(whole, outcomes)
         notifier, log = Notifier(callbacks), without_features(whole, outcomes)
-        # The members of a finite class are the user's own, and read whichever columns they like.
-        raw_contexts = getattr(learner, "raw_contexts", False)
-        encoder, slots = Featurizer.fit(columns_of(log)), _slots(log, learner, self.max_share)
+        page, featurizer = _page(log, learner, self.max_share), PairFeaturizer.fit(log)
         costs = as_costs(self.costs, log)
-        task = (CandidateProblem if header_of(log).catalogue else LearningProblem)(
+        problem = _Problem(
             log,
+            featurizer,
+            # The members of a finite class are the user's own, and read any columns that they like.
             columns_of(whole) if raw_contexts else None,
-            encoder.transform(columns_of(log)),
             None if self.reference is None else Reference(self.reference, whole).on(whole),
             costs,
-            as_limits(self.max_share, log) if self.max_share else None,
-            whole_number("seed", self.seed),
+            as_limits(self.max_share, log) if self.max_share else {},
+            seed,
             lambda record: notifier.on_step("learn", record),
             deadline,
         )
         if learner is None and options is not None:
-            learner = task.policy_class()
+            learner = problem.policy_class()
+        name = "auto" if learner is None else adapt_learner(learner).name
         if self.max_share and not isinstance(learner, SoftmaxLearner | None):
             raise ValueError(
-                f"{learner_name(learner)} cannot keep to max_share: use the learner 'auto' or "
-                "'softmax'"
+                f"{name} cannot keep to max_share: use the learner 'auto' or 'softmax'"
             )
-        name = "auto" if learner is None else learner_name(learner)
-        config = {"learner": name, "scores": str(self.scores), "rounds": len(log)}
-        notifier.on_start("learn", None, config | {"seed": task.seed})
+        config = {"learner": name, "scores": str(self.scores), "rounds": len(log), "seed": seed}
+        notifier.on_start("learn", None, config)
         with naming_rows(log):
-            rule, selection = (
-                task.auto() if learner is None else task.with_learner(learner, options)
-            )
-        if task.limits is not None:
-            assert isinstance(rule, Rule)
-            rule = BudgetedPolicy.fit(rule, task.limits, task.features, log.masks)
+            rule, selection = problem.auto() if learner is None else problem.fit(learner, options)
+        described = header.described_actions
         selection["warnings"] += [
             *_left_out(outcomes, raw_contexts),
-            *encoder.warnings,
-            *task.warnings(options),
-            *[_BY_LABEL] * bool(unused),
+            *featurizer.contexts.warnings,
+            *(
+                _unplayed(log, options)
+                if featurizer.actions is None
+                else featurizer.actions.warnings
+            ),
+            *[_BY_LABEL] * bool(described and described.features.names and not by_features),
         ]
         if raw_contexts or not header.named_contexts:
-            encoder, log = encoder.padded(whole.feature_names), whole
-        policy = task.policy(
+            contexts, log = featurizer.contexts.padded(whole.feature_names), whole
+            featurizer = PairFeaturizer(contexts, featurizer.known, featurizer.actions)
+        catalogue = header_of(problem.log).catalogue
+        policy = LearnedPolicy(
             rule,
-            encoder=encoder,
-            action_labels=header.true_labels,
-            lineage=Lineage.of(log),
-            selection=selection,
-            costs=costs_by_label(costs, log),
-            names=OfferNames(header.roles.id, header.offered, header.action_name),
-            slots=slots,
+            featurizer,
+            header.true_labels,
+            Lineage.of(log),
+            page,
+            selection,
+            costs_by_label(costs, log),
+            OfferNames(header.roles.id, header.offered, header.action_name),
+            catalogue if catalogue is not None and catalogue.is_fixed else None,
+            raw_contexts,
         )
+        if problem.limits:
+            policy = policy.within(problem.limits, log)
         notifier.on_end("learn", policy)
         return policy
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """A log that is ready to be learned from. If it has candidates, it goes by place."""
+
+    log: BanditLog
+    featurizer: PairFeaturizer
+    raw_contexts: Columns | None  # for a learner that takes those
+    reference: np.ndarray | None
+    costs: np.ndarray
+    limits: Mapping[Label, float]
+    seed: int
+    report: Callable[[Document], None]
+    deadline: Deadline
+
+    @cached_property
+    def _offers(self) -> Candidates:
+        return offers_of(self.log)
+
+    @cached_property
+    def _pairs(self) -> Pairs:
+        return self.featurizer.pairs(columns_of(self.log), self._offers)
+
+    def policy_class(self) -> Learner:
+        """What "auto" chooses among when the scores are given, and it cannot use reward models."""
+        if self.limits or not self._pairs.by_label:
+            return SoftmaxLearner()
+        penalties = [SoftmaxLearner(penalty=penalty) for penalty in (100.0, 10.0, 1.0)]
+        rows, width = self._pairs.contexts.shape
+        deeper = [TreeLearner(2)] if rows * width**2 <= 10_000_000 else []  # a few seconds' search
+        return NestedLearner([TreeLearner(1), *penalties, *deeper])
+
+    def auto(self) -> tuple[Scorer, Document]:
+        log, rewards, costs = self.log, self.log.rewards, self.costs
+        if self.reference is not None:  # the mean of these rewards is the objective's own term
+            shares = log.n_actions * self.reference[np.arange(len(log)), log.actions]
+            rewards, costs = shares * net_of_costs(log, costs).rewards, np.zeros_like(costs)
+        return self._default(rewards, costs, self.deadline, thorough=True).run()
+
+    def fit(self, learner: Learner, options: Scores | None) -> tuple[Scorer | PolicyLike, Document]:
+        log, name = self.log, adapt_learner(learner).name
+        scores, account = self._scores(options)
+        candidates: list[Document] = []
+
+        def record(candidate: Document) -> None:
+            candidates.append(candidate | {"value": candidate["value"] * log.n_actions})
+            self.report(candidates[-1])
+
+        reason = f"{name} was fitted on {account}."
+        if isinstance(learner, NestedLearner):
+            # The default scores draw on all rounds, and the later ones must be fresh.
+            fresh = scores if options else self._scores(Scores(clip=len(log) ** (1 / 3)))[0]
+            chosen, why = learner._choose(self._task(fresh), record)
+            learner, name = learner.learners[chosen], learner.names[chosen]
+            reason = f"{why} It was then fitted on all rounds, with {account}."
+        rule = fit_learner(learner, self._task(scores))
+        overran = f"{name} cannot stop early, and ran past the time limit."
+        late = [overran] if self.deadline.left < 0 else []
+        return rule, {"chosen": name, "reason": reason, "candidates": candidates, "warnings": late}
+
+    def _task(self, scores: np.ndarray) -> Task:
+        log, pairs, described, quota = self.log, self._pairs, None, None
+        if not pairs.by_label:
+            described = Described(self._offers, pairs, named_count(pairs, log.actions))
+            scores = np.where(pairs.mask, scores, 0.0)
+        if self.limits:
+            limits = np.array([*self.limits.values()])
+            quota = Quota(limits, self._offers.columns_in(tuple(self.limits)))
+        contexts = pairs.contexts if self.raw_contexts is None else self.raw_contexts
+        return Task(contexts, scores, log.masks, log.action_labels, described, quota)
+
+    def _default(
+        self, rewards: np.ndarray, costs: np.ndarray, deadline: Deadline, thorough: bool
+    ) -> "AutoFit | PairFit":
+        from reweigh.learning.auto.auto import AutoFit  # they load numba
+        from reweigh.learning.candidates.default import PairFit
+
+        log, pairs, given = self.log, self._pairs, (self.seed, self.report, deadline)
+        if pairs.by_label:
+            return AutoFit(log, pairs.contexts, rewards, costs, *given, thorough)
+        situations = situation_keys(log, pairs.contexts)
+        return PairFit(log, self.featurizer, pairs, situations, rewards, *given)
+
+    def _scores(self, options: Scores | None) -> tuple[np.ndarray, str]:
+        """What a learner is given, g* times the scores net of costs, and what to call them."""
+        if options is None:
+            scores, account = self._default_scores()
+        else:
+            scores = options._matrix(self.log, self.seed, at_places(self.costs, self.log))
+            kind = "doubly robust" if options.kind == "dr" else "importance-weighted"
+            clipped = f" with weights clipped at {options.clip:.3g}" if options.clip else ""
+            account = f"{kind} scores{clipped}"
+        scores *= 1 / self.log.n_actions if self.reference is None else self.reference
+        return scores, account
+
+    def _default_scores(self) -> tuple[np.ndarray, str]:
+        """In standard deviations of the reward, so that its units cannot sway the learner."""
+        log = self.log
+        fit = self._default(log.rewards, self.costs, self.deadline.share(0.5), thorough=False)
+        ensemble, selection = fit.run()
+        clip = len(log) ** 0.25  # it grows, so the model's bias fades as the log lengthens
+        scores = corrected(ensemble.standard_means(self._pairs), log, fit.standard, clip)
+        scores -= at_places(self.costs, log) / fit.scale
+        if self._pairs.by_label:
+            unplayed = np.bincount(log.actions, minlength=log.n_actions) == 0
+            scores[:, unplayed] = scores.min(axis=1, keepdims=True) - 1
+        if self.reference is not None:  # only then does the rewards' zero matter
+            scores += fit.centre / fit.scale
+        return scores, (
+            f"doubly robust scores with weights clipped at {clip:.3g}, "
+            f"from the reward model {selection['chosen']}"
+        )
+
+
+def as_limits(max_share: Mapping[Label, float], log: BanditLog) -> dict[Label, float]:
+    """The limits that can bind, by the log's own labels."""
+    if not isinstance(max_share, Mapping):
+        raise ValueError(f"max_share must be a dict from actions to shares, not {max_share!r}")
+    given = by_action("max_share names", max_share, log, 1.0)
+    shares = [real_number("each max_share", share, 0, 1) for share in given]
+    if sum(shares) < 1 - 1e-9:
+        raise ValueError(f"every round needs an action, but max_share adds up to {sum(shares):g}")
+    pairs = zip(header_of(log).true_labels, shares, strict=True)
+    return {label: share for label, share in pairs if share < 1}
+
+
+def _goes_by_features(learner: Learner | None, catalogue: Catalogue | None) -> bool:
+    if catalogue is None or isinstance(learner, SoftmaxLearner | None):
+        return catalogue is not None
+    traits = adapt_learner(learner)
+    if traits.takes_candidates or traits.raw_contexts:
+        return traits.takes_candidates
+    nameable = catalogue.is_fixed and len(catalogue) <= _FEW_ACTIONS
+    return bool(catalogue.features.names) and not (isinstance(learner, TreeLearner) and nameable)
+
+
+def _unplayed(log: BanditLog, options: Scores | None) -> list[str]:
+    unplayed = np.flatnonzero(np.bincount(log.actions, minlength=log.n_actions) == 0)
+    if not len(unplayed):
+        return []
+    labels = ", ".join(repr(log.action_labels[action]) for action in unplayed[:5])
+    effect = "avoids them" if options is None else "may choose them on no evidence"
+    return [
+        f"{len(unplayed):,} action(s) were never played ({labels}"
+        f"{', ...' * (len(unplayed) > 5)}). The policy {effect}."
+    ]
 
 
 def _as_learner(learner: str | Learner) -> Learner | None:
     """A learner object, or None for "auto"."""
     if not isinstance(learner, str):
-        require_learner(learner)
         return learner
     if learner not in ("auto", "tree", "softmax"):
         raise ValueError(
@@ -215,12 +374,12 @@ def _left_out(features: Sequence[str], raw_contexts: bool) -> list[str]:
     return [f"{fate} {listed(features, 20)}: such a column behaves like an outcome."]
 
 
-def _slots(log: BanditLog, learner: Learner | None, max_share: object) -> Slots | None:
+def _page(log: BanditLog, learner: Learner | None, max_share: object) -> Page | None:
     if (name := header_of(log).position) is None:
         return None
-    if max_share or getattr(learner, "stochastic", False):
+    if max_share or (isinstance(learner, SoftmaxLearner) and learner.stochastic):
         raise ValueError(
             "a policy that fills slots without repeats can be neither stochastic nor held to "
             "max_share. Read the log without `position` for those"
         )
-    return Slots(name, tuple(sorted(log.categories[name], key=lambda level: level.zfill(20))))
+    return Page(name, tuple(sorted(log.categories[name], key=lambda level: level.zfill(20))))

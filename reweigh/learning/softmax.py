@@ -1,100 +1,32 @@
 """Policies that are linear in the features, fitted through a softmax."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol, Self
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._support.labels import Label
-from reweigh._support.strict_json import Document
-from reweigh._support.validation import as_floats, as_mask, real_number, require_cells
-from reweigh.data.columns import Contexts, default_names
-from reweigh.learning.inputs import advantages, checked_scores, require_width
-from reweigh.models.featurizer import Featurizer, NumberFeature
-from reweigh.policy.policy import Rule, as_features
+from reweigh._support.validation import real_number, require_cells
+from reweigh.data.columns import Contexts
+from reweigh.learning.task import (
+    Quota,
+    Task,
+    TaskLearner,
+    advantages,
+    checked_scores,
+    inverse,
+    spreads_of,
+)
+from reweigh.models.pairs import Pairs, shared
+from reweigh.policy.scorers import LinearPolicy, as_features
 
 _SEARCH_COPIES = 25  # of the weights, in the workspace of L-BFGS-B
 _MAX_STEPS = 300
 _FINE = 50.0
-_TERMS_SHOWN, _ACTIONS_SHOWN = 6, 30
-
-
-class LinearPolicy(Rule):
-    """Plays the allowed action with the highest `features @ weights + intercepts`.
-
-    If `stochastic`, it draws from the softmax of those numbers instead.
-    """
-
-    def __init__(
-        self,
-        weights: np.ndarray,
-        intercepts: np.ndarray,
-        *,
-        stochastic: bool = False,
-        spreads: np.ndarray | None = None,
-    ) -> None:
-        self.weights = weights
-        self.intercepts = intercepts
-        self.stochastic = stochastic
-        self._spreads = np.ones(len(weights)) if spreads is None else spreads  # to order the terms
-
-    def preferences(self, features: np.ndarray) -> np.ndarray:
-        require_width(features, len(self.weights))
-        return features @ self.weights + self.intercepts
-
-    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
-        if not self.stochastic:
-            return super().probabilities(contexts, mask)
-        logits = self.preferences(self._features(contexts))
-        allowed = as_mask(mask, *logits.shape)
-        return _softmax(logits.T, None if allowed is None else allowed.T).T
-
-    def describe(self, encoder: Featurizer, labels: Sequence[Label]) -> str:
-        verb = (
-            "Draw from the softmax of" if self.stochastic else "Play the action with the highest of"
-        )
-        lines = [f"{verb} these:"]
-        for action, label in enumerate(labels[:_ACTIONS_SHOWN]):
-            weights = self.weights[:, action]
-            order = np.argsort(-np.abs(weights) * self._spreads, kind="stable")
-            order = order[weights[order] != 0]
-            terms = [
-                f" {'-' if weights[j] < 0 else '+'} {abs(weights[j]):.3g} * {encoder.names[j]}"
-                for j in order[:_TERMS_SHOWN]
-            ]
-            if len(order) > _TERMS_SHOWN:
-                terms.append(f" + {len(order) - _TERMS_SHOWN:,} weaker terms")
-            lines.append(f"  {label}: {self.intercepts[action]:.3g}{''.join(terms)}")
-        if len(labels) > _ACTIONS_SHOWN:
-            lines.append(f"  and {len(labels) - _ACTIONS_SHOWN:,} more actions")
-        return "\n".join(lines)
-
-    def __str__(self) -> str:
-        encoder = Featurizer([NumberFeature(name) for name in default_names(len(self.weights))])
-        return self.describe(encoder, range(len(self.intercepts)))
-
-    def _state(self) -> Document:
-        return {
-            "weights": self.weights,
-            "intercepts": self.intercepts,
-            "stochastic": self.stochastic,
-            "spreads": self._spreads,
-        }
-
-    @classmethod
-    def _from_state(cls, state: Document) -> Self:
-        weights, intercepts, spreads = (
-            as_floats(name, state[name]) for name in ("weights", "intercepts", "spreads")
-        )
-        if weights.shape != spreads.shape + intercepts.shape or not np.isfinite(weights).all():
-            raise ValueError("the linear policy's weights are not finite, or have the wrong shape")
-        return cls(weights, intercepts, stochastic=bool(state["stochastic"]), spreads=spreads)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoftmaxLearner:
+class SoftmaxLearner(TaskLearner):
     """Maximises the total score of a linear softmax policy, less `penalty` / 2 × Σ weights².
 
     Features and scores are standardised first, so their units and offsets do not matter.
@@ -129,35 +61,32 @@ class SoftmaxLearner:
         Returns:
             The policy, with its `weights` and `intercepts` in the features' own units.
         """
-        return self._fit(contexts, scores, mask, None)
-
-    def _fit(
-        self,
-        contexts: Contexts,
-        scores: ArrayLike,
-        mask: ArrayLike | None,
-        limits: np.ndarray | None,
-    ) -> LinearPolicy:
-        """`limits` are the shares of the rows that each action should about keep within."""
         features = as_features(contexts)
-        scores, allowed = checked_scores(scores, len(features), mask)
-        centres, spreads = features.mean(axis=0), spreads_of(features)
-        scales = np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
-        design = np.column_stack([(features - centres) * scales, np.ones(len(features))])
-        logits = _LinearLogits(design, scores.shape[1])
-        fitted = climb(logits, advantages(scores, allowed), allowed, self.penalty, limits)
-        fitted = fitted.reshape(logits.shape).T
-        weights = fitted[:-1] * scales[:, None]
+        task = Task(features, *checked_scores(scores, len(features), mask))
+        return self._learn(task).named_after(contexts)
+
+    def _learn(self, task: Task) -> LinearPolicy:
+        scores, allowed = checked_scores(task.scores, len(task.contexts), task.mask)
+        if task.described is None:
+            pairs, context_like = None, np.empty(0, dtype=int)
+            contexts, action_scales = as_features(task.contexts), np.ones(scores.shape[1])
+        else:
+            context_like = np.flatnonzero(shared(task.described.pairs))
+            pairs = task.described.pairs.widened(context_like, task.described.named)
+            contexts, action_scales = pairs.contexts, inverse(spreads_of(pairs.features))
+            action_scales[context_like] = 0
+            # Centring moves all of a round's logits alike, so the policy need not repeat it.
+            pairs = replace(
+                pairs, features=(pairs.features - pairs.features.mean(axis=0)) * action_scales
+            )
+        centres, spreads = contexts.mean(axis=0), spreads_of(contexts)
+        design = np.column_stack([(contexts - centres) * inverse(spreads), np.ones(len(contexts))])
+        logits = _Logits(design, len(action_scales), pairs)
+        fitted = _climb(logits, advantages(scores, allowed), allowed, self.penalty, task.quota)
+        fitted = fitted.reshape(logits.shape).T * action_scales
+        weights = fitted[:-1] * inverse(spreads)[:, None]
         intercepts = fitted[-1] - centres @ weights
-        rule = LinearPolicy(weights, intercepts, stochastic=bool(self.stochastic), spreads=spreads)
-        return rule._named_after(contexts)
-
-
-def spreads_of(features: np.ndarray) -> np.ndarray:
-    """Standard deviations, but half the range of a two-valued column, lest a rare one blow up."""
-    low, high = features.min(axis=0), features.max(axis=0)
-    two_valued = ((features == low) | (features == high)).all(axis=0)
-    return np.where(two_valued, (high - low) / 2, features.std(axis=0))
+        return LinearPolicy(weights, intercepts, bool(self.stochastic), spreads, context_like)
 
 
 def _softmax(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
@@ -170,34 +99,40 @@ def _softmax(logits: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
     return logits
 
 
-class Logits(Protocol):
-    """A linear map from weights, of some `shape`, to a (K, n) matrix."""
+class _Logits:
+    """The linear map from flat weights to an (S, n) matrix, and its transpose.
 
-    @property
-    def shape(self) -> tuple[int, int]: ...
+    The weights have a row for each feature of the candidates, or else for each fixed action.
+    """
 
-    def of(self, weights: np.ndarray) -> np.ndarray: ...
-
-    def gradient(self, slopes: np.ndarray) -> np.ndarray: ...
-
-
-class _LinearLogits:
-    def __init__(self, design: np.ndarray, n_actions: int) -> None:
-        self._design, self.shape = design, (n_actions, design.shape[1])
+    def __init__(self, design: np.ndarray, width: int, candidates: Pairs | None) -> None:
+        self._design, self._candidates, self.shape = design, candidates, (width, design.shape[1])
+        require_cells(
+            _SEARCH_COPIES,
+            width * design.shape[1],
+            "the search for the softmax's weights",
+            "Use fewer features.",
+        )
 
     def of(self, weights: np.ndarray) -> np.ndarray:
-        return weights.reshape(self.shape) @ self._design.T
+        matrix, pairs = weights.reshape(self.shape), self._candidates
+        if pairs is None:
+            return matrix @ self._design.T
+        if self.shape[1] < self.shape[0]:  # the narrower side is the one that is gathered
+            return replace(pairs, features=pairs.features @ matrix).products(self._design).T
+        return pairs.products(self._design @ matrix.T).T
 
     def gradient(self, slopes: np.ndarray) -> np.ndarray:
-        return (slopes @ self._design).ravel()
+        sums = slopes if self._candidates is None else self._candidates.sums(slopes.T).T
+        return (sums @ self._design).ravel()
 
 
-def climb(
-    logits: Logits,
+def _climb(
+    logits: _Logits,
     gains: np.ndarray,
     allowed: np.ndarray | None,
     penalty: float,
-    limits: np.ndarray | None,
+    quota: Quota | None,
 ) -> np.ndarray:
     """The weights, as a flat vector."""
     from scipy.optimize import OptimizeResult, minimize
@@ -205,10 +140,7 @@ def climb(
     zero = np.zeros(logits.shape).ravel()
     if not gains.any():
         return zero
-    require_cells(
-        _SEARCH_COPIES, zero.size, "the search for the softmax's weights", "Use fewer features."
-    )
-    objective = _SoftmaxObjective(logits, gains, allowed, penalty, limits)
+    objective = _SoftmaxObjective(logits, gains, allowed, penalty, quota)
 
     def descend(
         loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, steps: int
@@ -230,13 +162,13 @@ class _SoftmaxObjective:
 
     def __init__(
         self,
-        logits: Logits,
+        logits: _Logits,
         gains: np.ndarray,
         allowed: np.ndarray | None,
         penalty: float,
-        limits: np.ndarray | None,
+        quota: Quota | None,
     ) -> None:
-        self._logits, self._penalty, self._limits = logits, penalty, limits
+        self._logits, self._penalty, self._quota = logits, penalty, quota
         self._allowed = None if allowed is None else np.ascontiguousarray(allowed.T)
         self._gains = np.ascontiguousarray(gains.T) / np.abs(gains).max()
         self._gains /= np.sqrt(np.mean(self._gains**2))
@@ -244,12 +176,13 @@ class _SoftmaxObjective:
     def loss(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the softmax policy's gain."""
         shares = _softmax(self._logits.of(weights), self._allowed)
-        gains, refund = self._gains, 0.0
-        if self._limits is not None:  # a quadratic fine on the excess, whose slope is a price
-            used = shares.mean(axis=1)
-            excess = np.maximum(used - self._limits, 0)
-            gains = gains - _FINE * excess[:, None]
-            refund = self._gains.shape[1] * _FINE * excess @ (used - excess / 2)
+        gains, refund, rows = self._gains, 0.0, self._gains.shape[1]
+        if self._quota is not None:  # a quadratic fine on the excess, whose slope is a price
+            limits, columns = self._quota.limits, self._quota.columns.T
+            used = np.bincount(columns.ravel() + 1, shares.ravel(), len(limits) + 1)[1:] / rows
+            excess = np.maximum(used - limits, 0)
+            gains = gains - _FINE * np.append(excess, 0)[columns]
+            refund = rows * _FINE * excess @ (used - excess / 2)
         earned = np.einsum("at,at->t", shares, gains)
         shares *= earned - gains
         return self._penalised(weights, -earned.sum() - refund, shares)

@@ -1,11 +1,20 @@
-"""Contexts and their candidates as numbers, for models of a pair of the two."""
+"""Contexts and their offers as numbers. Fixed actions are an offer that has no features."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from reweigh._support.labels import Label
+from reweigh._support.validation import require_cells, rows_named
 from reweigh.data.candidates import NO_CANDIDATE, Candidates
+from reweigh.data.columns import Columns
+from reweigh.data.log import BanditLog, columns_of, header_of, rounds_of
+from reweigh.data.rounds import played_actions
+from reweigh.models.featurizer import Featurizer
+
+_MOST_NAMED, _FEWEST_PLAYS = 40, 20  # of the actions that get a column each
+_SAMPLE, _ROWS_AT_ONCE = 50_000, 4096
 
 
 @dataclass(frozen=True)
@@ -15,7 +24,15 @@ class Pairs:
     contexts: np.ndarray  # (n, p)
     features: np.ndarray  # (candidates, q)
     rows: np.ndarray  # (n, S): the row of `features` in each place, or -1
-    identities: np.ndarray  # (candidates,): which of the recurring actions it is, or -1
+    identities: np.ndarray  # (candidates,): which of the known actions it is, or -1
+    in_place: bool = False  # place i holds the known action i, or nothing
+
+    @classmethod
+    def fixed(cls, contexts: np.ndarray, n_actions: int, mask: np.ndarray | None) -> "Pairs":
+        actions = np.arange(n_actions)
+        rows = np.broadcast_to(actions, (len(contexts), n_actions))
+        rows = rows if mask is None else np.where(mask, rows, NO_CANDIDATE)
+        return cls(contexts, np.empty((n_actions, 0)), rows, actions, in_place=True)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -26,6 +43,36 @@ class Pairs:
     @property
     def mask(self) -> np.ndarray:
         return self.rows != NO_CANDIDATE
+
+    @property
+    def by_label(self) -> bool:
+        """Whether its identity is all that tells an action apart."""
+        return not self.features.shape[1]
+
+    def to_places(self, by_action: np.ndarray, unknown: float) -> np.ndarray:
+        """From a column for each known action to a column for each place."""
+        if self.in_place:
+            return by_action
+        columns = np.append(self.identities, -1)[self.rows]
+        return np.where(columns >= 0, np.take_along_axis(by_action, columns, axis=1), unknown)
+
+    def allowed(self, n_actions: int) -> np.ndarray:
+        """Which of the known actions each round has on offer."""
+        if self.in_place:
+            return self.mask
+        allowed = np.zeros((len(self), n_actions + 1), dtype=bool)
+        np.put_along_axis(allowed, np.append(self.identities, -1)[self.rows], True, axis=1)
+        return allowed[:, :-1]
+
+    def widened(self, context_like: np.ndarray, named: int) -> "Pairs":
+        """With these of the candidates' columns in the context too, and a 0/1 column for each of
+        the first `named` known actions."""
+        firsts = self.at(self.mask.argmax(axis=1))
+        return replace(
+            self,
+            contexts=np.hstack([self.contexts, self.features[:, context_like][firsts]]),
+            features=np.hstack([self.features, self.identities[:, None] == np.arange(named)]),
+        )
 
     def at(self, places: np.ndarray) -> np.ndarray:
         """The row of `features` in one place of each round."""
@@ -49,6 +96,96 @@ class Pairs:
             np.arange(count + 1) * size,
         )
         return csr_array(entries, shape=(count, len(self.features))) @ self.features
+
+
+class PairFeaturizer:
+    """From raw contexts and offers to `Pairs`.
+
+    `known` are the actions that are told apart by name. With no `actions` to encode their
+    features, no other action can be scored.
+    """
+
+    def __init__(
+        self, contexts: Featurizer, known: Sequence[Label], actions: Featurizer | None = None
+    ) -> None:
+        self.contexts, self.known, self.actions = contexts, tuple(known), actions
+
+    @classmethod
+    def fit(cls, log: BanditLog) -> "PairFeaturizer":
+        """A candidate is known if it was played in several situations, the commonest first."""
+        header, contexts = header_of(log), Featurizer.fit(columns_of(log))
+        if (offers := log.candidates) is None:
+            return cls(contexts, header.true_labels)
+        used = used_rows(offers)[0]
+        actions = Featurizer.fit(offers.catalogue.features[used[:: len(used) // _SAMPLE + 1]])
+        require_cells(
+            len(used), len(actions.names), "the candidates' features", "Learn from a slice."
+        )
+        situations = situation_keys(log, contexts.transform(columns_of(log)))
+        played = played_actions(header, rounds_of(log))
+        firsts = np.unique(situations + played.astype(np.uint64), return_index=True)[1]
+        counts = np.bincount(played[firsts] if len(np.unique(situations)) > 1 else played)
+        recurring = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 1)]
+        return cls(contexts, [header.true_labels[action] for action in recurring], actions)
+
+    def pairs(self, contexts: Columns, offers: Candidates) -> Pairs:
+        catalogue, encoded = offers.catalogue, self.contexts.transform(contexts)
+        if self.actions is None:
+            return self.label_pairs(encoded, offers)
+        used, rows = used_rows(offers)
+        with rows_named(lambda row: catalogue.place(used[row])):
+            features = self.actions.transform(self.action_columns(catalogue.features[used]))
+        return Pairs(encoded, features, rows, catalogue.among(self.known)[used])
+
+    def label_pairs(self, encoded: np.ndarray, offers: Candidates) -> Pairs:
+        catalogue = offers.catalogue
+        in_place = offers.in_place and catalogue.labels is self.known and catalogue.is_fixed
+        features = np.empty((len(catalogue), 0))
+        return Pairs(encoded, features, offers.rows, catalogue.among(self.known), in_place)
+
+    def action_columns(self, features: Columns) -> Columns:
+        assert self.actions is not None
+        try:
+            return self.actions.select(features)
+        except ValueError as error:
+            raise ValueError(str(error).replace("the contexts", "the candidates")) from None
+
+
+def situation_keys(log: BanditLog, contexts: np.ndarray) -> np.ndarray:
+    """A hash of each round's encoded context and its offer."""
+    keys = context_keys(contexts)
+    if (offers := log.candidates) and (rounds_of(log).offers is not None or log.has_masks):
+        keys += context_keys(offers.rows) * np.uint64(3)
+    return keys
+
+
+def context_keys(features: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each row. Saved policies hold these keys, so it must never change."""
+    salts = np.arange(1, features.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    keys = np.empty(len(features), dtype=np.uint64)
+    for start in range(0, len(features), _ROWS_AT_ONCE):
+        block = features[start : start + _ROWS_AT_ONCE].astype(np.float64) + 0.0  # -0.0 becomes 0.0
+        bits = block.view(np.uint64) + salts
+        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+            bits ^= bits >> np.uint64(32)
+            bits *= np.uint64(factor)
+        keys[start : start + _ROWS_AT_ONCE] = (bits ^ (bits >> np.uint64(32))).sum(axis=1)
+    return keys
+
+
+def named_count(pairs: Pairs, places: np.ndarray, most: int = _MOST_NAMED) -> int:
+    """How many of the known actions were played often enough for a column of their own."""
+    played = pairs.identities[pairs.at(places)]
+    return min(int((np.bincount(played[played >= 0]) >= _FEWEST_PLAYS).sum()), most)
+
+
+def shared(pairs: Pairs) -> np.ndarray:
+    """Which of the candidates' columns are alike within every offer, and so are really context."""
+    sample = pairs.rows[:: pairs.rows.size // _SAMPLE + 1]
+    filled = sample >= 0
+    firsts = np.repeat(sample[np.arange(len(sample)), filled.argmax(axis=1)], filled.sum(axis=1))
+    others = sample[filled]
+    return np.array([(column[firsts] == column[others]).all() for column in pairs.features.T])
 
 
 def used_rows(candidates: Candidates) -> tuple[np.ndarray, np.ndarray]:

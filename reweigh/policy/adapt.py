@@ -1,11 +1,12 @@
 """`adapt`: any policy or agent behind one interface. Nothing else asks what such an object has."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,9 @@ from reweigh.data.columns import Columns, Contexts, as_contexts, default_names, 
 from reweigh.data.kernel import HasKernel
 from reweigh.models.observations import one_hot
 from reweigh.protocols import FittedClassifier, PolicyLike, Stateful
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 Given = TypeVar("Given")
 Shown = np.ndarray | Columns
@@ -32,6 +36,14 @@ class Choice(NamedTuple):
         unknown = 1 - given.sum(axis=1)
         unknown[unknown <= SUM_TOLERANCE] = 0
         return cls(given, unknown if unknown.any() else None)
+
+
+class KnowsOffers(ABC):
+    """A policy of ours, whose answers need no check, and which may find nothing to play."""
+
+    @abstractmethod
+    def _shares(self, contexts: Contexts, offers: Candidates) -> np.ndarray:
+        """The chance of each place, with zeros for an offer of which it knows no action."""
 
 
 def adapt(given: object) -> "Chooser":
@@ -183,6 +195,8 @@ class Chooser:
     def ask_on_offer(self, contexts: Shown, candidates: Candidates) -> Choice:
         """Its distribution over the places. One that takes no candidates goes by label."""
         rows, places = candidates.shape
+        if isinstance(self.source, KnowsOffers):
+            return Choice.of(self.source._shares(contexts, candidates))
         if self.takes_candidates:
             options: dict[str, object] = {"candidates": candidates}
             if not candidates.mask.all() and "mask" in arguments_of(self.source.probabilities):
@@ -234,6 +248,44 @@ class Chooser:
     def _checked(self, contexts: Shown, mask: np.ndarray | None, n_actions: int) -> np.ndarray:
         given = self.stated(self.shown(contexts), mask)
         return as_distributions("the policy", given, len(contexts), n_actions)
+
+
+class LearnerTraits(NamedTuple):
+    name: str
+    raw_contexts: bool
+    takes_mask: bool
+    takes_candidates: bool
+
+
+def adapt_learner(learner: object) -> LearnerTraits:
+    if isinstance(learner, type) or not callable(fit := getattr(learner, "fit", None)):
+        raise ValueError(
+            "a learner is an object with fit(contexts, scores), such as TreeLearner(2), "
+            f"not {learner!r}"
+        )
+    if hasattr(learner, "__sklearn_tags__"):
+        raise ValueError(
+            f"{type(learner).__name__} is a scikit-learn estimator, not a learner: wrap a "
+            "classifier in ClassifierLearner, or pass a regressor as Scores(regressor=...)"
+        )
+    return LearnerTraits(
+        type(learner).__name__ if type(learner).__repr__ is object.__repr__ else repr(learner),
+        bool(getattr(learner, "raw_contexts", False)),
+        "mask" in arguments_of(fit),
+        getattr(learner, "takes_candidates", "candidates" in arguments_of(fit)),
+    )
+
+
+def class_support(estimator: "BaseEstimator", features: np.ndarray) -> np.ndarray:
+    """A column for each of the estimator's classes; the highest is its prediction."""
+    if hasattr(estimator, "predict_proba"):
+        return estimator.predict_proba(features)[:, : len(estimator.classes_)]
+    # One-against-one margins are a column a pair, not a class.
+    by_pair = "ovo" in (v for v in estimator.get_params().values() if isinstance(v, str))
+    if hasattr(estimator, "decision_function") and not by_pair:
+        margins = estimator.decision_function(features)
+        return np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
+    return estimator.predict(features)[:, None] == estimator.classes_
 
 
 def refuse_unplayable(rounds: np.ndarray, candidates: Candidates) -> None:

@@ -1,12 +1,12 @@
-"""How a policy meets a log or an env: actions by label, features by name."""
+"""How a policy of any form meets a log: an object, a column, one action, or an array."""
 
 from collections.abc import Sequence, Sized
 
 import numpy as np
 
-from reweigh._support.labels import Label, label_text
-from reweigh._support.validation import as_distributions, as_floats, rows_from
-from reweigh.data.columns import as_columns
+from reweigh._support.labels import Label, label_text, listed, matched
+from reweigh._support.validation import as_distributions, as_floats, refuse_rows, rows_from
+from reweigh.data.columns import Frame, as_columns
 from reweigh.data.log import (
     BanditLog,
     InLogOrder,
@@ -18,14 +18,9 @@ from reweigh.data.log import (
 )
 from reweigh.data.table import Frame
 from reweigh.policy.adapt import Choice, Chooser, adapt, as_policy
-from reweigh.policy.own_policies import (
-    COLUMN,
-    CONSTANT,
-    action_indices,
-    column_name,
-    column_of,
-)
 from reweigh.protocols import AnyPolicy, PolicyLike
+
+COLUMN, CONSTANT = "column:", "constant:"
 
 
 class PolicyOnLog:
@@ -152,3 +147,35 @@ def uniform(rows: int, n_actions: int, mask: np.ndarray | None) -> np.ndarray:
     if mask is None:
         return np.broadcast_to(1 / n_actions, (rows, n_actions))
     return mask / mask.sum(axis=1, keepdims=True)
+
+
+def column_name(log: BanditLog, name: str, use: str) -> str:
+    """The log's own spelling of the name of a feature or an extra column."""
+    names = [*header_of(log).roles.shown, *log.feature_names]
+    if name not in (places := matched([name], names)):
+        raise ValueError(
+            f"the log has no column {name!r} {use}; it has {listed(names, 20)}. "
+            "Name the column in `keep` (--keep) when the log is read"
+        )
+    return names[places[name]]
+
+
+def column_of(block: BanditLog, name: str) -> np.ndarray:
+    return block.extras[name] if name in sample_of(block).extras else columns_of(block)[name]
+
+
+def action_indices(named: np.ndarray, labels: Sequence[Label], opening: bool = True) -> np.ndarray:
+    """Where each of these actions is among `labels`, or -1. A log's `opening` must have some."""
+    cells = named.tolist()
+    absent = np.array(
+        [cell is None or type(cell).__name__ == "NAType" or cell != cell for cell in cells]
+    )
+    refuse_rows(absent, lambda _: "the policy names no action")
+    texts = {cell: label_text(cell) for cell in set(cells)}
+    places = matched(texts.values(), [label_text(label) for label in labels])
+    if not places and opening:
+        raise ValueError(
+            f"the policy's actions {listed(sorted(texts.values()), 10)} and the log's "
+            f"{listed(labels, 10)} have no label in common"
+        )
+    return np.array([places.get(texts[cell], -1) for cell in cells])

@@ -7,7 +7,7 @@ from reweigh.evaluation.diagnostics._findings import blocks_verdict
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.evaluation.intervals._evaluate import evaluate
 from reweigh.evaluation.intervals._pairing import dates_of
-from reweigh.learning.budget import BudgetedPolicy
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.report import html
 from reweigh.report.findings import Findings
 from reweigh.report.html import Html, tag
@@ -161,13 +161,13 @@ def _table(title: str, rows: list[list[str]]) -> Html | None:
 
 
 def _budgets(found: Findings) -> Html | None:
-    rule = getattr(found.policy, "rule", None)
-    if not found.budgets or not isinstance(rule, BudgetedPolicy):
+    budget = found.policy.budget if isinstance(found.policy, LearnedPolicy) else None
+    if not found.budgets or budget is None:
         return None
     caption = (
         "The policy's value when all the limits are scaled together. The band is each point's own "
         "interval, so the best-looking point is somewhat flattered."
     )
-    own = min(float(rule.limits[rule.limits < 1].sum()), 1)
+    own = min(float(budget.limits.sum()), 1)
     plot = html.panel(panels.draw_budgets, caption, found.budgets, own)
     return html.section("Value against budget", html.grid(plot))

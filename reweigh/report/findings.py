@@ -11,8 +11,8 @@ from reweigh.data.log import BanditLog, by_place
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
 from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.policy.adapt import as_policy
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import ready
-from reweigh.policy.policy import LearnedPolicy
 from reweigh.protocols import AnyPolicy, PolicyLike
 from reweigh.report.plots.data import PolicyProfile
 

@@ -7,7 +7,7 @@ from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog
 from reweigh.evaluation.diagnostics._diagnosis import HEAVY_COLUMNS, Diagnosis, heavy_rows, number
 from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.policy.policy import LearnedPolicy
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.report import html
 from reweigh.report.findings import Findings
 from reweigh.report.html import Html, tag
@@ -90,7 +90,8 @@ def _policy(found: Findings) -> Html:
     tree = None
     if (
         isinstance(policy, LearnedPolicy)
-        and 1 < len(getattr(policy.rule, "leaves", ())) <= _LEAVES_DRAWN
+        and policy.tree
+        and 1 < len(policy.tree[0].leaves) <= _LEAVES_DRAWN
     ):
         drawing = policy.plot()
         tree = html.figure(drawing, "The rules as a tree.")

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from reweigh import load_policy, read_log
 from reweigh.evaluation import SoftmaxLearner, compare, learn
-from reweigh.learning.candidates.softmax import _BilinearLogits
+from reweigh.learning.softmax import _Logits
 from reweigh.models.pairs import Pairs
 
 
@@ -120,10 +120,11 @@ def test_the_logits_and_their_gradient_are_those_of_brute_force(left, right, row
     pairs = Pairs(
         rng.normal(size=(7, left)), rng.normal(size=(rows, right)), offers, np.zeros(rows)
     )
-    terms = np.einsum("ti,tsj->stij", pairs.contexts, pairs.features[offers]).reshape(3, 7, -1)
+    terms = np.einsum("ti,tsj->stji", pairs.contexts, pairs.features[offers]).reshape(3, 7, -1)
     weights, slopes = rng.normal(size=left * right), softmax(rng.normal(size=(3, 7)))
-    np.testing.assert_allclose(_BilinearLogits(pairs).of(weights), terms @ weights)
-    np.testing.assert_allclose(_BilinearLogits(pairs).gradient(slopes), np.tensordot(slopes, terms))
+    logits = _Logits(pairs.contexts, right, pairs)
+    np.testing.assert_allclose(logits.of(weights), terms @ weights)
+    np.testing.assert_allclose(logits.gradient(slopes), np.tensordot(slopes, terms))
 
 
 @pytest.mark.parametrize("format", ["vw", "json"])

@@ -7,7 +7,7 @@ from reweigh.data.columns import as_columns
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation.diagnostics._audit import ALPHA, Audit
 from reweigh.evaluation.diagnostics._features import feature_tests
-from reweigh.policy.own_policies import column_name, column_of
+from reweigh.policy.matching import column_name, column_of
 
 MISSING, OTHERS = "(missing)", "(others)"
 _MOST_LEVELS, _MOST_NUMBERS, _BANDS = 50, 20, 5

@@ -36,10 +36,9 @@ from reweigh.evaluation.intervals._vouching import on_vouching
 from reweigh.evaluation.weights._groups import ActionGroups
 from reweigh.evaluation.weights._importance import Weigher, weigh_greedy, weigher
 from reweigh.models.featurizer import NewValues
-from reweigh.policy.candidate_policy import CandidatePolicy
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import PolicyOnLog, ready
 from reweigh.policy.overlap import fresh_units, overlap_warnings
-from reweigh.policy.policy import LearnedPolicy, encoder_of
 from reweigh.protocols import AnyPolicy, PolicyLike, RewardModel, require_reward_model
 
 BASELINE = "baseline"
@@ -100,9 +99,8 @@ class Trial:
         self._void_readers_of_outcomes(log)
         for name, policy in self._policies.items():
             if isinstance(policy, LearnedPolicy):
-                new = NewValues(encoder_of(policy)).add(audit.sample.contexts)
+                new = NewValues(policy.featurizer.contexts).add(audit.sample.contexts)
                 self._remarks[name] += new.warnings(name)
-            if isinstance(policy, CandidatePolicy) and header.catalogue:
                 self._remarks[name] += policy.on_new_values(header.catalogue, name)
         self._common += [_SLOTS] * (header.position is not None)
         self._groups = None

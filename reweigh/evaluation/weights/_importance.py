@@ -8,7 +8,7 @@ import numpy as np
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds
 from reweigh.policy.matching import PolicyOnLog
-from reweigh.policy.policy import best_allowed
+from reweigh.policy.selectors import best_allowed
 from reweigh.protocols import AnyPolicy
 
 

@@ -24,7 +24,8 @@ from reweigh.integrations.sb3._history import past_runs
 from reweigh.integrations.sb3._loaded import former_space, warn_of_lost_normalisation
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.observations import named_after, one_hot
-from reweigh.policy.policy import Policy, best_allowed
+from reweigh.policy.policy import Policy
+from reweigh.policy.selectors import best_allowed
 
 _ROWS_AT_ONCE = 8192
 

@@ -18,7 +18,7 @@ from reweigh.data.log import BanditLog, require_log
 from reweigh.integrations.wandb import _uploads as uploads
 from reweigh.integrations.wandb._study_runs import log_configurations
 from reweigh.integrations.wandb._windows import LossWindows, Windows
-from reweigh.policy.policy import LearnedPolicy
+from reweigh.policy.learned import LearnedPolicy
 
 if TYPE_CHECKING:
     from reweigh.evaluation import Estimate

@@ -8,7 +8,7 @@ import wandb
 
 from reweigh._support.files import scratch_folder
 from reweigh.data.log import BanditLog
-from reweigh.policy.policy import LearnedPolicy
+from reweigh.policy.learned import LearnedPolicy
 
 _TABLE_ROWS = 10_000  # W&B cuts a longer table short
 

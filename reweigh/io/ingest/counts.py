@@ -16,7 +16,7 @@ from reweigh.data.rounds import Rounds
 from reweigh.data.units import centred
 from reweigh.data.views import sampled
 from reweigh.io.ingest.clues import UNUSED
-from reweigh.policy.own_policies import column_name
+from reweigh.policy.matching import column_name
 
 ROW = f"{CLUE}row"
 _COUNT_NAME = re.compile(

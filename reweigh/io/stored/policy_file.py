@@ -2,37 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from reweigh._support.files import PathLike
 from reweigh._support.labels import as_labels
-from reweigh._support.registry import lookup, name_of
 from reweigh._support.strict_json import Document
 from reweigh.data.candidates import Catalogue
 from reweigh.data.lineage import Lineage
 from reweigh.data.offers import OfferNames
+from reweigh.io.legacy_policies import upgraded_policy
 from reweigh.io.stored.archive import FormatError, blamed_on, read_archive, write_archive
 from reweigh.models.featurizer import Featurizer
-from reweigh.policy.candidate_policy import (
-    ActionEncoder,
-    CandidatePolicy,
-    CandidateRule,
-    action_encoder_of,
-    catalogue_of,
-)
-from reweigh.policy.policy import (
-    LearnedPolicy,
-    Policy,
-    Rule,
-    encoder_of,
-    offer_names_of,
-    slots_of,
-    takes_raw_contexts,
-)
-from reweigh.policy.ranking import Slots
+from reweigh.models.pairs import PairFeaturizer
+from reweigh.policy.learned import LearnedPolicy
+from reweigh.policy.policy import Policy
+from reweigh.policy.scorers import ClassifierPolicy, Criteria, LinearPolicy, Rule, Scorer
+from reweigh.policy.selectors import Budget, Page
+from reweigh.policy.tree import TreePolicy
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+
+
+@runtime_checkable
+class _Estimator(Protocol):
+    def get_params(self) -> object: ...
+
+
+def _scorers() -> dict[str, type[Scorer]]:
+    from reweigh.learning.auto.ensemble import EnsemblePolicy
+    from reweigh.learning.candidates.ensemble import PairEnsemble
+
+    kinds = ClassifierPolicy, Criteria, EnsemblePolicy, LinearPolicy, PairEnsemble, TreePolicy
+    return {kind.kind: kind for kind in kinds}
 
 
 def write_policy(policy: Policy, path: PathLike) -> None:
@@ -67,28 +70,12 @@ def pack_policy(value: object) -> object:
         return [pack_policy(item) for item in value]
     if value is None or isinstance(value, str | int | float | np.ndarray | np.generic):
         return value
-    if type(value) is LearnedPolicy or type(value) is CandidatePolicy:
-        state = {
-            "rule": value.rule,
-            "encoder": encoder_of(value).state(),
-            "action_labels": value.action_labels,
-            "lineage": asdict(value.learned_from[0]),
-            "selection": value.selection,
-            "raw_contexts": takes_raw_contexts(value),
-            "costs": list(value.costs.items()),
-            "names": offer_names_of(value),
-            "slots": (slots := slots_of(value)) and asdict(slots),
-        }
-        if isinstance(value, CandidatePolicy):
-            actions, catalogue = action_encoder_of(value), catalogue_of(value)
-            state["actions"] = actions.features.state(), actions.recurring
-            state["catalogue"] = catalogue and catalogue.state()
-        return {"$kind": "learned", "state": pack_policy(state)}
-    if isinstance(value, Rule | CandidateRule) and (name := name_of(type(value))):
-        kind, packed = name.removeprefix("rule."), pack_policy(value._state())
+    if isinstance(value, LearnedPolicy):
+        return {"$kind": "learned", "state": pack_policy(_state_of(value))}
+    if isinstance(value, Scorer):
         names = value.feature_names if isinstance(value, Rule) else None
-        return {"$kind": kind, "state": packed, "feature_names": names}
-    if hasattr(value, "get_params"):
+        return {"$kind": value.kind, "state": pack_policy(value.state()), "feature_names": names}
+    if isinstance(value, _Estimator):
         import skops.io
 
         return {"$kind": "skops", "state": np.frombuffer(skops.io.dumps(value), dtype=np.uint8)}
@@ -105,36 +92,54 @@ def unpack_policy(value: object, trusted: Sequence[str]) -> object:
         return value
     if "$kind" not in value:
         return {key: unpack_policy(item, trusted) for key, item in value.items()}
-    kind = value["$kind"]
-    if kind == "skops":
+    if value["$kind"] == "skops":
         return _load_estimator(value["state"].tobytes(), trusted)
+    value = upgraded_policy(value)
     state: Document = {key: unpack_policy(item, trusted) for key, item in value["state"].items()}
-    if kind == "learned":
+    if value["$kind"] == "learned":
         return _learned(state)
-    rule = lookup(f"rule.{kind}")._from_state(state)
-    if isinstance(rule, Rule):
-        rule.feature_names = value["feature_names"] and tuple(value["feature_names"])
-    return rule
+    scorer = _scorers()[value["$kind"]].from_state(state)
+    if isinstance(scorer, Rule):
+        scorer.feature_names = value["feature_names"] and tuple(value["feature_names"])
+    return scorer
+
+
+def _state_of(policy: LearnedPolicy) -> Document:
+    featurizer = policy.featurizer
+    return {
+        "rule": policy.rule,
+        "contexts": featurizer.contexts.state(),
+        "actions": featurizer.actions and (featurizer.actions.state(), featurizer.known),
+        "action_labels": policy.action_labels,
+        "lineage": asdict(policy.lineage),
+        "page": policy.page and asdict(policy.page),
+        "budget": policy.budget and asdict(policy.budget),
+        "selection": policy.selection,
+        "costs": [*policy.costs.items()],
+        "names": policy.offer_names,
+        "catalogue": None if policy.catalogue is None else policy.catalogue.state(),
+        "raw_contexts": policy.raw_contexts,
+    }
 
 
 def _learned(state: Document) -> LearnedPolicy:
-    """Version 1 has no costs, nor features, ids or units in its lineage. Version 3 adds offers."""
-    encoder, slots = Featurizer.from_state(state["encoder"]), state.get("slots")
-    parts: Document = {
-        "encoder": encoder,
-        "action_labels": as_labels(state["action_labels"]),
-        "lineage": Lineage(**state["lineage"] | {"features": encoder.feature_names}),
-        "selection": state["selection"],
-        "costs": dict(state.get("costs", ())),
-        "names": OfferNames(*state.get("names", ())),
-        "slots": slots and Slots(slots["name"], tuple(slots["levels"])),
-    }
-    if "actions" not in state:
-        return LearnedPolicy(state["rule"], raw_contexts=state["raw_contexts"], **parts)
-    features, recurring = state["actions"]
-    actions = ActionEncoder(Featurizer.from_state(features), as_labels(recurring))
-    catalogue = state["catalogue"] and Catalogue.from_state(state["catalogue"])
-    return CandidatePolicy(state["rule"], actions=actions, catalogue=catalogue, **parts)
+    contexts, labels = Featurizer.from_state(state["contexts"]), as_labels(state["action_labels"])
+    featurizer = PairFeaturizer(contexts, labels)
+    if state["actions"]:
+        features, known = state["actions"]
+        featurizer = PairFeaturizer(contexts, as_labels(known), Featurizer.from_state(features))
+    return LearnedPolicy(
+        state["rule"],
+        featurizer,
+        labels,
+        Lineage(**state["lineage"] | {"features": contexts.feature_names}),
+        Page(**state["page"]) if state["page"] else state["budget"] and Budget(**state["budget"]),
+        state["selection"],
+        dict(state["costs"]),
+        OfferNames(*state["names"]),
+        state["catalogue"] and Catalogue.from_state(state["catalogue"]),
+        state["raw_contexts"],
+    )
 
 
 def _load_estimator(data: bytes, trusted: Sequence[str]) -> object:

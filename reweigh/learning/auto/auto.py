@@ -17,7 +17,7 @@ from reweigh.learning.auto.pooled_rounds import BLOCK, PooledRounds, merge, stan
 from reweigh.learning.auto.selection import ModelSelection
 from reweigh.learning.auto.workers import Deadline, Workers
 from reweigh.models.basis import varying_columns
-from reweigh.policy.policy import best_allowed
+from reweigh.policy.selectors import best_allowed
 
 _MIN_CONTEXTS = 12  # with fewer, nothing can be learned about contexts that were not seen
 MAX_ACTIONS = 1000

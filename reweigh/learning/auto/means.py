@@ -8,8 +8,9 @@ import numpy as np
 
 from reweigh.learning.auto.links import Link
 from reweigh.learning.auto.model import FittedModel, LayeredModel
-from reweigh.learning.auto.pooled_rounds import PooledRounds, context_keys
+from reweigh.learning.auto.pooled_rounds import PooledRounds
 from reweigh.models.basis import Basis
+from reweigh.models.pairs import context_keys
 
 _SPREADS = np.geomspace(1e-5, 1e2, 36)  # variances of true means, on standardised rewards
 _MAX_REMEMBERED = 200_000  # cells; it keeps a policy file to a few megabytes

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reweigh.models.pairs import context_keys
+
 BLOCK = 4096  # rows that are expanded at a time, so that temporaries stay in the cache
 
 # Rounding to this many steps a standard deviation removes the last-bit differences between
@@ -22,20 +24,6 @@ def standardise(rewards: np.ndarray) -> tuple[np.ndarray, float, float]:
     centre, scale = float((rewards / size).mean()), float((rewards / size).std())
     standard = np.round((rewards / size - centre) / scale * _REWARD_STEPS) / _REWARD_STEPS
     return standard, centre * size, scale * size
-
-
-def context_keys(features: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each row. Saved policies hold these keys, so it must never change."""
-    salts = np.arange(1, features.shape[1] + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    keys = np.empty(len(features), dtype=np.uint64)
-    for start in range(0, len(features), BLOCK):
-        block = features[start : start + BLOCK].astype(np.float64) + 0.0  # -0.0 becomes 0.0
-        bits = block.view(np.uint64) + salts
-        for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-            bits ^= bits >> np.uint64(32)
-            bits *= np.uint64(factor)
-        keys[start : start + BLOCK] = (bits ^ (bits >> np.uint64(32))).sum(axis=1)
-    return keys
 
 
 class CellRounds(NamedTuple):

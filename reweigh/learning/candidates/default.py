@@ -24,12 +24,11 @@ from reweigh.learning.auto.selection import Entry, ModelSelection
 from reweigh.learning.auto.stack import best_blend, steady_blend
 from reweigh.learning.auto.workers import Deadline, Workers
 from reweigh.learning.candidates import bilinear as _bilinear
-from reweigh.learning.candidates.encoding import PairLayout, shared
+from reweigh.learning.candidates.encoding import PairLayout
 from reweigh.learning.candidates.ensemble import CELLS_AT_ONCE, PairEnsemble
 from reweigh.learning.candidates.trees import GrownFamily
 from reweigh.models import basis as _bases
-from reweigh.models.pairs import Pairs
-from reweigh.policy.candidate_policy import ActionEncoder
+from reweigh.models.pairs import PairFeaturizer, Pairs, shared
 
 _MIN_FLEXIBLE, _MIN_SITUATIONS = 100, 50
 _MAX_COLUMNS, _MAX_SEARCHED = 1024, 40_000
@@ -41,7 +40,7 @@ class PairFit:
     """`log` goes by place, and `situations` has a hash of each round's context and offer."""
 
     log: BanditLog
-    encoder: ActionEncoder
+    featurizer: PairFeaturizer
     pairs: Pairs
     situations: np.ndarray
     rewards: np.ndarray
@@ -179,7 +178,7 @@ class PairFit:
         period = (
             np.arange(len(residuals)) * min(_PERIODS, len(residuals) // 100 + 1) // len(residuals)
         )
-        effects, known = np.zeros(len(self.encoder.recurring) + 1), identities >= 0
+        effects, known = np.zeros(len(self.featurizer.known) + 1), identities >= 0
         for _ in range(5 * known.any()):
             seasons = np.bincount(period, residuals - effects[identities]) / np.bincount(period)
             effects[:-1] = shrunk_departures(

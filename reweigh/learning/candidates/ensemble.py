@@ -18,16 +18,18 @@ from reweigh.learning.candidates import bilinear as _bilinear
 from reweigh.learning.candidates.encoding import PairLayout
 from reweigh.learning.candidates.trees import GrownTrees
 from reweigh.models import basis as _bases
-from reweigh.models.pairs import Pairs
-from reweigh.policy.candidate_policy import CandidateRule
-from reweigh.policy.ranking import Judged
+from reweigh.models.pairs import PairFeaturizer, Pairs
+from reweigh.policy.scorers import Scorer
+from reweigh.policy.selectors import Scored
 
 CELLS_AT_ONCE = 2_000_000
 
 
 @dataclass(eq=False)
-class PairEnsemble(CandidateRule):
+class PairEnsemble(Scorer):
     """Plays the candidate with the highest mean reward: a blend's, plus its action's own effect."""
+
+    kind = "pair_ensemble"
 
     layout: PairLayout
     members: list[BlendMember]
@@ -37,9 +39,15 @@ class PairEnsemble(CandidateRule):
     scale: float
     reward_range: Sequence[float] | None  # None if these are not the log's own rewards
 
-    def judge(self, pairs: Pairs) -> Judged:
-        means = self.centre + self.scale * self.standard_means(pairs)
-        return means, None if self.reward_range is None else means.clip(*self.reward_range)
+    def score(self, pairs: Pairs) -> Scored:
+        scores = self.standard_means(pairs)
+        if self.reward_range is None:
+            return Scored(scores)
+        return Scored(scores, (self.centre + self.scale * scores).clip(*self.reward_range))
+
+    @property
+    def gross_unit(self) -> float | None:
+        return None if self.reward_range is None else self.scale
 
     def standard_means(self, pairs: Pairs) -> np.ndarray:
         means = self.effects[pairs.identities][pairs.rows]
@@ -54,18 +62,18 @@ class PairEnsemble(CandidateRule):
                 means[start : start + step] += blended_means(self.level, firsts)
         return means
 
-    def describe(self, contexts: Sequence[str], features: Sequence[str]) -> str:
+    def describe(self, featurizer: PairFeaturizer) -> str:
         lines = [f"  {member.weight:4.0%}  {member.name}" for member in self.members]
         if known := np.count_nonzero(self.effects):
             lines.append(f"corrected by the rewards of {known:,} recurring action(s)")
         return "\n".join(["Play the candidate with the best reward as predicted by", *lines])
 
-    def _state(self) -> Document:
+    def state(self) -> Document:
         blends = {name: [*map(asdict, getattr(self, name))] for name in ("members", "level")}
         return vars(self) | blends | {"layout": self.layout.state()}
 
     @classmethod
-    def _from_state(cls, state: Document) -> Self:
+    def from_state(cls, state: Document) -> Self:
         blends = {name: members_from_state(state[name], _model) for name in ("members", "level")}
         parts: Document = state | blends | {"layout": PairLayout(**state["layout"])}
         return cls(**parts)

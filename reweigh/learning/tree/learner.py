@@ -10,15 +10,14 @@ from numpy.typing import ArrayLike
 
 from reweigh._support.validation import real_number, whole_number
 from reweigh.data.columns import Contexts
-from reweigh.learning.inputs import checked_scores
-from reweigh.learning.tree.leaves import leaf_choices
-from reweigh.learning.tree.policy import TreePolicy
-from reweigh.policy.policy import as_features
+from reweigh.learning.task import checked_scores
+from reweigh.learning.tree.grower import leaf_choices
+from reweigh.policy.scorers import as_features
+from reweigh.policy.tree import TreePolicy
 
 if TYPE_CHECKING:
     from reweigh.learning.tree.grower import TreeGrower
 
-__all__ = ["TreeLearner", "TreePolicy"]
 
 _MAX_DEPTH = {"exact": 3, "hybrid": 8}
 _WARN_SECONDS, _REFUSE_SECONDS = 60, 3600
@@ -96,7 +95,7 @@ class TreeLearner:
         proven = finished and self._lookahead == self.depth
         note = self._note(finished, grower.choices.free_places)
         tree = TreePolicy(root, grower.features.shape[1], proven_optimal=proven, note=note)
-        return tree._named_after(contexts)
+        return tree.named_after(contexts)
 
     def estimated_seconds(
         self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None

@@ -1,10 +1,10 @@
-"""Finds the root of the best tree, sharing the work among threads.
+"""Finds the root of the best tree: what that will cost, and how threads share the work."""
 
-The search moves in rounds, each of which tries a cut in the most promising spans. What a
-round tries depends only on the rounds before it, so any number of threads gives the same tree.
-"""
-
-from typing import NamedTuple
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from reweigh.learning.tree.branch_and_bound import (
     next_round,
     settle,
 )
-from reweigh.learning.tree.cost import scan_seconds, search_seconds
 from reweigh.learning.tree.lanes import LANES
 from reweigh.learning.tree.scan import (
     BOUND_0,
@@ -35,7 +34,90 @@ from reweigh.learning.tree.sorted_rows import (
     side_of,
 )
 from reweigh.learning.tree.sweep import BYTES_A_ROW, sweep, sweep_price
-from reweigh.learning.tree.threads import SearchThreads
+
+_SECONDS_A_STEP = 4e-9  # one row, feature and action of a scan, on a 2.6 GHz AMD EPYC
+_ROWS_A_PROBE = 16  # at depth 3, how finely noise makes the search halve the root's spans
+_MIN_LEAF_SLOWDOWN = 3  # at depth 3, from its looser bounds
+
+
+def scan_seconds(table: SortedRows, roots: int) -> float:
+    rows, actions = table.cost.shape
+    visited = table.starts[np.arange(len(table.distinct)), table.distinct - 1].sum()
+    return float(_SECONDS_A_STEP * -(-roots // LANES) * actions * (2 * rows + visited))
+
+
+def search_seconds(table: SortedRows, depth: int, min_leaf: int) -> float:
+    """The time when bounds prune least: when a shallower tree would do as well."""
+    if depth == 1:
+        return scan_seconds(table, 1)
+    cuts = table.distinct - 1
+    depth_two = scan_seconds(table, int(np.minimum(cuts, 1.5 * sweep_price(table)).sum()))
+    if depth == 2:
+        return depth_two
+    roots = np.minimum(cuts, len(table.cost) / _ROWS_A_PROBE + 2).sum()
+    return float(depth_two * roots * (_MIN_LEAF_SLOWDOWN if min_leaf > 1 else 1))
+
+
+T = TypeVar("T")
+
+_WORTH_A_THREAD = 0.0005  # seconds of work
+_UNNOTICED = 0.05
+
+
+class SearchThreads:
+    """Runs kernels that release the GIL and look at `stop` as they go.
+
+    Long work never runs on the calling thread, which stays free to take a KeyboardInterrupt.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.stop = np.zeros(1, np.uint8)
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="reweigh-tree")
+        self._timer: threading.Timer | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop.fill(1)
+        if self._timer:
+            self._timer.cancel()
+        self._pool.shutdown(cancel_futures=True)
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.stop[0])
+
+    def stop_after(self, seconds: float) -> None:
+        if math.isfinite(seconds):
+            self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self.stop.fill, [1])
+            self._timer.start()
+
+    def shares(self, seconds: float) -> int:
+        """Into how many parts work of this length is worth dividing."""
+        return max(1, min(self.threads, int(seconds / _WORTH_A_THREAD)))
+
+    def map(
+        self, kernel: Callable[..., T], tasks: Sequence[Sequence[object]], seconds: float
+    ) -> list[T]:
+        """`kernel(*task, stop)` for each task, which all together should take about `seconds`."""
+        if self.shares(seconds) == 1 and seconds < _UNNOTICED:
+            return [kernel(*task, self.stop) for task in tasks]
+        results: dict[int, T] = {}
+        waiting = enumerate(tasks)  # shared: a future for each task would cost more than some do
+
+        def work() -> None:
+            for index, task in waiting:
+                results[index] = kernel(*task, self.stop)
+
+        futures = [self._pool.submit(work) for _ in range(min(self.threads, len(tasks)))]
+        while wait(futures, _UNNOTICED).not_done:
+            pass  # on Windows, a wait without a timeout is deaf to Ctrl-C
+        for future in futures:
+            future.result()
+        return [results[index] for index in range(len(tasks))]
+
 
 _SWEEP_MEMORY = 2**30  # past this, fewer threads sweep at once
 

@@ -27,7 +27,7 @@ from reweigh.online.collecting.sources import (
     open_source,
 )
 from reweigh.policy.adapt import adapt
-from reweigh.policy.policy import Policy, sees_candidates
+from reweigh.policy.policy import Policy
 from reweigh.protocols import PolicyLike
 
 _BLOCK_SECONDS = 0.2
@@ -46,7 +46,7 @@ class Player:
                 raise ValueError(f"{self._name} is not an agent: it has no `{method}` method")
         self._labels, self._features = env_names(env)
         self._header = header
-        self._offers = offer_env(env) if sees_candidates(agent) else None
+        self._offers = offer_env(env) if adapt(agent).takes_candidates else None
         by_label = self._offers or getattr(agent, "action_labels", None) is not None
         if not by_label and (stated := getattr(agent, "n_actions", None)) not in (
             None,

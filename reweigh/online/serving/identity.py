@@ -13,7 +13,8 @@ import numpy as np
 from reweigh._support.digests import fingerprint
 from reweigh.agents import Deployed
 from reweigh.io.stored.policy_file import pack_policy
-from reweigh.policy.policy import LearnedPolicy, Rule
+from reweigh.policy.learned import LearnedPolicy
+from reweigh.policy.scorers import Scorer
 
 
 class Identity(NamedTuple):
@@ -69,7 +70,7 @@ class _Walk:
             return None
 
     def _inside(self, value: object) -> object:
-        if isinstance(value, LearnedPolicy | Rule):
+        if isinstance(value, LearnedPolicy | Scorer):
             # It may hold code, and so have no stored form, or an estimator, whose form varies.
             with suppress(ValueError):
                 if '"$kind": "skops"' not in json.dumps(packed := pack_policy(value), default=str):

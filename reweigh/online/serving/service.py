@@ -12,7 +12,7 @@ from reweigh._support.strict_json import Document
 from reweigh.agents import Deployed
 from reweigh.data.candidates import Candidates
 from reweigh.data.kernel import kernel_of
-from reweigh.data.offers import GivenCandidates, is_table, one_offer
+from reweigh.data.offers import GivenCandidates, OfferNames, is_table, one_offer
 from reweigh.io.stored.journal_file import Version
 from reweigh.models.featurizer import NumberFeature
 from reweigh.online.serving.arguments import allowed_actions, described_offer
@@ -22,7 +22,7 @@ from reweigh.online.serving.pupil import Pupil, Schooling
 from reweigh.online.serving.records import StoredDecision
 from reweigh.online.serving.versions import Wish, learns
 from reweigh.policy.adapt import adapt
-from reweigh.policy.policy import LearnedPolicy, encoder_of, offer_names_of
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.protocols import AgentLike, PolicyLike
 
 
@@ -104,7 +104,8 @@ class Service:
         table = None
         if call.candidates is not None and adapt(self.agent).takes_candidates:
             served = self.agent.policy if isinstance(self.agent, Deployed) else self.agent
-            table = described_offer(call.candidates, call.mask, offer_names_of(served))
+            names = served.offer_names if isinstance(served, LearnedPolicy) else OfferNames()
+            table = described_offer(call.candidates, call.mask, names)
         if self._has_tables is None:
             self._has_tables = self._journal.has_tables_of_candidates()
         if self._has_tables not in (None, table is not None):
@@ -218,5 +219,5 @@ def _forbidden(version: Version, mask: np.ndarray | None) -> set[str]:
 def _numeric_features(agent: object) -> dict[str, str]:
     """Those that a learned policy reads as numbers, however they are sent."""
     policy = agent.policy if isinstance(agent, Deployed) else agent
-    features = encoder_of(policy).features if isinstance(policy, LearnedPolicy) else ()
+    features = policy.featurizer.contexts.features if isinstance(policy, LearnedPolicy) else ()
     return {feature.name: NUMBER for feature in features if isinstance(feature, NumberFeature)}

@@ -6,11 +6,11 @@ from scipy.special import ndtri
 from reweigh.data.log import BanditLog, columns_of, header_of, held_log, rounds_of
 from reweigh.data.rounds import join_rounds
 from reweigh.evaluation.diagnostics._sampling import Ranges, stream
-from reweigh.learning.inputs import advantages
 from reweigh.learning.scores import Scores
+from reweigh.learning.task import advantages
 from reweigh.policy.adapt import as_policy
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import PolicyOnLog
-from reweigh.policy.policy import LearnedPolicy, Rule, encoder_of, takes_raw_contexts
 from reweigh.protocols import AnyPolicy, PolicyLike
 
 _PREDICTIONS, _MOST_FEATURES, _CELLS = 16_000, 100, 2_000_000
@@ -86,14 +86,9 @@ def evenly_spaced(log: BanditLog, count: int) -> BanditLog:
 def _leanings(policy: AnyPolicy, sample: BanditLog, contexts: np.ndarray) -> np.ndarray:
     """A model's scores, which move even where its choice does not; otherwise the choices."""
     changed = held_log(header_of(sample), rounds_of(sample)._replace(contexts=contexts))
-    rule = (
-        policy.rule
-        if isinstance(policy, LearnedPolicy) and not takes_raw_contexts(policy)
-        else None
-    )
-    if not isinstance(rule, Rule) or hasattr(rule, "leaves"):  # a tree's scores are only ranks
+    if not isinstance(policy, LearnedPolicy) or policy.scorer is None or policy.tree:
         return PolicyOnLog(policy, changed).on(changed).probabilities
-    assert isinstance(policy, LearnedPolicy)
-    scores = rule.preferences(encoder_of(policy).transform(columns_of(changed)))
+    offers = None if policy.by_label else changed.candidates
+    scores = policy.offered(columns_of(changed), offers).scored().scores
     scores = np.where(np.isfinite(scores), scores, np.nan)  # -inf marks an action it never plays
     return np.nan_to_num(scores - np.nanmean(scores, axis=1, keepdims=True))

@@ -10,7 +10,7 @@ from reweigh._support.labels import label_text
 from reweigh._support.validation import require_cells
 from reweigh.callbacks import Notifier
 from reweigh.data.extras import TIME_CLUE
-from reweigh.data.log import BanditLog, by_place, columns_of, header_of, with_header
+from reweigh.data.log import BanditLog, by_place, header_of, offers_of, with_header
 from reweigh.data.views import only_rows
 from reweigh.evaluation._costs import as_costs
 from reweigh.evaluation._limits import require_scorable
@@ -22,12 +22,10 @@ from reweigh.evaluation.intervals._judging import judge
 from reweigh.evaluation.intervals._test_period import randomised_stretch
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 from reweigh.learning.auto.workers import Deadline
-from reweigh.learning.budget import BudgetedPolicy, as_limits
-from reweigh.learning.learn import PolicyRecipe
-from reweigh.policy.matching import PolicyOnLog
+from reweigh.learning.learn import PolicyRecipe, as_limits
+from reweigh.policy.learned import LearnedPolicy
+from reweigh.policy.matching import CONSTANT, PolicyOnLog
 from reweigh.policy.overlap import first_fresh_row
-from reweigh.policy.own_policies import CONSTANT
-from reweigh.policy.policy import LearnedPolicy, encoder_of, with_rule
 from reweigh.protocols import AnyPolicy
 from reweigh.studies.experiment._outcome import Outcome
 from reweigh.studies.experiment._verdict import (
@@ -105,10 +103,11 @@ def learn_and_judge(
     outcome = Outcome(
         run.log, policy, learned, diagnosis, estimate, lead, judged.rounds, rolling, single
     )
-    if not isinstance(policy.rule, BudgetedPolicy):
+    if policy.budget is None:
         return outcome
+    limited = offers_of(run.log).columns_in(policy.budget.labels) >= 0
     curve = [
-        (matrix[:, policy.rule.limits < 1].sum() / len(matrix), estimate)
+        (matrix[limited[run.stage >= first]].sum() / len(matrix), estimate)
         for matrix in (run.choices_from(first, 1 + scale) for scale in range(len(run.scales)))
         if matrix.any(axis=1).all()
         for estimate in judge(run.trial(matrix, run.stage >= first), [POLICY], None, judging.alpha)
@@ -208,11 +207,9 @@ def _until_the_test_ended(log: BanditLog) -> BanditLog:
 
 def _rebudgeted(policy: LearnedPolicy, scale: float, log: BanditLog) -> LearnedPolicy | None:
     """With every limit multiplied by `scale`, if those can be met."""
-    rule = policy.rule
-    assert isinstance(rule, BudgetedPolicy)
-    limits = np.where(rule.limits < 1, np.minimum(rule.limits * min(scale, 1e9), 1), 1)
-    features = encoder_of(policy).transform(columns_of(log))
+    assert policy.budget is not None
+    limits = np.minimum(policy.budget.limits * min(scale, 1e9), 1)
     try:
-        return with_rule(policy, BudgetedPolicy.fit(rule.rule, limits, features, log.masks))
+        return policy.within(dict(zip(policy.budget.labels, limits, strict=True)), log)
     except ValueError:
         return None

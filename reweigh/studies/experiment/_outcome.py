@@ -9,7 +9,7 @@ from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
 from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.policy.policy import LearnedPolicy
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.studies.experiment._verdict import POLICY, SingleAction, recommendation
 
 _TRUTHS = {

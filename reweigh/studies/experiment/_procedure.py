@@ -93,7 +93,7 @@ class Procedure:
         """Find what slips can be found before any round is played."""
         from reweigh.evaluation._costs import as_costs
         from reweigh.evaluation.intervals._estimate import as_alpha
-        from reweigh.learning.budget import as_limits
+        from reweigh.learning.learn import as_limits
         from reweigh.studies.experiment._experiment import cuts_of
 
         recipe = self.recipe("auto", 0)

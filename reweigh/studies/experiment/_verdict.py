@@ -17,8 +17,7 @@ from reweigh.evaluation.intervals._guardrails import as_guardrails, guarded
 from reweigh.evaluation.intervals._judging import judge
 from reweigh.evaluation.intervals._segments import segment_column
 from reweigh.evaluation.intervals._trial import Trial, judged_baseline
-from reweigh.policy.matching import PolicyOnLog
-from reweigh.policy.own_policies import CONSTANT
+from reweigh.policy.matching import CONSTANT, PolicyOnLog
 from reweigh.protocols import AnyPolicy
 
 POLICY = "policy"

@@ -7,7 +7,7 @@ from pathlib import Path
 import reweigh
 from reweigh._support.labels import Label, as_names, refuse_repeats
 from reweigh._support.strict_json import Document
-from reweigh.policy.own_policies import COLUMN, CONSTANT
+from reweigh.policy.matching import COLUMN, CONSTANT
 from reweigh.protocols import AnyPolicy
 from reweigh.studies.experiment._catalog import build, import_factory
 

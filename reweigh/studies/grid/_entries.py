@@ -16,7 +16,7 @@ import gymnasium
 from reweigh._support.files import PathLike
 from reweigh.evaluation import Estimator
 from reweigh.evaluation.estimators._methods import METHODS, as_method
-from reweigh.learning.nested import require_learner
+from reweigh.learning.choosing import require_learner
 from reweigh.online.collecting.sources import AnyEnv, env_spaces
 from reweigh.protocols import AgentLike, Learner, Sb3Model
 from reweigh.studies.experiment import _catalog

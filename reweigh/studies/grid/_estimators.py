@@ -10,8 +10,8 @@ from reweigh.data.log import BanditLog
 from reweigh.envs._bandit_env import BanditEnv, means_at_start
 from reweigh.evaluation import evaluate
 from reweigh.policy.adapt import as_policy
-from reweigh.policy.own_policies import CONSTANT, action_indices
-from reweigh.policy.policy import best_allowed
+from reweigh.policy.matching import CONSTANT, action_indices
+from reweigh.policy.selectors import best_allowed
 from reweigh.protocols import PolicyLike
 from reweigh.studies.experiment._catalog import build
 from reweigh.studies.experiment._true_values import value_in

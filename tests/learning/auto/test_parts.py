@@ -13,9 +13,10 @@ from reweigh.learning.auto.families.sparse.posterior import (
     posterior_means,
 )
 from reweigh.learning.auto.links import Link
-from reweigh.learning.auto.pooled_rounds import context_keys, merge, standardise
+from reweigh.learning.auto.pooled_rounds import merge, standardise
 from reweigh.learning.auto.stack import best_blend
 from reweigh.models import basis as _bases
+from reweigh.models.pairs import context_keys
 
 LINKS = [
     Link(),

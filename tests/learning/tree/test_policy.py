@@ -7,7 +7,6 @@ import pytest
 from reweigh import BanditLog
 from reweigh.evaluation import TreeLearner, learn
 from reweigh.learning.tree.learner import TreePolicy
-from reweigh.policy.policy import encoder_of
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,7 @@ def test_a_new_category_follows_the_is_not_branch(policy):
 
 
 def test_the_plot_shows_each_rule_and_keeps_labels_as_text(policy):
-    figure = policy.rule.plot(encoder_of(policy), policy.action_labels)
+    figure = policy.plot()
     texts = {text.get_text() for text in figure.axes[0].texts}
     assert texts >= {"plan is pro", "age <= 30", "play wait\n12 rows", "play $\\off$\n3 rows"}
     figure.savefig(io.BytesIO())  # would raise if the label were read as a formula

@@ -30,8 +30,7 @@ from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
 from reweigh.io.readers.vw_tables import vw_candidates, vw_contexts
 from reweigh.io.stored.log_file import open_log
 from reweigh.models.featurizer import CategoryFeature, Featurizer, NewValues
-from reweigh.policy.candidate_policy import CandidatePolicy, action_encoder_of, catalogue_of
-from reweigh.policy.policy import LearnedPolicy, encoder_of, offer_names_of, slots_of
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.protocols import PolicyLike
 
 
@@ -71,7 +70,8 @@ def _predicted(
     space: Workspace, policy: PolicyLike, table: Source, asked: Asked
 ) -> tuple[str, list[str]]:
     """And the warnings."""
-    encoding, known = asked.encoding or "utf-8", offer_names_of(policy)
+    learned = policy if isinstance(policy, LearnedPolicy) else None
+    encoding, known = asked.encoding or "utf-8", learned.offer_names if learned else OfferNames()
     format = format_of(table, asked.format, encoding)
     source, fields = _open(space, policy, table, format, encoding)
     known = known._replace(id=asked.id or known.id, offered=asked.offered or known.offered)
@@ -86,7 +86,7 @@ def _predicted(
     ]
     cells = TypedTable(space, [source], fields, decimal=asked.decimal)
     cells.require_rows(cells.count())
-    if labels is not None and len(masks) == len(labels) and not isinstance(policy, CandidatePolicy):
+    if labels is not None and len(masks) == len(labels) and (not learned or learned.by_label):
         _require_an_allowed_action(cells, list(masks.values()))
     categories = _as_the_policy_spells(policy, cells.categories(names))
     texts = {name: _texts(cells, column) for name, column in keys.items()}
@@ -94,18 +94,23 @@ def _predicted(
     notes = [*source.warnings, *cells.warnings]
     with rows_named(partial(_place, cells, 0)):
         _, offers = with_offers(
-            texts or np.empty((cells.count(), 0)), given, known, catalogue_of(policy)
+            texts or np.empty((cells.count(), 0)),
+            given,
+            known,
+            learned.catalogue if learned else None,
         )
-        if isinstance(policy, CandidatePolicy):
-            notes += policy.on_new_values(offers.catalogue) if offers else []
-            offers = policy.described(offers, cells.count())
+        if learned and not learned.by_label:
+            notes += learned.on_new_values(offers.catalogue) if offers else []
+            offers = learned.described(offers, cells.count())
     if known.offered and known.offered not in keys and given is None:
         notes.append(f"The table has no column {known.offered!r}, so every action is on offer.")
     output = PredictionWriter(
         policy, asked.probabilities, asked.seed, asked.top, asked.values, asked.verbatim
     )
-    new = NewValues(encoder_of(policy) if isinstance(policy, LearnedPolicy) else Featurizer([]))
-    slots, done = slots_of(policy), 0
+    new = NewValues(
+        policy.featurizer.contexts if isinstance(policy, LearnedPolicy) else Featurizer([])
+    )
+    slots, done = learned.page if learned else None, 0
     for chunk in cells.chunks():
         contexts: Contexts = Columns(cells.matrix(chunk, names), names, categories)
         rows = slice(done, done := done + len(chunk["line"]))
@@ -145,8 +150,9 @@ def _candidates(
         return candidates_to_predict(
             asked.candidates, known, decimal=asked.decimal, encoding=asked.encoding
         )
-    if format != "table" and isinstance(policy, CandidatePolicy) and isinstance(table, Path):
-        types = _types(action_encoder_of(policy).features)
+    actions = policy.featurizer.actions if isinstance(policy, LearnedPolicy) else None
+    if format != "table" and actions and isinstance(table, Path):
+        types = _types(actions)
         return vw_candidates(table, format, asked.encoding or "utf-8", types)
     stored = (
         open_log(table)
@@ -157,8 +163,10 @@ def _candidates(
 
 
 def _types(encoder: Featurizer) -> dict[str, ColumnType]:
-    categories = encoder.categories
-    return {name: "category" if name in categories else "number" for name in encoder.feature_names}
+    return {
+        each.name: "category" if isinstance(each, CategoryFeature) else "number"
+        for each in encoder.features
+    }
 
 
 def _open(
@@ -170,7 +178,7 @@ def _open(
         opened = open_table(space, source, encoding, keep_empty_rows=True)
         named = [name for name in opened.names if name and not per_action_suffix(name, "allowed")]
         return opened, [Field(name) for name in getattr(policy, "feature_names", None) or named]
-    types, slots = _types(encoder_of(policy)), slots_of(policy)
+    types, slots = _types(policy.featurizer.contexts), policy.page
     if format == "table" or not isinstance(source, Path):
         opened = open_table(space, source, encoding, types, keep_empty_rows=True)
     else:
@@ -225,7 +233,7 @@ def _as_the_policy_spells(
 ) -> dict[str, tuple[str, ...]]:
     """A policy learned from a frame may know 1.0 as "1", or a category with padding."""
     spelled = dict(categories)
-    for feature in encoder_of(policy).features if isinstance(policy, LearnedPolicy) else ():
+    for feature in policy.featurizer.contexts.features if isinstance(policy, LearnedPolicy) else ():
         if isinstance(feature, CategoryFeature) and feature.name in categories:
             texts = categories[feature.name]
             known = matched(texts, [tidy_name(level) for level in feature.levels], any_case=False)

@@ -11,7 +11,7 @@ from reweigh.agents import ThompsonSampling
 from reweigh.data.log import BanditLog
 from reweigh.envs._wheel import WheelEnv
 from reweigh.online.collecting.run import collect
-from reweigh.policy.policy import best_allowed
+from reweigh.policy.selectors import best_allowed
 
 
 class KnownCase(NamedTuple):

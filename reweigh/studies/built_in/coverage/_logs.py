@@ -11,7 +11,7 @@ from reweigh.agents import BetaThompsonSampling, EpsilonGreedy, ThompsonSampling
 from reweigh.data.log import BanditLog
 from reweigh.envs._linear import LinearEnv
 from reweigh.online.collecting.run import collect
-from reweigh.policy.policy import best_allowed
+from reweigh.policy.selectors import best_allowed
 from reweigh.studies.experiment._catalog import make_env
 from reweigh.studies.runner._study import Setting
 

@@ -1,0 +1,192 @@
+"""What a learner is given, and how any learner is run on fixed actions or on candidates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._support.labels import Label
+from reweigh._support.validation import as_floats, as_mask, refuse_rows
+from reweigh.data.candidates import Candidates
+from reweigh.data.columns import Columns
+from reweigh.models.pairs import Pairs, shared
+from reweigh.policy.adapt import adapt, adapt_learner
+from reweigh.policy.scorers import Criteria, Scorer
+from reweigh.protocols import Learner, PolicyLike
+
+_MOST_CRITERIA = 12  # of the candidates' features, and of the actions by name
+_TIE_BREAK = 1e-9
+
+
+class Quota(NamedTuple):
+    limits: np.ndarray  # the largest share of the rounds, for each limited action
+    columns: np.ndarray  # (n, S): which of those each place holds, or -1
+
+
+class Described(NamedTuple):
+    """Offers whose actions go by their features."""
+
+    offers: Candidates
+    pairs: Pairs
+    named: int  # how many of the known actions were played enough for a column of their own
+
+
+@dataclass(frozen=True)
+class Task:
+    contexts: np.ndarray | Columns  # encoded, unless the learner takes raw ones
+    scores: np.ndarray  # (n, S)
+    mask: np.ndarray | None
+    labels: Sequence[Label] | None = None  # of fixed actions
+    described: Described | None = None
+    quota: Quota | None = None
+
+    def __getitem__(self, rounds: slice) -> "Task":
+        own = self.described
+        return Task(
+            self.contexts[rounds],
+            self.scores[rounds],
+            None if self.mask is None else self.mask[rounds],
+            self.labels,
+            own and Described(own.offers.take(rounds), own.pairs[rounds], own.named),
+        )
+
+    def played(self, rule: Scorer | PolicyLike) -> np.ndarray:
+        """The chance that `rule` gives each place."""
+        if self.described is None:
+            labels = self.labels or range(self.scores.shape[1])
+            return adapt(rule).by_label(self.contexts, self.mask, labels)
+        if isinstance(rule, Scorer) and not isinstance(self.contexts, Columns):
+            return rule.play(self.described.pairs)
+        return adapt(rule).on_offer(self.contexts, self.described.offers)
+
+
+class TaskLearner(ABC):
+    """A built-in learner that needs more of the task than `fit` is given."""
+
+    @abstractmethod
+    def _learn(self, task: Task) -> Scorer | PolicyLike: ...
+
+
+def fit_learner(learner: Learner, task: Task) -> Scorer | PolicyLike:
+    """One that knows nothing of masks is given none where there is none."""
+    if isinstance(learner, TaskLearner):
+        return learner._learn(task)
+    traits, name = adapt_learner(learner), type(learner).__name__
+    masks = () if task.mask is None else (task.mask,)
+    if task.described is None:
+        rule = learner.fit(task.contexts, task.scores, *masks)
+    elif traits.takes_candidates:
+        options = {"candidates": task.described.offers}
+        options |= dict(zip(["mask"] * traits.takes_mask, masks, strict=False))
+        rule = learner.fit(task.contexts, task.scores, **options)
+        if adapt(rule).has("probabilities") and not adapt(rule).takes_candidates:
+            raise ValueError(f"{name}.fit takes candidates, so its policy's `probabilities` must")
+    else:
+        return _fit_criteria(learner, task.scores, task.described)
+    if adapt(rule).source is not rule or not adapt(rule).has("probabilities"):
+        raise ValueError(
+            f"{name}.fit must return a policy, an object with probabilities(contexts), not "
+            f"{type(rule).__name__}"
+        )
+    return rule
+
+
+def _fit_criteria(learner: Learner, scores: np.ndarray, described: Described) -> Criteria:
+    """A criterion's score is that of the candidate it picks, so the objective is unchanged."""
+    pairs, context_like = described.pairs, np.flatnonzero(shared(described.pairs))
+    own = pairs.features.shape[1]
+    wide = pairs.widened(context_like, min(described.named, _MOST_CRITERIA))
+    spreads = spreads_of(wide.features)
+    spreads[context_like] = 0
+    scales = inverse(spreads)
+    standard = replace(wide, features=(wide.features - wide.features.mean(axis=0)) * scales)
+
+    # A round's advantages add up to 0, so this is how its scores lean along each feature.
+    leanings = standard.sums(advantages(scores, pairs.mask))[:, :own]
+    gram = standard.features[:, :own].T @ standard.features[:, :own] / len(standard.features)
+    overall = np.zeros(len(scales))
+    overall[:own] = np.linalg.solve(gram + 0.1 * np.eye(own), leanings.mean(axis=0))
+    overall *= scales / (np.abs(overall).max() or 1.0)
+
+    # A feature may matter only in some contexts, and then in opposite ways.
+    contexts = (wide.contexts - wide.contexts.mean(axis=0)) * inverse(wide.contexts.std(axis=0))
+    weight = np.abs(np.vstack([contexts.T @ leanings, leanings.sum(axis=0)])).max(axis=0)
+    telling = np.argsort(-weight, kind="stable")[:_MOST_CRITERIA]
+    telling = telling[scales[telling] > 0]
+    columns = np.concatenate([telling, telling, np.arange(own, len(scales))])
+    signs = np.repeat([1, -1, 1], [len(telling), len(telling), len(scales) - own])
+    directions = np.tile(_TIE_BREAK * overall, (1 + len(columns), 1))
+    directions[0] = overall
+    directions[1 + np.arange(len(columns)), columns] = signs * np.where(
+        columns < own, scales[columns], 1
+    )
+
+    mask, picked = pairs.mask, np.empty((len(scores), len(directions)))
+    for earned, direction in zip(picked.T, directions, strict=True):
+        best = np.where(mask, (wide.features @ direction)[wide.rows], -np.inf).argmax(axis=1)
+        earned[:] = scores[np.arange(len(scores)), best]
+    policy = cast(PolicyLike, fit_learner(learner, Task(wide.contexts, picked, None)))
+    return Criteria(policy, directions, columns, context_like, spreads)
+
+
+def checked_scores(
+    scores: ArrayLike, rows: int, mask: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Scores with 0 for forbidden actions, and the mask, or None if it forbids nothing."""
+    matrix = as_floats("scores", scores)
+    if matrix.ndim != 2 or len(matrix) != rows or not matrix.shape[1]:
+        raise ValueError(
+            f"scores must have shape ({rows}, K), a row a context and a column an action, "
+            f"not {matrix.shape}"
+        )
+    if not rows:
+        raise ValueError("there are no rows to learn from")
+    allowed = as_mask(mask, *matrix.shape)
+    if allowed is None or allowed.all():
+        allowed = None
+    else:
+        matrix = np.where(allowed, matrix, 0.0)
+    if not (finite := np.isfinite(matrix)).all():
+        refuse_rows(
+            ~finite.all(axis=1),
+            lambda row: f"the score in column {finite[row].argmin()} is not a finite number",
+        )
+    return matrix, allowed
+
+
+def advantages(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    """Each allowed action's score above its row's mean, and 0 for the others.
+
+    A shift of a row moves every policy's total alike, so it changes no learner's problem.
+    """
+    if allowed is None:
+        allowed = np.ones(scores.shape, bool)
+    # From the row's best first, so that equal scores give exact zeros.
+    losses = (scores - np.where(allowed, scores, -np.inf).max(axis=1, keepdims=True)) * allowed
+    return (
+        losses - losses.sum(axis=1, keepdims=True) / allowed.sum(axis=1, keepdims=True)
+    ) * allowed
+
+
+def overall_ranking(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    """Actions from best to worst by mean advantage where allowed; those never allowed come last."""
+    if allowed is None:
+        return np.argsort(-scores.sum(axis=0), kind="stable")
+    rows = allowed.sum(axis=0)
+    means = advantages(scores, allowed).sum(axis=0) / np.maximum(rows, 1)
+    return np.argsort(np.where(rows > 0, -means, np.inf), kind="stable")
+
+
+def spreads_of(features: np.ndarray) -> np.ndarray:
+    """Standard deviations, but half the range of a two-valued column, lest a rare one blow up."""
+    low, high = features.min(axis=0), features.max(axis=0)
+    two_valued = ((features == low) | (features == high)).all(axis=0)
+    return np.where(two_valued, (high - low) / 2, features.std(axis=0))
+
+
+def inverse(spreads: np.ndarray) -> np.ndarray:
+    """With 0 for a column that never varies."""
+    return np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)

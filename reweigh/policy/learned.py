@@ -1,0 +1,302 @@
+"""What `learn` returns: a featurizer, a scorer and a selector, with where they came from."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from html import escape
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._support.labels import Label, listed, shown
+from reweigh._support.strict_json import Document
+from reweigh._support.validation import (
+    as_mask,
+    refuse_rows,
+    require_cells,
+    require_probabilities,
+    rows_from,
+)
+from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
+from reweigh.data.columns import Columns, Contexts
+from reweigh.data.lineage import Lineage, learned_from
+from reweigh.data.log import BanditLog, columns_of, offers_of
+from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
+from reweigh.models.featurizer import NewValues
+from reweigh.models.pairs import PairFeaturizer
+from reweigh.policy.adapt import Chooser, KnowsOffers, adapt, refuse_unplayable
+from reweigh.policy.policy import Policy
+from reweigh.policy.scorers import Criteria, Scorer
+from reweigh.policy.selectors import (
+    AsStated,
+    Budget,
+    Greedy,
+    Offered,
+    Page,
+    Ranking,
+    Scored,
+    Softmax,
+)
+from reweigh.policy.tree import TreePolicy
+from reweigh.protocols import PolicyLike
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ROWS_AT_ONCE, _CELLS_AT_ONCE = 16_384, 1_000_000
+
+
+@dataclass(eq=False, repr=False)
+class LearnedPolicy(Policy, KnowsOffers):
+    """What `learn` returns. Its constructor is not public.
+
+    Attributes:
+        rule: What the learner returned.
+        action_labels: The actions' names.
+        selection: What was chosen, and why: "chosen", "reason", "candidates" and "warnings".
+        costs: What each action costs, by label, if `learn` was given costs.
+    """
+
+    rule: Scorer | PolicyLike
+    featurizer: PairFeaturizer
+    action_labels: tuple[Label, ...] = field()
+    lineage: Lineage
+    constraint: Budget | Page | None = None
+    selection: Document = field(default_factory=dict)
+    costs: Mapping[Label, float] = field(default_factory=dict)
+    offer_names: OfferNames = field(default_factory=OfferNames)
+    # The log's, if it reads the actions' features and those never changed. It is the default offer.
+    catalogue: Catalogue | None = None
+    raw_contexts: bool = False  # a finite class's member does its own encoding
+
+    @property
+    def learned_from(self) -> tuple[Lineage, ...]:
+        """The log that `learn` was given, and then any that its rule had learned from before."""
+        return self.lineage, *learned_from(self.rule)
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """The columns that the policy reads."""
+        return self.featurizer.contexts.feature_names
+
+    @property
+    def action_feature_names(self) -> tuple[str, ...]:
+        """The candidates' columns that it reads. If there are any, it can play new actions."""
+        return () if self.by_label or not (own := self.featurizer.actions) else own.feature_names
+
+    @property
+    def by_label(self) -> bool:
+        """Whether it can play only its `action_labels`."""
+        return self.featurizer.actions is None
+
+    @property
+    def scorer(self) -> Scorer | None:
+        """The rule, unless that is a user's own policy."""
+        return self.rule if isinstance(self.rule, Scorer) and not self.raw_contexts else None
+
+    @property
+    def page(self) -> Page | None:
+        return self.constraint if isinstance(self.constraint, Page) else None
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.constraint if isinstance(self.constraint, Budget) else None
+
+    @property
+    def tree(self) -> tuple[TreePolicy, PairFeaturizer] | None:
+        """If it is a tree: that, and the names of its features and its actions."""
+        if isinstance(self.rule, Criteria) and isinstance(self.rule.policy, TreePolicy):
+            return self.rule.policy, self.rule.names(self.featurizer)
+        return (self.rule, self.featurizer) if isinstance(self.rule, TreePolicy) else None
+
+    @property
+    def proven_optimal(self) -> bool | None:
+        """For a tree, whether the search proved it the best of its depth."""
+        return self.tree[0].proven_optimal if self.tree else None
+
+    def probabilities(
+        self,
+        contexts: Contexts,
+        mask: ArrayLike | None = None,
+        candidates: GivenCandidates | None = None,
+    ) -> np.ndarray:
+        """Say what the policy does.
+
+        Args:
+            contexts: A frame or a dict, read by column name, or an array, read by position.
+            mask: Which places each row allows, with shape (n, S) or (S,).
+            candidates: As for `predict`. By default they are the policy's own actions.
+
+        Returns:
+            An (n, S) matrix, with a column for each action in the order that they were given.
+        """
+        offers = None
+        if candidates is not None or not self.by_label:
+            contexts, offers = with_offers(contexts, candidates, self.offer_names, self.catalogue)
+        columns = self._columns(contexts)
+        offers = self.described(offers, len(columns))
+        require_probabilities(*offers.shape)
+        offers = offers.within(as_mask(mask, *offers.shape))
+        given = self._shares(columns, offers)
+        if not (playable := given.any(axis=1)).all():
+            refuse_unplayable(~playable, offers)
+        return given
+
+    def plot(self) -> "Figure":
+        """Draw a tree, in the log's feature and action names.
+
+        Returns:
+            A matplotlib figure.
+        """
+        if self.tree is None:
+            raise ValueError("only a tree plots itself; reweigh.studies.plot_policy takes any")
+        return self.tree[0].plot(self.tree[1])
+
+    def described(self, offers: Candidates | None, rounds: int) -> Candidates:
+        """Offers that are only labels, or none at all, are from its own catalogue."""
+        if offers is not None and (offers.names or not self.action_feature_names):
+            return offers
+        if (own := self._own_actions) is None:
+            raise ValueError(
+                "this policy chooses among each round's own candidates, by their "
+                f"{listed(self.action_feature_names)}. Give them with candidates= (--candidates)"
+            )
+        if offers is None:
+            return whole_catalogue(own, rounds)
+        require_cells(len(offers), offers.shape[1], "the offers", "Ask about fewer rows at a time.")
+        rows = offers.columns_in(own.labels)
+        unknown = offers.mask & (rows < 0)
+        refuse_rows(
+            unknown.any(axis=1),
+            lambda row: (
+                f"{shown(offers.take([row]).actions[0, unknown[row].argmax()])} is on offer, but "
+                "its features are not known. Give them with candidates= (--candidates)"
+            ),
+        )
+        return Candidates(own, rows)
+
+    def on_new_values(self, catalogue: Catalogue | None, subject: str = "policy") -> list[str]:
+        """Warnings of candidates' categories that it does not know, where they are many."""
+        if self.featurizer.actions is None or catalogue is None or not catalogue.features.names:
+            return []
+        features = self.featurizer.action_columns(catalogue.features[:100_000])
+        return NewValues(self.featurizer.actions).add(features).warnings(subject)
+
+    def within(self, max_share: Mapping[Label, float], log: BanditLog) -> "LearnedPolicy":
+        """With the prices that keep these actions to their shares of that log's rounds."""
+        assert self.scorer is not None
+        whole = self.offered(columns_of(log), offers_of(log))
+        scores = np.concatenate(
+            [each.scored().scores for _, each in self._blocks(whole.contexts, whole.offers)]
+        )
+        rounds = replace(whole, scorer=lambda *_: Scored(scores))
+        limits = np.array([*max_share.values()], dtype=float)
+        budget = Budget.fit(rounds, tuple(max_share), limits, self.scorer.stochastic)
+        return replace(self, constraint=budget)
+
+    def offered(self, contexts: Contexts, offers: Candidates | None) -> Offered:
+        columns = self._columns(contexts)
+        return Offered(columns, self.described(offers, len(columns)), self._scored, self.featurizer)
+
+    @cached_property
+    def _selector(self) -> Greedy:
+        if self.scorer is None:
+            return self.constraint or AsStated()
+        return self.constraint or (Softmax() if self.scorer.stochastic else Greedy())
+
+    @cached_property
+    def _own_actions(self) -> Catalogue | None:
+        return Catalogue.of(self.featurizer.known) if self.by_label else self.catalogue
+
+    @cached_property
+    def _costs(self) -> tuple[Sequence[Label], np.ndarray]:
+        return tuple(self.costs), np.array([*self.costs.values(), 0.0])
+
+    @cached_property
+    def _users(self) -> Chooser:
+        return adapt(self.rule)
+
+    def _columns(self, contexts: Contexts) -> Columns:
+        return self.featurizer.contexts.select(self._selector.select(contexts))
+
+    def _scored(self, columns: Columns, offers: Candidates) -> Scored:
+        if (scorer := self.scorer) is not None:
+            scores, rewards = scorer.score(self.featurizer.pairs(columns, offers))
+            if self.costs and scorer.gross_unit and rewards is not None:
+                costs = self._costs[1][offers.columns_in(self._costs[0])]
+                scores, rewards = scores - costs / scorer.gross_unit, rewards - costs
+        else:
+            scores, rewards = self._stated(columns, offers), None
+        mask = offers.restriction
+        return Scored(scores if mask is None else np.where(mask, scores, -np.inf), rewards)
+
+    def _stated(self, columns: Columns, offers: Candidates) -> np.ndarray:
+        """The probabilities of a user's own policy."""
+        shown = columns if self.raw_contexts else self.featurizer.contexts.transform(columns)
+        if not self.by_label:
+            return self._users.ask_on_offer(shown, offers).probabilities
+        known = self.featurizer.known
+        pairs = self.featurizer.label_pairs(np.empty((len(columns), 0)), offers)
+        allowed = pairs.allowed(len(known))
+        allowed[~allowed.any(axis=1)] = True  # whatever it then plays is not on offer
+        given = self._users.by_label(shown, None if allowed.all() else allowed, known)
+        return pairs.to_places(given, -np.inf)
+
+    def _blocks(self, columns: Columns, offers: Candidates) -> Iterator[tuple[slice, Offered]]:
+        widest = max(offers.shape[1], len(self.featurizer.known) * self.by_label)
+        step = min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // widest + 1)
+        for start in range(0, max(len(columns), 1), step):
+            rows = slice(start, start + step)
+            yield rows, Offered(columns[rows], offers.take(rows), self._scored, self.featurizer)
+
+    def _shares(self, contexts: Contexts, offers: Candidates) -> np.ndarray:
+        columns = self._columns(contexts)
+        offers = self.described(offers, len(columns))
+        given = np.empty(offers.shape)
+        for rows, rounds in self._blocks(columns, offers):
+            with rows_from(rows.start):
+                given[rows] = self._selector.probabilities(rounds)
+        return given
+
+    def _ranking(
+        self,
+        contexts: Contexts,
+        mask: np.ndarray | None,
+        offers: Candidates | None,
+        drawn: np.ndarray,
+        count: int,
+    ) -> Ranking:
+        whole, parts = self.offered(contexts, offers), []
+        for rows, rounds in self._blocks(whole.contexts, whole.offers.within(mask)):
+            with rows_from(rows.start):
+                parts.append(self._selector.ranking(rounds, drawn[rows], count))
+        return Ranking(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _with_offers(
+        self, contexts: Contexts, candidates: GivenCandidates | None
+    ) -> tuple[Contexts, Candidates | None]:
+        contexts, given = with_offers(contexts, candidates, self.offer_names, self.catalogue)
+        columns = self._columns(contexts)
+        offers = self.described(given, len(columns))
+        if len(columns) > 1:
+            found = NewValues(self.featurizer.contexts).add(columns).warnings()
+            for warning in found + self.on_new_values(None if given is None else offers.catalogue):
+                warnings.warn(warning, stacklevel=3)
+        return columns, offers
+
+    def __str__(self) -> str:
+        rule = str(self.rule) if self.scorer is None else self.scorer.describe(self.featurizer)
+        return "\n".join([rule, *self._selector.describe()])
+
+    def __repr__(self) -> str:
+        return (
+            f"Policy({self.selection.get('chosen', type(self.rule).__name__)}, "
+            f"{len(self.action_labels)} actions, {len(self.feature_names)} features, "
+            f"learned from rounds {self.lineage.start}:{self.lineage.stop})"
+        )
+
+    def _repr_html_(self) -> str:
+        reason = escape(str(self.selection.get("reason", "")))
+        return f"<p>{escape(repr(self))}</p><pre>{escape(str(self))}</pre><p>{reason}</p>"
