@@ -79,8 +79,9 @@ def fit_learner(learner: Learner, task: Task) -> Scorer | PolicyLike:
     if task.described is None:
         rule = learner.fit(task.contexts, task.scores, *masks)
     elif traits.takes_candidates:
-        options = {"candidates": task.described.offers}
-        options |= dict(zip(["mask"] * traits.takes_mask, masks, strict=False))
+        options: dict[str, object] = {"candidates": task.described.offers}
+        if masks and traits.takes_mask:
+            options["mask"] = task.mask
         rule = learner.fit(task.contexts, task.scores, **options)
         if adapt(rule).has("probabilities") and not adapt(rule).takes_candidates:
             raise ValueError(f"{name}.fit takes candidates, so its policy's `probabilities` must")

@@ -140,8 +140,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         require_probabilities(*offers.shape)
         offers = offers.within(as_mask(mask, *offers.shape))
         given = self._shares(columns, offers)
-        if not (playable := given.any(axis=1)).all():
-            refuse_unplayable(~playable, offers)
+        refuse_unplayable(given.sum(axis=1) == 0, offers)
         return given
 
     def plot(self) -> "Figure":

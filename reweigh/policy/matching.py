@@ -6,7 +6,7 @@ import numpy as np
 
 from reweigh._support.labels import Label, label_text, listed, matched
 from reweigh._support.validation import as_distributions, as_floats, refuse_rows, rows_from
-from reweigh.data.columns import Frame, as_columns
+from reweigh.data.columns import as_columns
 from reweigh.data.log import (
     BanditLog,
     InLogOrder,

@@ -123,7 +123,7 @@ class LinearPolicy(Rule):
 
     weights: np.ndarray
     intercepts: np.ndarray
-    stochastic: bool
+    stochastic: bool = field()
     spreads: np.ndarray  # of the context's columns, by which the terms are ordered when shown
     context_like: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=int))
 

@@ -150,6 +150,6 @@ def test_a_dear_item_is_avoided_and_the_policy_is_judged_net(market, learner):
 
 def test_the_report_says_who_gets_which_kind_of_item(log, tmp_path):
     policy = learn(log[:1500], "softmax", scores="is")
-    write_report(log[1500:], tmp_path / "report.html", policy=policy)
+    write_report(tmp_path / "report.html", log[1500:], policy=policy, command="")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert "This tree imitates the policy" in page and "the highest style" in page

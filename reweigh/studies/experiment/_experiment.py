@@ -182,7 +182,8 @@ class _Stretches:
         """`lead` is the policy's over the baseline, in the trial `judged`."""
         log, recipe, judging, rows = self.log, self._recipe, self._judging, self.stage == self.last
         costs = as_costs(recipe.costs, log)
-        unlimited = as_limits(recipe.max_share or {}, log) == 1
+        limited = as_limits(recipe.max_share or {}, log)
+        unlimited = np.array([label not in limited for label in header_of(log).true_labels])
         found, judging = None, replace(judging, by=None)
         for label in best_single_actions(only_rows(log, ~rows), judged.log, costs, unlimited):
             name = CONSTANT + label_text(label)

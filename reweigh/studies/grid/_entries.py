@@ -16,8 +16,8 @@ import gymnasium
 from reweigh._support.files import PathLike
 from reweigh.evaluation import Estimator
 from reweigh.evaluation.estimators._methods import METHODS, as_method
-from reweigh.learning.choosing import require_learner
 from reweigh.online.collecting.sources import AnyEnv, env_spaces
+from reweigh.policy.adapt import adapt_learner
 from reweigh.protocols import AgentLike, Learner, Sb3Model
 from reweigh.studies.experiment import _catalog
 from reweigh.studies.experiment._procedure import JUDGING_KEYS, Procedure
@@ -83,7 +83,7 @@ class Entry(NamedTuple):
         else:
             learner = self.make(seed)
         if learner != "auto":
-            require_learner(learner)
+            adapt_learner(learner)
         return cast(Learner | str, learner)
 
     def procedure(self) -> Procedure:

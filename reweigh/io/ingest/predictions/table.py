@@ -118,7 +118,7 @@ def _predicted(
         ids = {asked.id: texts[asked.id][rows]} if asked.id else {}
         with rows_named(partial(_place, cells, rows.start)):
             output.add(as_columns(contexts), allowed, offers and offers.take(rows), ids)
-        new.add(slots.filled(contexts) if slots else contexts)
+        new.add(slots.select(contexts) if slots else contexts)
     return output.text.getvalue(), notes + new.warnings() + output.warnings()
 
 

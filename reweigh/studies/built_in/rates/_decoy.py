@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import product
+from typing import cast
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from reweigh.envs._bandit_env import BanditEnv, drawn_in_bulk
 from reweigh.envs._synthetic import coin_flips
 from reweigh.envs._truth import Population, equally_likely
 from reweigh.evaluation import FiniteLearner, learn
+from reweigh.protocols import PolicyLike
 from reweigh.studies.built_in.rates._slopes import conclude
 from reweigh.studies.runner._results import Row
 from reweigh.studies.runner._study import Setting, Study
@@ -71,7 +73,7 @@ def measure(setting: Setting, seed: int) -> Iterator[Row]:
     best = env.value(TabularPolicy(tuple(1 + env.means[:, 1:].argmax(axis=1))))
     blind = np.random.default_rng([seed, 3])
     for rounds in setting["lengths"]:
-        learned = learn(log[:rounds], learner, scores="is").rule
+        learned = cast(PolicyLike, learn(log[:rounds], learner, scores="is").rule)
         guessed = learner.policies[blind.integers(len(learner.policies))]
         yield {
             "rounds": rounds,
