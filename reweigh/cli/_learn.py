@@ -85,7 +85,7 @@ def learn(
     """Learn a policy from a log's earlier rows, and say whether it beats the logger on the rest."""
     from reweigh.learning.learn import PolicyRecipe
     from reweigh.studies.experiment._experiment import learn_and_judge
-    from reweigh.studies.experiment._verdict import Judging
+    from reweigh.studies.experiment._verdict import HeldOutJudging
 
     recipe = PolicyRecipe(
         make_learner(learner, **settings(learner_arg, "--learner-arg")),
@@ -96,7 +96,9 @@ def learn(
         seed,
         time_limit,
     )
-    judging = Judging(alpha, baseline_named(baseline, trust), by, guardrail or (), bool(report))
+    judging = HeldOutJudging(
+        alpha, baseline_named(baseline, trust), by, guardrail or (), budget_curve=bool(report)
+    )
     share = holdout_of(holdout)
     config: Document = {
         "logs": [*map(str, logs)],

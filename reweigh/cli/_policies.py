@@ -38,7 +38,7 @@ def read_for(
     logs: Sequence[Path], reading: Document, policies: Sequence[str], guardrails: Sequence[str] = ()
 ) -> BanditLog:
     """The log. A column that a policy or a guardrail names gets that role, unless it has one."""
-    from reweigh.evaluation.intervals._guardrails import Guardrail
+    from reweigh.evaluation._judging import Guardrail
 
     implied = {
         "keep": [name.removeprefix(COLUMN) for name in policies if name.startswith(COLUMN)],

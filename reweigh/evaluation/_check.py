@@ -1,21 +1,24 @@
-"""`check`: a log's diagnosis, and whatever `learn` would refuse it for.
+"""`check`: a log's figures, what is wrong with it, and whatever `learn` would refuse it for.
 
 The refusals come from the very functions that raise them in `learn`, so that the two agree.
 """
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from reweigh._support.validation import real_number
-from reweigh.data.log import BanditLog
-from reweigh.evaluation._limits import require_learnable
+from reweigh.data.log import BanditLog, by_place, header_of, require_log
+from reweigh.evaluation._limits import require_learnable, require_workable
+from reweigh.evaluation._splits import held_out
+from reweigh.evaluation._weights import PolicyTally
+from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._audit import ALPHA, Audit
-from reweigh.evaluation.diagnostics._check import diagnose
 from reweigh.evaluation.diagnostics._diagnosis import REFUSED, Diagnosis, Finding
-from reweigh.evaluation.intervals._holdout import held_out
-from reweigh.evaluation.intervals._range import require_workable
+from reweigh.evaluation.diagnostics._drift import context_shifts
+from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
 from reweigh.protocols import AnyPolicy
 
 _OPENING_ROUNDS = 250_000
@@ -77,3 +80,70 @@ def _require_a_holdout(log: BanditLog, audit: Audit) -> None:
             held_out(log[:_OPENING_ROUNDS], audit)
         except ValueError:
             held_out(log, audit)
+
+
+def diagnose(
+    log: BanditLog,
+    policy: AnyPolicy | None = None,
+    alpha: float = ALPHA,
+    also: Iterable[Callable[[BanditLog], object]] = (),
+) -> tuple[Diagnosis, Audit]:
+    """`also` are shown each block."""
+    n_actions, log = require_log(log).n_actions, by_place(log)
+    exploration, counts = Exploration(log), ActionCounts(log)
+    tally, shares_of_mean = PolicyTally(log, policy), []
+    audit = Audit(
+        log,
+        alpha,
+        drift=True,
+        dense=not tally.is_uniform,
+        also=[
+            *also,
+            exploration.add,
+            counts.add,
+            tally.add,
+            lambda block: shares_of_mean.append(float(block.rewards.sum()) / len(log)),
+        ],
+    )
+    beta, shifts = exploration.decay(), context_shifts(audit.sample, log, alpha)
+    shifts *= not audit.is_sorted
+    found = [
+        *audit.findings,
+        *([findings.on_context_drift(log, shifts)] if shifts else []),
+        *(() if tally.is_uniform else findings.on_policy(tally.support, counts)),
+        *findings.on_weights(tally.weights),
+        *findings.on_support(log, counts, exploration),
+        *findings.on_holes(log, audit.holes),
+        *findings.on_decay(log, exploration),
+        *(Finding("reader", warning) for warning in header_of(log).concerns),
+    ]
+    diagnosis = Diagnosis(
+        rounds=len(log),
+        n_actions=n_actions,
+        features=log.feature_names,
+        action_features=catalogue.features.names if (catalogue := header_of(log).catalogue) else (),
+        logged_value=sum(shares_of_mean),
+        gamma_avg=exploration.average,
+        gamma_max=exploration.largest,
+        gamma_is_lower_bound=not log.has_probabilities,
+        gamma_path=exploration.path(),
+        beta=beta,
+        rate_exponent=_rate_exponent(beta, exploration.largest),
+        weights_for="uniform" if tally.is_uniform else "policy",
+        ess=tally.weights.ess,
+        heaviest=tally.weights.heaviest(),
+        unsupported_actions=findings.labels_where(log, counts.impossible > 0),
+        unplayed_actions=findings.labels_where(log, counts.unplayed),
+        log_e_value=max(audit.evidence.log_e, 0.0),
+        alpha=alpha,
+        findings=tuple(sorted(found, key=lambda finding: not finding.serious)),
+        notes=header_of(log).notes,
+    )
+    return diagnosis, audit
+
+
+def _rate_exponent(beta: float | None, gamma_max: float) -> float | None:
+    """Excess risk falls like T^-(1-β)/2, and no faster where exploration grows."""
+    if beta is None or beta >= 1 or math.isinf(gamma_max):
+        return None
+    return (max(beta, 0) - 1) / 2

@@ -1,15 +1,47 @@
-"""What is too large to learn from, told before anything is loaded."""
+"""The numbers and sizes that can be worked with. `check` names what these would refuse."""
 
 from collections.abc import Collection
 
 import numpy as np
 
-from reweigh._support.validation import MAX_CELLS, require_cells
-from reweigh.data.log import BanditLog, by_place, header_of, require_loadable, rounds_of
+from reweigh._support.validation import LARGEST, MAX_CELLS, refuse_rows, require_cells
+from reweigh.data.log import (
+    BanditLog,
+    by_place,
+    header_of,
+    naming_rows,
+    require_loadable,
+    rounds_of,
+)
 from reweigh.data.views import without_features
 from reweigh.models.featurizer import MAX_LEVELS
 
+_LEAST_PROPENSITY = 1e-100  # so that the powers of its weight stay finite
 _MAX_SLOTS = 100
+
+
+def require_workable(block: BanditLog, stated: tuple[float, float] | None = None) -> None:
+    """`stated` is the user's range of the rewards."""
+    workable = "the range that can be worked with,", -LARGEST, LARGEST
+    with naming_rows(block):
+        _require_within(
+            "the reward", block.rewards, *(("reward_range", *stated) if stated else workable)
+        )
+        for name in header_of(block).roles.metrics:
+            _require_within(f"the metric {name!r} of", block.extras[name], *workable)
+        refuse_rows(
+            block.propensities < _LEAST_PROPENSITY,
+            lambda row: (
+                f"an action of propensity {block.propensities[row]:g} cannot have been drawn"
+            ),
+        )
+
+
+def _require_within(what: str, values: np.ndarray, limit: str, least: float, most: float) -> None:
+    refuse_rows(
+        (values < least) | (values > most),
+        lambda row: f"{what} {values[row]:g} is outside {limit} ({least:g}, {most:g})",
+    )
 
 
 def require_scorable(log: BanditLog) -> None:

@@ -28,8 +28,8 @@ from reweigh.data.offers import OfferNames
 from reweigh.data.views import without_features
 from reweigh.evaluation._costs import Costs, as_costs, by_action, costs_by_label, net_of_costs
 from reweigh.evaluation._limits import require_learnable
+from reweigh.evaluation._weights import at_places
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
-from reweigh.evaluation.weights._importance import at_places
 from reweigh.learning.auto.workers import Deadline
 from reweigh.learning.choosing import NestedLearner
 from reweigh.learning.scores import Reference, Scores, corrected

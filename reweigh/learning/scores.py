@@ -7,8 +7,7 @@ import numpy as np
 from reweigh._support.validation import real_number, whole_number
 from reweigh.data.log import BanditLog, by_place, columns_of, header_of
 from reweigh.evaluation._limits import require_scorable
-from reweigh.evaluation.weights._importance import at_places
-from reweigh.evaluation.weights._tally import action_plays
+from reweigh.evaluation._weights import action_plays, at_places
 from reweigh.policy.matching import PolicyOnLog
 from reweigh.protocols import AnyPolicy, RewardModel, require_reward_model
 

@@ -2,11 +2,10 @@
 
 import numpy as np
 
+from reweigh.evaluation._estimate import Estimate
+from reweigh.evaluation._evaluate import evaluate
+from reweigh.evaluation._lift import dates_of
 from reweigh.evaluation.diagnostics._diagnosis import number
-from reweigh.evaluation.diagnostics._findings import blocks_verdict
-from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.evaluation.intervals._evaluate import evaluate
-from reweigh.evaluation.intervals._pairing import dates_of
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.report import html
 from reweigh.report.findings import Findings
@@ -50,7 +49,7 @@ def _banner(found: Findings) -> Html:
     diagnosis, comparisons, warnings = found.diagnosis, found.comparisons, len(found.warnings)
     lines = [comparison.sentence() for comparison in comparisons]
     about_log = found.policy is None and not found.estimates
-    grave = (f for f in diagnosis.findings if (f.serious if about_log else blocks_verdict(f)))
+    grave = (f for f in diagnosis.findings if (f.serious if about_log else f.blocks_verdict))
     if (problems := [*map(str, grave)]) or about_log:
         headline, tone = diagnosis.sentence(), _TONES[diagnosis.verdict]
         size = f"{diagnosis.rounds:,} rounds, effective sample size {number(diagnosis.ess)}."

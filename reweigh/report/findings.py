@@ -8,8 +8,8 @@ import numpy as np
 
 from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog, by_place
+from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
-from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.policy.adapt import as_policy
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import ready

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from reweigh._support.files import PathLike, require_writable
 from reweigh.data.log import BanditLog, require_log
 from reweigh.evaluation._check import check
+from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
-from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.protocols import AnyPolicy
 from reweigh.report import html
 from reweigh.report.decision import decision

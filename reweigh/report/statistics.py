@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from reweigh._support.labels import listed
 from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog
+from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._diagnosis import HEAVY_COLUMNS, Diagnosis, heavy_rows, number
-from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.report import html
 from reweigh.report.findings import Findings

@@ -10,10 +10,10 @@ import numpy as np
 
 from reweigh.data.candidates import Catalogue
 from reweigh.data.rounds import Rounds
+from reweigh.evaluation._weights import inverse
 from reweigh.evaluation.diagnostics._calibration import ROUNDING
 from reweigh.evaluation.diagnostics._features import Dependent
 from reweigh.evaluation.diagnostics._sampling import Ranges
-from reweigh.evaluation.weights._importance import inverse
 
 _STAKES = np.array([0.02, 0.2, 0.9])
 _MOST_CELLS = 10_000_000

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
 import numpy as np
 
+from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
-from reweigh.data.columns import Columns
+from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import KEPT_SHARE, TIME_CLUE
 from reweigh.data.log import BanditLog, by_place, changed_log, header_of
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import Recurrence, find_recurrence, with_unit
 from reweigh.data.views import sampled, without_features
+from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._action_features import dependent_action_features
 from reweigh.evaluation.diagnostics._calibration import Calibration, treated_action
@@ -27,6 +30,7 @@ from reweigh.evaluation.diagnostics._slots import slots_interact
 from reweigh.evaluation.diagnostics._tails import heavy_tail
 
 ALPHA = 0.01
+_FEWEST_ROUNDS, _WORTH_SAYING = 100, 0.05
 
 
 def as_drawn(log: BanditLog, found: Recurrence | None) -> BanditLog:
@@ -115,11 +119,37 @@ class Audit:
 
     @property
     def blocks_verdict(self) -> bool:
-        return any(findings.blocks_verdict(finding) for finding in self.findings)
+        return any(finding.blocks_verdict for finding in self.findings)
 
     @property
     def plain_features(self) -> tuple[str, ...]:
         return tuple(name for name in self._log.feature_names if name not in self.outcomes)
+
+    @property
+    def vouched_features(self) -> tuple[str, ...]:
+        unvouched = header_of(self._log).unvouched
+        return tuple(name for name in self.plain_features if name not in unvouched)
+
+    @cached_property
+    def vouching_notes(self) -> list[str]:
+        """How much narrower an interval would be if the user vouched for the other columns."""
+        unused = [name for name in self.plain_features if name not in self.vouched_features]
+        if not unused or len(self.log) < _FEWEST_ROUNDS:
+            return []
+        log = with_unit(self._log, self.recurrence) if self.recurrence else self._log
+        now, then = (
+            RewardPredictor(
+                log, select_columns(names, self.sample.contexts), self.model_catalogue
+            ).unexplained_spread()
+            for names in (self.vouched_features, self.plain_features)
+        )
+        if not then < (1 - _WORTH_SAYING) * now:
+            return []
+        return [
+            f"The interval does not lean on {listed(unused, 10)}, since any of them may have been "
+            "recorded after the action. Naming those that were known before it, in --features, "
+            f"would make it up to about {1 - then / now:.0%} narrower."
+        ]
 
     @property
     def model_catalogue(self) -> Catalogue | None:

@@ -14,8 +14,8 @@ import numpy as np
 
 from reweigh.data.log import BanditLog
 from reweigh.data.rounds import Rounds
+from reweigh.evaluation._weights import allowed_counts, inverse
 from reweigh.evaluation.diagnostics._sampling import PARTS, Sample
-from reweigh.evaluation.weights._importance import allowed_counts, inverse
 
 _STAKES = np.r_[0.9, 0.75, 0.5 ** np.arange(1, 15)]
 ROUNDING = 1.025  # an error of this factor, as of 0.33 for 1/3, wins no bet

@@ -13,8 +13,8 @@ import numpy as np
 from reweigh.data.log import BanditLog, columns_of, rounds_of
 from reweigh.data.units import set_by_action
 from reweigh.data.views import sampled
+from reweigh.evaluation._weights import allowed_counts
 from reweigh.evaluation.diagnostics._sampling import Sample
-from reweigh.evaluation.weights._importance import allowed_counts
 
 _MOST_CHANCES, _MOST_ACTIONS, _BINS = 64, 128, 200
 _ROUNDING = 0.06  # as of 0.14 for 1/7

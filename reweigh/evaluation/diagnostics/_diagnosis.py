@@ -9,10 +9,11 @@ from html import escape
 
 from reweigh._support.labels import Label, listed
 from reweigh._support.strict_json import json_safe
+from reweigh.evaluation._weights import HeavyRow
 from reweigh.evaluation.diagnostics._exploration import GammaWindow
-from reweigh.evaluation.weights._tally import HeavyRow
 
 REFUSED = "learn_refuses"
+_CORRECTED = {"not_in_time_order", "feature_after_action", "no_support"}
 HEAVY_COLUMNS = ("Round", "Action", "Propensity", "Reward", "Weight", "Share")
 _CONTROL_CODES = r"[\x00-\x09\x0b-\x1f\x7f-\x9f]"  # in a name, they would steer the terminal
 
@@ -23,6 +24,11 @@ class Finding:
     message: str
     advice: str = ""
     serious: bool = False
+
+    @property
+    def blocks_verdict(self) -> bool:
+        """Whether it makes estimates wrong in a way that `evaluate` cannot correct for."""
+        return self.serious and self.code not in _CORRECTED
 
     def __str__(self) -> str:
         return f"{self.message} {self.advice}".strip()

@@ -13,8 +13,8 @@ import numpy as np
 from reweigh.data.columns import select_columns
 from reweigh.data.log import BanditLog
 from reweigh.data.rounds import Rounds
+from reweigh.evaluation._weights import allowed_counts, inverse
 from reweigh.evaluation.diagnostics._sampling import PARTS, Sample
-from reweigh.evaluation.weights._importance import allowed_counts, inverse
 
 # Everything after each cut, and each inner eighth, quarter and half.
 _SPANS = [(start, PARTS) for start in range(1, PARTS)] + [

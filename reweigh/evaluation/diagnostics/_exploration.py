@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds
-from reweigh.evaluation.weights._importance import allowed_counts
-from reweigh.evaluation.weights._tally import action_plays, action_totals
+from reweigh.evaluation._weights import action_plays, action_totals, allowed_counts
 
 _WINDOWS = 80
 _FLOOR_DECAY = 0.8
@@ -121,10 +121,21 @@ class StarvedRounds:
             slots = _FLOOR_EDGES.searchsorted(least[least < floor], "right")
             self._counts += np.bincount(slots, minlength=len(self._counts))
 
-    @property
-    def share(self) -> float:
+    def merge(self, later: Self) -> None:
+        self._counts += later._counts
+        self._rounds, self._stop = self._rounds + later._rounds, max(self._stop, later._stop)
+
+    def result(self) -> list[str]:
+        """A warning, if they are many."""
         below = _FLOOR_EDGES.searchsorted(self._stop**-_FLOOR_DECAY, "right")
-        return float(self._counts[:below].sum() / self._rounds)
+        share = float(self._counts[:below].sum() / self._rounds)
+        return [
+            "The logger seems to have no exploration floor, like plain Thompson sampling: in "
+            f"{share:.0%} of rounds some action had almost no chance. "
+            "Intervals for policies that use such actions can be far too narrow, above all "
+            "when only the chosen propensities are logged. Method 'anytime' with a reward_range "
+            "holds regardless; for the next log, give the logger a floor."
+        ] * (share > 0.01)
 
 
 class ActionCounts:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh.data.units import best_log_wealth, set_by_action
+from reweigh.evaluation._weights import inverse
 from reweigh.evaluation.diagnostics._calibration import ROUNDING
 from reweigh.evaluation.diagnostics._sampling import Ranges, Sample
-from reweigh.evaluation.weights._importance import inverse
 
 _ACTION_GROUPS = 128  # more actions than these are tested in groups
 _TIED_TO_REWARD = 0.3  # a correlation, within actions

@@ -8,6 +8,7 @@ import numpy as np
 from reweigh._support.labels import Label, listed
 from reweigh.data.log import BanditLog, header_of
 from reweigh.data.units import Recurrence
+from reweigh.evaluation._weights import SupportTally, WeightTally
 from reweigh.evaluation.diagnostics._calibration import Evidence
 from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.diagnostics._diagnosis import Finding, number
@@ -15,7 +16,6 @@ from reweigh.evaluation.diagnostics._drift import Shift
 from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
 from reweigh.evaluation.diagnostics._features import Dependent
 from reweigh.evaluation.diagnostics._sampling import PARTS, part_edges
-from reweigh.evaluation.weights._tally import SupportTally, WeightTally
 
 _FEW = 50  # effective rounds
 _FAST_DECAY = 0.8
@@ -24,7 +24,6 @@ _LOG_THE_TRUTH = (
     "Estimates from this log are biased. Log the very distribution that the action is drawn "
     "from, after any rule that overrides it, and check that no rows were filtered out."
 )
-_CORRECTED = {"not_in_time_order", "feature_after_action", "no_support"}
 _MISMATCHES = {
     "flatter": "unlikely actions were played more often than their probabilities say",
     "sharper": "likely actions were played more often than their probabilities say",
@@ -36,11 +35,6 @@ _MISMATCHES = {
 
 def labels_where(log: BanditLog, marked: np.ndarray) -> tuple[Label, ...]:
     return tuple(header_of(log).true_labels[action] for action in np.flatnonzero(marked))
-
-
-def blocks_verdict(finding: Finding) -> bool:
-    """Whether it makes estimates wrong in a way that `evaluate` cannot correct for."""
-    return finding.serious and finding.code not in _CORRECTED
 
 
 def on_order(disorder: str | None) -> Iterator[Finding]:

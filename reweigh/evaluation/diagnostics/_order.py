@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from reweigh.data.rounds import Rounds
-from reweigh.evaluation.weights._importance import inverse
+from reweigh.evaluation._weights import inverse
 
 _ALARM = 6.0  # standard errors
 _HEAVIEST = 100.0

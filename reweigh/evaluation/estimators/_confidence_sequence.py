@@ -19,6 +19,7 @@ class ConfidenceSequence:
     """Bounds from below the means of two non-negative terms: the value, and 1 less the value.
 
     Choices without support add nothing to either term, so the bounds need no further allowance.
+    It has no `merge`, since each draw's variance is taken about the mean of all those before it.
     """
 
     def __init__(self, question: Question) -> None:
@@ -27,7 +28,7 @@ class ConfidenceSequence:
         self._low, high = question.reward_range
         self._span = high - self._low
         self._sums = np.zeros((6, 1))
-        self._batches = BatchSums()
+        self._batches = BatchSums(3)
         self.steps = np.empty((6, 0))
         """The running sums after each draw that the latest block completed."""
 
@@ -42,7 +43,7 @@ class ConfidenceSequence:
 
     def latest(self) -> np.ndarray:
         """The running sums now, with the last batch taken to be complete."""
-        return self._sums if self._batches.open is None else self._advance(self._batches.open)
+        return self._advance(self._batches.open) if self._batches.open.size else self._sums
 
     def interval(self, alpha: float) -> Interval:
         return Interval(*self.bounds(self.latest(), alpha)[:, 0].tolist())

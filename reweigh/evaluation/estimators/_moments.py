@@ -1,34 +1,43 @@
-"""Running sums and cross-products of per-round terms, from which a variance is read."""
+"""Running moments, from which a variance is read, and the textbook estimators that need no more."""
 
 import math
+from typing import Literal, Self
 
 import numpy as np
 from scipy.special import stdtrit
 
 from reweigh.data.log import BanditLog
 from reweigh.data.units import unit_hashes
-from reweigh.evaluation.estimators._protocol import Interval
+from reweigh.evaluation._weights import BatchStarts, at_played
+from reweigh.evaluation.estimators._protocol import Interval, Question, WeightedRounds
 
 GROUPS = 8191  # a prime, so that no cycle in a log falls in step with it
+_FEW_EVENTS = 30  # with fewer, a mean is far from normal
+_TOO_RARE = (
+    "The estimate rests on few events, and this method's interval is then often too narrow. "
+    "Method 'stabilized' allows for that."
+)
 
 
 class BatchSums:
     """Adds up the terms of rounds that were drawn with one coin, across the edges of blocks."""
 
-    def __init__(self) -> None:
-        self.open: np.ndarray | None = None  # (terms, 1): the last batch, which may yet go on
-        self._batch = 0
+    def __init__(self, kinds: int) -> None:
+        self.open = np.empty((kinds, 0))  # a column for the last batch, which may yet go on
+        self._starts = BatchStarts()
 
     def close(self, terms: np.ndarray, batches: np.ndarray) -> np.ndarray:
         """The sums, a column each, of the batches that these rounds bring to an end."""
-        starts = np.flatnonzero(np.diff(batches, prepend=batches[0] - 1))
-        sums = np.add.reduceat(terms, starts, axis=1)
-        if self.open is not None:
-            if batches[0] == self._batch:
-                sums[:, :1] += self.open
-            else:
-                sums = np.hstack([self.open, sums])
-        self.open, self._batch = sums[:, -1:], batches[-1]
+        opens = np.append(np.ones(self.open.shape[1], dtype=bool), self._starts.of(batches))
+        sums = np.add.reduceat(np.hstack([self.open, terms]), np.flatnonzero(opens), axis=1)
+        self.open = sums[:, -1:]
+        return sums[:, :-1]
+
+    def merge(self, later: Self) -> np.ndarray:
+        """Gives the sums of the batch that the later stretch brings to an end."""
+        self._starts.merge(later._starts)
+        sums = np.hstack([self.open, later.open])
+        self.open = sums[:, -1:]
         return sums[:, :-1]
 
 
@@ -45,7 +54,7 @@ class Moments:
         self.sums = np.zeros(kinds)
         self.products = np.zeros((kinds, kinds))
         self._rounds = 0
-        self._batches, self._closed_batches = BatchSums(), 0
+        self._batches, self._closed_batches = BatchSums(kinds), 0
         self._closed_products = np.zeros((kinds, kinds))
         self._by_unit: np.ndarray | None = None
 
@@ -54,12 +63,19 @@ class Moments:
         self.sums += terms.sum(axis=1)
         self.products += np.vecdot(terms[:, None], terms)  # faster than a thin matrix product
         if block.shared_draws:
-            closed = self._batches.close(terms, block.batches)
-            self._closed_batches += closed.shape[1]
-            self._closed_products += closed @ closed.T
+            self._add_batches(self._batches.close(terms, block.batches))
         if (groups := unit_groups(block)) is not None:
-            sums = np.array([np.bincount(groups, kind, GROUPS) for kind in terms])
-            self._by_unit = sums if self._by_unit is None else self._by_unit + sums
+            self._add_units(np.array([np.bincount(groups, kind, GROUPS) for kind in terms]))
+
+    def merge(self, later: Self) -> None:
+        self._rounds += later._rounds
+        self.sums += later.sums
+        self.products += later.products
+        self._add_batches(self._batches.merge(later._batches))
+        self._closed_batches += later._closed_batches
+        self._closed_products += later._closed_products
+        if later._by_unit is not None:
+            self._add_units(later._by_unit)
 
     def variance(self, influence: np.ndarray) -> tuple[float, int]:
         """Of an estimate whose error is Σ influence · terms, and the independent draws behind it.
@@ -68,7 +84,7 @@ class Moments:
         has both, the larger variance holds.
         """
         clusterings = []
-        if (last := self._batches.open) is not None:
+        if (last := self._batches.open).size:
             clusterings.append((self._closed_products + last @ last.T, self._closed_batches + 1))
         if (units := self._by_unit) is not None:
             clusterings.append((units @ units.T, int(units.any(axis=0).sum())))
@@ -80,6 +96,13 @@ class Moments:
             found.append((square * draws / max(draws - 1, 1), draws))
         return max(variance for variance, _ in found), min(draws for _, draws in found)
 
+    def _add_batches(self, sums: np.ndarray) -> None:
+        self._closed_batches += sums.shape[1]
+        self._closed_products += sums @ sums.T
+
+    def _add_units(self, sums: np.ndarray) -> None:
+        self._by_unit = sums if self._by_unit is None else self._by_unit + sums
+
 
 def quantile(draws: float, alpha: float) -> float:
     """Student's two-sided quantile for a mean of so many draws."""
@@ -89,3 +112,58 @@ def quantile(draws: float, alpha: float) -> float:
 def student(value: float, variance: float, draws: float, alpha: float) -> Interval:
     reach = quantile(draws, alpha) * math.sqrt(variance) if variance > 0 else math.inf
     return Interval(value, value - reach, value + reach)
+
+
+class TextbookTally:
+    """ "ips" is ΣwY/n, "snips" is ΣwY/Σw, and "dr" is the mean of Σ_a f·μ + w(Y - μ)."""
+
+    def __init__(self, kind: Literal["ips", "snips", "dr"], question: Question) -> None:
+        self._kind, self._rewards = kind, question.rewards
+        self._policies = 1 if question.against == "nothing" else 2
+        self._moments = Moments(1 + 2 * self._policies)  # 1, then w and the score for each policy
+
+    def add(self, rounds: WeightedRounds) -> None:
+        block, origin = rounds.log, self._rewards.origin
+        terms = np.empty((len(self._moments.sums), len(block)))
+        terms[0], terms[1] = 1, rounds.weights
+        if self._policies == 2:
+            terms[3] = rounds.other.weights if rounds.other else 1
+        np.multiply(terms[1::2], block.rewards - origin, out=terms[2::2])
+        if self._kind == "dr":
+            means = rounds.predictions - origin
+            for row, policy in ((2, rounds.target), (4, rounds.other)):
+                if policy:
+                    terms[row] += policy.expectation(means)
+                    terms[row] -= policy.weights * at_played(means, block)
+        self._moments.add(terms, block)
+
+    def merge(self, later: Self) -> None:
+        self._moments.merge(later._moments)
+
+    def interval(self, alpha: float) -> Interval:
+        value, influence, size = self._value(1)
+        if self._policies == 2:
+            other, other_influence, other_size = self._value(3)
+            value, influence = value - other, influence - other_influence
+            size = min(size, other_size)
+        if size < 2 - 1e-9 or self._rewards.is_constant:
+            return Interval(value)
+        variance, draws = self._moments.variance(influence)
+        rare = not variance or size < _FEW_EVENTS * self._rewards.excess_kurtosis
+        return student(value, variance, draws, alpha)._replace(warnings=(_TOO_RARE,) * bool(rare))
+
+    def _value(self, row: int) -> tuple[float, np.ndarray, float]:
+        """One policy's estimate, its influence on the terms, and the effective sample size."""
+        moments, origin = self._moments, self._rewards.origin
+        rounds, weight, score = moments.sums[[0, row, row + 1]]
+        influence = np.zeros(len(moments.sums))
+        if not moments.products[row, row]:
+            return 0.0 if self._kind == "ips" else self._rewards.mean, influence, 0.0
+        if self._kind == "ips":
+            value = (score + origin * weight) / rounds
+            influence[[0, row, row + 1]] = -value / rounds, origin / rounds, 1 / rounds
+        else:
+            over, total = (row, weight) if self._kind == "snips" else (0, rounds)
+            value = origin + score / total
+            influence[[over, row + 1]] = -score / total / total, 1 / total
+        return value, influence, weight**2 / moments.products[row, row]

@@ -4,18 +4,71 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from reweigh.data.log import BanditLog
-from reweigh.evaluation.estimators._survey import Range, Survey
-from reweigh.evaluation.weights._importance import ImportanceWeights
-
-if TYPE_CHECKING:
-    from reweigh.models.forward import ModelRecipe
+from reweigh.evaluation._predictor import RewardPredictor
+from reweigh.evaluation._weights import ImportanceWeights, logger_probabilities
 
 Against = Literal["nothing", "logger", "greedy", "policy"]
+Range = tuple[float, float]
+UNBOUNDED: Range = (-math.inf, math.inf)
+
+_CLICK_ROUNDS = 30  # so many rewards, all 0 or 1, are taken to be clicks
+
+
+class RewardSummary:
+    """The range and the moments of the rewards so far, whatever the policy."""
+
+    def __init__(self, log: BanditLog, reward_range: Range | None, is_metric: bool = False) -> None:
+        self.stated_range, self.is_metric = reward_range, is_metric
+        self.rounds = 0
+        self.origin = float(log[:1].rewards[0])
+        """Sums are taken from this reward, so that a large common offset costs no digits."""
+        self.low, self.high = math.inf, -math.inf
+        self._clicks = reward_range is None
+        self._powers = np.zeros(4)
+
+    def add(self, block: BanditLog) -> None:
+        rewards = block.rewards
+        self.low = min(float(rewards.min()), self.low)
+        self.high = max(float(rewards.max()), self.high)
+        self._clicks = self._clicks and bool(((rewards == 0) | (rewards == 1)).all())
+        shifted = rewards - self.origin
+        squares = shifted * shifted
+        self._powers += shifted.sum(), shifted @ shifted, squares @ shifted, squares @ squares
+        self.rounds += len(block)
+
+    def merge(self, later: Self) -> None:
+        self.low, self.high = min(self.low, later.low), max(self.high, later.high)
+        self._clicks &= later._clicks
+        self._powers += later._powers
+        self.rounds += later.rounds
+
+    @property
+    def is_constant(self) -> bool:
+        return self.low == self.high
+
+    @property
+    def mean(self) -> float:
+        return self.origin + float(self._powers[0]) / self.rounds
+
+    @property
+    def excess_kurtosis(self) -> float:
+        """About 1/p for rewards that are rare events of chance p, and 0 for normal ones."""
+        m1, m2, m3, m4 = self._powers / self.rounds
+        variance = m2 - m1**2
+        central = m4 - 4 * m1 * m3 + 6 * m1**2 * m2 - 3 * m1**4
+        return float(central / variance**2 - 3) if variance > 1e-100 else math.inf
+
+    @property
+    def range(self) -> Range:
+        """Where any reward must lie."""
+        is_unseen = self.is_metric and self.is_constant
+        clicks = self._clicks and self.rounds >= _CLICK_ROUNDS and not is_unseen
+        return self.stated_range or ((0.0, 1.0) if clicks else UNBOUNDED)
 
 
 @dataclass(frozen=True)
@@ -32,9 +85,8 @@ class Question:
     log: BanditLog
     against: Against
     reward_range: Range | None
-    survey: Survey  # of the rounds shown so far
-    recipe: "Callable[[], ModelRecipe]"
-    growing: bool  # whether more rounds may follow those of `log`
+    rewards: RewardSummary  # of the rounds shown so far
+    predictor: RewardPredictor
     steady: bool  # whether the answer can be taken to be the same in every round
 
 
@@ -85,6 +137,10 @@ class WeightedRounds:
     def difference(self) -> ImportanceWeights:
         return self.target if self.other is None else self.target.minus(self.other)
 
+    @cached_property
+    def logger(self) -> np.ndarray:
+        return logger_probabilities(self.log)
+
 
 class Interval(NamedTuple):
     value: float
@@ -115,6 +171,15 @@ class Tally(Protocol):
         Returns:
             The estimate, its lower bound and its upper bound. A bound may be infinite.
         """
+        ...
+
+
+@runtime_checkable
+class Mergeable(Protocol):
+    """A tally whose stretches of a log can be counted apart. Each starts from the whole log."""
+
+    def merge(self, later: Self, /) -> None:
+        """Take in the tally of the stretch that follows, as if its blocks had been added here."""
         ...
 
 

@@ -8,8 +8,8 @@ from reweigh.data.log import (
     header_of,
     sample_of,
 )
+from reweigh.evaluation._weights import PolicyTally, action_plays, action_totals
 from reweigh.evaluation.diagnostics._sampling import stream
-from reweigh.evaluation.weights._tally import PolicyTally, action_plays, action_totals
 from reweigh.policy.matching import uniform
 from reweigh.protocols import AnyPolicy
 

@@ -3,9 +3,9 @@
 from matplotlib.figure import Figure
 
 from reweigh.data.log import BanditLog, require_log
+from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._exploration import Exploration
 from reweigh.evaluation.diagnostics._sampling import stream
-from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.protocols import AnyPolicy
 from reweigh.report.plots import panels
 from reweigh.report.plots.data import PolicyProfile, Timeline

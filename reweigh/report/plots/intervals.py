@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from reweigh.evaluation.intervals._estimate import Estimate
+from reweigh.evaluation._estimate import Estimate
 from reweigh.report.plots.style import BLUE, GREEN, GREY, INK, RED, literal, new_figure
 
 _TRUTH_NAMES = {

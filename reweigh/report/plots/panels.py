@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
+from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._exploration import GammaWindow
-from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.report.plots.data import PolicyProfile, Timeline
 from reweigh.report.plots.style import (
     BLUE,

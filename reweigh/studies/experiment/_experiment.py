@@ -12,15 +12,13 @@ from reweigh.callbacks import Notifier
 from reweigh.data.extras import TIME_CLUE
 from reweigh.data.log import BanditLog, by_place, header_of, offers_of, with_header
 from reweigh.data.views import only_rows
+from reweigh.evaluation._check import diagnose
 from reweigh.evaluation._costs import as_costs
+from reweigh.evaluation._estimate import Estimate
+from reweigh.evaluation._evaluation import Evaluation
 from reweigh.evaluation._limits import require_scorable
+from reweigh.evaluation._splits import randomised_stretch, rounds_to_learn, stages
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
-from reweigh.evaluation.diagnostics._check import diagnose
-from reweigh.evaluation.intervals._estimate import Estimate
-from reweigh.evaluation.intervals._holdout import rounds_to_learn, stages
-from reweigh.evaluation.intervals._judging import judge
-from reweigh.evaluation.intervals._test_period import randomised_stretch
-from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 from reweigh.learning.auto.workers import Deadline
 from reweigh.learning.learn import PolicyRecipe, as_limits
 from reweigh.policy.learned import LearnedPolicy
@@ -31,7 +29,7 @@ from reweigh.studies.experiment._outcome import Outcome
 from reweigh.studies.experiment._verdict import (
     POLICY,
     WINS,
-    Judging,
+    HeldOutJudging,
     SingleAction,
     best_single_actions,
 )
@@ -59,7 +57,7 @@ def learn_and_judge(
     recipe: PolicyRecipe,
     holdout: Holdout,
     callbacks: Sequence[object],
-    judging: Judging | None = None,
+    judging: HeldOutJudging | None = None,
 ) -> Outcome:
     """A stretch of the log is played by a policy that was learned from those before it.
 
@@ -67,7 +65,7 @@ def learn_and_judge(
     others are played only if that leaves a win in doubt. With "rolling" all are played, and the
     result learns from every round.
     """
-    judging, deadline = judging or Judging(), recipe.deadline()
+    judging, deadline = judging or HeldOutJudging(), recipe.deadline()
     diagnosis, audit = diagnose(log)
     judging.require_answerable(log, audit)
     if not cuts_of(len(log), holdout):
@@ -96,7 +94,7 @@ def learn_and_judge(
     ):
         choices = PolicyOnLog(policy, by_place(run.log)).on(by_place(run.log)).probabilities
         lead = judging.as_written(lead, run.trial(choices, run.stage >= 0))
-    (estimate,) = judge(judged, [POLICY], None, judging.alpha, judging.by)
+    (estimate,) = judged.against(None).asking(judging.alpha, judging.by).estimates()
     Notifier(callbacks).on_end("evaluate", {"policy": estimate, "against_logger": lead})
     learned = len(run.log) if rolling else int((run.stage < run.last).sum())
     single = run.single_action(lead, judged)
@@ -110,7 +108,10 @@ def learn_and_judge(
         (matrix[limited[run.stage >= first]].sum() / len(matrix), estimate)
         for matrix in (run.choices_from(first, 1 + scale) for scale in range(len(run.scales)))
         if matrix.any(axis=1).all()
-        for estimate in judge(run.trial(matrix, run.stage >= first), [POLICY], None, judging.alpha)
+        for estimate in run.trial(matrix, run.stage >= first)
+        .against(None)
+        .asking(judging.alpha)
+        .estimates()
     ]
     return replace(outcome, budgets=curve)
 
@@ -119,7 +120,12 @@ class _Stretches:
     """A log cut into stages, and the choices with which they have been played so far."""
 
     def __init__(
-        self, log: BanditLog, audit: Audit, recipe: PolicyRecipe, judging: Judging, holdout: Holdout
+        self,
+        log: BanditLog,
+        audit: Audit,
+        recipe: PolicyRecipe,
+        judging: HeldOutJudging,
+        holdout: Holdout,
     ) -> None:
         self.log = log = as_drawn(log, audit.recurrence)
         self._audit, self._recipe, self._judging = audit, recipe, judging
@@ -158,27 +164,25 @@ class _Stretches:
             matrix[stage == number] = self._choices[number][variant]
         return matrix
 
-    def played(self, first: int) -> Trial:
+    def played(self, first: int) -> Evaluation:
         return self.trial(self.choices_from(first), self.stage >= first)
 
-    def pooled(self, deadline: Deadline) -> Trial:
+    def pooled(self, deadline: Deadline) -> Evaluation:
         """With the stages before the last played too."""
         for number in range(1, self.last):
             self.play(number, (), deadline)
         return self.played(1)
 
-    def trial(self, policy: np.ndarray | str, rows: np.ndarray) -> Trial:
+    def trial(self, policy: np.ndarray | str, rows: np.ndarray) -> Evaluation:
         """An array has a row for each of those rounds."""
         fresh, rows = self._fresh[rows], rows & self._fresh
         judged = by_place(only_rows(self.log, rows))
         own: AnyPolicy = policy if isinstance(policy, str) else judged.align(policy[fresh], "log")
-        policies = {POLICY: own, **judged_baseline(self._judging.baseline)}
-        trial = Trial(policies, judged, None, None, costs=self._recipe.costs, whole=self._audit)
-        if np.ptp(self.stage[rows]):  # each stretch has its own policy
-            trial.settings = trial.settings._replace(steady=())
-        return trial
+        judging = replace(self._judging, costs=self._recipe.costs)
+        steady = not np.ptp(self.stage[rows])  # each stretch has its own policy
+        return Evaluation({POLICY: own}, judged, judging, self._audit, steady)
 
-    def single_action(self, lead: Estimate, judged: Trial) -> SingleAction | None:
+    def single_action(self, lead: Estimate, judged: Evaluation) -> SingleAction | None:
         """`lead` is the policy's over the baseline, in the trial `judged`."""
         log, recipe, judging, rows = self.log, self._recipe, self._judging, self.stage == self.last
         costs = as_costs(recipe.costs, log)
@@ -187,7 +191,7 @@ class _Stretches:
         found, judging = None, replace(judging, by=None)
         for label in best_single_actions(only_rows(log, ~rows), judged.log, costs, unlimited):
             name = CONSTANT + label_text(label)
-            (over,) = judge(judged.against(name), [POLICY], name, judging.alpha)
+            (over,) = judged.against(name).asking(judging.alpha).estimates()
             own = lead
             if over.lower < over.upper:  # or else they are one policy
                 # If the policy did not win, this is a second try.

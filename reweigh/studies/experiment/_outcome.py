@@ -7,8 +7,8 @@ from pathlib import Path
 from reweigh._support.labels import listed
 from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog, header_of
+from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
-from reweigh.evaluation.intervals._estimate import Estimate
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.studies.experiment._verdict import POLICY, SingleAction, recommendation
 

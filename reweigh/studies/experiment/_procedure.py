@@ -14,7 +14,7 @@ from reweigh.studies.experiment._written import baseline_named, by_label, dotted
 if TYPE_CHECKING:
     from reweigh.evaluation import Scores
     from reweigh.learning.learn import PolicyRecipe
-    from reweigh.studies.experiment._verdict import Judging
+    from reweigh.studies.experiment._verdict import HeldOutJudging
 
 Amounts = str | Mapping[Label, float]
 
@@ -75,24 +75,26 @@ class Procedure:
             self.time_limit,
         )
 
-    def judging(self, *, budget_curve: bool = False) -> "Judging":
-        from reweigh.studies.experiment._verdict import Judging
+    def judging(self, *, budget_curve: bool = False) -> "HeldOutJudging":
+        from reweigh.studies.experiment._verdict import HeldOutJudging
 
         baseline = self.baseline
         if isinstance(baseline, str):
             baseline = baseline_named(baseline, _listed(self.trust))
-        return Judging(self.alpha, baseline, self.by, _listed(self.guardrail), budget_curve)
+        return HeldOutJudging(
+            self.alpha, baseline, self.by, _listed(self.guardrail), budget_curve=budget_curve
+        )
 
     def metrics(self) -> list[str]:
         """Those that the guardrails are about."""
-        from reweigh.evaluation.intervals._guardrails import Guardrail
+        from reweigh.evaluation._judging import Guardrail
 
         return [Guardrail.parse(text).metric for text in _listed(self.guardrail)]
 
     def require_fits(self, labels: Sequence[Label], rounds: int) -> None:
         """Find what slips can be found before any round is played."""
         from reweigh.evaluation._costs import as_costs
-        from reweigh.evaluation.intervals._estimate import as_alpha
+        from reweigh.evaluation._judging import as_alpha
         from reweigh.learning.learn import as_limits
         from reweigh.studies.experiment._experiment import cuts_of
 

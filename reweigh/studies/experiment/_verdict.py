@@ -1,6 +1,6 @@
 """What held-out rounds say of the policy that is written, from now on, and what to ship."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,13 +10,12 @@ from reweigh._support.labels import Label, label_text
 from reweigh.data.extras import TIME_CLUE
 from reweigh.data.log import BanditLog, by_place, header_of, rounds_of
 from reweigh.data.rounds import played_actions
+from reweigh.evaluation._estimate import Estimate, Lift
+from reweigh.evaluation._evaluation import Evaluation
+from reweigh.evaluation._judging import Judging, as_alpha, as_guardrails, guarded
+from reweigh.evaluation._splits import segment_column
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.diagnostics._exploration import ActionCounts
-from reweigh.evaluation.intervals._estimate import Estimate, Lift, as_alpha
-from reweigh.evaluation.intervals._guardrails import as_guardrails, guarded
-from reweigh.evaluation.intervals._judging import judge
-from reweigh.evaluation.intervals._segments import segment_column
-from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 from reweigh.policy.matching import CONSTANT, PolicyOnLog
 from reweigh.protocols import AnyPolicy
 
@@ -46,32 +45,29 @@ _SEEN = (
 
 
 @dataclass(frozen=True)
-class Judging:
+class HeldOutJudging(Judging):
     """What is asked of the held-out rounds."""
 
-    alpha: float = 0.05
     baseline: AnyPolicy = "logger"
-    by: str | None = None
-    guardrails: Sequence[str] = ()
     budget_curve: bool = False
 
     def require_answerable(self, log: BanditLog, audit: Audit) -> None:
         """Fail before the learning, and not after it."""
         as_alpha(self.alpha)
         as_guardrails(self.guardrails, header_of(log).roles.metrics)
-        for baseline in judged_baseline(self.baseline).values():
+        if (baseline := self.baseline_policy) is not None:
             PolicyOnLog(baseline, by_place(log)).on(by_place(log)[:1000])
         if self.by is not None:
             segment_column(log, self.by, audit)
 
-    def lead(self, trial: Trial, looks: int = 1) -> Estimate:
+    def lead(self, trial: Evaluation, looks: int = 1) -> Estimate:
         """Over the baseline, as one of so many looks that hold together."""
         by = self.by if looks == 1 else None
-        (found,) = judge(trial, [POLICY], self.baseline, self.alpha / looks, by, self.guardrails)
+        (found,) = trial.asking(self.alpha / looks, by, self.guardrails).estimates()
         return found if looks == 1 else replace(found, alpha=self.alpha, simultaneous=looks)
 
     def settled(
-        self, lead: Estimate, last: Trial, pooled: Callable[[], Trial], is_timeless: bool
+        self, lead: Estimate, last: Evaluation, pooled: Callable[[], Evaluation], is_timeless: bool
     ) -> Estimate:
         """The last stretch wins alone only by a clear margin, and else with the earlier ones.
 
@@ -97,7 +93,7 @@ class Judging:
         lead = replace(lead, verdict="better" if wins else "undecided", plan=end.plan)
         return guarded(lead, as_guardrails(self.guardrails, [*lead.metrics]))
 
-    def from_now_on(self, lead: Estimate, trial: Trial) -> tuple[Estimate, Trial]:
+    def from_now_on(self, lead: Estimate, trial: Evaluation) -> tuple[Estimate, Evaluation]:
         """A win that the latest held-out rounds overturn gives way to their figures."""
         if (found := self._overturning(lead, trial)) is None:
             return lead, trial
@@ -105,7 +101,7 @@ class Judging:
         warning = _OVERTURNED.format(latest.rounds, lead.rounds)
         return replace(latest, warnings=(warning, *latest.warnings), plan=None), part
 
-    def as_written(self, lead: Estimate, seen: Trial) -> Estimate:
+    def as_written(self, lead: Estimate, seen: Evaluation) -> Estimate:
         """Rounds that the written policy learned from can overturn a win, but give no figures."""
         if (found := self._overturning(lead, seen, True)) is None:
             return lead
@@ -122,10 +118,10 @@ class Judging:
         )
 
     def _overturning(
-        self, lead: Estimate, trial: Trial, whole: bool = False
-    ) -> tuple[Estimate, Trial] | None:
+        self, lead: Estimate, trial: Evaluation, whole: bool = False
+    ) -> tuple[Estimate, Evaluation] | None:
         """The latest stretch, if it is clearly worse than a winning whole, and does not win."""
-        found: list[tuple[bool, float, int, Estimate, Trial]] = []
+        found: list[tuple[bool, float, int, Estimate, Evaluation]] = []
         for rows, is_time in _latest(trial, whole) if lead.verdict in WINS else ():
             latest = self.lead(part := trial.only(rows), _WINDOWS)
             is_clear = latest.verdict in ("worse", "blocked")
@@ -189,7 +185,7 @@ def recommendation(lead: Estimate, single: SingleAction | None) -> str | None:
     return POLICY
 
 
-def _latest(trial: Trial, whole: bool) -> Iterator[tuple[np.ndarray, bool]]:
+def _latest(trial: Evaluation, whole: bool) -> Iterator[tuple[np.ndarray, bool]]:
     """Ever shorter ends of the rounds, and whether they are surely the latest.
 
     Any column of dates may be the time, but it may as well be a date of birth.

@@ -9,8 +9,7 @@ from scipy.stats import norm, poisson
 import reweigh
 from reweigh import BanditLog
 from reweigh.evaluation import evaluate
-from reweigh.evaluation.estimators.stabilized._likelihood import _least_bound, reach
-from reweigh.evaluation.estimators.stabilized._time_weights import TimeWeights, floor_decay
+from reweigh.evaluation.estimators._stabilized import TimeWeights, _least_bound, floor_decay, reach
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from reweigh import BanditLog
 from reweigh.data.lineage import Lineage
 from reweigh.evaluation import compare, compare_many, evaluate
+from reweigh.evaluation._evaluation import Evaluation
+from reweigh.evaluation._judging import Judging
 from reweigh.evaluation.estimators import _methods
-from reweigh.evaluation.intervals._evaluation import Evaluation
-from reweigh.evaluation.intervals._trial import Trial, judged_baseline
 
 METHODS = [name for name in _methods.METHODS if name != "offcem"]  # that one needs candidates
 
@@ -62,13 +62,14 @@ def test_each_method_finds_the_value_and_the_lead(method):
 @pytest.mark.parametrize("shared", [False, True])
 def test_results_do_not_depend_on_the_blocks(method, baseline, shared):
     log, policy, _ = clicks(n=500, batches=np.arange(500) // 10, shared_draws=shared)
-    trial = Trial({"policy": policy, **judged_baseline(baseline)}, log, method, (0, 1))
+    judging = Judging(baseline=baseline, method=method, reward_range=(0, 1))
+    evaluation = Evaluation({"policy": policy}, log, judging)
     found = []
     for size in (7, 30, 500):
-        running = Evaluation(log, trial.contrasts(["policy"], baseline), trial.settings)
+        running = evaluation.estimation()
         for block in log.blocks(size):
             running.add(block)
-        (each,) = running.estimates(0.05)
+        (each,) = running.result(0.05)
         found.append((each.value, each.lower, each.upper, each.ess))
     assert found[0] == pytest.approx(found[2]) == found[1]
 

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 from reweigh.data.log import header_of, held_log, rounds_of
 from reweigh.evaluation import compare, evaluate
-from reweigh.evaluation.intervals._evaluation import Evaluation
-from reweigh.evaluation.intervals._trial import Trial
-from reweigh.evaluation.weights._importance import at_played
+from reweigh.evaluation._evaluation import Evaluation
+from reweigh.evaluation._judging import Judging
+from reweigh.evaluation._weights import at_played
 from reweigh.report.plots.style import COLOURS, INK
 from reweigh.studies._bands import new_panels
 from reweigh.studies.built_in.coverage._awkward import CASES
@@ -77,9 +77,10 @@ def _measure_clean(setting: Setting, seed: int) -> list[Record]:
         if stop > len(log):
             continue
         # What `evaluate` does, for all the targets in one pass.
-        trial = Trial({n: f[:stop] for n, f in policies.items()}, log[:stop], "stabilized", None)
-        running = Evaluation(trial.log, trial.contrasts([*policies], None), trial.settings)
-        found = zip(targets.items(), running.read().estimates(0.05), earned, strict=True)
+        cut = {name: f[:stop] for name, f in policies.items()}
+        evaluation = Evaluation(cut, log[:stop], Judging(baseline=None))
+        estimates = evaluation.estimation().read().result(0.05)
+        found = zip(targets.items(), estimates, earned, strict=True)
         for (name, target), estimate, terms in found:
             ips_reach = float(_Z * terms[:stop].std(ddof=1) / np.sqrt(stop))
             rows.append(
@@ -89,7 +90,7 @@ def _measure_clean(setting: Setting, seed: int) -> list[Record]:
                     "logged": logged,
                     "covers": estimate.lower <= target.value <= estimate.upper,
                     "width": min(estimate.upper - estimate.lower, 1e300),
-                    "warned": bool(trial.audit.findings),
+                    "warned": bool(evaluation.audit.findings),
                     "ips_covers": bool(abs(terms[:stop].mean() - target.value) <= ips_reach),
                     "ips_width": 2 * ips_reach,
                 }

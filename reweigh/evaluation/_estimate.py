@@ -7,21 +7,14 @@ from html import escape
 from typing import NamedTuple
 
 from reweigh._support.labels import Label, aligned, label_text, listed
-from reweigh._support.validation import real_number
 
 _BASELINES = {
     "logger": "the logger",
     "greedy": "the logger's greedy rule",
     "uniform": "the uniform policy",
 }
-
-
 _GUARDRAILS = {"holds": "holds", "broken": "is broken", "undecided": "is not shown to hold"}
 POWER = 0.8
-
-
-def as_alpha(alpha: float) -> float:
-    return real_number("alpha", alpha, 0, 1, strict=True)
 
 
 class Lift(NamedTuple):

@@ -1,22 +1,113 @@
-"""Which single action is best, by intervals that may be watched as the log grows."""
+"""Intervals that may be watched as a log grows: their path, and the search for the best arm."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, whole_number
 from reweigh.callbacks import Callback
-from reweigh.data.log import BanditLog, by_label, header_of, require_log
-from reweigh.evaluation.estimators._methods import EXACT_ANYTIME, METHODS
-from reweigh.evaluation.estimators._survey import as_range
-from reweigh.evaluation.intervals._estimate import Estimate, as_alpha
-from reweigh.evaluation.intervals._evaluation import Evaluation
-from reweigh.evaluation.intervals._measure import Contrast, Settings
-from reweigh.evaluation.intervals._trial import Trial
-from reweigh.evaluation.weights._importance import weigh_arm
+from reweigh.data.log import BanditLog, by_label, require_log
+from reweigh.evaluation._costs import Costs
+from reweigh.evaluation._estimate import Estimate
+from reweigh.evaluation._estimation import Contrast, Estimation
+from reweigh.evaluation._evaluation import Evaluation
+from reweigh.evaluation._judging import Judging, as_alpha, as_range
+from reweigh.evaluation._predictor import RewardPredictor
+from reweigh.evaluation._weights import weigh_arm
+from reweigh.evaluation.estimators._confidence_sequence import ROUNDS, ConfidenceSequence
+from reweigh.evaluation.estimators._methods import Anytime
+from reweigh.protocols import AnyPolicy
 
-_MAX_ARMS = 1000
+_MOST_POINTS, _MAX_ARMS = 200, 1000
+
+
+@dataclass(frozen=True, eq=False)
+class ConfidencePath:
+    """With probability 1 - `alpha`, every one of these intervals holds the truth."""
+
+    rounds: np.ndarray  # how many of the log's rounds each point has seen
+    value: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    alpha: float
+    warnings: tuple[str, ...]
+
+
+def confidence_path(
+    policy: AnyPolicy,
+    log: BanditLog,
+    *,
+    reward_range: tuple[float, float] | None = None,
+    baseline: AnyPolicy | None = None,
+    alpha: float = 0.05,
+    every: int = 1,
+    allow_overlap: bool = False,
+    costs: Costs | None = None,
+) -> ConfidencePath:
+    """Follow the interval of method "anytime" through a log.
+
+    If rewards drift, each interval is about the mean value over the rounds so far.
+
+    Args:
+        policy: As for `evaluate`.
+        log: The rounds, in time order.
+        reward_range: The lowest and the highest reward that can be. Without it, or with units, the
+            level is approximate, and the path has at most 200 points.
+        baseline: As for `compare`. With one, the path is that of the difference.
+        alpha: The chance that any interval on the path misses the truth.
+        every: The rounds between points. Where a batch shares a coin, points come only at the
+            ends of batches.
+        allow_overlap: As for `evaluate`.
+        costs: As for `evaluate`.
+
+    Returns:
+        The arrays `rounds`, `value`, `lower` and `upper`, with `alpha` and `warnings`.
+    """
+    alpha, every = as_alpha(alpha), whole_number("every", every, 1)
+    judging = Judging(alpha, baseline, None, (), "anytime", reward_range, allow_overlap, costs)
+    evaluation = Evaluation({"policy": policy}, log, judging)
+    log, running = evaluation.log, evaluation.estimation()
+    tally = running.by_contrast[0][0].own
+    if isinstance(tally, ConfidenceSequence):
+        points = _exact_points(running, tally, log, alpha, every)
+    else:
+        points = _approximate_points(running, log, alpha, every)
+    rounds, value, lower, upper = np.hstack(points)
+    warnings = evaluation.reported(running.result(alpha)[0], "policy").warnings
+    return ConfidencePath(rounds.astype(np.int64), value, lower, upper, alpha, warnings)
+
+
+def _approximate_points(
+    running: Estimation, log: BanditLog, alpha: float, every: int
+) -> list[np.ndarray]:
+    points, step = [], every * -(-len(log) // (every * _MOST_POINTS))
+    for start in range(0, len(log), step):
+        for block in log[start : start + step].blocks():
+            running.add(block)
+        (each,) = running.result(alpha)
+        points.append(np.array([[each.rounds], [each.value], [each.lower], [each.upper]]))
+    return points
+
+
+def _exact_points(
+    running: Estimation, sequence: ConfidenceSequence, log: BanditLog, alpha: float, every: int
+) -> list[np.ndarray]:
+    points, passed = [], 0.0
+
+    def keep(sums: np.ndarray) -> None:
+        points.append(np.vstack([sums[ROUNDS], sequence.bounds(sums, alpha)]))
+
+    for block in log.blocks():
+        running.add(block)
+        seen = sequence.steps[ROUNDS]
+        marks = np.append(passed, seen // every)
+        keep(sequence.steps[:, (np.diff(marks) > 0) & (seen < len(log))])
+        passed = marks[-1]
+    keep(sequence.latest())
+    return points
 
 
 @dataclass(frozen=True)
@@ -79,11 +170,12 @@ def best_arm(
         or None.
     """
     watch = BestArmStop(alpha=alpha, reward_range=reward_range, tolerance=tolerance)
-    trial = Trial({}, by_label(log), "anytime", reward_range)
-    log, in_order = trial.log, trial.audit.in_time_order
-    running = watch._start(log, in_order, steady=in_order and not trial.audit.drifts).read()
-    estimates = [trial.reported(each, "policy") for each in watch._estimates(running)]
-    return watch._judge(estimates, log.action_labels)
+    judging = Judging(baseline=None, method="anytime", reward_range=reward_range)
+    evaluation = Evaluation({}, by_label(log), judging)
+    log, in_order = evaluation.log, evaluation.audit.in_time_order
+    running = watch._start(log, in_order, steady=in_order and not evaluation.audit.drifts)
+    found = running.read().result(watch.alpha / log.n_actions)
+    return watch._judge([evaluation.reported(each, "policy") for each in found], log.action_labels)
 
 
 class BestArmStop(Callback):
@@ -114,7 +206,7 @@ class BestArmStop(Callback):
         self.tolerance = real_number("tolerance", tolerance, 0)
         self.every = whole_number("every", every, 1)
         self.result: BestArm | None = None
-        self._running: Evaluation | None = None
+        self._running: Estimation | None = None
 
     def on_start(self, stage: str, total: int | None, config: Mapping[str, object]) -> None:
         if stage == "collect":
@@ -124,22 +216,19 @@ class BestArmStop(Callback):
         self._running = self._running or self._start(block)
         for part in block.blocks():
             self._running.add(part)
-        self.result = self._judge(self._estimates(self._running), block.action_labels)
+        found = self._running.result(self.alpha / block.n_actions)
+        self.result = self._judge(found, block.action_labels)
         return self.result.best is not None
 
-    def _start(self, log: BanditLog, in_order: bool = True, steady: bool = True) -> Evaluation:
+    def _start(self, log: BanditLog, in_order: bool = True, steady: bool = True) -> Estimation:
         if require_log(log).n_actions > _MAX_ARMS:
             raise ValueError(f"best_arm takes at most {_MAX_ARMS:,} arms, not {log.n_actions:,}")
         arms = [Contrast(partial(weigh_arm, arm)) for arm in range(log.n_actions)]
         # Without features, whose scaling would depend on when the first look came.
-        is_exact = self.reward_range and header_of(log).roles.unit is None
-        method = EXACT_ANYTIME if is_exact else METHODS["anytime"]
-        settings = Settings(method, self.reward_range, None, None, in_order)
-        settings = settings if steady else settings._replace(steady=())
-        return Evaluation(log, arms, settings._replace(growing=True))
-
-    def _estimates(self, running: Evaluation) -> list[Estimate]:
-        return running.estimates(self.alpha / len(running.reward.tallies))
+        predictor = RewardPredictor(log, in_time_order=in_order)
+        return Estimation(
+            log, arms, Anytime(), self.reward_range, predictor, ["nothing"] if steady else []
+        )
 
     def _judge(self, found: list[Estimate], labels: tuple[Label, ...]) -> BestArm:
         estimates = {

@@ -1,16 +1,16 @@
 """How much of a policy lies where the log says nothing, and what to say about it."""
 
 import math
+from typing import Self
 
 import numpy as np
 
 from reweigh._support.labels import listed
-from reweigh.data.log import BanditLog
+from reweigh.data.log import BanditLog, header_of
+from reweigh.evaluation._weights import ImportanceWeights, SupportTally
 from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.estimators._moments import Moments
-from reweigh.evaluation.estimators._survey import UNBOUNDED, Range, Survey
-from reweigh.evaluation.weights._importance import ImportanceWeights
-from reweigh.evaluation.weights._tally import SupportTally
+from reweigh.evaluation.estimators._protocol import UNBOUNDED, Range
 
 _ALARM = 4.5  # standard errors
 _ROUNDING = 0.02  # a mean weight may be off by this much if propensities were rounded
@@ -21,12 +21,18 @@ class MissingSupport:
     """Read from the logged probabilities where there are some, and else inferred from weights."""
 
     def __init__(
-        self, log: BanditLog, survey: Survey, subject: str, grouped: bool, holes: Holes | None
+        self, log: BanditLog, subject: str, holes: Holes | None, *, grouped: bool, ranged: bool
     ) -> None:
-        """If `grouped`, an action is supported by the plays of the others in its group."""
-        self._grouped, self._holes = grouped, None if grouped else holes
-        self._log, self._survey, self._subject = log, survey, subject
+        """If `grouped`, an action is supported by the plays of the others in its group.
+
+        If `ranged`, the rewards' range is stated, and the interval allows for thin support itself.
+        """
+        self._subject, self._labels, self._ranged = subject, log.action_labels, ranged
+        self._holes, self._is_inferred = None if grouped else holes, not log.has_probabilities
         self.tally = SupportTally(log)
+        # Of a large catalogue, most actions go unplayed by chance.
+        by_chance = grouped or header_of(log).offer_size is not None
+        self._unplayed = np.full(len(header_of(log).true_labels), not by_chance)
         self._gaps = Moments(2)  # of 1, and of Σ|f| - |w|, whose mean is 0 under full support
         self._least_squares = 0.0  # a lower bound on Σ E[w²]
         self._seldom_mass = self._seldom_plays = 0.0
@@ -35,13 +41,21 @@ class MissingSupport:
         self.tally.add(block, policy, self._holes.closed(block) if self._holes else None)
         if block.probabilities is None:
             self._add_weights(block, policy)
-        elif self._seldom_plays < _FEW_PLAYS and self._survey.stated_range is None:
+        elif self._seldom_plays < _FEW_PLAYS and not self._ranged:
             logged = block.probabilities
             seldom = np.abs(policy.matrix) * ((logged < _SELDOM) & (logged > 0))
             self._seldom_mass += float(seldom.sum())
             self._seldom_plays += float(logged.sum(where=seldom > 0))
 
-    def findings(self, bounds: Range) -> tuple[float, list[str]]:
+    def merge(self, later: Self) -> None:
+        self.tally.merge(later.tally)
+        self._gaps.merge(later._gaps)
+        self._unplayed &= later._unplayed
+        self._least_squares += later._least_squares
+        self._seldom_mass += later._seldom_mass
+        self._seldom_plays += later._seldom_plays
+
+    def result(self, bounds: Range) -> tuple[float, list[str]]:
         """The share of the policy's choices that has no support, and the reasons."""
         share, found = self.tally.impossible, []
         if share > 0:
@@ -49,7 +63,7 @@ class MissingSupport:
                 f"No support: {_percent(share)} of the {self._subject}'s choices are actions "
                 "that the logger could not play there."
             )
-        if not self._log.has_probabilities:
+        if self._is_inferred:
             share = self._infer(share, found)
         if share > 0 and bounds == UNBOUNDED:
             found[-1] += " Rewards there could be anything; reward_range would bound them."
@@ -65,6 +79,8 @@ class MissingSupport:
         return share + 2 * math.sqrt(share * max(1 - share, 0) / self.tally.rounds), found
 
     def _add_weights(self, block: BanditLog, policy: ImportanceWeights) -> None:
+        if self._unplayed.any():
+            self._unplayed[block.actions] = False
         terms = np.ones((2, len(block)))
         np.subtract(policy.mass, np.abs(policy.weights), out=terms[1])
         self._gaps.add(terms, block)
@@ -79,11 +95,11 @@ class MissingSupport:
         variance, _ = self._gaps.variance(np.array([-shortfall, 1]) / rounds)
         # Heavy weights that were not drawn leave no mark on the observed variance.
         error = math.sqrt(max(variance, (self._least_squares - rounds) / rounds**2))
-        unplayed = self.tally.unplayed(self._survey.played | self._grouped)
+        unplayed = self.tally.shares * self._unplayed
         # With very many actions some go unplayed by chance, and the weights then still add up.
         if unplayed.sum() > share and shortfall + _ALARM * error > unplayed.sum() / 2:
             share += float(unplayed.sum())
-            names = listed([self._log.action_labels[a] for a in np.flatnonzero(unplayed)])
+            names = listed([self._labels[a] for a in np.flatnonzero(unplayed)])
             found.append(
                 f"No support: {_percent(unplayed.sum())} of the {self._subject}'s choices are "
                 f"actions that were never played in these rounds, such as {names}."

@@ -1,16 +1,63 @@
-"""Limits on how far a policy may move a metric, and the verdict that they lead to."""
+"""What a user asks of `evaluate` and `compare`: the options, and the guardrails among them."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from reweigh._support.labels import listed, matched
-from reweigh.evaluation.estimators._survey import Range, as_range
-from reweigh.evaluation.intervals._estimate import Estimate, GuardrailResult
+from reweigh._support.validation import real_number
+from reweigh.evaluation._costs import Costs
+from reweigh.evaluation._estimate import Estimate, GuardrailResult
+from reweigh.evaluation.estimators._protocol import Estimator, Range
+from reweigh.protocols import AnyPolicy, RewardModel
 
 _NUMBER = r"([-+]?(?:\d+(?:\.(?!\.)\d*)?|\.\d+)(?:[eE][-+]?\d+)?)"
 _WRITTEN = re.compile(rf"(.+?)\s*([<>])=?\s*{_NUMBER}\s*(%?)(?:\s*in\s*{_NUMBER}\.\.{_NUMBER})?")
+
+
+@dataclass(frozen=True)
+class Judging:
+    """The options of `compare`, which documents them. With no `baseline`, those of `evaluate`."""
+
+    alpha: float = 0.05
+    baseline: AnyPolicy | None = "logger"
+    by: str | None = None
+    guardrails: str | Sequence[str] = ()
+    method: str | Estimator | None = None
+    reward_range: tuple[float, float] | None = None
+    allow_overlap: bool = False
+    costs: Costs | None = None
+    regressor: RewardModel | None = None
+
+    @property
+    def baseline_policy(self) -> AnyPolicy | None:
+        """The baseline, unless it is the logger or its greedy rule, which the log itself gives."""
+        name = self.baseline
+        if not isinstance(name, str) or name == "uniform" or ":" in name:
+            return name
+        if name not in ("logger", "greedy"):
+            raise ValueError(
+                f"baseline must be 'logger', 'greedy', 'uniform' or a policy, not {name!r}"
+            )
+        return None
+
+
+def as_alpha(alpha: float) -> float:
+    return real_number("alpha", alpha, 0, 1, strict=True)
+
+
+def as_range(reward_range: Sequence[float] | None) -> Range | None:
+    if reward_range is None:
+        return None
+    if np.shape(reward_range) != (2,):
+        raise ValueError(f"reward_range must be a pair (lowest, highest), not {reward_range!r}")
+    low, high = (real_number("each end of reward_range", end) for end in reward_range)
+    if low >= high:
+        raise ValueError(f"reward_range must go from lower to higher, not {reward_range!r}")
+    return low, high
 
 
 class Guardrail(NamedTuple):

@@ -1,0 +1,388 @@
+"""Policies on a log, from the choice of fair rounds to the verdict."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from reweigh._support.labels import listed
+from reweigh.data.columns import Columns, select_columns
+from reweigh.data.lineage import is_untrained_agent, learned_from
+from reweigh.data.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
+from reweigh.data.units import find_recurrence, with_unit
+from reweigh.data.views import only_rows
+from reweigh.evaluation._costs import as_costs, costs_by_label, learned_costs, net_of_costs
+from reweigh.evaluation._estimate import POWER, Estimate, Plan
+from reweigh.evaluation._estimation import Contrast, EstimateTally, Estimation
+from reweigh.evaluation._judging import (
+    Guardrail,
+    Judging,
+    as_alpha,
+    as_guardrails,
+    as_range,
+    guarded,
+)
+from reweigh.evaluation._lift import traffic
+from reweigh.evaluation._predictor import RewardPredictor
+from reweigh.evaluation._splits import randomised_stretch, segments
+from reweigh.evaluation._weights import Weigher, weigh_greedy, weigher
+from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, unthinned
+from reweigh.evaluation.diagnostics._findings import on_heavy_tail
+from reweigh.evaluation.diagnostics._tails import heavy_tail
+from reweigh.evaluation.estimators._methods import as_method
+from reweigh.evaluation.estimators._protocol import Against, Range
+from reweigh.models.featurizer import NewValues
+from reweigh.policy.learned import LearnedPolicy
+from reweigh.policy.matching import PolicyOnLog, ready
+from reweigh.policy.overlap import fresh_units, overlap_warnings
+from reweigh.protocols import AnyPolicy, PolicyLike, require_reward_model
+
+_BASELINE = "baseline"
+_PROBED_ROUNDS = 2000
+_WATCHED = (
+    "This log is still growing, so its interval holds however often you look. For a single look "
+    "that was planned in advance, the method 'stabilized' is narrower."
+)
+_SLOTS = (
+    "Each slot is judged as a round of its own. That assumes that an item's reward depends on the "
+    "item and its slot, and not on what the other slots hold."
+)
+_SMALL = 100  # effective rounds
+_FINEST_LEAD = 1 / 15  # of the interval's width: showing less would take 100 times the rounds
+
+
+class Evaluation:
+    """Settles which rounds may judge these policies, in what terms, and what is wrong with the log.
+
+    `estimates` then reads the log, and gives the answers.
+
+    Args:
+        policies: By what messages call them, such as "policy".
+        log: The rounds, in time order.
+        judging: What is asked.
+        whole: The audit of a longer log that these rounds are from. What it found holds here too.
+        steady: False if the policies themselves change over the log, so that rounds weigh alike.
+
+    Attributes:
+        rounds: The rounds to judge on.
+        log: The same, with rewards net of costs.
+        audit: What the checks found in them.
+        rounds_a_day: The log's traffic, if its times are dates.
+    """
+
+    def __init__(
+        self,
+        policies: Mapping[str, AnyPolicy],
+        log: BanditLog,
+        judging: Judging,
+        whole: Audit | None = None,
+        steady: bool = True,
+    ) -> None:
+        self._judging, self._names = judging, [*policies]
+        as_alpha(judging.alpha)
+        if (baseline := judging.baseline_policy) is not None:
+            policies = {**policies, _BASELINE: baseline}
+        log, bounds = by_place(log), as_range(judging.reward_range)
+        header, self.rounds_a_day = header_of(log), traffic(log if whole is None else whole.log)
+        method = as_method(judging.method or ("anytime" if header.growing else "stabilized"))
+        if judging.regressor is not None and not method.uses_model:
+            raise ValueError(
+                f"method {method.name!r} has no reward model, so it takes no regressor"
+            )
+
+        # The rounds that are fair to judge on.
+        self._policies = {name: ready(each, log) for name, each in policies.items()}
+        self._remarks = {
+            name: [
+                *overlap_warnings(each, log, judging.allow_overlap, name),
+                *_untrained(each, name),
+            ]
+            for name, each in self._policies.items()
+        }
+        wanted, self._warnings = self._fair_rounds(log)
+        if not wanted.all():
+            log, self._policies = only_rows(log, wanted), self._policies_on(wanted)
+
+        # What is wrong with them, or with a policy on them.
+        self.audit = audit = Audit(log, drift=method.weighs_time)
+        if whole is not None:
+            audit.inherit(whole)
+        log = with_unit(log, audit.recurrence) if audit.recurrence else log
+        self.rounds = log = log if method.is_literal else unthinned(log)
+        self._warnings += [*_audit_warnings(audit, bounds is not None), *header.concerns]
+        self._warnings += [_SLOTS] * (header.position is not None)
+        self._void: set[str] = set()
+        for name in self._policies:
+            self._inspect(name)
+
+        # The terms of the estimate.
+        catalogue = audit.model_catalogue
+        self._weighing = method.weighing(log, catalogue.features.names if catalogue else ())
+        given = judging.costs
+        costs = learned_costs([*policies.values()], log) if given is None else as_costs(given, log)
+        self._costs, self.log = costs_by_label(costs, log), net_of_costs(log, costs)
+        self._range = bounds and (bounds[0] - float(costs.max()), bounds[1] - float(costs.min()))
+        self._method = method
+        self._steady = _steady(audit) if steady and method.weighs_time else ()
+        # A model that reads an outcome absorbs the effect, and no test can be sure to see that.
+        features = audit.plain_features if method.trusts_model else audit.vouched_features
+        self._predictor = RewardPredictor(
+            self.log,
+            select_columns(features, audit.sample.contexts),
+            catalogue,
+            None if judging.regressor is None else require_reward_model(judging.regressor),
+            audit.is_fixed,
+            audit.in_time_order,
+        )
+        self._notes = [*header.notes, *[_WATCHED] * (judging.method is None and header.growing)]
+        if method.given(log, bounds).uses_model and not (
+            method.trusts_model or audit.blocks_verdict
+        ):
+            self._notes += (whole or audit).vouching_notes
+
+    def estimates(self) -> list[Estimate]:
+        """Each policy's value, or its lead over the baseline. The intervals hold at once."""
+        judging, count = self._judging, len(self._names)
+        alpha = as_alpha(judging.alpha)
+        guardrails = as_guardrails(judging.guardrails, header_of(self.log).roles.metrics)
+        metrics, doubts = self._metrics(guardrails)
+        levels = {} if judging.by is None else segments(self.log, judging.by, self.audit)
+        contrasts = self._contrasts()
+        if contrasts[0].against == "logger" and self.log.has_probabilities:
+            greedy = self._weighing(weigh_greedy)
+            contrasts += [Contrast(each.policy, "greedy", greedy) for each in contrasts]
+        estimation = self._estimation(contrasts, metrics).read()
+        found = estimation.result(alpha / count)
+        by_level = {
+            level: self.only(rows).estimation().read().result(alpha / count / len(levels))
+            for level, rows in levels.items()
+        }
+        estimates = []
+        for index, name in enumerate(self._names):
+            lead = _decided(
+                self.reported(found[index], name, doubts), judging.baseline, alpha, count
+            )
+            parts = {
+                level: replace(
+                    _decided(
+                        _marked_if_small(each[index]),
+                        judging.baseline,
+                        alpha,
+                        count * len(levels),
+                        lead.valid,
+                    ),
+                    costs=self._costs,
+                )
+                for level, each in by_level.items()
+            }
+            plan = self._plan(lead, estimation.by_contrast[index][0])
+            lead = replace(lead, segments=parts, by=judging.by, plan=plan)
+            if len(found) > count:
+                harder = self.reported(found[count + index], name, doubts)
+                lead = replace(lead, against_greedy=_decided(harder, "greedy", alpha, count))
+            estimates.append(guarded(lead, guardrails))
+        return estimates
+
+    def estimation(self) -> Estimation:
+        """A pass that has yet to read the log, for the reward alone."""
+        return self._estimation(self._contrasts(), {})
+
+    def reported(self, estimate: Estimate, name: str, doubts: Sequence[str] = ()) -> Estimate:
+        """With the costs, and with all that there is to say of this policy and of the log."""
+        remarks = [*self._remarks.get(name, ()), *self._remarks.get(_BASELINE, ())]
+        warnings = tuple(dict.fromkeys([*remarks, *estimate.warnings, *self._warnings, *doubts]))
+        valid = estimate.valid and not (self.audit.blocks_verdict or self._void & {name, _BASELINE})
+        notes = tuple(self._notes)
+        return replace(estimate, warnings=warnings, notes=notes, costs=self._costs, valid=valid)
+
+    def only(self, rows: np.ndarray) -> Self:
+        """The same question, about the rounds that the boolean `rows` marks."""
+        part = copy(self)
+        part.rounds = only_rows(self.rounds, rows)
+        part.log = part.rounds if self.log is self.rounds else only_rows(self.log, rows)
+        part._policies = self._policies_on(rows)
+        return part
+
+    def asking(
+        self, alpha: float, by: str | None = None, guardrails: str | Sequence[str] = ()
+    ) -> Self:
+        """The same comparison, with these options in place of its own."""
+        other = copy(self)
+        other._judging = replace(self._judging, alpha=alpha, by=by, guardrails=guardrails)
+        return other
+
+    def against(self, baseline: str | None) -> Self:
+        """With another baseline, such as "constant:a". With None, it gives the policies' values."""
+        other = copy(self)
+        other._judging = replace(self._judging, baseline=baseline)
+        other._policies = {name: self._policies[name] for name in self._names}
+        if (policy := other._judging.baseline_policy) is not None:
+            other._policies[_BASELINE] = ready(policy, self.log)
+        other._remarks, other._void = self._remarks | {_BASELINE: []}, self._void - {_BASELINE}
+        return other
+
+    def _fair_rounds(self, log: BanditLog) -> tuple[np.ndarray, list[str]]:
+        """Without units that were learned from, and a period in which nothing else was tried."""
+        policies = [*self._policies.values()]
+        knows_units = any(len(each.units) for policy in policies for each in learned_from(policy))
+        drawn = as_drawn(log, find_recurrence(log)) if knows_units else log
+        wanted, warnings = fresh_units(policies, drawn, self._judging.allow_overlap)
+        if (stretch := randomised_stretch(log)) and (wanted & stretch[0]).any():
+            forced = only_rows(log, ~stretch[0])
+            weighers = [weigher(each, forced) for each in self._policies_on(~stretch[0]).values()]
+            if any(
+                weigh(block).chosen.min() < 1 for weigh in weighers for block in forced.blocks()
+            ):
+                return wanted & stretch[0], [*warnings, stretch[1]]
+        return wanted, warnings
+
+    def _policies_on(self, rows: np.ndarray) -> dict[str, PolicyLike | np.ndarray | str]:
+        pairs = self._policies.items()
+        return {name: each[rows] if isinstance(each, np.ndarray) else each for name, each in pairs}
+
+    def _inspect(self, name: str) -> None:
+        """Remark on the columns that a policy reads, and on values that are new to it."""
+        policy, remarks = self._policies[name], self._remarks[name]
+        # A policy that sees the outcome cannot be run, and no estimate of it means anything.
+        if read := [each for each in self.audit.outcomes if _reads(policy, each, self.rounds)]:
+            self._void.add(name)
+            remarks.append(
+                f"The {name} chooses by {listed(read)}, which it seems is not known until "
+                "after the action. Learn it again without that."
+            )
+        if isinstance(policy, LearnedPolicy):
+            remarks += (
+                NewValues(policy.featurizer.contexts).add(self.audit.sample.contexts).warnings(name)
+            )
+            remarks += policy.on_new_values(header_of(self.rounds).catalogue, name)
+
+    def _contrasts(self) -> list[Contrast]:
+        baseline = self._judging.baseline
+        against: Against = "nothing" if baseline is None else "logger"
+        other: Weigher | None = None
+        if _BASELINE in self._policies:
+            against, other = "policy", self._weigher(_BASELINE)
+        elif baseline == "greedy":
+            if not self.log.has_probabilities:
+                raise ValueError(
+                    "the baseline 'greedy' needs every action's probability, and this log has only "
+                    "the chosen propensities"
+                )
+            against, other = "greedy", self._weighing(weigh_greedy)
+        return [
+            Contrast(self._weigher(name), against, other, with_lift=baseline is not None)
+            for name in self._names
+        ]
+
+    def _weigher(self, name: str) -> Weigher:
+        return self._weighing(weigher(self._policies[name], self.log))
+
+    def _estimation(
+        self, contrasts: Sequence[Contrast], metrics: Mapping[str, tuple[BanditLog, Range | None]]
+    ) -> Estimation:
+        terms = self._method, self._range, self._predictor, self._steady
+        return Estimation(self.log, contrasts, *terms, self.audit.holes, metrics)
+
+    def _metrics(
+        self, guardrails: Sequence[Guardrail]
+    ) -> tuple[dict[str, tuple[BanditLog, Range | None]], list[str]]:
+        """Each metric that can be judged, as a log with its range, and any doubts about them."""
+        found, doubts = {}, []
+        ranges = {each.metric: each.range for each in guardrails if each.range}
+        for name in header_of(self.log).roles.metrics:
+            try:
+                found[name] = self.log.with_reward(name), ranges.get(name)
+            except ValueError as error:
+                if any(each.metric == name for each in guardrails):
+                    raise
+                doubts.append(f"The metric {name!r} is left out. In {error}.")
+                continue
+            if index := heavy_tail(self.audit.sample.rounds.extras[name].astype(float)):
+                doubts.append(f"For the metric {name!r}: {on_heavy_tail(index).message}")
+        return found, doubts
+
+    def _plan(self, lead: Estimate, tally: EstimateTally) -> Plan | None:
+        """For an undecided lead, what it would take to show one as large as was estimated."""
+        alpha = lead.alpha / lead.simultaneous
+        if (
+            lead.verdict != "undecided"
+            or not lead.valid
+            or not (precision := tally.precision(alpha))
+        ):
+            return None
+        size = max(abs(lead.value), _FINEST_LEAD * (lead.upper - lead.lower))
+        return precision.plan(size, lead.baseline_value or 0, alpha, POWER, self.rounds_a_day)
+
+
+def _decided(
+    estimate: Estimate, baseline: AnyPolicy | None, alpha: float, together: int, valid: bool = True
+) -> Estimate:
+    """With its verdict and its metrics', as one of so many intervals that hold `together`."""
+    valid = valid and estimate.valid
+    metrics = {
+        name: _decided(each, baseline, alpha, together, valid)
+        for name, each in estimate.metrics.items()
+    }
+    estimate = replace(estimate, alpha=alpha, simultaneous=together, valid=valid, metrics=metrics)
+    if baseline is None:
+        return estimate
+    name = baseline if isinstance(baseline, str) else "policy"
+    return replace(estimate, baseline=name, verdict=estimate._direction())
+
+
+def _marked_if_small(estimate: Estimate) -> Estimate:
+    if estimate.ess >= _SMALL:
+        return estimate
+    note = f"This is a small segment: its estimate rests on {estimate.ess:,.0f} effective rounds."
+    return replace(estimate, warnings=(note, *estimate.warnings), small=True)
+
+
+def _audit_warnings(audit: Audit, range_is_stated: bool) -> list[str]:
+    return [
+        str(finding)
+        + " This estimate does without the order." * (finding.code == "not_in_time_order")
+        for finding in audit.findings
+        if not (range_is_stated and finding.code == "heavy_tails")
+    ]
+
+
+def _steady(audit: Audit) -> tuple[Against, ...]:
+    """The questions whose answer can be taken to be the same in every round.
+
+    The logger and its greedy rule change, so a lead over them never is. A faint trend that all
+    actions share moves a value, but cancels between two policies.
+    """
+    if audit.drifts or not audit.in_time_order:
+        return ()
+    return ("policy",) if audit.may_drift else ("nothing", "policy")
+
+
+def _untrained(policy: AnyPolicy, name: str) -> list[str]:
+    note = (
+        f"The {name} is an agent that has learned nothing yet, and is judged as it stands. To "
+        "judge how it would learn from these rounds, use reweigh.evaluation.replay."
+    )
+    return [note] * is_untrained_agent(policy)
+
+
+def _reads(policy: AnyPolicy, feature: str, log: BanditLog) -> bool:
+    """Whether the policy's choices change when that feature is taken from other rounds."""
+    opening = log[:_PROBED_ROUNDS]
+    rounds, header = rounds_of(opening), header_of(log)
+
+    def reversed_in(table: Columns) -> Columns:
+        matrix = table.matrix.copy()
+        for column in np.flatnonzero(np.array(table.names, dtype=object) == feature):
+            matrix[:, column] = matrix[::-1, column]
+        return Columns(matrix, table.names, table.categories)
+
+    if catalogue := header.catalogue:
+        header = replace(
+            header, catalogue=replace(catalogue, features=reversed_in(catalogue.features))
+        )
+    rounds = rounds._replace(contexts=reversed_in(columns_of(opening)).matrix)
+    changed = held_log(header, rounds, log.first_round)
+    asked = PolicyOnLog(policy, log)
+    return not np.array_equal(asked.on(opening).probabilities, asked.on(changed).probabilities)

@@ -1,0 +1,271 @@
+"""Importance weights, and what `check` and `evaluate` both count of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from reweigh._support.labels import Label
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import Rounds, played_actions
+from reweigh.policy.matching import PolicyOnLog
+from reweigh.policy.selectors import best_allowed
+from reweigh.protocols import AnyPolicy
+
+_HEAVIEST = 5
+
+
+class ImportanceWeights(NamedTuple):
+    """Probabilities f(a|x), or differences of them, and the weights w = f/g that follow."""
+
+    matrix: np.ndarray  # (n, K), or (1, K) where every round has the same row
+    chosen: np.ndarray  # (n,) its entries for the played actions
+    weights: np.ndarray
+    unknown: np.ndarray | float = 0.0  # mass on labels that the log lacks
+    mass: np.ndarray | float = 1.0  # Σ|f|, the unknown included
+    ungrouped: np.ndarray | None = None  # the policy itself, if `matrix` spreads it over groups
+
+    @classmethod
+    def of(
+        cls, matrix: np.ndarray, block: BanditLog, unknown: np.ndarray | None = None
+    ) -> "ImportanceWeights":
+        if len(matrix) == 1 or matrix.strides[0] == 0:
+            matrix = np.array(matrix[:1], order="C")
+            chosen = matrix[0].take(block.actions)
+        else:
+            matrix = np.ascontiguousarray(matrix)
+            chosen = at_played(matrix, block)
+        weights = chosen * inverse(block.propensities)
+        return cls(matrix, chosen, weights, 0.0 if unknown is None else unknown)
+
+    def minus(self, other: "ImportanceWeights") -> "ImportanceWeights":
+        matrix = self.matrix - other.matrix
+        unknown = self.unknown + other.unknown
+        mass = np.abs(matrix) @ np.ones(matrix.shape[1]) + unknown
+        return ImportanceWeights(
+            matrix, self.chosen - other.chosen, self.weights - other.weights, unknown, mass
+        )
+
+    def expectation(self, values: np.ndarray) -> np.ndarray:
+        """Σ_a f·value for each round."""
+        if len(self.matrix) == 1:
+            return values @ self.matrix[0]
+        return np.einsum("ta,ta->t", self.matrix, values)
+
+
+Weigher = Callable[[BanditLog], ImportanceWeights]
+
+
+def weigher(policy: AnyPolicy, log: BanditLog) -> Weigher:
+    matched = PolicyOnLog(policy, log)
+
+    def weigh(block: BanditLog) -> ImportanceWeights:
+        matrix, unknown = matched.on(block)
+        return ImportanceWeights.of(matrix, block, unknown)
+
+    return weigh
+
+
+def weigh_greedy(block: BanditLog) -> ImportanceWeights:
+    assert block.probabilities is not None
+    return ImportanceWeights.of(best_allowed(block.probabilities, None), block)
+
+
+def weigh_arm(arm: int, block: BanditLog) -> ImportanceWeights:
+    return ImportanceWeights.of(np.eye(1, block.n_actions, arm), block)
+
+
+def inverse(propensities: np.ndarray) -> np.ndarray:
+    """1/g, kept small enough to square. A chance under 1e-100 dominates any sum either way."""
+    return 1 / (propensities + 1e-100)
+
+
+def allowed_counts(rounds: Rounds, n_actions: int) -> np.ndarray | int:
+    return n_actions if rounds.masks is None else rounds.masks.sum(axis=1)
+
+
+def logger_probabilities(block: BanditLog) -> np.ndarray:
+    """All of g_t. Where only the played action's is logged, the others share the rest evenly.
+
+    That stand-in sets time weights and widens the interval. No round is weighted by it.
+    """
+    if block.probabilities is not None:
+        return block.probabilities
+    others = np.maximum(allowed_counts(rounds_of(block), block.n_actions) - 1, 1)
+    allowed = np.ones(block.n_actions) if block.masks is None else block.masks
+    shared = ((1 - block.propensities) / others)[:, None] * allowed
+    shared[np.arange(len(block)), block.actions] = block.propensities
+    return shared
+
+
+def at_played(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
+    """Each round's entry of an (n, K) matrix for the action that was played."""
+    return matrix.take(np.arange(0, matrix.size, block.n_actions) + block.actions)
+
+
+def at_places(by_action: np.ndarray, block: BanditLog) -> np.ndarray:
+    """A number for each true action, in a shape that broadcasts to the block's (n, K) matrices."""
+    if header_of(block).offer_size is None or (offers := block.candidates) is None:
+        return by_action
+    return by_action[offers.catalogue.actions[offers.rows]]
+
+
+def action_plays(block: BanditLog) -> np.ndarray:
+    header = header_of(block)
+    return np.bincount(played_actions(header, rounds_of(block)), None, len(header.true_labels))
+
+
+def action_totals(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
+    """The sum over a block's rounds for each true action, of a matrix that goes by place."""
+    header = header_of(block)
+    if header.offer_size is None or (offers := block.candidates) is None:
+        return np.full(len(matrix), len(block) / len(matrix)) @ matrix
+    actions = offers.catalogue.actions[offers.rows]
+    return np.bincount(actions.ravel(), (matrix * offers.mask).ravel(), len(header.true_labels))
+
+
+class BatchStarts:
+    """Marks the rounds that open a batch, across the edges of blocks."""
+
+    def __init__(self) -> None:
+        self._first: int | None = None
+        self._last: int | None = None
+
+    def of(self, batches: np.ndarray) -> np.ndarray:
+        opens = np.append(batches[0] != self._last, np.diff(batches) != 0)
+        self._first = int(batches[0]) if self._first is None else self._first
+        self._last = int(batches[-1])
+        return opens
+
+    def merge(self, later: Self) -> None:
+        if later._first is None:
+            return
+        if later._first == self._last:
+            raise ValueError("tallies merge only where the log was cut between two batches")
+        self._first = later._first if self._first is None else self._first
+        self._last = later._last
+
+
+@dataclass(frozen=True)
+class HeavyRow:
+    round: int  # counted from 0, in time order
+    action: Label
+    propensity: float
+    reward: float
+    weight: float
+    share: float  # of all the weight
+
+
+class WeightTally:
+    """The sum, the effective sample size and the heaviest of a policy's weights."""
+
+    def __init__(self) -> None:
+        self.rounds = 0
+        self._sum = self._squares = 0.0
+        self._heaviest: list[tuple[float, int, Label, float, float]] = []
+
+    def add(self, block: BanditLog, weights: np.ndarray) -> None:
+        self.rounds += len(block)
+        self._sum += float(weights.sum())
+        self._squares += float(weights @ weights)
+        bar = self._heaviest[-1][0] if len(self._heaviest) == _HEAVIEST else 0.0
+        rows = np.flatnonzero(weights > bar)
+        left, header = weights[rows], header_of(block)
+        for _ in range(min(len(rows), _HEAVIEST)):
+            row = int(rows[place := left.argmax()])
+            left[place] = 0
+            label = header.true_labels[played_actions(header, rounds_of(block[row : row + 1]))[0]]
+            facts = float(block.propensities[row]), float(block.rewards[row])
+            self._heaviest.append((float(weights[row]), block.first_round + row, label, *facts))
+        self._keep_heaviest()
+
+    def merge(self, later: Self) -> None:
+        self.rounds += later.rounds
+        self._sum += later._sum
+        self._squares += later._squares
+        self._heaviest += later._heaviest
+        self._keep_heaviest()
+
+    def _keep_heaviest(self) -> None:
+        self._heaviest = sorted(self._heaviest, key=lambda row: -row[0])[:_HEAVIEST]
+
+    @property
+    def mean(self) -> float:
+        return self._sum / self.rounds
+
+    @property
+    def ess(self) -> float:
+        return self._sum**2 / self._squares if self._squares else 0.0
+
+    def heaviest(self) -> tuple[HeavyRow, ...]:
+        return tuple(
+            HeavyRow(number, label, propensity, reward, weight, weight / self._sum)
+            for weight, number, label, propensity, reward in self._heaviest
+        )
+
+
+class SupportTally:
+    """Where the choices of a policy lie, or those in which two policies differ."""
+
+    def __init__(self, log: BanditLog) -> None:
+        self.rounds = 0
+        self._by_action = np.zeros(len(header_of(log).true_labels))
+        self._impossible = 0.0
+
+    def add(
+        self, block: BanditLog, policy: ImportanceWeights, closed: np.ndarray | None = None
+    ) -> None:
+        """`closed` marks further choices that had no chance, in a log that does not say."""
+        self.rounds += len(block)
+        matrix = policy.matrix if isinstance(policy.mass, float) else np.abs(policy.matrix)
+        self._by_action += action_totals(matrix, block)
+        self._impossible += float(np.sum(policy.unknown))
+        if block.probabilities is not None:
+            if not block.probabilities.min():
+                self._impossible += float(np.where(block.probabilities, 0, matrix).sum())
+            return
+        # After a propensity of 1, nothing was left for the other actions.
+        forced = block.propensities == 1
+        if forced.any():
+            others = policy.mass - policy.unknown - np.abs(policy.chosen)
+            self._impossible += float(others.sum(where=forced & (others > 1e-9)))
+        if closed is not None:
+            self._impossible += float((closed * matrix)[~forced].sum())
+        if block.masks is not None:
+            self._impossible += float(np.where(block.masks | forced[:, None], 0, matrix).sum())
+
+    def merge(self, later: Self) -> None:
+        self.rounds += later.rounds
+        self._by_action += later._by_action
+        self._impossible += later._impossible
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Of the rounds, that each action is given."""
+        return self._by_action / self.rounds
+
+    @property
+    def impossible(self) -> float:
+        """The share of the choices that is known to have had no chance under the logger."""
+        return self._impossible / self.rounds
+
+
+class PolicyTally:
+    """Both tallies for one policy. With none, it weighs uniform play, with no (n, K) matrix."""
+
+    def __init__(self, log: BanditLog, policy: AnyPolicy | None) -> None:
+        self.is_uniform = policy is None or (isinstance(policy, str) and policy == "uniform")
+        self._weigh = None if policy is None or self.is_uniform else weigher(policy, log)
+        self.weights, self.support = WeightTally(), SupportTally(log)
+
+    def add(self, block: BanditLog) -> np.ndarray:
+        """Count a block, and return its weights."""
+        if self._weigh is None:
+            allowed = allowed_counts(rounds_of(block), block.n_actions)
+            weights = inverse(block.propensities) / allowed
+        else:
+            self.support.add(block, policy := self._weigh(block))
+            weights = policy.weights
+        self.weights.add(block, weights)
+        return weights

@@ -1,1 +1,0 @@
-"""The default method. docs/method.md states it, and `_tally` follows that page step by step."""

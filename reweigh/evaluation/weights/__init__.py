@@ -1,1 +1,0 @@
-"""Importance weights, and what `check` and `evaluate` both count of them."""
