@@ -116,7 +116,8 @@ class Candidates:
     @property
     def restriction(self) -> np.ndarray | None:
         """The mask, or None if every place is filled."""
-        return None if (mask := self.mask).all() else mask
+        rows = self.rows[:1] if self.rows.strides[0] == 0 else self.rows  # one offer for all
+        return self.mask if NO_CANDIDATE in rows else None
 
     @property
     def actions(self) -> np.ndarray:
@@ -200,7 +201,8 @@ class ContextsOnOffer(Columns):
 
 def whole_catalogue(catalogue: Catalogue, rounds: int) -> Candidates:
     """All of it on offer in every round. This takes no memory for the rounds."""
-    rows = np.broadcast_to(np.arange(len(catalogue)), (rounds, len(catalogue)))
+    rows = np.arange(len(catalogue))[None]
+    rows = rows if rounds == 1 else np.broadcast_to(rows, (rounds, len(catalogue)))
     return Candidates(catalogue, rows, in_place=True)
 
 

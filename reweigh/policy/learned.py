@@ -136,11 +136,12 @@ class LearnedPolicy(Policy, KnowsOffers):
         if candidates is not None or not self.by_label:
             contexts, offers = with_offers(contexts, candidates, self.offer_names, self.catalogue)
         columns = self._columns(contexts)
-        offers = self.described(offers, len(columns))
-        require_probabilities(*offers.shape)
-        offers = offers.within(as_mask(mask, *offers.shape))
-        given = self._shares(columns, offers)
-        refuse_unplayable(given.sum(axis=1) == 0, offers)
+        described = self.described(offers, len(columns))
+        require_probabilities(*described.shape)
+        described = described.within(as_mask(mask, *described.shape))
+        given = self._selected(columns, described)
+        if offers is not None:
+            refuse_unplayable(given.sum(axis=1) == 0, described)
         return given
 
     def plot(self) -> "Figure":
@@ -190,7 +191,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         scores = np.concatenate(
             [each.scored().scores for _, each in self._blocks(whole.contexts, whole.offers)]
         )
-        rounds = replace(whole, scorer=lambda *_: Scored(scores))
+        rounds = whole._replace(scorer=lambda *_: Scored(scores))
         limits = np.array([*max_share.values()], dtype=float)
         budget = Budget.fit(rounds, tuple(max_share), limits, self.scorer.stochastic)
         return replace(self, constraint=budget)
@@ -252,7 +253,13 @@ class LearnedPolicy(Policy, KnowsOffers):
 
     def _shares(self, contexts: Contexts, offers: Candidates) -> np.ndarray:
         columns = self._columns(contexts)
-        offers = self.described(offers, len(columns))
+        return self._selected(columns, self.described(offers, len(columns)))
+
+    def _selected(self, columns: Columns, offers: Candidates) -> np.ndarray:
+        if len(columns) == 1:  # a live decision, for which the blocks would cost most
+            return self._selector.probabilities(
+                Offered(columns, offers, self._scored, self.featurizer)
+            )
         given = np.empty(offers.shape)
         for rows, rounds in self._blocks(columns, offers):
             with rows_from(rows.start):
@@ -278,10 +285,12 @@ class LearnedPolicy(Policy, KnowsOffers):
     ) -> tuple[Contexts, Candidates | None]:
         contexts, given = with_offers(contexts, candidates, self.offer_names, self.catalogue)
         columns = self._columns(contexts)
-        offers = self.described(given, len(columns))
+        offers = given if self.by_label else self.described(given, len(columns))
         if len(columns) > 1:
             found = NewValues(self.featurizer.contexts).add(columns).warnings()
-            for warning in found + self.on_new_values(None if given is None else offers.catalogue):
+            for warning in found + self.on_new_values(
+                offers.catalogue if given and offers else None
+            ):
                 warnings.warn(warning, stacklevel=3)
         return columns, offers
 

@@ -30,8 +30,7 @@ class Ranking(NamedTuple):
     rewards: np.ndarray
 
 
-@dataclass(frozen=True)
-class Offered:
+class Offered(NamedTuple):
     """Some rounds, and the means to score them. An empty place scores -inf."""
 
     contexts: Columns
@@ -297,8 +296,9 @@ def best_first(scores: np.ndarray, count: int) -> np.ndarray:
 
 def one_hot_best(scores: np.ndarray) -> np.ndarray:
     """Ties go to the lowest place. A row of -inf gets zeros."""
-    chosen, best = np.zeros(scores.shape), (np.arange(len(scores)), scores.argmax(axis=1))
-    chosen[best] = scores[best] > -np.inf
+    chosen = np.zeros(scores.shape)
+    best = scores.argmax(axis=1) + np.arange(0, scores.size, scores.shape[1])
+    chosen.ravel()[best] = scores.take(best) > -np.inf
     return chosen
 
 

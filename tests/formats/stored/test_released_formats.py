@@ -220,3 +220,12 @@ def test_a_version_4_log_keeps_what_the_checks_need():
     said = " ".join(reweigh.evaluation.check(log).warnings)
     assert "Column 'users' may say" in said and "same 'card' keep their action" in said
     assert "reweigh:time:sent" in header_of(log).roles.keep
+
+
+@pytest.mark.parametrize("name", ["budget", "budget_drawn"])
+def test_a_version_3_budget_keeps_its_prices(name):
+    policy = reweigh.load_policy(V3 / f"{name}.rwp")
+    expected = json.loads((V3 / "budgets.json").read_text())[name]
+    given = policy.probabilities({"x": np.linspace(-2, 2, 17)})
+    np.testing.assert_allclose(given, expected, atol=1e-8)
+    assert str(policy).endswith("call at most 20.0%")

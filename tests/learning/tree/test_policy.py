@@ -62,8 +62,8 @@ def test_the_printed_threshold_is_the_served_one(pair):
 
 @pytest.mark.parametrize("damage", [{"feature": 5}, {"low": {"ranking": [0, 0]}}])
 def test_a_damaged_tree_is_refused(damage):
-    state = TreeLearner(1).fit([[0], [1]], np.eye(2))._state()
+    state = TreeLearner(1).fit([[0], [1]], np.eye(2)).state()
     for key, value in damage.items():
         state["root"][key] = state["root"][key] | value if key == "low" else value
     with pytest.raises(ValueError, match="tree"):
-        TreePolicy._from_state(state)
+        TreePolicy.from_state(state)

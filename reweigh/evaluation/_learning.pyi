@@ -1,0 +1,1 @@
+from reweigh.learning import *  # noqa: F403

@@ -1,0 +1,10 @@
+from .choosing import FiniteLearner as FiniteLearner
+from .choosing import NestedLearner as NestedLearner
+from .classifier import ClassifierLearner as ClassifierLearner
+from .learn import learn as learn
+from .regression import ForwardSplit as ForwardSplit
+from .regression import WeightedEstimator as WeightedEstimator
+from .scores import Scores as Scores
+from .scores import empirical_risk as empirical_risk
+from .softmax import SoftmaxLearner as SoftmaxLearner
+from .tree.learner import TreeLearner as TreeLearner
