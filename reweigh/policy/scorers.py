@@ -143,13 +143,9 @@ class LinearPolicy(Rule):
         heads = [*(f"each unit of {name}" for name in own), *featurizer.known]
         lines = []
         for head, intercept, weights in zip(heads, self.intercepts, self.weights.T, strict=False):
-            order = np.argsort(-np.abs(weights) * self.spreads, kind="stable")
-            order = order[weights[order] != 0]
-            terms = [_term(weights[j], names[j]) for j in order[:_TERMS_SHOWN]]
-            if len(order) > _TERMS_SHOWN:
-                terms.append(f" + {len(order) - _TERMS_SHOWN:,} weaker terms")
+            terms = _sum(weights, _largest_first(weights, self.spreads), names)
             if terms or intercept or not own:
-                lines.append(f"  {head}: {intercept:.3g}{''.join(terms)}")
+                lines.append(f"  {head}: {intercept:.3g}{terms}")
         if len(lines) > _LINES_SHOWN:
             lines[_LINES_SHOWN:] = [f"  and {len(lines) - _LINES_SHOWN:,} more actions"]
         verb = "Draw from the softmax" if self.stochastic else "Play the action with the highest"
@@ -167,8 +163,17 @@ class LinearPolicy(Rule):
         return rule
 
 
-def _term(weight: float, name: str) -> str:
-    return f" {'-' if weight < 0 else '+'} {abs(weight):.3g} * {name}"
+def _largest_first(weights: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+    """The columns that have a weight, by how much they move the sum."""
+    order = np.argsort(-np.abs(weights) * spreads, kind="stable")
+    return order[weights[order] != 0]
+
+
+def _sum(weights: np.ndarray, order: np.ndarray, names: Sequence[str]) -> str:
+    terms = [f" {'+-'[int(weights[j] < 0)]} {abs(weights[j]):.3g} * {names[j]}" for j in order]
+    if len(terms) > _TERMS_SHOWN:
+        terms[_TERMS_SHOWN:] = [f" + {len(terms) - _TERMS_SHOWN:,} weaker terms"]
+    return "".join(terms)
 
 
 @dataclass(eq=False, repr=False)
@@ -243,23 +248,21 @@ class Criteria(Scorer):
     def names(self, featurizer: PairFeaturizer) -> PairFeaturizer:
         """What its policy's features and actions are called."""
         assert featurizer.actions is not None
-        own, overall = featurizer.actions.names, self.directions[0]
-        order = np.argsort(-np.abs(overall * self.spreads), kind="stable")
-        terms = [_term(overall[j], own[j]) for j in order[overall[order] != 0]]
-        shown = "".join(terms[:_TERMS_SHOWN]).removeprefix(" +") + " + ..." * (
-            len(terms) > _TERMS_SHOWN
-        )
-        labels: list[Label] = [f"the highest{shown}" if terms else "any"]
-        for direction, column in zip(self.directions[1:], self.columns, strict=True):
-            is_high = direction[column] > 0
+        actions, overall = featurizer.actions, self.directions[0]
+        own = actions.names
+
+        def criterion(direction: np.ndarray, column: int) -> Label:
+            is_high = int(direction[column] > 0)
             if column >= len(own):
-                labels.append(featurizer.known[column - len(own)])
-            elif featurizer.actions.origins[column][1] is None:
-                labels.append(f"the {'highest' if is_high else 'lowest'} {own[column]}")
-            else:
-                labels.append(
-                    f"one whose {featurizer.actions.describe_split(column, 0)[int(is_high)]}"
-                )
+                return featurizer.known[column - len(own)]
+            if actions.origins[column][1] is None:
+                return f"the {('lowest', 'highest')[is_high]} {own[column]}"
+            return f"one whose {actions.describe_split(column, 0)[is_high]}"
+
+        used = _largest_first(overall, self.spreads)
+        total = _sum(overall, used, own).removeprefix(" + ").removeprefix(" ")
+        first = criterion(overall, used[0]) if len(used) == 1 else f"the highest ({total or 0})"
+        labels = [first, *map(criterion, self.directions[1:], self.columns)]
         features = featurizer.contexts.features or [NumberFeature("constant")]
         contexts = Featurizer([*features, *(NumberFeature(own[j]) for j in self.context_like)])
         return PairFeaturizer(contexts, labels)
