@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.labels import label_text, refuse_repeats, shown
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_vector, refuse_rows
 from reweigh.data.table import as_cells, as_table
 
@@ -44,9 +43,14 @@ class Roles:
     keep: tuple[str, ...] = ()
 
     @property
+    def single(self) -> dict[str, str]:
+        """Those of the id, the time and the unit that are there, by their role."""
+        names = {"id": self.id, "time": self.time, "unit": self.unit}
+        return {role: name for role, name in names.items() if name is not None}
+
+    @property
     def names(self) -> tuple[str, ...]:
-        single = (name for name in (self.id, self.time, self.unit) if name is not None)
-        return (*single, *self.metrics, *self.keep)
+        return (*self.single.values(), *self.metrics, *self.keep)
 
     @property
     def shown(self) -> tuple[str, ...]:
@@ -55,11 +59,6 @@ class Roles:
     def clues(self, kind: str) -> dict[str, str]:
         """The clues of one kind, by the columns that they were taken from."""
         return {name.removeprefix(kind): name for name in self.keep if name.startswith(kind)}
-
-    @classmethod
-    def from_json(cls, stored: Document) -> "Roles":
-        lists = {role: tuple(stored.get(role, ())) for role in ("metrics", "keep")}
-        return cls(stored.get("id"), stored.get("time"), stored.get("unit"), **lists)
 
 
 def type_of(column: np.ndarray) -> str:

@@ -1,8 +1,7 @@
 """The record of a bandit's rounds, which everything else reads or writes.
 
 Users have the methods of `BanditLog`. The package's other parts have those, and the functions
-that follow the class: `header_of`, `rounds_of`, `sample_of`, `columns_of`, `is_held`, `held_log`,
-`stored_log`, `derived_log`, `changed_log` and `with_header`. No other file touches its attributes.
+that follow the class, such as `header_of` and `rounds_of`. No other file touches its attributes.
 
 The methods go by label. The arrays of `rounds_of` go by place in the offer, and so do the methods
 of the view that `by_place` gives, whose cost does not grow with the catalogue.
@@ -39,6 +38,7 @@ from reweigh.data.rounds import (
     played_actions,
     validated_rounds,
 )
+from reweigh.data.table import Table
 
 MAX_ACTIONS = 1_000_000
 _BLOCK_CELLS = 2_000_000
@@ -379,24 +379,12 @@ class BanditLog:
             the features. A name that is already taken gets `_` appended. Offers from a large
             catalogue are one column of lists, `offered`. The actions' features are in `candidates`.
         """
-        rounds, lists = rounds_of(self)._replace(offers=None), {}
+        table = {n: np.array(c) for n, c in table_of(self).items() if not n.startswith(CLUE)}
         if _hides_places(self) and (offers := self.candidates):
-            rounds = rounds._replace(masks=None, probabilities=None)
             pairs = zip(offers.actions, offers.mask, strict=True)
-            lists["offered"] = np.fromiter((row[mask].tolist() for row, mask in pairs), object)
-        columns: dict[str, Iterable[np.ndarray]] = {
-            **{part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()},
-            "actions": [label_array(self.action_labels)[self.actions]],
-            "extras": [rounds.extras[name] for name in self._header.roles.names],
-            "contexts": list(columns_of(self).to_dict().values()),
-        }
-        table = {
-            name: np.array(column)
-            for part, names in column_names(self._header, rounds).items()
-            for name, column in zip(names, columns[part], strict=True)
-            if not name.startswith(CLUE)
-        }
-        return table | {name + "_" * (name in table): cells for name, cells in lists.items()}
+            lists = np.fromiter((row[mask].tolist() for row, mask in pairs), object)
+            table["offered" + "_" * ("offered" in table)] = lists
+        return table
 
     def save(self, path: PathLike) -> None:
         """Write the log as Parquet, which `reweigh.read_log` opens.
@@ -481,6 +469,24 @@ def offers_of(log: BanditLog) -> Candidates:
     if (offers := log.candidates) is not None:
         return offers
     return whole_catalogue(Catalogue.of(log.action_labels), len(log)).within(log.masks)
+
+
+def table_of(log: BanditLog) -> Table:
+    """The columns of `to_dict` and the hidden ones, without those that go by place in an offer."""
+    rounds = rounds_of(log)._replace(offers=None)
+    if _hides_places(log):
+        rounds = rounds._replace(masks=None, probabilities=None)
+    columns: dict[str, Iterable[np.ndarray]] = {
+        **{part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()},
+        "actions": [label_array(log.action_labels)[log.actions]],
+        "extras": [rounds.extras[name] for name in log._header.roles.names],
+        "contexts": list(columns_of(log).to_dict().values()),
+    }
+    return {
+        name: column
+        for part, names in column_names(log._header, rounds).items()
+        for name, column in zip(names, columns[part], strict=True)
+    }
 
 
 def is_held(log: BanditLog) -> bool:

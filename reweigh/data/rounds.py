@@ -1,7 +1,7 @@
 """What a log is made of: a header, and blocks of rounds as plain arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -79,34 +79,38 @@ class Header:
             return None
         return self.catalogue
 
+    def inheriting(self, sources: Sequence["Header"]) -> "Header":
+        """With what holds for a log if it holds for any of the logs that it was made of."""
+        headers = [*sources, self]
+        return replace(
+            self,
+            shared_draws=any(each.shared_draws for each in headers),
+            growing=any(each.growing for each in headers),
+            notes=tuple(dict.fromkeys(note for each in headers for note in each.notes)),
+            faults={subject: fault for each in headers for subject, fault in each.faults.items()},
+            count=next(filter(None, (each.count for each in headers)), None),
+            offered=next(filter(None, (each.offered for each in (self, *sources))), None),
+        )
+
     def to_json(self) -> Document:
         """Without the catalogue, which is arrays."""
-        stored = asdict(replace(self, catalogue=None, numbering=None))
+        stored = vars(self) | {"catalogue": None, "roles": asdict(self.roles)}
         return {name: value for name, value in stored.items() if name != "numbering"}
 
     @classmethod
     def from_json(cls, stored: Document) -> "Header":
-        return cls(
-            as_labels(stored["action_labels"]),
-            tuple(stored["feature_names"]),
-            stored["run_id"],
-            {name: tuple(levels) for name, levels in stored["categories"].items()},
-            stored["named_contexts"],
-            stored["shared_draws"],
-            tuple(stored["warnings"]),
-            Roles.from_json(stored.get("roles", {})),
-            stored.get("reward_name", "reward"),
-            stored.get("one_hot_by_position", False),
-            stored.get("position"),
-            stored.get("offered"),
-            stored.get("action_name"),
-            offer_size=stored.get("offer_size"),
-            unvouched=tuple(stored.get("unvouched", ())),
-            notes=tuple(stored.get("notes", ())),
-            faults=stored.get("faults", {}),
-            growing=stored.get("growing", False),
-            count=stored.get("count"),
+        """A field that is absent has its default."""
+        known = _with_tuples({f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+        return replace(
+            cls(**known),
+            action_labels=as_labels(stored["action_labels"]),
+            categories=_with_tuples(stored["categories"]),
+            roles=Roles(**_with_tuples(stored.get("roles", {}))),
         )
+
+
+def _with_tuples(stored: Document) -> Document:
+    return {key: tuple(item) if isinstance(item, list) else item for key, item in stored.items()}
 
 
 class Rounds(NamedTuple):
@@ -218,7 +222,7 @@ def column_names(header: Header, sample: Rounds) -> dict[str, list[str]]:
     return {
         part: [claim(name) for name in names]
         for part, names in wanted.items()
-        if getattr(sample, part) is not None
+        if part == "extras" or part in sample.arrays()
     }
 
 

@@ -22,6 +22,9 @@ from reweigh.data.log import (
 )
 from reweigh.data.rounds import Numbering, Rounds, join_rounds
 
+ONLY_PROPENSITIES = (
+    "Only some files hold every action's probability, so only propensities are used."
+)
 _STRETCHES, _SAMPLE_CELLS = 16, 4_000_000
 
 
@@ -113,20 +116,13 @@ def joined(logs: Sequence[BanditLog]) -> BanditLog:
     headers = [*map(header_of, logs)]
     warnings = [warning for header in headers for warning in header.warnings]
     if len({log.has_probabilities for log in logs}) > 1:
-        warnings.append(
-            "Only some files hold every action's probability, so only propensities are used."
-        )
+        warnings.append(ONLY_PROPENSITIES)
     pieces = [(log.run_id, log.first_round, len(log)) for log in logs]
     header = replace(
-        header_of(first),
+        headers[0].inheriting(headers),
         run_id=first.run_id if one_run else fingerprint(pieces),
-        shared_draws=any(log.shared_draws for log in logs),
         warnings=tuple(dict.fromkeys(warnings)),
-        notes=tuple(dict.fromkeys(note for header in headers for note in header.notes)),
-        faults={subject: fault for header in headers for subject, fault in header.faults.items()},
         unvouched=tuple(dict.fromkeys(name for header in headers for name in header.unvouched)),
-        growing=any(header.growing for header in headers),
-        count=next(filter(None, (header.count for header in headers)), None),
     )
     read = partial(_read_joined, logs, [first_round + start for start in starts], shifts)
     log = derived_log(header, read, starts[-1], first_round, logs)

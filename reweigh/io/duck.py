@@ -1,14 +1,19 @@
 """DuckDB, set up so that users' names and paths stay text and nothing leaves the machine."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 import duckdb
 import numpy as np
 
-from reweigh._support.files import PathLike
+from reweigh._support.files import PathLike, scratch_folder
+
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
 
 
 def connect(
@@ -45,3 +50,40 @@ def disk_errors() -> Iterator[None]:
     except duckdb.IOException as error:
         # DuckDB names the scratch file, and ends with the cause.
         raise OSError(str(error).splitlines()[0].rpartition(": ")[2]) from error
+
+
+class Workspace:
+    """A database and a folder that last as long as one read."""
+
+    def __init__(self, database: duckdb.DuckDBPyConnection, folder: Path) -> None:
+        self.database, self._folder, self._names = database, folder, 0
+
+    def new_name(self) -> str:
+        self._names += 1
+        return f"source{self._names}"
+
+    def new_file(self) -> Path:
+        return self._folder / self.new_name()
+
+
+def in_workspace(read: Callable[Concatenate[Workspace, _P], _Result]) -> Callable[_P, _Result]:
+    """Give `read` a workspace. Past its memory limit, DuckDB moves what it holds to the folder."""
+
+    @wraps(read)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
+        try:
+            with (
+                scratch_folder() as folder,
+                connect(temp_directory=str(folder), memory_limit="300MB", threads=1) as database,
+            ):
+                database.execute("SET TimeZone = 'UTC'")
+                # Prefetching holds a whole row group, which pandas makes a million rows long.
+                database.execute("SET disable_parquet_prefetching = true")
+                return read(Workspace(database, folder), *args, **kwargs)
+        except (duckdb.IOException, duckdb.InvalidInputException, duckdb.DataError) as error:
+            raise ValueError(f"the table cannot be read: {str(error).splitlines()[0]}") from error
+        except duckdb.OutOfMemoryException as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(f"the table is too large to read: {cause}") from error
+
+    return run

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,27 +21,12 @@ from reweigh.data.columns import Columns
 from reweigh.data.extras import mix
 from reweigh.data.log import MAX_ACTIONS
 from reweigh.data.offers import OfferNames
-from reweigh.io.ingest.extra_columns import key_field
+from reweigh.io.duck import Workspace, in_workspace
+from reweigh.io.ingest.extra_columns import key_field, key_sql
 from reweigh.io.ingest.layout import Request, typed_labels
 from reweigh.io.ingest.typed_table import Field, TypedTable, read_columns
-from reweigh.io.readers.source_table import SourceTable, Workspace, in_workspace
-from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
-
-
-class Lists(NamedTuple):
-    """Lists of the catalogue's rows, which lie end to end in `entries`."""
-
-    starts: np.ndarray
-    sizes: np.ndarray
-    entries: np.ndarray
-
-    def take(self, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The sizes and the entries of these. The list -1 is empty."""
-        sizes = np.where(lists >= 0, self.sizes[lists], 0)
-        steps = np.arange(sizes.sum()) + np.repeat(
-            self.starts[lists] - sizes.cumsum() + sizes, sizes
-        )
-        return sizes, self.entries[steps]
+from reweigh.io.readers.source_table import Lists, SourceTable
+from reweigh.io.readers.sources import Source, as_sources, open_table
 
 
 @dataclass(frozen=True)
@@ -54,18 +38,12 @@ class CandidateTable:
     offers: Lists | None = None
 
 
-def id_hash(slot: str) -> str:
-    """SQL that is alike for one id in two tables, though one has been through a float."""
-    whole = rf"regexp_replace({slot}, '^(-?\d+)\.0+$', '\1')"
-    return f"hash(CASE WHEN contains({slot}, '.') THEN {whole} ELSE {slot} END)"
-
-
 def candidates_to_predict(
-    path: PathLike, names: OfferNames, **spelling: str | None
+    path: PathLike, names: OfferNames, decimal: str | None = None, encoding: str | None = None
 ) -> dict[str, np.ndarray]:
     """The table, with its ids and its actions as they were written."""
     wanted = [name for name in ("action", names.action, names.id or "id") if name]
-    table = read_columns(path, text_if_present=wanted, **spelling)  # type: ignore[arg-type]
+    table = read_columns(path, text_if_present=wanted, decimal=decimal, encoding=encoding)
     columns = table.to_dict()
     for name, levels in table.categories.items():
         if name_key(name) in map(name_key, wanted[:-1]) and None not in columns[name]:
@@ -76,26 +54,26 @@ def candidates_to_predict(
 
 @in_workspace
 def candidate_table(
-    space: Workspace,
-    sources: Source | Iterable[Source],
-    request: Request,
-    decimal: str | None,
-    encoding: str,
+    space: Workspace, sources: Source | Iterable[Source], request: Request
 ) -> CandidateTable:
-    tables = []
-    for source in as_sources(sources):
-        format_of(source, "table", encoding)
-        expected = [request.header_names[0], "action", *filter(None, [request.roles.id])]
-        tables.append(open_table(space, source, encoding, expected, origin="the candidates"))
+    expected = [request.header_names[0], "action", *filter(None, [request.roles.id])]
+    tables = [
+        open_table(space, source, request.encoding, expected, origin="the candidates")
+        for source in as_sources(sources)
+    ]
     action, id, features, warnings = _roles(tables[0], request)
     as_text = {*map(name_key, request.categorical)}
     fields = [Field(action, False, "{} IS NOT NULL", "every candidate needs its action")]
     fields += [key_field(id, "id", "candidate")] if id else []
     fields += [Field(name, False if name_key(name) in as_text else None) for name in features]
-    cells = TypedTable(space, tables, fields, decimal=decimal, totals=True, action=action)
+    cells = TypedTable(space, tables, fields, decimal=request.decimal, totals=True, action=action)
     cells.require_rows(cells.count())
-    if not id:
-        _refuse_repeats(cells, action)
+    if not id and (repeat := cells.first_repeat(cells.slot(action))):
+        label, first, second = repeat
+        raise ValueError(
+            f"{second}: the action {shown(label)} appears twice, first at {first}. If the table "
+            "has a row for each round and action, name the column that both tables have in --id"
+        )
     texts = cells.distinct(action, MAX_ACTIONS, "actions", f"The limit is {MAX_ACTIONS:,}")
     merged = [*{plain_number(text): text for text in reversed(texts)}.values()]
     labels = sorted(typed_labels(merged, {*cells.types(action)}))
@@ -103,7 +81,7 @@ def candidate_table(
     of_text = np.array([places[text] for text in texts])
     categories, rows = cells.categories(features, merge=True), _Rows(len(labels), len(features))
     keys, starts, entries, count = [], [], [], 0
-    for chunk in cells.chunks({"key": id_hash(cells.slot(id))} if id else {}):
+    for chunk in cells.chunks({"key": f"hash({key_sql(cells.slot(id))})"} if id else {}):
         actions = of_text[chunk[cells.slot(action)].astype(np.int64)]
         entries.append(rows.add(actions, cells.matrix(chunk, features)))
         if id:
@@ -125,7 +103,7 @@ def _roles(table: SourceTable, request: Request) -> tuple[str, str | None, list[
     """The columns of the action and of the id, the features, and warnings."""
     logged = request.header_names
     name = logged[0] if table.find(logged[0]) is not None else "action"
-    action = table.names[table.require(name, "A table of candidates has a row for each action")]
+    action = table.spelled(name, "A table of candidates has a row for each action")
     found = None if request.roles.id is None else table.find(request.roles.id)
     id = None if found is None else table.names[found]
     ignored, chosen = {*map(name_key, request.ignore)}, {*map(name_key, request.features or ())}
@@ -140,19 +118,6 @@ def _roles(table: SourceTable, request: Request) -> tuple[str, str | None, list[
         f"and are left out: {listed(taken)}."
     )
     return action, id, [name for name in free if name not in taken], [note] * bool(taken)
-
-
-def _refuse_repeats(cells: TypedTable, action: str) -> None:
-    query = f"""
-        SELECT {cells.slot(action)}, min((part, line), 2) AS places FROM cells
-        GROUP BY ALL HAVING count(*) > 1 ORDER BY places LIMIT 1
-    """
-    for label, places in cells.database.execute(query).fetchall():
-        first, second = (cells.tables[part].place(line) for part, line in places)
-        raise ValueError(
-            f"{second}: the action {shown(label)} appears twice, first at {first}. If the table "
-            "has a row for each round and action, name the column that both tables have in --id"
-        )
 
 
 class _Rows:
@@ -185,12 +150,10 @@ class _Rows:
 
 def _by_id(keys: np.ndarray, starts: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, Lists]:
     """From runs of rows that share an id. One id's runs need not follow one another."""
-    runs, order = (
-        Lists(starts, np.diff(starts, append=len(entries)), entries),
-        np.argsort(keys, kind="stable"),
-    )
+    runs = Lists.of(np.diff(starts, append=len(entries)), entries)
+    order = np.argsort(keys, kind="stable")
     pieces = np.array_split(order, len(entries) // 1_000_000 + 1)
     entries = np.concatenate([runs.take(piece)[1] for piece in pieces])
     ids, firsts = np.unique(keys[order], return_index=True)
     sizes = np.add.reduceat(runs.sizes[order], firsts)
-    return ids, Lists(sizes.cumsum() - sizes, sizes, entries)
+    return ids, Lists.of(sizes, entries)

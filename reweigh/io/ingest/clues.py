@@ -17,18 +17,18 @@ from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import find_recurrence
 from reweigh.data.views import sampled, with_kept
+from reweigh.io.duck import Workspace
 from reweigh.io.ingest.layout import Layout
 from reweigh.io.ingest.times import dates_sql
-from reweigh.io.readers.source_table import MAX_COLUMNS, SourceTable, Workspace
+from reweigh.io.readers.source_table import MAX_COLUMNS, SourceTable
 
 # Until the clues are settled.
 UNUSED, DATES, LIKE_DATES = (f"{CLUE}{kind}:" for kind in ("unused", "dates", "numbers"))
 _SAMPLE_ROWS, _MOST_LOOKED_AT, _MOST_CLUES, _STRETCHES = 500, 100, 20, 32
 _MOSTLY_THERE = 0.8
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*(e[-+]?\d+)?")
-_NUMERIC_DATE = re.compile(
-    r"(1\d{9}(\d{3})?|4\d{4}|20\d{6})(\.\d+)?"
-)  # Unix, spreadsheet, 20250301
+# A Unix time, a spreadsheet's serial number, or 20250301.
+_NUMERIC_DATE = re.compile(r"(1\d{9}(\d{3})?|4\d{4}|20\d{6})(\.\d+)?")
 
 
 def tables_with_clues(
@@ -44,8 +44,7 @@ def tables_with_clues(
     if not names:
         return [*tables]
     cells = ", ".join(f"left(c{first.require(name)}::VARCHAR, 64)" for name in names)
-    query = f"SELECT {cells} FROM ({first.query}) WHERE flaw IS NULL LIMIT {_SAMPLE_ROWS}"
-    rows = space.database.execute(query, first.parameters).fetchall()
+    rows = first.select(space, cells, f"WHERE flaw IS NULL LIMIT {_SAMPLE_ROWS}").fetchall()
     samples = dict(zip(names, zip(*rows, strict=True), strict=False))
     clues: dict[str, tuple[str, str]] = {}  # the column, and SQL for its cell `CELL`
     for name in sorted(samples, key=lambda name: -len({*samples[name]})):
@@ -75,14 +74,14 @@ def tables_with_clues(
 def with_clues_settled(log: BanditLog) -> BanditLog:
     roles = header_of(log).roles
     unused, dates = roles.clues(UNUSED), roles.clues(DATES) | roles.clues(LIKE_DATES)
-    stretches = {}
-    for name, clue in dates.items():
-        times = rounds_of(sampled(log)[0]).extras[clue]
+    sample = rounds_of(sampled(log)[0]).extras if dates and roles.time is None else {}
+    shares = np.arange(_STRETCHES) / _STRETCHES
+    stretches = {
+        TIME_CLUE + name: partial(_stretches, clue, np.nanquantile(times, shares, method="lower"))
+        for name, clue in dates.items()
         # A date that many rounds lack is of an outcome.
-        if roles.time is None and np.isfinite(times).mean() > _MOSTLY_THERE:
-            shares = np.arange(_STRETCHES) / _STRETCHES
-            starts = np.nanquantile(times, shares, method="lower")
-            stretches[TIME_CLUE + name] = partial(_stretches, clue, starts)
+        if sample and np.isfinite(times := sample[clue]).mean() > _MOSTLY_THERE
+    }
     log = with_unit_clue(log, [*unused.values()])
     return with_kept(log, stretches, [*unused.values(), *dates.values()])
 
@@ -94,11 +93,6 @@ def with_unit_clue(log: BanditLog, leaving: Collection[str]) -> BanditLog:
     return with_kept(
         log, {UNIT_CLUE + (found.column or "context").removeprefix(UNUSED): found.keys}
     )
-
-
-def clues_of(log: BanditLog) -> dict[str, np.ndarray]:
-    """The columns that `to_dict` leaves out."""
-    return {name: cells for name, cells in rounds_of(log).extras.items() if name.startswith(CLUE)}
 
 
 def _stretches(clue: str, starts: np.ndarray, rounds: Rounds) -> np.ndarray:

@@ -24,6 +24,12 @@ def key_field(name: str, role: str, owner: str) -> Field:
     return Field(name, False, f"NOT {_ROUNDED}", demand, advice, _ROUNDED, verbatim=True)
 
 
+def key_sql(text: str) -> str:
+    """A whole number that went through a float is still that id."""
+    whole = rf"regexp_replace({text}, '^({INTEGER_TEXT})\.0+$', '\1')"
+    return f"(CASE WHEN contains({text}, '.') THEN {whole} ELSE {text} END)"
+
+
 def extra_fields(roles: Roles, categorical: Collection[str]) -> list[Field]:
     named = (("id", roles.id), ("unit", roles.unit))
     keys = [key_field(name, role, "round") for role, name in named if name is not None]
@@ -52,8 +58,13 @@ class ExtraColumns:
                 self._columns[name] = "time", f"make_timestamp(round(1e6 * ({moment}))::BIGINT)"
             else:
                 self._columns[name] = self._narrowest(name, is_key=name in (roles.id, roles.unit))
-        if roles.id is not None:
-            self._refuse_repeats(roles.id)
+        if roles.id is not None and (repeat := cells.first_repeat(self._columns[roles.id][1])):
+            id, first, second = repeat
+            raise ValueError(
+                f"{second}, column {roles.id!r}: the id {shown(id)} appears twice, first at "
+                f"{first}, so one round would be counted twice. Remove the copy. If the column "
+                "says who a round is about, name it in --unit"
+            )
 
     @property
     def selected(self) -> dict[str, str]:
@@ -73,8 +84,7 @@ class ExtraColumns:
             return "time", f"make_timestamp({moment})"
         if cells.types(name) & {"string", "category"} and not cells.is_numeric(name):
             return "text", text
-        # A whole number that went through a float is still that number.
-        whole = rf"regexp_replace({text}, '^({INTEGER_TEXT})\.0+$', '\1')"
+        whole = key_sql(text)
         fits = f"try_cast({whole} AS BIGINT) IS NOT NULL"
         if cells.always(f"{fits} AND regexp_full_match({whole}, '{INTEGER_TEXT}')"):
             return "integer", f"{whole}::BIGINT"
@@ -84,22 +94,3 @@ class ExtraColumns:
         if cells.is_numeric(name) and cells.always(f"({lossy}) IS NOT TRUE"):
             return "number", number
         return "text", whole if is_key else text
-
-    def _refuse_repeats(self, name: str) -> None:
-        cells, id = self._cells, self._columns[name][1]
-        # Hashes are compared first, since millions of ids would not fit in memory as text.
-        query = f"""
-            SELECT {id}, list((part, line) ORDER BY part, line) AS places FROM cells
-            WHERE hash({id}) IN (
-                SELECT hash({id}) FROM cells
-                GROUP BY ALL HAVING count(*) > 1 ORDER BY ALL LIMIT 1000
-            )
-            GROUP BY ALL HAVING count(*) > 1 ORDER BY places LIMIT 1
-        """
-        for repeated, places in cells.database.execute(query).fetchall():
-            first, second = (cells.tables[part].place(line) for part, line in places[:2])
-            raise ValueError(
-                f"{second}, column {name!r}: the id {shown(repeated)} appears twice, first at "
-                f"{first}, so one round would be counted twice. Remove the copy. If the column "
-                "says who a round is about, name it in --unit"
-            )

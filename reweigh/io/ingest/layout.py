@@ -1,6 +1,7 @@
 """Which column of a log table is which, and what the actions are."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -15,12 +16,14 @@ from reweigh._support.labels import (
     plain_number,
 )
 from reweigh.data.extras import CLUE, Roles
+from reweigh.io.duck import Workspace
 from reweigh.io.ingest.extra_columns import extra_fields
 from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.typed_table import Field, mask_field
-from reweigh.io.readers.source_table import SourceTable, Workspace, tidy_name
+from reweigh.io.readers.source_table import SourceTable, tidy_name
 
 _PER_ACTION = re.compile(r"(prob|allowed)[_\s]\s*(.+)", re.IGNORECASE | re.DOTALL)
+_FIRST_ROWS, _MOST_ROWS = 1_000, 100_000
 _PRESENT = "{0} IS NOT NULL AND coalesce(isfinite(try_cast({0} AS DOUBLE)), true)"
 _PERCENT = "If these are percentages, divide them by 100", "{0} > 1 AND {0} <= 100"
 _NO_PROPENSITY = (
@@ -33,7 +36,7 @@ _NO_PROPENSITY = (
 
 @dataclass(frozen=True)
 class Request:
-    """The user's options about columns."""
+    """The user's options about the columns, and about how the files are written."""
 
     action: str | None = None
     reward: str | None = None
@@ -47,6 +50,12 @@ class Request:
     missing_reward: float | None = None
     offered: str | None = None
     position: str | None = None
+    format: str | None = None
+    encoding: str = "utf-8"
+    decimal: str | None = None
+    time_format: str | None = None
+    hash_width: int | None = None
+    skip_invalid: bool = False
 
     @property
     def header_names(self) -> list[str]:
@@ -135,52 +144,48 @@ def with_fixed_propensity(table: SourceTable, name: str | None) -> SourceTable:
 
 def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request) -> Layout:
     table = tables[0]
-
-    def written(name: str, advice: str = "") -> str:
-        return table.names[table.require(name, advice)]
-
     action, outcome, _ = request.header_names
     asked = request.roles
     layout = Layout(
-        written(action, "Name the column of actions with --action"),
-        written(outcome, "Name the column of rewards with --reward, or of costs with --cost"),
+        table.spelled(action, "Name the column of actions with --action"),
+        table.spelled(outcome, "Name the column of rewards with --reward, or of costs with --cost"),
         request.cost is not None,
-        request.propensity and written(request.propensity, _NO_PROPENSITY),
+        request.propensity and table.spelled(request.propensity, _NO_PROPENSITY),
         Roles(
-            asked.id and written(asked.id),
-            asked.time and written(asked.time),
-            asked.unit and written(asked.unit),
-            tuple(map(written, asked.metrics)),
-            tuple(map(written, asked.keep)),
+            asked.id and table.spelled(asked.id),
+            asked.time and table.spelled(asked.time),
+            asked.unit and table.spelled(asked.unit),
+            tuple(map(table.spelled, asked.metrics)),
+            tuple(map(table.spelled, asked.keep)),
         ),
-        categorical={written(name) for name in request.categorical},
+        categorical={table.spelled(name) for name in request.categorical},
         missing_reward=request.missing_reward,
-        offered=request.offered and written(request.offered),
-        position=request.position and written(request.position),
+        offered=request.offered and table.spelled(request.offered),
+        position=request.position and table.spelled(request.position),
     )
-    chosen = None if request.features is None else [written(name) for name in request.features]
+    chosen = (
+        None if request.features is None else [table.spelled(name) for name in request.features]
+    )
     chosen = chosen and [name for name in chosen if name != layout.position]
     single = layout.action, layout.outcome, layout.propensity, layout.offered, layout.position
     roles = [*filter(None, single), *layout.roles.names]
-    for name in [*roles, *(chosen or ())]:
-        if [*roles, *(chosen or ())].count(name) > 1:
+    for name, uses in Counter([*roles, *(chosen or ())]).items():
+        if uses > 1:
             raise ValueError(f"column {name!r} is named twice, but a column has one use")
     ignored = _ignored(tables, request.ignore)
     free = [name for name in table.names if name and name not in roles and name not in ignored]
     spare = [name for name in free if name not in (chosen or ())]
 
     def by_default(role: str) -> str | None:
-        position = table.find(role)
-        return (
-            None
-            if position is None or table.names[position] not in spare
-            else table.names[position]
-        )
+        name = None if table.find(role) is None else table.spelled(role)
+        return name if name in spare else None
 
     layout.propensity = layout.propensity or by_default("propensity")
     layout.roles = replace(layout.roles, time=layout.roles.time or by_default("time"))
     layout.batch, layout.regret = by_default("batch"), by_default("regret")
-    per_action_columns(space, table, layout, spare)
+    layout.probabilities, layout.masks = per_action_columns(
+        space, table, layout.action, spare, layout.warnings
+    )
     if not layout.propensity and not layout.probabilities:
         hint = f"Its other columns are {listed(free, 20)}. " * bool(free)
         raise ValueError(f"{table.origin} has no column 'propensity'. {hint}{_NO_PROPENSITY}")
@@ -196,18 +201,18 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     if chosen is None and not (table.vouches or table.positional):
         layout.unvouched = [*layout.features]
     layout.features += filter(None, [layout.position])
+    if request.time_format is not None:
+        if not layout.roles.time:
+            raise ValueError("a time format needs a column of times: name it with --time")
+        layout.categorical.add(layout.roles.time)  # keeps 05012024 as text
     if chosen is None:
-        layout.warnings += unnamed_warnings(table)
+        layout.warnings += [
+            f"Column {position + 1} has no name, as a row index (a row id) often has none, so it "
+            "is not a feature."
+            for position, name in enumerate(table.names)
+            if not name
+        ][:3]
     return layout
-
-
-def unnamed_warnings(table: SourceTable) -> list[str]:
-    return [
-        f"Column {position + 1} has no name, as a row index (a row id) often has none, so it is "
-        "not a feature."
-        for position, name in enumerate(table.names)
-        if not name
-    ][:3]
 
 
 def _ignored(tables: Sequence[SourceTable], names: Iterable[str]) -> set[str]:
@@ -217,32 +222,41 @@ def _ignored(tables: Sequence[SourceTable], names: Iterable[str]) -> set[str]:
         found = [own for own, key in keys.items() if key == name_key(name)]
         found = [name] if any({name} < {*found} & {*table.names} for table in tables) else found
         found = found or [own for own, key in keys.items() if key.startswith(f"{name_key(name)}.")]
-        ignored.update(found or [tables[0].names[tables[0].require(name)]])
+        ignored.update(found or [tables[0].spelled(name)])
     return ignored
 
 
 def per_action_columns(
-    space: Workspace, table: SourceTable, layout: Layout, names: list[str]
-) -> None:
-    """`prob_rain` is a feature, unless some such column is named after an action."""
-    found: dict[str, dict[str, str]] = {"prob": {}, "allowed": {}}
-    for name in names:
-        if match := _PER_ACTION.fullmatch(name):
-            table.find(name)
-            found[match[1].lower()][match[2]] = name
-    if not any(found.values()):
-        return
-    cell = text_sql(f"c{table.require(layout.action)}::VARCHAR")
-    query = f"SELECT DISTINCT {cell} FROM (FROM ({table.query}) LIMIT 100000)"
-    seen = [text for (text,) in space.database.execute(query, table.parameters).fetchall() if text]
-    for prefix, target in (("prob", layout.probabilities), ("allowed", layout.masks)):
-        if not seen or set(matched(seen, list(found[prefix])).values()):
-            target.update(found[prefix])
-        elif found[prefix]:
-            layout.warnings.append(
-                f"No action is named like the columns {listed(list(found[prefix].values()))}, so "
-                "they are treated as ordinary columns."
+    space: Workspace, table: SourceTable, action: str, names: list[str], warnings: list[str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The prob_* columns and the allowed_* columns among `names`, each by its action's text.
+
+    `prob_rain` is a feature, unless some such column is named after an action.
+    """
+    probabilities, masks = (
+        {suffix: table.spelled(n) for n in names if (suffix := per_action_suffix(n, prefix))}
+        for prefix in ("prob", "allowed")
+    )
+    for columns in (probabilities, masks):
+        seen = played_texts(space, table, action, _FIRST_ROWS) if columns else []
+        if seen and not matched(seen, [*columns]):
+            seen = played_texts(space, table, action, _MOST_ROWS)
+        if seen and not matched(seen, [*columns]):
+            warnings.append(
+                f"No action is named like the columns {listed([*columns.values()])}, so they are "
+                "treated as ordinary columns."
             )
+            columns.clear()
+    return probabilities, masks
+
+
+def played_texts(
+    space: Workspace, table: SourceTable, action: str, rows: int | None = None
+) -> list[str]:
+    """The distinct cells of the column of actions, in so many rows or in all."""
+    cell = text_sql(f"c{table.require(action)}::VARCHAR")
+    first = replace(table, query=f"FROM ({table.query}) LIMIT {rows or 'ALL'}")
+    return [text for (text,) in first.select(space, f"DISTINCT {cell}").fetchall() if text]
 
 
 def per_action_suffix(name: str, prefix: str) -> str | None:

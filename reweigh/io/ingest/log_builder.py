@@ -15,12 +15,11 @@ from reweigh.data.log import MAX_ACTIONS, BanditLog
 from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
 from reweigh.io.ingest.candidate_table import CandidateTable
 from reweigh.io.ingest.extra_columns import ExtraColumns
-from reweigh.io.ingest.layout import Layout, action_labels
+from reweigh.io.ingest.layout import Layout, Request, action_labels
 from reweigh.io.ingest.round_offers import Chunk, OfferBuilder, Problem, unnamed_list_warnings
 from reweigh.io.ingest.spool import Spool
-from reweigh.io.ingest.times import TimeOrder
+from reweigh.io.ingest.times import TimeOrder, order_by_time
 from reweigh.io.ingest.typed_table import TypedTable
-from reweigh.io.readers.source_table import CATALOGUE_ROWS
 
 _SAMPLE_ROWS, _CELLS_AT_ONCE = 4096, 500_000
 _MOST_ROUNDING = 0.05
@@ -40,22 +39,31 @@ class Reconciled(NamedTuple):
 def table_log(
     cells: TypedTable,
     layout: Layout,
-    order: TimeOrder,
-    actions: Sequence[Label] | None,
-    warnings: list[str],
-    named: bool,
+    request: Request,
     candidates: CandidateTable | None,
+    warnings: list[str],
 ) -> BanditLog:
+    first, order = cells.tables[0], TimeOrder()
+    if time := layout.roles.time:
+        order = order_by_time(cells, time, request.time_format, layout.batch)
+    elif grouped := [name for table in cells.tables for name in table.grouped_by]:
+        warnings.append(
+            f"The rounds are in the order of their folders, by {grouped[0]!r}, and are taken "
+            "to be in time order. If the logger was learning, name a column of times in --time."
+        )
+    if order.sorted:
+        warnings.append(f"The rows were not in time order, so they were sorted by column {time!r}.")
+    actions = first.actions if request.actions is None else request.actions
     cells.require_rows(cells.count())
     extras = ExtraColumns(cells, layout.roles, order.moment)
     builder, spool = _Builder(cells, layout, extras, actions, candidates), Spool()
-    also = ["source_row"] * order.sorted + [
-        cells.slot(name) for name in filter(None, [layout.batch])
-    ]
-    selected, offers = extras.selected | dict(zip(also, also, strict=True)), builder.offers
-    selected |= {"place": "rowid"}
-    most = _CELLS_AT_ONCE // (offers.width if offers else 1) + 1
-    for chunk in cells.chunks(selected | (offers.selected if offers else {}), most):
+    offers = builder.offers
+    selected = {"place": "rowid"} | extras.selected | (offers.selected if offers else {})
+    if order.sorted:
+        selected["source_row"] = "source_row"
+    if layout.batch:
+        selected[cells.slot(layout.batch)] = cells.slot(layout.batch)
+    for chunk in cells.chunks(selected, _CELLS_AT_ONCE // (offers.width if offers else 1) + 1):
         spool.append(builder.rounds(chunk, spool.size))
     cells.require_rows(spool.size)
     sample = spool.read(0, min(spool.size, _SAMPLE_ROWS))
@@ -64,7 +72,7 @@ def table_log(
         tuple(layout.features),
         content_id(sample, spool.size),
         builder.categories,
-        named,
+        not first.positional,
         roles=layout.roles,
         reward_name=f"minus {layout.outcome}" if layout.is_cost else layout.outcome,
         position=layout.position,
@@ -79,7 +87,7 @@ def table_log(
     if offers:
         header = replace(
             header,
-            offered=None if layout.offered == CATALOGUE_ROWS else layout.offered,
+            offered=layout.offered,
             action_name=layout.action,
             catalogue=offers.catalogue,
             offer_size=offers.size,
@@ -133,9 +141,8 @@ class _Builder:
         self._seen, self._places = seen, np.array([places.get(text, -1) for text in seen])
         self._probabilities = self._columns_by_action(layout.probabilities)
         self._masks = self._columns_by_action(layout.masks)
-        self._batch: tuple[int, float | str, int] | None = (
-            None  # the last row's part, cell and number
-        )
+        # The last row's part, cell and number.
+        self._batch: tuple[int, float | str, int] | None = None
 
     def _columns_by_action(self, columns: dict[str, str]) -> dict[int, str]:
         places = matched(columns, self._texts)
@@ -217,15 +224,11 @@ class _Builder:
     def _unknown_action(self, chunk: Chunk, row: int) -> tuple[str, str]:
         text = self._seen[int(chunk[self._cells.slot(self._layout.action)][row])]
         if self.offers and self.offers.labels:
-            return (
-                self._layout.action,
-                f"{shown(text)} was played, but has no row in the candidates",
-            )
-        why = ", which have a prob_* column each" if self._probabilities else ""
-        return (
-            self._layout.action,
-            f"{shown(text)} is not one of the actions {listed(self.labels, 10)}{why}",
-        )
+            problem = "was played, but has no row in the candidates"
+        else:
+            why = ", which have a prob_* column each" if self._probabilities else ""
+            problem = f"is not one of the actions {listed(self.labels, 10)}{why}"
+        return self._layout.action, f"{shown(text)} {problem}"
 
     def _probability_problems(
         self,
@@ -242,10 +245,8 @@ class _Builder:
             return names.get(actions[row], self._layout.action)
 
         def bad_sum(row: int) -> tuple[None, str]:
-            return (
-                None,
-                f"the columns {listed([*names.values()])} sum to {logged[row].sum():.6g}, not to 1",
-            )
+            total = logged[row].sum()
+            return None, f"the columns {listed([*names.values()])} sum to {total:.6g}, not to 1"
 
         def disagreement(row: int) -> tuple[str | None, str]:
             assert stated is not None

@@ -12,7 +12,8 @@ from duckdb.func import SPECIAL
 from duckdb.sqltypes import BOOLEAN, DOUBLE, VARCHAR
 
 from reweigh._support.labels import MISSING, NUMBER_WORDS, PADDING, listed, shown, tidy_text
-from reweigh.io.readers.source_table import SourceTable, Workspace
+from reweigh.io.duck import Workspace
+from reweigh.io.readers.source_table import SourceTable
 
 CURRENCIES = "$€£¥₹"
 COMMON_WORDS = {
@@ -46,15 +47,11 @@ _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(\D|$)")
 _MEASURE = re.compile(r"\D{0,4}\d[\d.,' ]*[.,]\d+\D{0,6}")
 
 
-def text_sql(cell: str, line_ends: bool = False) -> str:
-    """As `tidy_text`, with NULL if nothing is left. With `line_ends`, each becomes a line feed."""
+def text_sql(cell: str) -> str:
+    """As `tidy_text`, with NULL if nothing is left."""
     padding = " || ".join(f"chr({ord(character)})" for character in PADDING)
     untidy = f"{cell} < '!' OR ({cell})[-1] < '!' OR strlen({cell}) != length({cell})"
-    text = cell
-    if line_ends:
-        untidy += f" OR contains({cell}, chr(13))"
-        text = rf"regexp_replace({cell}, '\r\n?', chr(10), 'g')"
-    tidy = f"nullif(nfc_normalize(trim({text}, {padding})), '')"
+    tidy = f"nullif(nfc_normalize(trim({cell}, {padding})), '')"
     return f"CASE WHEN {untidy} THEN {tidy} ELSE {cell} END"
 
 
@@ -177,11 +174,9 @@ def profiles_of(
     missing = ", ".join(f"'{word}'" for word in MISSING)
     while wanted:
         filled = " OR ".join(f"lower(trim(c{at})) NOT IN ({missing})" for at in wanted)
-        query = (
-            f"SELECT line, {', '.join(f'c{at}' for at in wanted)} FROM ({table.query}) "
-            f"WHERE flaw IS NULL AND ({filled}) LIMIT {limit}"
-        )
-        head = space.database.execute(query, table.parameters).fetchnumpy()
+        columns = ", ".join(f"c{at}" for at in wanted)
+        condition = f"WHERE flaw IS NULL AND ({filled}) LIMIT {limit}"
+        head = table.select(space, f"line, {columns}", condition).fetchnumpy()
         lines = head["line"].tolist()
         profiles |= {at: Profile(head[f"c{at}"].tolist(), lines) for at in wanted}
         empty = [at for at in wanted if profiles[at].is_empty]

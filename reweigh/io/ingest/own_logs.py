@@ -53,17 +53,16 @@ def role_columns(log: BanditLog) -> dict[str, str]:
     """What the columns of the log's id, time and unit are called in its table."""
     roles = header_of(log).roles
     written = dict(zip(roles.names, _extra_columns(log), strict=True))
-    single = {role: getattr(roles, role) for role in ("id", "time", "unit")}
-    return {role: written[name] for role, name in single.items() if name is not None}
+    return {role: written[name] for role, name in roles.single.items()}
 
 
 def as_stored(
-    sources: Sequence[object], logs: Sequence[BanditLog], request: Request
+    origins: Sequence[str], logs: Sequence[BanditLog], request: Request
 ) -> BanditLog | None:
     """None if the request, or the logs' differences, need them to be read as plain tables."""
     if not all(_keeps_the_columns(request, log) for log in logs):
         return None
-    logs = [_narrowed(log, request, str(source)) for log, source in zip(logs, sources, strict=True)]
+    logs = [_narrowed(log, request, origin) for log, origin in zip(logs, origins, strict=True)]
     if len({_shape(log) for log in logs}) > 1 or not _in_time_order(logs):
         return None
     log = logs[0] if len(logs) == 1 else joined(logs)
@@ -72,25 +71,19 @@ def as_stored(
 
 def inheriting(log: BanditLog, sources: Sequence[BanditLog], are_all: bool) -> BanditLog:
     """A log that was read anew from logs of ours, with what those knew and a table cannot hold."""
-    header, stored = header_of(log), [*map(header_of, sources)]
+    # A column that may be a count is looked at anew.
+    stored = [
+        replace(each, faults={k: v for k, v in each.faults.items() if k not in each.feature_names})
+        for each in map(header_of, sources)
+    ]
+    header = header_of(log).inheriting(stored)
     vouched = [{*each.feature_names} - {*each.unvouched} for each in stored]
     known = set.intersection(*vouched) if are_all else set()
-    # A column that may be a count is looked at anew.
-    faults = {
-        k: v for each in stored for k, v in each.faults.items() if k not in each.feature_names
-    }
-    if any(each.count for each in stored) and not (are_all and all(each.count for each in stored)):
+    faults = {**header.faults}
+    if header.count and not (are_all and all(each.count for each in stored)):
         faults["counts"] = "Only some files were saved with --count. Read all of them as exported."
-    return with_header(
-        log,
-        shared_draws=any(each.shared_draws for each in stored),
-        offered=next(filter(None, (each.offered for each in (header, *stored))), None),
-        unvouched=tuple(name for name in header.unvouched if name not in known),
-        notes=(*(note for each in stored for note in each.notes), *header.notes),
-        faults=faults | {**header.faults},
-        growing=any(each.growing for each in stored),
-        count=next(filter(None, (each.count for each in stored)), None),
-    )
+    unvouched = tuple(name for name in header.unvouched if name not in known)
+    return with_header(log, **vars(replace(header, unvouched=unvouched, faults=faults)))
 
 
 def with_stored_roles(request: Request, log: BanditLog, renamed: Sequence[str]) -> Request:
@@ -103,10 +96,11 @@ def with_stored_roles(request: Request, log: BanditLog, renamed: Sequence[str]) 
         for name, column in zip(roles.names, _extra_columns(log), strict=True)
         if name_key(column) not in taken and column not in renamed
     }
-    single = {}
-    for role in ("id", "time", "unit"):
-        if getattr(asked, role) is None and getattr(roles, role) in free:
-            single[role] = free.pop(getattr(roles, role))
+    single = {
+        role: free.pop(name)
+        for role, name in roles.single.items()
+        if role not in asked.single and name in free
+    }
     metrics = tuple(free.pop(name) for name in roles.metrics if name in free)
     merged = replace(
         asked, **single, metrics=metrics + asked.metrics, keep=(*free.values(), *asked.keep)
@@ -176,7 +170,7 @@ def _keeps_the_columns(request: Request, log: BanditLog) -> bool:
         and request.propensity in (None, "propensity")
         and request.reward in (None, "reward", *roles.metrics)
         and not (request.cost or request.categorical or request.actions)
-        and all(getattr(asked, r) in (None, getattr(roles, r)) for r in ("id", "time", "unit"))
+        and asked.single.items() <= roles.single.items()
         and request.offered in (None, header_of(log).offered)
         and request.position in (None, header_of(log).position)
         and set(asked.metrics) <= set(roles.metrics)
@@ -213,10 +207,10 @@ def _narrowed(log: BanditLog, request: Request, origin: str) -> BanditLog:
     kept = [names[position] for position in map(table.require, wanted) if position not in ignored]
     refuse_repeats("feature", kept)
     if catalogue and {*kept}.isdisjoint(catalogue.features.names) and request.features is not None:
-        ignored_or_unnamed = [names[position] for position in ignored]
+        leaving = [names[position] for position in ignored]
     else:
-        ignored_or_unnamed = [name for name in names if name not in kept]
-    log = without_features(with_unit_clue(log, ignored_or_unnamed), ignored_or_unnamed)
+        leaving = [name for name in names if name not in kept]
+    log = without_features(with_unit_clue(log, leaving), leaving)
     given_roles = {*(names[position] for position in ignored), *(kept if request.features else ())}
     log = with_header(
         log,

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from reweigh._support.labels import Label, as_names, split_names
 from reweigh.data.extras import Roles
-from reweigh.data.log import BanditLog, header_of
+from reweigh.data.log import BanditLog, header_of, table_of
+from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.candidate_table import CandidateTable, candidate_table
-from reweigh.io.ingest.clues import clues_of, tables_with_clues, with_clues_settled
+from reweigh.io.ingest.clues import tables_with_clues, with_clues_settled
 from reweigh.io.ingest.counts import counted, with_count_faults
 from reweigh.io.ingest.late_rewards.join import RewardTable
 from reweigh.io.ingest.late_rewards.reading import read_with_rewards
@@ -19,24 +19,12 @@ from reweigh.io.ingest.late_rewards.waiting import Waiting, Window
 from reweigh.io.ingest.layout import Request, layout_of, with_fixed_propensity
 from reweigh.io.ingest.log_builder import table_log
 from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
-from reweigh.io.ingest.round_offers import table_with_offers, with_offer_columns
+from reweigh.io.ingest.round_offers import with_offers_settled
 from reweigh.io.ingest.several_tables import aligned_tables
-from reweigh.io.ingest.times import TimeOrder, order_by_time
 from reweigh.io.ingest.typed_table import TypedTable
-from reweigh.io.readers.source_table import SourceTable, Workspace, in_workspace
+from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
 from reweigh.io.readers.vw_tables import vw_tables
-
-
-class _Spelling(NamedTuple):
-    """The user's options about how the files are written."""
-
-    format: str | None
-    encoding: str
-    decimal: str | None
-    time_format: str | None
-    hash_width: int | None
-    skip_invalid: bool
 
 
 def read_log(
@@ -147,29 +135,28 @@ def read_log(
         None if actions is None else split_names(actions),
         offered=offered,
         position=position,
+        format=format,
+        encoding=encoding or "utf-8",
+        decimal=decimal,
+        time_format=time_format,
+        hash_width=hash_width,
+        skip_invalid=bool(skip_invalid),
     )
     if candidates is not None and actions is not None:
         raise ValueError("the candidates say what the actions are, so give no list of actions")
-    encoding, waiting = encoding or "utf-8", Waiting.of(window, missing_reward)
-    spelling = _Spelling(format, encoding, decimal, time_format, hash_width, bool(skip_invalid))
+    waiting = Waiting.of(window, missing_reward)
     apart = None
-    described = (
-        None
-        if candidates is None
-        else candidate_table(as_sources(candidates), request, decimal, encoding)
-    )
+    described = None if candidates is None else candidate_table(candidates, request)
     if rewards is not None:
         outcome = request.header_names[1]
-        how = decimal, time_format, encoding, bool(skip_invalid)
+        how = decimal, time_format, request.encoding, request.skip_invalid
         apart = RewardTable(as_sources(rewards), outcome, cost is not None, reward_time, *how)
         request = replace(request, reward=None, cost=None)
     elif reward_time is not None:
         raise ValueError("reward_time names a column of the table of rewards, but none is given")
     else:
         request = replace(request, missing_reward=waiting.missing_reward)
-    read = partial(
-        _one_log, request=request, spelling=spelling, rewards=apart, candidates=described
-    )
+    read = partial(_one_log, request=request, rewards=apart, candidates=described)
     log = read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
     log = with_count_faults(log, request.ignore) if count is None else counted(log, count)
     return with_clues_settled(log)
@@ -179,11 +166,10 @@ def _one_log(
     sources: list[Source],
     origins: list[str],
     request: Request,
-    spelling: _Spelling,
     rewards: RewardTable | None,
     candidates: CandidateTable | None,
 ) -> BanditLog:
-    own = own_logs(sources, origins) if spelling.format in (None, "table") else {}
+    own = own_logs(sources, origins) if request.format in (None, "table") else {}
     if (
         len(own) == len(sources)
         and not candidates
@@ -191,11 +177,9 @@ def _one_log(
     ):
         return log
     for place, log in own.items():
-        if header_of(log).catalogue:
-            sources[place] = table_with_offers(log, by_label=candidates is not None)
-        elif not isinstance(sources[place], Path):
-            sources[place] = log.to_dict() | clues_of(log)
-    log = _from_tables(sources, origins, own, request, spelling, rewards, candidates)
+        if header_of(log).catalogue or not isinstance(sources[place], Path):
+            sources[place] = table_of(log)
+    log = _from_tables(sources, origins, own, request, rewards, candidates)
     return inheriting(log, [*own.values()], len(own) == len(sources))
 
 
@@ -206,12 +190,11 @@ def _from_tables(
     origins: list[str],
     own: Mapping[int, BanditLog],
     request: Request,
-    spelling: _Spelling,
     rewards: RewardTable | None,
     candidates: CandidateTable | None,
 ) -> BanditLog:
-    tables = _tables(space, sources, origins, own, request, spelling)
-    tables, request = with_offer_columns(tables, own, request, candidates)
+    tables = _tables(space, sources, origins, own, request)
+    tables, request = with_offers_settled(tables, own, request, candidates)
     for place, table in enumerate(tables):
         if place not in own or len(own) == len(tables):
             table = with_fixed_propensity(table, request.propensity)
@@ -220,18 +203,12 @@ def _from_tables(
     tables, request, notes = aligned_tables(space, tables, own, request, shared)
     layout = layout_of(space, tables, request)
     tables = tables_with_clues(space, tables, layout)
-    time = layout.roles.time
-    if spelling.time_format is not None:
-        if not time:
-            raise ValueError("a time format needs a column of times: name it with --time")
-        layout.categorical.add(time)  # keeps 05012024 as text
-    listed = tables[0].actions if request.actions is None else request.actions
     cells = TypedTable(
         space,
         tables,
         layout.fields(),
-        decimal=spelling.decimal,
-        skip_invalid=spelling.skip_invalid,
+        decimal=request.decimal,
+        skip_invalid=request.skip_invalid,
         totals=True,
         action=layout.action,
         known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
@@ -241,17 +218,7 @@ def _from_tables(
     ]
     warnings += [warning for table in tables for warning in table.warnings]
     warnings += notes + layout.warnings + cells.warnings
-    order = TimeOrder()
-    if time:
-        order = order_by_time(cells, time, spelling.time_format, layout.batch)
-    elif grouped := [name for table in tables for name in table.grouped_by]:
-        warnings += [
-            f"The rounds are in the order of their folders, by {grouped[0]!r}, and are taken "
-            "to be in time order. If the logger was learning, name a column of times in --time."
-        ]
-    if order.sorted:
-        warnings += [f"The rows were not in time order, so they were sorted by column {time!r}."]
-    return table_log(cells, layout, order, listed, warnings, not tables[0].positional, candidates)
+    return table_log(cells, layout, request, candidates, warnings)
 
 
 def _tables(
@@ -260,10 +227,9 @@ def _tables(
     origins: list[str],
     own: Mapping[int, BanditLog],
     request: Request,
-    spelling: _Spelling,
 ) -> list[SourceTable]:
-    encoding = spelling.encoding
-    formats = [format_of(source, spelling.format, encoding) for source in sources]
+    encoding = request.encoding
+    formats = [format_of(source, request.format, encoding) for source in sources]
     if len(set(formats)) > 1:
         raise ValueError(
             f"one log needs one format, but these are {' and '.join(sorted(set(formats)))}"
@@ -276,7 +242,7 @@ def _tables(
             )
         files = [source for source in sources if isinstance(source, Path)]
         named = request.roles.names, request.categorical
-        return vw_tables(space, files, formats[0], encoding, spelling.hash_width, *named)
+        return vw_tables(space, files, formats[0], encoding, request.hash_width, *named)
     expected = [*request.header_names, *filter(None, [request.position])]
     paths = [each.absolute() for each in sources if isinstance(each, Path)]
     root = Path(os.path.commonpath(paths)) if paths and not own else None

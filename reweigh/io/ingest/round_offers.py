@@ -1,10 +1,14 @@
-"""Which actions each round of a table had on offer."""
+"""Which actions each round of a table had on offer.
+
+An offer is listed in a column, or found by the round's id in a table of candidates. Our own logs
+and Vowpal Wabbit's come with a catalogue, and with each round's rows of it.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, count
+from itertools import accumulate, chain, count
 
 import numpy as np
 
@@ -28,13 +32,13 @@ from reweigh.data.candidates import (
 from reweigh.data.log import BanditLog, header_of, sample_of
 from reweigh.data.offers import LIST_MARK, split_offer
 from reweigh.data.rounds import Header, Rounds, played_actions
-from reweigh.io.ingest.candidate_table import CandidateTable, Lists, id_hash
+from reweigh.io.ingest.candidate_table import CandidateTable
+from reweigh.io.ingest.extra_columns import key_sql
 from reweigh.io.ingest.layout import Layout, Request
 from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.typed_table import TypedTable
-from reweigh.io.readers.source_table import CATALOGUE_ROWS, SourceTable
+from reweigh.io.readers.source_table import Lists, SourceTable
 
-_LABELS = "(offered)"
 Chunk = dict[str, np.ndarray]
 # Which rows have it, and for one of them the column and what is wrong.
 Problem = tuple[np.ndarray, Callable[[int], tuple[str | None, str]]]
@@ -43,23 +47,7 @@ _ITEM = re.compile(r"(.+)\.\d+")
 _FEWEST_ROUNDS = 10
 
 
-def table_with_offers(log: BanditLog, by_label: bool) -> dict[str, np.ndarray]:
-    """One of our logs as a table. Its offers are rows of its catalogue, or else just labels."""
-    table, offers, header = log.to_dict(), log.candidates, header_of(log)
-    assert offers is not None
-    if header.offer_size is not None:
-        table.popitem()  # its lists of labels
-    elif sample_of(log).offers is None and (by_label or not log.has_masks):
-        return table
-    cells = offers.actions if by_label else offers.rows
-    texts = (
-        "".join(LIST_MARK + label_text(cell) for cell in row[mask].tolist())
-        for row, mask in zip(cells, offers.mask, strict=True)
-    )
-    return table | {_LABELS if by_label else CATALOGUE_ROWS: np.fromiter(texts, object)}
-
-
-def with_offer_columns(
+def with_offers_settled(
     tables: Sequence[SourceTable],
     own: Mapping[int, BanditLog],
     request: Request,
@@ -69,25 +57,24 @@ def with_offer_columns(
     tables, ignored = [*tables], {*map(name_key, request.ignore)}
     columns = [*candidates.columns] if candidates else []
     for place, table in enumerate(tables):
-        catalogue = header_of(own[place]).catalogue if place in own else table.catalogue
-        if candidates:
-            table, catalogue = table.without([CATALOGUE_ROWS]), None
-        if catalogue is not None:
-            columns += catalogue.features.names
-            if not ignored.isdisjoint(map(name_key, names := catalogue.features.names)):
-                catalogue = catalogue.with_features(
-                    [n for n in names if name_key(n) not in ignored]
-                )
-        tables[place] = with_list(table, request.offered) if request.offered else table
-        tables[place] = replace(tables[place], catalogue=catalogue)
+        if place in own:
+            catalogue, offers = header_of(own[place]).catalogue, _own_offers(own[place])
+        else:
+            catalogue, offers = table.catalogue, None if candidates else table.offers
+        if candidates:  # they replace its features, so it only says what its offers' labels are
+            catalogue = catalogue if offers else None
+        elif catalogue is not None:
+            columns += (names := catalogue.features.names)
+            if len(left := [n for n in names if name_key(n) not in ignored]) < len(names):
+                catalogue = catalogue.with_features(left)
+        table = with_list(table, request.offered) if request.offered else table
+        tables[place] = replace(table, catalogue=catalogue, offers=offers)
     if len({table.catalogue is None for table in tables}) > 1:
+        advice = " Give the features of all their actions with --candidates" * (not candidates)
         raise ValueError(
-            "only some of these files say what was on offer, so they cannot form one log. "
-            "Give the features of all their actions with --candidates"
+            f"only some of these files say what was on offer, so they cannot form one log.{advice}"
         )
-    offered = next((n for n in (CATALOGUE_ROWS, _LABELS) if n in tables[0].names), request.offered)
-    stored = (header_of(log).position for log in own.values())
-    position = request.position or next(filter(None, stored), None)
+    positions = (request.position, *(header_of(log).position for log in own.values()))
     theirs = {*map(name_key, columns)} - {name_key(n) for table in tables for n in table.names}
 
     def ours(names: Sequence[str]) -> list[str]:
@@ -95,12 +82,18 @@ def with_offer_columns(
 
     return tables, replace(
         request,
-        offered=offered,
-        position=position,
+        offered=None if any(table.offers for table in tables) else request.offered,
+        position=next(filter(None, positions), None),
         ignore=ours(request.ignore),
         categorical=ours(request.categorical),
         features=request.features and ours(request.features),
     )
+
+
+def _own_offers(log: BanditLog) -> Lists | None:
+    if (sample_of(log).offers is None and not log.has_masks) or not (offers := log.candidates):
+        return None
+    return Lists.of(offers.mask.sum(axis=1), offers.rows[offers.mask])
 
 
 class OfferBuilder:
@@ -110,20 +103,22 @@ class OfferBuilder:
         self, cells: TypedTable, layout: Layout, given: CandidateTable | None, played: Sequence[str]
     ) -> None:
         self._cells, self._layout, self._given = cells, layout, given
-        own = [] if given else [table.catalogue for table in cells.tables if table.catalogue]
-        distinct = [*{id(each): each for each in own}.values()]
-        self._read = given.catalogue if given else joined_catalogue(distinct) if own else None
-        self._listed: Lists | None = None
+        catalogues = [*dict.fromkeys(table.catalogue for table in cells.tables if table.catalogue)]
+        own = joined_catalogue(catalogues) if catalogues else None
+        self._read = given.catalogue if given else own
         self.texts: list[str] = []
-        """What the column of offers lists."""
-        if layout.offered == CATALOGUE_ROWS:
-            firsts = np.cumsum([0, *map(len, distinct)])
-            self._offsets = firsts[[distinct.index(each) for each in own]]
+        """The labels that offers list. With none, the lists hold the catalogue's rows."""
+        self._listed: Lists | None = None  # by the place in `cells`
         if layout.offered is not None:
             self._list(layout.offered, {*played, *(self._read.texts if self._read else ())})
-        self.selected = {"number": "rowid"}
+        elif own and (any(table.offers for table in cells.tables) or _differ(catalogues, own)):
+            self._listed = _gathered(cells, catalogues)
+            if given:
+                self._listed = self._listed._replace(entries=own.actions[self._listed.entries])
+                self.texts = [*own.texts]
+        self.selected: dict[str, str] = {}
         if given and given.ids is not None and layout.roles.id:
-            self.selected["key"] = id_hash(cells.slot(layout.roles.id))
+            self.selected["key"] = f"hash({key_sql(cells.slot(layout.roles.id))})"
             self._met = np.zeros(len(given.ids), dtype=bool)
 
     @property
@@ -136,13 +131,8 @@ class OfferBuilder:
         read, layout = self._read or Catalogue.of(labels), self._layout
         self.catalogue = read.fixed() or read
         self._rows = read.actions if self.catalogue.is_fixed else np.arange(len(read))
-        if layout.offered == CATALOGUE_ROWS:
-            self._meanings = np.array(self.texts, dtype=np.int64)
-        else:
-            places = matched(self.texts, texts)
-            self._meanings = np.array(
-                [places.get(text, _UNKNOWN) for text in self.texts], dtype=int
-            )
+        places = matched(self.texts, texts)
+        self._meanings = np.array([places.get(text, _UNKNOWN) for text in self.texts], dtype=int)
         lists = self._listed or (self._given.offers if self._given else None)
         self._width = max(int(lists.sizes.max()), 1) if lists else len(labels)
         self.has_masks = bool(lists and lists.sizes.min() < len(labels))
@@ -153,19 +143,17 @@ class OfferBuilder:
     def of(self, chunk: Chunk, actions: np.ndarray) -> tuple[Candidates | None, list[Problem]]:
         """None where every round has the whole catalogue on offer."""
         problems: list[Problem] = []
-        labels, name = self.catalogue.labels, self._layout.offered
-        if self._listed is None and "key" not in chunk:
-            return None, problems
+        labels, column = self.catalogue.labels, self._layout.offered
         rows = self._by_id(chunk, problems) if "key" in chunk else None
         if self._listed is not None:
-            sizes, entries = self._listed.take(chunk["number"])
-            if name == CATALOGUE_ROWS:
-                numbers = self._meanings[entries] + self._offsets[chunk["part"]].repeat(sizes)
-                rows = padded(sizes, self._rows[numbers], self._width)
-            else:
+            sizes, entries = self._listed.take(chunk["place"])
+            if self.texts:
                 rows = self._by_label(sizes, entries, rows, problems)
-        assert rows is not None
-        offers, column = Candidates(self.catalogue, rows), None if name == CATALOGUE_ROWS else name
+            else:
+                rows = padded(sizes, self._rows[entries], self._width)
+        if rows is None:
+            return None, problems
+        offers = Candidates(self.catalogue, rows)
         offered = offers.columns_in(labels)
         twice = repeated_in_row(offered)
 
@@ -199,9 +187,7 @@ class OfferBuilder:
             entries.append(
                 np.fromiter(map(codes.__getitem__, chain.from_iterable(lists)), np.int32)
             )
-        by_number = np.zeros(numbers[-1][-1] + 1, dtype=np.int64)
-        by_number[np.concatenate(numbers)] = np.concatenate(sizes)
-        self._listed = Lists(by_number.cumsum() - by_number, by_number, np.concatenate(entries))
+        self._listed = Lists.of(*map(np.concatenate, (sizes, entries, numbers)))
         self.texts = [*codes]
 
     def _by_id(self, chunk: Chunk, problems: list[Problem]) -> np.ndarray:
@@ -240,6 +226,28 @@ class OfferBuilder:
 
         problems.append((unknown.any(axis=1), describe))
         return rows.clip(min=-1)
+
+
+def _differ(catalogues: Sequence[Catalogue], joined: Catalogue) -> bool:
+    """Whether to offer the whole of `joined` is not the same as to offer the whole of each."""
+    return not joined.fixed() or any(len(c.labels) < len(joined.labels) for c in catalogues)
+
+
+def _gathered(cells: TypedTable, catalogues: list[Catalogue]) -> Lists:
+    """The tables' own offers by the place in `cells`, as rows of their catalogues end to end."""
+    rows = cells.database.execute("SELECT rowid AS place, part, line FROM cells").fetchnumpy()
+    starts, sizes = np.zeros((2, rows["place"].max() + 1), dtype=np.int64)
+    first_rows, entries = [0, *accumulate(map(len, catalogues))], list[np.ndarray]()
+    for part, table in enumerate(cells.tables):
+        assert table.catalogue is not None
+        places, lines = (rows[key][rows["part"] == part] for key in ("place", "line"))
+        if (lists := table.offers) is None:
+            whole = len(table.catalogue)
+            lists, lines = Lists.of(np.array([whole]), np.arange(whole)), 0 * lines
+        starts[places] = lists.starts[lines] + sum(map(len, entries))
+        sizes[places] = lists.sizes[lines]
+        entries.append(lists.entries + first_rows[catalogues.index(table.catalogue)])
+    return Lists(starts, sizes, np.concatenate(entries))
 
 
 def with_list(table: SourceTable, name: str) -> SourceTable:

@@ -7,10 +7,12 @@ from dataclasses import replace
 from reweigh._support.labels import listed, matched, name_key
 from reweigh.data.extras import CLUE
 from reweigh.data.log import BanditLog
-from reweigh.io.ingest.layout import Layout, Request, per_action_columns
+from reweigh.data.views import ONLY_PROPENSITIES
+from reweigh.io.duck import Workspace
+from reweigh.io.ingest.layout import Request, per_action_columns, played_texts
 from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.own_logs import role_columns, with_stored_roles
-from reweigh.io.readers.source_table import SourceTable, Workspace
+from reweigh.io.readers.source_table import SourceTable
 
 
 def aligned_tables(
@@ -53,7 +55,7 @@ class _Alignment:
         request, renamed = self.request, []
         wanted = {"action": request.action, "reward": request.reward}
         wanted |= {"propensity": request.propensity}
-        wanted |= {name: getattr(request.roles, role) for role, name in role_columns(log).items()}
+        wanted |= {name: request.roles.single.get(role) for role, name in role_columns(log).items()}
         for old, new in wanted.items():
             table = self.tables[place]
             if new is None or table.find(new) is not None:
@@ -70,23 +72,23 @@ class _Alignment:
         action, _, propensity = self.request.header_names
         named = (*self.request.roles.names, *(self.request.features or ()), propensity)
         taken = set(map(name_key, (*named, *self.request.ignore)))
-        layouts = [Layout(action, "", False) for _ in self.tables]
-        for table, layout in zip(self.tables, layouts, strict=True):
+        probabilities, masks = [], []
+        for table in self.tables:
             spare = [name for name in table.names if name_key(name) not in taken]
-            per_action_columns(self._space, table, layout, spare)
-        self._fill([n for each in layouts for n in each.masks.values()], "'1'", "all are allowed")
-        columns = [name for layout in layouts for name in layout.probabilities.values()]
-        if all(layout.probabilities for layout in layouts):
+            logged, allowed = per_action_columns(self._space, table, action, spare, [])
+            probabilities.append(logged)
+            masks += allowed.values()
+        self._fill(masks, "'1'", "all are allowed")
+        columns = [name for logged in probabilities for name in logged.values()]
+        if all(probabilities):
             self._fill(columns, "NULL", "the probability is 0")
         elif columns:
             self._leave_out(columns)
-            self.notes.append(
-                "Only some files hold every action's probability, so only propensities are used."
-            )
-        if not all(layout.probabilities for layout in layouts) or self._is_partial(propensity):
-            for place, (table, layout) in enumerate(zip(self.tables, layouts, strict=True)):
-                if layout.probabilities and table.find(propensity) is None:
-                    self.tables[place] = self._with_propensity(table, layout, propensity)
+            self.notes.append(ONLY_PROPENSITIES)
+        if not all(probabilities) or self._is_partial(propensity):
+            for place, (table, logged) in enumerate(zip(self.tables, probabilities, strict=True)):
+                if logged and table.find(propensity) is None:
+                    self.tables[place] = self._with_propensity(table, logged)
 
     def settle_roles(self, shared_draws: bool) -> None:
         """A role that the user named must be in every table. One that was implied gives way."""
@@ -156,13 +158,12 @@ class _Alignment:
             for absent, origins in lacking.items()
         ]
 
-    def _with_propensity(self, table: SourceTable, layout: Layout, name: str) -> SourceTable:
+    def _with_propensity(self, table: SourceTable, probabilities: dict[str, str]) -> SourceTable:
         """With a column that repeats the played action's prob_* cell, as it is written."""
-        action = text_sql(f"c{table.require(layout.action)}::VARCHAR")
-        query = f"SELECT DISTINCT {action} FROM ({table.query})"
-        rows = self._space.database.execute(query, table.parameters).fetchall()
-        places = matched([text for (text,) in rows if text], [*layout.probabilities])
-        positions = [table.require(column) for column in layout.probabilities.values()]
+        played, _, name = self.request.header_names
+        action = text_sql(f"c{table.require(played)}::VARCHAR")
+        places = matched(played_texts(self._space, table, played), [*probabilities])
+        positions = [table.require(column) for column in probabilities.values()]
         cells = ", ".join(f"c{positions[place]}::VARCHAR" for place in places.values())
         value = f"[{cells}][list_position($played::VARCHAR[], {action})]"
         table = replace(table, parameters={**table.parameters, "played": [*places]})

@@ -10,6 +10,7 @@ import numpy as np
 from reweigh._support.labels import shown, spelling_key
 from reweigh._support.validation import require_cells
 from reweigh.data.columns import Columns
+from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.numbers import (
     Profile,
     add_spelled_numbers,
@@ -20,8 +21,8 @@ from reweigh.io.ingest.numbers import (
     text_sql,
 )
 from reweigh.io.ingest.totals import flag_totals, marks_sql
-from reweigh.io.readers.source_table import ColumnType, SourceTable, Workspace, in_workspace
-from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
+from reweigh.io.readers.source_table import ColumnType, SourceTable
+from reweigh.io.readers.sources import Source, as_sources, open_table
 
 MAX_CATEGORIES = 1_000_000  # over all of a table's columns
 _CELLS_AT_ONCE = 2_000_000
@@ -206,7 +207,7 @@ class TypedTable:
         if self._first_skipped:  # finding a line can take a pass over the file
             return
         table = self.tables[part]
-        written = None if name is None else table.names[table.require(name)]
+        written = None if name is None else table.spelled(name)
         message = f"{table.place(line, written)}: {problem}"
         if not self._skip_invalid:
             if rows > max(_SKIPPABLE_SHARE * among, 3):
@@ -242,6 +243,22 @@ class TypedTable:
         counts = self.database.execute(f"SELECT v0::VARCHAR, count(*) {bad} GROUP BY 1")
         self.skipped.update(dict(counts.fetchall()))
         self.database.execute(f"DELETE {bad}")
+
+    def first_repeat(self, value: str) -> tuple[object, str, str] | None:
+        """The first value of this SQL that two rows have, and the places of those."""
+        # Hashes are compared first, since millions of ids would not fit in memory as text.
+        query = f"""
+            SELECT {value}, min((part, line), 2) AS places FROM cells
+            WHERE hash({value}) IN (
+                SELECT hash({value}) FROM cells
+                GROUP BY ALL HAVING count(*) > 1 ORDER BY min(rowid) LIMIT 1000
+            )
+            GROUP BY ALL HAVING count(*) > 1 ORDER BY places LIMIT 1
+        """
+        for repeated, places in self.database.execute(query).fetchall():
+            first, second = (self.tables[part].place(line) for part, line in places)
+            return repeated, first, second
+        return None
 
     def written(self, part: int, line: int, name: str) -> str | None:
         table = self.tables[part]
@@ -334,14 +351,16 @@ def _as_text(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
     if kind == "number":
         text = f"nullif({cell}::VARCHAR, 'nan')"
         return text if verbatim else rf"regexp_replace({text}, '\.0*$', '')"
-    return text_sql(f"{cell}::VARCHAR", line_ends=kind == "cell")
+    return text_sql(f"{cell}::VARCHAR")
 
 
 def mask_field(name: str) -> Field:
     return Field(name, True, "{} IN (0, 1)", "a mask must be 1 or 0, or true or false", yes_no=True)
 
 
+@in_workspace
 def read_columns(
+    space: Workspace,
     source: Source | Iterable[Source],
     *,
     categorical: Sequence[str] = (),
@@ -350,25 +369,11 @@ def read_columns(
     encoding: str | None = None,
 ) -> Columns:
     """Every named column of a table file or a frame. Those in `categorical` keep their text."""
-    return _columns(as_sources(source), categorical, text_if_present, decimal, encoding or "utf-8")
-
-
-@in_workspace
-def _columns(
-    space: Workspace,
-    sources: Sequence[Source],
-    categorical: Sequence[str],
-    text_if_present: Sequence[str],
-    decimal: str | None,
-    encoding: str,
-) -> Columns:
-    tables = []
-    for item in sources:
-        format_of(item, "table", encoding)
-        tables.append(open_table(space, item, encoding, [*categorical, *text_if_present]))
+    expected = [*categorical, *text_if_present]
+    tables = [open_table(space, each, encoding or "utf-8", expected) for each in as_sources(source)]
     first = tables[0]
     present = [name for name in text_if_present if first.find(name) is not None]
-    as_text = {first.names[first.require(name)] for name in (*categorical, *present)}
+    as_text = {*map(first.spelled, (*categorical, *present))}
     names = [name for name in first.names if name and name not in {*first.indexes} - as_text]
     if not names:
         raise ValueError(f"{first.origin} has no header")
@@ -376,8 +381,7 @@ def _columns(
     cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
     for warning in cells.warnings:
         warnings.warn(warning, stacklevel=2)
-    rows = cells.count()
-    cells.require_rows(rows)
+    cells.require_rows(rows := cells.count())
     require_cells(rows, len(names), first.origin)
     categories = cells.categories(names)
     matrix = np.concatenate([cells.matrix(chunk, names) for chunk in cells.chunks()])

@@ -1,54 +1,57 @@
-"""CSV and TSV. DuckDB reads a regular file where it lies, and any other once it is tidied."""
+"""CSV and TSV. Python finds the header and checks the text, and DuckDB reads the rows."""
 
 import codecs
 import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
-from reweigh._support.labels import name_key, shown
-from reweigh.io.duck import literal_path
-from reweigh.io.readers.source_table import (
-    ColumnType,
-    SourceTable,
-    Workspace,
-    require_width,
-    tidy_name,
-)
-from reweigh.io.readers.text import byte_blocks, numbered_lines
+from reweigh._support.labels import name_key
+from reweigh.io.duck import Workspace
+from reweigh.io.readers.source_table import SourceTable, csv_sql, require_width, tidy_name
+from reweigh.io.readers.text import numbered_lines, text_blocks
 
 _DELIMITERS = "\t;,|"  # in order of preference, since commas also occur inside numbers
 _HEAD_LINES = 200
-_PADDING = '" \t\n\r\xa0'
-_KEY_COLUMNS = 8
-_Lines = Iterator[tuple[int, str]]
+_PADDING = '" \t\n\xa0'
+_LONGEST_QUOTED = 131_072  # as in the csv module
+# DuckDB's messages and row numbers know nothing of lines, and it lets a stray quote swallow rows.
+# So this must match all of the text. A quote opens a cell only at its start, or after one space.
+_QUOTING = """[^"]*+(?:(?:
+    "(?:(?<=[{0}]")|(?<=[{0}][ ]")) [^"]*+(?:""[^"]*+)*+ "[ ]*+(?=[{0}]|\\Z)
+    | (?<![{0}])(?<![{0}][ ])"
+)[^"]*+)*+"""
 
 
 def delimited_table(
     space: Workspace, path: Path, encoding: str, expected: Collection[str], keep_empty_rows: bool
 ) -> SourceTable:
     """`expected` holds column names, by which the header is told from a title above it."""
-    file = _DelimitedFile.of(path, encoding, expected)
-    if space.reads_in_place and file.names and codecs.lookup(encoding).name.startswith("utf-8"):
-        untidy, false_numbers = _survey(path)
-        if not untidy:
-            return replace(file.in_place(expected), false_numbers=false_numbers)
-    return file.tidied(space, keep_empty_rows)
+    file = _DelimitedFile(path, encoding, expected)
+    readable = path
+    is_plain = codecs.lookup(encoding).name == "utf-8" and path.suffix.lower() != ".gz"
+    if not (is_plain and not file.start and file.scan(copy=None)):
+        readable = space.new_file()
+        with readable.open("w", encoding="utf-8", newline="") as copy:
+            file.scan(copy)
+    query, parameters = file.query(readable, expected, keep_empty_rows)
+    return SourceTable(
+        str(path),
+        file.names,
+        ["cell"] * len(file.names),
+        query,
+        parameters,
+        locate=file.locate,
+        false_numbers=file.false_numbers,
+    )
 
 
-@dataclass
 class _DelimitedFile:
-    path: Path
-    encoding: str
-    delimiter: str
-    start: int  # the lines above the header
-    header: list[str]  # as written
-
-    @classmethod
-    def of(cls, path: Path, encoding: str, expected: Collection[str]) -> "_DelimitedFile":
+    def __init__(self, path: Path, encoding: str, expected: Collection[str]) -> None:
+        self._path, self._encoding = path, encoding
         head, filled = [], 0
         for _, line in numbered_lines(path, encoding):
             head.append(line)
@@ -56,141 +59,128 @@ class _DelimitedFile:
                 break
         if not filled:
             raise ValueError(f"{path} is empty")
-        delimiter, start = _find_header(head, expected)
-        lines = islice(numbered_lines(path, encoding), start, None)
-        header = _record(path, *next(lines), lines, delimiter)
-        require_width(str(path), len(header))
-        return cls(path, encoding, delimiter, start, header)
+        self._delimiter, self.start = _find_header(head, expected)
+        rows = (cells for _, cells in _opening_rows(head[self.start :], self._delimiter))
+        self._header = next(rows)
+        names = [*map(tidy_name, self._header)]
+        self.names = names[: max((at + 1 for at, name in enumerate(names) if name), default=0)]
+        # Some programs end every row, but not the header, with a separator.
+        first = next((row for row in rows if "".join(row).strip() and row != self._header), [])
+        ends_empty = not "".join(first[len(self.names) :]).strip()
+        self._width = max(len(self._header), len(first) * ends_empty)
+        require_width(str(path), self._width)
+        self._quoting = re.compile(_QUOTING.format(re.escape(self._delimiter) + r"\n"), re.VERBOSE)
+        self.false_numbers = False
 
-    @property
-    def names(self) -> list[str]:
-        """Up to the last column that has one."""
-        names = [*map(tidy_name, self.header)]
-        return names[: max((at + 1 for at, name in enumerate(names) if name), default=0)]
+    def scan(self, copy: TextIO | None) -> bool:
+        """Check the text from the header on, and write it to `copy` as DuckDB needs it.
 
-    def in_place(self, expected: Collection[str]) -> SourceTable:
-        """The query fails at any row that needs tidying. Its `line` counts rows, until located."""
-        names, width, wanted = self.names, len(self.header), set(map(name_key, expected))
-        later = sorted(range(1, len(names)), key=lambda at: name_key(names[at]) not in wanted)
-        keys = [0, *later[:_KEY_COLUMNS]]
-        is_header = " AND ".join(f"c{at} = $header{at}" for at in keys)
-        padding = [0, *map(ord, self.delimiter + _PADDING)]
-        looks_empty = " AND ".join(f"unicode(c{at}) IN {(-1, *padding)}" for at in keys)
-        # Only the padding of a short row is NULL, and only a long row reaches the spare column.
-        misfit = f"c{width - 1} IS NULL OR c{width} IS NOT NULL"
-        misfit += "".join(f" OR c{at} != ''" for at in range(len(names), width))
-        columns = ", ".join(f"c{at}: 'VARCHAR'" for at in range(width + 1))
-        query = f"""
-            SELECT line, NULL::VARCHAR AS flaw, {", ".join(f"c{at}" for at in range(len(names)))}
-            FROM (
-                SELECT row_number() OVER () - 1 AS line, * FROM read_csv(
-                    $path, columns = {{{columns}}}, delim = $delimiter, quote = '"', escape = '"',
-                    skip = {self.start}, header = false, auto_detect = false, parallel = false,
-                    null_padding = true, nullstr = chr(10), allow_quoted_nulls = false,
-                    hive_partitioning = false, compression = $compression,
-                    max_line_size = 1000000, buffer_size = 4000000
-                )
-            )
-            WHERE CASE WHEN line = 0 THEN CASE WHEN {is_header} THEN false ELSE error('') END
-                WHEN {misfit} OR ({is_header}) OR ({looks_empty}) THEN error('') ELSE true END
+        With no `copy`, stop and give False as soon as one is needed.
         """
-        parameters = {f"header{at}": self.header[at] for at in keys} | {
-            "path": literal_path(self.path),
-            "delimiter": self.delimiter,
-            "compression": "gzip" if self.path.suffix.lower() == ".gz" else "none",
+        unclosed, done = "", 0
+        for written in text_blocks(self._path, self._encoding, self.start):
+            block = self._tidy(written)
+            if copy is not None:
+                copy.write(block)
+            elif block != written:
+                return False
+            # Looking for one character is ten times as fast as looking for a pattern.
+            self.false_numbers = self.false_numbers or bool(
+                ("_" in block and re.search(r"_(?<=[0-9.]_)", block))
+                or ("+" in block and "+-" in block)
+            )
+            if unclosed or '"' in block:
+                unclosed = self._from_open_quote(unclosed + block)
+            done += len(block)
+            if len(unclosed) > _LONGEST_QUOTED:
+                break
+        if unclosed:
+            raise ValueError(
+                f"{self._path}, line {self._line_at(done - len(unclosed))}: a quote is opened and "
+                'not properly closed, or a cell is too long. Inside quotes, a quote is written ""'
+            )
+        return True
+
+    def query(
+        self, readable: Path, expected: Collection[str], keep_empty_rows: bool
+    ) -> tuple[str, dict[str, object]]:
+        """Without empty rows and headers, and with a flaw for a row of the wrong width."""
+        size, width = len(self.names), self._width
+        # Only the padding of a short row is NULL, and only a long row reaches the spare column.
+        cells = [f"c{at}" for at in range(width + 1)]
+        types = dict.fromkeys(cells, "VARCHAR")
+        source, parameters = csv_sql(
+            readable, types, self._delimiter, "nullstr = chr(13), strict_mode = false"
+        )
+        count = f"list_count([{', '.join(cells)}])"
+        counts = f"'the row has ' || {count} || ' cells{{}}, but the header has {size}, so '"
+        is_long = f"c{width} IS NOT NULL" + "".join(f" OR trim({c}) != ''" for c in cells[size:-1])
+        flaw = f"""CASE
+            WHEN c{max(size - 1, 0)} IS NULL THEN {counts.format("")} || $short[{count} + 1]
+            WHEN {is_long} THEN {counts.format(" or more")} || $long END"""
+        # One cell shows that nearly every row is neither empty nor a header.
+        wanted = {*map(name_key, expected)}
+        ranks = [(name_key(name) in wanted, bool(name)) for name in self.names or [""]]
+        key = ranks.index(max(ranks))
+        padding = (-1, *map(ord, self._delimiter + _PADDING))
+        is_ordinary = f"unicode(c{key}) NOT IN {padding} AND NOT starts_with(c{key}, $key)"
+        joined = f"concat_ws($delimiter, {', '.join(cells)})"
+        content = f"rtrim(regexp_replace({joined}, $padding, '', 'g'), $delimiter)"
+        padding_pattern = f"[{_PADDING.replace(self._delimiter, '')}]"
+        header = re.sub(padding_pattern, "", self._delimiter.join(self._header))
+        is_whole = f"{count} = {len(self._header)} AND ({count} > 1 OR c0 = '')"
+        query = f"""
+            SELECT line, {flaw} AS flaw{"".join(f", {cell}" for cell in cells[:size])}
+            FROM (SELECT row_number() OVER () - 1 AS line, * FROM {source})
+            WHERE CASE WHEN line = 0 THEN false WHEN {is_ordinary} THEN true
+                WHEN {content} = '' THEN {keep_empty_rows} AND {is_whole}
+                ELSE {content} != $header END
+        """
+        return query, parameters | {
+            "key": self._header[key].strip(),
+            "padding": padding_pattern,
+            # A row may well equal a header such as 0,1,2.
+            "header": header.rstrip(self._delimiter) * any(map(str.isalpha, header)),
+            "short": [f"column {name!r} is missing" for name in self.names or [""]],
+            "long": f"there is more after column {''.join(self.names[-1:])!r}. A cell that holds "
+            f"{self._delimiter!r} must be in quotes",
         }
-        types: list[ColumnType] = ["cell"] * len(names)
-        return SourceTable(str(self.path), names, types, query, parameters, locate=self._locate)
 
-    def tidied(self, space: Workspace, keep_empty_rows: bool) -> SourceTable:
-        """Without empty rows and repeated headers, and with a flaw for a row of the wrong width."""
-        names, delimiter, lines = self.names, self.delimiter, self._lines()
-        number, header_line = next(lines)
-        _record(self.path, number, header_line, lines, delimiter)
-        with space.new_rows().writing(delimiter) as rows:
-            write, padding, widest = rows.file.write, delimiter + _PADDING, 0
-            for number, line in lines:
-                separators = line.count(delimiter)
-                if not line.strip(padding):
-                    is_row = separators == len(self.header) - 1 and (separators or '"' in line)
-                    if keep_empty_rows and is_row:
-                        rows.add(number)
-                elif '"' not in line and separators == len(names) - 1:
-                    if line != header_line:  # files joined end to end repeat it
-                        write(f"{number}{delimiter}{delimiter}{line.rstrip(chr(10))}\n")
-                        widest = widest or len(self.header)
-                elif (cells := _record(self.path, number, line, lines, delimiter)) != self.header:
-                    # Some programs end every row, but not the header, with a separator.
-                    widest = widest or max(len(cells), len(self.header))
-                    rows.add(number, cells[: len(names)], _misfit(cells, names, widest, delimiter))
-        return rows.table(str(self.path), names, ["cell"] * len(names))
-
-    def _lines(self) -> _Lines:
-        return islice(numbered_lines(self.path, self.encoding), self.start, None)
-
-    def _locate(self, row: int) -> tuple[str, int]:
+    def locate(self, row: int) -> tuple[str, int]:
+        """The line on which that row starts. The header is row 0, and a bare line end is no row."""
         lines = self._lines()
-        for before, (number, line) in enumerate(entry for entry in lines if entry[1] != "\n"):
+        for before, (number, line) in enumerate(entry for entry in lines if entry[1] != "\n"):  # noqa: B007
             if before == row:
                 break
-            if '"' in line:
-                _record(self.path, number, line, lines, self.delimiter)
-        return str(self.path), number
+            while '"' in line and (line := self._from_open_quote(line)):
+                line += next(lines)[1]
+        return str(self._path), number
 
+    def _tidy(self, text: str) -> str:
+        """With one kind of line end, no byte-order marks, and at most a space before a quote."""
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        if "\ufeff" in text:  # files that were joined end to end have several
+            text = re.sub("(?m)^\ufeff", "", text)
+        if '"' in text and re.search('"(?<=  ")', text):
+            text = re.sub(f'(?<![^{self._delimiter}\n])  +"', ' "', text)
+        return text
 
-def _survey(path: Path) -> tuple[bool, bool]:
-    """Whether the file has what DuckDB would split wrongly, and what it would take for numbers.
+    def _from_open_quote(self, text: str) -> str:
+        """What is left of some whole lines, from the first cell whose quotes are not closed."""
+        checked = self._quoting.match(text := "\n" + text)
+        assert checked is not None
+        return text[checked.end() :]
 
-    The first are spaces before a quote and inner byte-order marks, the second 18_25 and +-1.
-    """
-    false_numbers = False
-    for number, block in enumerate(byte_blocks(path)):
-        # Looking for one byte is ten times as fast as looking for a pattern.
-        if b'"' in block and re.search(rb'"(?<=[ "] ")', block):
-            return True, True
-        if not block.isascii() and block.find(codecs.BOM_UTF8, not number) >= 0:
-            return True, True
-        false_numbers = false_numbers or bool(
-            (b"_" in block and re.search(rb"_(?<=[0-9.]_)", block))
-            or (b"+" in block and re.search(rb"\+-", block))
-        )
-    return False, false_numbers
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        lines = islice(numbered_lines(self._path, self._encoding), self.start, None)
+        return ((number, self._tidy(line)) for number, line in lines)
 
-
-def _record(path: Path, number: int, line: str, rest: _Lines, delimiter: str) -> list[str]:
-    """The cells of the row that starts with `line`. A quoted line break takes lines from `rest`."""
-    try:
-        if line.count('"') % 2 == 0:
-            cells = _split(line, delimiter)
-            if not cells[-1].endswith("\n"):
-                return cells
-        following = chain([line], (text for _, text in rest))
-        return next(csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error as error:
-        raise ValueError(
-            f"{path}, line {number}: a quote is opened and not properly closed, or a cell is "
-            f"too long ({error})"
-        ) from error
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    if '"' not in line:
-        return line.rstrip("\n").split(delimiter)
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-
-
-def _misfit(cells: list[str], names: list[str], widest: int, delimiter: str) -> str | None:
-    counts = f"the row has {len(cells)} cells, but the header has {len(names)}"
-    if len(cells) < len(names):
-        return (
-            f"{counts}, so column {names[len(cells)]!r} is missing: {shown(delimiter.join(cells))}"
-        )
-    if len(cells) > widest or any(cell.strip() for cell in cells[len(names) :]):
-        return (
-            f"{counts}, so there is more after column {names[-1]!r}. A cell that holds "
-            f"{delimiter!r} must be in quotes"
-        )
-    return None
+    def _line_at(self, offset: int) -> int:
+        for number, line in self._lines():  # noqa: B007
+            if (offset := offset - len(line)) < 0:
+                break
+        return number
 
 
 def _find_header(lines: Sequence[str], expected: Collection[str]) -> tuple[str, int]:
@@ -223,7 +213,8 @@ def _opening_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, l
         try:
             cells, length = next(reader), reader.line_num
         except csv.Error:
-            cells, length = _split(lines[start][: csv.field_size_limit()], delimiter), 1
+            line = lines[start][:_LONGEST_QUOTED].rstrip("\n")
+            cells, length = next(csv.reader([line], reader.dialect, strict=False)), 1
         if lines[start].strip():
             yield start, cells
         start += length

@@ -1,6 +1,6 @@
 """Tables that are already in memory: data frames, dicts of columns, Open Bandit Pipeline's dict."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Integral
 
@@ -8,22 +8,17 @@ import numpy as np
 
 from reweigh._support.labels import label_text, listed
 from reweigh._support.strict_json import Document
-from reweigh._support.validation import as_floats, require_cells, whole_number
+from reweigh._support.validation import as_floats, require_cells
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, default_names
 from reweigh.data.extras import EXACT_BELOW
-from reweigh.data.log import MAX_ACTIONS
+from reweigh.data.log import action_count
+from reweigh.data.table import Categorical, as_cells, as_table
+from reweigh.io.duck import Workspace
 from reweigh.io.readers.json_lines import flattened
-from reweigh.io.readers.source_table import (
-    ColumnType,
-    SourceTable,
-    Workspace,
-    require_width,
-    tidy_name,
-)
+from reweigh.io.readers.source_table import ColumnType, SourceTable, require_width, tidy_name
 
 _Column = tuple[str, np.ndarray, ColumnType]
-_PANDAS_MISSING = ("NAType", "NaTType")
 _OBP_KEYS = {
     *("n_rounds", "n_actions", "context", "action_context", "action", "position", "reward"),
     *("pscore", "pi_b", "expected_reward", "action_embed", "q_x_e", "p_e_a"),
@@ -34,17 +29,17 @@ _OBP_LOGGERS = ("stratum_idx", "strata", "pscore_avg", "pscore_star")
 
 
 def memory_table(space: Workspace, source: object, origin: str) -> SourceTable:
+    for name, cells in source.items() if isinstance(source, Mapping) else ():
+        if isinstance(cells, str | Mapping) or not np.iterable(cells):
+            raise ValueError(f"column {name!r} must hold a value for each row, not {cells!r:.60}")
+    if (table := as_table(source)) is None:
+        raise ValueError(
+            "a path, several paths, a data frame or a dict of columns is needed, "
+            f"not a {type(source).__name__}"
+        )
     if isinstance(source, Columns):
-        columns: list[_Column] = [
-            (name, cells, "category" if name in source.categories else "number")
-            for name, cells in source.to_dict().items()
-        ]
-    elif isinstance(source, Mapping):
-        columns = [leaf for name, cells in source.items() for leaf in _columns(str(name), cells)]
-    elif isinstance(source, list):
-        columns = list(_record_columns(source))
-    else:
-        columns = list(_frame_columns(source))
+        table |= {name: table[name].view(Categorical) for name in source.categories}
+    columns = [leaf for name, cells in table.items() for leaf in _flat_columns(name, cells)]
     if not columns:
         raise ValueError(f"{origin} has no columns")
     require_width(origin, len(columns))
@@ -158,9 +153,7 @@ def _obp_columns(
         logged = _at_positions(as_floats("'pi_b'", feedback["pi_b"]), positions, origin)
         columns |= {f"prob_{action}": cells for action, cells in enumerate(logged.T)}
         n_actions = logged.shape[1] if n_actions is None else n_actions
-    if n_actions is not None and whole_number("n_actions", n_actions, 1) > MAX_ACTIONS:
-        raise ValueError(f"{n_actions:,} actions are past the limit of {MAX_ACTIONS:,}")
-    return columns, None if n_actions is None else range(n_actions), warnings
+    return columns, None if n_actions is None else range(action_count(n_actions)), warnings
 
 
 def _obp_catalogue(given: object, actions: range | None, origin: str) -> Catalogue | None:
@@ -191,86 +184,54 @@ def _at_positions(logged: np.ndarray, positions: object, origin: str) -> np.ndar
     return logged[np.arange(len(logged)), :, slots.astype(int)]
 
 
-def _frame_columns(native: object) -> Iterator[_Column]:
-    import narwhals
-
-    frame = narwhals.from_native(native, pass_through=True)
-    if isinstance(frame, narwhals.LazyFrame):
-        frame = frame.collect()
-    if not isinstance(frame, narwhals.DataFrame):
-        raise ValueError(
-            f"a path, several paths, a data frame or a dict of columns is needed, "
-            f"not a {type(native).__name__}"
-        )
-    for series in frame.iter_columns():
-        name, kind, absent = str(series.name), series.dtype, series.is_null().to_numpy()
-        if not absent.any() and (kind.is_integer() or kind.is_float() or kind == narwhals.Boolean):
-            yield from _columns(name, series.to_numpy())
-        elif kind.is_float():
-            yield name, series.cast(narwhals.Float64).to_numpy(), "number"
+def _flat_columns(name: str, cells: np.ndarray) -> Iterator[_Column]:
+    """Numbers and booleans as they are, all else as text, and a column for each nested value."""
+    if cells.ndim > 1:
+        require_width("the table", cells.shape[1])
+        for at in range(cells.shape[1]):
+            yield from _flat_columns(f"{name}.{at}", as_cells(cells[:, at]))
+    elif isinstance(cells, Categorical):
+        yield name, _texts(cells), "category"
+    elif cells.dtype.kind in "biuf":
+        readable = cells.dtype.newbyteorder("=") if cells.itemsize <= 8 else np.dtype(float)
+        kind: ColumnType = "boolean" if cells.dtype == bool else "number"
+        yield name, cells.astype(readable, copy=False), kind
+    else:
+        kinds = set(map(type, cells)) - {type(None)}
+        if any(issubclass(kind, dict | list | tuple | np.ndarray) for kind in kinds):
+            for part, items in _parts(name, cells, kinds <= {list, tuple, np.ndarray}):
+                yield from _flat_columns(part, as_cells(items))
+        elif kinds and kinds <= {bool, np.bool_}:
+            yield name, _texts(c if c is None else str(c).lower() for c in cells), "boolean"
         else:
-            cells = [
-                None if gap else cell for cell, gap in zip(series.to_list(), absent, strict=True)
-            ]
-            if kind in (narwhals.Categorical, narwhals.Enum):
-                yield name, _texts(cells), "category"
-            else:
-                yield from _columns(name, cells)
+            yield (
+                name,
+                _texts(cells),
+                "string" if any(issubclass(k, str) for k in kinds) else "value",
+            )
 
 
-def _columns(name: str, cells: object) -> Iterator[_Column]:
-    if isinstance(cells, str | Mapping) or not np.iterable(cells):
-        raise ValueError(f"column {name!r} must hold a value for each row, not {cells!r:.60}")
-    if np.ma.is_masked(cells):
-        cells = np.ma.asarray(cells).tolist()
-    if hasattr(cells, "__array__") and (array := np.asarray(cells)).dtype.kind in "biuf":
-        if array.ndim == 1:
-            readable = array.dtype.newbyteorder("=") if array.itemsize <= 8 else np.dtype(float)
-            native = array.astype(readable, copy=False)
-            yield name, native, "boolean" if array.dtype == bool else "number"
-            return
-        cells = array
-    cells = [None if type(cell).__name__ in _PANDAS_MISSING else cell for cell in cells]
-    kinds = set(map(type, cells)) - {type(None)}
-    if kinds and kinds <= {list, tuple, np.ndarray}:
-        # An item at a time, since a dict for each row would take many times the lists' own memory.
+def _parts(name: str, cells: np.ndarray, are_lists: bool) -> Iterator[tuple[str, list[object]]]:
+    if are_lists:  # an item at a time, since a dict for each row takes many times the memory
         lists = [() if cell is None else cell for cell in cells]
         require_width("the table", longest := max(map(len, lists)))
         require_cells(len(lists), longest, f"the lists of {name!r}, each as long as the longest,")
         for at in range(longest):
-            items = [each[at] if at < len(each) else None for each in lists]
-            if any(item is not None for item in items):
-                whole = all(type(item) in (int, np.int64, np.int32) for item in items)
-                yield from _columns(f"{name}.{at}", np.array(items) if whole else items)
-    elif any(issubclass(kind, dict | list | tuple | np.ndarray) for kind in kinds):
-        yield from _record_columns([{} if cell is None else {name: cell} for cell in cells])
-    elif kinds and kinds <= {bool, np.bool_}:
-        yield (
-            name,
-            _texts([cell if cell is None else str(cell).lower() for cell in cells]),
-            "boolean",
-        )
-    else:
-        yield name, _texts(cells), "string" if any(issubclass(k, str) for k in kinds) else "value"
+            yield f"{name}.{at}", [each[at] if at < len(each) else None for each in lists]
+        return
+    rows = [{} if cell is None else dict(flattened({name: cell})) for cell in cells]
+    require_width("the table", len(parts := dict.fromkeys(part for row in rows for part in row)))
+    require_cells(len(rows), len(parts), "the rows, with a column for each key,")
+    for part in parts:
+        yield part, [row.get(part) for row in rows]
 
 
-def _record_columns(records: Sequence[Mapping[str, object]]) -> Iterator[_Column]:
-    rows = [dict(flattened(record)) for record in records]
-    names = dict.fromkeys(name for row in rows for name in row)
-    require_width("the table", len(names))
-    require_cells(len(rows), len(names), "the rows, with a column for each key,")
-    for name in names:
-        yield from _columns(name, [row.get(name) for row in rows])
-
-
-def _texts(cells: Sequence[object]) -> np.ndarray:
-    texts = np.empty(len(cells), dtype=object)
-    texts[:] = [None if cell is None else _text(cell) for cell in cells]
-    return texts
-
-
-def _text(cell: object) -> str | None:
+def _texts(cells: Iterable[object]) -> np.ndarray:
     """A float too large to be exact is spelled as a float, so that it is not taken for an id."""
-    if isinstance(cell, float) and not abs(cell) < EXACT_BELOW:
-        return None if cell != cell else str(cell)
-    return label_text(cell)
+
+    def text(cell: object) -> str:
+        is_inexact = isinstance(cell, float) and abs(cell) >= EXACT_BELOW
+        return str(cell) if is_inexact else label_text(cell)
+
+    texts = (cell if cell is None or type(cell) is str else text(cell) for cell in cells)
+    return np.fromiter(texts, dtype=object)

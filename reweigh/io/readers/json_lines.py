@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from reweigh._support.labels import shown
+from reweigh.io.duck import Workspace
 from reweigh.io.readers.source_table import (
     ColumnType,
+    Row,
     SourceTable,
-    Workspace,
     require_width,
-    tidy_name,
+    written_table,
 )
 from reweigh.io.readers.text import numbered_lines, numbered_pieces, opening_lines
 
@@ -27,8 +28,6 @@ class _Spelled(str):
 
 
 def json_table(space: Workspace, path: Path, encoding: str) -> SourceTable:
-    positions: dict[str, int] = {}
-    strings: set[str] = set()
     decoder = json.JSONDecoder(parse_int=_Spelled, parse_float=_Spelled, parse_constant=_Spelled)
     if not (opening := opening_lines(path, encoding, 2)):
         raise ValueError(f"{path} is empty")
@@ -44,28 +43,32 @@ def json_table(space: Workspace, path: Path, encoding: str) -> SourceTable:
         if is_array
         else ((number, json_object(line, decoder)) for number, line in lines)
     )
-    broken = None
-    with space.new_rows().writing() as rows:
+    unit, broken = "record" if is_array else "line", ""
+    positions: dict[str, int] = {}
+    columns: dict[str, ColumnType] = {}
+
+    def rows() -> Iterator[Row]:
+        nonlocal broken
         for number, record in records:
             if isinstance(record, str):
-                broken = broken or f"{path}, {'record' if is_array else 'line'} {number}: {record}"
-                rows.add(number, flaw=record)
+                broken = broken or f"{path}, {unit} {number}: {record}"
+                yield number, (), record
                 continue
             cells: list[object] = [None] * len(positions)
             for name, value in flattened(record):
                 if name not in positions:
-                    positions[name] = len(cells)
+                    positions[name], columns[name] = len(cells), "value"
                     cells.append(None)
                     require_width(f"{path}, by line {number},", len(cells))
                 if type(value) is str:
-                    strings.add(name)
+                    columns[name] = "string"
                 cells[positions[name]] = str(value).lower() if type(value) is bool else value
-            rows.add(number, cells)
-    if broken and not positions:
+            yield number, cells, None
+
+    table = written_table(space, str(path), rows(), columns, unit)
+    if broken and not columns:
         raise ValueError(broken)
-    types: list[ColumnType] = ["string" if name in strings else "value" for name in positions]
-    names = [tidy_name(name) for name in positions]
-    return rows.table(str(path), names, types, unit="record" if is_array else "line")
+    return table
 
 
 def json_object(line: str, decoder: json.JSONDecoder) -> dict[str, object] | str:

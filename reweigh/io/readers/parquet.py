@@ -13,14 +13,8 @@ import duckdb
 from duckdb.sqltypes import DuckDBPyType
 
 from reweigh._support.labels import listed, name_key
-from reweigh.io.duck import literal_path
-from reweigh.io.readers.source_table import (
-    ColumnType,
-    SourceTable,
-    Workspace,
-    require_width,
-    tidy_name,
-)
+from reweigh.io.duck import Workspace, literal_path
+from reweigh.io.readers.source_table import ColumnType, SourceTable, require_width, tidy_name
 
 _Column = tuple[str, str, ColumnType]  # with SQL for its value
 _Field = tuple[str, DuckDBPyType]

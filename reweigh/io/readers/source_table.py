@@ -3,29 +3,46 @@
 import csv
 import difflib
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import wraps
 from pathlib import Path
-from typing import Concatenate, Literal, ParamSpec, TextIO, TypeVar
+from typing import Literal, NamedTuple
 
 import duckdb
+import numpy as np
 
-from reweigh._support.files import scratch_folder
 from reweigh._support.labels import Label, listed, name_key
 from reweigh.data.candidates import Catalogue
-from reweigh.io.duck import connect, literal_path
+from reweigh.io.duck import Workspace, literal_path
 
 MAX_COLUMNS = 5_000
 MAX_LINE = 16_000_000  # characters
-CATALOGUE_ROWS = "(candidates)"  # a column that lists each round's rows of the table's `catalogue`
-_P = ParamSpec("_P")
-_Result = TypeVar("_Result")
 
 # A "cell" is text that may spell anything, and a "string" is text that its source called text.
 # A "value" is text that a program made of something else, so its decimal mark is a point.
 ColumnType = Literal["cell", "string", "value", "category", "number", "boolean"]
+Row = tuple[int, Iterable[object], str | None]  # its line, its cells, and why it is unreadable
+
+
+class Lists(NamedTuple):
+    """Lists of a catalogue's rows, which lie end to end in `entries`."""
+
+    starts: np.ndarray
+    sizes: np.ndarray
+    entries: np.ndarray
+
+    @classmethod
+    def of(cls, sizes: np.ndarray, entries: np.ndarray, keys: np.ndarray | None = None) -> "Lists":
+        """They are numbered from 0, or by these rising `keys`, with empty lists between."""
+        if keys is not None:
+            sizes = np.bincount(keys, sizes, minlength=1).astype(np.int64)
+        return cls(sizes.cumsum() - sizes, sizes, entries)
+
+    def take(self, lists: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The sizes and the entries of these. The list -1 is empty."""
+        sizes = np.where(lists >= 0, self.sizes[lists], 0)
+        shifts = np.repeat(self.starts[lists] - sizes.cumsum() + sizes, sizes)
+        return sizes, self.entries[np.arange(sizes.sum()) + shifts]
 
 
 @dataclass
@@ -51,6 +68,7 @@ class SourceTable:
     positional: bool = False  # whether the features came as one matrix, without names
     vouches: bool = False  # whether the format itself says that features came before the action
     catalogue: Catalogue | None = None  # where the format itself has features of actions
+    offers: Lists | None = None  # by `line`, unless every round has the whole catalogue on offer
 
     def __post_init__(self) -> None:
         require_width(self.origin, len(self.names))
@@ -84,6 +102,13 @@ class SourceTable:
             + f". Its columns are {listed(named, 20)}. {advice}".rstrip()
         )
 
+    def spelled(self, name: str, advice: str = "") -> str:
+        """That column's name as the table has it."""
+        return self.names[self.require(name, advice)]
+
+    def select(self, space: Workspace, what: str, rest: str = "") -> duckdb.DuckDBPyConnection:
+        return space.database.execute(f"SELECT {what} FROM ({self.query}) {rest}", self.parameters)
+
     def with_columns(self, values: Mapping[str, str], kind: ColumnType) -> "SourceTable":
         """With further columns at the end, each given by its name and its SQL."""
         added = (f"{sql} AS c{at}" for at, sql in enumerate(values.values(), len(self.names)))
@@ -105,88 +130,40 @@ class SourceTable:
         )
 
 
-class Workspace:
-    """A database and a folder that last as long as one read."""
-
-    def __init__(self, database: duckdb.DuckDBPyConnection, folder: Path, in_place: bool) -> None:
-        self.database, self._folder, self._names = database, folder, 0
-        self.reads_in_place = in_place  # whether DuckDB is given users' text files as they are
-
-    def new_name(self) -> str:
-        self._names += 1
-        return f"source{self._names}"
-
-    def new_rows(self) -> "RowFile":
-        return RowFile(self._folder / f"{self.new_name()}.csv")
-
-
-def in_workspace(read: Callable[Concatenate[Workspace, _P], _Result]) -> Callable[_P, _Result]:
-    """Give `read` a workspace. If a file turns out to need tidying, `read` is run once more."""
-
-    def run(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
-        with suppress(duckdb.Error), _workspace(in_place=True) as space:
-            return read(space, *args, **kwargs)
-        try:
-            with _workspace(in_place=False) as space:
-                return read(space, *args, **kwargs)
-        except (duckdb.IOException, duckdb.InvalidInputException, duckdb.DataError) as error:
-            raise ValueError(f"the table cannot be read: {str(error).splitlines()[0]}") from error
-        except duckdb.OutOfMemoryException as error:
-            raise ValueError(
-                f"the table is too large to read: {str(error).splitlines()[0]}"
-            ) from error
-
-    return wraps(read)(run)
+def written_table(
+    space: Workspace,
+    origin: str,
+    rows: Iterable[Row],
+    columns: Mapping[str, ColumnType],
+    unit: str = "line",
+) -> SourceTable:
+    """Of rows that Python has parsed. `columns` may grow as they come, and a row may stop short."""
+    path = space.new_file()
+    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for line, cells, flaw in rows:
+            # Whether the writer quotes a lone carriage return depends on Python's version.
+            tidy = (cell.replace("\r", "\n") if type(cell) is str else cell for cell in cells)
+            writer.writerow([line, flaw, *tidy])
+    kinds = [*columns.values()]
+    types = {f"c{at}": "DOUBLE" if kind == "number" else "VARCHAR" for at, kind in enumerate(kinds)}
+    source, parameters = csv_sql(path, {"line": "BIGINT", "flaw": "VARCHAR"} | types)
+    return SourceTable(
+        origin, [*map(tidy_name, columns)], kinds, f"FROM {source}", parameters, unit
+    )
 
 
-@contextmanager
-def _workspace(in_place: bool) -> Iterator[Workspace]:
-    """Past its memory limit, DuckDB moves what it holds to the folder."""
-    with (
-        scratch_folder() as folder,
-        connect(temp_directory=str(folder), memory_limit="300MB", threads=1) as database,
-    ):
-        database.execute("SET TimeZone = 'UTC'")
-        # Prefetching holds a whole row group, which pandas makes a million rows long.
-        database.execute("SET disable_parquet_prefetching = true")
-        yield Workspace(database, folder, in_place)
-
-
-class RowFile:
-    """A regular CSV file whose rows start with their line in the user's file, and their flaw."""
-
-    file: TextIO
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._delimiter = path, ","
-
-    @contextmanager
-    def writing(self, delimiter: str = ",") -> Iterator["RowFile"]:
-        self._delimiter = delimiter
-        with self._path.open("w", encoding="utf-8", errors="replace", newline="") as self.file:
-            self._writer = csv.writer(self.file, delimiter=delimiter, lineterminator="\n")
-            yield self
-
-    def add(self, line: int, cells: Iterable[object] = (), flaw: str | None = None) -> None:
-        # Whether the writer quotes a lone carriage return depends on Python's version.
-        tidy = (cell.replace("\r", "\n") if type(cell) is str else cell for cell in cells)
-        self._writer.writerow([line, flaw, *tidy])
-
-    def table(
-        self, origin: str, names: list[str], types: list[ColumnType], unit: str = "line"
-    ) -> SourceTable:
-        columns = "".join(
-            f", c{position}: '{'DOUBLE' if kind == 'number' else 'VARCHAR'}'"
-            for position, kind in enumerate(types)
-        )
-        query = (
-            f"FROM read_csv($path, columns = {{line: 'BIGINT', flaw: 'VARCHAR'{columns}}}, "
-            "delim = $delimiter, quote = '\"', escape = '\"', new_line = '\\n', header = false, "
-            "auto_detect = false, null_padding = true, parallel = false, "
-            f"hive_partitioning = false, max_line_size = {MAX_LINE}, buffer_size = {MAX_LINE + 64})"
-        )
-        parameters = {"path": literal_path(self._path), "delimiter": self._delimiter}
-        return SourceTable(origin, names, types, query, parameters, unit)
+def csv_sql(
+    path: Path, types: Mapping[str, str], delimiter: str = ",", options: str = "nullstr = ''"
+) -> tuple[str, dict[str, object]]:
+    """SQL and its parameters for a file in UTF-8 with line feeds, in which nothing is guessed."""
+    source = f"""read_csv(
+        $path, columns = {dict(types)}, delim = $delimiter, quote = '"', escape = '"', {options},
+        new_line = '\\n', header = false, auto_detect = false, null_padding = true,
+        parallel = false, hive_partitioning = false, compression = 'none',
+        max_line_size = {MAX_LINE}, buffer_size = {MAX_LINE + 64}
+    )"""
+    return source, {"path": literal_path(path), "delimiter": delimiter}
 
 
 def require_width(origin: str, columns: int) -> None:

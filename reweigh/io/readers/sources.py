@@ -13,11 +13,12 @@ from reweigh._support.files import PathLike
 from reweigh.data.columns import Columns
 from reweigh.data.log import BanditLog
 from reweigh.data.table import Frame
+from reweigh.io.duck import Workspace
 from reweigh.io.readers.delimited import delimited_table
 from reweigh.io.readers.frames import dict_table, memory_table
 from reweigh.io.readers.json_lines import json_table
 from reweigh.io.readers.parquet import is_parquet, parquet_table
-from reweigh.io.readers.source_table import SourceTable, Workspace
+from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.text import opening_lines
 from reweigh.io.readers.vw_examples import is_vw_json, is_vw_text
 
@@ -86,18 +87,22 @@ def open_table(
 ) -> SourceTable:
     """`expected` names columns, to find a header by. `origin` is what messages call a frame.
 
-    `root` is the folder that holds all of a log's files.
+    `root` is the folder that holds all of a log's files. A further format needs one function, which
+    hands a frame to `memory_table` or parsed rows to `written_table`.
     """
     if isinstance(source, Mapping):
         return dict_table(space, source, origin, expected)
     if not isinstance(source, Path):
         return memory_table(space, source, origin)
+    _require_file(source)
     if is_parquet(source):
         return parquet_table(space, source, expected, root)
-    opens_as_json = any(
-        re.match(r'\{\s*"|\[\s*(\{|$)', line) for line in opening_lines(source, encoding, 1)
-    )
-    if opens_as_json or _suffix(source) in (".json", ".jsonl", ".ndjson"):
+    opening = "".join(opening_lines(source, encoding, 1))
+    if re.match(r'\{\s*"|\[\s*(\{|$)', opening) or _suffix(source) in (
+        ".json",
+        ".jsonl",
+        ".ndjson",
+    ):
         return json_table(space, source, encoding)
     return delimited_table(space, source, encoding, expected, keep_empty_rows)
 

@@ -3,6 +3,7 @@
 import gzip
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
@@ -11,16 +12,21 @@ from reweigh.io.readers.source_table import MAX_LINE
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _UNREADABLE = OSError, EOFError, zlib.error
-_BYTES_AT_ONCE = 100_000
+_CHARACTERS_AT_ONCE = 100_000
 
 
-def byte_blocks(path: Path) -> Iterator[bytes]:
-    """Whole lines, many at a time."""
+def text_blocks(path: Path, encoding: str, skipped: int) -> Iterator[str]:
+    """Whole lines with their own ends, many at a time, after the first few."""
     try:
-        with _opener(path)(path, "rb") as file:
-            while block := file.read(_BYTES_AT_ONCE):
-                yield block + file.readline(MAX_LINE)
-    except _UNREADABLE as error:
+        with _opener(path)(path, "rt", encoding=encoding, newline="") as file:
+            for _ in range(skipped):
+                file.readline()
+            while block := file.read(_CHARACTERS_AT_ONCE):
+                if len(end := file.readline(MAX_LINE)) == MAX_LINE:
+                    raise OSError(f"a line is past the limit of {MAX_LINE:,} characters")
+                yield block + end
+    except (UnicodeError, *_UNREADABLE) as error:
+        deque(numbered_lines(path, encoding), 0)  # which names the line
         raise ValueError(f"{path} cannot be read: {error}") from error
 
 

@@ -35,7 +35,7 @@ _Object = dict[str, object]
 _MARK = re.compile(r'"(_label\w+|_multi)"\s*:|"_label"\s*:\s*(\{|"\d+[: ])')
 _DETAILS = ("Timestamp", "EventId")
 _ENVELOPE = {"a", "c", "o", "p", "pdrop", "timestamp", "eventid", "version", "vwstate"}
-_LINES_SURVEYED = 1_000
+_OPENING_LINES = 1_000
 
 
 class TextValue(str):
@@ -66,6 +66,15 @@ class Example:
         return max(self.action or 0, self.eval_action or 0, *(self.offered or ()))
 
 
+def examples_of(
+    path: Path, format: str, encoding: str, n_actions: int | None = None
+) -> Iterator[Example]:
+    """`n_actions`, if known, helps to tell the two text formats apart in a file without labels."""
+    if format == "dsjson":
+        return _json_examples(path, encoding)
+    return _text_examples(path, encoding, n_actions)
+
+
 def is_vw_text(lines: list[str]) -> bool:
     """Unlabelled rows could be a table's between bars, unless the first is no header."""
     lines = [line for line in lines if not line.startswith(_COMMENTS)]
@@ -75,9 +84,7 @@ def is_vw_text(lines: list[str]) -> bool:
     return 2 * fitting > len(lines) and bool(_NO_HEADER.match(lines[0]) and "|" in lines[0])
 
 
-def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iterator[Example]:
-    """`n_actions`, if known, helps to tell the two formats apart in a file without labels."""
-
+def _text_examples(path: Path, encoding: str, n_actions: int | None) -> Iterator[Example]:
     def lines() -> Iterator[tuple[int, str]]:
         return (
             entry for entry in numbered_lines(path, encoding) if not entry[1].startswith(_COMMENTS)
@@ -102,7 +109,7 @@ def vw_examples(path: Path, encoding: str, n_actions: int | None = None) -> Iter
                 if has_eval_labels and labels and ":" not in labels[0]:
                     example.eval_action = _action(labels.pop(0))
                 example.features = _features(body)
-                read_labels(example, labels)
+                _read_labels(example, labels)
         except ValueError as error:
             example = Example(example.line, flaw=str(error))
         yield example
@@ -149,16 +156,16 @@ def _has_eval_labels(lines: _Lines) -> bool:
     return len(led) == len(labelled) or any(head[1].startswith(f"{head[0]}:") for head in led)
 
 
-def read_labels(example: Example, labels: list[str]) -> None:
+def _read_labels(example: Example, labels: list[str]) -> None:
     """The labels of a one-line example. Where it names several actions, only those are allowed."""
     if costed := [label for label in labels if ":" in label]:
-        label = costed[read_played(example, costed)]
+        label = costed[_read_played(example, costed)]
         example.action = _action(label)
     if len(labels) > bool(costed):
         example.offered = sorted({_action(label) for label in labels})
 
 
-def read_played(example: Example, labels: list[str]) -> int:
+def _read_played(example: Example, labels: list[str]) -> int:
     """Take the cost and the propensity from the one label that has both, and say which it is."""
     played = [index for index, label in enumerate(labels) if _HAS_CHANCE.match(label)] or [0]
     if len(played) > 1:
@@ -202,7 +209,7 @@ def _read_group(example: Example, group: _Lines) -> None:
             f"line {played[0][1]} already labels this example, which can play one action"
         )
     if labels:
-        example.action = places[read_played(example, labels)][0]
+        example.action = places[_read_played(example, labels)][0]
     example.offered = list(range(1, len(example.action_features) + 1))
     if not example.offered:
         raise ValueError("the example has no action lines")
@@ -283,9 +290,9 @@ def is_vw_json(lines: list[str]) -> bool:
     return any(line.startswith("{") and _MARK.search(line) for line in lines)
 
 
-def json_examples(path: Path, encoding: str) -> Iterator[Example]:
+def _json_examples(path: Path, encoding: str) -> Iterator[Example]:
     """An event marked `_skipLearn` comes without its label."""
-    opening = islice(_records(path, encoding), _LINES_SURVEYED)
+    opening = islice(_records(path, encoding), _OPENING_LINES)
     votes = Counter(_first_action(record) for _, record in opening if isinstance(record, dict))
     usual_first = int(votes[1] >= votes[0])
     for number, record in _records(path, encoding):
@@ -376,12 +383,12 @@ def _example(line: int, record: _Object, usual_first: int) -> Example:
     if event.get("_skiplearn"):
         return example
     if isinstance(text := event.get("_label"), str) and not actions:
-        read_labels(example, text.split())
+        _read_labels(example, text.split())
     elif any(key.startswith("_label") for key in event):
         logged = [finite("probability in 'p'", p) for p in _listed(event, "p")] if is_event else []
         _read_label(example, event, ranked, logged, first)
     elif own_labels:
-        example.action = list(own_labels)[read_played(example, list(own_labels.values()))]
+        example.action = list(own_labels)[_read_played(example, list(own_labels.values()))]
     example.kept_share = 1 - finite("'pdrop'", event.get("pdrop", 0))
     if not 0 < example.kept_share <= 1:
         raise ValueError(f"'pdrop' must be at least 0 and below 1, not {event['pdrop']}")

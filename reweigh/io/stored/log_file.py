@@ -40,6 +40,7 @@ from reweigh.data.rounds import (
     validated_rounds,
 )
 from reweigh.io.duck import connect, disk_errors, fetched_column, literal_path, quoted
+from reweigh.io.legacy_io import upgraded_log
 from reweigh.io.stored.archive import (
     FormatError,
     archive_bytes,
@@ -48,7 +49,6 @@ from reweigh.io.stored.archive import (
     require_version,
 )
 from reweigh.io.stored.checkpoint import Checkpoint, checkpoint_folder, is_checkpoint
-from reweigh.io.stored.journal_file import LIVE_RUN
 
 FORMAT_VERSION = 4
 _CELLS_AT_ONCE = 4_000_000  # a larger log is written, and read, in pieces
@@ -132,6 +132,7 @@ def open_log(path: PathLike) -> BanditLog | None:
             return None
         metadata = json.loads(entry[0])
         require_version(path, "log", metadata["format_version"], FORMAT_VERSION)
+        metadata = upgraded_log(metadata)
         described = connection.execute(
             "DESCRIBE FROM read_parquet(?, hive_partitioning = false)", name
         )
@@ -147,7 +148,7 @@ def open_log(path: PathLike) -> BanditLog | None:
                 log = stored_log(reader.header, reader, rows, start)
             else:
                 log = held_log(reader.header, reader(start, start + rows), start)
-            edited = rewritten and metadata.get("digest") not in (_digest(log), None)
+            edited = rewritten and metadata["digest"] not in (_digest(log), None)
         except FormatError:
             if not rewritten:
                 raise
@@ -231,12 +232,11 @@ class _Reader:
 
     def __init__(self, path: Path, metadata: Document, catalogue: Catalogue | None) -> None:
         self._path, self._stamp = path.absolute(), _stamp(path)
-        stored = {"unvouched": _never_vouched(metadata["header"])} | metadata["header"]
-        header = Header.from_json(stored)
+        header = Header.from_json(metadata["header"])
         numbering = Numbering(header.run_id, metadata["first_round"])
         self.header = replace(header, catalogue=catalogue, numbering=numbering)
         self._layout, self._first_round = metadata["columns"], metadata["first_round"]
-        self._extra_types = metadata.get("extra_types", {})  # version 1 has no extras
+        self._extra_types = metadata["extra_types"]
 
     def __call__(self, start: int, stop: int) -> Rounds:
         first_row, rows = start - self._first_round, stop - start
@@ -290,14 +290,6 @@ class _Reader:
                 matrix[:, position] = np.nan
                 matrix[present, position] = [codes[cell] for cell in cells[present].tolist()]
         return matrix
-
-
-def _never_vouched(header: Document) -> list[str]:
-    """Before version 4, only a log's origin tells: a run of ours, or an array of contexts."""
-    is_ours = "-" in header["run_id"] or header["run_id"].startswith(LIVE_RUN)
-    if is_ours or not header["named_contexts"]:
-        return []
-    return [name for name in header["feature_names"] if name != header.get("position")]
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -9,6 +9,7 @@ import numpy as np
 from reweigh._support.labels import listed, name_key, shown
 from reweigh.data.extras import INTEGER_TEXT, Roles
 from reweigh.data.log import BanditLog, header_of, with_header
+from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.clues import DATES
 from reweigh.io.ingest.extra_columns import extra_fields
 from reweigh.io.ingest.late_rewards.arriving import still_arriving
@@ -26,7 +27,7 @@ from reweigh.io.ingest.late_rewards.waiting import (
 from reweigh.io.ingest.log_builder import uneven_skips
 from reweigh.io.ingest.times import dates_sql, order_by_time
 from reweigh.io.ingest.typed_table import Field, TypedTable
-from reweigh.io.readers.source_table import SourceTable, Workspace, in_workspace
+from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.sources import Source, format_of, open_table
 
 _NAME_THE_TIME = "Name the column of the rewards' times with --reward-time"

@@ -13,19 +13,14 @@ from reweigh._support.labels import Label, label_text, listed, matched
 from reweigh._support.validation import rows_named
 from reweigh.data.columns import Columns, Contexts, as_columns
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
+from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.candidate_table import candidates_to_predict
 from reweigh.io.ingest.layout import per_action_suffix
 from reweigh.io.ingest.predictions.writer import PredictionWriter
 from reweigh.io.ingest.round_offers import with_list
 from reweigh.io.ingest.typed_table import Field, TypedTable, mask_field
 from reweigh.io.readers.parquet import is_parquet
-from reweigh.io.readers.source_table import (
-    ColumnType,
-    SourceTable,
-    Workspace,
-    in_workspace,
-    tidy_name,
-)
+from reweigh.io.readers.source_table import ColumnType, SourceTable, tidy_name
 from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
 from reweigh.io.readers.vw_tables import vw_candidates, vw_contexts
 from reweigh.io.stored.log_file import open_log
