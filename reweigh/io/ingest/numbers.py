@@ -21,6 +21,7 @@ COMMON_WORDS = {
     "1": ("True", "true", "TRUE"),
     "0": ("False", "false", "FALSE"),
 }
+_LONGEST_WORD = max(map(len, NUMBER_WORDS))
 _YES_NO = {"yes": 1.0, "no": 0.0}
 _LOOKALIKES = str.maketrans(
     "０１２３４５６７８９．，−–－’'\xa0\u202f\u2009", "0123456789.,---     "
@@ -144,6 +145,9 @@ class Profile:
     def spellings(self) -> _Spellings:
         found = _Spellings()
         for cell, repeats in Counter(filter(None, self.cells)).items():
+            if len(text := tidy_text(cell)) > _LONGEST_WORD and _NO_NUMBER.search(text):
+                found.texts[text] += repeats
+                continue
             bare = _CURRENCY.sub("", cell)
             point = spelled_number(bare, ".")
             comma = (
@@ -154,7 +158,7 @@ class Profile:
             if math.isnan(point) and cell == bare:
                 continue
             by_point, by_comma = math.isfinite(point), math.isfinite(comma)
-            (found.numbers if by_point or by_comma else found.texts)[tidy_text(cell)] += repeats
+            (found.numbers if by_point or by_comma else found.texts)[text] += repeats
             if by_point != by_comma:
                 found.votes["." if by_point else ","] += repeats
             elif by_point and point != comma:

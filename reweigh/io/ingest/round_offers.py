@@ -275,10 +275,9 @@ def unnamed_list_warnings(header: Header, sample: Rounds) -> list[str]:
     """For a list among the features that holds the played action in every round."""
     if sample.size < _FEWEST_ROUNDS or header.offered is not None:
         return []
-    played = [
-        plain_number(label_text(header.true_labels[a]))
-        for a in played_actions(header, sample).tolist()
-    ]
+    actions = played_actions(header, sample).tolist()
+    texts = {action: plain_number(label_text(header.true_labels[action])) for action in {*actions}}
+    played = [texts[action] for action in actions]
     return [
         f"Column {name!r} is a list that always holds the played action. If it lists the actions "
         "on offer, name it in --offered: as it is, it counts as features, and a policy may choose "

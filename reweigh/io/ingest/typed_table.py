@@ -322,11 +322,7 @@ class TypedTable:
             if field.with_text and field.numeric:
                 values.append(f", {_as_text(cell, kind)} AS {self.text_slot(field.name)}")
             elif field.with_text:
-                is_iso = f"regexp_full_match({slot}, '{_ISO_TIME}')"
-                moment = f"epoch_us(try_cast({slot} AS TIMESTAMPTZ))"
-                values.append(
-                    f", CASE WHEN {is_iso} THEN {moment} END AS {self.iso_slot(field.name)}"
-                )
+                values.append(f", {_iso_sql(slot)} AS {self.iso_slot(field.name)}")
         self.database.execute(
             f"{'INSERT INTO cells' if part else 'CREATE TABLE cells AS'} "
             f"SELECT {part} AS part, line, {marks}{''.join(values)} FROM ({table.query})",
@@ -352,6 +348,14 @@ def _as_text(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
         text = f"nullif({cell}::VARCHAR, 'nan')"
         return text if verbatim else rf"regexp_replace({text}, '\.0*$', '')"
     return text_sql(f"{cell}::VARCHAR")
+
+
+def _iso_sql(text: str) -> str:
+    """The first case is three times as fast, but would pass over an offset."""
+    return f"""CASE
+        WHEN {text} LIKE '____-__-_____:__:__' THEN epoch_us(try_cast({text} AS TIMESTAMP))
+        WHEN regexp_full_match({text}, '{_ISO_TIME}') THEN epoch_us(try_cast({text} AS TIMESTAMPTZ))
+    END"""
 
 
 def mask_field(name: str) -> Field:

@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
+
 from reweigh._support.labels import name_key
 from reweigh.io.duck import Workspace
 from reweigh.io.readers.source_table import SourceTable, csv_sql, require_width, tidy_name
@@ -89,7 +91,7 @@ class _DelimitedFile:
                 ("_" in block and re.search(r"_(?<=[0-9.]_)", block))
                 or ("+" in block and "+-" in block)
             )
-            if unclosed or '"' in block:
+            if unclosed or ('"' in block and not self._is_plainly_quoted(block)):
                 unclosed = self._from_open_quote(unclosed + block)
             done += len(block)
             if len(unclosed) > _LONGEST_QUOTED:
@@ -132,7 +134,8 @@ class _DelimitedFile:
         query = f"""
             SELECT line, {flaw} AS flaw{"".join(f", {cell}" for cell in cells[:size])}
             FROM (SELECT row_number() OVER () - 1 AS line, * FROM {source})
-            WHERE CASE WHEN line = 0 THEN false WHEN {is_ordinary} THEN true
+            WHERE CASE WHEN line = 0 THEN false
+                WHEN ({is_ordinary}) OR c{width} IS NOT NULL THEN true
                 WHEN {content} = '' THEN {keep_empty_rows} AND {is_whole}
                 ELSE {content} != $header END
         """
@@ -162,9 +165,18 @@ class _DelimitedFile:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         if "\ufeff" in text:  # files that were joined end to end have several
             text = re.sub("(?m)^\ufeff", "", text)
-        if '"' in text and re.search('"(?<=  ")', text):
+        if '"' in text and " " in text and '  "' in text:
             text = re.sub(f'(?<![^{self._delimiter}\n])  +"', ' "', text)
         return text
+
+    def _is_plainly_quoted(self, text: str) -> bool:
+        """Whether its quotes pair up at the edges of cells, which is far quicker to test."""
+        codes = np.frombuffer(f"\n{text}\n".encode(), np.uint8)
+        quotes = np.flatnonzero(codes == ord('"'))
+        outside = np.append(codes[quotes[::2] - 1], codes[quotes[1::2] + 1]).tobytes()
+        return len(quotes) % 2 == 0 and not outside.translate(
+            None, f'{self._delimiter}\n"'.encode()
+        )
 
     def _from_open_quote(self, text: str) -> str:
         """What is left of some whole lines, from the first cell whose quotes are not closed."""
