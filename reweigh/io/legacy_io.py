@@ -9,5 +9,5 @@ def upgraded_log(metadata: Document) -> Document:
     is_ours = "-" in header["run_id"] or header["run_id"].startswith("live")
     named = header["feature_names"] if header["named_contexts"] and not is_ours else []
     unvouched = [name for name in named if name != header.get("position")]
-    absent_from_version_1 = {"extra_types": {}, "digest": None}
+    absent_from_version_1: Document = {"extra_types": {}, "digest": None}
     return absent_from_version_1 | metadata | {"header": {"unvouched": unvouched} | header}

@@ -72,7 +72,7 @@ class _Alignment:
         action, _, propensity = self.request.header_names
         named = (*self.request.roles.names, *(self.request.features or ()), propensity)
         taken = set(map(name_key, (*named, *self.request.ignore)))
-        probabilities, masks = [], []
+        probabilities, masks = [], list[str]()
         for table in self.tables:
             spare = [name for name in table.names if name_key(name) not in taken]
             logged, allowed = per_action_columns(self._space, table, action, spare, [])

@@ -17,7 +17,7 @@ from reweigh.io.readers.source_table import SourceTable, csv_sql, require_width,
 from reweigh.io.readers.text import numbered_lines, text_blocks
 
 _DELIMITERS = "\t;,|"  # in order of preference, since commas also occur inside numbers
-_HEAD_LINES = 200
+_HEAD_LINES, _SPARE_COLUMNS = 200, 8
 _PADDING = '" \t\n\xa0'
 _LONGEST_QUOTED = 131_072  # as in the csv module
 # DuckDB's messages and row numbers know nothing of lines, and it lets a stray quote swallow rows.
@@ -108,18 +108,22 @@ class _DelimitedFile:
     ) -> tuple[str, dict[str, object]]:
         """Without empty rows and headers, and with a flaw for a row of the wrong width."""
         size, width = len(self.names), self._width
-        # Only the padding of a short row is NULL, and only a long row reaches the spare column.
-        cells = [f"c{at}" for at in range(width + 1)]
+        # Only the padding of a short row is NULL, and only a long row reaches the spare columns.
+        cells = [f"c{at}" for at in range(width + _SPARE_COLUMNS)]
         types = dict.fromkeys(cells, "VARCHAR")
         source, parameters = csv_sql(
             readable, types, self._delimiter, "nullstr = chr(13), strict_mode = false"
         )
         count = f"list_count([{', '.join(cells)}])"
-        counts = f"'the row has ' || {count} || ' cells{{}}, but the header has {size}, so '"
-        is_long = f"c{width} IS NOT NULL" + "".join(f" OR trim({c}) != ''" for c in cells[size:-1])
+        is_cut = f"{cells[-1]} IS NOT NULL"
+        counts = f"""'the row has ' || {count} || if({is_cut}, ' or more', '')
+            || ' cells, but the header has {size}, so '"""
+        is_long = f"c{width} IS NOT NULL" + "".join(
+            f" OR trim({c}) != ''" for c in cells[size:width]
+        )
         flaw = f"""CASE
-            WHEN c{max(size - 1, 0)} IS NULL THEN {counts.format("")} || $short[{count} + 1]
-            WHEN {is_long} THEN {counts.format(" or more")} || $long END"""
+            WHEN c{max(size - 1, 0)} IS NULL THEN {counts} || $short[{count} + 1]
+            WHEN {is_long} THEN {counts} || $long END"""
         # One cell shows that nearly every row is neither empty nor a header.
         wanted = {*map(name_key, expected)}
         ranks = [(name_key(name) in wanted, bool(name)) for name in self.names or [""]]
@@ -135,7 +139,7 @@ class _DelimitedFile:
             SELECT line, {flaw} AS flaw{"".join(f", {cell}" for cell in cells[:size])}
             FROM (SELECT row_number() OVER () - 1 AS line, * FROM {source})
             WHERE CASE WHEN line = 0 THEN false
-                WHEN ({is_ordinary}) OR c{width} IS NOT NULL THEN true
+                WHEN ({is_ordinary}) OR {is_cut} THEN true
                 WHEN {content} = '' THEN {keep_empty_rows} AND {is_whole}
                 ELSE {content} != $header END
         """
