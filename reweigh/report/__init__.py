@@ -1,1 +1,1 @@
-"""Self-contained HTML pages."""
+"""The report on a log and a policy, and its plots."""

@@ -1,5 +1,26 @@
 """Experiments, their plots and their reports."""
 
-import lazy_loader as _lazy_loader
+from reweigh.pipeline.experiment import run_experiment
+from reweigh.report.figures import (
+    plot_estimate,
+    plot_gamma,
+    plot_policy,
+    plot_probabilities,
+    plot_rewards,
+    plot_weights,
+)
+from reweigh.report.log_report import write_report
+from reweigh.studies._run import StudyResult, run_study
 
-__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+__all__ = [
+    "StudyResult",
+    "plot_estimate",
+    "plot_gamma",
+    "plot_policy",
+    "plot_probabilities",
+    "plot_rewards",
+    "plot_weights",
+    "run_experiment",
+    "run_study",
+    "write_report",
+]

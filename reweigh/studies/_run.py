@@ -2,39 +2,29 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from reweigh._support.files import PathLike, atomic_path, read_only, require_writable, sole_writer
 from reweigh._support.strict_json import json_safe
 from reweigh._support.validation import whole_number
 from reweigh.callbacks import Callback, Notifier
-from reweigh.report import html as page
-from reweigh.studies.runner._results import FORMAT_VERSION, Results, Row
-from reweigh.studies.runner._study import Conclusion, Study
+from reweigh.report.rendering import write_page
+from reweigh.studies._results import FORMAT_VERSION, Results, Row
+from reweigh.studies._scheduling import CELLS_FILE, Measured, measure_all
+from reweigh.studies._study import Conclusion, Study
+from reweigh.studies.built_in import BUILT_IN
+from reweigh.studies.grid._reading import grid_study, read_grid
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from reweigh.integrations.dask import Cluster
-    from reweigh.studies.runner._scheduling import Measured
 
-BUILT_IN = {
-    "rates": "rates._decoy",
-    "margin": "_margin_rates",
-    "weights": "_weightings",
-    "doubly-robust": "_score_kinds",
-    "classes": "_classes",
-    "tradeoff": "_tradeoff",
-    "zhan": "_zhan",
-    "coverage": "coverage._study",
-}
 _OUTPUTS = ("results.parquet", "summary.json", "report.html")
 _MOST_WARNINGS = 10
 _MOST_CELLS = 1_000_000
@@ -53,7 +43,7 @@ class StudyResult:
 
     summary: dict[str, Any]
     table: dict[str, np.ndarray]
-    figures: dict[str, "Figure"]
+    figures: dict[str, Figure]
     tables: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -112,7 +102,7 @@ def find_study(
 
 def _study_named(study: PathLike | Mapping[str, object], large: bool) -> Study:
     if isinstance(study, str) and study in BUILT_IN:
-        return import_module(f"reweigh.studies.built_in.{BUILT_IN[study]}").build(large)
+        return BUILT_IN[study](large)
     is_file = isinstance(study, str | os.PathLike) and Path(study).is_file()
     if not (is_file or isinstance(study, Mapping)):
         raise ValueError(
@@ -120,8 +110,6 @@ def _study_named(study: PathLike | Mapping[str, object], large: bool) -> Study:
         )
     if large:
         raise ValueError("only a built-in study has a large setting; a grid sets its own size")
-    from reweigh.studies.grid._grid import grid_study, read_grid
-
     return grid_study(study) if isinstance(study, Mapping) else read_grid(Path(study))
 
 
@@ -135,8 +123,6 @@ def conduct(
     callbacks: Iterable[Callback],
     command: str,
 ) -> StudyResult:
-    from reweigh.studies.runner._scheduling import measure_all
-
     span = _seed_range(study, seeds, seed)
     jobs = None if jobs in (None, -1) else whole_number("jobs", jobs, 1)
     if jobs is not None and cluster is not None:
@@ -166,8 +152,6 @@ def _claimed(out: PathLike | None, keep_logs: bool) -> Iterator[Path | None]:
     if out is None:
         yield None
         return
-    from reweigh.studies.runner._store import CELLS_FILE
-
     with sole_writer(Path(out, CELLS_FILE), out):
         for name in (*_OUTPUTS, *["logs/log.parquet"] * keep_logs):
             require_writable(Path(out, name))
@@ -198,7 +182,7 @@ def _seed_range(study: Study, seeds: int | None, first: int) -> range:
 
 
 def _summary(
-    study: Study, span: range, measured: "Measured", conclusion: Conclusion
+    study: Study, span: range, measured: Measured, conclusion: Conclusion
 ) -> dict[str, object]:
     tables = {name: json_safe(list(rows)) for name, rows in conclusion.tables.items()}
     summary = {
@@ -228,25 +212,21 @@ def _warnings(study: Study, seeds: int, met: list[str]) -> list[str]:
 def _write_report(
     path: Path, study: Study, conclusion: Conclusion, summary: Row, command: str
 ) -> None:
-    tone = {True: "good", False: "caution", None: ""}[conclusion.as_hoped]
-    size = f"{summary['cells']:,} runs; seeds for each setting: {summary['seeds']:,}."
-    notes = summary["warnings"]
-    page.write_page(
+    tables = []
+    for name in conclusion.tables:
+        if columns := list(dict.fromkeys(key for row in summary[name] for key in row)):
+            tables.append((name, columns, [[*map(row.get, columns)] for row in summary[name]]))
+    write_page(
         path,
-        f"reweigh study: {study.name}",
-        page.banner(conclusion.headline, size, tone=tone),
-        page.section("Findings", page.bullets(conclusion.findings)),
-        page.section("Warnings", page.bullets(notes)) if notes else None,
-        page.section("Plots", *(page.figure(*shown) for shown in conclusion.figures.values())),
-        *(_table_section(name, summary[name]) for name in conclusion.tables if summary[name]),
-        page.section("The experiment", page.tag("p", study.about), page.tag("pre", command)),
+        "study.html",
+        name=study.name,
+        headline=conclusion.headline,
+        lines=[f"{summary['cells']:,} runs; seeds for each setting: {summary['seeds']:,}."],
+        tone={True: "good", False: "caution", None: ""}[conclusion.as_hoped],
+        findings=conclusion.findings,
+        warnings=summary["warnings"],
+        figures=conclusion.figures.values(),
+        tables=tables,
+        about=study.about,
+        command=command,
     )
-
-
-def _table_section(name: str, rows: Sequence[Row]) -> page.Html:
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    heads = [column.replace("_", " ") for column in columns]
-    table = page.table(heads, ([row.get(column) for column in columns] for row in rows))
-    if len(rows) > 12:
-        table = page.tag("details", page.tag("summary", f"{len(rows):,} rows"), table)
-    return page.section(name.replace("_", " ").capitalize(), table)

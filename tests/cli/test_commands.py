@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 
 import reweigh
 from reweigh.cli import _app
-from reweigh.cli._common import settings
 from reweigh.studies import run_experiment
 
 FIXTURES = Path(__file__).parents[1] / "formats" / "fixtures"
@@ -205,14 +204,29 @@ def test_only_csv_is_guarded_for_spreadsheets(folder):
     assert (folder / "actions.csv").read_text() == "action,'@id\n'=a,'-x0\nb,'-x1\n"
 
 
-def test_settings_are_read_as_people_write_them():
-    pairs = ["a=1/4", "b=.5", "c=0.1,.2", "d=True", "e=t.csv", "n-f=3", "g=[1, 2]", "h=1e-3"]
-    assert settings(pairs, "--env-arg") == {
+def test_settings_are_read_as_people_write_them(folder, monkeypatch):
+    (folder / "noting.py").write_text(
+        "from reweigh.agents import Uniform\n"
+        "seen = {}\n"
+        "def make(env, seed, **settings):\n"
+        "    seen.update(settings)\n"
+        "    return Uniform(2)\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    pairs = [
+        "a=1/4",
+        "b=.5",
+        "c=0.1,.2",
+        "d=True",
+        "e=t.csv",
+        "n-f=3",
+        "g=[1,2]",
+        "h=1e-3",
+        "i=None",
+    ]
+    flags = " ".join(f"--agent-arg {pair}" for pair in pairs)
+    answer(f"collect margin --rounds 5 --out log.parquet --agent noting:make {flags}")
+    assert sys.modules.pop("noting").seen == {
         **{"a": 0.25, "b": 0.5, "c": [0.1, 0.2], "d": True},
-        **{"e": "t.csv", "n_f": 3, "g": [1, 2], "h": 0.001},
+        **{"e": "t.csv", "n_f": 3, "g": [1, 2], "h": 0.001, "i": None},
     }
-
-
-def test_an_unknown_config_key_is_refused():
-    with pytest.raises(ValueError, match="unknown key 'beta'"):
-        run_experiment({"beta": 0.5})

@@ -10,12 +10,10 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from reweigh import BanditLog
+from reweigh import BanditLog, studies
 from reweigh.evaluation import SoftmaxLearner, TreeLearner, compare, evaluate, learn
-from reweigh.report import html as _html
-from reweigh.report.log_report import write_report
-from reweigh.report.plots import figures as _plots
-from reweigh.report.plots.effects import feature_effects
+from reweigh.report.explanation import feature_effects
+from reweigh.studies import write_report
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
@@ -105,7 +103,7 @@ def test_an_infinite_interval_is_shown_as_such(log, report):
     page = report(log, policy="uniform", estimate=estimate)
     assert "−∞ to ∞ (95%)" in page.texts
     assert any("unbounded" in text for text in page.drawn)
-    (axes,) = _plots.plot_estimate(estimate).axes
+    (axes,) = studies.plot_estimate(estimate).axes
     assert tuple(axes.lines[0].get_xdata()) == axes.get_xlim()
 
 
@@ -135,19 +133,19 @@ def test_a_report_is_repeatable_and_a_failure_leaves_the_old_one(log, tmp_path, 
 
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(OSError, match="no space"):
-        _html.write_page(path, "another")
+        write_report(path, log[:1], command="another")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == pages[:1]
 
 
 def test_the_plots_show_the_logs_own_numbers(log):
-    rewards, regrets = _plots.plot_rewards(log).axes
+    rewards, regrets = studies.plot_rewards(log).axes
     assert rewards.lines[0].get_ydata()[-1] == pytest.approx(log.rewards.mean())
     assert regrets.lines[0].get_ydata()[-1] == pytest.approx(log.regrets.sum())
-    (bands,) = _plots.plot_probabilities(log).axes
+    (bands,) = studies.plot_probabilities(log).axes
     assert [band.get_data().values[0] for band in bands.patches] == pytest.approx([0.5, 0.8, 1])
     assert len(bands.get_legend().get_texts()) == 3
-    assert _plots.plot_gamma(log).axes[0].lines[1].get_ydata() == pytest.approx(5 / 3)
-    weights, shares = _plots.plot_weights(log).axes[0].lines[1].get_data()
+    assert studies.plot_gamma(log).axes[0].lines[1].get_ydata() == pytest.approx(5 / 3)
+    weights, shares = studies.plot_weights(log).axes[0].lines[1].get_data()
     assert weights == pytest.approx([1 / 1.5, 1 / 0.9, 1 / 0.6])
     assert shares == pytest.approx([(log.actions >= action).mean() for action in range(3)])
 
@@ -160,7 +158,7 @@ def test_the_policy_plot_finds_the_feature_that_matters(log, linear):
     assert feature_effects(Sign(), log) == {FEATURE: 1}
     effects = feature_effects(linear, log)
     assert effects[FEATURE] > 0.9 and "idle" not in effects
-    figure = _plots.plot_policy(Sign(), log)
+    figure = studies.plot_policy(Sign(), log)
     assert isinstance(figure, Figure)
     positive = (log.contexts[FEATURE] > 0).mean()
     bars = sorted(bar.get_width() for bar in figure.axes[0].containers[0])
@@ -168,7 +166,7 @@ def test_the_policy_plot_finds_the_feature_that_matters(log, linear):
 
 
 def test_a_figure_draws_itself_in_a_notebook(log):
-    assert _plots.plot_gamma(log)._repr_png_().startswith(b"\x89PNG")
+    assert studies.plot_gamma(log)._repr_png_().startswith(b"\x89PNG")
 
 
 def test_pyplot_and_matplotlibs_settings_are_left_alone(tmp_path):

@@ -23,7 +23,7 @@ def log_table(run: wandb.Run, key: str, rows: Sequence[Mapping[str, object]]) ->
 
 
 def log_plot(run: wandb.Run, key: str, plot: str, *arguments: object) -> None:
-    from reweigh.report.plots import figures
+    from reweigh.report import figures
 
     with scratch_folder() as folder:
         getattr(figures, plot)(*arguments).savefig(folder / "plot.png", dpi=150)

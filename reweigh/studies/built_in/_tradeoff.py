@@ -7,19 +7,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from reweigh.evaluation import NestedLearner, Scores, SoftmaxLearner, TreeLearner
-from reweigh.report.plots.style import BLUE, GREY
-from reweigh.studies import _bands as bands
-from reweigh.studies.grid._grid import grid_study
-from reweigh.studies.runner._results import Record, Results
-from reweigh.studies.runner._statistics import mean_band, paired_verdict
-from reweigh.studies.runner._study import Conclusion, Study
+from reweigh.report.rendering import BLUE, GREY
+from reweigh.studies import _plots as plots
+from reweigh.studies._results import Record, Results, paired_verdict
+from reweigh.studies._study import Conclusion, Study
+from reweigh.studies.grid._reading import grid_study
 
 _BETAS = (0.1, 0.2, 1 / 3, 0.5, 0.75, 1.0)
 _HORIZONS = (1, 10, 100)  # rounds that the policy is served for, as multiples of the log's length
 _GREEDY = "ε-greedy β="
 
 
-def build(large: bool) -> Study:
+def tradeoff_study(large: bool) -> Study:
     greedy = [{"label": f"{_GREEDY}{b:.2g}", "name": "epsilon-greedy", "beta": b} for b in _BETAS]
     # The default learner costs many times as much. This one has its weight clip, about T^(1/4).
     quick = {
@@ -46,12 +45,7 @@ def build(large: bool) -> Study:
 
 
 def conclude(table: Results) -> Conclusion:
-    points = [
-        key
-        | mean_band(rows["logged_regret"]).columns("collecting")
-        | mean_band(rows["regret"]).columns("afterwards")
-        for key, rows in table.groups("env", "agent")
-    ]
+    points = table.means(["env", "agent"], collecting="logged_regret", afterwards="regret")
     choices = [choice for env in table.levels("env") for choice in _choices(table, env)]
     findings = [
         f"{choice['env'].capitalize()}, served {choice['horizon']} × as long as the log: the least "
@@ -98,7 +92,7 @@ def _choices(table: Results, env: str) -> Iterator[Record]:
 
 
 def _plot(envs: list[str], points: list[Record]) -> Figure:
-    figure, panels = bands.new_panels(envs)
+    figure, panels = plots.new_panels(envs)
     for axes, env in zip(panels, envs, strict=True):
         greedy = [p for p in points if p["env"] == env and p["agent"].startswith(_GREEDY)]
         others = [p for p in points if p["env"] == env and p not in greedy]
@@ -107,11 +101,11 @@ def _plot(envs: list[str], points: list[Record]) -> Figure:
             place, text = (point["collecting"], point["afterwards"]), point["agent"][len(_GREEDY) :]
             axes.annotate(text, place, (4, 4), textcoords="offset points", fontsize=8, color=GREY)
         for index, point in enumerate(others, 1):
-            _draw(axes, [point], linestyle="", label=point["agent"], **bands.line_style(index))
+            _draw(axes, [point], linestyle="", label=point["agent"], **plots.line_style(index))
         axes.set_xlabel("Regret a round while collecting")
         axes.set_ylim(bottom=0)
     panels[0].set_ylabel("Regret of the learned policy")
-    bands.shared_legend(figure, panels[0])
+    plots.shared_legend(figure, panels[0])
     return figure
 
 

@@ -1,17 +1,41 @@
-"""What the results of a user's grid say."""
+"""What the results of a user's grid say: which agent, learner or estimator won, and by how much."""
 
+import math
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
-from reweigh.studies._bands import BANDS, plot_curves
-from reweigh.studies.grid._estimators import CASE, ESTIMATES, accuracy
-from reweigh.studies.grid._headline import Lead, headline, lead_of
-from reweigh.studies.grid._plots import plot_accuracy, plot_play
-from reweigh.studies.grid._ranking import agents_losses, ranking, standing
-from reweigh.studies.runner._results import Record, Results, Row
-from reweigh.studies.runner._statistics import mean_band, share_band
-from reweigh.studies.runner._study import CURVES, Conclusion
+from reweigh.studies._plots import BANDS, plot_accuracy, plot_curves, plot_play
+from reweigh.studies._results import Band, Record, Results, mean_band, resampled, share_band
+from reweigh.studies._study import CURVES, Conclusion
+from reweigh.studies.grid._measure import ESTIMATES
+
+_CASE = ("env", "agent", "policy")  # in which estimators are compared
+_MOST_WINNERS, _MOST_NAMED = 3, 5
+_ROUNDING = 1e-9
+
+
+class Standings:
+    """Rivals in order of their mean loss. They meet the same seeds, so differences are paired."""
+
+    def __init__(self, losses: Mapping[str, np.ndarray], measure: str) -> None:
+        self.measure, self.means = measure, {name: each.mean() for name, each in losses.items()}
+        self.winner, *self.others = order = sorted(losses, key=self.means.__getitem__)
+        # The winner is picked by these same seeds, so the intervals hold for all pairs at once.
+        pairs = max(math.comb(len(order), 2), 1)
+        self.behind = {name: mean_band(losses[name] - losses[self.winner], pairs) for name in order}
+        self.close = [name for name in self.others if not self.behind[name].lower > 0]
+
+    def __str__(self) -> str:
+        second = self.others[0]
+        margin = f"{second} by {_text(self.behind[second])} in {self.measure}"
+        if not self.close:
+            return f"{self.winner} beats {margin}"
+        return (
+            f"there is no clear winner: {self.winner} leads {margin}, "
+            f"but these seeds do not separate it from {self.close[0]}"
+        )
 
 
 def conclude(table: Results) -> Conclusion:
@@ -31,94 +55,175 @@ def conclude(table: Results) -> Conclusion:
     )
 
 
+def _headline(by_case: Mapping[str, Standings], cases: str) -> str:
+    """`cases` is what they are called in the plural."""
+    contests = {case: each for case, each in by_case.items() if each.others}
+    sentences = []
+    for winner, count in Counter(x.winner for x in contests.values()).most_common(_MOST_WINNERS):
+        won = [case for case, each in contests.items() if each.winner == winner]
+        clear = [case for case in won if not contests[case].close]
+        if len(contests) > 1:
+            share = f"{count} of {len(contests)} {cases}"
+            sentences.append(f"{winner} is first in {share}, and clearly in {len(clear)}.")
+        case = (clear or won)[0]
+        sentences.append(f"In {case}, {contests[case]}.")
+    return " ".join(sentences)
+
+
 def _of_agents(table: Results) -> Conclusion:
     alone = "learner" not in table.columns
     runs = table if alone else table.where(learner=table["learner"][0])
-    ranks = {
-        (key["env"], key["rounds"]): [key | row for row in ranking(rows)]
-        for key, rows in runs.groups("env", "rounds")
-    }
-    longest = [rows for (_, rounds), rows in ranks.items() if rounds == table["rounds"].max()]
-    agents, curves = table.levels("agent"), table.beside[CURVES]
-    findings = [standing(rows) for rows in longest if alone or len(agents) > 1]
-    if len(longest) > 1 and len(agents) > 1:
-        totals: Counter[str] = Counter()
-        for row in (row for rows in longest for row in rows):
-            totals[row["agent"]] += row["rank"]
-        order = [
-            f"{a} {totals[a] / len(longest):.3g}" for a in sorted(agents, key=totals.__getitem__)
-        ]
-        findings.append(f"Mean rank over the envs: {', '.join(order)}.")
+    ranked, final, findings, ranks = [], {}, [], Counter[str]()
+    for key, rows in runs.groups("env", "rounds"):
+        standings, agents = _ranking(rows)
+        ranked += [key | row for row in agents]
+        if key["rounds"] == table["rounds"].max():
+            final[key["env"]] = standings
+            ranks.update({row["agent"]: row["rank"] for row in agents})
+            if alone or standings.others:
+                findings.append(f"{key['env']}: {_best_agent(standings, agents[0])}")
+    if len(final) > 1 and len(ranks) > 1:
+        order = sorted(table.levels("agent"), key=ranks.__getitem__)
+        means = ", ".join(f"{agent} {ranks[agent] / len(final):.3g}" for agent in order)
+        findings.append(f"Mean rank over the envs: {means}.")
+    played = plot_play(table.beside[CURVES])
     earned = plot_curves(
         runs, "logged_value", "Reward while collecting", panel="env", lines=["agent"], log=False
     )
     figures = {
-        "regret": (plot_play(curves), f"The agents' regret so far, or else their reward. {BANDS}"),
+        "regret": (played, f"The agents' regret so far, or else their reward. {BANDS}"),
         "logged-value": (earned, f"The agent's mean reward over the first T rounds. {BANDS}"),
     }
-    tables = {"agents": [row for rows in ranks.values() for row in rows]}
-    leads = {
-        key["env"]: (lead_of(losses), measure)
-        for key, rows in runs.where(rounds=table["rounds"].max()).groups("env")
-        for losses, measure in [agents_losses(rows)]
-        if len(losses) > 1
-    }
-    return Conclusion(headline(leads, "envs"), findings, tables, figures)
+    return Conclusion(_headline(final, "envs"), findings, {"agents": ranked}, figures)
+
+
+def _ranking(runs: Results) -> tuple[Standings, list[Record]]:
+    """The agents in one env, at one length. Where the env states no regret, the reward decides."""
+    rewards, regrets = (
+        {agent: runs["rounds"][0] * means for agent, means in runs.by("agent", column).items()}
+        for column in ("logged_value", "logged_regret")
+    )
+    if np.isnan(runs["logged_regret"]).any():
+        standings = Standings({agent: -total for agent, total in rewards.items()}, "total reward")
+    else:
+        standings = Standings(regrets, "cumulative regret")
+    verdicts = dict.fromkeys(standings.close, "undecided") | {standings.winner: "leader"}
+    rows = [
+        {
+            "agent": agent,
+            "rank": 1
+            + sum(int(mean < standings.means[agent]) for mean in standings.means.values()),
+            **mean_band(regrets[agent]).columns("cumulative_regret"),
+            "cumulative_reward": rewards[agent].mean(),
+            **behind.columns("behind"),
+            "verdict": verdicts.get(agent, "behind"),
+        }
+        for agent, behind in standings.behind.items()
+    ]
+    return standings, rows
+
+
+def _best_agent(standings: Standings, leader: Record) -> str:
+    if standings.measure == "total reward":
+        best, total = "highest", f"{leader['cumulative_reward']:.4g}"
+    else:
+        best, total = "least", _text(Band.of(leader, "cumulative_regret"))
+    opening, others = f"{standings.winner} has a {standings.measure} of {total}", standings.others
+    if not others:
+        return f"{opening}."
+    named = [
+        f"{agent} by {_text(standings.behind[agent])}" + " (undecided)" * (agent in standings.close)
+        for agent in others[:_MOST_NAMED]
+    ]
+    more = f"; and {len(others) - len(named)} more" * (len(others) > len(named))
+    return (
+        f"{opening}, the {best}. Behind it, in paired 95% intervals that "
+        f"hold at once: {'; '.join(named)}{more}."
+    )
 
 
 def _of_learners(table: Results) -> Conclusion:
-    longest = table.where(rounds=table["rounds"].max())
-    findings, leads = [], {}
-    for key, rows in longest.groups("env"):
-        values = {
-            f"{pair['learner']} on the log of {pair['agent']}": each["value"]
+    findings, final = [], {}
+    for key, rows in table.where(rounds=table["rounds"].max()).groups("env"):
+        runs = {
+            "{learner} on the log of {agent}".format(**pair): each
             for pair, each in rows.groups("agent", "learner")
         }
-        lead = lead_of({name: -each for name, each in values.items()}) if len(values) > 1 else None
-        if lead:
-            leads[key["env"]] = lead, "the policy's value"
-        findings.append(f"{key['env']}: {_best_learner(values, lead, rows)}")
+        losses = {name: -each["value"] for name, each in runs.items()}
+        final[key["env"]] = standings = Standings(losses, "the policy's value")
+        findings.append(f"{key['env']}: {_best_learner(standings, runs[standings.winner])}")
     # Only what differs between the curves names them.
     lines = [name for name in ("agent", "learner") if len(table.levels(name)) > 1] or ["learner"]
     figure = plot_curves(table, "value", "Policy's value", panel="env", lines=lines, log=False)
     caption = f"The value of the policy learned from the first T rounds. {BANDS}"
-    tables = {"means": _means(table, "value", "logged_value")}
+    place = "env", "agent", "learner", "rounds"
+    tables = {"means": table.means(place, value="value", logged_value="logged_value")}
     if "verdict" in table.columns:
         tables["verdicts"] = [
             key | {"verdict": verdict} | share_band(rows["verdict"] == verdict).columns("share")
-            for key, rows in table.groups("env", "agent", "learner", "rounds")
+            for key, rows in table.groups(*place)
             for verdict in filter(None, rows.levels("verdict"))
         ]
-    return Conclusion(headline(leads, "envs"), findings, tables, {"value": (figure, caption)})
+    return Conclusion(_headline(final, "envs"), findings, tables, {"value": (figure, caption)})
+
+
+def _best_learner(standings: Standings, runs: Results) -> str:
+    """`runs` are the winner's own, since the optimum depends on a learner's costs and holdout."""
+    optimum = runs.columns.get("optimal_value", np.array([np.nan])).mean()
+    ceiling = "" if np.isnan(optimum) else f", where the optimum is {optimum:.4g}"
+    worth, close = f"{mean_band(runs['value']).text('.4g')}{ceiling}", standings.close
+    if not standings.others:
+        return f"{standings.winner} has the value {worth}."
+    more = f", nor from {len(close) - 1} more" if len(close) > 1 else ""
+    verdict = (
+        f"These seeds do not separate it from {close[0]}{more}."
+        if close
+        else "It is ahead of each of the others in paired 95% intervals that hold at once."
+    )
+    return f"the highest value is that of {standings.winner}, {worth}. {verdict}"
 
 
 def _of_estimators(table: Results) -> Conclusion:
-    groups = table.groups(*CASE, "rounds", "estimator")
-    scored = [key | accuracy(rows) for key, rows in groups]
-    cases: dict[tuple[str, ...], list[Record]] = {}
-    for row in scored:
-        if row["rounds"] == table["rounds"].max():
-            cases.setdefault(tuple(row[name] for name in CASE), []).append(row)
-    findings = [
-        f"{env}, the policy {policy} on the log of {agent}: {_best_estimator(rows)}"
-        for (env, agent, policy), rows in cases.items()
-    ]
-    caption = "Each estimator's {}, by the length of the log. Bars are 95% intervals."
-    figures = {
-        name: (plot_accuracy(Results.of(scored), name, CASE), caption.format(words))
-        for name, words in (("rmse", "root mean squared error"), ("coverage", "coverage"))
-    }
-    leads = {}
-    for key, rows in table.where(rounds=table["rounds"].max()).groups(*CASE):
+    scored, findings, final = [], [], {}
+    for case, rows in table.groups(*_CASE, "rounds"):
+        answers = {key["estimator"]: each for key, each in rows.groups("estimator")}
+        scores = [case | {"estimator": name} | _accuracy(each) for name, each in answers.items()]
+        scored += scores
+        if case["rounds"] < table["rounds"].max():
+            continue
+        policy = "the policy {policy} on the log of {agent}".format(**case)
+        findings.append(f"{case['env']}, {policy}: {_best_estimator(scores)}")
         errors = {
-            named["estimator"]: (each["estimate"] - each["true_value"]) ** 2
-            for named, each in rows.groups("estimator")
+            name: (each["estimate"] - each["true_value"]) ** 2
+            for name, each in answers.items()
             if np.isfinite(each["estimate"]).all()
         }
-        if len(errors) > 1:
-            case = "{env}, for the policy {policy} on the log of {agent}".format(**key)
-            leads[case] = lead_of(errors), "mean squared error"
-    return Conclusion(headline(leads, "cases"), findings, {"estimators": scored}, figures)
+        if errors:
+            final[f"{case['env']}, for {policy}"] = Standings(errors, "mean squared error")
+    caption = "Each estimator's {}, by the length of the log. Bars are 95% intervals."
+    figures = {
+        name: (plot_accuracy(Results.of(scored), name, _CASE), caption.format(words))
+        for name, words in (("rmse", "root mean squared error"), ("coverage", "coverage"))
+    }
+    return Conclusion(_headline(final, "cases"), findings, {"estimators": scored}, figures)
+
+
+def _accuracy(rows: Results) -> Record:
+    """Of one estimator in one case. An infinite interval covers, and is left out of the width."""
+    truth, width = rows["true_value"], rows["upper"] - rows["lower"]
+    error, slack = rows["estimate"] - truth, _ROUNDING * np.abs(truth)
+    covered = (rows["lower"] - slack <= truth) & (truth <= rows["upper"] + slack)
+    bounded = np.isfinite(width)
+    return {
+        "true_value": truth.mean(),
+        **mean_band(error).columns("bias"),
+        **resampled(np.sqrt, error**2).columns("rmse"),
+        **share_band(covered).columns("coverage"),
+        "level": rows["level"][0],
+        "width": width[bounded].mean() if bounded.any() else np.nan,
+        "unbounded": 1 - bounded.mean(),
+        "warned": np.mean([isinstance(note, str) for note in rows["warning"]]),
+    }
 
 
 def _best_estimator(rows: list[Record]) -> str:
@@ -136,25 +241,5 @@ def _best_estimator(rows: list[Record]) -> str:
     return f"the least RMSE is that of {best['estimator']}, {best['rmse']:.3g}. {coverage}"
 
 
-def _means(table: Results, *values: str) -> list[Row]:
-    """A row for each env, agent, learner and length, with the means of `values` over seeds."""
-    return [
-        key | {k: x for name in values for k, x in mean_band(rows[name]).columns(name).items()}
-        for key, rows in table.groups("env", "agent", "learner", "rounds")
-    ]
-
-
-def _best_learner(values: dict[str, np.ndarray], lead: Lead | None, rows: Results) -> str:
-    best = lead.winner if lead else next(iter(values))
-    optimum = rows.columns.get("optimal_value", np.array([np.nan])).mean()
-    ceiling = "" if np.isnan(optimum) else f", where the optimum is {optimum:.4g}"
-    worth = f"{mean_band(values[best]).text('.4g')}{ceiling}"
-    if lead is None:
-        return f"{best} has the value {worth}."
-    more = f", nor from {len(lead.close) - 1} more" if len(lead.close) > 1 else ""
-    verdict = (
-        f"These seeds do not separate it from {lead.close[0]}{more}."
-        if lead.close
-        else "It is ahead of each of the others in paired 95% intervals that hold at once."
-    )
-    return f"the highest value is that of {best}, {worth}. {verdict}"
+def _text(band: Band) -> str:
+    return band.text(",.0f" if abs(band.mean) >= 100 else ".3g")

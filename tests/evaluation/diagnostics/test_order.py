@@ -7,8 +7,7 @@ from reweigh import agents
 from reweigh.data.log import rounds_of
 from reweigh.evaluation import check, compare, evaluate
 from reweigh.evaluation.diagnostics._order import OrderTest
-from reweigh.learning.learn import PolicyRecipe
-from reweigh.studies.experiment._experiment import learn_and_judge
+from reweigh.pipeline.job import Job
 
 MEANS = [0.1, 0.5, 0.9]
 
@@ -48,7 +47,7 @@ def test_the_order_of_a_fixed_design_does_not_matter(column, sign, noise):
     assert estimate.lower < np.mean(MEANS) < estimate.upper
     assert compare("uniform", log).verdict == "undecided"
     assert check(log).verdict == "sound"
-    assert learn_and_judge(log, PolicyRecipe(), 0.25, []).recommended == "constant:2"
+    assert Job().run(log).recommended == "constant:2"
 
 
 @pytest.mark.parametrize("column", ["actions", "rewards"])
@@ -57,7 +56,7 @@ def test_the_sorted_export_of_a_logger_that_learned_is_named(column):
     for warnings in (evaluate("uniform", log).warnings, check(log).warnings):
         assert any("time order" in warning for warning in warnings)
     with pytest.raises(ValueError, match="time order"):
-        learn_and_judge(log, PolicyRecipe(), 0.25, [])
+        Job().run(log)
 
 
 @pytest.mark.parametrize("column", ["actions", "rewards"])

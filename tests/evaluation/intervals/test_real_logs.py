@@ -9,11 +9,7 @@ from hypothesis import strategies as st
 import reweigh
 from reweigh import BanditLog
 from reweigh.evaluation import check, compare, evaluate, learn, split_log
-from reweigh.studies.built_in.coverage._awkward import (
-    returning_customers,
-    second_outcome,
-    skewed_costs,
-)
+from reweigh.studies.built_in._awkward_logs import returning_customers, second_outcome, skewed_costs
 
 rng = np.random.default_rng
 

@@ -8,8 +8,8 @@ import pytest
 
 import reweigh
 from reweigh.evaluation import evaluate
+from reweigh.pipeline.catalog import make_agent
 from reweigh.studies import run_study
-from reweigh.studies.experiment._catalog import make_agent
 
 pytest.importorskip("stable_baselines3")
 

@@ -197,7 +197,7 @@ def test_one_run_is_shared_with_sb3s_own_callback():
 
 def test_a_model_by_name_is_recorded_with_its_settings_and_losses():
     pytest.importorskip("stable_baselines3")
-    from reweigh.studies.experiment._catalog import make_agent
+    from reweigh.pipeline.catalog import make_agent
 
     class Heard(list):
         def on_step(self, stage, record):

@@ -1,0 +1,372 @@
+"""The commands. Each calls the library, and says what to print.
+
+A command declares only its own arguments. The others are in `reweigh.pipeline.options`.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
+from typing import Annotated
+from zipfile import is_zipfile
+
+import typer
+
+import reweigh
+from reweigh import evaluation
+from reweigh._support.files import atomic_path
+from reweigh._support.labels import as_names, name_key, refuse_repeats
+from reweigh._support.strict_json import Document
+from reweigh.cli._invocation import Output, as_command, command_line, following
+from reweigh.data.log import BanditLog
+from reweigh.pipeline.catalog import policy_named
+from reweigh.pipeline.experiment import collect_log, env_of, simulate
+from reweigh.pipeline.options import OPTIONS, Options, Step
+from reweigh.policy.matching import COLUMN
+from reweigh.policy.overlap import OverlapError, first_fresh_row
+from reweigh.protocols import AnyPolicy
+
+_POLICY_FORMS = "A policy file, uniform, constant:LABEL, column:NAME or module:factory."
+_STUDIES = "rates, margin, weights, doubly-robust, classes, tradeoff, zhan, coverage, or a grid."
+
+Logs = Annotated[
+    list[Path], typer.Argument(metavar="LOG...", help="A log, or several files that form one.")
+]
+Env = Annotated[str, typer.Argument(help=OPTIONS["env"].help)]
+Policy = Annotated[str, typer.Option(help=_POLICY_FORMS)]
+Rows = Annotated[
+    str | None, typer.Option(metavar="START:STOP", help="Use only these rows, counted from 0.")
+]
+Report = Annotated[Path | None, typer.Option(help="Also write an HTML report here.")]
+Wandb = Annotated[
+    str | None, typer.Option(metavar="PROJECT", help="Track the work in Weights & Biases.")
+]
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _command(steps: Step = Step.NONE) -> Callable[[Callable[..., Output]], object]:
+    return lambda function: app.command()(as_command(function, steps))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"reweigh {reweigh.__version__}", flush=True)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Learn a policy from a bandit's log, and find out whether it beats the logger."""
+
+
+@_command(Step.RUN)
+def run(
+    env: Env = str(OPTIONS["env"].default),
+    *,
+    folder: Annotated[Path, typer.Option("--out", help="The folder for the results.")] = Path(
+        "reweigh-run"
+    ),
+    wandb: Wandb = None,
+    options: Options,
+    as_json: bool,
+) -> Output:
+    """Collect a log, learn from its earlier rounds, and evaluate on the later ones."""
+    with following("run", options, wandb, as_json) as (callbacks, tracker):
+        outcome = simulate(options, folder, callbacks, command_line())
+        if tracker:
+            tracker.add_summary(outcome.truth)
+    data = {"true_value": None, "optimal_value": None} | outcome.summary()
+    return Output(data, outcome.text(f"log.parquet, policy.rwp and report.html in {folder}"))
+
+
+@_command(Step.COLLECT)
+def collect(
+    env: Env,
+    *,
+    out: Annotated[Path, typer.Option(help="The Parquet file to write.")],
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint, if there is one.")
+    ] = False,
+    wandb: Wandb = None,
+    options: Options,
+    as_json: bool,
+) -> Output:
+    """Let an agent play an env, and write the log."""
+    with following("collect", options, wandb, as_json) as (callbacks, _):
+        log = collect_log(options, env_of(options), out, callbacks, resume)
+    mean = sum(float(block.rewards.sum()) for block in log.blocks()) / len(log)
+    return Output(
+        {"rounds": len(log), "n_actions": log.n_actions, "logged_value": mean},
+        f"Wrote {len(log):,} rounds to {out}. Their mean reward is {mean:.4g}.",
+    )
+
+
+@_command(Step.READ | Step.LOAD)
+def check(
+    logs: Logs,
+    *,
+    policy: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Judge this policy's weights, not uniform's.")
+    ] = None,
+    report: Report = None,
+    options: Options,
+) -> Output:
+    """Say whether a log can be learned from, and what to do where it cannot."""
+    target = None if policy is None else policy_named(policy, options["trust"])
+    log = _read(logs, options, policy)
+    diagnosis = evaluation.check(log, policy=target)
+    if report is not None:
+        from reweigh.report.log_report import write_report
+
+        write_report(report, log, command=command_line(), diagnosis=diagnosis)
+    return Output(diagnosis.to_dict(), str(diagnosis))
+
+
+@_command(Step.READ | Step.JOB)
+def learn(
+    logs: Logs,
+    *,
+    out: Annotated[Path, typer.Option(help="The policy file to write.")] = Path("policy.rwp"),
+    report: Report = None,
+    wandb: Wandb = None,
+    options: Options,
+    as_json: bool,
+) -> Output:
+    """Learn a policy from a log's earlier rows, and say whether it beats the logger on the rest."""
+    from reweigh.pipeline.job import Job
+
+    job, config = Job.of(options), {"logs": [*map(str, logs)], **options.config(Step.JOB)}
+    with following("learn", config, wandb, as_json) as (callbacks, tracker):
+        log = _read(logs, options)
+        if tracker:
+            tracker.add_log(log)
+        outcome = job.run(log, callbacks, budget_curve=report is not None)
+        outcome.policy.save(out)
+    if report is not None:
+        outcome.write_report(report, command_line())
+    return Output(outcome.summary(), outcome.text(f"{out} and {report}" if report else str(out)))
+
+
+@_command(Step.READ | Step.EVALUATE | Step.LOAD)
+def evaluate(logs: Logs, *, policy: Policy, rows: Rows = None, options: Options) -> Output:
+    """Estimate what a policy would earn, with an interval."""
+    target, asked = policy_named(policy, options["trust"]), options.arguments(Step.EVALUATE)
+    with _rows_of(_read(logs, options, policy), rows, [target]) as log:
+        estimate = evaluation.evaluate(target, log, **asked)
+    return Output(estimate.to_dict() | _about(log), str(estimate))
+
+
+@_command(Step.READ | Step.EVALUATE | Step.COMPARE | Step.LOAD)
+def compare(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="LOG... POLICY...", help=f"The log's files, then each policy. {_POLICY_FORMS}"
+        ),
+    ],
+    *,
+    rows: Rows = None,
+    report: Report = None,
+    options: Options,
+) -> Output:
+    """Say whether each policy beats the logger or another baseline, with simultaneous intervals."""
+    logs, names = _logs_and_policies(arguments)
+    refuse_repeats("policy", names)
+    if report is not None and len(names) > 1:
+        raise ValueError("a report is about one policy: compare them one at a time for that")
+    targets = {name: policy_named(name, options["trust"]) for name in names}
+    asked = options.arguments(Step.EVALUATE | Step.COMPARE)
+    judged = [*targets.values(), asked["baseline"]]
+    with _rows_of(_read(logs, options, *names), rows, judged) as log:
+        found = evaluation.compare_many(targets, log, **asked)
+    if report is not None:
+        from reweigh.report.log_report import write_report
+
+        (policy,), (lead,) = targets.values(), found.values()
+        asked = options.arguments(Step.EVALUATE) | {"costs": lead.costs}
+        value = evaluation.evaluate(policy, log, **asked)
+        write_report(
+            report, log, command=command_line(), policy=policy, estimate=value, comparisons=[lead]
+        )
+    each = {name: estimate.to_dict() for name, estimate in found.items()}
+    only = each[names[0]] if len(names) == 1 else {}
+    return Output(
+        only | _about(log) | {"baseline": options["baseline"], "policies": each},
+        "\n\n".join(f"{name}: {estimate}" for name, estimate in found.items()),
+    )
+
+
+@_command(Step.READ | Step.PLAN | Step.LOAD)
+def plan(logs: Logs, *, policy: Policy, options: Options) -> Output:
+    """Say how many rounds and days it takes to detect a lift, as now or in a split test."""
+    target, asked = policy_named(policy, options["trust"]), options.arguments(Step.PLAN)
+    log = _read(logs, options, policy)
+    found = evaluation.plan(target, log, **asked)
+    lines = [*(f"Warning: {warning}" for warning in found.warnings), str(found)]
+    return Output(found._asdict() | _about(log), "\n".join(lines))
+
+
+@_command(Step.PREDICT | Step.LOAD)
+def predict(
+    policy: Annotated[Path, typer.Argument(help="A policy file.")],
+    table: Annotated[Path, typer.Argument(help="Contexts, with columns named as in the log.")],
+    *,
+    out: Annotated[Path | None, typer.Option(help="Write the CSV here, not to the screen.")] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add each action's probability.")
+    ] = False,
+    top: Annotated[
+        int, typer.Option(help="Give so many actions a row: the best, or a page's.")
+    ] = 1,
+    values: Annotated[
+        bool, typer.Option("--values", help="Add the actions' expected rewards, net of costs.")
+    ] = False,
+    seed: Annotated[int | None, typer.Option(help="Needed for a stochastic policy.")] = None,
+    options: Options,
+    as_json: bool,
+) -> Output:
+    """Give the policy's action for each row of a table, as CSV."""
+    from reweigh.io.ingest.predictions.table import predictions_csv
+
+    loaded = reweigh.load_policy(policy, trusted=options["trust"])
+    asked = {"probabilities": probabilities, "seed": seed, "top": top, "values": values}
+    asked |= options.arguments(Step.PREDICT)
+
+    def as_csv(verbatim: bool) -> str:
+        return predictions_csv(loaded, table, verbatim=verbatim, **asked)
+
+    if out is not None:
+        _write(out, as_csv(verbatim=False))
+    text = as_csv(verbatim=as_json) if as_json or out is None else ""
+    columns = zip(*csv.reader(io.StringIO(text, newline="")), strict=True) if as_json else ()
+    return Output({name: cells for name, *cells in columns}, text)
+
+
+@_command()
+def export(
+    policy: Annotated[Path, typer.Argument(help="A policy file that holds a tree.")],
+    *,
+    format: Annotated[str, typer.Option(help="sql, for a CASE expression.")] = "sql",
+    dialect: Annotated[
+        str, typer.Option(help="duckdb, sqlite, postgres, mysql, bigquery, snowflake or spark.")
+    ] = "duckdb",
+    out: Annotated[Path | None, typer.Option(help="Write it here, not to the screen.")] = None,
+) -> Output:
+    """Write a tree as SQL that gives the same actions as `predict`."""
+    from reweigh.io.sql import case_expression
+
+    if format.lower() != "sql":
+        raise ValueError(f"the only format is sql, not {format!r}")
+    text = case_expression(reweigh.load_policy(policy), dialect)
+    if out is not None:
+        _write(out, f"{text}\n")
+    return Output({"sql": text}, "" if out else text)
+
+
+@_command()
+def study(
+    name: Annotated[str, typer.Argument(metavar="NAME|GRID.toml", help=_STUDIES)],
+    *,
+    folder: Annotated[
+        Path,
+        typer.Option("--out", help="The folder for the results. Cells finished there are reused."),
+    ] = Path("reweigh-study"),
+    seeds: Annotated[
+        int | None, typer.Option(help="Runs for each setting; by default the study's own number.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The first seed; the others count up from it.")] = 0,
+    large: Annotated[bool, typer.Option("--large", help="More seeds and longer runs.")] = False,
+    keep_logs: Annotated[
+        bool, typer.Option("--keep-logs", help="Also write each run's log, under logs/.")
+    ] = False,
+    jobs: Annotated[int | None, typer.Option(help="Processes; by default one a core.")] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
+    wandb: Wandb = None,
+    as_json: bool,
+) -> Output:
+    """Repeat an experiment over seeds and settings, and write a table, plots and a report."""
+    from reweigh.studies._run import conduct, find_study
+
+    found = find_study(name, large, keep_logs)
+    config = {"study": found.name, "large": large, "seed": seed}
+    with following("study", config, wandb, as_json, group=found.name) as (callbacks, _):
+        result = conduct(found, folder, seeds, seed, jobs, cluster, callbacks, command_line())
+    reused, cells = result.summary["reused_cells"], result.summary["cells"]
+    tables = ", ".join(f"{name}.parquet" for name in ("results", *result.tables))
+    lines = [
+        repr(result),
+        f"Ran {cells - reused:,} cells, and reused {reused:,}.",
+        f"Wrote {tables}, summary.json, report.html and the plots in {folder}",
+    ]
+    return Output(result.summary, "\n".join(lines))
+
+
+def _read(logs: Sequence[Path], options: Options, *policies: str | None) -> BanditLog:
+    """The log. A column that a policy or a guardrail names gets that role, unless it has one."""
+    reading = options.arguments(Step.READ)
+    names = filter(None, (*policies, options.get("baseline"), options.get("reference")))
+    implied = {
+        "keep": [name.removeprefix(COLUMN) for name in names if name.startswith(COLUMN)],
+        "metrics": options.guarded_metrics(),
+    }
+    named = [name for role in ("features", *implied) for name in as_names(reading[role])]
+    taken = {name_key(name) for name in (*named, reading["action"] or "action")}
+    for role, columns in implied.items():
+        if new := [name for name in dict.fromkeys(columns) if name_key(name) not in taken]:
+            reading[role] = [*as_names(reading[role]), *new]
+    return reweigh.read_log(logs, **reading)
+
+
+def _logs_and_policies(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    """Logs come first. A policy file is a zip archive, and no log is."""
+
+    def is_log(path: Path) -> bool:
+        return path.exists() and not is_zipfile(path) and path.suffix != ".rwp"
+
+    if len(arguments) < 2:
+        raise ValueError("compare needs a log, and then at least one policy")
+    count = 1 + len([*takewhile(is_log, map(Path, arguments[1:-1]))])
+    return [*map(Path, arguments[:count])], arguments[count:]
+
+
+@contextmanager
+def _rows_of(
+    log: BanditLog, rows: str | None, policies: Sequence[AnyPolicy]
+) -> Iterator[BanditLog]:
+    """The chosen rows. A refusal of them is put in terms of the whole log and of every policy."""
+    match = re.fullmatch(r"(-?\d+)?:(-?\d+)?", rows or ":")
+    if match is None:
+        raise ValueError(f"--rows takes START:STOP, such as 1000:2000 or 1000:, not {rows!r}")
+    start, stop = (None if text is None else int(text) for text in match.groups())
+    if max(abs(start or 0), abs(stop or 0)) > len(log) or not len(log[start:stop]):
+        raise ValueError(f"--rows {rows} is not a stretch of the log's {len(log):,} rows")
+    try:
+        yield log[start:stop]
+    except OverlapError as error:
+        fresh = max(first_fresh_row(policy, log) for policy in policies)
+        raise OverlapError(error.reason, fresh, len(log)) from None
+
+
+def _about(log: BanditLog) -> Document:
+    return {"rounds": len(log), "n_actions": log.n_actions, "features": list(log.feature_names)}
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(text.encode())

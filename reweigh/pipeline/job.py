@@ -1,0 +1,275 @@
+"""The main job: learn from a log's earlier rounds, and judge on the later ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from reweigh._support.labels import Label, label_text
+from reweigh._support.validation import require_cells
+from reweigh.callbacks import Notifier
+from reweigh.data.extras import TIME_CLUE
+from reweigh.data.log import BanditLog, by_place, header_of, offers_of, with_header
+from reweigh.data.views import only_rows
+from reweigh.evaluation._check import diagnose
+from reweigh.evaluation._costs import as_costs
+from reweigh.evaluation._estimate import Estimate
+from reweigh.evaluation._evaluation import Evaluation
+from reweigh.evaluation._judging import Judging, as_alpha, as_guardrails
+from reweigh.evaluation._limits import require_scorable
+from reweigh.evaluation._splits import randomised_stretch, rounds_to_learn, segment_column, stages
+from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
+from reweigh.learning.auto.workers import Deadline
+from reweigh.learning.learn import PolicyRecipe, as_limits
+from reweigh.pipeline import verdict
+from reweigh.pipeline.options import Options, Step
+from reweigh.pipeline.outcome import Outcome
+from reweigh.pipeline.verdict import POLICY, WINS, SingleAction
+from reweigh.policy.learned import LearnedPolicy
+from reweigh.policy.matching import CONSTANT, PolicyOnLog
+from reweigh.policy.overlap import first_fresh_row
+from reweigh.protocols import AnyPolicy
+
+ROLLING = "rolling"
+_STRETCHES, _EARLIER_STRETCHES = 5, 4
+_PRICED_ROUNDS = 10_000
+_BUDGET_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, np.inf)
+
+
+@dataclass(frozen=True)
+class Job:
+    """How a policy is learned, which rounds are held out from it, and what is asked of those.
+
+    A stretch of the log is played by a policy that was learned from those before it. With a share
+    as the `holdout`, the result is the policy that played the last stretch, and the others are
+    played only if that leaves a win in doubt. With "rolling" all are played, and the result learns
+    from every round.
+    """
+
+    recipe: PolicyRecipe = field(default_factory=PolicyRecipe)
+    judging: Judging = field(default_factory=Judging)
+    holdout: float | str = 0.25
+
+    @classmethod
+    def of(cls, options: Options) -> "Job":
+        recipe = PolicyRecipe(**options.arguments(Step.LEARN))
+        judging = Judging(**options.arguments(Step.COMPARE))
+        return cls(recipe, judging, **options.arguments(Step.HOLD_OUT))
+
+    def require_fits(self, labels: Sequence[Label], rounds: int) -> None:
+        """Find what slips can be found before any round is played."""
+        sample = BanditLog(None, [0], [0.0], propensities=[1.0], action_labels=labels)
+        self.recipe.deadline()
+        as_costs(self.recipe.costs, sample)
+        as_limits(self.recipe.max_share or {}, sample)
+        as_alpha(self.judging.alpha)
+        self.cuts(rounds)
+
+    def cuts(self, rounds: int) -> list[int]:
+        """The rows from which a newly learned policy may be judged."""
+        if self.holdout == ROLLING:
+            shares = (left / _STRETCHES for left in range(_STRETCHES - 1, 0, -1))
+            return [rounds_to_learn(rounds, share) for share in shares]
+        if isinstance(self.holdout, str):
+            raise ValueError(
+                f"holdout must be a share of the rounds or 'rolling', not {self.holdout!r}"
+            )
+        if (cut := rounds_to_learn(rounds, self.holdout)) == rounds:
+            return []
+        return [cut * (n + 1) // _EARLIER_STRETCHES for n in range(_EARLIER_STRETCHES)]
+
+    def run(
+        self, log: BanditLog, callbacks: Sequence[object] = (), *, budget_curve: bool = False
+    ) -> Outcome:
+        """With `budget_curve`, a policy that keeps to limits is also judged under scaled ones."""
+        deadline = self.recipe.deadline()
+        diagnosis, audit = diagnose(log)
+        self._require_answerable(log, audit)
+        if not self.cuts(len(log)):
+            policy = self.recipe.fit(log, audit, callbacks, deadline)
+            return Outcome(log, policy, len(log), diagnosis)
+        if not (audit.in_time_order or audit.is_fixed):
+            disorder = (f for f in audit.findings if f.code == "not_in_time_order")
+            cause = next(disorder, "The rounds of each row lie together, and the logger changed.")
+            raise ValueError(f"{cause} As it is, its last rows are no fair test.")
+        stretches = _Stretches(self, _until_the_test_ended(log), audit, budget_curve)
+        policy, learned = stretches.learn(callbacks, deadline)
+        lead, judged = stretches.lead(policy, deadline)
+        (estimate,) = judged.against(None).asking(self.judging.alpha, self.judging.by).estimates()
+        Notifier(callbacks).on_end("evaluate", {"policy": estimate, "against_logger": lead})
+        return Outcome(
+            stretches.log,
+            policy,
+            learned,
+            diagnosis,
+            estimate,
+            lead,
+            judged.rounds,
+            rolling=self.holdout == ROLLING,
+            single=stretches.single_action(lead, judged),
+            budgets=stretches.budget_curve(policy),
+        )
+
+    def _require_answerable(self, log: BanditLog, audit: Audit) -> None:
+        """Fail before the learning, and not after it."""
+        judging = self.judging
+        as_alpha(judging.alpha)
+        as_guardrails(judging.guardrails, header_of(log).roles.metrics)
+        if (baseline := judging.baseline_policy) is not None:
+            PolicyOnLog(baseline, by_place(log)).on(by_place(log)[:1000])
+        if judging.by is not None:
+            segment_column(log, judging.by, audit)
+
+
+class _Stretches:
+    """A log cut into stretches, and the choices with which they have been played so far."""
+
+    def __init__(self, job: Job, log: BanditLog, audit: Audit, budget_curve: bool) -> None:
+        self.log = log = as_drawn(log, audit.recurrence)
+        self._audit, self._recipe = audit, job.recipe
+        self._judging = replace(job.judging, costs=job.recipe.costs)
+        self._rolling = job.holdout == ROLLING
+        self._stage = stages(log, job.cuts(len(log)), job.recipe.seed, audit.is_sorted)
+        self._last = int(self._stage.max())
+        self._first = 1 if self._rolling else self._last  # of those that give the figures
+        # Yesterday's policy may have learned from some of the held-out rounds.
+        baseline = job.judging.baseline_policy
+        self._fresh = np.arange(len(log)) >= (
+            0 if baseline is None else first_fresh_row(baseline, log)
+        )
+        if not self._fresh[self._stage == self._last].any():
+            raise ValueError(
+                "the baseline learned from the held-out rounds, which would flatter it. "
+                "Give a log that goes on past its training"
+            )
+        self._scales = _BUDGET_SCALES if job.recipe.max_share and budget_curve else ()
+        self._choices: dict[int, np.ndarray] = {}  # by the policy, and at each scale of its budget
+
+    def learn(self, callbacks: Sequence[object], deadline: Deadline) -> tuple[LearnedPolicy, int]:
+        """The policy to write, and how many rounds it learned from."""
+        if not self._rolling:
+            policy = self._play(self._last, callbacks, deadline)
+            return policy, int((self._stage < self._last).sum())
+        for number in range(1, self._last + 1):
+            self._play(number, (), deadline.share(1 / (self._last + 2 - number)))
+        return self._recipe.fit(self.log, self._audit, callbacks, deadline), len(self.log)
+
+    def lead(self, policy: LearnedPolicy, deadline: Deadline) -> tuple[Estimate, Evaluation]:
+        """That policy's lead over the baseline, and the evaluation that its figures are from."""
+        judging, audit, roles = self._judging, self._audit, header_of(self.log).roles
+        evaluation = self._played(self._first)
+        lead = verdict.lead_in(evaluation, judging)
+        if not (self._rolling or audit.drifts or self._last == 1):
+            is_timeless = audit.is_fixed and not (roles.time or roles.clues(TIME_CLUE))
+            pooled = partial(self._pooled, deadline)
+            lead = verdict.settled(lead, evaluation, judging, pooled, is_timeless)
+        lead, judged = verdict.from_now_on(lead, evaluation, judging)
+        if lead.verdict in WINS and (self._rolling or roles.unit or roles.clues(TIME_CLUE)):
+            choices = PolicyOnLog(policy, by_place(self.log)).on(by_place(self.log)).probabilities
+            lead = verdict.as_written(
+                lead, self._evaluation({POLICY: choices}, self._stage >= 0), judging
+            )
+        return lead, judged
+
+    def single_action(self, lead: Estimate, judged: Evaluation) -> SingleAction | None:
+        """`lead` is the policy's over the baseline, in the evaluation `judged`."""
+        log, recipe, judging, rows = (
+            self.log,
+            self._recipe,
+            self._judging,
+            self._stage == self._last,
+        )
+        costs, training = as_costs(recipe.costs, log), only_rows(log, ~rows)
+        limited = as_limits(recipe.max_share or {}, log)
+        unlimited = np.array([label not in limited for label in header_of(log).true_labels])
+        found, judging = None, replace(judging, by=None)
+        for label in verdict.best_single_actions(training, judged.log, costs, unlimited):
+            name = CONSTANT + label_text(label)
+            (over,) = judged.against(name).asking(judging.alpha).estimates()
+            own = lead
+            if over.lower < over.upper:  # or else they are one policy
+                looks = 1 if lead.verdict in WINS else 2  # this is then a second try
+                evaluation = self._evaluation({POLICY: name}, rows)
+                own, _ = verdict.from_now_on(
+                    verdict.lead_in(evaluation, judging, looks), evaluation, judging
+                )
+            if own.verdict != "blocked":  # nobody would ship one that breaks a guardrail
+                return SingleAction(label, over, own)
+            found = found or SingleAction(label, over, own)
+        return found
+
+    def budget_curve(self, policy: LearnedPolicy) -> list[tuple[float, Estimate]]:
+        """Its value at each scale of its limits, by the limited actions' share of the rounds."""
+        if policy.budget is None or not self._scales:
+            return []
+        rows = self._stage >= self._first
+        scaled = {
+            str(n): self._choices_from(self._first, n) for n in range(1, 1 + len(self._scales))
+        }
+        met = {name: choices for name, choices in scaled.items() if choices.any(axis=1).all()}
+        limited = (offers_of(self.log).columns_in(policy.budget.labels) >= 0)[rows]
+        shares = [choices[limited].sum() / len(choices) for choices in met.values()]
+        # One audit and one pass serve all the scales. Each interval holds by itself.
+        estimation = self._evaluation(met, rows).against(None).estimation()
+        return list(zip(shares, estimation.read().result(self._judging.alpha), strict=True))
+
+    def _play(self, number: int, callbacks: Sequence[object], deadline: Deadline) -> LearnedPolicy:
+        earlier = only_rows(self.log, self._stage < number)
+        later = by_place(only_rows(self.log, self._stage == number))
+        require_scorable(by_place(earlier))
+        shape = 1 + len(self._scales), len(later), later.n_actions
+        advice = "Hold out fewer rounds, or learn from a slice."
+        require_cells(shape[0] * shape[1], shape[2], "the policy's choices", advice)
+        policy = self._recipe.fit(earlier, self._audit, callbacks, deadline)
+        scaled = (_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in self._scales)
+        self._choices[number] = np.zeros(shape)
+        for matrix, variant in zip(self._choices[number], [policy, *scaled], strict=True):
+            if variant:
+                matrix[:] = PolicyOnLog(variant, later).on(later).probabilities
+        return policy
+
+    def _choices_from(self, first: int, variant: int = 0) -> np.ndarray:
+        """In the rounds of that stretch and of the later ones."""
+        stage = self._stage[self._stage >= first]
+        matrix = np.empty((len(stage), self._choices[first].shape[2]))
+        for number in range(first, self._last + 1):
+            matrix[stage == number] = self._choices[number][variant]
+        return matrix
+
+    def _played(self, first: int) -> Evaluation:
+        return self._evaluation({POLICY: self._choices_from(first)}, self._stage >= first)
+
+    def _pooled(self, deadline: Deadline) -> Evaluation:
+        """With the stretches before the last played too."""
+        for number in range(1, self._last):
+            self._play(number, (), deadline)
+        return self._played(1)
+
+    def _evaluation(self, policies: Mapping[str, np.ndarray | str], rows: np.ndarray) -> Evaluation:
+        """An array has a row for each of those rounds."""
+        fresh, rows = self._fresh[rows], rows & self._fresh
+        judged = by_place(only_rows(self.log, rows))
+        aligned: dict[str, AnyPolicy] = {
+            name: each if isinstance(each, str) else judged.align(each[fresh], "log")
+            for name, each in policies.items()
+        }
+        steady = not np.ptp(self._stage[rows])  # each stretch has its own policy
+        return Evaluation(aligned, judged, self._judging, self._audit, steady)
+
+
+def _until_the_test_ended(log: BanditLog) -> BanditLog:
+    """Rounds in which all got one action could be no test of a policy."""
+    if (stretch := randomised_stretch(log)) is None or stretch[0][-1]:
+        return log
+    return with_header(only_rows(log, stretch[0]), warnings=(*header_of(log).warnings, stretch[1]))
+
+
+def _rebudgeted(policy: LearnedPolicy, scale: float, log: BanditLog) -> LearnedPolicy | None:
+    """With every limit multiplied by `scale`, if those can be met."""
+    assert policy.budget is not None
+    limits = np.minimum(policy.budget.limits * min(scale, 1e9), 1)
+    try:
+        return policy.within(dict(zip(policy.budget.labels, limits, strict=True)), log)
+    except ValueError:
+        return None

@@ -1,0 +1,341 @@
+"""Every option of a run, declared once for the command line, `run_experiment` and grids.
+
+To add one, add a row to `OPTIONS`. It becomes a flag of each command that has one of its steps, a
+key of a config and of a grid's learner, and an argument of the call that the step stands for.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from enum import Flag, auto
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reweigh._support.labels import Label, as_names, refuse_repeats
+from reweigh._support.strict_json import Document
+from reweigh.pipeline import catalog
+
+
+class Step(Flag):
+    """A call of the library, whose arguments some options are."""
+
+    COLLECT = auto()  # the env, the agent and `collect`
+    READ = auto()  # `read_log`
+    PREDICT = auto()  # reading a table of contexts
+    LEARN = auto()  # `PolicyRecipe`
+    HOLD_OUT = auto()  # `Job`
+    COMPARE = auto()  # `Judging`
+    EVALUATE = auto()  # `evaluate`
+    PLAN = auto()  # `plan`
+    LOAD = auto()  # `load_policy`, for any option that names a policy file
+
+    NONE = 0
+    JOB = LEARN | HOLD_OUT | COMPARE | LOAD
+    RUN = COLLECT | JOB
+
+
+class Option(NamedTuple):
+    steps: Step
+    help: str
+    metavar: str | None = None
+    default: object = None
+    kind: Callable[[str], object] = str  # a type, or a function that reads the flag's text
+    repeats: bool = False
+    may_be_file: bool = False  # which no command may then overwrite
+    settings: str | None = None  # an example, if it takes `--NAME-arg` and `NAME.setting`
+    keyword: str | None = None  # the library's name for it, if that differs
+    read: Callable[["Options", str], object] | None = None  # into what the library takes
+
+
+def _learner(options: "Options", name: str) -> object:
+    given = options[name]
+    if not isinstance(given, str):
+        return given
+    return catalog.make_learner(given, None, **options.settings(name))
+
+
+def _scores(options: "Options", name: str) -> object:
+    return catalog.make_scores(options[name], **options.settings(name))
+
+
+def _policy(options: "Options", name: str) -> object:
+    given = options[name]
+    return catalog.policy_named(given, options.read("trust")) if isinstance(given, str) else given
+
+
+def _baseline(options: "Options", name: str) -> object:
+    is_logger = isinstance(options[name], str) and options[name] in ("logger", "greedy")
+    return options[name] if is_logger else _policy(options, name)
+
+
+def _amounts(options: "Options", name: str) -> Mapping[Label, float]:
+    """ "a=1,b=20%", quoted as in CSV where a label has a comma."""
+    if not isinstance(text := options[name], str):
+        return text
+    flag, pairs = "--" + name.replace("_", "-"), [pair.rpartition("=") for pair in as_names(text)]
+    refuse_repeats(f"action in {flag},", (label.strip() for label, _, _ in pairs))
+    with suppress(ValueError, ZeroDivisionError):
+        if all(label for label, _, _ in pairs):
+            return {label.strip(): _amount(number) for label, _, number in pairs}
+    raise ValueError(f'{flag} takes a number for each action, as in "a=0.2,b=0.1", not {text!r}')
+
+
+def _amount(text: str) -> float:
+    return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+
+
+def _bounds(options: "Options", name: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, re.split("[,:]", options[name]))
+    except ValueError:
+        flag = "--" + name.replace("_", "-")
+        raise ValueError(f"{flag} takes LOW,HIGH, not {options[name]!r}") from None
+    return low, high
+
+
+def _number_or_word(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text.lower()
+
+
+def _column(help: str, steps: Step = Step.READ) -> Option:
+    return Option(steps, help, "COLUMN")
+
+
+_ANY_TABLE = Step.READ | Step.PREDICT
+
+OPTIONS = {
+    "env": Option(
+        Step.COLLECT,
+        "A Gymnasium id, or a short name such as linear.",
+        default="reweigh/Digits-v0",
+        settings="noise=0.5",
+    ),
+    "agent": Option(
+        Step.COLLECT,
+        "auto, epsilon-greedy, thompson, beta-thompson, uniform, squarecb, linucb, ppo, a2c, dqn, "
+        "maskable-ppo, a policy file to deploy, or module:factory.",
+        default="epsilon-greedy",
+        may_be_file=True,
+        settings="beta=0.5",
+    ),
+    "rounds": Option(Step.COLLECT, "How many rounds to play.", default=20_000, kind=int),
+    "batch_size": Option(Step.COLLECT, "Rounds between the agent's updates.", default=1, kind=int),
+    "delay": Option(
+        Step.COLLECT, "Rounds for which each reward is held back.", default=0, kind=int
+    ),
+    "seed": Option(
+        Step.COLLECT | Step.LEARN, "The seed of every random draw.", default=0, kind=int
+    ),
+    "learner": Option(
+        Step.LEARN,
+        "auto, tree, softmax or module:factory.",
+        default="auto",
+        settings="depth=3",
+        read=_learner,
+    ),
+    "scores": Option(
+        Step.LEARN,
+        "auto, is (plain ISWERM) or dr.",
+        default="auto",
+        settings="clip=20",
+        read=_scores,
+    ),
+    "reference": Option(
+        Step.LEARN,
+        "The reference g*; by default uniform.",
+        "POLICY",
+        may_be_file=True,
+        read=_policy,
+    ),
+    "action_costs": Option(
+        Step.LEARN | Step.EVALUATE | Step.PLAN,
+        "What actions cost. Both sides are judged net of it.",
+        "A=1,B=2",
+        keyword="costs",
+        read=_amounts,
+    ),
+    "max_share": Option(
+        Step.LEARN, "The most of the rounds that each gets.", "A=0.2,B=0.1", read=_amounts
+    ),
+    "time_limit": Option(
+        Step.LEARN, "Return the best policy found by then.", "SECONDS", kind=float
+    ),
+    "holdout": Option(
+        Step.HOLD_OUT,
+        "The last share of rounds, kept for evaluation; 0 keeps none. With rolling, policies from "
+        "growing prefixes are judged, and the one that is written learns from all.",
+        "SHARE|rolling",
+        default=0.25,
+        kind=_number_or_word,
+    ),
+    "baseline": Option(
+        Step.COMPARE | Step.PLAN,
+        "logger, greedy, or any policy: a file, constant:LABEL, column:NAME...",
+        default="logger",
+        may_be_file=True,
+        read=_baseline,
+    ),
+    "guardrail": Option(
+        Step.COMPARE,
+        "A limit on a metric's change, such as 0.01 or 5%; repeatable.",
+        "METRIC<=X",
+        default=(),
+        repeats=True,
+        keyword="guardrails",
+    ),
+    "by": _column("Also estimate for each level of this column.", Step.COMPARE | Step.EVALUATE),
+    "alpha": Option(
+        Step.COMPARE | Step.EVALUATE | Step.PLAN,
+        "One minus the interval's level.",
+        default=0.05,
+        kind=float,
+    ),
+    "method": Option(
+        Step.EVALUATE,
+        "stabilized (the default), anytime (the default for a journal), dr, ips, snips, dm or "
+        "offcem[:GROUPS].",
+    ),
+    "reward_range": Option(
+        Step.EVALUATE, "The rewards' bounds; they make anytime exact.", "LOW,HIGH", read=_bounds
+    ),
+    "allow_overlap": Option(
+        Step.EVALUATE, "Score a policy on rounds that it learned from.", default=False, kind=bool
+    ),
+    "lift": Option(
+        Step.PLAN, "The lead to detect: a share of the baseline, or an amount.", default="5%"
+    ),
+    "power": Option(Step.PLAN, "The chance of detecting that lead.", default=0.8, kind=float),
+    "trust": Option(
+        Step.LOAD,
+        "An estimator type that a policy file may hold; repeatable.",
+        "TYPE",
+        default=(),
+        repeats=True,
+    ),
+    "action": _column("The action column."),
+    "reward": _column("The reward column."),
+    "cost": _column("A column of costs, in place of rewards."),
+    "propensity": _column(
+        "The column of the played action's probability, or a fixed one such as 1/3."
+    ),
+    "time": _column("The column to order the rows by."),
+    "id": _column("The column that names each round; none may appear twice.", _ANY_TABLE),
+    "unit": _column("The column that says who a round was about, such as a customer."),
+    "count": _column("The column that says how many rounds a row stands for."),
+    "metrics": Option(Step.READ, "Columns of further outcomes, which are not features.", "A,B"),
+    "keep": Option(Step.READ, "Other columns to carry along, which are not features.", "A,B"),
+    "rewards": Option(
+        Step.READ,
+        "A table of rewards to join on --id; repeatable.",
+        "FILE",
+        kind=Path,
+        repeats=True,
+    ),
+    "window": Option(
+        Step.READ, "How long a round waits for rewards. Open rounds are left out.", "7d"
+    ),
+    "missing_reward": Option(
+        Step.READ, "The reward of a round that has none, such as 0.", kind=float
+    ),
+    "reward_time": _column("The times in --rewards, if not named as in the log."),
+    "candidates": Option(
+        _ANY_TABLE, "A table of `action` and its features; with --id, by round.", "FILE", kind=Path
+    ),
+    "offered": _column("The column that lists the actions on offer in each round.", _ANY_TABLE),
+    "position": _column("The column of the slot that a round filled, on a page of several."),
+    "features": Option(
+        Step.READ, "The columns known before the action; naming them narrows intervals.", "A,B"
+    ),
+    "ignore": Option(Step.READ, "Columns that are not features.", "A,B"),
+    "categorical": Option(Step.READ, "Features whose numbers are categories.", "A,B"),
+    "actions": Option(Step.READ, "Every action, if some were never played.", "A,B"),
+    "format": Option(_ANY_TABLE, "The file's format, if its name does not say.", "table|vw|dsjson"),
+    "decimal": Option(_ANY_TABLE, "The decimal mark, where it is ambiguous.", ".|,"),
+    "time_format": Option(Step.READ, "How times are written, such as %d/%m/%Y.", "PATTERN"),
+    "encoding": Option(_ANY_TABLE, "The text encoding, if not UTF-8.", "NAME"),
+    "hash_width": Option(Step.READ, "Columns to hash sparse features to.", kind=int),
+    "skip_invalid": Option(
+        Step.READ, "Skip and count bad rows instead of stopping.", default=False, kind=bool
+    ),
+}
+_BY_KEYWORD = {option.keyword: name for name, option in OPTIONS.items() if option.keyword}
+
+
+def options_of(steps: Step) -> dict[str, Option]:
+    return {name: option for name, option in OPTIONS.items() if option.steps & steps}
+
+
+def option_named(key: str, steps: Step) -> str | None:
+    """Which option of those steps a key such as "alpha", "costs" or "scores.clip" is about."""
+    name, dot, setting = _BY_KEYWORD.get(key, key).partition(".")
+    option = options_of(steps).get(name)
+    return name if option and (not dot or (setting and option.settings)) else None
+
+
+class Options(Mapping[str, Any]):
+    """The options of some steps as they were written, and the defaults of the others.
+
+    Settings have dotted keys, such as "agent.beta". A value of None stands for the default.
+    """
+
+    def __init__(self, steps: Step, config: Mapping[str, object]) -> None:
+        known = options_of(steps)
+        self._values: Document = {name: option.default for name, option in known.items()}
+        for key, value in dotted(config, [name for name in known if known[name].settings]).items():
+            if (name := option_named(key, steps)) is None:
+                raise ValueError(
+                    f"unknown key {key!r} in the config: use {', '.join(known)}, "
+                    "or a setting such as 'agent.beta' or 'env.noise'"
+                )
+            if "." in key:
+                self._values[key] = value
+            elif value is not None:
+                is_one = known[name].repeats and not isinstance(value, list | tuple)
+                self._values[name] = [value] if is_one else value
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def settings(self, name: str) -> Document:
+        dot = f"{name}."
+        return {key.removeprefix(dot): value for key, value in self.items() if key.startswith(dot)}
+
+    def read(self, name: str) -> Any:
+        """The value as the library takes it: a learner for its name, a policy for its file."""
+        reader = OPTIONS[name].read
+        return self[name] if reader is None or self[name] is None else reader(self, name)
+
+    def arguments(self, steps: Step) -> Document:
+        """The keyword arguments of that step's call."""
+        return {each.keyword or name: self.read(name) for name, each in options_of(steps).items()}
+
+    def config(self, steps: Step) -> Document:
+        """What was written for those steps, in a form that can be given again."""
+        return {key: value for key, value in self.items() if option_named(key, steps)}
+
+    def guarded_metrics(self) -> Sequence[str]:
+        from reweigh.evaluation._judging import Guardrail
+
+        return [Guardrail.parse(text).metric for text in self.get("guardrail", ())]
+
+
+def dotted(config: Mapping[str, object], groups: Collection[str]) -> Document:
+    """`{"agent": {"name": "linucb", "alpha": 2}}` as `{"agent": "linucb", "agent.alpha": 2}`."""
+    pairs: list[tuple[str, object]] = []
+    for key, value in config.items():
+        if key in groups and isinstance(value, Mapping):
+            pairs += [(key if k == "name" else f"{key}.{k}", x) for k, x in value.items()]
+        else:
+            pairs.append((str(key), value))
+    refuse_repeats("setting", [key for key, _ in pairs])
+    return dict(pairs)

@@ -1,1 +1,0 @@
-"""Figures of logs, estimates and studies."""

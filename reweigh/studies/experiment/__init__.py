@@ -1,1 +1,0 @@
-"""One run of the main job, with its parts given by name."""

@@ -1,1 +1,0 @@
-"""Repeating a measurement over settings and seeds."""
