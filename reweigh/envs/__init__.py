@@ -6,23 +6,15 @@ from reweigh.envs._bandit_env import BanditEnv
 
 __all__ = ["BanditEnv"]
 
-_MODULES = {
-    "Catalogue": "_catalogue",
-    "Digits": "_digits",
-    "Drift": "_drift",
-    "Linear": "_linear",
-    "Logistic": "_logistic",
-    "Margin": "_margin",
-    "MultiArmed": "_multi_armed",
-    "Offers": "_offers",
-    "Quadratic": "_quadratic",
-    "Table": "_table",
-    "Wheel": "_wheel",
+_NAMES = {
+    "_offers": ["Catalogue", "Offers"],
+    "_synthetic": ["Drift", "Linear", "Logistic", "Margin", "MultiArmed", "Quadratic", "Wheel"],
+    "_tables": ["Digits", "Table"],
 }
 
-for _name, _module in _MODULES.items():
+for _name, _module in sorted((name, module) for module in _NAMES for name in _NAMES[module]):
     gymnasium.register(
         f"reweigh/{_name}-v0",
         entry_point=f"{__name__}.{_module}:{_name}Env",
-        vector_entry_point=f"{__name__}.{_module}:make_vector",
+        vector_entry_point=f"{__name__}.{_module}:{_name}Vector",
     )

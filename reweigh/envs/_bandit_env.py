@@ -1,11 +1,13 @@
 """The base class of every bandit environment."""
 
+import inspect
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from functools import cached_property
-from typing import NamedTuple, TypeVar
+from functools import cached_property, wraps
+from numbers import Integral
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import gymnasium
 import numpy as np
@@ -23,19 +25,29 @@ from reweigh._support.validation import (
 )
 from reweigh.data.columns import default_names
 from reweigh.data.log import action_count
-from reweigh.envs._signatures import accepting_render_mode, takes_rounds
-from reweigh.envs._truth import (
-    Population,
-    RoundNumbers,
-    as_round_numbers,
-    equally_likely,
-    paired_with_rounds,
-)
-from reweigh.policy.adapt import adapt, as_policy
+from reweigh.envs._layout import Layout, OfferLayout
+from reweigh.policy.adapt import adapt
 from reweigh.policy.matching import uniform
 from reweigh.protocols import PolicyLike, Sb3Model
 
 _TRUTH_CONTEXTS = 2**18
+_POINTS = 2**16  # pairs of a context and a round, at the least, unless fewer are all of them
+_ROWS_AT_ONCE, _CELLS_AT_ONCE = 8192, 2**22
+
+RoundNumbers: TypeAlias = int | Sequence[int] | np.ndarray
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+
+class Population(NamedTuple):
+    """Contexts, and the share of all rounds that each stands for."""
+
+    contexts: np.ndarray
+    shares: np.ndarray
+    means: np.ndarray | None = None  # only a table's are kept, as any other env's may change
+
+
+def equally_likely(contexts: np.ndarray) -> Population:
+    return Population(contexts, np.full(len(contexts), 1 / len(contexts)))
 
 
 class PotentialOutcomes(NamedTuple):
@@ -45,6 +57,27 @@ class PotentialOutcomes(NamedTuple):
     masks: np.ndarray | None
     rewards: np.ndarray  # (n, K)
     regrets: np.ndarray  # (n, K)
+
+
+def _accepting_render_mode(constructor: Constructor) -> Constructor:
+    """Let an `__init__` take the `render_mode=None` that Gymnasium's tools pass to every env."""
+    parameters = inspect.signature(constructor).parameters.values()
+    if any(each.name == "render_mode" or each.kind == each.VAR_KEYWORD for each in parameters):
+        return constructor
+
+    @wraps(constructor)
+    def construct(
+        self: object, *arguments: object, render_mode: str | None = None, **settings: object
+    ) -> None:
+        if render_mode is not None:
+            # On a TypeError, stable-baselines3 asks again without a mode.
+            raise TypeError(
+                f"{type(self).__name__} draws nothing, so its render_mode must be None, "
+                f"not {render_mode!r}"
+            )
+        constructor(self, *arguments, **settings)
+
+    return cast(Constructor, construct)
 
 
 class BanditEnv(gymnasium.Env, ABC):
@@ -86,13 +119,14 @@ class BanditEnv(gymnasium.Env, ABC):
     _opening_round: tuple[np.ndarray, np.ndarray] | None = None  # its context, and its means
     _stated_optimum: float | None = None
     _action_costs: np.ndarray | float = 0.0
+    _offer_layout: OfferLayout | None = None
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if "__init__" in vars(cls):
-            cls.__init__ = accepting_render_mode(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = _accepting_render_mode(cls.__init__)  # type: ignore[method-assign]
 
-    @accepting_render_mode
+    @_accepting_render_mode
     def __init__(
         self,
         n_actions: int | None = None,
@@ -191,9 +225,9 @@ class BanditEnv(gymnasium.Env, ABC):
         Returns:
             A vector env.
         """
-        env = cls(**settings)  # type: ignore[arg-type]
         from reweigh.envs._vector import BanditVectorEnv
 
+        env = cls(**settings)  # type: ignore[arg-type]
         return BanditVectorEnv(env, num_envs, autoreset_mode)
 
     def value(
@@ -240,7 +274,7 @@ class BanditEnv(gymnasium.Env, ABC):
     @cached_property
     def drifts(self) -> bool:
         """Whether the means depend on the round, because `mean_rewards` takes `rounds`."""
-        return takes_rounds(self.mean_rewards)
+        return _takes_rounds(self.mean_rewards)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, object] | None = None
@@ -277,7 +311,7 @@ class BanditEnv(gymnasium.Env, ABC):
         if index != action or not 0 <= index < self.n_actions:
             raise ValueError(f"the action must be from 0 to {self.n_actions - 1}, not {action!r}")
         played, self._round = self._round, None
-        count_played(self, 1)
+        self._count_played(1)
         reward = float(played.rewards[0, index])
         info: dict[str, object] = {"regret": float(played.regrets[0, index]), "reward": reward}
         return played.contexts[0].copy(), reward, True, False, info
@@ -348,7 +382,7 @@ class BanditEnv(gymnasium.Env, ABC):
             numbers = range(1)
             self._warn_of_hidden_drift()
         values, shares = [], []
-        for rows, at in paired_with_rounds(len(population.shares), numbers, self.n_actions):
+        for rows, at in _paired_with_rounds(len(population.shares), numbers, self.n_actions):
             contexts, known = population.contexts[rows], population.means
             # A copy is asked, so that an env which counts its calls does not count these.
             means = copy(self)._means(contexts, at) if known is None else known[rows]
@@ -360,7 +394,7 @@ class BanditEnv(gymnasium.Env, ABC):
         """By default those played since the env was last seeded, or round 0."""
         if rounds is None:
             return range(max(self._rounds_since_seed, 1))
-        return as_round_numbers(rounds)
+        return _as_round_numbers(rounds)
 
     def _warn_of_hidden_drift(self) -> None:
         if self._opening_round is None:
@@ -381,27 +415,20 @@ class BanditEnv(gymnasium.Env, ABC):
         policy: PolicyLike | Sb3Model | str,
         rounds: RoundNumbers | None = None,
     ) -> float:
-        judged = as_policy(policy)
-        if not isinstance(judged, PolicyLike) and not (
-            isinstance(judged, str) and judged == "uniform"
-        ):
-            raise ValueError(f"a policy needs a `probabilities` method, which {judged!r:.60} lacks")
+        judged, is_uniform = adapt(policy), isinstance(policy, str) and policy == "uniform"
+        if not (is_uniform or judged.has("probabilities")):
+            raise ValueError(f"a policy needs a `probabilities` method, which {policy!r:.60} lacks")
+        layout = self._offer_layout or Layout(self.action_labels, self.feature_names)
 
         def earned(contexts: np.ndarray, means: np.ndarray) -> np.ndarray:
             masks = self._masks(contexts)
-            if isinstance(judged, PolicyLike):
-                given = self._probabilities(judged, contexts, masks)
-            else:
+            if is_uniform:
                 given = uniform(len(contexts), self.n_actions, masks)
+            else:
+                given = layout.ask(judged, contexts, masks)
             return np.asarray((given * means).sum(axis=1))
 
         return self._true_average(population, rounds, earned)
-
-    def _probabilities(
-        self, policy: PolicyLike, contexts: np.ndarray, masks: np.ndarray | None
-    ) -> np.ndarray:
-        shown = adapt(policy).observed(contexts, self.feature_names)
-        return adapt(policy).by_label(shown, masks, self.action_labels)
 
     def _draw_outcomes(
         self, rounds: np.ndarray, noise_rng: np.random.Generator
@@ -504,3 +531,37 @@ def _best(means: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     allowed = means if masks is None else np.where(masks, means, -np.inf)
     # numpy reduces over long rows much faster than over short ones.
     return np.ascontiguousarray(allowed.T).max(axis=0)
+
+
+def _takes_rounds(mean_rewards: Callable[..., object]) -> bool:
+    """Whether it has a second argument that it needs, or one called `rounds`."""
+    return any(
+        each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        and (each.default is each.empty or each.name == "rounds")
+        for each in list(inspect.signature(mean_rewards).parameters.values())[1:2]
+    )
+
+
+def _as_round_numbers(rounds: RoundNumbers) -> range | np.ndarray:
+    if isinstance(rounds, Integral):
+        rounds = range(int(rounds), int(rounds) + 1)
+    numbers = rounds if isinstance(rounds, range) else np.asarray(rounds)
+    ends = np.array([*numbers[:1], *numbers[-1:]]) if isinstance(numbers, range) else numbers
+    if ends.ndim != 1 or not ends.size or ends.dtype.kind not in "iu" or ends.min() < 0:
+        raise ValueError(
+            f"rounds must be a round's number from 0, or several, as in range(100), not {rounds!r}"
+        )
+    return numbers
+
+
+def _paired_with_rounds(
+    n_contexts: int, rounds: range | np.ndarray, n_actions: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of rows of a population, each row with one of `rounds`, which are evenly covered."""
+    points = n_contexts * min(len(rounds), -(-_POINTS // n_contexts))
+    step = min(_ROWS_AT_ONCE, max(_CELLS_AT_ONCE // n_actions, 1))
+    for start in range(0, points, step):
+        point = np.arange(start, min(start + step, points))
+        picks = ((point + 0.5) * (len(rounds) / points)).astype(np.int64)
+        numbers = rounds.start + rounds.step * picks if isinstance(rounds, range) else rounds[picks]
+        yield point % n_contexts, numbers

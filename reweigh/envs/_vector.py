@@ -1,5 +1,7 @@
 """Many rounds of one bandit at a time, through Gymnasium's vector API."""
 
+from typing import Protocol, runtime_checkable
+
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -13,6 +15,12 @@ from reweigh.envs._bandit_env import (
     draw_rounds,
     seed_rounds,
 )
+from reweigh.protocols import PolicyLike
+
+
+@runtime_checkable
+class _HasHoldout(Protocol):
+    def holdout_value(self, policy: PolicyLike, /) -> float: ...
 
 
 class BanditVectorEnv(VectorEnv):
@@ -33,7 +41,7 @@ class BanditVectorEnv(VectorEnv):
         self.action_labels, self.feature_names = env.action_labels, env.feature_names
         self.value, self.optimal_value_in = env.value, env.optimal_value_in
         self.drifts = env.drifts
-        if hasattr(env, "holdout_value"):
+        if isinstance(env, _HasHoldout):
             self.holdout_value = env.holdout_value
         self.single_env = env
         self._rounds: PotentialOutcomes | None = None

@@ -92,7 +92,7 @@ def make_agent(
     if not isinstance(maker, str):
         return build(name, maker, env, seed, **settings)
     if name in SB3_AGENTS:
-        from reweigh.integrations.sb3._models import make_model
+        from reweigh.integrations.sb3._collect import make_model
 
         return make_model(name, env, seed, **settings)
     if name in (ours := agent_classes()):

@@ -18,8 +18,7 @@ from reweigh._support.validation import whole_number
 from reweigh.callbacks import Callback
 from reweigh.data.log import BanditLog, header_of, held_log, rounds_of
 from reweigh.envs._bandit_env import BanditEnv, less_costs
-from reweigh.envs._offers import OffersEnv
-from reweigh.envs._table import TableEnv
+from reweigh.envs._tables import TabularEnv
 from reweigh.online.collecting.run import collect_described
 from reweigh.online.collecting.sources import AnyEnv, bare_env, env_name, env_names
 from reweigh.pipeline.catalog import make_agent, make_env
@@ -168,7 +167,7 @@ def true_values(
     known = less_costs(known, costs) if costs.any() else known
     optimum = known.optimal_value_in(rounds) if known.drifts or costs.any() else known.optimal_value
     truth = {"true_value": value_in(known, policy, rounds), "optimal_value": optimum}
-    if isinstance(known, TableEnv | OffersEnv) and known.holdout_rows:
+    if isinstance(known, TabularEnv) and known.holdout_rows:
         truth["holdout_value"] = known.holdout_value(policy)
     return truth
 

@@ -8,6 +8,6 @@ except ImportError as error:
     raise missing_extra("stable-baselines3", "sb3") from error
 
 from reweigh.integrations.sb3._callback import LogCallback
-from reweigh.integrations.sb3._model_policy import as_policy
+from reweigh.integrations.sb3._policy import as_policy
 
 __all__ = ["LogCallback", "as_policy"]

@@ -17,7 +17,7 @@ def rounds_at_once(n_actions: int, n_features: int) -> int:
     return max(int(_FLOPS_AT_ONCE / (n_actions * (n_features**2 + 200))), 1)
 
 
-class Offer(NamedTuple):
+class Drawn(NamedTuple):
     """Rounds to be played: every action's reward, and the uniform that will pick among them."""
 
     contexts: np.ndarray
@@ -27,15 +27,15 @@ class Offer(NamedTuple):
 
 
 def play_compiled(
-    kernel: Kernel, offer: Offer, earlier: Sequence[Rounds], batch_size: int, wait: int
+    kernel: Kernel, drawn: Drawn, earlier: Sequence[Rounds], batch_size: int, wait: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Play whole batches, and return g_t and the actions.
 
     After the first `wait` rounds, each round lets the agent learn from one more: first from the
     `earlier` ones, and then from these.
     """
-    count, n_actions = offer.rewards.shape
-    contexts = np.concatenate([*(part.contexts for part in earlier), offer.contexts])
+    count, n_actions = drawn.rewards.shape
+    contexts = np.concatenate([*(part.contexts for part in earlier), drawn.contexts])
     actions = np.concatenate([*(part.actions for part in earlier), np.empty(count, np.int64)])
     paid = np.concatenate([*(part.rewards for part in earlier), np.empty(count)])
     features, state, rounds_before = kernel.advance(contexts, max(count - wait, 0))
@@ -45,9 +45,9 @@ def play_compiled(
         kernel.settings,
         rounds_before,
         features,
-        np.ones((1, n_actions), dtype=bool) if offer.masks is None else offer.masks,
-        offer.rewards,
-        offer.uniforms,
+        np.ones((1, n_actions), dtype=bool) if drawn.masks is None else drawn.masks,
+        drawn.rewards,
+        drawn.uniforms,
         batch_size,
         wait,
         probabilities,

@@ -1,125 +1,146 @@
 """An agent playing an env: ask for g_t, draw from it, and update after each batch."""
 
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Protocol, cast
 
 import numpy as np
 
 from reweigh._support.sampling import draw_actions, spawn_streams
 from reweigh._support.validation import as_distributions, refuse_rows, rows_from
-from reweigh.data.columns import Columns
+from reweigh.data.candidates import Candidates
 from reweigh.data.kernel import kernel_of, learn_layout, steady_for
-from reweigh.data.log import (
-    BanditLog,
-    header_of,
-    rounds_of,
-)
-from reweigh.data.rounds import Header, Rounds, join_rounds
-from reweigh.models.observations import from_one_hot, one_hot
-from reweigh.online.collecting.backlog import Backlog
-from reweigh.online.collecting.offers import offer_env
-from reweigh.online.collecting.sources import (
-    AnyEnv,
-    BulkSource,
-    env_name,
-    env_names,
-    is_patched,
-    open_source,
-)
-from reweigh.policy.adapt import adapt
+from reweigh.data.lineage import remember
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import Rounds, join_rounds
+from reweigh.envs._layout import Layout
+from reweigh.io.stored.checkpoint import AgentState, Checkpoint
+from reweigh.models.observations import one_hot
+from reweigh.online.collecting.recorder import Recorder
+from reweigh.online.collecting.sources import AnyEnv, BulkSource, env_name, is_patched, open_source
+from reweigh.policy.adapt import Chooser, Shown, adapt
 from reweigh.policy.policy import Policy
-from reweigh.protocols import PolicyLike
+from reweigh.protocols import AgentLike, Stateful
 
 _BLOCK_SECONDS = 0.2
 _BLOCK_CELLS = 2**18  # a block's arrays stay in the processor's cache
 
 
-class Player:
-    """Plays on from round to round. The log does not depend on how the play is cut into blocks."""
+class Player(Protocol):
+    """What `collect` asks of an agent in an env, or of a stable-baselines3 model."""
+
+    shared_draws: bool
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Bring the agent and the env to where they were after the checkpoint's rounds."""
+
+    def play(self, rounds: int, recorder: Recorder, config: Mapping[str, object]) -> None:
+        """Announce the run, and play until so many are recorded or a callback says stop."""
+
+    def remember(self, log: BanditLog, planned_id: str) -> None:
+        """Note that the agent has learned from `log`, so that it is never judged on it."""
+
+
+class AgentPlayer:
+    """The log does not depend on how the play is cut into blocks, nor on whether it is compiled."""
+
+    shared_draws = False
 
     def __init__(
-        self, env: AnyEnv, agent: PolicyLike, header: Header, batch_size: int, seed: int, delay: int
+        self, env: AnyEnv, agent: object, layout: Layout, batch_size: int, seed: int, delay: int
     ) -> None:
-        self._name = type(agent).__name__
-        for method in ("probabilities", "update")[: 1 if isinstance(agent, Policy) else 2]:
-            if not callable(getattr(agent, method, None)):
-                raise ValueError(f"{self._name} is not an agent: it has no `{method}` method")
-        self._labels, self._features = env_names(env)
-        self._header = header
-        self._offers = offer_env(env) if adapt(agent).takes_candidates else None
-        by_label = self._offers or getattr(agent, "action_labels", None) is not None
-        if not by_label and (stated := getattr(agent, "n_actions", None)) not in (
-            None,
-            len(self._labels),
-        ):
-            raise ValueError(
-                f"{self._name} has {stated} actions, but {env_name(env)} has {len(self._labels)}"
-            )
-        if header.feature_names != self._features:
-            learn_layout(agent, header)
+        self._agent, self._chooser, self._layout = agent, adapt(agent), layout
+        name, n_actions, n_features = type(agent).__name__, len(layout.labels), len(layout.names)
+        for method in ["probabilities"] + ["update"] * (not isinstance(agent, Policy)):
+            if not self._chooser.has(method):
+                raise ValueError(f"{name} is not an agent: it has no `{method}` method")
+        by_features = layout.shows_candidates(self._chooser)
+        if not by_features:
+            require_as_many_actions(self._chooser, n_actions, env_name(env))
+        if layout.header.feature_names != layout.names:
+            learn_layout(agent, layout.header)
         env_seed, self._rng = spawn_streams(seed)
         self._source = open_source(env, env_seed)
-        self._agent, self._delay = agent, delay
         # Rounds played side by side cannot learn from each other, so they share a batch.
         self._batch_size = -(-batch_size // self._source.width) * self._source.width
-        self._plain = not isinstance(self._source, BulkSource) or is_patched(agent)
-        self._kernel = None if self._plain or self._offers else kernel_of(agent)
-        self._most = max(_BLOCK_CELLS // (len(self._labels) + len(self._features)), 1)
+        self._delay = delay
+        self._in_bulk = isinstance(self._source, BulkSource) and not is_patched(agent)
+        self._kernel = kernel_of(agent) if self._in_bulk and not by_features else None
+        self._most = max(_BLOCK_CELLS // (n_actions + n_features), 1)
         if self._kernel:
-            from reweigh.online.collecting.compiled_loop import rounds_at_once
+            from reweigh.online.collecting.compiled_loop import rounds_at_once  # it loads numba
 
-            self._most = min(self._most, rounds_at_once(len(self._labels), len(self._features)))
-        self._unlearned = Backlog()
+            self._most = min(self._most, rounds_at_once(n_actions, n_features))
+        self._unlearned = _Backlog()
         self._unsent: list[Rounds] = []
-        self.played = 0
-        self.learned = 0  # the rounds that the agent has been updated on
+        self._played = 0
+        self._learned = 0  # the rounds that the agent has been updated on
 
-    def play(self, until: int, end: int) -> None:
+    def play(self, rounds: int, recorder: Recorder, config: Mapping[str, object]) -> None:
+        agent, run = self._agent, recorder.header.run_id
+        if self._chooser.is_stateful:
+            recorder.snapshot = lambda: AgentState.of(cast(Stateful, agent), self._learned)
+        recorder.notifier.on_start("collect", rounds, config)
+        try:
+            while self._played < rounds:
+                look = recorder.notifier.rounds_to_next_look(self._played) or rounds
+                self._play_block(min(self._played + look, rounds), rounds)
+                remember(agent, run, self._played)
+                if self._unsent and recorder.add(self._take_unsent()):
+                    break
+            self._update(self._played)  # a last batch that is not full, and delayed rewards
+        finally:
+            if self._unsent:  # an error cut a block short
+                recorder.keep(self._take_unsent())
+
+    def remember(self, log: BanditLog, planned_id: str) -> None:
+        remember(self._agent, log.run_id, self._played, formerly=planned_id)
+
+    def _take_unsent(self) -> Rounds:
+        parts, self._unsent = self._unsent, []
+        return join_rounds(parts)
+
+    def _play_block(self, until: int, end: int) -> None:
         """Play towards round `until`, for a moment. No round past `end` is ever played."""
         deadline = time.monotonic() + _BLOCK_SECONDS
-        while self.played < until and time.monotonic() < deadline:
-            wanted = min(until - self.played, self._most)
-            into_batch = self.played % self._batch_size
+        while self._played < until and time.monotonic() < deadline:
+            wanted = min(until - self._played, self._most)
+            into_batch = self._played % self._batch_size
             if self._kernel and not into_batch and wanted >= self._batch_size:
                 self._play_compiled(wanted - wanted % self._batch_size)
                 return
-            wanted = min(wanted, self._next_change() - self.played)
-            self._play_plainly(min(max(wanted, self._source.width), end - self.played))
+            wanted = min(wanted, self._next_change() - self._played)
+            self._play_plainly(min(max(wanted, self._source.width), end - self._played))
 
     def _next_change(self) -> int:
         """The end of the first batch after which the agent may choose otherwise."""
-        informed = (
-            0
-            if self._plain or self._kernel
-            else self.learned + steady_for(self._agent) + self._delay
-        )
-        return -(-max(informed, self.played + 1) // self._batch_size) * self._batch_size
+        informed = self._played + 1
+        if self._in_bulk and not self._kernel:
+            informed = max(informed, self._learned + steady_for(self._agent) + self._delay)
+        return -(-informed // self._batch_size) * self._batch_size
 
-    def take_block(self) -> Rounds | None:
-        """The rounds played since the last call, also after an error cut the play short."""
-        parts, self._unsent = self._unsent, []
-        return join_rounds(parts) if parts else None
-
-    def finish(self) -> None:
-        """Let the agent learn from a last batch that is not full, and from delayed rewards."""
-        self._update(self.played)
-
-    def catch_up(self, log: BanditLog, learned: int) -> None:
-        """Replay `log`, of which the agent already knows the first `learned` rounds."""
-        self.learned, first_informed = learned, learned + self._delay if learned else 0
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """The env plays the logged actions again. The agent goes on from its snapshot, if any."""
+        log, learned = checkpoint.log(), 0
+        if checkpoint.agent is not None:
+            cast(Stateful, self._agent).set_state(checkpoint.agent.arrays)
+            learned = checkpoint.agent.rounds
+        self._learned, first_informed = learned, learned + self._delay if learned else 0
         for logged in self._replay_env(log):
             self._rng.random(logged.size)
-            start = max(learned - self.played, 0)
-            self.played += min(start, logged.size)
+            start = max(learned - self._played, 0)
+            self._played += min(start, logged.size)
             while start < logged.size:
-                part = logged.cut(start, start + self._batch_size - self.played % self._batch_size)
-                is_last = self.played + part.size == len(log)
-                if self.played == first_informed or (is_last and self.played > first_informed):
+                part = logged.cut(start, start + self._batch_size - self._played % self._batch_size)
+                is_last = self._played + part.size == len(log)
+                if self._played == first_informed or (is_last and self._played > first_informed):
                     again = self._ask(part.contexts, part.masks)
                     assert part.probabilities is not None
-                    self._require_same("agent", np.allclose(again, part.probabilities, atol=1e-6))
+                    _require_same("agent", np.allclose(again, part.probabilities, atol=1e-6))
                 self._advance(part)
                 start += part.size
+        remember(self._agent, log.run_id, self._played)
 
     def _replay_env(self, log: BanditLog) -> Iterator[Rounds]:
         width = self._source.width
@@ -133,19 +154,12 @@ class Player:
                 part = logged.cut(start, start + len(contexts))
                 rewards, _ = self._source.act(part.actions)
                 same = np.array_equal(contexts, part.contexts, equal_nan=True)
-                self._require_same("env", same and np.array_equal(rewards, part.rewards))
+                _require_same("env", same and np.array_equal(rewards, part.rewards))
                 start += part.size
             yield logged
 
-    def _require_same(self, what: str, same: bool) -> None:
-        if not same:
-            raise ValueError(
-                f"cannot resume: the {what} does not repeat the rounds in the checkpoint. It must "
-                "be made afresh with the same settings, and draw from its seed alone"
-            )
-
     def _play_compiled(self, count: int) -> None:
-        from reweigh.online.collecting.compiled_loop import Offer, play_compiled
+        from reweigh.online.collecting.compiled_loop import Drawn, play_compiled
 
         assert isinstance(self._source, BulkSource) and self._kernel
         contexts, masks = self._observe(count)
@@ -153,23 +167,23 @@ class Player:
         low, high = self._kernel.reward_range
         if low > -np.inf and not low <= rewards.min() <= rewards.max() <= high:
             raise ValueError(
-                f"{self._name} needs rewards in [{low:g}, {high:g}], "
+                f"{self._chooser.name} needs rewards in [{low:g}, {high:g}], "
                 f"but {env_name(self._source.env)} pays others"
             )
-        waiting = self.played - self.learned
+        waiting = self._played - self._learned
         due = max(waiting + count - self._delay, 0)
         given, actions = play_compiled(
             self._kernel,
-            Offer(contexts, masks, rewards, self._rng.random(count)),
+            Drawn(contexts, masks, rewards, self._rng.random(count)),
             self._unlearned.take(due),
             self._batch_size,
             self._delay - waiting,
         )
-        as_distributions(self._name, given, count, len(self._labels), None, self.played)
+        as_distributions(self._chooser.name, given, count, rewards.shape[1], None, self._played)
         self._unsent.append(self._act(contexts, masks, given, actions))
         self._unlearned.add(self._unsent[-1].cut(max(due - waiting, 0), count))
-        self.played += count
-        self.learned += due
+        self._played += count
+        self._learned += due
 
     def _play_plainly(self, most: int) -> None:
         contexts, masks = self._observe(most)
@@ -181,55 +195,86 @@ class Player:
         self._advance(rounds)
 
     def _observe(self, most: int) -> tuple[np.ndarray, np.ndarray | None]:
-        with rows_from(self.played):
+        with rows_from(self._played):
             return self._source.observe(most)
 
     def _ask(self, contexts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        if self._offers:
-            shared, offers = self._offers.unfold(contexts)
-            asked = shared, masks, self._labels, self.played
-            return adapt(self._agent).distribution_to_draw(*asked, offers.within(masks))
-        wanted = getattr(self._agent, "feature_names", None)
-        if self._header.one_hot_by_position and wanted and not {*wanted} <= {*self._features}:
-            shown: np.ndarray | Columns = from_one_hot(contexts, self._header)
-        else:
-            names = self._features if self._header.categories else self._header.feature_names
-            shown = adapt(self._agent).observed(contexts.copy(), names)
-        return adapt(self._agent).distribution_to_draw(shown, masks, self._labels, self.played)
+        return self._layout.ask(self._chooser, contexts, masks, self._played)
 
     def _act(
         self, contexts: np.ndarray, masks: np.ndarray | None, given: np.ndarray, actions: np.ndarray
     ) -> Rounds:
         if np.isinf(contexts).any():
             infinite = np.isinf(contexts).any(axis=1)
-            refuse_rows(infinite, lambda _: "the env showed an infinite context", self.played)
+            refuse_rows(infinite, lambda _: "the env showed an infinite context", self._played)
         rewards, regrets = self._source.act(actions)
         refuse_rows(
             ~np.isfinite(rewards),
             lambda row: f"{env_name(self._source.env)} paid {rewards[row]}, not a finite reward",
-            self.played,
+            self._played,
         )
         rows = np.arange(len(actions))
         propensities = given.take(rows * given.shape[1] + actions)
-        batches = (self.played + rows) // self._batch_size
+        batches = (self._played + rows) // self._batch_size
         return Rounds(contexts, actions, rewards, propensities, batches, given, masks, regrets)
 
     def _advance(self, rounds: Rounds) -> None:
         self._unlearned.add(rounds)
-        self.played += rounds.size
-        self._update(self.played - self.played % self._batch_size - self._delay)
+        self._played += rounds.size
+        self._update(self._played - self._played % self._batch_size - self._delay)
 
     def _update(self, until: int) -> None:
-        if until <= self.learned:
+        if until <= self._learned:
             return
-        batch, self.learned = join_rounds(self._unlearned.take(until - self.learned)), until
-        if hasattr(self._agent, "update"):
-            contexts, *played = (
-                part.copy() for part in batch[:4]
-            )  # actions, rewards, propensities
+        batch, self._learned = join_rounds(self._unlearned.take(until - self._learned)), until
+        if self._chooser.updates:
+            contexts, offers = self._layout.read(self._chooser, batch.contexts.copy())
             with rows_from(until - batch.size):
-                if self._offers:
-                    shared, offers = self._offers.unfold(contexts)
-                    self._agent.update(adapt(self._agent).shown(shared), *played, candidates=offers)
-                else:
-                    self._agent.update(contexts, *played)
+                teach(self._chooser, contexts, offers, batch)
+
+
+def teach(agent: Chooser, contexts: Shown, offers: Candidates | None, batch: Rounds) -> None:
+    """Update an agent, with copies that it is free to change."""
+    outcomes = batch.actions.copy(), batch.rewards.copy(), batch.propensities.copy()
+    update = cast(AgentLike, agent.source).update
+    if offers is None:
+        update(contexts, *outcomes)
+    else:
+        update(agent.shown(contexts), *outcomes, candidates=offers)  # type: ignore[call-arg]
+
+
+def require_as_many_actions(agent: Chooser, n_actions: int, place: str) -> None:
+    """One that has labels is matched by those."""
+    if agent.action_labels is None and agent.n_actions not in (None, n_actions):
+        raise ValueError(f"{agent.name} has {agent.n_actions} actions, but {place} has {n_actions}")
+
+
+def _require_same(what: str, same: bool) -> None:
+    if not same:
+        raise ValueError(
+            f"cannot resume: the {what} does not repeat the rounds in the checkpoint. It must "
+            "be made afresh with the same settings, and draw from its seed alone"
+        )
+
+
+class _Backlog:
+    """Rounds that the agent has yet to learn from. Taking some does not slow as more wait."""
+
+    def __init__(self) -> None:
+        self._parts: deque[Rounds] = deque()
+
+    def add(self, rounds: Rounds) -> None:
+        if rounds.size:
+            self._parts.append(Rounds(*rounds[:5]))  # without the (n, K) arrays
+
+    def take(self, most: int) -> list[Rounds]:
+        """The oldest rounds, in parts."""
+        taken = []
+        while most and self._parts:
+            part = self._parts.popleft()
+            if part.size > most:
+                self._parts.appendleft(part.cut(most, part.size))
+                part = part.cut(0, most)
+            taken.append(part)
+            most -= part.size
+        return taken

@@ -16,10 +16,12 @@ _BUFFER_CELLS = 4_000_000
 
 
 class Recorder:
+    """Rounds wait in memory, and about once a second go to the checkpoint, if there is one."""
+
     def __init__(
         self, header: Header, notifier: Notifier, out: Path | None, checkpoint: Checkpoint | None
     ) -> None:
-        self._header, self._notifier = header, notifier
+        self.header, self.notifier = header, notifier
         self._out, self._checkpoint = out, checkpoint
         self._buffer: list[BanditLog] = []
         self._saved_at = time.monotonic()
@@ -35,51 +37,48 @@ class Recorder:
         """Record a block, and say whether a callback asks to stop."""
         block = self.keep(rounds)
         if self._checkpoint is not None:
-            width = len(self._header.feature_names) + len(self._header.action_labels) + 5
+            width = len(self.header.feature_names) + len(self.header.action_labels) + 5
             full = (self.recorded - self._checkpoint.rounds) * width > _BUFFER_CELLS
             if full or time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
                 self._save(self.snapshot())
-        return self._notifier.on_rounds(block)
+        return self.notifier.on_rounds(block)
 
     def keep(self, rounds: Rounds) -> BanditLog:
-        self._buffer.append(held_log(self._header, as_logged(self._header, rounds), self.recorded))
+        self._buffer.append(held_log(self.header, as_logged(self.header, rounds), self.recorded))
         return self._buffer[-1]
 
-    def finish(self, completed: Callable[[BanditLog], BanditLog]) -> BanditLog:
-        """`completed` makes the finished log of the rounds as they were recorded."""
-        if on_disk := self._checkpoint is not None and self._checkpoint.rounds:
-            self._save(None)
-        log = self._checkpoint.log() if self._checkpoint and on_disk else self._log()
-        log = completed(log)
+    def finish(self, finished: Callable[[BanditLog], BanditLog]) -> BanditLog:
+        """`finished` makes the user's log of the rounds as they were recorded."""
         if self._out is None or self._checkpoint is None:
-            return log
-        log.save(self._out)
-        if on_disk:
-            from reweigh.io.stored.log_file import open_log
+            return finished(self._log())
+        if self._checkpoint.rounds:
+            from reweigh.io.stored.log_file import open_log  # it loads DuckDB
 
-            saved = open_log(self._out)
-            assert saved is not None
-            log = saved
+            self._save(None)
+            finished(self._checkpoint.log()).save(self._out)
+            log = open_log(self._out)
+            assert log is not None
+        else:
+            (log := finished(self._log())).save(self._out)
         self._checkpoint.remove()
         return log
 
-    def rescue(self, error: BaseException) -> None:
-        """Keep the rounds so far, and say on `error` where they are."""
-        if not self.recorded:
-            return
-        kept, where = None, "in this exception's `partial_log`"
+    def rescue(self, error: BaseException, finished: Callable[[BanditLog], BanditLog]) -> BanditLog:
+        """Keep the rounds so far, of which there must be some, and say on `error` where."""
         if self._checkpoint is not None:
             # The agent may be half updated, so its last good snapshot stands.
             with contextlib.suppress(OSError):
                 self._save(None)
-            if self._checkpoint.rounds:
-                kept, where = self._checkpoint.log(), f"in {self._checkpoint.folder}"
-        kept = self._log() if kept is None else kept
-        vars(error)["partial_log"] = kept
+        if self._checkpoint is not None and self._checkpoint.rounds:
+            kept, where = self._checkpoint.log(), f"in {self._checkpoint.folder}"
+        else:
+            kept, where = self._log(), "in this exception's `partial_log`"
+        vars(error)["partial_log"] = kept = finished(kept)
         error.add_note(f"The {len(kept):,} rounds so far are kept {where}.")
+        return kept
 
     def _log(self) -> BanditLog:
-        return held_log(self._header, join_rounds([rounds_of(block) for block in self._buffer]))
+        return held_log(self.header, join_rounds([rounds_of(block) for block in self._buffer]))
 
     def _save(self, agent: AgentState | None) -> None:
         assert self._checkpoint is not None

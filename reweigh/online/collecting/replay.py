@@ -28,7 +28,8 @@ from reweigh.data.log import (
 )
 from reweigh.data.rounds import Rounds, content_id, join_rounds
 from reweigh.evaluation.diagnostics._audit import Audit
-from reweigh.policy.adapt import adapt
+from reweigh.online.collecting.player import require_as_many_actions, teach
+from reweigh.policy.adapt import Chooser, Shown, adapt
 from reweigh.policy.overlap import overlap_warnings
 from reweigh.policy.policy import Policy
 from reweigh.protocols import AgentLike, PolicyLike
@@ -75,18 +76,21 @@ def replay(
         >>> 400 < len(played) < 600
         True
     """
-    # An agent that knows no candidates plays among all the labels, of which the rest are masked.
-    log = (
-        by_place(log)
-        if adapt(agent).takes_candidates and header_of(require_log(log)).described_actions
-        else by_label(log)
-    )
-    _require_agent(agent, log)
+    chooser, described = adapt(agent), header_of(require_log(log)).described_actions
+    if not isinstance(agent, AgentLike | Policy):
+        raise ValueError(
+            "replay takes an agent, with `probabilities` and `update`, which "
+            f"{type(agent).__name__} lacks"
+        )
+    if chooser.takes_candidates and described:
+        log = by_place(log)
+    else:  # it plays among all the labels, of which those that are not on offer are masked
+        require_as_many_actions(chooser, (log := by_label(log)).n_actions, "the log")
     rng = np.random.default_rng([whole_number("seed", seed), _STREAM])
     least = min(map(_least_probability, log.blocks()))
     rate = least if rate is None else real_number("rate", rate, 0, 1)
     notes = [*overlap_warnings(agent, log, allow_overlap, "agent")]
-    replayer = _Replayer(agent, log, rate, whole_number("batch_size", batch_size, 1))
+    replayer = _Replayer(chooser, log, rate, whole_number("batch_size", batch_size, 1))
     try:
         with naming_rows(log):
             for block in log.blocks():
@@ -117,7 +121,7 @@ def replay(
 
 
 class _Replayer:
-    def __init__(self, agent: PolicyLike, log: BanditLog, rate: float, batch_size: int) -> None:
+    def __init__(self, agent: Chooser, log: BanditLog, rate: float, batch_size: int) -> None:
         self._agent, self._header = agent, header_of(log)
         self._rate, self._batch_size = rate, batch_size
         self._played = self._probed = 0
@@ -139,11 +143,9 @@ class _Replayer:
             room = self._batch_size - self._played % self._batch_size
             rows = waiting[: (room + 1) * len(self._header.action_labels)]
             asked = rounds.take(rows)
-            shown, labels = self._shown(asked), self._header.action_labels
+            (shown, offers), labels = self._shown(asked), self._header.action_labels
             with rows_named((start + rows).item):
-                given = adapt(self._agent).distribution_to_draw(
-                    shown, asked.masks, labels, 0, self._offers(asked)
-                )
+                given = self._agent.distribution_to_draw(shown, asked.masks, labels, 0, offers)
             chances = given[np.arange(len(rows)), asked.actions]
             kept = np.flatnonzero(self._rate * chances > bars[rows])[:room]
             # The rounds after a full batch are asked about again, once the agent has learned.
@@ -162,12 +164,10 @@ class _Replayer:
             self.kept[earlier:] = [join_rounds(self.kept[earlier:])]
 
     def update(self) -> None:
-        if self._unlearned and hasattr(self._agent, "update"):
+        if self._unlearned and self._agent.updates:
             batch = join_rounds(self._unlearned)
-            options = {"candidates": offers} if (offers := self._offers(batch)) else {}
-            shown = adapt(self._agent).shown(self._shown(batch)) if offers else self._shown(batch)
             with rows_named(self._unlearned_rows.__getitem__):
-                self._agent.update(shown, *(part.copy() for part in batch[1:4]), **options)
+                teach(self._agent, *self._shown(batch), batch)
         self._unlearned, self._unlearned_rows = [], []
 
     def _keep(self, rounds: Rounds) -> None:
@@ -178,33 +178,14 @@ class _Replayer:
         if self._played % self._batch_size == 0:
             self.update()
 
-    def _offers(self, rounds: Rounds) -> Candidates | None:
-        return held_log(self._header, rounds).candidates if self._header.catalogue else None
-
-    def _shown(self, rounds: Rounds) -> np.ndarray | Columns:
-        names, categories = self._header.feature_names, self._header.categories
-        if categories or self._header.catalogue:
-            columns = Columns(rounds.contexts.copy(), names, categories)
-            return (
-                adapt(self._agent).observed_dict(columns)
-                if self._header.one_hot_by_position
-                else columns
-            )
-        return adapt(self._agent).observed(rounds.contexts.copy(), names)
-
-
-def _require_agent(agent: object, log: BanditLog) -> None:
-    name = type(agent).__name__
-    if not isinstance(agent, AgentLike | Policy):
-        raise ValueError(
-            f"replay takes an agent, with `probabilities` and `update`, which {name} lacks"
-        )
-    stated = getattr(agent, "n_actions", log.n_actions)
-    goes_by_position = (
-        getattr(agent, "action_labels", None) is None and not header_of(log).catalogue
-    )
-    if goes_by_position and stated != log.n_actions:
-        raise ValueError(f"{name} has {stated} actions, but the log has {log.n_actions}")
+    def _shown(self, rounds: Rounds) -> tuple[Shown, Candidates | None]:
+        header, contexts = self._header, rounds.contexts.copy()
+        columns = Columns(contexts, header.feature_names, header.categories)
+        if header.catalogue:
+            return columns, held_log(header, rounds).candidates
+        if header.one_hot_by_position:
+            return self._agent.observed_dict(columns), None
+        return columns if header.categories else self._agent.observed(contexts, columns.names), None
 
 
 def _least_probability(block: BanditLog) -> float:

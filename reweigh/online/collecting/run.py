@@ -1,27 +1,27 @@
 """Running a bandit, and logging the exact probability of each choice."""
 
+import hashlib
+import inspect
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+from reweigh._support.digests import fingerprint
 from reweigh._support.files import PathLike, require_log_path, sole_writer
 from reweigh._support.validation import require_cells, whole_number
 from reweigh.callbacks import Callback, Notifier
-from reweigh.data.lineage import remember
-from reweigh.data.log import BanditLog, with_header
-from reweigh.data.rounds import Header
-from reweigh.io.stored.checkpoint import AgentState, Checkpoint
-from reweigh.models.observations import named_after
-from reweigh.online.collecting.identity import final_id, plain_settings, planned_id
-from reweigh.online.collecting.offers import with_candidates_of
-from reweigh.online.collecting.player import Player
+from reweigh.data.log import BanditLog, rounds_of, with_header
+from reweigh.io.stored.checkpoint import Checkpoint
+from reweigh.online.collecting.player import AgentPlayer, Player
 from reweigh.online.collecting.recorder import Recorder
-from reweigh.online.collecting.sources import AnyEnv, env_name, env_names, env_spaces
+from reweigh.online.collecting.sources import AnyEnv, bare_env, env_layout, env_name, inner_env
 from reweigh.policy.adapt import is_sb3
-from reweigh.protocols import AgentLike, PolicyLike, Sb3Model, Stateful
+from reweigh.protocols import AgentLike, PolicyLike, Sb3Model
 
 
 def collect(
@@ -81,118 +81,50 @@ def collect_described(
 ) -> BanditLog:
     """`collect`, for a caller that knows further `settings` which a resumed run must share."""
     path = None if out is None else require_log_path(out)
-    with nullcontext() if path is None else sole_writer(path):
-        return _collect(
-            env, agent, rounds, batch_size, seed, path, callbacks, resume, settings, delay
-        )
-
-
-def _collect(
-    env: AnyEnv,
-    agent: AgentLike | PolicyLike | Sb3Model,
-    rounds: int,
-    batch_size: int,
-    seed: int,
-    path: Path | None,
-    callbacks: Iterable[Callback],
-    resume: bool,
-    settings: Mapping[str, object],
-    delay: int,
-) -> BanditLog:
-    rounds = whole_number("rounds", rounds, 1)
-    labels, features = env_names(env)
+    rounds, layout = whole_number("rounds", rounds, 1), env_layout(env)
     config = {
         "env": env_name(env),
-        "env_settings": plain_settings(env),
+        "env_settings": _plain_settings(env),
         "agent": _agent_name(agent),
         "batch_size": whole_number("batch_size", batch_size, 1),
         "delay": whole_number("delay", delay),
         "seed": whole_number("seed", seed),
-        "num_envs": getattr(env, "num_envs", 1),
+        "num_envs": env.num_envs if isinstance(env, VectorEnv) else 1,
         **settings,
     }
-    sb3 = is_sb3(agent)
-    if resume and sb3:
-        raise ValueError("a stable-baselines3 agent cannot resume: its state is not plain arrays")
-    if sb3 and batch_size != 1:
-        raise ValueError(
-            "a stable-baselines3 agent updates on its own schedule: "
-            "set its n_steps or train_freq, not the batch size"
-        )
-    if sb3 and delay:
-        raise ValueError(
-            "a stable-baselines3 agent learns from each step at once: it takes no delay"
-        )
+    player: Player
+    if is_sb3(agent):
+        from reweigh.integrations.sb3._collect import ModelPlayer
+
+        player = ModelPlayer(env, agent, layout, batch_size, seed, delay, resume)
+    else:
+        player = AgentPlayer(env, agent, layout, batch_size, seed, delay)
     if resume and path is None:
         raise ValueError("resume needs `out`, the file of the run to go on with")
-    _require_room(rounds, len(labels) + len(features) + 5, path)
-    if sb3:
-        from reweigh.integrations.sb3._collect import collect_model, shares_draws
-    shared_draws = bool(sb3 and shares_draws(env, agent))
-    header = Header(labels, features, planned_id(env, config), shared_draws=shared_draws)
-    header = named_after(header, env_spaces(env)[0])
-    player = None if sb3 else Player(env, cast(PolicyLike, agent), header, batch_size, seed, delay)
-    checkpoint = None if path is None else Checkpoint.start(path, header, config, resume)
-    header = header if checkpoint is None else checkpoint.header
-    if player is not None and checkpoint is not None and checkpoint.rounds:
-        _catch_up(player, agent, checkpoint, rounds)
-
-    notifier = Notifier(callbacks)
-    recorder = Recorder(header, notifier, path, checkpoint)
-    config["rounds"] = rounds
-    try:
-        if player is None:
-            collect_model(
-                env,
-                agent,
-                rounds=rounds,
-                seed=seed,
-                sink=recorder.add,
-                notifier=notifier,
-                config=config,
-            )
-        else:
-            notifier.on_start("collect", rounds, config)
-            _play(player, agent, header.run_id, rounds, recorder, notifier)
-        log = recorder.finish(partial(_completed, env))
-    except BaseException as error:
-        if player is not None and (block := player.take_block()) is not None:
-            recorder.keep(block)
-            remember(agent, header.run_id, player.played)
-        recorder.rescue(error)
-        raise
-    remember(agent, log.run_id, len(log), formerly=header.run_id)
-    notifier.on_end("collect", log)
+    _require_room(rounds, len(layout.labels) + len(layout.names) + 5, path)
+    run_id = _planned_id(env, config)
+    header = replace(layout.header, run_id=run_id, shared_draws=player.shared_draws)
+    with nullcontext() if path is None else sole_writer(path):
+        checkpoint = None if path is None else Checkpoint.start(path, header, config, resume)
+        if checkpoint is not None and checkpoint.rounds:
+            if checkpoint.rounds > rounds:
+                raise ValueError(
+                    f"cannot resume to {rounds:,} rounds: "
+                    f"the checkpoint holds {checkpoint.rounds:,}"
+                )
+            header = checkpoint.header
+            player.resume(checkpoint)
+        recorder = Recorder(header, Notifier(callbacks), path, checkpoint)
+        try:
+            player.play(rounds, recorder, {**config, "rounds": rounds})
+            log = recorder.finish(lambda log: layout.finished(_with_final_id(env, log)))
+        except BaseException as error:
+            if recorder.recorded:
+                player.remember(recorder.rescue(error, layout.finished), header.run_id)
+            raise
+        player.remember(log, header.run_id)
+        recorder.notifier.on_end("collect", log)
     return log
-
-
-def _completed(env: AnyEnv, log: BanditLog) -> BanditLog:
-    return with_candidates_of(env, with_header(log, run_id=final_id(env, log)))
-
-
-def _play(
-    player: Player, agent: object, run: str, rounds: int, recorder: Recorder, notifier: Notifier
-) -> None:
-    if hasattr(agent, "get_state"):
-        recorder.snapshot = lambda: AgentState.of(cast(Stateful, agent), player.learned)
-    while player.played < rounds:
-        look = notifier.rounds_to_next_look(player.played) or rounds
-        player.play(min(player.played + look, rounds), rounds)
-        remember(agent, run, player.played)
-        if (block := player.take_block()) is not None and recorder.add(block):
-            break
-    player.finish()
-
-
-def _catch_up(player: Player, agent: object, checkpoint: Checkpoint, rounds: int) -> None:
-    if checkpoint.rounds > rounds:
-        raise ValueError(
-            f"cannot resume to {rounds:,} rounds: the checkpoint holds {checkpoint.rounds:,}"
-        )
-    if checkpoint.agent is not None:
-        cast(Stateful, agent).set_state(checkpoint.agent.arrays)
-    player.catch_up(checkpoint.log(), 0 if checkpoint.agent is None else checkpoint.agent.rounds)
-    remember(agent, checkpoint.header.run_id, player.played)
 
 
 def _require_room(rounds: int, width: int, out: Path | None) -> None:
@@ -208,3 +140,54 @@ def _require_room(rounds: int, width: int, out: Path | None) -> None:
 def _agent_name(agent: object) -> str:
     # Another's repr may hold an address, which differs from run to run.
     return repr(agent) if type(agent).__module__.startswith("reweigh.") else type(agent).__name__
+
+
+def _planned_id(env: AnyEnv, config: Mapping[str, object]) -> str:
+    """A run's id. Its first half names the contexts and the noise, and its second all else."""
+    parameters = inspect.signature(type(inner_env(env))).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    settings = {
+        name: value
+        for name, value in _plain_settings(env).items()
+        if not (_is_plain(defaults.get(name)) and value == defaults[name])
+    }
+    world = fingerprint(env_name(env), settings, config["seed"])
+    # Stored runs that have no delay were named without it.
+    named = {name: value for name, value in config.items() if (name, value) != ("delay", 0)}
+    return f"{world}-{fingerprint({**named, 'env_settings': settings})}"
+
+
+def _with_final_id(env: AnyEnv, log: BanditLog) -> BanditLog:
+    """A user's env or wrapper may keep its settings anywhere, so its rounds tell its runs apart."""
+    if _is_described(env):
+        return log
+    digests = [hashlib.blake2b() for _ in range(4)]
+    for block in log.blocks():
+        for digest, array in zip(digests, rounds_of(block)[:4], strict=True):
+            digest.update(array.tobytes())
+    world = log.run_id.partition("-")[0]
+    rest = fingerprint(log.run_id, *(digest.digest() for digest in digests))
+    return with_header(log, run_id=f"{world}-{rest}")
+
+
+def _plain_settings(env: AnyEnv) -> dict[str, object]:
+    """Those that were given to `gymnasium.make`, and that can be shown and stored."""
+    return {name: value for name, value in sorted(_settings(env).items()) if _is_plain(value)}
+
+
+def _is_described(env: AnyEnv) -> bool:
+    """Whether it is one of ours, unchanged, with settings that are all plain."""
+    bare = bare_env(env.env if type(env) is gymnasium.Wrapper else env)
+    plain = all(value is None or _is_plain(value) for value in _settings(env).values())
+    registered = (spec := env.unwrapped.spec) is not None and spec.namespace == "reweigh"
+    return plain and type(bare).__module__.startswith("reweigh.envs.") and registered
+
+
+def _settings(env: AnyEnv) -> Mapping[str, object]:
+    return {} if env.unwrapped.spec is None else env.unwrapped.spec.kwargs
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) <= 100 and all(map(_is_plain, value))
+    return isinstance(value, str | int | float)

@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Generic, SupportsFloat, TypeAlias, TypeVar, cast
+from types import MethodType
+from typing import Generic, Protocol, SupportsFloat, TypeAlias, TypeVar, cast, runtime_checkable
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
+from gymnasium.wrappers import FlattenObservation, OrderEnforcing, PassiveEnvChecker
 
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.validation import as_mask
@@ -22,16 +23,37 @@ from reweigh.envs._bandit_env import (
     draws_in_bulk,
     seed_rounds,
 )
+from reweigh.envs._layout import Layout
+from reweigh.envs._vector import BanditVectorEnv
 
 AnyEnv: TypeAlias = gymnasium.Env | VectorEnv
 Observed = tuple[np.ndarray, np.ndarray | None]  # contexts, masks
 Outcome = tuple[np.ndarray, np.ndarray | None]  # rewards, regrets
 Info = Mapping[str, object]
 _CHECKERS = (OrderEnforcing, PassiveEnvChecker)
+_OBSERVATION_WRAPPERS = (gymnasium.ObservationWrapper, gymnasium.vector.VectorObservationWrapper)
+_FLATTENERS = (FlattenObservation, gymnasium.wrappers.vector.FlattenObservation)
+
+
+@runtime_checkable
+class _NamesActions(Protocol):
+    action_labels: Sequence[Label]
+
+
+@runtime_checkable
+class _NamesFeatures(Protocol):
+    feature_names: Sequence[str]
+
+
+@runtime_checkable
+class _CallsEach(Protocol):
+    """A vector env that is made of single ones."""
+
+    def call(self, name: str, *arguments: object) -> Sequence[object]: ...
 
 
 def env_name(env: AnyEnv) -> str:
-    spec = getattr(env.unwrapped, "spec", None)
+    spec = env.unwrapped.spec
     return str(spec.id) if spec is not None else type(env.unwrapped).__name__
 
 
@@ -51,14 +73,38 @@ def env_spaces(env: AnyEnv) -> tuple[spaces.Space, spaces.Discrete]:
 def env_names(env: AnyEnv) -> tuple[tuple[Label, ...], tuple[str, ...]]:
     """The env's action labels and feature names, where it has ones that fit its spaces."""
     observations, actions = env_spaces(env)
+    inner = env.unwrapped
+    labels = inner.action_labels if isinstance(inner, _NamesActions) else ()
+    names = inner.feature_names if isinstance(inner, _NamesFeatures) else ()
     first, count = int(actions.start), action_count(actions.n)
     width = spaces.flatdim(observations)
-    labels = getattr(env.unwrapped, "action_labels", ())
-    names = getattr(env.unwrapped, "feature_names", ())
     return (
         as_labels(labels) if len(labels) == count else tuple(range(first, first + count)),
         tuple(map(str, names)) if len(names) == width else default_names(width),
     )
+
+
+def env_layout(env: AnyEnv) -> Layout:
+    """An env's offers can be read only if no wrapper has changed what it shows."""
+    own, inner = env_spaces(env), inner_env(env)
+    offers = inner._offer_layout if isinstance(inner, BanditEnv) else None
+    if offers is not None and own == env_spaces(inner) and not _changes_observations(env):
+        return offers
+    return Layout(*env_names(env), own[0])
+
+
+def inner_env(env: AnyEnv) -> AnyEnv:
+    """What lies under all wrappers, and under our own vector form."""
+    inner = env.unwrapped
+    return inner.single_env if isinstance(inner, BanditVectorEnv) else inner
+
+
+def _changes_observations(env: AnyEnv) -> bool:
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        if isinstance(env, _OBSERVATION_WRAPPERS) and not isinstance(env, _FLATTENERS):
+            return True
+        env = env.env
+    return False
 
 
 def bare_env(env: AnyEnv) -> AnyEnv:
@@ -118,9 +164,6 @@ class Source(ABC, Generic[Env]):
             observation = spaces.flatten(self._observations, observation)
         return np.array(observation, dtype=np.float64).ravel()
 
-    def _masks(self, masks: object, rows: int) -> np.ndarray | None:
-        return as_mask(masks, rows, int(self._actions.n))
-
 
 class BulkSource(Source[BanditEnv]):
     """A built-in env, which draws many rounds at once exactly as it would one by one."""
@@ -142,20 +185,19 @@ class BulkSource(Source[BanditEnv]):
 class SingleSource(Source[gymnasium.Env]):
     def __init__(self, env: gymnasium.Env, seed: int) -> None:
         super().__init__(env, seed)
-        # Ours always has `action_masks`, and says in its info whether it has any.
-        ours = isinstance(env.unwrapped, BanditEnv)
-        method = (
-            env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
-        )
-        inherited = ours and getattr(method, "__func__", None) is BanditEnv.action_masks
-        self._ask_mask = None if inherited else method
+        self._ask_mask = None
+        if env.has_wrapper_attr("action_masks"):
+            method = env.get_wrapper_attr("action_masks")
+            # Ours always has this method, and says in its info whether it has any masks.
+            if not (isinstance(method, MethodType) and method.__func__ is BanditEnv.action_masks):
+                self._ask_mask = method
 
     def observe(self, most: int) -> Observed:
         observation, info = self._reset()
         mask = info.get("action_mask")
         if mask is None and self._ask_mask is not None:
             mask = self._ask_mask()
-        return self._flat(observation)[None], self._masks(mask, 1)
+        return self._flat(observation)[None], as_mask(mask, 1, int(self._actions.n))
 
     def act(self, actions: np.ndarray) -> Outcome:
         _, reward, terminated, truncated, info = self.env.step(
@@ -179,7 +221,7 @@ class VectorSource(Source[VectorEnv]):
         # Resetting by hand avoids the fake step that NEXT_STEP spends on it.
         observations, info = self._next or self._reset()
         rows = [self._flat(each) for each in iterate(self.env.observation_space, observations)]
-        self._allowed = self._masks(self._stated_masks(info), self.width)
+        self._allowed = as_mask(self._stated_masks(info), self.width, int(self._actions.n))
         return np.array(rows[:most]), None if self._allowed is None else self._allowed[:most]
 
     def act(self, actions: np.ndarray) -> Outcome:
@@ -204,7 +246,7 @@ class VectorSource(Source[VectorEnv]):
         if any("action_mask" in each for each in infos):
             return [each.get("action_mask", np.ones(self._actions.n)) for each in infos]
         inner = self.env.unwrapped
-        if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
+        if isinstance(inner, _CallsEach) and all(inner.call("has_wrapper_attr", "action_masks")):
             masks = np.array(inner.call("action_masks"))
             return None if masks.all() else masks
         return None
@@ -225,7 +267,6 @@ def _per_env(info: Info | Sequence[Info], width: int) -> Sequence[Info]:
 
 
 def open_source(env: AnyEnv, seed: int) -> Source:
-    env_spaces(env)
     if isinstance(env, VectorEnv):
         return VectorSource(env, seed)
     bare = bare_env(env)

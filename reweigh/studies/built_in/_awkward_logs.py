@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from reweigh.agents import ThompsonSampling
 from reweigh.data.log import BanditLog
-from reweigh.envs._wheel import WheelEnv
+from reweigh.envs._synthetic import WheelEnv
 from reweigh.online.collecting.run import collect
 from reweigh.policy.selectors import best_allowed
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from reweigh.agents import BetaThompsonSampling, EpsilonGreedy, ThompsonSampling
 from reweigh.data.log import BanditLog, header_of, held_log, rounds_of
-from reweigh.envs._linear import LinearEnv
+from reweigh.envs._synthetic import LinearEnv
 from reweigh.evaluation import compare, evaluate
 from reweigh.evaluation._evaluation import Evaluation
 from reweigh.evaluation._judging import Judging

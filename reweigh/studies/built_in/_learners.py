@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from reweigh.envs._bandit_env import drawn_in_bulk
-from reweigh.envs._margin import MarginEnv
+from reweigh.envs._synthetic import MarginEnv
 from reweigh.evaluation import NestedLearner, Scores, TreeLearner
 from reweigh.studies._plots import BANDS, plot_curves
 from reweigh.studies._results import Record, Results, mean_band, paired_verdict

@@ -13,10 +13,8 @@ from matplotlib.figure import Figure
 
 from reweigh import collect
 from reweigh.agents import EpsilonGreedy
-from reweigh.envs._bandit_env import BanditEnv, drawn_in_bulk
-from reweigh.envs._margin import MarginEnv
-from reweigh.envs._synthetic import coin_flips
-from reweigh.envs._truth import Population, equally_likely
+from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk, equally_likely
+from reweigh.envs._synthetic import MarginEnv, coin_flips
 from reweigh.evaluation import FiniteLearner, TreeLearner, learn
 from reweigh.protocols import PolicyLike
 from reweigh.report.rendering import GREY, legend, new_figure

@@ -31,7 +31,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from reweigh.integrations.sb3 import LogCallback, as_policy
-from reweigh.integrations.sb3._floor import FlooredDistribution
+from reweigh.integrations.sb3._draws import FlooredDistribution
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Monitor")
 

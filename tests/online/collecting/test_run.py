@@ -9,7 +9,7 @@ import reweigh
 from reweigh import agents
 from reweigh.agents import EpsilonGreedy, ThompsonSampling, Uniform
 from reweigh.data.log import rounds_of
-from reweigh.envs._linear import LinearEnv
+from reweigh.envs._synthetic import LinearEnv
 
 
 def linear(**settings):

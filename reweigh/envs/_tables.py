@@ -1,0 +1,299 @@
+"""Tables played as bandits: each row is a context, and says what each action pays."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reweigh._support.files import PathLike
+from reweigh._support.labels import Label, as_names, label_text, name_key
+from reweigh._support.validation import (
+    as_floats,
+    real_number,
+    refuse_rows,
+    require_cells,
+    whole_number,
+)
+from reweigh.data.columns import Columns, Contexts, as_columns
+from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk
+from reweigh.models.featurizer import Featurizer
+from reweigh.protocols import PolicyLike, Sb3Model
+
+LabelledData: TypeAlias = PathLike | Contexts | tuple[Contexts, ArrayLike]
+ByClass: TypeAlias = Mapping[Label, Mapping[Label, float | Sequence[float]]]
+Payoffs: TypeAlias = str | Sequence[str] | ArrayLike | ByClass
+
+
+class TabularEnv(BanditEnv):
+    """Finitely many observations, of which `holdout_rows` are kept back and the rest served."""
+
+    _kept_back: Population
+
+    def __init__(
+        self, observations: np.ndarray, n_actions: int, holdout_rows: int, **settings: Any
+    ) -> None:
+        count, width = observations.shape
+        if holdout_rows >= count:
+            raise ValueError(f"the holdout leaves none of the table's {count} contexts to serve")
+        low, high = observations.min(axis=0), observations.max(axis=0)
+        high = np.where(high > low, high, np.nextafter(low + 1, np.inf))
+        super().__init__(n_actions, width, low=low, high=high, **settings)
+        order = np.random.default_rng([self.problem_seed, 0]).permutation(count)
+        self._kept_rows, self._served_rows = np.split(order, [holdout_rows])
+        self.holdout_rows = holdout_rows
+
+    def holdout_value(self, policy: PolicyLike | Sb3Model | str) -> float:
+        """The policy's mean payoff, or its accuracy, in the contexts that are never served."""
+        if not self.holdout_rows:
+            raise ValueError("no rows were kept back: make the env with a holdout above 0")
+        return self._value_on(self._kept_back, policy)
+
+
+@drawn_in_bulk
+class TableEnv(TabularEnv):
+    """A table as a bandit. Unless `payoffs` says otherwise, the right label pays 1 and others 0.
+
+    `data` is a file, a frame or an array. `target` names its label column, or holds the labels.
+    `payoffs` is a column name for each action, an (n, K) array, or `{class: {action: payoff}}`, in
+    which a list holds equally likely payoffs. A `holdout` share of the rows is kept back, and the
+    rest are served with replacement, or once each unless `replace`. Text columns are served
+    one-hot, and a missing number as its column's median.
+    """
+
+    def __init__(
+        self,
+        data: LabelledData | None = None,
+        target: str | ArrayLike = "target",
+        *,
+        payoffs: Payoffs | None = None,
+        replace: bool = True,
+        holdout: float = 0.25,
+        noise: float = 0.0,
+        feature_names: Sequence[str] | None = None,
+        problem_seed: int = 0,
+    ) -> None:
+        columns, labels, kinds, self._outcomes = _payoff_table(data, target, payoffs)
+        encoder = Featurizer.fit(columns)
+        features = encoder.transform(columns) + 0.0  # -0.0 becomes 0.0, as rows are found by bytes
+        super().__init__(
+            features,
+            len(labels),
+            round(len(features) * real_number("holdout", holdout, 0, 1)),
+            noise=noise,
+            action_labels=labels,
+            feature_names=feature_names or encoder.names,
+            problem_seed=whole_number("problem_seed", problem_seed),
+        )
+        self._population, self._kept_back = (
+            _merge_repeats(features[rows], self._outcomes.mean(axis=2)[kinds[rows]])
+            for rows in (self._served_rows, self._kept_rows)
+        )
+        self._rows, self._kinds = features[self._served_rows], kinds[self._served_rows]
+        self._replace, self._by_label = bool(replace), payoffs is None and replace
+        self._means_of = {
+            context.tobytes(): means
+            for part in (self._kept_back, self._population)
+            for context, means in zip(part.contexts, cast(np.ndarray, part.means), strict=True)
+        }
+
+    def sample_contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        return self._rows[rng.integers(len(self._rows), size=n)]
+
+    def mean_rewards(self, contexts: np.ndarray) -> np.ndarray:
+        """Each action's mean payoff among the table's rows with these very features."""
+        try:
+            rows = np.asarray(contexts, dtype=np.float64)
+            return np.array([self._means_of[row.tobytes()] for row in rows])
+        except KeyError:
+            raise ValueError("a table's rewards are known only for its own rows") from None
+
+    def sample_rewards(self, means: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        from scipy.special import ndtr
+
+        # One call draws both the label and the noise, so that bulk draws equal single ones.
+        normals = rng.standard_normal((len(means), 2))
+        return (ndtr(normals[:, :1]) < means) + self.noise * normals[:, 1:]
+
+    def _draw_outcomes(
+        self, rounds: np.ndarray, noise_rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if self._by_label:
+            return super()._draw_outcomes(rounds, noise_rng)
+        from scipy.special import ndtr
+
+        rows, normals = self._next_rows(rounds), noise_rng.standard_normal((len(rounds), 2))
+        choices = self._outcomes.shape[2]
+        outcome = np.minimum(ndtr(normals[:, 0]) * choices, choices - 1).astype(int)
+        rewards = self._outcomes[self._kinds[rows], :, outcome] + self.noise * normals[:, 1:]
+        return self._rows[rows], self.mean_rewards(self._rows[rows]), rewards
+
+    def _next_rows(self, rounds: np.ndarray) -> np.ndarray:
+        count = len(self._rows)
+        if self._replace:
+            return self.np_random.integers(count, size=len(rounds))
+        if rounds[0] == 0:
+            self._order = self.np_random.permutation(count)
+        return self._order[rounds % count]
+
+    def _count_played(self, n: int) -> None:
+        if (
+            not self._replace
+            and self._rounds_since_seed <= len(self._rows) < self._rounds_since_seed + n
+        ):
+            warnings.warn(
+                f"All {len(self._rows):,} rows have been served once, and now come round again. "
+                "For one pass, play no more rounds than that.",
+                stacklevel=2,
+            )
+        super()._count_played(n)
+
+
+@drawn_in_bulk
+class DigitsEnv(TableEnv):
+    """The 1,797 handwritten digits bundled with scikit-learn, as 64 pixels from 0 to 16.
+
+    They are the work of E. Alpaydin and C. Kaynak, from the UCI Machine Learning Repository.
+    """
+
+    def __init__(self, *, holdout: float = 0.25, noise: float = 0.0, problem_seed: int = 0) -> None:
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        super().__init__(
+            digits.data,
+            digits.target,
+            holdout=holdout,
+            noise=noise,
+            feature_names=digits.feature_names,
+            problem_seed=problem_seed,
+        )
+
+
+TableVector, DigitsVector = TableEnv.vector, DigitsEnv.vector
+
+
+def _merge_repeats(features: np.ndarray, payoffs: np.ndarray) -> Population:
+    contexts, inverse, counts = np.unique(features, axis=0, return_inverse=True, return_counts=True)
+    totals = np.zeros((len(contexts), payoffs.shape[1]))
+    np.add.at(totals, inverse.ravel(), payoffs)
+    return Population(contexts, counts / max(len(features), 1), totals / counts[:, None])
+
+
+class PayoffTable(NamedTuple):
+    """Action a pays one of the equally likely `outcomes[kinds[row], a]`."""
+
+    features: Columns
+    actions: Sequence[Label]
+    kinds: np.ndarray
+    outcomes: np.ndarray
+
+
+def _payoff_table(
+    data: LabelledData | None, target: str | ArrayLike, payoffs: Payoffs | None
+) -> PayoffTable:
+    if data is None:
+        raise ValueError(
+            "Table-v0 needs `data`, a file, a frame or an array, and `target`, its label column"
+        )
+    if isinstance(data, tuple):
+        data, target = cast(tuple[Contexts, ArrayLike], data)
+    table = read_table(data)
+    if payoffs is not None and not isinstance(payoffs, Mapping):
+        return _by_row(table, payoffs)
+    table, classes, kinds = _split_target(table, target)
+    if payoffs is not None:
+        actions, kinds, outcomes = _by_class(classes, kinds, payoffs)
+        require_cells(len(table), len(actions), "the table's rewards")
+        return PayoffTable(table, actions, kinds, outcomes)
+    require_cells(len(table), len(classes), "the table's rewards", "Is the target a class?")
+    return PayoffTable(table, classes, kinds, np.eye(len(classes))[..., None])
+
+
+def _by_row(table: Columns, payoffs: str | Sequence[str] | ArrayLike) -> PayoffTable:
+    actions: Sequence[Label] = ()
+    if np.asarray(payoffs).dtype.kind == "U":
+        actions, columns = as_names(cast(Sequence[str], payoffs)), []
+        for name in actions:
+            table, column = take_column(table, name, "payoffs")
+            columns.append(column)
+        payoffs = np.column_stack(columns)
+    paid = as_floats("payoffs", payoffs)
+    if paid.ndim != 2 or len(paid) != len(table):
+        raise ValueError(f"payoffs must have shape ({len(table)}, actions), not {paid.shape}")
+    refuse_rows(~np.isfinite(paid).all(axis=1), lambda _: "a payoff is missing or infinite")
+    return PayoffTable(
+        table, actions or range(paid.shape[1]), np.arange(len(paid)), paid[..., None]
+    )
+
+
+def _by_class(
+    classes: list[Label], kinds: np.ndarray, payoffs: ByClass
+) -> tuple[list[Label], np.ndarray, np.ndarray]:
+    stated = {label_text(label): row for label, row in payoffs.items()}
+    rows = [stated.get(label_text(label)) for label in classes]
+    actions = list(rows[0]) if isinstance(rows[0], Mapping) else []
+    cells = []
+    for label, row in zip(classes, rows, strict=True):
+        if not isinstance(row, Mapping) or not row or row.keys() != set(actions):
+            raise ValueError(
+                f"payoffs must map every class to the same actions' payoffs, as in {{class: "
+                f"{{action: payoff}}}}, but the class {label!r} has {row!r}"
+            )
+        cells += [as_floats("payoffs", row[action]).ravel() for action in actions]
+    if not all(cell.size and np.isfinite(cell).all() for cell in cells):
+        raise ValueError("a payoff must be a finite number, or a list of equally likely ones")
+    length = math.lcm(*map(len, cells))
+    require_cells(len(cells), length, "the lists of payoffs, made equally long,")
+    outcomes = np.reshape([np.resize(cell, length) for cell in cells], (len(classes), -1, length))
+    return actions, kinds, outcomes
+
+
+def _split_target(
+    table: Columns, target: str | ArrayLike
+) -> tuple[Columns, list[Label], np.ndarray]:
+    """The features, the distinct labels, and each row's index among them."""
+    if isinstance(target, str):
+        table, target = take_column(table, target, "target")
+    labels, indices = distinct_labels(target, "target")
+    if len(indices) != len(table):
+        raise ValueError(f"the table has {len(table)} rows, but the target has {len(indices)}")
+    if len(labels) < 2:
+        raise ValueError(f"the target needs at least two labels, and has {labels}")
+    return table, labels, indices
+
+
+def distinct_labels(cells: ArrayLike, name: str) -> tuple[list[Label], np.ndarray]:
+    """And each cell's index among them."""
+    column = as_columns({name: cells})
+    refuse_rows(np.isnan(column.matrix[:, 0]), lambda _: f"the {name} is missing")
+    distinct, indices = np.unique(column[name], return_inverse=True)
+    return [
+        int(v) if isinstance(v, float) and v.is_integer() else v for v in distinct.tolist()
+    ], indices
+
+
+def take_column(table: Columns, wanted: str, setting: str) -> tuple[Columns, np.ndarray]:
+    alike = [name for name in table.names if name_key(name) == name_key(wanted)]
+    if wanted not in alike and len(alike) != 1:
+        raise ValueError(
+            f"the table has no column {wanted!r}: set {setting} to one of {table.names}"
+        )
+    name = wanted if wanted in alike else alike[0]
+    rest = Columns(
+        np.delete(table.matrix, table.names.index(name), axis=1),
+        [other for other in table.names if other != name],
+        {other: levels for other, levels in table.categories.items() if other != name},
+    )
+    return rest, table[name]
+
+
+def read_table(data: LabelledData, text_columns: Sequence[str] = ()) -> Columns:
+    if not isinstance(data, str | os.PathLike):
+        return as_columns(cast(Contexts, data))
+    from reweigh.io.ingest.typed_table import read_columns  # it loads DuckDB
+
+    return as_columns(read_columns(data, text_if_present=text_columns))
