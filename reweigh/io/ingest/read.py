@@ -15,7 +15,7 @@ from reweigh.io.ingest.clues import tables_with_clues, with_clues_settled
 from reweigh.io.ingest.counts import counted, with_count_faults
 from reweigh.io.ingest.late_rewards.join import RewardTable
 from reweigh.io.ingest.late_rewards.reading import read_with_rewards
-from reweigh.io.ingest.late_rewards.waiting import Waiting, Window
+from reweigh.io.ingest.late_rewards.window import RewardWindow, Window
 from reweigh.io.ingest.layout import Request, layout_of, with_fixed_propensity
 from reweigh.io.ingest.log_builder import table_log
 from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
@@ -144,7 +144,7 @@ def read_log(
     )
     if candidates is not None and actions is not None:
         raise ValueError("the candidates say what the actions are, so give no list of actions")
-    waiting = Waiting.of(window, missing_reward)
+    waiting = RewardWindow.of(window, missing_reward)
     apart = None
     described = None if candidates is None else candidate_table(candidates, request)
     if rewards is not None:

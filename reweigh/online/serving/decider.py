@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self
 from uuid import UUID
 
 import numpy as np
@@ -19,14 +19,15 @@ from reweigh.agents import Uniform
 from reweigh.data.lineage import remember
 from reweigh.data.log import BanditLog, header_of
 from reweigh.data.offers import GivenCandidates
-from reweigh.io.ingest.late_rewards.journal_outcomes import NO_REWARD_YET
-from reweigh.io.ingest.late_rewards.waiting import Waiting, Window, only_usable
-from reweigh.io.ingest.late_rewards.window import require_unit
-from reweigh.io.stored.journal_file import Version
-from reweigh.online.serving.arguments import (
-    DATES,
-    NUMBERS,
-    Key,
+from reweigh.io.ingest.late_rewards.journal import read_journal
+from reweigh.io.ingest.late_rewards.window import RewardWindow, Window, only_usable
+from reweigh.io.legacy_serving import upgraded_decider
+from reweigh.io.stored.archive import blamed_on, read_archive, write_archive
+from reweigh.io.stored.journal_database import JournalDatabase
+from reweigh.io.stored.journal_file import DATES, NUMBERS, Key, StoredDecision
+from reweigh.online.serving.calls import (
+    Context,
+    GivenContext,
     Time,
     as_key,
     as_metrics,
@@ -34,17 +35,15 @@ from reweigh.online.serving.arguments import (
     as_text,
     as_time,
 )
-from reweigh.online.serving.contexts import Context, GivenContext
 from reweigh.online.serving.journal import Journal
-from reweigh.online.serving.pupil import schooling_of, state_of
-from reweigh.online.serving.records import StoredDecision
-from reweigh.online.serving.saved import SavedDecider, read_decider, write_decider
-from reweigh.online.serving.service import Call, Occasion, Service
-from reweigh.online.serving.versions import Wish, rolled_back
-from reweigh.protocols import PolicyLike, Stateful
+from reweigh.online.serving.served import Names, Request, ServedPolicy
+from reweigh.online.serving.training import progress_of, restore, state_of
+from reweigh.policy.adapt import Chooser, adapt
+from reweigh.protocols import PolicyLike
 
-_IDS_AT_ONCE = 10_000
+FORMAT_VERSION = 3  # of the file of `save`, as of the journal in it
 _HELD_BEFORE_WARNING = 10  # reports in a row
+_NOTHING_REPORTED = "no reward has been reported yet, so the log would be empty"
 _LATER_SESSION, _LOADED = 2, 3  # a seed's streams 0 and 1 are those of `spawn_streams`
 
 
@@ -106,21 +105,23 @@ class Decider:
         window: Window | None = None,
         missing_reward: float | None = None,
     ) -> None:
-        self._seed, wish = whole_number("seed", seed), Wish.of(action_labels, feature_names)
-        _require_servable(agent_or_policy, version)
+        self._seed, names = whole_number("seed", seed), Names.of(action_labels, feature_names)
+        agent = _servable(agent_or_policy, version)
         if missing_reward is not None:
-            missing_reward = _as_reward("missing_reward", missing_reward, agent_or_policy)
-        waiting, self._rng = Waiting.of(window, missing_reward), spawn_streams(seed)[1]
+            missing_reward = _as_reward("missing_reward", missing_reward, agent)
+        asked, self._rng = RewardWindow.of(window, missing_reward), spawn_streams(seed)[1]
         self._held = 0  # reports since the agent last learned
-        self._start(Journal(journal))
-        with self._journal.lock:
-            self._serve(agent_or_policy, wish, version)
-            self._journal.wait_as(waiting)
+        self._process: int | None = None  # whose session it is
+        self._database = JournalDatabase(journal)
+        with self._database.lock:
+            self._journal = Journal(self._database)
+            self._served = ServedPolicy(agent, self._journal, names, version)
+            self._journal.set_window(asked)
 
     @property
     def pending(self) -> list[Key]:
         """The ids of decisions that still wait for a reward, oldest first."""
-        with self._journal.lock:
+        with self._database.lock:
             return self._journal.pending()
 
     def decide(
@@ -154,50 +155,47 @@ class Decider:
         key = None if id is None else as_key("id", id)
         who = None if unit is None else as_key("unit", unit)
         offer = [*candidates] if isinstance(candidates, Iterator) else candidates
-        call = Call(GivenContext(context), mask, offer)
-        with self._journal.lock:
-            service, journal = self._service, self._journal
-            moment = self._moment(time, settle=False)
-            if service.version is None:
-                service.settle(call)
-            occasion = service.occasion(call)
+        given = GivenContext(context)
+        with self._database.lock:
+            served, journal = self._served, self._journal
+            moment, kind = self._moment(time)
+            request = served.request(given, mask, offer)
             if key is not None and (earlier := journal.find(key)):
-                return self._repeated(earlier, occasion, moment, who)
-            waiting, clock = journal.waiting(), journal.clock()
-            self._require_time(time, clock, waiting)
+                return self._repeated(earlier, request, moment, who)
+            window, clock = journal.window(), journal.clock()
             if (now := clock if moment is None else moment) is not None:
+                _require_time(kind, journal.kind_of_times(), window)
                 journal.advance(now)
-            occasion, given = service.distribution(occasion)
-            if self._times is None and now is not None:
-                moment = self._moment(time, settle=True)
-                self._require_time(time, clock, waiting)  # another process may have been quicker
+            request, chances = served.distribution(request)
+            if now is not None and (settled := journal.kind_of_times(kind)) != kind:
+                moment, kind = self._moment(time)  # another process was quicker with its first
+                _require_time(kind, settled, window)
             if self._process != os.getpid():
                 self._begin_session()
-            action = draw_action(given[0], self._rng.random())
-            row, allowed = occasion.row, occasion.allowed
+            action = draw_action(chances[0], self._rng.random())
             stored = StoredDecision(
-                0,
-                self._next_id() if key is None else key,
-                service.number,
-                moment,
-                who,
-                row.numbers.tobytes(),
-                json.dumps(row.texts) if row.texts else None,
-                json.dumps(occasion.kept) if occasion.kept else None,
-                None if allowed is None else allowed.tobytes(),
-                None if occasion.offered is None else json.dumps(occasion.offered),
-                action,
-                given.astype("<f8", copy=False).tobytes(),
-                None if service.pupil is None else service.schooling.learned,
-                clock,
+                number=0,
+                id=journal.next_id() if key is None else key,
+                version=served.number,
+                time=moment,
+                unit=who,
+                context=request.row.numbers.tobytes(),
+                texts=json.dumps(request.row.texts) if request.row.texts else None,
+                kept=json.dumps(request.kept) if request.kept else None,
+                mask=None if request.allowed is None else request.allowed.tobytes(),
+                candidates=request.stored_candidates,
+                action=action,
+                probabilities=chances.astype("<f8", copy=False).tobytes(),
+                learned=None if served.trainer is None else served.progress.learned,
+                clock=clock,
             )
-            while not journal.add_decision(stored):
+            while earlier := journal.add_decision(stored):
                 if key is not None:  # another process was quicker with the same id
-                    return self._repeated(self._decision(key), occasion, moment, who)
-                stored = stored._replace(id=self._next_id())  # a caller has used this one
-            assert service.version is not None
-            labels = occasion.offers.catalogue.labels if occasion.offers else service.version.labels
-            return Decision(stored.id, labels[action], float(given[0, action]))
+                    return self._repeated(earlier, request, moment, who)
+                stored = stored._replace(id=journal.next_id())  # a caller has used this one
+            return Decision(
+                stored.id, request.label(action, served.version), float(chances[0, action])
+            )
 
     def report(
         self,
@@ -218,13 +216,14 @@ class Decider:
             metrics: Further outcomes by name, such as `{"refund": 0}`. They become the log's.
         """
         key, measured = as_key("id", id), as_metrics(metrics)
-        with self._journal.lock:
-            service, journal = self._service, self._journal
-            decision, moment = self._decision(key), self._moment(time, settle=False)
-            if service.version is None:
-                service.settle()
-            own = decision.version == service.number
-            paid = _as_reward("reward", reward, service.agent if own else None)
+        with self._database.lock:
+            served, journal = self._served, self._journal
+            if (decision := journal.find(key)) is None:
+                raise ValueError(f"there is no decision with the id {shown(key)}")
+            moment, _ = self._moment(time)
+            served.register()
+            own = decision.version == served.number
+            paid = _as_reward("reward", reward, served.agent if own else None)
             # It is stored first, and agents learn only what is stored, so a retry repeats nothing.
             if (earlier := journal.add_reward(decision, paid, moment, measured)) is not None:
                 same_time = len({moment, earlier.time} - {None}) < 2
@@ -235,10 +234,10 @@ class Decider:
                         f"decision {shown(key)} already has its reward, {earlier.reward}"
                         f"{other if earlier.reward == paid else ''}"
                     )
-            if service.pupil is not None:
-                learned = service.schooling.learned
-                service.pupil.catch_up()
-                if service.schooling.learned > learned:
+            if served.trainer is not None:
+                learned = served.progress.learned
+                served.trainer.catch_up()
+                if served.progress.learned > learned:
                     self._held = 0
                 elif earlier is None:
                     self._count_held_reward()
@@ -260,14 +259,9 @@ class Decider:
                 An agent that knows them only by place, and has served before, gets its own back.
             feature_names: Likewise.
         """
-        _require_servable(agent_or_policy, version)
-        with self._journal.lock:
-            wish, before = Wish.of(action_labels, feature_names), self._service
-            if before.version is None:
-                wish = Wish(
-                    wish.labels or before.wish.labels, wish.features or before.wish.features
-                )
-            self._serve(agent_or_policy, wish, version, before.version)
+        agent, names = _servable(agent_or_policy, version), Names.of(action_labels, feature_names)
+        with self._database.lock:
+            self._served = ServedPolicy(agent, self._journal, names, version, self._served)
 
     def log(self, *, unreported: float | None = None) -> BanditLog:
         """Give the decisions so far, those of other processes too.
@@ -281,18 +275,19 @@ class Decider:
             `unit`, metrics and kept columns. Decisions whose window is open are left out.
         """
         default = None if unreported is None else as_outcome("unreported", unreported)
-        if (journalled := self._journal.read(Waiting(missing_reward=default))) is None:
-            raise ValueError("no reward has been reported yet, so the log would be empty")
-        log, usable, notes = journalled.settled()
-        if journalled.waiting.window is None:
+        with self._database.reading() as opened:
+            contents = read_journal(*opened, RewardWindow(missing_reward=default))
+        if contents is None:
+            raise ValueError(_NOTHING_REPORTED)
+        log, usable, notes, left_out = contents.settled()
+        if contents.window.text is None:
             if not usable.any():
-                raise ValueError("no reward has been reported yet, so the log would be empty")
+                raise ValueError(_NOTHING_REPORTED)
             if usable.all() and not header_of(log).roles.metrics:
                 return log
         log = only_usable(log, usable, notes)
-        for note in notes:
-            if NO_REWARD_YET in note:
-                warnings.warn(note, stacklevel=2)
+        if left_out:
+            warnings.warn(left_out, stacklevel=2)
         return log
 
     def save(self, path: PathLike) -> None:
@@ -301,14 +296,20 @@ class Decider:
         Args:
             path: The file, which `Decider.load` opens. A journal needs no saving.
         """
-        if self._journal.path is not None and Path(path).resolve() == self._journal.path:
+        if Path(path).resolve() == self._database.path:
             raise ValueError(f"{path} is the journal, which needs no saving")
-        with self._journal.lock:
-            service = self._service
-            wish = service.wish if service.version is None else Wish(*service.version[1:])
-            state, learned = state_of(service.agent), service.schooling.learned
-            saved = SavedDecider(self._journal, wish, self._version, state, learned)
-            write_decider(path, service.agent, saved)
+        with self._database.lock:
+            served = self._served
+            content = {
+                "agent": served.agent.name,
+                "agent_state": state_of(served.agent),
+                "learned": served.progress.learned,
+                "version": served.given_name,
+                "action_labels": served.names.labels,
+                "feature_names": served.names.features,
+                "journal": self._database.image(),
+            }
+            write_archive(path, "decider", FORMAT_VERSION, content)
 
     @classmethod
     def load(cls, path: PathLike, agent_or_policy: PolicyLike, *, seed: int | None = None) -> Self:
@@ -323,23 +324,31 @@ class Decider:
         Returns:
             The Decider.
         """
-        saved = read_decider(path, agent_or_policy)
-        decider, journal = cls(agent_or_policy, seed=0), saved.journal
+        saved = read_archive(path, "decider", FORMAT_VERSION)
+        if saved.get("agent") != (kind := type(agent_or_policy).__name__):
+            raise ValueError(f"{path} was saved with a {saved.get('agent')}, not a {kind}")
+        with blamed_on(path, "decider"):
+            saved = upgraded_decider(saved)
+            names = Names.of(saved["action_labels"], saved["feature_names"])
+            state, learned, version = saved["agent_state"], saved["learned"], saved.get("version")
+            database = JournalDatabase(None, saved.pop("journal"))
+        decider, agent = cls(agent_or_policy, seed=0), adapt(agent_or_policy)
         entropy = None if seed is None else whole_number("seed", seed)
-        decider._rng = _stream(entropy, _LOADED, journal.count("decisions"))
-        decider._start(journal)
-        schooling = schooling_of(agent_or_policy, journal, anew=True)
-        if saved.state is not None:
-            cast(Stateful, agent_or_policy).set_state(saved.state)
-            schooling.learned = saved.learned
-            remember(agent_or_policy, journal.run_id, journal.latest_settled(saved.learned))
-        decider._serve(agent_or_policy, saved.wish, saved.version)
+        with database.lock:
+            journal = Journal(database)
+            journal.branch_ids()
+            if state is not None and agent.is_stateful:
+                restore(agent, progress_of(agent, database.run_id), learned, state)
+                remember(agent_or_policy, database.run_id, journal.latest_settled(learned))
+            decider._rng = _stream(entropy, _LOADED, database.last_number("decisions"))
+            decider._database, decider._journal = database, journal
+            decider._served = ServedPolicy(agent, journal, names, version)
         return decider
 
     def close(self) -> None:
         """Let go of the journal's file. Nothing is lost without this, and `with` calls it."""
-        with self._journal.lock:
-            self._journal.close()
+        with self._database.lock:
+            self._database.close()
 
     def __enter__(self) -> Self:
         return self
@@ -347,33 +356,11 @@ class Decider:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, journal: Journal) -> None:
-        self._journal, self._ids = journal, iter(range(0))
-        self._times: str | None = None
-        self._process: int | None = None
-
-    def _serve(
-        self, agent: PolicyLike, wish: Wish, version: str | None, before: Version | None = None
-    ) -> None:
-        with self._journal.lock:
-            journal, schooling = self._journal, schooling_of(agent, self._journal)
-            name = version or schooling.identity.name
-            if before is not None:
-                called = journal.name_for(name, schooling.identity.digest)
-                for earlier in reversed(journal.versions().values()):
-                    if earlier.name == called:
-                        before = rolled_back(before, earlier, agent)
-                        break
-                wish = wish.after(before, agent, journal.has_tables_of_candidates())
-            self._service, self._version = Service(agent, journal, wish, name, schooling), version
-
     def _count_held_reward(self) -> None:
         self._held += 1
-        if self._held != _HELD_BEFORE_WARNING:
+        if self._held != _HELD_BEFORE_WARNING or self._journal.window().settles_all:
             return
-        waiting = self._journal.waiting()
-        settles_all = waiting.window is not None and waiting.missing_reward is not None
-        if not settles_all and not isinstance(self._service.agent, Uniform):
+        if not isinstance(self._served.agent.source, Uniform):
             warnings.warn(
                 "The agent is not learning from the latest rewards, which may be the successes "
                 "alone: none is 0, and other decisions have no reward. Report the failures too, or "
@@ -384,45 +371,20 @@ class Decider:
 
     def _begin_session(self) -> None:
         """On a journal, each Decider and each fork of one has its own draws and its own ids."""
-        if self._journal.path is not None:
-            session, self._ids = self._journal.claim("sessions", 1), iter(range(0))
-            first = spawn_streams(self._seed)[1]
+        if self._database.path is not None:
+            session, first = self._journal.begin_session(), spawn_streams(self._seed)[1]
             self._rng = _stream(self._seed, _LATER_SESSION, session) if session else first
         self._process = os.getpid()
 
-    def _next_id(self) -> int:
-        while (id := next(self._ids, None)) is None:
-            first = self._journal.claim("ids", _IDS_AT_ONCE)
-            self._ids = iter(range(first, first + _IDS_AT_ONCE))
-        return id
-
-    def _moment(self, time: Time | None, settle: bool) -> float | None:
-        """The time as it is stored. The first one settles whether all are dates or numbers."""
-        if settle:
-            kind = DATES if time is None else as_time(time, None)[1]
-            self._journal.put("times", kind, replace=False)
-        return None if time is None else as_time(time, self._kind_of_times())[0]
-
-    def _require_time(self, time: Time | None, clock: int | None, waiting: Waiting) -> None:
-        if time is None and clock is not None and self._kind_of_times() == NUMBERS:
-            raise ValueError("the times so far are numbers, so each decision needs its `time`")
-        if waiting.window is not None:
-            require_unit(waiting, dated=time is None or as_time(time, self._times)[1] == DATES)
-
-    def _kind_of_times(self) -> str | None:
-        if self._times is None:
-            self._times = cast(str | None, self._journal.setting("times"))
-        return self._times
-
-    def _decision(self, id: Key) -> StoredDecision:
-        if (decision := self._journal.find(id)) is None:
-            raise ValueError(f"there is no decision with the id {shown(id)}")
-        return decision
+    def _moment(self, time: Time | None) -> tuple[float | None, str]:
+        """The time as it is stored, and its kind. The clock's own times are dates."""
+        return (None, DATES) if time is None else as_time(time, self._journal.kind_of_times())
 
     def _repeated(
-        self, earlier: StoredDecision, occasion: Occasion, time: float | None, unit: Key | None
+        self, earlier: StoredDecision, request: Request, time: float | None, unit: Key | None
     ) -> Decision:
-        other = self._service.difference(occasion, earlier)
+        version = self._journal.versions()[earlier.version]
+        other = self._served.difference(request, earlier, version)
         if str(unit) != str(earlier.unit):
             other = "unit"
         elif time not in (None, earlier.time):
@@ -431,34 +393,35 @@ class Decider:
             raise ValueError(
                 f"the id {shown(earlier.id)} already names a decision that differs in its {other}"
             )
-        known = (
-            occasion.offers.catalogue
-            if occasion.offers
-            else self._journal.versions()[earlier.version]
-        )
-        labels = known.labels
-        return Decision(earlier.id, labels[earlier.action], earlier.propensity)
+        return Decision(earlier.id, request.label(earlier.action, version), earlier.propensity)
 
 
 def _stream(seed: int | None, *key: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
-def _as_reward(name: str, value: object, agent: object) -> float:
-    """One that the agent says it cannot learn from is refused before it is stored."""
-    reward = as_outcome(name, value)
-    low, high = getattr(agent, "reward_range", (reward, reward))
-    if not low <= reward <= high:
-        raise ValueError(
-            f"{type(agent).__name__} needs rewards in [{low:g}, {high:g}], "
-            f"not a {name} of {reward:g}"
-        )
-    return reward
-
-
-def _require_servable(agent: object, version: object) -> None:
-    if not callable(getattr(agent, "probabilities", None)):
+def _servable(agent: object, version: object) -> Chooser:
+    if not isinstance(agent, PolicyLike) or not callable(agent.probabilities):
         raise ValueError(f"{type(agent).__name__} has no `probabilities` method")
     if not isinstance(version, str | None):
         raise ValueError(f"version must be text, not {version!r:.60}")
     as_text("version", version or "")
+    return adapt(agent)
+
+
+def _as_reward(name: str, value: object, agent: Chooser | None) -> float:
+    """One that the agent says it cannot learn from is refused before it is stored."""
+    reward = as_outcome(name, value)
+    if agent is not None and agent.reward_range is not None:
+        low, high = agent.reward_range
+        if not low <= reward <= high:
+            raise ValueError(
+                f"{agent.name} needs rewards in [{low:g}, {high:g}], not a {name} of {reward:g}"
+            )
+    return reward
+
+
+def _require_time(kind: str, earlier: str | None, window: RewardWindow) -> None:
+    if (kind, earlier) == (DATES, NUMBERS):
+        raise ValueError("the times so far are numbers, so each decision needs its `time`")
+    window.require_unit(kind == DATES)

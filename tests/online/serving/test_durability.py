@@ -215,4 +215,4 @@ def test_a_loaded_decider_is_an_ordinary_database_in_memory(tmp_path):
     serve(decider := Decider(Uniform(2), seed=0), 3)
     decider.save(tmp_path / "live.rwd")
     loaded = Decider.load(tmp_path / "live.rwd", Uniform(2))
-    assert loaded._journal._store.rows("PRAGMA database_list")[0] == (0, "main", "")
+    assert loaded._database.rows("PRAGMA database_list")[0] == (0, "main", "")

@@ -16,7 +16,7 @@ from reweigh import BanditLog, Decider, load_policy, read_log
 from reweigh.agents import BetaThompsonSampling, Deployed, EpsilonGreedy, Uniform
 from reweigh.data.log import header_of
 from reweigh.evaluation import TreeLearner, learn
-from reweigh.online.serving import pupil
+from reweigh.online.serving import training
 from reweigh.policy.overlap import first_fresh_row
 
 FORK = multiprocessing.get_context("fork")
@@ -66,7 +66,7 @@ def work(path, worker, acknowledgements):
 
 
 def test_what_was_acknowledged_survives_kill_9_under_two_processes(path, tmp_path, monkeypatch):
-    monkeypatch.setattr(pupil, "_REWARDS_BETWEEN_SNAPSHOTS", 7)
+    monkeypatch.setattr(training, "_REWARDS_BETWEEN_SNAPSHOTS", 7)
     warm = Decider(EpsilonGreedy(3), seed=0)  # so that the workers need not compile
     warm.report(warm.decide([0, 0]).id, 0)
     (said := tmp_path / "said.jsonl").touch()
@@ -132,7 +132,7 @@ def test_forks_and_threads_have_their_own_ids_and_draws_and_all_agents_learn_all
 
 
 def test_a_restart_learns_only_the_rewards_since_the_snapshot(path, monkeypatch):
-    monkeypatch.setattr(pupil, "_REWARDS_BETWEEN_SNAPSHOTS", 10)
+    monkeypatch.setattr(training, "_REWARDS_BETWEEN_SNAPSHOTS", 10)
     decider = Decider(first := Tally(), seed=0, journal=path)
     for reward in range(43):
         decider.report(decider.decide([0]).id, reward)
@@ -192,7 +192,7 @@ def test_a_reward_that_the_agent_refuses_is_not_stored(path):
 def test_a_full_disk_names_the_journal_and_a_retry_counts_once(path):
     decider = Decider(agent := Tally(), seed=0, journal=path)
     ids = [decider.decide([0]).id for _ in range(200)]
-    database = decider._journal._store.database
+    database = decider._database._link.database
     database.execute("PRAGMA max_page_count = 1")
     with pytest.raises(OSError, match="cannot write .*live #1.*full"):
         for id in ids:
@@ -339,7 +339,7 @@ def test_a_report_that_fails_in_the_agent_counts_once_on_the_retry(failure, path
 
 def test_an_agent_without_a_state_is_never_given_a_round_twice():
     class Stateless(Flaky):
-        get_state = property()
+        get_state = None
 
     decider = Decider(agent := Stateless(["after"]), seed=0)
     with pytest.raises(RuntimeError):

@@ -1,9 +1,9 @@
 """Giving a log the rewards of another table, by the rounds' ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-import duckdb
 import numpy as np
 
 from reweigh._support.labels import listed, name_key, shown
@@ -12,19 +12,17 @@ from reweigh.data.log import BanditLog, header_of, with_header
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.clues import DATES
 from reweigh.io.ingest.extra_columns import extra_fields
-from reweigh.io.ingest.late_rewards.arriving import still_arriving
-from reweigh.io.ingest.late_rewards.waiting import (
+from reweigh.io.ingest.late_rewards.faults import stale_export, still_arriving, uneven_by_action
+from reweigh.io.ingest.late_rewards.window import (
     AMBIGUOUS_DATES,
-    EARLIEST_UNIX_TIME,
-    RoundTimes,
-    Waiting,
-    missing_note,
+    Clock,
+    Rewards,
+    RewardWindow,
+    Settlement,
+    latest_believed,
     only_usable,
-    surely_reached,
-    ticks_per_second,
-    with_rewards,
+    times_of,
 )
-from reweigh.io.ingest.log_builder import uneven_skips
 from reweigh.io.ingest.times import dates_sql, order_by_time
 from reweigh.io.ingest.typed_table import Field, TypedTable
 from reweigh.io.readers.source_table import SourceTable
@@ -32,8 +30,12 @@ from reweigh.io.readers.sources import Source, format_of, open_table
 
 _NAME_THE_TIME = "Name the column of the rewards' times with --reward-time"
 _CLOCKS_APART = 15 * 3600  # seconds, as between two time zones
-_EARLY = "rewards that are dated just before their action", "Give both tables the same clock."
-_SURE_TO_SEE = 15  # so many rewards fail to come by chance less than once in a million times
+_EARLY = (
+    "rounds with rewards that are dated just before their action",
+    "Give both tables the same clock.",
+)
+_INVALID = "rounds with rewards that are invalid", "Mend them."
+_NO_ROUND = -1
 
 
 @dataclass(frozen=True)
@@ -67,105 +69,180 @@ class _TimesUnreadable(ValueError):
     """The times of the two tables cannot be set against each other."""
 
 
-@dataclass
-class _Account:
-    """What is to be said of a join."""
-
-    origin: str
-    notes: list[str] = field(default_factory=list)  # what was to be expected
-    warnings: list[str] = field(default_factory=list)  # what was left out, and what is suspect
-    faults: dict[str, str] = field(default_factory=dict)
-
-
-def join_rewards(log: BanditLog, source: RewardTable, waiting: Waiting) -> BanditLog:
+def join_rewards(log: BanditLog, source: RewardTable, window: RewardWindow) -> BanditLog:
     """The rounds whose window has closed, each with the sum of the rewards within its window."""
-    if header_of(log).roles.id is None:
+    if (id := header_of(log).roles.id) is None:
         raise ValueError(
             "rewards are joined by an id that no two rounds share: name its column in --id"
         )
     try:
-        return _joined(log, source, waiting, True)
+        matched = _matched(log, id, source, window, timed=True)
     except _TimesUnreadable as error:
-        if waiting.window is not None:
+        if window.text:
             raise
         fault = f"It cannot be told whether each reward came after its action: {error}."
         log = with_header(log, faults={**header_of(log).faults, "times of rewards": fault})
-        return _joined(log, source, waiting, False)
+        matched = _matched(log, id, source, window, timed=False)
+    return _settled(log, id, source, window.on(matched.clock), matched)
+
+
+@dataclass
+class _Matched:
+    """Every row of the table of rewards, with the round that has its id."""
+
+    origin: str
+    table: Rewards  # a row without a match has _NO_ROUND, and one without a reward NaN
+    decided: np.ndarray  # the rounds' times, or zeros if they are of no use
+    clock: Clock
+    invalid: np.ndarray  # the rounds with a row that was skipped
+    warnings: list[str]
+
+    @property
+    def total(self) -> int:
+        return int((~np.isnan(self.table.amounts)).sum())
+
+    @property
+    def is_timed(self) -> bool:
+        return not np.isnan(self.table.times).all()
+
+    @cached_property
+    def step(self) -> float:
+        """A reward with a date and no time of day may have come at any time that day, and so on."""
+        times = self.table.times[~np.isnan(self.table.times)]
+        steps = (seconds * self.clock.per_second for seconds in (86_400, 60, 1))
+        return next((step for step in steps if not (times % step).any()), 0.0)
+
+    @cached_property
+    def found(self) -> Rewards:
+        return self.table.only((self.table.rows != _NO_ROUND) & ~np.isnan(self.table.amounts))
+
+    @cached_property
+    def early(self) -> np.ndarray:
+        """Which of those `found` are surely dated before their action."""
+        times, decided = self.found.times, self.decided[self.found.rows]
+        return (times < decided) & (times + self.step <= decided)
+
+
+def _settled(
+    log: BanditLog, id: str, source: RewardTable, window: RewardWindow, matched: _Matched
+) -> BanditLog:
+    origin, decided, found, early = matched.origin, matched.decided, matched.found, matched.early
+    end = latest_believed(matched.table.times, window.leap)
+    now = max(latest_believed(decided, window.leap), end)
+    settled = Settlement(window, decided, found.only(~early), now)
+    if not np.isfinite(settled.rewards).all():
+        raise ValueError(f"the rewards of one id in {origin} add up to more than a float holds")
+    counts, left_out = _count_note(matched, settled), window.notes(settled.closed, now)
+    notes = [counts] * (len(found.rows) == matched.total and not early.any()) + left_out
+    warnings = matched.warnings + [counts] * (len(settled.counted.rows) < matched.total) + left_out
+    if settled.lacking.any():
+        if window.missing_reward is None:
+            row = int(settled.lacking.argmax())
+            raise ValueError(
+                f"{settled.share_lacking()} rounds have no reward in {origin}"
+                f"{' within their window' * bool(window.text)}, such as the id "
+                f"{shown(log[row : row + 1].extras[id].tolist()[0])}. Say what that means, "
+                "as in --missing-reward 0"
+            )
+        notes.append(settled.missing_note(delays_checked=matched.is_timed))
+    # A clock that is a little off takes more from an action whose rewards are quick.
+    near = decided[found.rows] - found.times < _CLOCKS_APART * matched.clock.per_second
+    faults = uneven_by_action(log, found.rows[early & near], *_EARLY)
+    if window.text and matched.is_timed:
+        faults |= stale_export(settled, end + matched.step, now)
+    elif settled.lacking.any() or len(settled.counted.rows) > len(log):
+        faults |= still_arriving(log, decided, matched.clock, settled.counted, matched.step)
+    faults |= uneven_by_action(log, matched.invalid, *_INVALID)
+    log = with_header(
+        settled.applied_to(log, are_costs=source.is_cost),
+        reward_name="minus " * source.is_cost + source.outcome,
+        notes=(*header_of(log).notes, *notes),
+        faults={**header_of(log).faults, **faults},
+    )
+    return only_usable(log, settled.closed, warnings)
+
+
+def _count_note(matched: _Matched, settled: Settlement) -> str:
+    total = matched.total
+    window, counted, rewarded = settled.window, len(settled.counted.rows), settled.rewarded.sum()
+    late = f", {settled.late:,} came late (after {window.text}) and do not count,"
+    note = (
+        f"Of the {total:,} rewards in {matched.origin}, {counted:,} matched a round"
+        f"{late * bool(window.text)} and {total - len(matched.found.rows):,} matched nothing."
+    )
+    if rewarded < counted:
+        note += f" Those of one id are added up, so {rewarded:,} rounds have a reward."
+    if early := matched.early.sum():
+        note += (
+            f" {early:,} are dated before their decision, and do not count. If that is a surprise, "
+            "check the time zones."
+        )
+    return note
 
 
 @in_workspace
-def _joined(
-    space: Workspace, log: BanditLog, source: RewardTable, waiting: Waiting, timed: bool
-) -> BanditLog:
-    roles = header_of(log).roles
-    assert roles.id is not None
-    cells, time, account = _reward_cells(space, source, roles, waiting, timed)
-    timeline, moment = None, "NULL"
-    guessed = None if roles.time or waiting.window else next(iter(roles.clues(DATES)), None)
-    if time and guessed and len(dates := [*roles.clues(DATES)]) > 1:
-        raise _TimesUnreadable(f"the log has dates in {listed(dates)}. Name its time with --time")
+def _matched(
+    space: Workspace,
+    log: BanditLog,
+    id: str,
+    source: RewardTable,
+    window: RewardWindow,
+    timed: bool,
+) -> _Matched:
+    database, roles = space.database, header_of(log).roles
+    cells, time, warnings = _reward_cells(space, source, roles, window, timed)
+    origin = listed([table.origin for table in cells.tables], 3, quote=False)
+    decided, clock, moment = np.zeros(len(log)), Clock(), "NULL"
+    # A log without a time may have a column of dates that only may be its actions'.
+    dates = {} if roles.time or window.text else roles.clues(DATES)
+    if time and len(dates) > 1:
+        raise _TimesUnreadable(
+            f"the log has dates in {listed([*dates])}. Name its time with --time"
+        )
     try:
-        if waiting.window or time:
-            timeline = RoundTimes(log, waiting, guessed and DATES + guessed)
-        if timeline and time:
-            moment = _time_sql(cells, time, source.time_format, timeline, not waiting.window)
+        if window.text or time:
+            decided, clock = times_of(log, *dates.values())
+            window.require_unit(clock.dated)
+        if time:
+            moment = _time_sql(cells, time, source.time_format, clock, not window.text)
     except ValueError as error:
         raise _TimesUnreadable(str(error)) from error
-    space.database.execute(
-        f"CREATE TABLE rewards AS SELECT {_key_sql(cells.slot(roles.id))} AS id, "
-        f"nullif({cells.slot(source.outcome)}, 'nan') AS reward, ({moment})::DOUBLE AS time "
-        "FROM cells"
+    _load_ids(space, log, id)
+    database.execute(
+        f"CREATE TABLE rewards AS SELECT {_key_sql(cells.slot(id))} AS id, "
+        f"{cells.slot(source.outcome)} AS reward, ({moment})::DOUBLE AS time FROM cells"
     )
-    account.warnings += cells.skip_warnings(cells.count())
-    _load_rounds(space, log, roles.id, timeline)
-    step = _resolution(space, timeline)
-    rewards, counted = _sums(space, len(log), account, waiting, timeline, guessed, step)
-    if timeline:  # a clock that is a little off takes more from an action whose rewards are quick
-        query = "SELECT DISTINCT row FROM pairs WHERE early AND lead < ?"
-        near = [_CLOCKS_APART * timeline.per_second]
-        account.faults |= _uneven(space.database.execute(query, near), log, _EARLY)
-    missing, closed = np.isnan(rewards), np.ones(len(log), dtype=bool)
-    if timeline and waiting.window:
-        times = space.database.execute(
-            "SELECT time FROM rewards WHERE time IS NOT NULL"
-        ).fetchnumpy()
-        last = surely_reached(np.asarray(times["time"])) if len(times["time"]) else None
-        timeline.latest = max(timeline.latest, -np.inf if last is None else last)
-        closed, left_out = timeline.closed()
-        account.notes += left_out
-        account.warnings += left_out
-        account.faults |= _stale_export(timeline, closed, missing, last and last + step)
-    elif timeline and (missing.any() or len(counted["row"]) > len(log)):
-        came = counted["row"], counted["reward"], np.ma.filled(counted["time"], np.nan)
-        account.faults |= still_arriving(log, timeline.times, timeline.dated, *came, step)
-    if cells.skipped:
-        query = f"SELECT row FROM rounds WHERE id IN (SELECT {_key_sql('x')} FROM unnest(?) t(x))"
-        rows = space.database.execute(query, [[id or "" for id in cells.skipped]])
-        account.faults |= _uneven(rows, log, ("rewards that are invalid", "Mend them."))
-    if lacking := int((missing & closed).sum()):
-        if waiting.missing_reward is None:
-            row = int((missing & closed).argmax())
-            raise ValueError(
-                f"{lacking:,} of {closed.sum():,} rounds have no reward in {account.origin}"
-                f"{' within their window' * bool(waiting.window)}, such as the id "
-                f"{shown(log[row : row + 1].extras[roles.id].tolist()[0])}. Say what that means, "
-                "as in --missing-reward 0"
-            )
-        account.notes.append(missing_note(lacking, int(closed.sum()), waiting, bool(time)))
-    rewards[missing] = waiting.missing_reward or 0.0
-    log = with_header(
-        with_rewards(log, 0.0 - rewards if source.is_cost else rewards),
-        reward_name="minus " * source.is_cost + source.outcome,
-        notes=(*header_of(log).notes, *account.notes),
-        faults={**header_of(log).faults, **account.faults},
-    )
-    return only_usable(log, closed, account.warnings)
+    table = database.execute(  # in one order, so that the sums are always the same
+        f"SELECT coalesce(row, {_NO_ROUND}), coalesce(reward, 'nan'), coalesce(time, 'nan') "
+        "FROM rewards LEFT JOIN rounds USING (id) ORDER BY ALL"
+    ).fetchnumpy()
+    invalid = database.execute(
+        f"SELECT row FROM rounds WHERE id IN (SELECT {_key_sql('x')} FROM unnest(?::TEXT[]) t(x))",
+        [[each or "" for each in cells.skipped]],
+    ).fetchnumpy()["row"]
+    warnings += cells.skip_warnings(cells.count())
+    matched = _Matched(origin, Rewards(*table.values()), decided, clock, invalid, warnings)
+    if not len(matched.found.rows):
+        theirs, ours = (
+            listed([id for (id,) in database.execute(f"SELECT id FROM {name} LIMIT 2").fetchall()])
+            for name in ("rewards", "rounds")
+        )
+        raise ValueError(
+            f"none of the {matched.total:,} rewards in {origin} matches a round: their ids start "
+            f"with {theirs}, and the log's with {ours}"
+        )
+    if dates and (early := matched.early.sum()):
+        raise _TimesUnreadable(
+            f"{early:,} are dated before their round's {listed([*dates])}. Name the time of the "
+            "action with --time"
+        )
+    return matched
 
 
 def _reward_cells(
-    space: Workspace, source: RewardTable, roles: Roles, waiting: Waiting, timed: bool
-) -> tuple[TypedTable, str | None, _Account]:
-    """The rewards with their ids, and the name of their times if the rounds have times too."""
+    space: Workspace, source: RewardTable, roles: Roles, window: RewardWindow, timed: bool
+) -> tuple[TypedTable, str | None, list[str]]:
+    """The rewards with their ids, the name of their times if the rounds have any, and warnings."""
     assert roles.id is not None
     wanted = [roles.id, source.outcome]
     tables = []
@@ -174,8 +251,7 @@ def _reward_cells(
         tables.append(
             open_table(space, each, source.encoding, wanted, origin="the table of rewards")
         )
-    first = tables[0]
-    account = _Account(listed([table.origin for table in tables], 3, quote=False))
+    first, warnings = tables[0], []
     first.require(roles.id, "The rewards need the column of ids, named as in the log")
     first.require(
         source.outcome, "Name the column of rewards with --reward, or of costs with --cost"
@@ -186,25 +262,23 @@ def _reward_cells(
         Field(source.outcome, True, "NOT isinf({})", "a reward must be a number", yes_no=True),
     ]
     time = None
-    if timed and (roles.time or waiting.window or roles.clues(DATES)):
+    if timed and (roles.time or window.text or roles.clues(DATES)):
         spare = [n for n in first.names if n and name_key(n) not in map(name_key, wanted)]
         time = source.time or _time_column(space, first, spare, roles.time, source.time_format)
         if time is not None:
             fields.append(
                 Field(time, False if source.time_format else None, "true", with_text=True)
             )
-        elif waiting.window and spare:
+        elif window.text and spare:
             first.require(roles.time or "time", _NAME_THE_TIME)
-        elif waiting.window:
-            account.warnings.append(
-                f"There are no times in {account.origin}, so all its rewards count as in time."
-            )
+        elif window.text:
+            origin = listed([table.origin for table in tables], 3, quote=False)
+            warnings.append(f"There are no times in {origin}, so all its rewards count as in time.")
     cells = TypedTable(
         space, tables, fields, decimal=source.decimal, skip_invalid=source.skip_invalid, totals=True
     )
     cells.require_rows(cells.count())
-    account.warnings += cells.warnings
-    return cells, time, account
+    return cells, time, warnings + cells.warnings
 
 
 def _time_column(
@@ -228,7 +302,7 @@ def _time_column(
 
 
 def _time_sql(
-    cells: TypedTable, name: str, time_format: str | None, timeline: RoundTimes, may_lack: bool
+    cells: TypedTable, name: str, time_format: str | None, clock: Clock, may_lack: bool
 ) -> str:
     """The rewards' times in the unit of the decisions'."""
     place = f"column {name!r} of {cells.tables[0].origin}"
@@ -240,18 +314,18 @@ def _time_sql(
     cells.database.execute(f"CREATE TABLE untimed AS FROM cells WHERE {untimed}")
     cells.database.execute(f"DELETE FROM cells WHERE {untimed}")
     seconds = order_by_time(cells, name, time_format, None).moment
-    unix_rounds = timeline.dated or timeline.times[-1] > EARLIEST_UNIX_TIME
     if cells.is_numeric(name):
         [(last,)] = cells.database.execute(f"SELECT coalesce(max({slot}), 0) FROM cells").fetchall()
-        unix_rewards, seconds = last > EARLIEST_UNIX_TIME, f"{slot} / {ticks_per_second(last)}"
+        own = Clock.of(False, last)
+        unix_rewards, seconds = own.is_unix, f"{slot} / {own.per_second}"
     elif seconds is None:
         raise ValueError(f"the dates in {place} {AMBIGUOUS_DATES}")
     else:
         unix_rewards = True
     cells.database.execute("INSERT INTO cells BY NAME FROM untimed")
-    if unix_rounds and unix_rewards:
-        return f"nullif(round(1e6 * ({seconds})) * {timeline.per_second / 1e6:e}, 'nan')"
-    if timeline.dated or not cells.is_numeric(name):
+    if clock.is_unix and unix_rewards:
+        return f"nullif(round(1e6 * ({seconds})) * {clock.per_second / 1e6:e}, 'nan')"
+    if clock.dated or not cells.is_numeric(name):
         raise ValueError(
             f"the times in {place} cannot be compared with the decisions': one table has dates, "
             "and the other has numbers that are not Unix times"
@@ -264,114 +338,11 @@ def _key_sql(text: str) -> str:
     return rf"regexp_replace({text}, '^({INTEGER_TEXT})\.0+$', '\1')"
 
 
-def _load_rounds(space: Workspace, log: BanditLog, id: str, timeline: RoundTimes | None) -> None:
-    space.database.execute("CREATE TABLE rounds (row BIGINT, id VARCHAR, time DOUBLE)")
+def _load_ids(space: Workspace, log: BanditLog, id: str) -> None:
+    space.database.execute("CREATE TABLE rounds (row BIGINT, id VARCHAR)")
     for block in log.blocks():
         rows = block.first_round - log.first_round + np.arange(len(block))
-        times = np.zeros(len(block)) if timeline is None else timeline.times[rows]
-        space.database.register(
-            "block", {"row": rows, "id": block.extras[id].copy(), "time": times}
-        )
+        space.database.register("block", {"row": rows, "id": block.extras[id].copy()})
         space.database.execute(
-            f"INSERT INTO rounds SELECT row, {_key_sql('id::VARCHAR')}, time FROM block"
+            f"INSERT INTO rounds SELECT row, {_key_sql('id::VARCHAR')} FROM block"
         )
-
-
-def _sums(
-    space: Workspace,
-    size: int,
-    account: _Account,
-    waiting: Waiting,
-    timeline: RoundTimes | None,
-    guessed: str | None,
-    step: float,
-) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Each round's reward, or NaN, and the `row`, `reward` and `time` of those that count.
-
-    `guessed` names a column of dates that only may be the rounds' times.
-    """
-    database, origin = space.database, account.origin
-    database.execute(
-        """CREATE TABLE pairs AS
-        SELECT row, reward, rewards.time, rounds.time - rewards.time AS lead,
-               coalesce(rewards.time > rounds.time + ?, false) AS late,
-               (rewards.time < rounds.time AND rewards.time + ? <= rounds.time) IS TRUE AS early
-        FROM rewards LEFT JOIN rounds USING (id) WHERE reward IS NOT NULL""",
-        [timeline.length if timeline else np.inf, step],
-    )
-    [(total, found, late, early)] = database.execute(
-        "SELECT count(*), count(row), count(*) FILTER (late), count(*) FILTER (early) FROM pairs"
-    ).fetchall()
-    if not found:
-        theirs, ours = (
-            listed([id for (id,) in database.execute(f"SELECT id FROM {name} LIMIT 2").fetchall()])
-            for name in ("rewards", "rounds")
-        )
-        raise ValueError(
-            f"none of the {total:,} rewards in {origin} matches a round: their ids start with "
-            f"{theirs}, and the log's with {ours}"
-        )
-    if guessed and early:
-        raise _TimesUnreadable(
-            f"{early:,} are dated before their round's {guessed!r}. Name the time of the action "
-            "with --time"
-        )
-    counted = database.execute(
-        "SELECT row, reward, time FROM pairs WHERE row IS NOT NULL AND NOT (late OR early) "
-        "ORDER BY ALL"
-    ).fetchnumpy()
-    with np.errstate(over="ignore"):
-        rewards = 1.0 * np.bincount(counted["row"], counted["reward"], size)
-    if not np.isfinite(rewards).all():
-        raise ValueError(f"the rewards of one id in {origin} add up to more than a float holds")
-    rewarded = np.bincount(counted["row"], minlength=size) > 0
-    lateness = f", {late:,} came late (after {waiting.window}) and do not count,"
-    note = (
-        f"Of the {total:,} rewards in {origin}, {found - late - early:,} matched a round"
-        f"{lateness * bool(waiting.window)} and {total - found:,} matched nothing."
-    )
-    if rewarded.sum() < len(counted["row"]):
-        note += f" Those of one id are added up, so {rewarded.sum():,} rounds have a reward."
-    if early:
-        note += (
-            f" {early:,} are dated before their decision, and do not count. If that is a surprise, "
-            "check the time zones."
-        )
-    account.notes += [note] * (found == total and not early)
-    account.warnings += [note] * (len(counted["row"]) < total)
-    return np.where(rewarded, rewards, np.nan), counted
-
-
-def _resolution(space: Workspace, timeline: RoundTimes | None) -> float:
-    """A reward with a date and no time of day may have come at any time that day, and so on."""
-    steps = [seconds * (timeline.per_second if timeline else 1) for seconds in (86_400, 60, 1)]
-    query = f"SELECT {', '.join(['bool_and(time % ? = 0)'] * len(steps))} FROM rewards"
-    return float(max(steps * np.array(space.database.execute(query, steps).fetchone(), dtype=bool)))
-
-
-def _uneven(
-    rows: duckdb.DuckDBPyConnection, log: BanditLog, words: tuple[str, str]
-) -> dict[str, str]:
-    """Of the rounds in this result, each of which lost a reward."""
-    actions = np.concatenate([block.actions for block in log.blocks()])
-    parts = actions[rows.fetchnumpy()["row"]], actions
-    lost, rounds = (np.bincount(each, minlength=log.n_actions) for each in parts)
-    return uneven_skips(lost, rounds, log.action_labels, f"rounds with {words[0]}", words[1])
-
-
-def _stale_export(
-    timeline: RoundTimes, closed: np.ndarray, missing: np.ndarray, last: float | None
-) -> dict[str, str]:
-    """Rewards that were exported well before the decisions make closed rounds look unrewarded."""
-    if last is None:
-        return {}
-    after = (timeline.times > last) & (timeline.times <= timeline.latest)
-    if (~missing[~after]).sum() * after.sum() <= _SURE_TO_SEE * ((~after).sum() + after.sum()):
-        return {}
-    unfinished = int((closed & (timeline.times + timeline.length > last)).sum())
-    fault = (
-        f"The rewards end at {timeline.shown(last)}, but the decisions go on to "
-        f"{timeline.shown(timeline.times[-1])}. If the rewards were exported earlier, "
-        f"{unfinished:,} rounds may lack theirs: export both up to the same time."
-    )
-    return {"end of rewards": fault} if unfinished else {}
