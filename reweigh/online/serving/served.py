@@ -94,7 +94,8 @@ class ServedPolicy:
         elif replaced:
             self._stated = stated.completed_by(replaced.names)
         self._kinds: dict[str, str] = {}
-        self.number, self.version = 0, Version(self._name, (), ())  # until it is registered
+        self.number: int = 0  # until it is registered
+        self.version: Version = Version(self._name, (), ())
         self.trainer: Trainer | None = None
         self.register()
 

@@ -369,7 +369,7 @@ def _batches(learned: np.ndarray, versions: np.ndarray) -> np.ndarray:
 
 def _fill(target: np.ndarray, rows: list[int], columns: list[int], stored: Iterable[bytes]) -> None:
     values = np.frombuffer(b"".join(stored), target.dtype.newbyteorder("<"))
-    target[np.ix_(rows, np.array(columns, dtype=int))] = values.reshape(len(rows), len(columns))
+    target[np.array(rows)[:, None], columns] = values.reshape(len(rows), len(columns))
 
 
 def _places(names: Iterable[str]) -> dict[str, int]:
