@@ -14,11 +14,18 @@ from reweigh.data.log import BanditLog, by_place, header_of, require_log
 from reweigh.evaluation._limits import require_learnable, require_workable
 from reweigh.evaluation._splits import held_out
 from reweigh.evaluation._weights import PolicyTally
-from reweigh.evaluation.diagnostics import _findings as findings
 from reweigh.evaluation.diagnostics._audit import ALPHA, Audit
-from reweigh.evaluation.diagnostics._diagnosis import REFUSED, Diagnosis, Finding
-from reweigh.evaluation.diagnostics._drift import context_shifts
-from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
+from reweigh.evaluation.diagnostics._design import on_holes
+from reweigh.evaluation.diagnostics._diagnosis import REFUSED, Diagnosis, Finding, labels_where
+from reweigh.evaluation.diagnostics._drift import context_shifts, on_context_drift
+from reweigh.evaluation.diagnostics._exploration import (
+    ActionCounts,
+    Exploration,
+    on_decay,
+    on_policy,
+    on_support,
+    on_weights,
+)
 from reweigh.protocols import AnyPolicy
 
 _OPENING_ROUNDS = 250_000
@@ -75,11 +82,12 @@ def check(log: BanditLog, *, policy: AnyPolicy | None = None, alpha: float = ALP
 
 def _require_a_holdout(log: BanditLog, audit: Audit) -> None:
     """Splitting takes memory for every round, so a long log is split only if its opening fails."""
+    design = audit.recurrence, audit.is_sorted and audit.is_fixed
     with warnings.catch_warnings(action="ignore"):
         try:
-            held_out(log[:_OPENING_ROUNDS], audit)
+            held_out(log[:_OPENING_ROUNDS], *design)
         except ValueError:
-            held_out(log, audit)
+            held_out(log, *design)
 
 
 def diagnose(
@@ -109,12 +117,12 @@ def diagnose(
     shifts *= not audit.is_sorted
     found = [
         *audit.findings,
-        *([findings.on_context_drift(log, shifts)] if shifts else []),
-        *(() if tally.is_uniform else findings.on_policy(tally.support, counts)),
-        *findings.on_weights(tally.weights),
-        *findings.on_support(log, counts, exploration),
-        *findings.on_holes(log, audit.holes),
-        *findings.on_decay(log, exploration),
+        *([on_context_drift(log, shifts)] if shifts else []),
+        *(() if tally.is_uniform else on_policy(tally.support, counts)),
+        *on_weights(tally.weights),
+        *on_support(log, counts, exploration),
+        *on_holes(log, audit.holes),
+        *on_decay(log, exploration),
         *(Finding("reader", warning) for warning in header_of(log).concerns),
     ]
     diagnosis = Diagnosis(
@@ -132,8 +140,8 @@ def diagnose(
         weights_for="uniform" if tally.is_uniform else "policy",
         ess=tally.weights.ess,
         heaviest=tally.weights.heaviest(),
-        unsupported_actions=findings.labels_where(log, counts.impossible > 0),
-        unplayed_actions=findings.labels_where(log, counts.unplayed),
+        unsupported_actions=labels_where(log, counts.impossible > 0),
+        unplayed_actions=labels_where(log, counts.unplayed),
         log_e_value=max(audit.evidence.log_e, 0.0),
         alpha=alpha,
         findings=tuple(sorted(found, key=lambda finding: not finding.serious)),

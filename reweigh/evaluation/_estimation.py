@@ -14,8 +14,7 @@ from reweigh.evaluation._missing_support import MissingSupport
 from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation._weights import Weigher, WeightTally
 from reweigh.evaluation.diagnostics._design import Holes
-from reweigh.evaluation.diagnostics._exploration import StarvedRounds
-from reweigh.evaluation.diagnostics._findings import on_weights
+from reweigh.evaluation.diagnostics._exploration import StarvedRounds, on_weights
 from reweigh.evaluation.estimators._methods import Method
 from reweigh.evaluation.estimators._protocol import (
     UNBOUNDED,

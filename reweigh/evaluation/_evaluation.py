@@ -28,9 +28,7 @@ from reweigh.evaluation._lift import traffic
 from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation._splits import randomised_stretch, segments
 from reweigh.evaluation._weights import Weigher, weigh_greedy, weigher
-from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, unthinned
-from reweigh.evaluation.diagnostics._findings import on_heavy_tail
-from reweigh.evaluation.diagnostics._tails import heavy_tail
+from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, on_heavy_tail, unthinned
 from reweigh.evaluation.estimators._methods import as_method
 from reweigh.evaluation.estimators._protocol import Against, Range
 from reweigh.models.featurizer import NewValues
@@ -299,8 +297,8 @@ class Evaluation:
                     raise
                 doubts.append(f"The metric {name!r} is left out. In {error}.")
                 continue
-            if index := heavy_tail(self.audit.sample.rounds.extras[name].astype(float)):
-                doubts.append(f"For the metric {name!r}: {on_heavy_tail(index).message}")
+            for finding in on_heavy_tail(self.audit.sample.rounds.extras[name].astype(float)):
+                doubts.append(f"For the metric {name!r}: {finding.message}")
         return found, doubts
 
     def _plan(self, lead: Estimate, tally: EstimateTally) -> Plan | None:

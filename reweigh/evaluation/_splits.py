@@ -9,10 +9,10 @@ from reweigh._support.labels import Label, label_text
 from reweigh._support.validation import real_number, whole_number
 from reweigh.data.columns import as_columns
 from reweigh.data.extras import TIME_CLUE
-from reweigh.data.log import BanditLog, columns_of, header_of, require_log
-from reweigh.data.units import unit_hashes
+from reweigh.data.log import BanditLog, by_place, columns_of, header_of
+from reweigh.data.units import Recurrence, find_recurrence, unit_hashes
 from reweigh.data.views import only_rows, sampled
-from reweigh.evaluation.diagnostics._audit import ALPHA, Audit, as_drawn
+from reweigh.evaluation.diagnostics._audit import ALPHA, Audit, as_drawn, is_sorted_design
 from reweigh.evaluation.diagnostics._features import feature_tests
 from reweigh.evaluation.diagnostics._sampling import Ranges
 from reweigh.policy.matching import column_name, column_of
@@ -46,13 +46,20 @@ def split_log(
         [75, 25]
     """
     real_number("holdout", holdout, 0, 1, strict=True)
-    later = held_out(log, Audit(require_log(log)), holdout, seed)
+    recurrence = find_recurrence(by_place(log))
+    later = held_out(log, recurrence, is_sorted_design(log, recurrence), holdout, seed)
     return only_rows(log, ~later), only_rows(log, later)
 
 
-def held_out(log: BanditLog, audit: Audit, holdout: float = 0.25, seed: int = 0) -> np.ndarray:
-    cuts, is_sorted = [rounds_to_learn(len(log), holdout)], audit.is_sorted and audit.is_fixed
-    return stages(as_drawn(log, audit.recurrence), cuts, seed, is_sorted) == 1
+def held_out(
+    log: BanditLog,
+    recurrence: Recurrence | None,
+    is_sorted: bool,
+    holdout: float = 0.25,
+    seed: int = 0,
+) -> np.ndarray:
+    cuts = [rounds_to_learn(len(log), holdout)]
+    return stages(as_drawn(log, recurrence), cuts, seed, is_sorted) == 1
 
 
 def rounds_to_learn(rounds: int, holdout: float) -> int:

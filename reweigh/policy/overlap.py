@@ -30,27 +30,18 @@ def first_fresh_row(policy: AnyPolicy, log: BanditLog) -> int:
     return max((first_unseen_row(each, log) for each in learned_from(as_policy(policy))), default=0)
 
 
-def refuse_overlap(policy: AnyPolicy, log: BanditLog, subject: str = "policy") -> None:
-    """Raise OverlapError if scoring `policy` on `log` would flatter it."""
-    if fresh := first_fresh_row(policy, log):
-        raise OverlapError(
-            f"The {subject} learned from these rounds, or from later ones of the same run: the "
-            f"first {fresh:,} of the {len(log):,} rows overlap its training, and would flatter it.",
-            fresh,
-            len(log),
-        )
-
-
 def overlap_warnings(
     policy: AnyPolicy, log: BanditLog, allow_overlap: bool, subject: str = "policy"
 ) -> tuple[str, ...]:
     """Refuse a policy that has seen the log or, if the user insists, say what that costs."""
-    try:
-        refuse_overlap(policy, log, subject)
-    except OverlapError as error:
+    if fresh := first_fresh_row(policy, log):
+        reason = (
+            f"The {subject} learned from these rounds, or from later ones of the same run: the "
+            f"first {fresh:,} of the {len(log):,} rows overlap its training, and would flatter it."
+        )
         if not allow_overlap:
-            raise
-        return (f"{error.reason} The interval does not hold.",)
+            raise OverlapError(reason, fresh, len(log))
+        return (f"{reason} The interval does not hold.",)
     if not any(shares_draws(each, log) for each in learned_from(as_policy(policy))):
         return ()
     return (

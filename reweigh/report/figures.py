@@ -10,7 +10,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from reweigh.data.log import BanditLog, require_log
 from reweigh.evaluation._estimate import Estimate
-from reweigh.evaluation.diagnostics._exploration import Exploration, GammaWindow
+from reweigh.evaluation.diagnostics._diagnosis import GammaWindow
+from reweigh.evaluation.diagnostics._exploration import Exploration
 from reweigh.evaluation.diagnostics._sampling import stream
 from reweigh.protocols import AnyPolicy
 from reweigh.report.explanation import feature_effects

@@ -39,6 +39,34 @@ def test_ips_is_the_hand_worked_sum_for_every_form_of_policy(shop):
     assert net == pytest.approx(wanted - np.mean(2 * fined / table["propensity"]))
 
 
+@pytest.mark.parametrize("method", ["stabilized", "anytime", "dr", "dm", "ips", "offcem"])
+def test_costs_of_some_labels_are_taken_off_as_if_the_log_had_done_it(shop, method):
+    costs = {f"item {number}": 0.5 + number % 3 for number in range(0, len(shop.catalogue), 2)}
+    table = shop.table[:600]
+    net = table.assign(reward=table["reward"] - table["action"].map(costs).fillna(0))
+    log, by_hand = (
+        read_log(each, id="id", offered="offer", candidates=shop.catalogue, features="taste")
+        for each in (table, net)
+    )
+    found = compare(Best(), log, "uniform", method=method, costs=costs)
+    wanted = compare(Best(), by_hand, "uniform", method=method)
+    assert found.costs == costs
+    assert (found.value, found.lower, found.upper, found.logged_value) == pytest.approx(
+        (wanted.value, wanted.lower, wanted.upper, wanted.logged_value)
+    )
+
+
+def test_a_policy_brings_the_costs_that_it_was_learned_with(shop):
+    log, costs = log_of(shop, features="taste"), {"item 1": 9.0, "item 5": 0.25}
+    policy = learn(log[:1500], "softmax", scores="is", costs=costs)
+    own, stated, free = (evaluate(policy, log[1500:], costs=each) for each in (None, costs, {}))
+    assert own == stated and own.costs == costs
+    paid = shop.table["action"][1500:].map(costs).fillna(0).mean()
+    assert free.logged_value - own.logged_value == pytest.approx(paid)
+    with pytest.raises(ValueError, match="costs name the action 'item 999'"):
+        evaluate(policy, log[1500:], costs={"item 999": 1})
+
+
 def test_an_action_that_is_not_on_offer_has_no_support(shop):
     found = compare("constant:item 3", log_of(shop))
     assert found.verdict == "undecided" and "No support" in found.warnings[0]
@@ -48,9 +76,9 @@ def test_intervals_cover_and_the_features_narrow_them(shop_of):
     covered, widths = [], []
     for seed in range(30):
         shop = shop_of(rounds=600, seed=seed)
-        found = evaluate(Best(), log_of(shop, features="taste"))
+        found = evaluate(Best(), log := log_of(shop, features="taste"))
         covered.append(found.lower < shop.means.max(axis=1).mean() < found.upper)
-        plain = evaluate(Best(), log_of(shop), method="ips")
+        plain = evaluate(Best(), log, method="ips")
         widths.append((found.upper - found.lower) / (plain.upper - plain.lower))
     assert sum(covered) >= 26 and np.median(widths) < 0.7
 

@@ -5,7 +5,7 @@ import pytest
 import reweigh
 from reweigh.agents import Deployed, EpsilonGreedy, Uniform
 from reweigh.evaluation import FiniteLearner, TreeLearner, evaluate, learn
-from reweigh.policy.overlap import OverlapError, first_fresh_row, refuse_overlap
+from reweigh.policy.overlap import OverlapError, first_fresh_row, overlap_warnings
 
 ENVS = {
     "continuous": ("Linear", {}, EpsilonGreedy),
@@ -67,7 +67,7 @@ def test_rounding_and_extra_columns_do_not_hide_the_rows():
 def test_reversed_or_filtered_rows_are_refused(rows):
     log = simulate("continuous")
     with pytest.raises(OverlapError, match="learned from these rounds"):
-        refuse_overlap(stump(log), imported(log, rows))
+        overlap_warnings(stump(log), imported(log, rows), allow_overlap=False)
 
 
 def test_a_wrapped_policy_keeps_its_lineage():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -15,22 +16,30 @@ from reweigh.data.rounds import Rounds
 from reweigh.data.units import Recurrence, find_recurrence, with_unit
 from reweigh.data.views import sampled, without_features
 from reweigh.evaluation._predictor import RewardPredictor
-from reweigh.evaluation.diagnostics import _findings as findings
-from reweigh.evaluation.diagnostics._action_features import dependent_action_features
-from reweigh.evaluation.diagnostics._calibration import Calibration, treated_action
-from reweigh.evaluation.diagnostics._copies import CopyTest
+from reweigh.evaluation.diagnostics import _calibration as calibration
+from reweigh.evaluation.diagnostics import _features as features
+from reweigh.evaluation.diagnostics._dependence import (
+    CopyTally,
+    OrderTally,
+    on_recurrence,
+    on_slots,
+    slots_interact,
+)
 from reweigh.evaluation.diagnostics._design import Holes, find_holes, is_fixed, shut_out_share
-from reweigh.evaluation.diagnostics._diagnosis import Finding
-from reweigh.evaluation.diagnostics._drift import RewardDrift
+from reweigh.evaluation.diagnostics._diagnosis import Finding, number
+from reweigh.evaluation.diagnostics._drift import DriftTally, on_reward_drift
 from reweigh.evaluation.diagnostics._features import Dependent, feature_tests
-from reweigh.evaluation.diagnostics._leaks import leak_findings
-from reweigh.evaluation.diagnostics._order import OrderTest
-from reweigh.evaluation.diagnostics._sampling import IndependentDraws, Sampler, stream
-from reweigh.evaluation.diagnostics._slots import slots_interact
-from reweigh.evaluation.diagnostics._tails import heavy_tail
+from reweigh.evaluation.diagnostics._sampling import (
+    DrawnRounds,
+    IndependentDraws,
+    SampleTally,
+    stream,
+)
 
 ALPHA = 0.01
 _FEWEST_ROUNDS, _WORTH_SAYING = 100, 0.05
+_HEAVY_TAIL = 0.55  # from 1/2 on, a power law has no variance
+_FEWEST_IN_TAIL = 10
 
 
 def as_drawn(log: BanditLog, found: Recurrence | None) -> BanditLog:
@@ -43,6 +52,51 @@ def unthinned(log: BanditLog) -> BanditLog:
     if KEPT_SHARE not in header_of(log).roles.keep:
         return log
     return changed_log(log, header_of(log), _unthinned)
+
+
+def _unthinned(rounds: Rounds) -> Rounds:
+    kept = np.nan_to_num(rounds.extras[KEPT_SHARE], nan=1)
+    return rounds._replace(propensities=np.minimum(rounds.propensities / kept, 1))
+
+
+def is_sorted_design(log: BanditLog, recurrence: Recurrence | None) -> bool:
+    """Whether it is a fixed design with sorted rows. Most logs are cleared without an audit."""
+    drawn = unthinned(as_drawn(by_place(log), recurrence))
+    order, reader = OrderTally(drawn.n_actions), IndependentDraws(drawn)
+    for block in stream(drawn):
+        for draws in reader.of(block):
+            order.add(draws.rounds)
+    return (order.is_sorted() or header_of(log).count is not None) and Audit(log).is_fixed
+
+
+class AuditTally:
+    """All that an audit counts in its pass over a log."""
+
+    def __init__(self, log: BanditLog, copies: CopyTally, drift: bool) -> None:
+        self.calibration = calibration.CalibrationTally(log.n_actions)
+        self.order, self.sample, self.copies = OrderTally(log.n_actions), SampleTally(log), copies
+        self.drift = DriftTally(log) if drift else None
+        self.lowest, self.highest = math.inf, -math.inf
+
+    def add(self, block: BanditLog, independent: Iterable[DrawnRounds]) -> None:
+        self.copies.add(block)
+        self.lowest = min(self.lowest, float(block.rewards.min()))
+        self.highest = max(self.highest, float(block.rewards.max()))
+        for draws in independent:
+            self.order.add(draws.rounds)
+            self.calibration.add(draws)
+            self.sample.add(draws)
+            if self.drift:
+                self.drift.add(draws)
+
+    def merge(self, later: Self) -> None:
+        self.sample.merge(later.sample)
+        self.copies.merge(later.copies)
+        self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
+        self.order.merge(later.order)
+        self.calibration.merge(later.calibration)
+        if self.drift and later.drift:
+            self.drift.merge(later.drift)
 
 
 class Audit:
@@ -75,47 +129,49 @@ class Audit:
         self.recurrence = find_recurrence(given)
         self._log = log = unthinned(as_drawn(given, self.recurrence))
         self._alpha = alpha
-        self._calibration, order = Calibration(log), OrderTest(log.n_actions)
-        self._drift = RewardDrift(log) if drift else None
-        self._lowest, self._highest = math.inf, -math.inf
-        draws, sampler = IndependentDraws(log), Sampler(log)
-        copies = CopyTest(log if self.recurrence and self.recurrence.column else given)
+        # Contexts that recur may be copies, and a unit made of them would hide that.
+        copies = CopyTally(log if self.recurrence and self.recurrence.column else given)
+        tally, reader = AuditTally(log, copies, drift), IndependentDraws(log)
         for block in stream(log, dense=dense):
-            for observe in (*also, copies.add):
+            for observe in also:
                 observe(block)
-            self._lowest = min(self._lowest, float(block.rewards.min()))
-            self._highest = max(self._highest, float(block.rewards.max()))
-            for part, rounds, numbers in draws.of(block):
-                order.add(rounds)
-                self._calibration.add(rounds, part)
-                sampler.add(rounds, part, numbers)
-                if self._drift:
-                    self._drift.add(rounds, part)
-        self.sample = sampler.sample()
+            tally.add(block, reader.of(block))
+        self._conclude(tally)
+
+    def _conclude(self, tally: AuditTally) -> None:
+        log, header, disorder = self._log, header_of(self._log), tally.order.result()
+        self.sample = tally.sample.result()
         self.is_fixed = is_fixed(log, self.sample)
-        self.is_sorted = order.is_sorted() or header_of(log).count is not None
-        self.in_time_order = not self.is_sorted and order.finding() is None
-        self.evidence = self._calibration.evidence(by_stretch=not self.is_sorted)
-        self.findings = [
-            Finding("reader", fault, serious=True) for fault in header_of(log).faults.values()
-        ]
-        self.findings += findings.on_order(None if self.is_fixed else order.finding())
+        self.is_sorted = tally.order.is_sorted() or header.count is not None
+        self.in_time_order = not self.is_sorted and disorder is None
+        self.evidence = tally.calibration.result(by_stretch=not self.is_sorted)
         dependent, telling = feature_tests(
-            self.sample, log.n_actions, alpha, header_of(log).unvouched
+            self.sample, log.n_actions, self._alpha, header.unvouched
         )
-        self.outcomes = tuple(name for name in telling if name in header_of(log).unvouched)
+        self.outcomes = tuple(name for name in telling if name in header.unvouched)
         suspects = [*self.outcomes, *(each.name for each in dependent if each.is_outcome)]
         self.holes = find_holes(log, self.sample, suspects, self.in_time_order)
-        copied = [*copies.findings()]
-        is_by_row = header_of(log).count and self.recurrence and self.recurrence.drawn_once
-        if self.recurrence and not (copied or is_by_row):
-            self.findings.append(findings.on_recurrence(self.recurrence))
-        self.findings += self._on_draws(dependent)
-        self.findings += [*copied, *leak_findings(log, self.outcomes)]
-        self.findings += [findings.on_slots()] * slots_interact(log)
-        self.drifts = False
-        self.findings += self._on_rewards()
-        self.may_drift = self.drifts or bool(self._drift and self._drift.trends())
+
+        self.findings = [Finding("reader", fault, serious=True) for fault in header.faults.values()]
+        if disorder and not self.is_fixed:
+            self.findings.append(disorder)
+        copied, recurring = [*tally.copies.result()], self.recurrence
+        if recurring and not (copied or (header.count and recurring.drawn_once)):
+            self.findings.append(on_recurrence(recurring))
+        self.findings += self._on_draws(tally.calibration, dependent)
+        self.findings += [*copied, *features.leak_findings(log, self.outcomes)]
+        self.findings += [on_slots()] * slots_interact(log)
+        if tally.lowest == tally.highest and len(log) > 1:
+            self.findings.append(_on_constant_reward(tally.lowest))
+        self.findings += on_heavy_tail(self.sample.rounds.rewards)
+
+        # Weights made from false probabilities would turn a logger's learning into drift.
+        shift = None
+        if tally.drift and self.in_time_order and not self.blocks_verdict:
+            shift = tally.drift.result(self.sample, self.plain_features, self._alpha)
+            self.findings += [on_reward_drift(log, shift)] if shift else []
+        self.drifts = shift is not None
+        self.may_drift = self.drifts or bool(tally.drift and tally.drift.trends())
 
     @property
     def blocks_verdict(self) -> bool:
@@ -167,29 +223,31 @@ class Audit:
         gaps = (*(gap for gap in whole.holes.gaps if gap.feature), *self.holes.gaps)
         self.holes = Holes(self.holes.by_chance | whole.holes.by_chance, gaps)
 
-    def _on_draws(self, dependent: list[Dependent]) -> Iterator[Finding]:
+    def _on_draws(
+        self, bets: calibration.CalibrationTally, dependent: list[Dependent]
+    ) -> Iterator[Finding]:
         """Each fault here would set off the later tests too, so the first one found is named."""
         log, bar = self._log, -math.log(self._alpha)
-        mismatch, shortfall = self.evidence.log_e >= bar, self._calibration.shortfall() >= bar
+        mismatch, shortfall = self.evidence.log_e >= bar, bets.shortfall() >= bar
         if shortfall:  # actions that surely had no chance are bounded, and explain as much of it
             shut_out = shut_out_share(self.holes, sampled(log, 4096)[0])
-            shortfall = self._calibration.shortfall(shut_out) >= bar
+            shortfall = bets.shortfall(shut_out) >= bar
         dates, guessed = self._dependent_dates(), self.outcomes
         suspect = mismatch or shortfall or dependent
-        treated = treated_action(self.sample, log, self._alpha) if suspect else None
+        treated = calibration.treated_action(self.sample, log, self._alpha) if suspect else None
         if treated is not None:
-            yield findings.on_chance_of_treatment(log, treated)
+            yield calibration.on_chance_of_treatment(log, treated)
         elif dates:
-            yield findings.on_changing_shares(log, dates[0])
+            yield features.on_changing_shares(log, dates[0])
         elif mismatch:
-            yield findings.on_mismatch(log, self.evidence, self._calibration.plays)
+            yield calibration.on_mismatch(log, self.evidence, bets.plays)
         elif shortfall:
-            yield findings.on_shortfall(log)
+            yield calibration.on_shortfall(log)
         elif dependent := dependent + self._dependent_action_features():
             guessed = tuple(name for name in guessed if name not in [d.name for d in dependent])
             self.outcomes = (*(each.name for each in dependent), *guessed)
-            yield from findings.on_dependent_features(log, dependent)
-        yield from findings.on_telling_features(guessed)
+            yield from features.on_dependent_features(log, dependent)
+        yield from features.on_telling_features(guessed)
 
     def _dependent_dates(self) -> list[Dependent]:
         """Any column of dates may be the time. The log's own is tested if row order cannot be."""
@@ -209,21 +267,43 @@ class Audit:
     def _dependent_action_features(self) -> list[Dependent]:
         if (catalogue := header_of(self._log).catalogue) is None:
             return []
-        return dependent_action_features(self.sample.rounds, catalogue, self._alpha / 10)
-
-    def _on_rewards(self) -> Iterator[Finding]:
-        if self._lowest == self._highest and len(self._log) > 1:
-            yield findings.on_constant_reward(self._lowest)
-        if index := heavy_tail(self.sample.rounds.rewards):
-            yield findings.on_heavy_tail(index)
-        # Weights made from false probabilities would turn a logger's learning into drift.
-        if self._drift and self.in_time_order and not self.blocks_verdict:
-            shift = self._drift.shift(self.sample, self.plain_features, self._alpha)
-            self.drifts = shift is not None
-            if shift:
-                yield findings.on_reward_drift(self._log, shift)
+        return features.dependent_action_features(self.sample.rounds, catalogue, self._alpha / 10)
 
 
-def _unthinned(rounds: Rounds) -> Rounds:
-    kept = np.nan_to_num(rounds.extras[KEPT_SHARE], nan=1)
-    return rounds._replace(propensities=np.minimum(rounds.propensities / kept, 1))
+def on_heavy_tail(rewards: np.ndarray) -> Iterator[Finding]:
+    if index := _tail_index(rewards):
+        yield Finding(
+            "heavy_tails",
+            f"The rewards have a heavy tail (index {index:.2f}, where 0.5 means no variance). "
+            "Their mean rests on values too rare for this log, so intervals can be too narrow.",
+            "Cap the reward at an amount that you can defend, or state reward_range.",
+        )
+
+
+def _tail_index(rewards: np.ndarray) -> float | None:
+    """Hill's estimate of the tail index ξ, if it is a standard error past the limit."""
+    sizes = np.abs(rewards - np.median(rewards))
+    if not sizes.any():
+        return None
+    sizes /= sizes.max()
+    # Rare sales are no heavy tail, so at most the larger half of the events is looked at.
+    events = sizes.sum() ** 2 / (sizes @ sizes)
+    count = int(min(math.sqrt(len(sizes)), events / 2))
+    if count < _FEWEST_IN_TAIL:
+        count = _FEWEST_IN_TAIL
+        if np.count_nonzero(sizes) < 10 * count or events >= 2 * count:
+            return None
+    largest = np.sort(np.partition(sizes, -count - 1)[-count - 1 :])[::-1]
+    # The spacings are exponential with mean ξ. The widest may be the gap below some events.
+    spacings = np.sort(np.arange(1, count + 1) * -np.diff(np.log(largest)))
+    index = float((spacings[:-1].sum() + spacings[-2]) / (count - 1))
+    return index if index * (1 - 1 / math.sqrt(count)) > _HEAVY_TAIL else None
+
+
+def _on_constant_reward(reward: float) -> Finding:
+    return Finding(
+        "constant_reward",
+        f"Every reward is {number(reward)}, so no action can be told from another.",
+        "Check the reward column, and that rounds with other outcomes were kept.",
+        serious=True,
+    )

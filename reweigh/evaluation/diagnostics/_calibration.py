@@ -8,14 +8,22 @@ over bets, stakes λ and stretches of the log passes 1/α with probability at mo
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from reweigh.data.log import BanditLog
 from reweigh.data.rounds import Rounds
-from reweigh.evaluation._weights import allowed_counts, inverse
-from reweigh.evaluation.diagnostics._sampling import PARTS, Sample
+from reweigh.evaluation._weights import (
+    allowed_counts,
+    inverse,
+)
+from reweigh.evaluation.diagnostics._diagnosis import (
+    GIVE_A_FLOOR,
+    LOG_THE_TRUTH,
+    Finding,
+)
+from reweigh.evaluation.diagnostics._sampling import PARTS, DrawnRounds, Sample, rounds_in
 
 _STAKES = np.r_[0.9, 0.75, 0.5 ** np.arange(1, 15)]
 ROUNDING = 1.025  # an error of this factor, as of 0.33 for 1/3, wins no bet
@@ -25,6 +33,16 @@ _CAP = 30  # one huge weight would otherwise drown a bet's evidence in its ΣD²
 _STRETCHES = [(0, PARTS, 0.5)] + [
     (start, start + size, size / PARTS / 6) for size in (4, 2, 1) for start in range(0, PARTS, size)
 ]
+_INSIDE = np.array(
+    [[start <= part < stop for part in range(PARTS)] for start, stop, _ in _STRETCHES], float
+)
+_MISMATCHES = {
+    "flatter": "unlikely actions were played more often than their probabilities say",
+    "sharper": "likely actions were played more often than their probabilities say",
+    "understated": "the propensities are too small for the number of actions",
+    "overplayed": "action {action!r} was played more often than its probabilities say",
+    "underplayed": "action {action!r} was played less often than its probabilities say",
+}
 
 
 class Evidence(NamedTuple):
@@ -34,39 +52,50 @@ class Evidence(NamedTuple):
     parts: tuple[int, int] = (0, PARTS)
 
 
-class Calibration:
-    """ΣD and ΣD² of every bet, in each part of a log. It must be shown independent draws."""
+class CalibrationTally:
+    """ΣD and ΣD² of every bet, in each part of a log."""
 
-    def __init__(self, log: BanditLog) -> None:
-        self._log = log
+    def __init__(self, n_actions: int) -> None:
         self._sums: dict[str, np.ndarray] = {}  # (part, moment, bet)
-        self._count = 0
         self._shortfall = np.zeros(2)
         self._top_weight = 0.0
-        self.plays = np.zeros(log.n_actions, dtype=np.int64)
+        self.plays = np.zeros(n_actions, dtype=np.int64)
 
-    def add(self, rounds: Rounds, part: int) -> None:
-        n_actions = self._log.n_actions
+    def add(self, draws: DrawnRounds) -> None:
+        rounds, n_actions = draws.rounds, len(self.plays)
         self.plays += (plays := np.bincount(rounds.actions, minlength=n_actions))
         if rounds.probabilities is not None:
             bets = _bets_on_distributions(rounds, rounds.probabilities, plays)
         else:
             weights = inverse(rounds.propensities) / allowed_counts(rounds, n_actions)
             bets = _bets_on_propensities(rounds, weights, n_actions)
-            self._count += rounds.size
             self._shortfall += _moments(1 / ROUNDING - weights)[:, 0]
             self._top_weight = max(self._top_weight, weights.max(initial=0))
         for kind, sums in bets:
             if kind not in self._sums:
                 self._sums[kind] = np.zeros((PARTS, *sums.shape))
-            self._sums[kind][part] += sums
+            self._sums[kind][draws.part] += sums
 
-    def evidence(self, by_stretch: bool) -> Evidence:
+    def merge(self, later: Self) -> None:
+        self.plays += later.plays
+        self._shortfall += later._shortfall
+        self._top_weight = max(self._top_weight, later._top_weight)
+        for kind, sums in later._sums.items():
+            self._sums[kind] = self._sums.get(kind, 0) + sums
+
+    def result(self, by_stretch: bool) -> Evidence:
         """The e-value of all bets together, and the one that did best."""
-        stretches = _STRETCHES if by_stretch else _STRETCHES[:1]
-        return _pooled(
-            [_over_stretches(kind, sums, stretches) for kind, sums in self._sums.items()]
-        )
+        count = len(_STRETCHES) if by_stretch else 1
+        shares = np.log([share for *_, share in _STRETCHES[:count]]) - math.log(len(self._sums))
+        found = []
+        for kind, sums in self._sums.items():
+            wealth = _log_wealth(*np.tensordot(_INSIDE[:count], sums, 1).swapaxes(0, 1))
+            pooled = np.logaddexp.reduce(wealth, axis=1) - math.log(wealth.shape[1]) + shares
+            best = int(pooled.argmax())
+            log_e, bet = float(np.logaddexp.reduce(pooled)), int(wealth[best].argmax())
+            found.append(Evidence(log_e, kind, bet, _STRETCHES[best][:2]))
+        total = float(np.logaddexp.reduce([each.log_e for each in found]))
+        return max(found, key=lambda each: each.log_e)._replace(log_e=total)
 
     def shortfall(self, shut_out: float = 0.0) -> float:
         """ln e against: the lone propensities are true, and no action was too rare to show up.
@@ -75,9 +104,19 @@ class Calibration:
         mean proves nothing unless weights are bounded, and the bound assumed is √T, or four times
         the largest weight seen if that is more.
         """
-        bound = max(math.sqrt(self._count), 4 * self._top_weight, 1)
-        sums = self._shortfall - [1.1 * shut_out * self._count, 0]  # the share is from a sample
-        return _over_bets("", (sums / [bound, bound**2])[:, None])[0]
+        count = int(self.plays.sum())
+        bound = max(math.sqrt(count), 4 * self._top_weight, 1)
+        sums = self._shortfall - [1.1 * shut_out * count, 0]  # the share is from a sample
+        return float(_log_wealth(sums[:1] / bound, sums[1:] / bound**2)[0])
+
+
+def _log_wealth(gains: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """Of bets with these ΣD and ΣD², as a mean over the stakes. A losing bet has none."""
+    ahead, wealth = gains > 0, np.full(gains.shape, -np.inf)
+    by_stake = np.outer(_STAKES, gains[ahead])
+    by_stake += np.outer(np.log1p(-_STAKES) + _STAKES, squares[ahead])
+    wealth[ahead] = np.logaddexp.reduce(by_stake) - math.log(len(_STAKES))
+    return wealth
 
 
 def _moments(gains: np.ndarray) -> np.ndarray:
@@ -148,28 +187,55 @@ def treated_action(sample: Sample, log: BanditLog, alpha: float) -> int | None:
     return int(np.argmin(misfits)) if min(misfits) < bar < misfit(logged) else None
 
 
-def _over_bets(kind: str, sums: np.ndarray) -> tuple[float, str, int]:
-    """ln of the mean wealth over bets and stakes, with the best bet. Losing bets count as 0."""
-    ahead = np.flatnonzero(sums[0] > 0)
-    if not len(ahead):
-        return -math.inf, kind, 0
-    gains, squares = sums[:, ahead]
-    by_stake = np.outer(_STAKES, gains) + np.outer(np.log1p(-_STAKES) + _STAKES, squares)
-    wealth = np.logaddexp.reduce(by_stake)
-    log_e = np.logaddexp.reduce(wealth) - math.log(len(_STAKES) * sums.shape[1])
-    return float(log_e), kind, int(ahead[wealth.argmax()])
+def on_mismatch(log: BanditLog, evidence: Evidence, plays: np.ndarray) -> Finding:
+    too_small = not log.has_probabilities and evidence.kind in ("understated", "flatter")
+    # Where some actions were seen just once, others were likely never seen, and so not listed.
+    if too_small and plays.min() == 1 and not log.has_masks:
+        return Finding(
+            "unlisted_actions",
+            f"The propensities are too small for {log.n_actions:,} actions. The logger seems to "
+            "have had others, which the log never shows; if not, the propensities are wrong.",
+            "List all the actions, and check again.",
+        )
+    what = _MISMATCHES[evidence.kind].format(
+        action=log.action_labels[evidence.action] if evidence.action < log.n_actions else None,
+    )
+    where = (
+        ""
+        if evidence.parts == (0, PARTS)
+        else f", most clearly in {rounds_in(log, evidence.parts)}"
+    )
+    advice = LOG_THE_TRUTH
+    if too_small:
+        advice += " If the logger had actions that the log does not show, list them all."
+    return Finding(
+        "probability_mismatch",
+        f"The logged probabilities do not match what was played: {what}{where} "
+        f"(e-value 10^{evidence.log_e / math.log(10):,.1f}).",
+        advice,
+        serious=True,
+    )
 
 
-def _over_stretches(
-    kind: str, sums: np.ndarray, stretches: list[tuple[int, int, float]]
-) -> Evidence:
-    found = [
-        Evidence(*_over_bets(kind, sums[start:stop].sum(axis=0)), (start, stop))
-        for start, stop, _ in stretches
-    ]
-    return _pooled(found, [share for *_, share in stretches])
+def on_chance_of_treatment(log: BanditLog, treated: int) -> Finding:
+    label, other = log.action_labels[treated], log.action_labels[1 - treated]
+    return Finding(
+        "probability_mismatch",
+        f"The propensity column seems to hold the chance of treatment, that is of {label!r}, in "
+        f"the untreated rows too. It must be the chance of the action that was played.",
+        f"In the rows of {other!r}, replace p with 1 - p.",
+        serious=True,
+    )
 
 
-def _pooled(found: list[Evidence], shares: list[float] | None = None) -> Evidence:
-    wealth = np.array([evidence.log_e for evidence in found]) + np.log(shares or 1 / len(found))
-    return found[wealth.argmax()]._replace(log_e=float(np.logaddexp.reduce(wealth)))
+def on_shortfall(log: BanditLog) -> Finding:
+    return Finding(
+        "weight_shortfall",
+        "The mean of 1/propensity falls well short of the number of actions. Either the "
+        "propensities are overstated, or some actions had next to no chance in many rounds.",
+        "Both bias estimates. Check how the propensity is computed, and log every action's "
+        f"probability and which actions were allowed. {GIVE_A_FLOOR}"
+        + " It is the played action's chance, not the chance of treatment."
+        * (log.n_actions == 2),
+        serious=True,
+    )

@@ -13,7 +13,14 @@ import numpy as np
 from reweigh.data.log import BanditLog, columns_of, rounds_of
 from reweigh.data.units import set_by_action
 from reweigh.data.views import sampled
-from reweigh.evaluation._weights import allowed_counts
+from reweigh.evaluation._weights import (
+    allowed_counts,
+)
+from reweigh.evaluation.diagnostics._diagnosis import (
+    Finding,
+    actions_named,
+    labels_where,
+)
 from reweigh.evaluation.diagnostics._sampling import Sample
 
 _MOST_CHANCES, _MOST_ACTIONS, _BINS = 64, 128, 200
@@ -49,9 +56,8 @@ class Holes(NamedTuple):
             values = block.first_round + np.arange(len(block))
             if feature is not None:
                 values = columns_of(block).matrix[:, block.feature_names.index(feature)]
-            closed[
-                np.isnan(values) if low != low else (values >= low) & (values <= high), action
-            ] = 1
+            inside = np.isnan(values) if math.isnan(low) else (values >= low) & (values <= high)
+            closed[inside, action] = 1
         return closed
 
 
@@ -67,9 +73,11 @@ def is_fixed(log: BanditLog, sample: Sample) -> bool:
     if set_by_action(chances, actions):
         return True
     for values in sample.contexts.matrix.T if len(np.unique(chances)) <= _MOST_CHANCES else ():
-        strata = np.unique(values, return_inverse=True)[1] * log.n_actions + actions
-        cells = np.unique(strata, return_inverse=True)[1]
-        if _FEWEST_A_STRATUM * cells.max() < len(cells) and set_by_action(chances, cells):
+        if _FEWEST_A_STRATUM * (len(levels := np.unique(values)) - 1) >= len(values):
+            continue
+        strata = levels.searchsorted(values) * log.n_actions + actions
+        strata = np.unique(strata, return_inverse=True)[1]
+        if _FEWEST_A_STRATUM * strata.max() < len(strata) and set_by_action(chances, strata):
             return True
     return False
 
@@ -82,8 +90,8 @@ def find_holes(
     propensities, actions = _rounded(sample.rounds.propensities), sample.rounds.actions
     if len(chances := np.unique(propensities)) > _MOST_CHANCES:
         return Holes({})
-    cells = chances.searchsorted(propensities) * log.n_actions + actions
-    plays = np.bincount(cells, None, len(chances) * log.n_actions).reshape(len(chances), -1)
+    pairs = chances.searchsorted(propensities) * log.n_actions + actions
+    plays = np.bincount(pairs, None, len(chances) * log.n_actions).reshape(len(chances), -1)
     by_chance = {
         chance: shares
         for row, chance in enumerate(chances.tolist())
@@ -115,10 +123,8 @@ def _gaps(
         starts = np.arange(min(np.nan_to_num(values).max(), 10 * _BINS) + 1)
     bins = np.where(np.isnan(values), len(starts), starts.searchsorted(values, "right") - 1)
     plays = np.bincount(bins * len(rates) + actions, None, (len(starts) + 1) * len(rates))
-    plays, ends = (
-        plays.reshape(-1, len(rates)),
-        np.append(np.nextafter(starts[1:], -np.inf), np.inf),
-    )
+    plays = plays.reshape(-1, len(rates))
+    ends = np.append(np.nextafter(starts[1:], -np.inf), np.inf)
     for action, is_empty in enumerate(plays.T == 0):
         # Bins in a row are one range, but no category lies beside another, nor does "missing".
         runs = np.arange(len(plays)) if is_category else np.cumsum(~is_empty)
@@ -159,3 +165,16 @@ def _shut_out(chances: np.ndarray, plays: np.ndarray, row: int) -> np.ndarray:
 
 def _rounded(propensities: np.ndarray) -> np.ndarray:
     return propensities.astype(np.float32).astype(float)
+
+
+def on_holes(log: BanditLog, holes: Holes) -> Iterator[Finding]:
+    closed = sum(holes.by_chance.values(), np.zeros(log.n_actions)) > 0
+    closed[[gap.action for gap in holes.gaps]] = True
+    if closed.any():
+        yield Finding(
+            "no_support",
+            "In some rounds there seems to have been no chance of "
+            f"{actions_named(labels_where(log, closed))}.",
+            "A policy that goes there cannot be evaluated. If a rule forbade that, mark it with "
+            "an allowed_<action> column, which a learned policy then keeps to.",
+        )

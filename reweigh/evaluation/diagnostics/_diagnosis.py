@@ -1,4 +1,4 @@
-"""What `check` returns, and how it prints."""
+"""What the checks find, what `check` returns, and how it prints."""
 
 import math
 import re
@@ -7,12 +7,19 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from html import escape
 
+import numpy as np
+
 from reweigh._support.labels import Label, listed
 from reweigh._support.strict_json import json_safe
+from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._weights import HeavyRow
-from reweigh.evaluation.diagnostics._exploration import GammaWindow
 
 REFUSED = "learn_refuses"
+GIVE_A_FLOOR = "Give the logger a floor, so that every allowed action keeps a real chance."
+LOG_THE_TRUTH = (
+    "Estimates from this log are biased. Log the very distribution that the action is drawn "
+    "from, after any rule that overrides it, and check that no rows were filtered out."
+)
 _CORRECTED = {"not_in_time_order", "feature_after_action", "no_support"}
 HEAVY_COLUMNS = ("Round", "Action", "Propensity", "Reward", "Weight", "Share")
 _CONTROL_CODES = r"[\x00-\x09\x0b-\x1f\x7f-\x9f]"  # in a name, they would steer the terminal
@@ -32,6 +39,16 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.message} {self.advice}".strip()
+
+
+@dataclass(frozen=True)
+class GammaWindow:
+    """γ_t over the rounds `start` to `stop`, the last excluded."""
+
+    start: int
+    stop: int
+    mean: float
+    max: float
 
 
 @dataclass(frozen=True)
@@ -179,6 +196,14 @@ def number(value: float) -> str:
     if math.isinf(value):
         return "infinite"
     return f"{value:,.0f}" if 1_000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def labels_where(log: BanditLog, marked: np.ndarray) -> tuple[Label, ...]:
+    return tuple(header_of(log).true_labels[action] for action in np.flatnonzero(marked))
+
+
+def actions_named(labels: tuple[Label, ...]) -> str:
+    return f"action{'s' * (len(labels) > 1)} {listed(labels)}"
 
 
 def _count(count: int, noun: str) -> str:

@@ -6,15 +6,22 @@ They rest on large-sample approximations, and pass over changes too small to mat
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from reweigh._support.labels import listed
 from reweigh.data.columns import select_columns
 from reweigh.data.log import BanditLog
-from reweigh.data.rounds import Rounds
-from reweigh.evaluation._weights import allowed_counts, inverse
-from reweigh.evaluation.diagnostics._sampling import PARTS, Sample
+from reweigh.evaluation._weights import (
+    allowed_counts,
+    inverse,
+)
+from reweigh.evaluation.diagnostics._diagnosis import (
+    Finding,
+    number,
+)
+from reweigh.evaluation.diagnostics._sampling import PARTS, DrawnRounds, Sample, rounds_in
 
 # Everything after each cut, and each inner eighth, quarter and half.
 _SPANS = [(start, PARTS) for start in range(1, PARTS)] + [
@@ -49,8 +56,8 @@ def context_shifts(sample: Sample, log: BanditLog, alpha: float) -> list[Shift]:
     found = []
     for name, _, ranges in sample.ranges():
         width = ranges.members.shape[1]
-        cells = np.bincount(ranges.bins * PARTS + sample.parts, minlength=width * PARTS)
-        counts = ranges.members @ cells.reshape(width, PARTS)
+        counts = np.bincount(ranges.bins * PARTS + sample.parts, minlength=width * PARTS)
+        counts = ranges.members @ counts.reshape(width, PARTS)
         n_inside, n_outside = (_INSIDE @ sizes)[:, None], ((1 - _INSIDE) @ sizes)[:, None]
         inside, outside = _INSIDE @ counts.T / n_inside, (1 - _INSIDE) @ counts.T / n_outside
         overall = counts.sum(axis=1) / sizes.sum()
@@ -71,15 +78,15 @@ def _divergence(share: np.ndarray, overall: np.ndarray) -> np.ndarray:
     return p * np.log(p / q) + (1 - p) * np.log((1 - p) / (1 - q))
 
 
-class RewardDrift:
+class DriftTally:
     """Importance-weighted mean rewards, of each action and of uniform play, in each part.
 
     Unlike the logger's own mean reward, these stay put while a logger improves.
     """
 
     def __init__(self, log: BanditLog) -> None:
-        self._log = log
-        self._origin: float | None = None  # keeps sums of squares accurate far from zero
+        self._labels, self._has_masks = log.action_labels, log.has_masks
+        self._origin = float(log[:1].rewards[0])  # keeps sums of squares accurate far from zero
         self._by_action = np.zeros((PARTS, 6, log.n_actions))
         self._uniform = np.zeros((PARTS, 6, 1))
         self._offers = np.zeros((PARTS, log.n_actions))
@@ -87,10 +94,8 @@ class RewardDrift:
         self._alike = np.zeros((PARTS, 3, 2 * log.n_actions))  # count, ΣY and ΣY² of like plays
 
     @_OVERFLOW_IS_PASSED_OVER
-    def add(self, rounds: Rounds, part: int) -> None:
-        if self._origin is None:
-            self._origin = float(rounds.rewards[0])
-        n_actions = self._log.n_actions
+    def add(self, draws: DrawnRounds) -> None:
+        rounds, part, n_actions = draws.rounds, draws.part, len(self._labels)
         weights, rewards = inverse(rounds.propensities), rounds.rewards - self._origin
         sums = _sums(rounds.actions, n_actions, weights, rewards)
         self._by_action[part] += sums
@@ -106,12 +111,20 @@ class RewardDrift:
             np.bincount(kinds, y, 2 * n_actions) for y in (None, rewards, rewards**2)
         ]
 
+    @_OVERFLOW_IS_PASSED_OVER
+    def merge(self, later: Self) -> None:
+        self._by_action += later._by_action
+        self._uniform += later._uniform
+        self._offers += later._offers
+        self._sizes += later._sizes
+        self._alike += later._alike
+
     @np.errstate(all="ignore")
     def trends(self) -> bool:
         """Whether like plays, of one action and both greedy or both not, hint at a trend.
 
         It proves no drift: one log in ten does so by chance, and a contextual logger's learning
-        can too. But it sees a trend far too small for `shift`, since it needs no weights.
+        can too. But it sees a trend far too small for `result`, since it needs no weights.
         """
         counts, totals, squares = self._alike.swapaxes(0, 1)
         sizes = np.maximum(counts.sum(axis=0), 1)
@@ -122,22 +135,22 @@ class RewardDrift:
         return bool(abs((times * (totals - counts * means)).sum()) > _HINT * error > 0)
 
     @_OVERFLOW_IS_PASSED_OVER
-    def shift(self, sample: Sample, features: Sequence[str], alpha: float) -> Shift | None:
+    def result(self, sample: Sample, features: Sequence[str], alpha: float) -> Shift | None:
         """The surest change in reward, if there is one. Four families of looks share alpha."""
         # Actions whose weights rest on the most rounds, which their rewards have no part in.
         total, _, _, squares = self._by_action.sum(axis=0)[:4]
         ranked = np.argsort(-(total**2) / np.maximum(squares, 1), kind="stable")[:_ACTIONS_TESTED]
-        names = [f"action {self._log.action_labels[action]!r}" for action in ranked]
+        names = [f"action {self._labels[action]!r}" for action in ranked]
         found = [
             _surest(self._uniform, self._sizes, ["uniform play"]),
             _surest(self._by_action[..., ranked], self._offers[:, ranked], names),
         ]
-        if not self._log.has_masks:  # the sample cannot tell which actions were on offer
+        if not self._has_masks:  # the sample cannot tell which actions were on offer
             found += self._by_context(sample, features, ranked[:_ACTIONS_TESTED_BY_CONTEXT], names)
         best = max(found, key=lambda shift: shift.surprise)
         if best.surprise <= math.log(4 / alpha):
             return None
-        origin = self._origin or 0.0
+        origin = self._origin
         return best._replace(inside=best.inside + origin, outside=best.outside + origin)
 
     def _by_context(
@@ -145,14 +158,14 @@ class RewardDrift:
     ) -> Iterator[Shift]:
         """Changes in which contexts suit an action, which leave its mean reward as it was."""
         count = len(actions)
-        slots = np.full(self._log.n_actions, count)  # the last slot holds every other action
+        slots = np.full(len(self._labels), count)  # the last slot holds every other action
         slots[actions] = np.arange(count)
         played = slots[sample.rounds.actions]
         weights, rewards = inverse(sample.rounds.propensities), sample.rounds.rewards - self._origin
 
         def surest(rows: np.ndarray, groups: np.ndarray, names: list[str]) -> Shift:
-            cells = (sample.parts * (len(names) + 1) + groups)[rows]
-            sums = _sums(cells, PARTS * (len(names) + 1), weights[rows], rewards[rows])
+            bins = (sample.parts * (len(names) + 1) + groups)[rows]
+            sums = _sums(bins, PARTS * (len(names) + 1), weights[rows], rewards[rows])
             offers = np.bincount(sample.parts[rows], None, PARTS)[:, None]
             return _surest(sums.reshape(6, PARTS, -1).swapaxes(0, 1)[..., :-1], offers, names)
 
@@ -161,8 +174,8 @@ class RewardDrift:
             shift = surest(rows, played, names[:count])
             yield shift._replace(surprise=shift.surprise - math.log(len(halves)), feature=feature)
         # A rule close to the logger's has small weights, and so little noise.
-        if halves and self._log.n_actions <= _ACTIONS_TESTED and sample.parts[0] == 0:
-            rule = _early_favourites(sample, features, self._log.n_actions)
+        if halves and len(self._labels) <= _ACTIONS_TESTED and sample.parts[0] == 0:
+            rule = _early_favourites(sample, features, len(self._labels))
             name = "the rule that was best at first"
             yield surest(sample.parts > 0, rule != sample.rounds.actions, [name])
 
@@ -230,3 +243,27 @@ def _side(
     noise = np.sqrt(np.maximum(ww - w**2 / offers, 0)) / offers
     covered = 1 - w / offers <= np.minimum(2.5 * noise + 0.02, 0.25)
     return mean, variance, np.where(covered, ess, 0)
+
+
+def on_context_drift(log: BanditLog, shifts: list[Shift]) -> Finding:
+    first, others = shifts[0], [shift.feature for shift in shifts[1:]]
+    return Finding(
+        "context_drift",
+        f"The contexts drift: {first.feature!r} is {first.what} in {first.inside:.0%} of "
+        f"{rounds_in(log, first.parts)}, and in {first.outside:.0%} of the rest."
+        + (f" There is also drift in {listed(others)}." if others else ""),
+        "Estimates describe the log's mix of contexts, which may not be tomorrow's. Leave out "
+        "features that only count time or rows, and evaluate on recent rounds.",
+    )
+
+
+def on_reward_drift(log: BanditLog, shift: Shift) -> Finding:
+    among = "" if shift.feature is None else f", in one range of {shift.feature!r},"
+    return Finding(
+        "reward_drift",
+        f"The rewards drift: {shift.what}{among} earns about {number(shift.inside)} in "
+        f"{rounds_in(log, shift.parts)}, and {number(shift.outside)} in the rest. The logger's own "
+        "learning does not explain that.",
+        "Estimates are means over these rounds, and no forecast. Look for a change in the product, "
+        "or rewards that have yet to arrive, and use only the rounds that are like those to come.",
+    )

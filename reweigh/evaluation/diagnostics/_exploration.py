@@ -1,29 +1,35 @@
-"""How much the logger explored: γ_t, its growth, and the actions that had no chance."""
+"""How much the logger explored: γ_t, its growth, heavy weights, and actions that had no chance."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
 
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds
-from reweigh.evaluation._weights import action_plays, action_totals, allowed_counts
+from reweigh.evaluation._weights import (
+    BatchStarts,
+    SupportTally,
+    WeightTally,
+    action_plays,
+    action_totals,
+    allowed_counts,
+)
+from reweigh.evaluation.diagnostics._diagnosis import (
+    GIVE_A_FLOOR,
+    Finding,
+    GammaWindow,
+    actions_named,
+    labels_where,
+    number,
+)
 
 _WINDOWS = 80
-_FLOOR_DECAY = 0.8
+_FLOOR_DECAY = 0.8  # no logger's exploration should die away faster
 _FLOOR_EDGES = np.logspace(-12, -1, 111)
+_FEW = 50  # effective rounds
 _FIT_FROM = 10  # before this round, most loggers are still uniform
-
-
-@dataclass(frozen=True)
-class GammaWindow:
-    """γ_t over the rounds `start` to `stop`, the last excluded."""
-
-    start: int
-    stop: int
-    mean: float
-    max: float
 
 
 def gammas(rounds: Rounds, n_actions: int) -> np.ndarray:
@@ -55,7 +61,7 @@ class Exploration:
         self._peaks = np.zeros(len(self._edges) - 1)
         self._fit = np.zeros((3, 3))  # weighted products of 1, ln t and ln γ
         self._fit_from = max(_FIT_FROM, stop / 100)
-        self._batch, self._batch_start = None, start
+        self._batches, self._batch_start = BatchStarts(), start
         self.unsupported_rounds = 0
         self.forced_rounds = 0  # other actions were allowed, and none had a chance
 
@@ -68,13 +74,22 @@ class Exploration:
         self.unsupported_rounds += int(np.isinf(gamma).sum())
         self.forced_rounds += int((np.isinf(gamma) & (block.propensities == 1)).sum())
         # A logger's clock stands still within a batch.
-        opens = np.r_[block.batches[0] != self._batch, np.diff(block.batches) != 0]
+        opens = self._batches.of(block.batches)
         starts = np.maximum.accumulate(np.where(opens, numbers, self._batch_start))
-        self._batch, self._batch_start = block.batches[-1], starts[-1]
+        self._batch_start = starts[-1]
         used = (starts + 1 >= self._fit_from) & np.isfinite(gamma)
         clock = starts[used] + 1.0
         terms = np.stack([np.ones(len(clock)), np.log(clock), np.log(gamma[used])])
         self._fit += (terms / clock) @ terms.T  # 1/t gives each decade the same say
+
+    def merge(self, later: Self) -> None:
+        self._batches.merge(later._batches)
+        self._batch_start = max(self._batch_start, later._batch_start)
+        self._sums += later._sums
+        self._peaks = np.maximum(self._peaks, later._peaks)
+        self._fit += later._fit
+        self.unsupported_rounds += later.unsupported_rounds
+        self.forced_rounds += later.forced_rounds
 
     @property
     def average(self) -> float:
@@ -156,6 +171,11 @@ class ActionCounts:
                 zero if block.masks is None else zero & block.masks, block
             )
 
+    def merge(self, later: Self) -> None:
+        self.allowed += later.allowed
+        self.played += later.played
+        self.impossible += later.impossible
+
     @property
     def unplayed(self) -> np.ndarray:
         """None of a large catalogue, most of which is offered too seldom to be missed."""
@@ -163,3 +183,80 @@ class ActionCounts:
 
     def _count(self, marked: np.ndarray, block: BanditLog) -> np.ndarray:
         return action_totals(marked, block).round().astype(np.int64)
+
+
+def on_support(
+    log: BanditLog, support: ActionCounts, exploration: Exploration
+) -> Iterator[Finding]:
+    closed = labels_where(log, support.impossible > 0)
+    rounds = exploration.unsupported_rounds
+    if rounds and (closed or not log.has_probabilities):
+        what = "the propensity is 1, so other actions have probability 0"
+        if closed:
+            what = f"probability 0 goes to {'some of ' * (len(closed) > 1)}{actions_named(closed)}"
+        yield Finding(
+            "no_support",
+            f"In {rounds:,} of {len(log):,} rounds {what}. The log has no support there, and γ is "
+            "infinite.",
+            "A policy that goes there cannot be learned or evaluated. If those actions were not "
+            f"on offer, mark them with a mask. {GIVE_A_FLOOR}",
+            serious=exploration.forced_rounds > len(log) / 2,
+        )
+    elif exploration.average > max(len(log) / 10, 10):
+        yield Finding(
+            "thin_exploration",
+            f"Some actions had next to no chance: γ averages {number(exploration.average)} over "
+            f"only {len(log):,} rounds.",
+            f"Trust only policies that stay close to the logger. {GIVE_A_FLOOR}",
+        )
+    if unplayed := labels_where(log, support.unplayed):
+        yield Finding(
+            "unplayed_actions",
+            f"The log never plays {actions_named(unplayed)}, so it has no support there.",
+            "Explore more, or keep policies to the actions that were played.",
+        )
+
+
+def on_decay(log: BanditLog, exploration: Exploration) -> Iterator[Finding]:
+    beta = exploration.decay()
+    # γ also climbs steeply on its way up to a floor, but then it stays small.
+    if beta is not None and beta > _FLOOR_DECAY and exploration.average > len(log) ** 0.6:
+        yield Finding(
+            "fast_decay",
+            f"Exploration dies away like t^-{beta:.2f}, so further rounds teach little about "
+            "the actions that the logger has given up.",
+            "Let exploration decay no faster than t^-1/2.",
+        )
+
+
+def on_policy(support: SupportTally, counts: ActionCounts) -> Iterator[Finding]:
+    share = max(support.impossible, support.shares[counts.unplayed].sum())
+    if share > 1e-9:
+        yield Finding(
+            "policy_unsupported",
+            f"At least {100 * share:.3g}% of the policy's choices have no support: the logger "
+            "gave them no chance, or never played them.",
+            "The log cannot tell what they earn. Keep the policy from them, or explore them first.",
+            serious=bool(share > 0.01),
+        )
+
+
+def on_weights(weights: WeightTally, whose: str = "The") -> Iterator[Finding]:
+    heaviest = weights.heaviest()
+    if heaviest and heaviest[0].share > 0.1 and heaviest[0].weight > 20 * max(weights.mean, 1):
+        row = heaviest[0]
+        yield Finding(
+            "heavy_weight",
+            f"One huge weight: round {row.round:,} (action {row.action!r}, propensity "
+            f"{row.propensity:.3g}) has weight {number(row.weight)}, {row.share:.0%} of the total. "
+            f"{whose} effective sample size is {number(weights.ess)} of {weights.rounds:,} rounds.",
+            f"Check that row's propensity, and do not trust plain IPS on this log. {GIVE_A_FLOOR}",
+        )
+    elif weights.ess < _FEW:
+        yield Finding(
+            "small_sample",
+            f"{whose} effective sample size is only {number(weights.ess)} "
+            f"(of {weights.rounds:,} logged).",
+            "Expect wide intervals. Collect more rounds"
+            + (", with more exploration." if weights.ess < weights.rounds / 5 else "."),
+        )

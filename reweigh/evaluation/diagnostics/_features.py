@@ -1,18 +1,29 @@
-"""Columns that behave like outcomes: they depend on the action, or they all but give the reward.
+"""Columns that no policy should read: they depend on the action, give the reward, or number rows.
 
 If a feature is known before the action, then over the rounds in any range of it the gains
 1{A = a}/g(a) - 1 add up to at most 0 on average. That is tested for each range and each action.
 """
 
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from reweigh.data.units import best_log_wealth, set_by_action
-from reweigh.evaluation._weights import inverse
+from reweigh._support.labels import listed
+from reweigh.data.candidates import Catalogue
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import Rounds
+from reweigh.data.units import best_log_wealth, centred, set_by_action
+from reweigh.evaluation._weights import (
+    inverse,
+)
 from reweigh.evaluation.diagnostics._calibration import ROUNDING
+from reweigh.evaluation.diagnostics._diagnosis import (
+    LOG_THE_TRUTH,
+    Finding,
+)
 from reweigh.evaluation.diagnostics._sampling import Ranges, Sample
 
 _ACTION_GROUPS = 128  # more actions than these are tested in groups
@@ -24,6 +35,10 @@ _SETTLED, _WIDE_FUNNEL = 0.02, 0.2
 _FUNNEL_EVIDENCE = 14.0  # nats: chance alone passes this less than once in a million times
 _HARMLESS = 0.5  # standard errors
 _FEWEST_ROUNDS = 20
+_STAKES, _MOST_OFFERED_VALUES = np.array([0.02, 0.2, 0.9]), 10_000_000
+_FEWEST_FOR_SIGNS, _OPENING_ROUNDS, _OPENING_VALUES = 10, 16_384, 500_000
+_ADVICE = "If so, leave it out with --ignore."
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|index))$|[a-z](Id|ID)$")
 
 
 class Dependent(NamedTuple):
@@ -101,16 +116,16 @@ class _Plays:
         self, ranges: Ranges, sets: np.ndarray, counts: np.ndarray
     ) -> tuple[float, int, float]:
         """The best bet's log wealth, its action, and about what correlation it stands for."""
-        cells, size = ranges.bins * self.groups + self._group, len(counts) * self.groups
+        groups, size = ranges.bins * self.groups + self._group, len(counts) * self.groups
         total, squares = (
-            sets @ np.bincount(cells, term, size).reshape(len(counts), -1)
+            sets @ np.bincount(groups, term, size).reshape(len(counts), -1)
             for term in (self._weights, self._squares)
         )
         offers = (sets @ counts)[:, None]
         gains, squares = total - offers, np.maximum(squares - 2 * total + offers, 1e-9)
         wealth = best_log_wealth(gains, squares)
         best = np.unravel_index(wealth.argmax(), wealth.shape)
-        pull = 1.6 * gains[best] / math.sqrt(squares[best] * len(cells))
+        pull = 1.6 * gains[best] / math.sqrt(squares[best] * len(groups))
         return float(wealth[best]), int(best[1]), float(pull)
 
     def is_told_by(self, values: np.ndarray, ranges: Ranges, is_category: bool) -> bool:
@@ -167,7 +182,7 @@ class _Plays:
     def tie_to_reward(self, ranges: Ranges) -> float:
         """The correlation ratio of the reward on the feature's bins, beyond the action."""
         finer = ranges.bins * self.groups + self._group
-        before, after = (_variance_within(cells, self._rewards) for cells in (self._group, finer))
+        before, after = (_variance_within(groups, self._rewards) for groups in (self._group, finer))
         return math.sqrt(max(1 - after / before, 0)) if before > 1e-20 else 0.0
 
     def _sums(self, ranges: Ranges, sets: np.ndarray, terms: np.ndarray) -> np.ndarray:
@@ -179,7 +194,128 @@ class _Plays:
         return centred / spread if spread > 1e-10 else 0 * centred
 
 
-def _variance_within(cells: np.ndarray, values: np.ndarray) -> float:
-    sizes = np.bincount(cells)
-    residuals = values - (np.bincount(cells, values) / np.maximum(sizes, 1))[cells]
-    return float(residuals @ residuals) / max(len(values) - int(np.count_nonzero(sizes)), 1)
+def _variance_within(groups: np.ndarray, values: np.ndarray) -> float:
+    residuals, count = centred(groups, values), int(np.count_nonzero(np.bincount(groups)))
+    return float(residuals @ residuals) / max(len(values) - count, 1)
+
+
+def dependent_action_features(
+    rounds: Rounds, catalogue: Catalogue, alpha: float
+) -> list[Dependent]:
+    """Candidates' features that depend on which was played, as a flag for "clicked" does.
+
+    If a feature is known before the action, and m of a round's candidates lie in some range of it,
+    then 1{the played one lies there} / (m·g) has a mean of at most 1. That is bet against.
+    Features that never change cannot know what was played.
+    """
+    table = catalogue.features
+    if rounds.offers is None or catalogue.is_fixed or not table.names:
+        return []
+    rounds = rounds.take(
+        slice(None, None, rounds.offers.size * len(table.names) // _MOST_OFFERED_VALUES + 1)
+    )
+    assert rounds.offers is not None
+    round_of, place = np.nonzero(rounds.offers >= 0)
+    entries, is_played = rounds.offers[round_of, place], place == rounds.actions[round_of]
+    weights, found = inverse(rounds.propensities)[:, None] / ROUNDING, []
+    for name, column in zip(table.names, table.matrix.T, strict=True):
+        ranges = Ranges.of(column[entries], table.categories.get(name))
+        sets, bins = np.vstack([ranges.members, 1 - ranges.members]).T, ranges.members.shape[1]
+        counts = np.bincount(round_of * bins + ranges.bins, minlength=rounds.size * bins)
+        inside = counts.reshape(-1, bins) @ sets
+        gains = (sets[ranges.bins[is_played]] * weights / np.maximum(inside, 1) - 1) * (inside > 0)
+        # A range that holds the whole offer tests the propensities alone.
+        gains[inside == counts.reshape(-1, bins).sum(axis=1, keepdims=True)] = 0
+        wealth = max(float(np.log1p(stake * gains).sum(axis=0).max()) for stake in _STAKES)
+        if wealth > math.log(len(_STAKES) * sets.shape[1] * len(table.names) / alpha):
+            found.append(Dependent(name, 0, wealth, True))
+    return found
+
+
+def leak_findings(log: BanditLog, explained: Collection[str]) -> Iterator[Finding]:
+    """Signs, in the log's first rounds, of a row id or of a candidate's own reward."""
+    if len(log) < _FEWEST_FOR_SIGNS:
+        return
+    size = min(_OPENING_ROUNDS, _OPENING_VALUES // (len(log.feature_names) + 1) + 1000)
+    rounds = rounds_of(log[:size])
+    said = " ".join(log.warnings)
+    for name, values in zip(log.feature_names, rounds.contexts.T, strict=True):
+        is_new = name not in explained and f"Column {name!r} holds dates" not in said
+        if is_new and _is_row_id(name, np.nan_to_num(values), name in header_of(log).categories):
+            fault = "looks like a row id, which says nothing about a new round"
+            yield Finding("row_id", f"Column {name!r} {fault}.", _ADVICE)
+    if (catalogue := header_of(log).catalogue) is None or catalogue.is_fixed:
+        return
+    assert rounds.offers is not None
+    table = catalogue.features
+    played = table.matrix[rounds.offers[np.arange(rounds.size), rounds.actions]]
+    for name, values in zip(table.names, np.nan_to_num(played).clip(-1e100, 1e100).T, strict=True):
+        if name not in (*explained, *table.categories) and _gives_away(values, rounds.rewards):
+            fault = "gives away the reward, so it may not be known before the action is chosen"
+            yield Finding("reward_leak", f"The candidates' column {name!r} {fault}.", _ADVICE)
+
+
+def _is_row_id(name: str, values: np.ndarray, is_category: bool) -> bool:
+    if (values % 1 > 0).any() or len(np.unique(values)) < 0.95 * len(values):
+        return False
+    steps = np.diff(values)
+    counts_rows = np.ptp(values) < 1.05 * len(values) or (steps > 0).all() or (steps < 0).all()
+    return is_category or bool(counts_rows or _ID_NAME.search(name))
+
+
+def _gives_away(values: np.ndarray, rewards: np.ndarray) -> bool:
+    """Whether a threshold parts two rewards, or a line gives them all."""
+    levels, counts = np.unique(rewards, return_counts=True)
+    if len(rewards) - counts.max() < 3 or values.std() == 0:
+        return False
+    if len(levels) == 2:
+        low, high = (values[rewards == level] for level in levels)
+        return bool(low.max() < high.min() or high.max() < low.min())
+    return bool(abs(np.corrcoef(values, rewards / np.abs(rewards).max())[0, 1]) > 0.99)
+
+
+def on_dependent_features(log: BanditLog, dependent: list[Dependent]) -> Iterator[Finding]:
+    if doubtful := [each for each in dependent if not each.is_outcome]:
+        names = listed([each.name for each in doubtful])
+        yield Finding(
+            "probability_mismatch",
+            "The logged probabilities do not match what was played: the play of action "
+            f"{log.action_labels[doubtful[0].action]!r} follows {names} more than they say.",
+            f"If that is recorded after the action, leave it out with --ignore. If not: "
+            f"{LOG_THE_TRUTH}",
+            serious=True,
+        )
+    if outcomes := [each.name for each in dependent if each.is_outcome]:
+        it, verb = ("they", "depend") if outcomes[1:] else ("it", "depends")
+        yield Finding(
+            "feature_after_action",
+            f"The column{'s' * (len(outcomes) > 1)} {listed(outcomes, 20)} {verb} on the action, "
+            f"so {it} must have been recorded after it. Estimates and learned policies leave out "
+            "such features.",
+            "Name each in --metrics or --ignore. If one was known before the action after all, "
+            "the propensities are wrong, and so is every estimate.",
+            serious=True,
+        )
+
+
+def on_telling_features(names: Sequence[str]) -> Iterator[Finding]:
+    for name in names:
+        yield Finding(
+            "reward_leak",
+            f"Column {name!r} gives away much of the reward, as an outcome does, so no policy may "
+            "read it.",
+            "If it is known before the action, name it in --features. If not, name it in --metrics "
+            "or --ignore.",
+        )
+
+
+def on_changing_shares(log: BanditLog, dates: Dependent) -> Finding:
+    return Finding(
+        "probability_mismatch",
+        "The logged probabilities do not match what was played: the share of action "
+        f"{log.action_labels[dates.action]!r} changes with the dates in {dates.name!r}, as in a "
+        "test that was ramped up.",
+        "Give each round the chance that held at its own time, and not the overall share. If those "
+        "dates came after the action, name the action's own time with --time, or remove them.",
+        serious=True,
+    )

@@ -1,7 +1,7 @@
 """How the tests read a log: in eight parts, one round a draw, keeping an evenly spread sample."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from reweigh.data.columns import Columns
 from reweigh.data.log import BanditLog, rounds_of
 from reweigh.data.rounds import Rounds, join_rounds
 from reweigh.data.units import unit_hashes
+from reweigh.evaluation._weights import (
+    BatchStarts,
+)
 
 PARTS = 8
 _BLOCK_ROWS, _BLOCK_CELLS = 65_536, 2_000_000
@@ -29,16 +32,33 @@ def part_edges(rounds: int) -> np.ndarray:
     return np.arange(PARTS + 1) * rounds // PARTS
 
 
+def rounds_in(log: BanditLog, parts: tuple[int, int]) -> str:
+    """These parts of the log, in words."""
+    start, stop = log.first_round + part_edges(len(log))[list(parts)]
+    return f"rounds {start:,} to {stop - 1:,}"
+
+
+class DrawnRounds(NamedTuple):
+    """Consecutive independent rounds, from one part of a log."""
+
+    part: int
+    rounds: Rounds
+    numbers: np.ndarray  # of the rounds, in their run
+    earlier: int  # how many of the log's draws come before them
+
+
 class IndependentDraws:
-    """Rounds that share a coin or a unit are one draw to the tests. The first stands for them."""
+    """Rounds that share a coin or a unit are one draw to the tests. The first stands for them.
+
+    A log that has such rounds must be read from its start. Any other may be begun anywhere.
+    """
 
     def __init__(self, log: BanditLog) -> None:
         self._edges = log.first_round + part_edges(len(log))
-        self._batch: int | None = None
+        self._coins, self._count = BatchStarts(), 0
         self._units = np.empty(0, dtype=np.uint64)  # sorted
 
-    def of(self, block: BanditLog) -> Iterator[tuple[int, Rounds, np.ndarray]]:
-        """Those of the next block: the part of the log that they are in, and their numbers."""
+    def of(self, block: BanditLog) -> Iterator[DrawnRounds]:
         firsts = self._firsts(block)
         cuts = (self._edges - block.first_round).clip(0, len(block))
         for part in np.flatnonzero(np.diff(cuts)).tolist():
@@ -46,15 +66,13 @@ class IndependentDraws:
             rounds = rounds_of(block).take(rows)
             numbers = block.first_round + np.arange(rows.start, rows.stop)
             if firsts is None:
-                yield part, rounds, numbers
-            elif firsts[rows].any():
-                yield part, rounds.take(firsts[rows]), numbers[firsts[rows]]
+                yield DrawnRounds(part, rounds, numbers, int(numbers[0] - self._edges[0]))
+            elif (kept := firsts[rows]).any():
+                yield DrawnRounds(part, rounds.take(kept), numbers[kept], self._count)
+                self._count += int(kept.sum())
 
     def _firsts(self, block: BanditLog) -> np.ndarray | None:
-        firsts = None
-        if block.shared_draws:
-            firsts = np.append(block.batches[0] != self._batch, np.diff(block.batches) != 0)
-            self._batch = block.batches[-1]
+        firsts = self._coins.of(block.batches) if block.shared_draws else None
         if (hashes := unit_hashes(block)) is not None:
             units, rows = np.unique(hashes, return_index=True)
             slots = self._units.searchsorted(units)
@@ -113,26 +131,31 @@ class Sample(NamedTuple):
             yield name, values, Ranges.of(values, self.contexts.categories.get(name))
 
 
-class Sampler:
-    """Keeps every so many runs of the rounds that it is shown, whatever happened in them."""
+class SampleTally:
+    """Keeps every so many runs of a log's draws, whatever happened in them."""
 
     def __init__(self, log: BanditLog) -> None:
         room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(log.feature_names) + 1) + 1)
-        self._log, self._period = log, -(-len(log) // room) * _RUN
-        self._seen = 0
-        self._kept: list[tuple[Rounds, np.ndarray, np.ndarray]] = []
+        self._period = -(-len(log) // room) * _RUN
+        self._names, self._categories = log.feature_names, log.categories
+        self._kept: list[DrawnRounds] = []
 
-    def add(self, rounds: Rounds, part: int, numbers: np.ndarray) -> None:
-        starts = np.arange(-(self._seen % self._period), rounds.size, self._period)
+    def add(self, draws: DrawnRounds) -> None:
+        starts = np.arange(-(draws.earlier % self._period), draws.rounds.size, self._period)
         rows = (starts[:, None] + np.arange(_RUN)).ravel()
-        rows = rows[(rows >= 0) & (rows < rounds.size)]
-        self._seen += rounds.size
-        slim = rounds._replace(probabilities=None, masks=None, regrets=None, source_rows=None)
+        rows = rows[(rows >= 0) & (rows < draws.rounds.size)]
+        slim = draws.rounds._replace(probabilities=None, masks=None, regrets=None, source_rows=None)
         slim = slim.map(lambda column: column.take(rows, axis=0))
-        self._kept.append((slim, np.full(len(rows), part), numbers[rows]))
+        self._kept.append(draws._replace(rounds=slim, numbers=draws.numbers[rows]))
 
-    def sample(self) -> Sample:
-        pieces, parts, numbers = zip(*self._kept, strict=True)
-        rounds, log = join_rounds(pieces), self._log
-        contexts = Columns(rounds.contexts, log.feature_names, log.categories)
-        return Sample(rounds, np.concatenate(parts), contexts, np.concatenate(numbers))
+    def merge(self, later: Self) -> None:
+        if self._kept and later._kept and later._kept[0].earlier <= self._kept[-1].earlier:
+            raise ValueError("the draws of a log with units or shared coins must be read in order")
+        self._kept += later._kept
+
+    def result(self) -> Sample:
+        parts, pieces, numbers, _ = zip(*self._kept, strict=True)
+        rounds = join_rounds(pieces)
+        contexts = Columns(rounds.contexts, self._names, self._categories)
+        sizes = [each.size for each in pieces]
+        return Sample(rounds, np.repeat(parts, sizes), contexts, np.concatenate(numbers))

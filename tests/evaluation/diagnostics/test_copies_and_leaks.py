@@ -54,7 +54,7 @@ def test_neither_copies_nor_sorting_make_a_feature_look_like_a_leak():
 
 
 def test_copies_are_found_in_a_sample_and_without_a_propensity_column(monkeypatch):
-    monkeypatch.setattr("reweigh.evaluation.diagnostics._copies._SAMPLE_ROWS", 500)
+    monkeypatch.setattr("reweigh.evaluation.diagnostics._dependence._SAMPLE_ROWS", 500)
     table = simulated(1000, explore=1) | {f"prob_{k}": np.full(1000, 1 / 3) for k in range(3)}
     del table["propensity"]
     assert copy_warnings(table, np.arange(2000) % 1000)

@@ -6,7 +6,7 @@ import reweigh
 from reweigh import agents
 from reweigh.data.log import rounds_of
 from reweigh.evaluation import check, compare, evaluate
-from reweigh.evaluation.diagnostics._order import OrderTest
+from reweigh.evaluation.diagnostics._dependence import OrderTally
 from reweigh.pipeline.job import Job
 
 MEANS = [0.1, 0.5, 0.9]
@@ -18,9 +18,9 @@ def played(agent, seed=0, rounds=3000, **settings):
 
 
 def order_finding(log):
-    test = OrderTest(3)
+    test = OrderTally(3)
     test.add(rounds_of(log))
-    return test.finding()
+    return test.result()
 
 
 def sorted_by(log, column, sign=1):
@@ -41,7 +41,7 @@ def test_a_log_in_time_order_raises_no_alarm(agent):
 @pytest.mark.parametrize("column", ["actions", "rewards"])
 def test_the_order_of_a_fixed_design_does_not_matter(column, sign, noise):
     log = sorted_by(played(agents.Uniform, noise=noise), column, sign)
-    assert f"by {column[:-1]}" in order_finding(log)
+    assert f"by {column[:-1]}" in order_finding(log).message
     estimate = evaluate("uniform", log)
     assert estimate.value == pytest.approx(log.rewards.mean())
     assert estimate.lower < np.mean(MEANS) < estimate.upper
@@ -61,7 +61,7 @@ def test_the_sorted_export_of_a_logger_that_learned_is_named(column):
 
 @pytest.mark.parametrize("column", ["actions", "rewards"])
 def test_the_finding_does_not_depend_on_the_blocks(column):
-    log, test = sorted_by(played(agents.EpsilonGreedy), column), OrderTest(3)
+    log, test = sorted_by(played(agents.EpsilonGreedy), column), OrderTally(3)
     for block in log.blocks(7):
         test.add(rounds_of(block))
-    assert test.finding() == order_finding(log) is not None
+    assert test.result() == order_finding(log) is not None

@@ -11,11 +11,8 @@ from hypothesis import strategies as st
 from reweigh import BanditLog
 from reweigh.data.lineage import Lineage
 from reweigh.evaluation import compare, compare_many, evaluate
-from reweigh.evaluation._evaluation import Evaluation
-from reweigh.evaluation._judging import Judging
-from reweigh.evaluation.estimators import _methods
 
-METHODS = [name for name in _methods.METHODS if name != "offcem"]  # that one needs candidates
+METHODS = ["stabilized", "anytime", "dr", "dm", "ips", "snips"]  # "offcem" needs candidates
 
 
 def clicks(seed=0, n=2000, chosen_only=False, **options):
@@ -55,23 +52,6 @@ def test_each_method_finds_the_value_and_the_lead(method):
         assert lead.verdict == "better"
     assert compare("uniform", log, policy, **options).verdict == "worse"
     assert compare(policy, log, policy, **options).verdict == "undecided"
-
-
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("baseline", [None, "logger", "greedy", "uniform"])
-@pytest.mark.parametrize("shared", [False, True])
-def test_results_do_not_depend_on_the_blocks(method, baseline, shared):
-    log, policy, _ = clicks(n=500, batches=np.arange(500) // 10, shared_draws=shared)
-    judging = Judging(baseline=baseline, method=method, reward_range=(0, 1))
-    evaluation = Evaluation({"policy": policy}, log, judging)
-    found = []
-    for size in (7, 30, 500):
-        running = evaluation.estimation()
-        for block in log.blocks(size):
-            running.add(block)
-        (each,) = running.result(0.05)
-        found.append((each.value, each.lower, each.upper, each.ess))
-    assert found[0] == pytest.approx(found[2]) == found[1]
 
 
 @pytest.mark.parametrize("method", ["stabilized", "dr", "dm", "snips"])
@@ -221,17 +201,17 @@ def test_rounds_that_share_a_coin_count_as_dependent():
     assert evaluate(policy, log).upper - evaluate(policy, log).lower > 0.9
 
 
-@pytest.mark.parametrize("baseline", ["logger", "greedy"])
-def test_false_wins_are_rare_against_an_improving_logger(baseline):
+def test_false_wins_are_rare_against_an_improving_logger():
     """Both baselines earn the policy's 0 on average: less in the first half, more in the second."""
     logged = np.repeat([[0.5, 0.25, 0.25], [0.365, 0.02, 0.615]], 500, axis=0)
-    means, wins = np.array([-1.0, 0, 1]), 0
+    means, wins = np.array([-1.0, 0, 1]), np.zeros(2)
     for seed in range(400):
         rng = np.random.default_rng(seed)
         actions = (rng.random((1000, 1)) > logged.cumsum(axis=1)).sum(axis=1)
         log = BanditLog(None, actions, means[actions] + rng.normal(size=1000), logged)
-        wins += compare(always(1, log), log, baseline).verdict == "better"
-    assert wins <= 20  # at most 10 are expected, with a standard error of 3.1
+        lead = compare(always(1, log), log)
+        wins += [each.verdict == "better" for each in (lead, lead.against_greedy)]
+    assert wins.max() <= 20  # at most 10 are expected, with a standard error of 3.1
 
 
 def test_several_candidates_share_the_error_rate():
@@ -240,6 +220,16 @@ def test_several_candidates_share_the_error_rate():
     assert found["a"].lower == pytest.approx(compare(policy, log, alpha=0.025).lower)
     assert found["a"].sentence().startswith("The policy is better than the logger:")
     assert found["b"].against_greedy.baseline == "greedy"
+
+
+def test_each_candidate_gets_its_lift_over_the_greedy_rule():
+    log, policy, _ = clicks()
+    found = compare_many({"a": "uniform", "b": policy}, log, "greedy")
+    alone = compare(policy, log, "greedy", alpha=0.025)
+    assert found["b"].lift == pytest.approx(alone.lift)
+    assert found["b"].lift.lower < 50 < found["b"].lift.upper
+    beside = compare(policy, log, alpha=0.025).against_greedy
+    assert (beside.lower, beside.upper) == pytest.approx((alone.lower, alone.upper))
 
 
 def test_training_rounds_are_refused_for_policy_and_baseline():
@@ -274,13 +264,16 @@ def test_bad_options_are_named(options, message):
         compare("uniform", clicks(chosen_only=True)[0], **options)
 
 
-def test_evaluate_loads_no_heavy_library():
+def test_evaluate_and_check_load_no_heavy_library():
     code = (
-        "import sys, reweigh; from reweigh.evaluation import evaluate\n"
+        "import sys, reweigh; from reweigh.evaluation import check, evaluate\n"
+        "log = reweigh.BanditLog(None, [0, 1], [1, 2], propensities=[0.5, 0.5])\n"
+        "check(log); evaluate('uniform', log, method='ips'); print('numba' in sys.modules)\n"
         "evaluate('uniform', reweigh.BanditLog([1, 2], [0, 1], [1, 2], propensities=[0.5, 0.5]))\n"
         "print({'sklearn', 'scipy.stats'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.split() == ["False", "set()"]
 
 
 def test_open_bandit_logs(shared_data):

@@ -1,0 +1,185 @@
+"""However a log is cut into blocks or stretches, its tallies give what one pass gives."""
+
+import pickle
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reweigh import BanditLog, read_log
+from reweigh.evaluation._evaluation import Evaluation
+from reweigh.evaluation._judging import Judging
+from reweigh.evaluation.diagnostics._audit import AuditTally
+from reweigh.evaluation.diagnostics._dependence import CopyTally
+from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
+from reweigh.evaluation.diagnostics._sampling import IndependentDraws
+
+ROUNDS, BATCH = 600, 10
+METHODS = ["stabilized", "anytime", "dr", "dm", "ips", "snips"]
+BASELINES = [None, "logger", "greedy", "uniform"]
+COINS = {"batches": np.arange(ROUNDS) // BATCH, "shared_draws": True}
+UNITS = {"unit": np.arange(ROUNDS) * 7 % 150}
+# Between batches. Two that are equal leave an empty stretch.
+cuts = st.lists(st.integers(1, ROUNDS // BATCH - 1).map(BATCH.__mul__), min_size=1, max_size=3)
+
+
+def fixed_design(seed, chosen_only=False, features=True, **options):
+    rng = np.random.default_rng(seed)
+    contexts, logged = rng.random((ROUNDS, 3)), np.tile([0.6, 0.3, 0.1], (ROUNDS, 1))
+    actions = rng.choice(3, ROUNDS, p=logged[0])
+    rewards = rng.random(ROUNDS) < contexts[np.arange(ROUNDS), actions]
+    known = {"propensities": logged[0, actions]} if chosen_only else {"probabilities": logged}
+    log = BanditLog(contexts if features else None, actions, rewards, **known, **options)
+    return log, np.eye(3)[contexts.argmax(axis=1)]
+
+
+def stretches(log, cuts):
+    return [log[start:stop] for start, stop in pairwise([0, *sorted(cuts), len(log)])]
+
+
+def merged(evaluation, cuts):
+    whole = evaluation.estimation()
+    for stretch in stretches(evaluation.log, cuts):
+        part = evaluation.estimation()
+        for block in stretch.blocks(70):
+            part.add(block)
+        whole.merge(pickle.loads(pickle.dumps(part.tallies)))
+    return whole
+
+
+def figures(estimation):
+    (found,), tally = estimation.result(0.05), estimation.by_contrast[0][0]
+    numbers = [found.value, found.lower, found.upper, found.ess, found.logged_value]
+    numbers += [*(found.lift or ()), *np.hstack(tally.precision(0.05) or [0])]
+    return numbers, found.warnings
+
+
+def assert_alike(found, wanted):
+    (numbers, warnings), (expected, expected_warnings) = figures(found), figures(wanted)
+    assert numbers == pytest.approx(expected)
+    assert warnings == expected_warnings
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("baseline", BASELINES)
+@pytest.mark.parametrize("shared", [False, True])
+def test_results_do_not_depend_on_the_blocks(method, baseline, shared):
+    log, policy = fixed_design(0, **COINS | {"shared_draws": shared})
+    judging = Judging(baseline=baseline, method=method, reward_range=(0, 1))
+    evaluation = Evaluation({"policy": policy}, log, judging)
+    for size in (7, 30):
+        running = evaluation.estimation()
+        for block in log.blocks(size):
+            running.add(block)
+        assert_alike(running, evaluation.estimation().read())
+
+
+@pytest.mark.parametrize("method", METHODS)
+@settings(max_examples=10)
+@given(
+    st.integers(0, 999),
+    cuts,
+    st.sampled_from(BASELINES),
+    st.sampled_from([{}, UNITS]),
+    st.booleans(),
+)
+def test_merged_stretches_give_the_estimate_of_one_pass(method, seed, cuts, baseline, units, lone):
+    log, policy = fixed_design(seed, lone and baseline != "greedy", **units)
+    judging = Judging(baseline=baseline, method=method)
+    evaluation = Evaluation({"policy": policy}, log, judging, steady=False)
+    assert_alike(merged(evaluation, cuts), evaluation.estimation().read())
+
+
+@pytest.mark.parametrize("method", ["stabilized", "anytime", "snips"])
+@pytest.mark.parametrize("units", [{}, UNITS])
+def test_shared_coins_merge_between_batches_and_nowhere_else(method, units, monkeypatch):
+    # A model that is fitted forward in time depends on all earlier stretches.
+    monkeypatch.setattr(
+        "reweigh.evaluation._predictor.RewardPredictor.predict", lambda _, block: block.contexts
+    )
+    log, policy = fixed_design(0, True, **COINS, **units)
+    evaluation = Evaluation({"policy": policy}, log, Judging(method=method))
+    assert_alike(merged(evaluation, [10, 250]), evaluation.estimation().read())
+    with pytest.raises(ValueError, match="between two batches"):
+        merged(evaluation, [255])
+
+
+def test_grouped_weights_merge():
+    rng, items = np.random.default_rng(0), {"action": range(40), "size": np.linspace(0, 1, 40)}
+    actions = rng.integers(40, size=ROUNDS)
+    table = {"action": actions, "reward": actions / 40 + rng.normal(size=ROUNDS)}
+    log = read_log(table, propensity=1 / 40, candidates=items)
+    evaluation = Evaluation({"policy": "constant:39"}, log, Judging(method="offcem"))
+    assert_alike(merged(evaluation, [100, 333]), evaluation.estimation().read())
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({}, "time weights"), ({"method": "anytime", "reward_range": (0, 1)}, "in order")],
+)
+def test_what_depends_on_all_earlier_rounds_refuses_to_merge(options, reason):
+    log, policy = fixed_design(0)
+    evaluation = Evaluation({"policy": policy}, log, Judging(baseline="uniform", **options))
+    with pytest.raises(ValueError, match=reason):
+        merged(evaluation, [300])
+
+
+def checked(log, parts):
+    """What the checks' tallies come to, where each part is counted by tallies of its own."""
+    counted = []
+    for part in parts:
+        audit, reader = AuditTally(log, CopyTally(log), drift=True), IndependentDraws(log)
+        exploration, counts = Exploration(log), ActionCounts(log)
+        for block in part.blocks():
+            audit.add(block, reader.of(block))
+            exploration.add(block)
+            counts.add(block)
+        counted.append(pickle.loads(pickle.dumps((audit, exploration, counts))))
+    (audit, exploration, counts), *later = counted
+    for others in later:
+        for own, theirs in zip(counted[0], others, strict=True):
+            own.merge(theirs)
+    sample, evidence = audit.sample.result(), audit.calibration.result(by_stretch=True)
+    shift = audit.drift.result(sample, log.feature_names, alpha=1e9)
+    numbers = [audit.lowest, audit.highest, evidence.log_e, audit.calibration.shortfall()]
+    numbers += [exploration.average, exploration.largest, exploration.decay()]
+    numbers += [*sample.numbers, *sample.parts, *counts.played, *counts.allowed]
+    numbers += [shift.surprise, shift.inside] if shift else []
+    findings = [audit.order.result(), *audit.copies.result()]
+    return numbers, (findings, audit.order.is_sorted(), audit.drift.trends(), evidence[1:])
+
+
+FAULTS = {
+    None: lambda log: np.arange(ROUNDS),
+    "by reward": lambda log: log.rewards.argsort(kind="stable"),
+    "by action": lambda log: log.actions.argsort(kind="stable"),
+    "duplicates": lambda log: np.arange(ROUNDS) % (ROUNDS // 2 + 11),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@settings(max_examples=12)
+@given(
+    st.integers(0, 999),
+    st.lists(st.integers(1, ROUNDS - 1), min_size=1, max_size=6),
+    st.booleans(),
+    st.booleans(),
+)
+def test_merged_stretches_give_the_checks_of_one_pass(fault, seed, cuts, lone, features):
+    clean, _ = fixed_design(seed, lone, features)
+    rows = FAULTS[fault](clean)
+    known = (None, clean.propensities[rows]) if lone else (clean.probabilities[rows], None)
+    log = BanditLog(clean.contexts[rows], clean.actions[rows], clean.rewards[rows], *known)
+    numbers, found = checked(log, stretches(log, cuts))
+    wanted_numbers, wanted = checked(log, [log])
+    assert numbers == pytest.approx(wanted_numbers, rel=1e-3, abs=1e-3)  # of single precision
+    assert found == wanted
+    assert fault is None or any(fault in str(each) for each in found[0])
+
+
+def test_the_first_rounds_of_units_cannot_be_found_stretch_by_stretch():
+    log, _ = fixed_design(0, **UNITS)
+    with pytest.raises(ValueError, match="in order"):
+        checked(log, stretches(log, [300]))
