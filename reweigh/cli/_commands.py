@@ -3,8 +3,6 @@
 A command declares only its own arguments. The others are in `reweigh.pipeline.options`.
 """
 
-import csv
-import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -240,20 +238,17 @@ def predict(
     as_json: bool,
 ) -> Output:
     """Give the policy's action for each row of a table, as CSV."""
-    from reweigh.io.ingest.predictions.table import predictions_csv
+    from reweigh.io.predictions import predict_table
 
     loaded = reweigh.load_policy(policy, trusted=options["trust"])
     asked = {"probabilities": probabilities, "seed": seed, "top": top, "values": values}
     asked |= options.arguments(Step.PREDICT)
-
-    def as_csv(verbatim: bool) -> str:
-        return predictions_csv(loaded, table, verbatim=verbatim, **asked)
-
+    predictions = predict_table(loaded, table, **asked)
     if out is not None:
-        _write(out, as_csv(verbatim=False))
-    text = as_csv(verbatim=as_json) if as_json or out is None else ""
-    columns = zip(*csv.reader(io.StringIO(text, newline="")), strict=True) if as_json else ()
-    return Output({name: cells for name, *cells in columns}, text)
+        _write(out, predictions.to_csv())
+    if as_json:
+        return Output(predictions.to_json(), "")
+    return Output({}, "" if out else predictions.to_csv())
 
 
 @_command()

@@ -77,7 +77,7 @@ class Lineage:
         outcomes, rows = (np.concatenate(parts) for parts in zip(*hashed, strict=True))
         window, telling = _telling_windows(-np.log2(log.propensities))
         starts = _spread(np.flatnonzero(telling))
-        runs = window_hashes(rows, window)[starts]
+        runs = _window_hashes(rows, window)[starts]
         order = np.argsort(runs, kind="stable")
         _, first, counts = np.unique(outcomes, return_index=True, return_counts=True)
         once = np.sort(first[counts == 1])
@@ -103,7 +103,7 @@ class Lineage:
             repeat_rate * len(singles) / max(len(once), 1),
             log.feature_names,
             ids[by_id],
-            action_hashes(log)[by_id],
+            _action_hashes(log)[by_id],
             np.unique(units),
         )
 
@@ -123,26 +123,33 @@ class Trained(Protocol):
         ...
 
 
+@runtime_checkable
+class _TrainedAgent(Protocol):
+    learned_from: Sequence[Lineage]
+
+    def update(self, *arguments: object) -> object: ...
+
+
 def learned_from(policy: object) -> tuple[Lineage, ...]:
     """What a `Trained` object says, and nothing for any other."""
-    stated = getattr(policy, "learned_from", ())
+    stated = policy.learned_from if isinstance(policy, Trained) else ()
     entries = stated if isinstance(stated, tuple | list) else ()
     return tuple(entry for entry in entries if isinstance(entry, Lineage))
 
 
 def is_untrained_agent(policy: object) -> bool:
-    return hasattr(policy, "update") and getattr(policy, "learned_from", None) == ()
+    return isinstance(policy, _TrainedAgent) and policy.learned_from == ()
 
 
 def remember(agent: object, run_id: str, stop: int, *, formerly: str | None = None) -> None:
     """Tell a `Trained` agent that it has learned from that run, up to round `stop`."""
-    if not hasattr(agent, "update") or not isinstance(getattr(agent, "learned_from", None), tuple):
+    if not (isinstance(agent, _TrainedAgent) and isinstance(agent.learned_from, tuple)):
         return
-    known = learned_from(agent)
+    known = [entry for entry in agent.learned_from if isinstance(entry, Lineage)]
     stop = max([stop, *(entry.stop for entry in known if entry.run_id == run_id)])
     others = (entry for entry in known if entry.run_id not in (run_id, formerly))
     with suppress(AttributeError):  # a read-only one speaks for a policy that stays as it is
-        agent.learned_from = (*others, Lineage(run_id, 0, stop))  # type: ignore[attr-defined]
+        agent.learned_from = (*others, Lineage(run_id, 0, stop))
 
 
 def runs_as_state(entries: Sequence[Lineage]) -> dict[str, np.ndarray]:
@@ -194,7 +201,7 @@ def _after_known_ids(lineage: Lineage, log: BanditLog) -> int:
     after, redrawn, expected_redrawn = 0, 0, 0.0
     for block in log.blocks():
         hits, slots = _find(key_hashes(block.extras[name]), lineage.ids)
-        redrawn += int((action_hashes(block)[hits] != lineage.id_actions[slots]).sum())
+        redrawn += int((_action_hashes(block)[hits] != lineage.id_actions[slots]).sum())
         expected_redrawn += float((1 - block.propensities[hits]).sum())
         if len(hits):
             after = block.first_round - log.first_round + int(hits[-1]) + 1
@@ -218,7 +225,7 @@ def _after_known_hashes(lineage: Lineage, log: BanditLog) -> int:
             after_singles = seen + hits[same][-1] + 1
         seen += len(rows)
         recent = np.concatenate([recent[-lineage.window :], rows])
-        windows = window_hashes(recent, lineage.window)
+        windows = _window_hashes(recent, lineage.window)
         hits, slots = _find(windows, lineage.runs)
         if len(hits):
             after_runs = seen - (len(windows) - 1 - hits[-1]) + lineage.rows_after[slots[-1]]
@@ -236,10 +243,10 @@ def _hashed(
     by_position = len(features) == len(log.feature_names) and not {*features} & {*log.feature_names}
     for block in log.blocks():
         columns = columns_of(block)
-        outcomes = outcome_hashes(
+        outcomes = _outcome_hashes(
             block, columns if by_position else select_columns(features, columns)
         )
-        yield block, outcomes, row_hashes(block, outcomes)
+        yield block, outcomes, _row_hashes(block, outcomes)
 
 
 def _telling_windows(surprise: np.ndarray) -> tuple[int, np.ndarray]:
@@ -273,7 +280,7 @@ def _beyond_chance(count: int, expected: float) -> bool:
     return count > expected and count * math.log(count / expected) - count + expected > 20
 
 
-def outcome_hashes(block: BanditLog, contexts: Columns) -> np.ndarray:
+def _outcome_hashes(block: BanditLog, contexts: Columns) -> np.ndarray:
     """Of what the world gave in each round: its context and its reward."""
     total = mix(_number_hashes(block.rewards))
     for name, values in zip(contexts.names, contexts.matrix.T, strict=True):
@@ -286,12 +293,12 @@ def outcome_hashes(block: BanditLog, contexts: Columns) -> np.ndarray:
     return total
 
 
-def row_hashes(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
+def _row_hashes(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
     """Of each whole round: its outcome, its action and its propensity."""
-    return mix(mix(outcomes ^ action_hashes(block)) ^ _number_hashes(block.propensities))
+    return mix(mix(outcomes ^ _action_hashes(block)) ^ _number_hashes(block.propensities))
 
 
-def action_hashes(block: BanditLog) -> np.ndarray:
+def _action_hashes(block: BanditLog) -> np.ndarray:
     """Of each played action's label, in 32 bits."""
     header = header_of(block)
     played, inverse = np.unique(played_actions(header, rounds_of(block)), return_inverse=True)
@@ -299,7 +306,7 @@ def action_hashes(block: BanditLog) -> np.ndarray:
     return np.array([zlib.crc32(text) for text in texts], dtype=np.uint32)[inverse]
 
 
-def window_hashes(rows: np.ndarray, window: int) -> np.ndarray:
+def _window_hashes(rows: np.ndarray, window: int) -> np.ndarray:
     """Of each run of `window` rows, built by joining ever longer runs."""
     width = 1
     while width < window:

@@ -91,6 +91,23 @@ def test_a_log_keeps_its_candidates_through_files_slices_and_new_roles(shop, cha
     )
 
 
+def test_a_logs_offers_meet_a_new_catalogue_by_label(shop):
+    log = read_log(shop.table, id="id", offered="offer", candidates=shop.catalogue[["action"]])
+    assert_is_the_shop(read_log(log, candidates=shop.catalogue[::-1]), shop)
+
+
+def test_logs_with_different_catalogues_keep_their_own_offers():
+    first = read_log(ROWS, id="id", candidates={"action": ["a", "b"], "price": [1, 2]})
+    second = read_log(ROWS | {"id": [3, 4]}, id="id", candidates=ITEMS | {"price": [7, 8, 9]})
+    prices = np.nan_to_num(read_log([first, second]).candidates["price"])
+    assert prices.tolist() == [[1, 2, 0]] * 2 + [[7, 8, 9]] * 2
+
+
+def test_a_log_with_candidates_and_a_column_of_dates_can_be_read_again():
+    log = read_log(ROWS | {"day": ["2024-01-01", "2024-01-02"]}, ignore="day", candidates=ITEMS)
+    assert read_log(log, id="id").extras["id"].tolist() == [1, 2]
+
+
 def test_offers_follow_their_rounds_through_sorting_and_late_rewards(shop):
     table = shop.table.assign(time=np.arange(60)).iloc[::-1]
     log = read_log(

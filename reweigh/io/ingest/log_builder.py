@@ -29,7 +29,7 @@ _ALPHA = 0.01
 _HARMLESS = 0.25  # a gap in the shares, times the root of the rounds
 
 
-class Reconciled(NamedTuple):
+class _Reconciled(NamedTuple):
     probabilities: np.ndarray  # rows that are not flagged sum to 1
     bad_sum: np.ndarray
     disagrees: np.ndarray  # with the propensity
@@ -181,7 +181,7 @@ class _Builder:
                 masks = offered.mask if masks is None else masks & offered.mask
         if self._probabilities:
             logged = self._per_action(chunk, self._probabilities, 0)
-            fixed = reconcile(logged, actions, propensities)
+            fixed = _reconcile(logged, actions, propensities)
             problems += self._probability_problems(logged, fixed, actions, propensities, masks)
             probabilities, propensities = fixed.probabilities, fixed.probabilities[rows, actions]
         keep = ~np.logical_or.reduce([bad for bad, _ in problems])
@@ -233,7 +233,7 @@ class _Builder:
     def _probability_problems(
         self,
         logged: np.ndarray,
-        fixed: Reconciled,
+        fixed: _Reconciled,
         actions: np.ndarray,
         stated: np.ndarray | None,
         masks: np.ndarray | None,
@@ -322,7 +322,7 @@ def _alike(texts: Sequence[str]) -> set[str]:
     return {text for text in texts if counts[spelling_key(text)] > 1}
 
 
-def reconcile(logged: np.ndarray, actions: np.ndarray, stated: np.ndarray | None) -> Reconciled:
+def _reconcile(logged: np.ndarray, actions: np.ndarray, stated: np.ndarray | None) -> _Reconciled:
     """Make rows sum to 1 and agree with the `stated` propensities, where rounding explains the gap.
 
     Where a propensity has more digits than its row, it is kept, and the other actions give way.
@@ -349,7 +349,7 @@ def reconcile(logged: np.ndarray, actions: np.ndarray, stated: np.ndarray | None
     fixed[finer] = logged[finer] * ((1 - propensities[finer]) / (totals - chosen)[finer])[:, None]
     fixed[finer, actions[finer]] = propensities[finer]
     scaled[finer] = True
-    return Reconciled(np.minimum(fixed, 1), bad_sum, disagrees, scaled)
+    return _Reconciled(np.minimum(fixed, 1), bad_sum, disagrees, scaled)
 
 
 def _rounding_errors(values: np.ndarray) -> np.ndarray:

@@ -15,8 +15,8 @@ from reweigh._support.labels import MISSING, NUMBER_WORDS, PADDING, listed, show
 from reweigh.io.duck import Workspace
 from reweigh.io.readers.source_table import SourceTable
 
-CURRENCIES = "$€£¥₹"
-COMMON_WORDS = {
+_CURRENCIES = "$€£¥₹"
+_COMMON_WORDS = {
     "'nan'::DOUBLE": ("", "NA"),
     "1": ("True", "true", "TRUE"),
     "0": ("False", "false", "FALSE"),
@@ -43,7 +43,7 @@ _GROUPED = {
 }
 _SAMPLE_CELLS = 200_000
 _TEXTUAL = ("cell", "string", "value")
-_CURRENCY = re.compile(f"[{CURRENCIES}]")
+_CURRENCY = re.compile(f"[{_CURRENCIES}]")
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(\D|$)")
 _MEASURE = re.compile(r"\D{0,4}\d[\d.,' ]*[.,]\d+\D{0,6}")
 
@@ -98,7 +98,7 @@ def number_sql(cell: str, decimal: str, currency: str, yes_no: bool, false_numbe
     plain = cell if decimal == "." else f"replace({cell}, ',', '.')"
     foreign = ["_", "+-"] * false_numbers + ["."] * (decimal == ",")
     misread = "".join(f"contains({cell}, '{mark}') OR " for mark in foreign)
-    words = " ".join(f"WHEN {cell} IN {cells} THEN {sql}" for sql, cells in COMMON_WORDS.items())
+    words = " ".join(f"WHEN {cell} IN {cells} THEN {sql}" for sql, cells in _COMMON_WORDS.items())
     return (
         f"coalesce(CASE WHEN {misread}false THEN NULL ELSE try_cast({plain} AS DOUBLE) END, "
         f"CASE {words} WHEN {cell} IS NOT NULL THEN {spelled} END, 'nan'::DOUBLE)"
@@ -128,7 +128,7 @@ class Profile:
     @cached_property
     def is_plain(self) -> bool:
         """Whether they are numbers as a program writes them, which spares a look at each."""
-        cells = set(filter(None, self.cells)).difference(*COMMON_WORDS.values())
+        cells = set(filter(None, self.cells)).difference(*_COMMON_WORDS.values())
         text = "\n" + "\n".join(cells).replace(" ", "")
         if not text.isascii() or "_" in text or "\t" in text or re.search(r"\n0\d", text):
             return False

@@ -192,7 +192,7 @@ class TypedTable:
             if len(chunk["line"]):
                 yield chunk
 
-    def matrix(self, chunk: dict[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
+    def matrix(self, chunk: Mapping[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
         """Those columns as `Columns.matrix` holds them."""
         matrix = np.empty((len(chunk["line"]), len(names)))
         for index, name in enumerate(names):

@@ -157,11 +157,12 @@ def csv_sql(
     path: Path, types: Mapping[str, str], delimiter: str = ",", options: str = "nullstr = ''"
 ) -> tuple[str, dict[str, object]]:
     """SQL and its parameters for a file in UTF-8 with line feeds, in which nothing is guessed."""
+    longest = min(MAX_LINE, path.stat().st_size + 1024)  # each query allocates a buffer that long
     source = f"""read_csv(
         $path, columns = {dict(types)}, delim = $delimiter, quote = '"', escape = '"', {options},
         new_line = '\\n', header = false, auto_detect = false, null_padding = true,
         parallel = false, hive_partitioning = false, compression = 'none',
-        max_line_size = {MAX_LINE}, buffer_size = {MAX_LINE + 64}
+        max_line_size = {longest}, buffer_size = {longest + 64}
     )"""
     return source, {"path": literal_path(path), "delimiter": delimiter}
 

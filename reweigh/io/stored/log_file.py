@@ -53,9 +53,9 @@ from reweigh.io.stored.checkpoint import Checkpoint, checkpoint_folder, is_check
 FORMAT_VERSION = 4
 _CELLS_AT_ONCE = 4_000_000  # a larger log is written, and read, in pieces
 _ROW_GROUP_CELLS = 1_000_000
-BLANK = "reweigh crc32 00000000"
-_DIGITS = 8
-_ENTRY = re.compile(rb".*reweigh crc32 (.{8})", re.DOTALL)
+_BLANK = "reweigh crc32 00000000"
+_CHECKSUM_DIGITS = 8
+_CHECKSUM = re.compile(rb".*reweigh crc32 (.{8})", re.DOTALL)
 _BYTES_AT_ONCE = 1 << 20
 
 
@@ -85,7 +85,7 @@ def write_log(log: BanditLog, path: PathLike) -> None:
         connect(threads=1) as connection,
         disk_errors(),
     ):
-        target = {"target": str(scratch), "metadata": json.dumps(metadata), "checksum": BLANK}
+        target = {"target": str(scratch), "metadata": json.dumps(metadata), "checksum": _BLANK}
         described = {"candidates": _packed(catalogue)} if catalogue else {}
         if len(log) <= piece:
             _copy(connection, log, layout, whole, target | described)
@@ -99,7 +99,7 @@ def write_log(log: BanditLog, path: PathLike) -> None:
                     pieces.append(literal_path(name))
                 query = "COPY (FROM read_parquet($pieces, hive_partitioning = false)) TO $target"
                 connection.execute(f"{query} ({whole})", target | described | {"pieces": pieces})
-        seal(scratch)
+        _seal(scratch)
 
 
 def open_log(path: PathLike) -> BanditLog | None:
@@ -125,7 +125,7 @@ def open_log(path: PathLike) -> BanditLog | None:
         [(writer, rows)] = connection.execute(query, name).fetchall()
         # Other tools copy the metadata, with its checksum, into the files that they write.
         rewritten = not (writer or "DuckDB").startswith("DuckDB")
-        if not rewritten and not matches_checksum(path):
+        if not rewritten and not _matches_checksum(path):
             raise FormatError(f"{path} is damaged: its bytes do not match its checksum")
         query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'reweigh'"
         if (entry := connection.execute(query, name).fetchone()) is None:
@@ -306,31 +306,31 @@ def _read_errors(path: Path) -> Iterator[None]:
             raise ValueError(str(error).splitlines()[0]) from error
 
 
-def seal(path: Path) -> None:
-    """Write the checksum in place of `BLANK`."""
+def _seal(path: Path) -> None:
+    """Write a CRC-32 of the whole file into its own metadata, in place of `_BLANK`."""
     with path.open("rb+") as file:
-        place = _place(file)
+        place = _checksum_place(file)
         assert place is not None
         checksum = _checksum(file, place)
         file.seek(place)
         file.write(checksum)
 
 
-def matches_checksum(path: Path) -> bool:
+def _matches_checksum(path: Path) -> bool:
     """A file without a checksum passes."""
     with path.open("rb") as file:
-        if (place := _place(file)) is None:
+        if (place := _checksum_place(file)) is None:
             return True
         checksum = _checksum(file, place)
         file.seek(place)
-        return file.read(_DIGITS) == checksum
+        return file.read(_CHECKSUM_DIGITS) == checksum
 
 
-def _place(file: BinaryIO) -> int | None:
+def _checksum_place(file: BinaryIO) -> int | None:
     """Where the digits are. A Parquet file ends with its metadata, their length, and PAR1."""
     end = file.seek(-8, os.SEEK_END)
     start = file.seek(max(end - int.from_bytes(file.read(4), "little"), 0))
-    entry = _ENTRY.match(file.read())
+    entry = _CHECKSUM.match(file.read())
     return None if entry is None else start + entry.start(1)
 
 
@@ -339,4 +339,4 @@ def _checksum(file: BinaryIO, place: int) -> bytes:
     total = file.seek(0)
     while block := file.read(min(_BYTES_AT_ONCE, place - file.tell())):
         total = zlib.crc32(block, total)
-    return b"%08x" % zlib.crc32(file.read()[_DIGITS:], total)
+    return b"%08x" % zlib.crc32(file.read()[_CHECKSUM_DIGITS:], total)

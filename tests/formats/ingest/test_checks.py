@@ -29,6 +29,7 @@ MASKED = "action,reward,prob_a,prob_b,allowed_a,allowed_b\na,1,1,0,yes,FALSE\n"
         (f"{TABLE},Average,0.5,0.5\n", "line 6: this is a totals row"),
         (f"{TABLE}x,c,1\n", "line 6: .*column 'propensity' is missing"),
         (f"{TABLE}x,c,1,0,5\n", "line 6: the row has 5 cells"),
+        (f"{TABLE}{',' * 40}x\n", r"line 6: the row has \d+ or more cells"),
         (f"{FULL}b,1,0.3,0.5,0.3,0.1\n", "line 3: .*'prob_a'.* sum to 0.9"),
         (f"{FULL}b,1,0.3,0.5,0.301,0.189\n", "line 3: .* sum to 0.99"),
         (f"{FULL}b,1,0.26,0.5,0.25,0.25\n", "line 3, column 'propensity'.*'prob_b'"),
@@ -61,6 +62,8 @@ def test_a_bad_row_is_refused_by_place_or_skipped_on_request(written, text, mess
         (TABLE, {"reward": "reward", "cost": "note"}, "not both"),
         (TABLE, {"actions": "a,c"}, "line 5, column 'action': 'b'"),
         (TABLE + 'x,b,1,"0.5\nx,b,1,0.5\n', {"skip_invalid": True}, "line 6: a quote is opened"),
+        (TABLE + '"x,b,1,0.5\n"y,b,1,0.5\n', {}, "line 6: a quote is opened"),
+        (TABLE + '"a "b" c",b,1,0.5\n', {}, 'line 6: .* a quote is written ""'),
         ("x,x,action,reward,propensity\n1,2,a,1,1\n", {}, "columns 1 and 2 are both named"),
         ("action,reward,propensity\n", {}, "no rows"),
         ("action,reward,propensity\na,1,0\n", {"skip_invalid": True}, "all 1 rows are invalid"),
@@ -105,6 +108,16 @@ def test_an_unusable_table_is_explained(written, content, options, message):
 def test_an_unusable_file_is_explained(written, content, name, message):
     with pytest.raises(ValueError, match=message):
         read_log(written(content, name))
+
+
+def test_quotes_and_line_ends_may_change_anywhere_in_a_long_file(written):
+    rows = ['"two\nlines, ""quoted""",a,1,0.5\n', '5" wide,b,0,0.5\n'] * 5000
+    text = "note,action,reward,propensity\n" + "".join(rows) + "x,a,1,0.5\r\n"
+    log = read_log(written(text))
+    assert (len(log), log.categories["note"]) == (10_001, ('5" wide', 'two\nlines, "quoted"', "x"))
+    for last, message in (("x,a,1,2", ", column 'propensity'"), ('"x,a,1,1\n', ": a quote is")):
+        with pytest.raises(ValueError, match=f"line 15003{message}"):
+            read_log(written(text + last))
 
 
 def test_a_url_is_only_a_missing_file():

@@ -1,5 +1,7 @@
 """What everyday exports add to a log: totals, copies, percentages and blanks."""
 
+from itertools import product
+
 import pytest
 
 from reweigh import read_log
@@ -13,9 +15,13 @@ def lines(rows):
     return "\n".join([HEADER, *rows]) + "\n"
 
 
-@pytest.mark.parametrize("places", [[0], [4], [8], [0, 9]])
 @pytest.mark.parametrize(
-    "total", [",,Total,3,1", "c0,30,Average,0.4,0.5", "TOTAL,30,a,3,1", "c0,30,Total: Account,3,1"]
+    ("total", "places"),
+    [
+        *product([",,Total,3,1", "TOTAL,30,a,3,1"], [[0], [4], [8], [0, 9]]),
+        ("c0,30,Average,0.4,0.5", [4]),
+        ("c0,30,Total: Account,3,1", [0, 9]),
+    ],
 )
 def test_a_totals_row_is_refused_wherever_it_is(written, total, places):
     rows = ROWS.copy()

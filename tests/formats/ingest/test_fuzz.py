@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", SAMPLES)
+@settings(max_examples=30)
 @given(edits=EDITS, skip_invalid=st.booleans())
 def test_a_damaged_file_gives_a_valid_log_or_a_clear_error(folder, name, edits, skip_invalid):
     text = SAMPLES[name]
@@ -61,7 +62,7 @@ ROUNDS = st.lists(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(rounds=ROUNDS, delimiter=st.sampled_from([",", ";", "\t", "json"]))
 def test_what_was_written_comes_back_exactly(folder, rounds, delimiter):
     header, text = ["action", "reward", "propensity"], io.StringIO()

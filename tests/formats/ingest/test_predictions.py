@@ -5,9 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from reweigh import Policy, read_log
-from reweigh.evaluation import TreeLearner, learn
-from reweigh.io.ingest.predictions.table import predictions_csv
+from reweigh import read_log
+from reweigh.evaluation import SoftmaxLearner, TreeLearner, learn
+from reweigh.io.predictions import predict_table
+
+
+def predictions_csv(policy, path, **options):
+    return predict_table(policy, path, **options).to_csv()
 
 
 def tree_from(log):
@@ -60,21 +64,30 @@ def test_a_bad_table_is_refused(policy, written, text, message):
         predictions_csv(policy, written(text))
 
 
-class Coin(Policy):
-    action_labels = ("heads", "tails")
-
-    def probabilities(self, contexts, mask=None):
-        return np.full((len(contexts), 2), 0.5)
-
-
-def test_a_stochastic_policy_draws_what_predict_draws(monkeypatch):
-    monkeypatch.setattr("reweigh.io.ingest.predictions.writer._CELLS_AT_ONCE", 14)
-    table = {"x": np.arange(50)}
-    assert predictions_csv(Coin(), table, seed=3).split()[1:] == [
-        *Coin().predict(table["x"], seed=3)
-    ]
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_stochastic_policy_draws_what_predict_draws(monkeypatch, written, bare):
+    monkeypatch.setattr("reweigh.io.predictions._CELLS_AT_ONCE", 14)
+    x, learner = np.arange(50), SoftmaxLearner(stochastic=True)
+    log = read_log({"x": x, "action": x % 2, "reward": np.ones(50)}, propensity="1/2")
+    coin = learner.fit(x[:, None], np.ones((50, 2))) if bare else learn(log, learner, scores="is")
+    path = written("x\n" + "\n".join(map(str, x)))
+    drawn = predictions_csv(coin, path, seed=3).split()[1:]
+    assert drawn == [*map(str, coin.predict(x[:, None], seed=3))]
+    assert set(drawn) == {"0", "1"}
     with pytest.raises(ValueError, match="needs a seed"):
-        predictions_csv(Coin(), table)
+        predictions_csv(coin, path)
+
+
+def test_json_has_the_labels_and_ids_as_they_are(policy, written):
+    predictions = predict_table(policy, written("who,age,area\n@ann,25,007\n"), id="who")
+    assert predictions.to_json() == {"action": ["=1+1"], "who": ["@ann"]}
+    assert predictions.to_csv() == "action,who\n'=1+1,'@ann\n"
+
+
+def test_a_row_that_equals_a_header_of_numbers_is_predicted(written):
+    table = {"0": [0, 1], "1": [1, 0], "action": ["a", "b"], "reward": [1, 1]}
+    policy = tree_from(read_log(table, propensity="1/2"))
+    assert predictions_csv(policy, written("0,1\n1,0\n0,1\n")).split()[1:] == ["b", "a"]
 
 
 @pytest.mark.parametrize("hash_width", [None, 32])

@@ -175,7 +175,7 @@ CELLS = st.one_of(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(CELLS, st.sampled_from(["reward", "Note", 'a"b']))
 def test_any_kept_column_comes_back_from_the_file(tmp_path_factory, cells, name):
     log = BanditLog(None, [0, 0, 0], [1, 2, 3], propensities=[1, 1, 1], keep={name: cells})

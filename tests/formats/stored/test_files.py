@@ -67,8 +67,8 @@ def test_a_saved_log_opens_whole(tmp_path_factory, labels, names, category):
     )
     path = tmp_path_factory.mktemp("k=v") / "it's [a] log*.parquet"
     log[1:].save(path)
-    assert_same_log(reweigh.read_log(path), log[1:])
-    assert [*map(type, reweigh.read_log(path).action_labels)] == [*map(type, labels)]
+    assert_same_log(opened := reweigh.read_log(path), log[1:])
+    assert [*map(type, opened.action_labels)] == [*map(type, labels)]
 
 
 def test_other_tools_read_the_table(log, tmp_path):

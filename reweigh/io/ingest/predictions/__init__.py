@@ -1,1 +1,0 @@
-"""Serving a policy on a table of contexts."""
