@@ -104,7 +104,7 @@ def test_check_names_what_learn_refuses(little_memory, tmp_path, cause):
 
 
 def test_check_counts_the_columns_that_categories_become(monkeypatch):
-    for module in ("_support.validation", "evaluation.learners._limits"):
+    for module in ("_support.validation", "evaluation._limits"):
         monkeypatch.setattr(f"reweigh.{module}.MAX_CELLS", 20_000 * 101)
     shops = [f"shop {at % 150}" for at in range(20_000)]
     fits, too_wide = (

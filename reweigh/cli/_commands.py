@@ -241,7 +241,7 @@ def predict(
     from reweigh.io.predictions import predict_table
 
     loaded = reweigh.load_policy(policy, trusted=options["trust"])
-    asked = {"probabilities": probabilities, "seed": seed, "top": top, "values": values}
+    asked: Document = {"probabilities": probabilities, "seed": seed, "top": top, "values": values}
     asked |= options.arguments(Step.PREDICT)
     predictions = predict_table(loaded, table, **asked)
     if out is not None:
