@@ -494,3 +494,31 @@ def test_regrets_are_logged_only_in_the_rewards_units(scale):
     recorder = LogCallback()
     A2C("MlpPolicy", env, seed=0).learn(10, callback=recorder)
     assert (recorder.log.regrets is not None) == (scale == 1)
+
+
+def test_the_model_its_env_and_the_users_list_are_left_as_they_are():
+    def look(callback):
+        assert type(callback.model) is PPO and callback.training_env is envs
+        callback.locals["rewards"] += 100
+
+    envs, recorder = shops(2, normalize=True), LogCallback()
+    judge = EvalCallback(shops(normalize=True), n_eval_episodes=1, eval_freq=4, verbose=0)
+    inner = CallbackList(own := [judge, recorder])
+    outer = CallbackList([meddler := Meddler(look), inner])
+    small(PPO, envs).learn(32, outer)
+    assert (outer.callbacks, inner.callbacks, own) == ([meddler, inner], own, [judge, recorder])
+    assert len(recorder.log) == 32 and "reset" not in vars(envs.unwrapped.envs[0])
+    assert_rows_belong_together(recorder.log)
+
+
+def test_one_of_our_own_callbacks_cannot_play_the_training_env_either():
+    class Playing(reweigh.Callback):
+        every = 3
+
+        def on_rounds(self, block):
+            env.reset()
+
+    env, recorder = Shop(), LogCallback(callbacks=[Playing()])
+    with pytest.raises(ValueError, match="another callback has played the training env"):
+        small(PPO, env).learn(16, recorder)
+    assert_rows_belong_together(recorder.log)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import reweigh
+from reweigh.agents import Uniform
 from reweigh.evaluation import evaluate
 from reweigh.pipeline.catalog import make_agent
 from reweigh.studies import run_study
@@ -198,3 +199,11 @@ def test_a_grids_batch_size_is_the_rounds_between_updates(tmp_path):
         log = reweigh.read_log(tmp_path / name)
         assert log.batches.tolist() == [row // size for row in range(40)]
         assert np.isfinite(log.probabilities).all()
+
+
+def test_a_log_that_repeats_a_models_training_contexts_is_warned_of():
+    env = gym.make(LINEAR)
+    model, _ = played("a2c", env, 64)
+    same, other = (reweigh.collect(env, Uniform(5), rounds=200, seed=seed) for seed in (0, 1))
+    assert "same env and seed" in str(evaluate(model, same).warnings)
+    assert "same env and seed" not in str(evaluate(model, other).warnings)
