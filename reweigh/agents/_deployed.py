@@ -6,7 +6,7 @@ from reweigh.agents._agent import Agent
 from reweigh.data.columns import Contexts, as_contexts
 from reweigh.data.lineage import Lineage, learned_from
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
-from reweigh.policy.adapt import adapt
+from reweigh.policy.adapt import adapt, as_policy, is_sb3
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.protocols import (
     PolicyLike,
@@ -25,7 +25,7 @@ class Deployed(Agent):
     def __init__(
         self, policy: PolicyLike, *, epsilon: float = 0.1, n_actions: int | None = None
     ) -> None:
-        self.policy = policy
+        self.policy = policy = as_policy(policy) if is_sb3(policy) else policy
         self.epsilon = real_number("epsilon", epsilon, 0, 1)
         self.action_labels = getattr(policy, "action_labels", None)
         self.feature_names = getattr(policy, "feature_names", None)

@@ -369,12 +369,11 @@ class _EnvWatch:
                 setattr(inner, name, partial(self._trip, getattr(inner, name)))
 
     def disarm(self) -> None:
-        while self._wired:
-            inner, name, own = self._wired.pop()
-            if own is None:
-                delattr(inner, name)
-            else:
+        for inner, name, own in self._wired:
+            vars(inner).pop(name, None)
+            if own is not None:
                 setattr(inner, name, own)
+        self._wired = []
 
     def _trip(self, method: Callable[..., object], *arguments: object, **options: object) -> object:
         self.tripped = True

@@ -109,7 +109,7 @@ class ModelPlayer:
         # still tells the logs that repeat these contexts and this noise.
         own = f"{planned_id.partition('-')[0]}-{fingerprint(log.propensities)}"
         self._training.collected.append(Lineage.of(with_header(log, run_id=own)))
-        self._training.lent, self._training.lent_until = self._layout, self._model.num_timesteps
+        self._training.lent, self._training.lent_at = self._layout, self._model.start_time
 
 
 class _LentEnv(VecEnv):

@@ -77,12 +77,12 @@ def as_policy(
         observation_space = _former_space(model) if env is None else raw_space(env)
     elif spaces.flatdim(observation_space) != spaces.flatdim(model.observation_space):
         raise ValueError(f"the model sees {model.observation_space}, not {observation_space}")
-    policy = _ModelPolicy(model, deterministic, normalizer, observation_space)
+    policy = ModelPolicy(model, deterministic, normalizer, observation_space)
     layout = training_of(model).last_layout(model)
     return ByPlace(policy, layout) if isinstance(layout, OfferLayout) else policy
 
 
-class _ModelPolicy(Policy):
+class ModelPolicy(Policy):
     def __init__(
         self,
         model: BaseAlgorithm,
@@ -254,7 +254,7 @@ class Training:
     callback_logs: list[PlayedRounds] = field(default_factory=list)
     collected: list[Lineage] = field(default_factory=list)
     lent: Layout | None = None  # of the env that `collect` last lent it
-    lent_until: int = 0  # the model's `num_timesteps` then
+    lent_at: float = 0  # the model's `start_time` then, which each call of `learn` sets
     floor: float | None = None  # in `collect`, for a model that was made by name
 
     def lineages(self) -> tuple[Lineage, ...]:
@@ -263,7 +263,7 @@ class Training:
     def last_layout(self, model: BaseAlgorithm) -> Layout | None:
         """Of the env that the model last learned in."""
         env = model.get_env()
-        if env is None or (self.lent is not None and model.num_timesteps == self.lent_until):
+        if env is None or (self.lent is not None and model.start_time == self.lent_at):
             return self.lent
         return layout_of(env)
 

@@ -38,7 +38,7 @@ from reweigh.online.serving.calls import (
 from reweigh.online.serving.journal import Journal
 from reweigh.online.serving.served import Names, Request, ServedPolicy
 from reweigh.online.serving.training import progress_of, restore, state_of
-from reweigh.policy.adapt import Chooser, adapt
+from reweigh.policy.adapt import Chooser, adapt, is_sb3
 from reweigh.protocols import PolicyLike
 
 FORMAT_VERSION = 3  # of the file of `save`, as of the journal in it
@@ -325,7 +325,7 @@ class Decider:
             The Decider.
         """
         saved = read_archive(path, "decider", FORMAT_VERSION)
-        if saved.get("agent") != (kind := type(agent_or_policy).__name__):
+        if saved.get("agent") != (kind := adapt(agent_or_policy).name):
             raise ValueError(f"{path} was saved with a {saved.get('agent')}, not a {kind}")
         with blamed_on(path, "decider"):
             saved = upgraded_decider(saved)
@@ -401,7 +401,7 @@ def _stream(seed: int | None, *key: int) -> np.random.Generator:
 
 
 def _servable(agent: object, version: object) -> Chooser:
-    if not isinstance(agent, PolicyLike) or not callable(agent.probabilities):
+    if not (is_sb3(agent) or (isinstance(agent, PolicyLike) and callable(agent.probabilities))):
         raise ValueError(f"{type(agent).__name__} has no `probabilities` method")
     if not isinstance(version, str | None):
         raise ValueError(f"version must be text, not {version!r:.60}")

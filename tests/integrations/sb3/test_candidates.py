@@ -101,8 +101,10 @@ def test_the_policy_on_a_logs_candidates_is_the_one_that_played(name):
 def test_a_model_is_judged_and_valued_at_what_it_earns(name):
     env = ENVS[name]()
     model = opinionated(env)
-    log = reweigh.collect(env, Uniform(4), rounds=3000)
+    log = reweigh.collect(env, Uniform(4), rounds=3000, batch_size=3000)
     truth, earned = env.unwrapped.value(model), []
+    through_candidates = Deployed(as_policy(model), epsilon=0)
+    assert env.unwrapped.value(through_candidates) == pytest.approx(truth)
     env.reset(seed=1)
     for _ in range(400):
         observation, _ = env.reset()
@@ -113,8 +115,6 @@ def test_a_model_is_judged_and_valued_at_what_it_earns(name):
     assert found.lower < truth < found.upper
     lead = compare(model, log, alpha=0.001)
     assert lead.lower < truth - env.unwrapped.value("uniform") < lead.upper
-    through_candidates = Deployed(as_policy(model), epsilon=0)
-    assert env.unwrapped.value(through_candidates) == pytest.approx(env.unwrapped.value(model))
 
 
 def test_the_statistics_of_vecnormalize_and_dqns_values_carry_over():
@@ -189,7 +189,9 @@ def test_a_model_that_plays_empty_places_logs_places_and_is_still_judged():
     assert log.candidates is None and log.action_labels == (0, 1, 2, 3)
     with pytest.raises(ValueError, match="learned from these rounds"):
         evaluate(model, log)
-    found = evaluate(model, reweigh.collect(env, Uniform(4), rounds=1000), alpha=0.001)
+    found = evaluate(
+        model, reweigh.collect(env, Uniform(4), rounds=1000, batch_size=1000), alpha=0.001
+    )
     assert found.lower < env.unwrapped.value(model) < found.upper
 
 

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 import reweigh
 from reweigh.agents import EpsilonGreedy
-from reweigh.data.log import rounds_of
 from reweigh.online.collecting import recorder
 
 
@@ -51,7 +50,7 @@ def test_the_compiled_loop_delays_alike_however_it_is_cut(delay, batch_size, eve
     fast, slow = EpsilonGreedy(3), EpsilonGreedy(3)
     a = reweigh.collect(linear(), fast, **options, callbacks=[Look(every)])
     b = reweigh.collect(gym.Wrapper(linear()), slow, **options)
-    np.testing.assert_equal(rounds_of(a)._asdict(), rounds_of(b)._asdict())
+    np.testing.assert_equal(a.to_dict(), b.to_dict())
     np.testing.assert_equal(fast.get_state(), slow.get_state())
 
 
@@ -68,7 +67,7 @@ def test_rewards_on_their_way_survive_a_resume(delay, batch_size, tmp_path, monk
     resumed = reweigh.collect(linear(), EpsilonGreedy(3), **options, delay=delay, resume=True)
     options["out"] = None
     whole = reweigh.collect(linear(), EpsilonGreedy(3), **options, delay=delay)
-    np.testing.assert_equal(rounds_of(resumed)._asdict(), rounds_of(whole)._asdict())
+    np.testing.assert_equal(resumed.to_dict(), whole.to_dict())
     assert whole.run_id != reweigh.collect(linear(), EpsilonGreedy(3), **options).run_id
 
 

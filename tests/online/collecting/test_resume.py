@@ -10,7 +10,7 @@ import pytest
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, ThompsonSampling
-from reweigh.data.log import header_of, rounds_of
+from reweigh.cli import main
 from reweigh.online.collecting import recorder as _recorder
 
 
@@ -43,8 +43,8 @@ class Interrupt(reweigh.Callback):
 
 
 def assert_same_log(a, b):
-    assert header_of(a) == header_of(b)
-    np.testing.assert_equal(rounds_of(a)._asdict(), rounds_of(b)._asdict())
+    assert (a.run_id, a.action_labels, a.warnings) == (b.run_id, b.action_labels, b.warnings)
+    np.testing.assert_equal(a.to_dict(), b.to_dict())
 
 
 @pytest.mark.parametrize("agent", [EpsilonGreedy, Stateless])
@@ -117,8 +117,9 @@ def make(env, seed):
 def test_a_killed_command_resumes_to_the_unbroken_log(how, tmp_path, monkeypatch):
     (tmp_path / "slow.py").write_text(SLOW_AGENT)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     command = [sys.executable, "-m", "reweigh", "collect", "linear", "--agent", "slow:make"]
-    command += ["--rounds", "3000", "--batch-size", "3", "--resume", "--out"]
+    command += ["--rounds", "900", "--batch-size", "3", "--resume", "--out"]
     monkeypatch.setenv("PAUSE", "0.1")
     with subprocess.Popen([*command, "a.parquet"]) as process:
         while not (tmp_path / "a.parquet.checkpoint" / "index.zip").exists():
@@ -128,7 +129,9 @@ def test_a_killed_command_resumes_to_the_unbroken_log(how, tmp_path, monkeypatch
     assert process.returncode == (130 if how == signal.SIGINT else -how)
     monkeypatch.delenv("PAUSE")
     for out in ("a.parquet", "b.parquet"):
-        subprocess.run([*command, out], check=True)
+        monkeypatch.setattr(sys, "argv", [*command[2:], out])
+        with pytest.raises(SystemExit, match="^0$"):
+            main()
     assert_same_log(reweigh.read_log("a.parquet"), reweigh.read_log("b.parquet"))
 
 

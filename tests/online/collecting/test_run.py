@@ -8,8 +8,6 @@ import pytest
 import reweigh
 from reweigh import agents
 from reweigh.agents import EpsilonGreedy, ThompsonSampling, Uniform
-from reweigh.data.log import rounds_of
-from reweigh.envs._synthetic import LinearEnv
 
 
 def linear(**settings):
@@ -17,7 +15,7 @@ def linear(**settings):
 
 
 def assert_same_rounds(a, b):
-    np.testing.assert_equal(rounds_of(a)._asdict(), rounds_of(b)._asdict())
+    np.testing.assert_equal(a.to_dict(), b.to_dict())
 
 
 class Plain:
@@ -58,7 +56,7 @@ def test_the_compiled_loop_gives_the_log_of_stepping_through_gymnasium(agent, na
 
 
 def test_subclasses_wrappers_and_patches_are_never_bypassed():
-    class Generous(LinearEnv):
+    class Generous(type(linear().unwrapped)):
         def step(self, action):
             context, _, *rest = super().step(action)
             return context, 9.0, *rest
