@@ -1,12 +1,45 @@
-"""What an agent is."""
+"""What an agent is, and the one that is a model and a strategy."""
 
+import inspect
+import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh.data.columns import Contexts
+from reweigh._support.validation import (
+    RowError,
+    as_floats,
+    as_mask,
+    refuse_rows,
+    require_probabilities,
+)
+from reweigh.agents._compiled import (
+    BAD_ACTION,
+    BAD_CONTEXT,
+    BAD_REWARD,
+    CompiledModel,
+    call,
+    explore_rows,
+    find_fault,
+    learn_rows,
+    play_rows,
+)
+from reweigh.agents._strategies import Strategy
+from reweigh.data.candidates import Candidates
+from reweigh.data.columns import Columns, Contexts
+from reweigh.data.kernel import HasKernel, Kernel
+from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
 from reweigh.data.log import action_count
+from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
+from reweigh.data.rounds import Header
+from reweigh.data.table import Frame
+from reweigh.io.legacy_agents import upgrade_agent_state
+from reweigh.models.forecast import OnlineModel
+from reweigh.models.observations import one_hot
+from reweigh.models.pairs import Pairs
 
 
 class Agent(ABC):
@@ -46,3 +79,243 @@ class Agent(ABC):
             rewards: What each round paid.
             propensities: The probability that each played action had.
         """
+
+
+Model: TypeAlias = CompiledModel | OnlineModel
+
+
+class ModelAgent(Agent, HasKernel):
+    """A model of the rewards, and a strategy that explores by it. Its constructor is not public.
+
+    `new_model` makes a model for so many fixed actions. `new_pair_model` makes one for candidates,
+    which takes its place if the first rounds have some.
+    """
+
+    def __init__(
+        self,
+        n_actions: int,
+        new_model: Callable[[int], Model],
+        strategy: Strategy,
+        new_pair_model: Callable[[], OnlineModel] | None = None,
+    ) -> None:
+        super().__init__(n_actions)
+        self._new_model, self._new_pair_model = new_model, new_pair_model
+        self._model, self._strategy = new_model(self.n_actions), strategy
+        self._has_pair_model, self._rounds = False, 0
+        self._all_allowed = np.ones((1, self.n_actions), dtype=bool)
+        self._layout: Mapping[str, Sequence[str] | None] = {}  # a Dict env's columns and levels
+        self.reward_range = self._model.reward_range
+        self._set_lineage(())
+
+    @property
+    def takes_candidates(self) -> bool:
+        """Whether it may be given candidates: it has learned from those, or from nothing yet."""
+        return self._has_pair_model or (self._new_pair_model is not None and not self._rounds)
+
+    def probabilities(
+        self,
+        contexts: Contexts,
+        mask: ArrayLike | None = None,
+        candidates: GivenCandidates | None = None,
+    ) -> np.ndarray:
+        """Give the present g_t. Calling this changes nothing.
+
+        Args:
+            contexts: A row for each round.
+            mask: Which actions each row allows, with shape (n, K) or (K,).
+            candidates: The actions on offer, in any form that `Policy.predict` takes. One model
+                then serves them all, and they may be any number, whatever `n_actions` is.
+
+        Returns:
+            An (n, K) matrix of distributions, or one with a column for each candidate.
+        """
+        model, contexts, offers = self._model_for(contexts, candidates)
+        if isinstance(model, CompiledModel):
+            rows, state = model.read(contexts)
+            allowed, out = self._allowed(mask, len(rows)), np.empty((len(rows), self.n_actions))
+            given = model.arithmetic, state, self._strategy, self._rounds + 1, rows, allowed, out
+            if (
+                bad := call(play_rows, (type(model.arithmetic), type(self._strategy)), *given)
+            ) >= 0:
+                raise self._refusal(BAD_CONTEXT, bad, rows[bad])
+            return out
+        if offers is None:
+            pairs = model.encode(contexts, None)
+            allowed = self._allowed(mask, len(pairs))
+            self._require_sound(model, pairs, np.zeros(len(pairs)), np.zeros(len(pairs)))
+        else:
+            require_probabilities(*offers.shape)
+            pairs = model.encode(contexts, offers.within(as_mask(mask, *offers.shape)))
+            allowed = pairs.mask
+            refuse_rows(~allowed.any(axis=1), lambda _: "the mask allows no candidate")
+        out = np.empty(pairs.rows.shape)
+        explore_rows(self._strategy, model.forecast(pairs), model.rounds + 1, allowed, out)
+        return out
+
+    def update(
+        self,
+        contexts: Contexts,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        propensities: ArrayLike | None = None,
+        candidates: GivenCandidates | None = None,
+    ) -> None:
+        """Learn from a batch of rounds.
+
+        Args:
+            contexts: A row for each round.
+            actions: The index of each played action, or its place among the candidates.
+            rewards: What each round paid.
+            propensities: Not used.
+            candidates: Those that `probabilities` was given.
+        """
+        model, contexts, offers = self._model_for(contexts, candidates)
+        if isinstance(model, CompiledModel):
+            rows, state = model.read(contexts)
+            played, paid = _outcomes(len(rows), actions, rewards)
+            given = model.arithmetic, state, rows, played, paid, *map(float, self.reward_range)
+            fault, row = call(learn_rows, type(model.arithmetic), *given)
+            if fault:
+                raise self._refusal(fault, row, (rows, played, paid)[fault - 1][row])
+            model.state = state
+        else:
+            if offers is not None:  # only the played candidates need encoding
+                places = _outcomes(len(offers), actions, rewards)[0]
+                offers, actions = _only(offers, places), np.zeros(len(offers))
+            pairs = model.encode(contexts, offers)
+            played, paid = _outcomes(len(pairs), actions, rewards)
+            self._require_sound(model, pairs, played, paid)
+            model.adopt_names(contexts, offers)
+            model.add(pairs, played.astype(int), paid)
+            self._model, self._has_pair_model = model, offers is not None
+        self._rounds += len(played)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """Take a snapshot.
+
+        Returns:
+            All that the agent has learned, and from which runs, as plain arrays.
+        """
+        state = {"rounds": np.array(self._rounds)} | self._model.get_state()
+        state |= {"layout": np.array(json.dumps(self._layout))} if self._layout else {}
+        state |= {"for_candidates": np.array(True)} if self._has_pair_model else {}
+        return state | runs_as_state(learned_from(self))
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Go back to a snapshot.
+
+        Args:
+            state: What `get_state` returned, for an agent with the same settings.
+        """
+        state = upgrade_agent_state(state)
+        new_pair_model = self._new_pair_model if "for_candidates" in state else None
+        model = new_pair_model() if new_pair_model else self._new_model(self.n_actions)
+        try:
+            model.set_state(state)
+            if (rounds := int(state["rounds"])) and not model.get_state():
+                raise ValueError("it holds another model")
+        except (KeyError, ValueError) as error:
+            raise ValueError(f"this state does not belong to {self!r}") from error
+        self._model, self._has_pair_model, self._rounds = model, bool(new_pair_model), rounds
+        self._set_lineage(runs_in_state(state))
+        if "layout" in state:
+            self._adopt_layout(json.loads(str(state["layout"])))
+
+    def __repr__(self) -> str:
+        """With the settings that are not at their defaults, so that a new one changes no name."""
+        own = vars(self)
+        settings = [
+            f"{name}={own[name]!r}"
+            for name, parameter in inspect.signature(type(self)).parameters.items()
+            if name in own and repr(own[name]) != repr(parameter.default)
+        ]
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+    def _set_lineage(self, runs: tuple[Lineage, ...]) -> None:
+        self.learned_from = runs
+
+    def _model_for(
+        self, contexts: Contexts, candidates: GivenCandidates | None
+    ) -> tuple[Model, Contexts, Candidates | None]:
+        """With the contexts and the offers as it takes them. A new one is not yet kept."""
+        if candidates is None and not self._has_pair_model:
+            if self._layout and isinstance(contexts, Mapping | Columns | Frame):
+                contexts = one_hot(contexts, list(self._layout), self._layout)
+            return self._model, contexts, None
+        contexts, offers = with_offers(contexts, candidates, OfferNames())
+        if offers is None:
+            raise ValueError(f"{self!r} has learned from candidates, so it must be given some")
+        if self._new_pair_model is None or not self.takes_candidates:
+            raise ValueError(
+                f"{self!r} plays fixed actions, so it cannot take candidates. That needs a "
+                "new agent, whose model is 'ridge' or 'kernel'"
+            )
+        return self._model if self._has_pair_model else self._new_pair_model(), contexts, offers
+
+    def _allowed(self, mask: ArrayLike | None, rounds: int) -> np.ndarray:
+        require_probabilities(rounds, self.n_actions)
+        allowed = as_mask(mask, rounds, self.n_actions)
+        return self._all_allowed if allowed is None else allowed
+
+    def _require_sound(
+        self, model: OnlineModel, pairs: Pairs, actions: np.ndarray, rewards: np.ndarray
+    ) -> None:
+        rows = np.empty((len(pairs), 0)) if model.takes_gaps else pairs.contexts
+        fault, row = find_fault(self.n_actions, rows, actions, rewards, *self.reward_range)
+        if fault:
+            raise self._refusal(fault, row, (rows, actions, rewards)[fault - 1][row])
+
+    def _refusal(self, fault: int, row: int, value: object) -> ValueError:
+        low, high = self.reward_range
+        needs = {
+            BAD_CONTEXT: "contexts that are finite numbers",
+            BAD_ACTION: f"actions from 0 to {self.n_actions - 1}",
+            BAD_REWARD: f"finite rewards in [{low:g}, {high:g}]",
+        }
+        return RowError(row, f"{type(self).__name__} needs {needs[fault]}, not {value}")
+
+    def _kernel(self) -> Kernel | None:
+        model = self._model
+        if not isinstance(model, CompiledModel) or self._overrides_methods():
+            return None
+        return Kernel(model.arithmetic, self._strategy, self.reward_range, self._advance)
+
+    def _advance(self, contexts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, int]:
+        assert isinstance(self._model, CompiledModel)
+        rows, state = self._model.read(contexts)
+        self._model.state = state
+        self._rounds += count
+        return rows, state, self._rounds - count
+
+    def _steady_for(self) -> int:
+        return 1 if self._overrides_methods() else self._model.steady_for
+
+    def _overrides_methods(self) -> bool:
+        """A subclass's own methods must be called, and may change its choices at any update."""
+        own = type(self).probabilities, type(self).update
+        return own != (ModelAgent.probabilities, ModelAgent.update)
+
+    def _learn_layout(self, header: Header) -> None:
+        is_blind = isinstance(self._model, CompiledModel) and not self._model.reads_contexts
+        if not is_blind and type(self).probabilities is ModelAgent.probabilities:
+            self._adopt_layout({name: header.categories.get(name) for name in header.feature_names})
+
+    def _adopt_layout(self, layout: Mapping[str, Sequence[str] | None]) -> None:
+        self._layout, self.feature_names = layout, tuple(layout)
+
+
+def _outcomes(rounds: int, actions: ArrayLike, rewards: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    played, paid = as_floats("actions", actions).copy(), as_floats("rewards", rewards).copy()
+    if not played.shape == paid.shape == (rounds,):
+        raise ValueError(
+            f"{rounds} contexts need as many actions and rewards, "
+            f"not shapes {played.shape} and {paid.shape}"
+        )
+    return played, paid
+
+
+def _only(offers: Candidates, places: np.ndarray) -> Candidates:
+    """Offers of the candidate in one place alone."""
+    chosen = (places[:, None] == np.arange(offers.shape[1])) & offers.mask
+    refuse_rows(~chosen.any(axis=1), lambda row: f"no candidate is in place {places[row]:g}")
+    return Candidates(offers.catalogue, offers.rows[chosen][:, None])

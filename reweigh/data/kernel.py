@@ -1,4 +1,4 @@
-"""How a built-in agent lends its arithmetic to `collect`'s compiled loop."""
+"""What a built-in agent tells those that play it, beyond the contract of all agents."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,20 +9,11 @@ import numpy as np
 from reweigh.data.rounds import Header
 
 
-class Arithmetic(NamedTuple):
-    """An agent as two `jitable` functions over a state array.
-
-    distribution(state, settings, t, context, allowed, out, work) fills `out` with g_t.
-    learn(state, contexts, actions, rewards) takes a batch into `state`.
-    """
-
-    distribution: Callable[..., None]
-    learn: Callable[..., None]
-
-
 class Kernel(NamedTuple):
-    arithmetic: Arithmetic
-    settings: np.ndarray
+    """What a compiled loop needs to play an agent, as `reweigh.agents._compiled` takes it."""
+
+    model: tuple
+    strategy: tuple
     reward_range: tuple[float, float]
     advance: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray, int]]
     """Counts so many rounds as learned. Gives the features, the live state, and the old count."""
@@ -32,8 +23,8 @@ class HasKernel(ABC):
     @abstractmethod
     def _kernel(self) -> Kernel | None: ...
 
-    def _steady_for(self) -> int:
-        return 1
+    @abstractmethod
+    def _steady_for(self) -> int: ...
 
     @abstractmethod
     def _learn_layout(self, header: Header) -> None: ...

@@ -17,8 +17,8 @@ from reweigh.evaluation._weights import at_played
 from reweigh.protocols import RewardModel
 
 if TYPE_CHECKING:
-    from reweigh.models.crossed import CrossFittedModel
-    from reweigh.models.forward import BlockModel, ForwardModel, ModelRecipe
+    from reweigh.models.forecast import OfflineModel
+    from reweigh.models.held_out import CrossFittedModel, ForwardModel, ModelRecipe
 
 _PROBED_ROUNDS = 4096
 
@@ -46,7 +46,7 @@ class RewardPredictor:
 
     def unexplained_spread(self) -> float:
         """The standard deviation of the rewards that the model leaves, in a sample of the log."""
-        from reweigh.models.crossed import CrossFittedModel
+        from reweigh.models.held_out import CrossFittedModel
 
         sample = sampled(self.log, _PROBED_ROUNDS)[0]
         means = CrossFittedModel(sample, replace(self.recipe, boosted=True), 2).predict(sample)
@@ -54,24 +54,23 @@ class RewardPredictor:
 
     @cached_property
     def recipe(self) -> "ModelRecipe":
-        from reweigh.models.forward import ModelRecipe
+        from reweigh.models.held_out import ModelRecipe
 
         contexts = self.contexts or Columns(np.empty((1, 0)), ())
         return ModelRecipe(contexts, self.log.n_actions, self.regressor, 0, self.catalogue)
 
     @cached_property
-    def fitted(self) -> "BlockModel":
+    def fitted(self) -> "OfflineModel":
         """A model of the whole log, for the methods that rest on it."""
         model = self.recipe.new_model()
         for block in self.log.blocks():
-            model.add(self.recipe.rows_of(block), block.actions, block.rewards)
+            model.add(self.recipe.pairs_of(block), block.actions, block.rewards)
         model.refit()
         return model
 
     @cached_property
     def _held_out(self) -> "ForwardModel | CrossFittedModel | None":
-        from reweigh.models.crossed import CrossFittedModel
-        from reweigh.models.forward import ForwardModel
+        from reweigh.models.held_out import CrossFittedModel, ForwardModel
 
         recipe = replace(self.recipe, boosted=True)
         if self.is_fixed and (recipe.sample.names or recipe.catalogue):

@@ -73,8 +73,7 @@ class Scores:
 
     def _matrix(self, log: BanditLog, seed: int, costs: np.ndarray) -> np.ndarray:
         if self.kind == "dr":
-            from reweigh.models.crossed import CrossFittedModel
-            from reweigh.models.forward import ForwardModel, ModelRecipe
+            from reweigh.models.held_out import CrossFittedModel, ForwardModel, ModelRecipe
 
             catalogue = header_of(log).described_actions
             recipe = ModelRecipe(columns_of(log), log.n_actions, self.regressor, seed, catalogue)

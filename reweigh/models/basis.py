@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,7 @@ def centre_and_spread(features: np.ndarray, least: float = 0.0) -> tuple[np.ndar
     return centre * size, np.where(spread > least, spread, 0) * size
 
 
-@dataclass(frozen=True)
-class Scaling:
+class Scaling(NamedTuple):
     """Standard scores of the columns that vary. One wild value is held at `reach`."""
 
     column: np.ndarray
@@ -37,7 +36,7 @@ class Scaling:
     reach: float = _REACH
 
     @classmethod
-    def fit(cls, features: np.ndarray, reach: float = _REACH) -> Self:
+    def fit(cls, features: np.ndarray, reach: float = _REACH) -> "Scaling":
         centre, spread = centre_and_spread(features, 1e-12)  # less than that is rounding
         varying = np.flatnonzero(spread)
         return cls(varying, centre[varying], spread[varying], reach)

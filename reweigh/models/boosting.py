@@ -4,7 +4,9 @@ import numpy as np
 
 from reweigh._support.compiling import compiled
 from reweigh.data.extras import mix
-from reweigh.models.action_ridge import RidgeModel
+from reweigh.models.forecast import Forecast
+from reweigh.models.linear import ActionRidge
+from reweigh.models.pairs import Pairs
 
 DEPTH, BINS, RATE = 5, 32, 0.2
 SPLIT_COLUMNS = 32  # that each tree may choose from
@@ -14,46 +16,41 @@ _RIDGE, _MANY_CONTEXTS = 20.0, 100
 _LEAST_GAIN = 0.03  # of the residuals' variance
 
 
-class BoostedRidge:
+class BoostedRidge(ActionRidge):
     """Ridge for each action, plus trees for what the contexts add whichever action is played.
 
     The trees are kept only if they predict rounds that they did not see, and cost little if not.
     """
 
     def __init__(self, width: int, n_actions: int) -> None:
-        self._ridge = RidgeModel(width, n_actions)
+        super().__init__(width, n_actions)
         self._rounds: list[tuple[np.ndarray, ...]] = []
         self._kept, self._next_try = 0, _FEWEST_ROWS if width > 1 else np.inf
         self._trees: tuple[np.ndarray, ...] | None = None
 
     @property
-    def fitted_range(self) -> tuple[float, float]:
-        return self._ridge.fitted_range
-
-    @property
-    def parameters(self) -> int:
-        return self._ridge.parameters
-
-    @property
     def has_trees(self) -> bool:
         return self._trees is not None
 
-    def add(self, rows: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
-        self._ridge.add(rows, actions, rewards)
+    def add(self, pairs: Pairs, places: np.ndarray, rewards: np.ndarray) -> None:
+        super().add(pairs, places, rewards)
+        rows = pairs.contexts
         if room := _MOST_ROWS - self._kept:
-            self._rounds.append(tuple(each[:room].copy() for each in (rows, actions, rewards)))
+            self._rounds.append(tuple(each[:room].copy() for each in (rows, places, rewards)))
             self._kept += min(len(rows), room)
 
     def refit(self) -> None:
-        self._ridge.refit()
+        super().refit()
         if self._kept >= self._next_try:
             rows, actions, rewards = map(np.concatenate, zip(*self._rounds, strict=True))
-            self._trees = _boosted(rows, rewards - self._ridge.at(rows, actions))
+            self._trees = _boosted(rows, rewards - self.at(rows, actions))
             self._next_try = self._kept * (4 if self._trees is None else 2)
 
-    def predict(self, rows: np.ndarray) -> np.ndarray:
-        means = self._ridge.predict(rows)
-        return means if self._trees is None else means + _sum_of_trees(rows, *self._trees)[:, None]
+    def forecast(self, pairs: Pairs) -> Forecast:
+        means = super().forecast(pairs).means
+        if self._trees is not None:
+            means += _sum_of_trees(pairs.contexts, *self._trees)[:, None]
+        return Forecast.of_means(means)
 
 
 def _boosted(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] | None:

@@ -38,7 +38,11 @@ class Pairs:
         return len(self.rows)
 
     def __getitem__(self, rounds: slice | np.ndarray) -> "Pairs":
-        return replace(self, contexts=self.contexts[rounds], rows=self.rows[rounds])
+        contexts = self.contexts[rounds]
+        if self.rows.strides[0]:
+            return replace(self, contexts=contexts, rows=self.rows[rounds])
+        shape = len(contexts), self.rows.shape[1]  # an offer that all rounds share is held once
+        return replace(self, contexts=contexts, rows=np.broadcast_to(self.rows[:1], shape))
 
     @property
     def mask(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Ridge regression from sums of squares: the one solver of agents, evaluators and learners."""
 
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -30,7 +31,7 @@ class Ridge:
         require_cells(2 * groups * width, width, "the reward models")
         self.grams, self.moments = np.zeros((groups, width, width)), np.zeros((groups, width))
         self.squares = np.zeros(groups)  # of the targets
-        self._roots, self._rotated = np.zeros_like(self.grams), np.zeros_like(self.moments)
+        self._roots, self._rotated = np.zeros(self.grams.shape), np.zeros(self.moments.shape)
         self._prior = np.zeros(width)
         self.penalise(penalty)
 
@@ -66,6 +67,12 @@ class Ridge:
             self._stale[group] = True
         return self
 
+    def add_singly(self, design: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> Self:
+        """As `add`, a row at a time. That is quicker for a narrow design, or for many groups."""
+        _accumulate(design, targets, groups, self.grams, self.moments, self.squares)
+        self._stale[groups] = True
+        return self
+
     def merge(self, other: "Ridge") -> Self:
         """Add the rows that another has seen."""
         self.grams += other.grams
@@ -94,18 +101,17 @@ class Ridge:
     def solve(self, prior: np.ndarray | None = None) -> Self:
         """The coefficients shrink towards `prior`, and `forecast` is of departures from it."""
         moments = self.moments if prior is None else self.moments - self.grams @ prior
-        for group in np.flatnonzero(self._stale).tolist():
-            self._roots[group] = _root(self.grams[group] + self.penalty)
-        self._stale[:] = False
-        for group, moment in enumerate(moments):
-            self._rotated[group] = dtrtrs(self._roots[group].T, moment, trans=1)[0]
+        if self._stale.any():
+            self._roots[self._stale] = _roots(
+                np.add(self.grams[self._stale], self.penalty, order="C")
+            )
+        self._rotated, self._stale[:] = self._triangular(moments, transposed=False), False
         self._prior[:] = 0 if prior is None else prior
         return self
 
     def departures(self) -> np.ndarray:
         """The coefficients less the prior: shape (groups, width)."""
-        pairs = zip(self._roots, self._rotated, strict=True)
-        return np.array([dtrtrs(root.T, rotated)[0] for root, rotated in pairs])
+        return self._triangular(self._rotated, transposed=True)
 
     def coefficients(self) -> np.ndarray:
         return self._prior + self.departures()
@@ -131,8 +137,7 @@ class Ridge:
 
     def leverage(self, directions: np.ndarray) -> float:
         """The variance of Σ directions[group] · coefficients[group], for noise of variance 1."""
-        pairs = zip(self._roots, directions, strict=True)
-        solved = np.array([dtrtrs(root.T, direction, trans=1)[0] for root, direction in pairs])
+        solved = self._triangular(directions, transposed=False)
         return float(np.vdot(solved, solved))
 
     def variances(self) -> np.ndarray:
@@ -157,23 +162,50 @@ class Ridge:
             path[:, group] = moments @ axes / (shares + np.outer(strengths, 1 - shares)) @ axes.T
         return path
 
+    def _triangular(self, vectors: np.ndarray, transposed: bool) -> np.ndarray:
+        """L⁻¹ times each group's vector, or the transpose of that matrix times it."""
+        solved = np.zeros(vectors.shape)
+        for group in vectors.any(axis=1).nonzero()[0].tolist():
+            solved[group] = dtrtrs(self._roots[group].T, vectors[group], 0, not transposed)[0]
+        return solved
+
 
 def _rows_by_group(groups: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """Each group that has rows, with those in order."""
     counts = np.bincount(groups)
     # Narrow integers are sorted in linear time.
     order = groups.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
-    stops, present = counts.cumsum(), np.flatnonzero(counts).tolist()
-    return [(group, order[stops[group] - counts[group] : stops[group]]) for group in present]
+    spans = enumerate(pairwise([0, *counts.cumsum().tolist()]))
+    return [(group, order[start:stop]) for group, (start, stop) in spans if start < stop]
 
 
-def _root(precision: np.ndarray) -> np.ndarray:
+def _roots(precisions: np.ndarray) -> np.ndarray:
+    """Their Cholesky factors, in their place."""
     # Rounding in large sums of collinear features could otherwise outweigh the penalty.
-    precision.flat[:: len(precision) + 1] *= 1 + 1e-11
-    upper, failed = dpotrf(precision.T, overwrite_a=True)
-    if failed:
-        raise ValueError("the features are too large for a linear model: rescale them")
-    return upper.T
+    np.einsum("gii->gi", precisions)[...] *= 1 + 1e-11
+    for precision in precisions:
+        if dpotrf(precision.T, overwrite_a=True)[1]:
+            raise ValueError("the features are too large for a linear model: rescale them")
+    return precisions
+
+
+@compiled()
+def _accumulate(
+    design: np.ndarray,
+    targets: np.ndarray,
+    groups: np.ndarray,
+    grams: np.ndarray,
+    moments: np.ndarray,
+    squares: np.ndarray,
+) -> None:
+    for row in range(len(design)):
+        group, target = groups[row], targets[row]
+        squares[group] += target * target
+        for i in range(design.shape[1]):
+            x = design[row, i]
+            moments[group, i] += x * target
+            for j in range(design.shape[1]):
+                grams[group, i, j] += x * design[row, j]
 
 
 @compiled(fastmath={"contract"}, error_model="numpy")

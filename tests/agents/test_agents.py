@@ -18,7 +18,6 @@ from reweigh.agents import (
     Uniform,
     check_agent,
 )
-from reweigh.agents.models import _online_ridge
 from reweigh.evaluation import TreeLearner, learn
 
 BUILT_IN = [
@@ -116,7 +115,7 @@ def test_ridge_stays_accurate_over_ten_million_badly_scaled_rows():
         rows = np.column_stack([np.ones(500_000), contexts, rewards])
         factor = np.linalg.qr(np.vstack([factor, rows]), mode="r")
     exact = np.linalg.solve(factor[:4, :4], factor[:4, 4])
-    online = agent.get_state()["state"][0, _online_ridge.COEFFICIENTS, :4]
+    online = agent.get_state()["state"][0, -2, :4]  # where stored states hold the coefficients
     np.testing.assert_allclose(online, exact, rtol=1e-5)
 
 

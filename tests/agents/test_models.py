@@ -1,3 +1,5 @@
+from itertools import permutations
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -5,7 +7,6 @@ from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, SquareCB, ThompsonSampling, Uniform, check_agent
-from reweigh.agents.models._linear import OnlineLogistic, OnlineRidge
 
 EXPLORERS = [(EpsilonGreedy, {}), (SquareCB, {"gamma": "auto"}), (ThompsonSampling, {})]
 MODELS = [
@@ -31,26 +32,34 @@ def test_every_way_to_explore_learns_over_every_model(kind, own, model):
     )
 
 
+def predicted(rows, rewards, **model):
+    """An action's means less those of one never played, as SquareCB's probabilities show them."""
+    agent = SquareCB(2, **model)
+    agent.update(rows, np.zeros(len(rows)), rewards)
+    chances = agent.probabilities(rows)
+    gaps = (1 / chances.min(axis=1) - 2) / np.sqrt(len(rows) + 1)
+    return np.where(chances[:, 0] > chances[:, 1], gaps, -gaps)
+
+
 def test_a_discount_is_ridge_with_weights_that_decay():
     rng = np.random.default_rng(0)
     rows, rewards = rng.normal(size=(4096, 3)), rng.normal(size=4096)
-    model = OnlineRidge(1, 0.99, 2.0)
-    model.add(rows, np.zeros(4096, dtype=int), rewards)
     design = np.column_stack([np.ones(4096), rows])
     fitted = Ridge(2.0, fit_intercept=False).fit(design, rewards, 0.99 ** np.arange(4096)[::-1])
-    assert model.forecast(rows[:9]).means[:, 0] == pytest.approx(fitted.predict(design[:9]))
+    assert predicted(rows, rewards, discount=0.99, penalty=2) == pytest.approx(
+        fitted.predict(design)
+    )
 
 
 def test_the_logistic_model_finds_the_posterior_mode():
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(512, 3))
     clicks = 1.0 * (rng.logistic(size=512) < rows[:, 0] - 1)
-    model = OnlineLogistic(1, 1.0, 2.0)
-    model.add(rows, np.zeros(512, dtype=int), clicks)
     design = np.column_stack([np.ones(512), rows])
     fitted = LogisticRegression(C=0.5, fit_intercept=False, tol=1e-10).fit(design, clicks)
     chances = fitted.predict_proba(design)[:, 1]
-    assert model.forecast(rows).means[:, 0] == pytest.approx(chances, abs=1e-5)
+    found = 0.5 + predicted(rows, clicks, model="logistic", penalty=2)
+    assert found == pytest.approx(chances, abs=1e-5)
 
 
 def test_a_discount_recovers_from_a_switch():
@@ -81,11 +90,21 @@ def test_the_automatic_rate_ignores_the_rewards_scale():
     np.testing.assert_allclose(*said)
 
 
-def test_new_settings_leave_the_reprs_that_stored_runs_hold():
-    assert repr(SquareCB(2)) == (
-        "SquareCB(n_actions=2, gamma=1.0, floor=0.0, floor_decay=0.5, penalty=1.0)"
-    )
-    assert "model='kernel'" in repr(SquareCB(2, model="kernel"))
+def test_a_repr_has_only_what_was_set_so_that_a_new_setting_renames_no_stored_run():
+    assert repr(SquareCB(2, gamma=1)) == "SquareCB(n_actions=2)"
+    assert repr(SquareCB(2, model="kernel")) == "SquareCB(n_actions=2, model='kernel')"
+
+
+def test_a_state_is_refused_by_an_agent_with_another_model():
+    rng = np.random.default_rng(0)
+    batch = rng.normal(size=(30, 2)), rng.integers(3, size=30), rng.random(30)
+    models = [{}, {"discount": 0.9}, {"model": "kernel"}, {"regressor": Ridge()}]
+    for own, other in permutations(models, 2):
+        trained, agent = EpsilonGreedy(3, **own), EpsilonGreedy(3, **other)
+        trained.update(*batch)
+        with pytest.raises(ValueError, match="does not belong"):
+            agent.set_state(trained.get_state())
+        assert agent.get_state()["rounds"] == 0
 
 
 @pytest.mark.parametrize(

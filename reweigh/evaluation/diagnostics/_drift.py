@@ -196,13 +196,13 @@ def _halves(sample: Sample, features: Sequence[str]) -> Iterator[tuple[str, np.n
 
 def _early_favourites(sample: Sample, features: Sequence[str], n_actions: int) -> np.ndarray:
     """Each round's best action, by the reward model of the log's first part."""
-    from reweigh.models.forward import ModelRecipe  # it loads numba
+    from reweigh.models.held_out import ModelRecipe  # it loads numba
 
     recipe = ModelRecipe(select_columns(features, sample.contexts), n_actions)
-    rows, early, model = recipe.rows(sample.contexts), sample.parts == 0, recipe.new_model()
+    rows, early, model = recipe.pairs(sample.contexts), sample.parts == 0, recipe.new_model()
     model.add(rows[early], sample.rounds.actions[early], sample.rounds.rewards[early])
     model.refit()
-    return model.predict(rows).argmax(axis=1)
+    return model.forecast(rows).means.argmax(axis=1)
 
 
 def _sums(groups: np.ndarray, count: int, w: np.ndarray, y: np.ndarray) -> np.ndarray:

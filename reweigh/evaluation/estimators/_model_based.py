@@ -18,9 +18,8 @@ from reweigh.evaluation._weights import ImportanceWeights, Weigher, at_played
 from reweigh.evaluation.estimators._moments import Moments, student
 from reweigh.evaluation.estimators._protocol import Interval, Question, WeightedRounds
 from reweigh.evaluation.estimators._stabilized import StabilizedTally
-from reweigh.models.action_ridge import RidgeModel
 from reweigh.models.featurizer import Featurizer
-from reweigh.models.pair_ridge import PairRidge
+from reweigh.models.linear import LinearModel
 from reweigh.models.pairs import spread_sample
 
 _TRUSTS_MODEL = (
@@ -59,10 +58,10 @@ class DirectTally:
 
     def count(self, block: BanditLog, policy: ImportanceWeights) -> np.ndarray:
         """Add these shares of each action's prediction, and return the predictions."""
-        rows = self._recipe.rows_of(block)
-        means = self._model.predict(rows)
-        if isinstance(self._model, RidgeModel | PairRidge):
-            self._direction = self._direction + self._model.direction(rows, policy.matrix)  # type: ignore[arg-type]
+        pairs = self._recipe.pairs_of(block)
+        means = self._model.forecast(pairs).means
+        if isinstance(self._model, LinearModel):
+            self._direction = self._direction + self._model.direction(pairs, policy.matrix)
         values = policy.expectation(means - self._rewards.origin)
         residuals = block.rewards - at_played(means, block)
         self._moments.add(np.stack([np.ones(len(block)), values, residuals, policy.weights]), block)
@@ -79,7 +78,7 @@ class DirectTally:
         spare = rounds - self._model.parameters
         if spare < 1 or rewards.is_constant:
             return Interval(value, warnings=(_TRUSTS_MODEL,))
-        if isinstance(self._model, RidgeModel | PairRidge):
+        if isinstance(self._model, LinearModel):
             leverage = self._model.leverage(self._direction / rounds)
         else:  # that of a model which shares nothing between contexts
             leverage = moments.products[3, 3] / rounds**2

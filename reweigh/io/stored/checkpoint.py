@@ -16,6 +16,7 @@ from reweigh.data.log import (
     stored_log,
 )
 from reweigh.data.rounds import Header, Rounds, join_rounds
+from reweigh.io.legacy_agents import upgrade_run_settings
 from reweigh.io.stored.archive import blamed_on, read_archive, write_archive
 from reweigh.protocols import Stateful
 
@@ -82,7 +83,8 @@ class Checkpoint:
     def open(cls, folder: Path) -> "Checkpoint":
         index = read_archive(folder / _INDEX, _KIND, FORMAT_VERSION)
         with blamed_on(folder, _KIND):
-            found = cls(folder, Header.from_json(index["header"]), index["config"])
+            config = upgrade_run_settings(index["config"])
+            found = cls(folder, Header.from_json(index["header"]), config)
             found._ends = index["ends"].tolist()
             found._masked, found._has_regrets = index["masked"], index["has_regrets"]
             found.agent = index["agent"] and AgentState(*index["agent"])

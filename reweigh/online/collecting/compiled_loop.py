@@ -1,13 +1,14 @@
 """The loop of `collect` for a built-in agent on a built-in env, compiled whole."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._support.compiling import compile_for, jitable
-from reweigh.data.kernel import Arithmetic, Kernel
+from reweigh._support.compiling import compiled, jitable
+from reweigh.agents._compiled import Arithmetic, distribution, learn, new_work
+from reweigh.agents._strategies import Strategy
+from reweigh.data.kernel import Kernel
 from reweigh.data.rounds import Rounds
 
 _FLOPS_AT_ONCE = 2e8  # about a tenth of a second, so that Ctrl-C and checkpoints get their turn
@@ -40,9 +41,10 @@ def play_compiled(
     paid = np.concatenate([*(part.rewards for part in earlier), np.empty(count)])
     features, state, rounds_before = kernel.advance(contexts, max(count - wait, 0))
     probabilities = np.empty((count, n_actions))
-    _loop(kernel.arithmetic)(
+    _play(
+        kernel.model,
         state,
-        kernel.settings,
+        kernel.strategy,
         rounds_before,
         features,
         np.ones((1, n_actions), dtype=bool) if drawn.masks is None else drawn.masks,
@@ -78,41 +80,37 @@ def _repeats_last_row(contexts: np.ndarray, masks: np.ndarray, row: int) -> bool
     return len(masks) == 1
 
 
-@cache
-def _loop(arithmetic: Arithmetic) -> Callable[..., None]:
-    distribution, learn = arithmetic
-
-    def play(
-        state: np.ndarray,
-        settings: np.ndarray,
-        rounds_before: int,
-        contexts: np.ndarray,
-        masks: np.ndarray,
-        rewards: np.ndarray,
-        uniforms: np.ndarray,
-        batch_size: int,
-        wait: int,
-        probabilities: np.ndarray,
-        actions: np.ndarray,
-        paid: np.ndarray,
-    ) -> None:
-        work = np.empty((8, max(rewards.shape[1], contexts.shape[1] + 1)))
-        earlier, learned = len(actions) - len(rewards), 0
-        for start in range(0, len(rewards), batch_size):
-            stop, t = start + batch_size, rounds_before + learned + 1
-            for row in range(start, stop):
-                given, at = probabilities[row], earlier + row
-                if row > start and _repeats_last_row(contexts, masks, at):
-                    for action in range(len(given)):
-                        given[action] = probabilities[row - 1, action]
-                else:
-                    allowed = masks[min(row, len(masks) - 1)]
-                    distribution(state, settings, t, contexts[at], allowed, given, work)
-                actions[at] = _draw_action(given, uniforms[row])
-                paid[at] = rewards[row, actions[at]]
-            due = start + batch_size - wait
-            if due > learned:
-                learn(state, contexts[learned:due], actions[learned:due], paid[learned:due])
-                learned = due
-
-    return compile_for(arithmetic.distribution, play)
+@compiled(error_model="numpy")
+def _play(
+    model: Arithmetic,
+    state: np.ndarray,
+    strategy: Strategy,
+    rounds_before: int,
+    contexts: np.ndarray,
+    masks: np.ndarray,
+    rewards: np.ndarray,
+    uniforms: np.ndarray,
+    batch_size: int,
+    wait: int,
+    probabilities: np.ndarray,
+    actions: np.ndarray,
+    paid: np.ndarray,
+) -> None:
+    work = new_work(rewards.shape[1], contexts.shape[1])
+    earlier, learned = len(actions) - len(rewards), 0
+    for start in range(0, len(rewards), batch_size):
+        stop, t = start + batch_size, rounds_before + learned + 1
+        for row in range(start, stop):
+            given, at = probabilities[row], earlier + row
+            if row > start and _repeats_last_row(contexts, masks, at):
+                for action in range(len(given)):
+                    given[action] = probabilities[row - 1, action]
+            else:
+                allowed = masks[min(row, len(masks) - 1)]
+                distribution(model, state, strategy, t, contexts[at], allowed, given, work)
+            actions[at] = _draw_action(given, uniforms[row])
+            paid[at] = rewards[row, actions[at]]
+        due = start + batch_size - wait
+        if due > learned:
+            learn(model, state, contexts[learned:due], actions[learned:due], paid[learned:due])
+            learned = due

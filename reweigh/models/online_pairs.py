@@ -1,4 +1,4 @@
-"""One model for all the actions, of a context and a candidate's features together."""
+"""The agents' model for candidates: one for all, of a context and a candidate's features."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,18 +7,20 @@ from typing import Self
 import numpy as np
 
 from reweigh._support.labels import label_text
-from reweigh.agents.models._basis import KernelBasis
-from reweigh.agents.models._kernel import KernelModel
-from reweigh.agents.models._model import Forecast
-from reweigh.agents.models._staged import Experience
+from reweigh._support.validation import rows_named
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts, as_columns, select_columns
+from reweigh.models.forecast import Forecast
+from reweigh.models.online import Batch
+from reweigh.models.online_kernel import KernelBasis, KernelModel, raw_rows, text_codes
+from reweigh.models.pairs import Pairs, used_rows
 
-_OWN, _LABEL = "candidates.", "candidates.(action)"
+_OWN, _LABEL = "candidates.", "candidates.(action)"  # in the names of a pair's features
 _MOST_PRODUCTS, _LEAST_SIDE = 256, 16
 _MOST_NAMED = 16  # with no more actions than these, each also has terms of its own
 _REMEMBERED = 2**13  # actions; one that falls on another's place takes it over
 _USUAL_EFFECT, _PRIOR_PAIRS = 0.02, 200  # a share of the noise's variance, and its weight
+_PAIRS_AT_ONCE = 4096
 
 
 def _no_inputs() -> np.ndarray:
@@ -61,7 +63,7 @@ class PairBasis(KernelBasis):
         )
 
 
-class CandidateModel(KernelModel):
+class PairModel(KernelModel):
     """The kernel model, with a pair as its context and one action. Only if `curved` has it bumps.
 
     What an action earns beyond that is remembered by its label, and shrunk by empirical Bayes.
@@ -72,28 +74,41 @@ class CandidateModel(KernelModel):
     def __init__(self, discount: float, curved: bool) -> None:
         super().__init__(1, discount)
         self._curved = curved
+        self._own = np.zeros((_REMEMBERED, 3))  # a label's code, its plays and its residuals' sum
+        self._alike = np.zeros(2)  # the sum and the number of products of one action's residuals
 
-    def pairs(
-        self, contexts: Contexts, candidates: Candidates, rounds: np.ndarray, places: np.ndarray
-    ) -> Columns:
-        """A row for each of these places, which ends with the action's label."""
-        known = [name for name in self._names if not name.startswith(_OWN)]
-        table = select_columns(known, contexts) if self._added else as_columns(contexts)
-        shared, catalogue = table[rounds], candidates.catalogue
-        rows = candidates.rows[rounds, places]
-        own, (actions, codes) = (
-            catalogue.features[rows],
-            np.unique(catalogue.actions[rows], return_inverse=True),
-        )
-        levels = {_OWN + name: each for name, each in own.categories.items()}
-        levels[_LABEL] = tuple(label_text(catalogue.labels[action]) for action in actions.tolist())
-        names = [*shared.names, *(_OWN + name for name in own.names), _LABEL]
-        return Columns(
-            np.column_stack([shared.matrix, own.matrix, codes]), names, shared.categories | levels
-        )
+    def encode(self, contexts: Contexts, offers: Candidates | None) -> Pairs:
+        """Both sides are raw rows, and an action's identity is the code of its label."""
+        assert offers is not None
+        catalogue, (used, rows) = offers.catalogue, used_rows(offers)
+        shared, own = as_columns(contexts), _prefixed(catalogue.features[used])
+        if self._added:
+            shared = select_columns([n for n in self._names if not n.startswith(_OWN)], contexts)
+            own = select_columns(self._names[len(shared.names) : -1], own)
+        with rows_named(lambda row: catalogue.place(used[row])):
+            features = raw_rows(own, "a feature")
+        labels = (label_text(catalogue.labels[at]) for at in catalogue.actions[used].tolist())
+        return Pairs(raw_rows(shared), features, rows, text_codes(labels))
 
-    def forecast(self, rows: np.ndarray) -> Forecast:
-        found = super().forecast(rows)
+    def adopt_names(self, contexts: Contexts, offers: Candidates | None) -> None:
+        assert offers is not None
+        if not self._added:
+            self._names = (*as_columns(contexts).names, *(_OWN + n for n in offers.names), _LABEL)
+
+    def add(self, pairs: Pairs, places: np.ndarray, rewards: np.ndarray) -> None:
+        rows = _joined(pairs, np.arange(len(pairs)), places)
+        super().add(Pairs.fixed(rows, 1, None), np.zeros_like(places), rewards)
+
+    def forecast(self, pairs: Pairs) -> Forecast:
+        rounds, places = np.nonzero(pairs.mask)
+        spread = np.ones((3, *pairs.rows.shape))
+        for part in np.array_split(np.arange(len(rounds)), len(rounds) // _PAIRS_AT_ONCE + 1):
+            found = self._with_own_effects(_joined(pairs, rounds[part], places[part]))
+            spread[:, rounds[part], places[part]] = np.array(found[:3])[..., 0]
+        return found._replace(means=spread[0], centres=spread[1], deviations=spread[2])
+
+    def _with_own_effects(self, rows: np.ndarray) -> Forecast:
+        found = self._blended(rows)
         if not found.noise:
             return found
         key, count, total = self._own[rows[:, -1].astype(np.int64) % _REMEMBERED].T
@@ -101,34 +116,24 @@ class CandidateModel(KernelModel):
         products, pairs = self._alike
         share = (products / self._noise**2 + _USUAL_EFFECT * _PRIOR_PAIRS) / (pairs + _PRIOR_PAIRS)
         plays = count + 1 / np.clip(share, 1e-4, 1)
-        effects = self._units[1] * total / plays
+        effects = self._unit * total / plays
         deviations = np.sqrt(found.deviations**2 + found.noise**2 / plays)
         return found._replace(
-            centres=found.centres + effects, deviations=deviations, means=found.means + effects
+            means=found.means + effects, centres=found.centres + effects, deviations=deviations
         )
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._own = np.zeros(
-            (_REMEMBERED, 3)
-        )  # a label's code, its plays, and their residuals' sum
-        self._alike = np.zeros(
-            2
-        )  # the sum of products of two residuals of one action, and their number
-
-    def _judge(self, rounds: Experience) -> None:
-        if self._units[1]:
-            means = super().forecast(rounds.rows).centres[:, 0] / self._units[1]
+    def _score(self, batch: Batch) -> None:
+        if self._unit:
+            means = self._blended(batch.rows).centres[:, 0] / self._unit
+            residuals = self._scaled(batch.rewards) - means
             self._own[:, 1:] *= self.discount ** len(means)
-            for key, residual in zip(
-                rounds.rows[:, -1], self._scaled(rounds.rewards) - means, strict=True
-            ):
+            for key, residual in zip(batch.rows[:, -1], residuals, strict=True):
                 own = self._own[int(key) % _REMEMBERED]
                 own *= own[0] == key
                 # An action that is played very often must not speak for all.
                 self._alike += np.array([residual * own[2], own[1]]) / max(own[1] / 10, 1)
                 own[:] = key, own[1] + 1, own[2] + residual
-        super()._judge(rounds)
+        super()._score(batch)
 
     def _fitted_basis(self, rows: np.ndarray) -> KernelBasis:
         if len(np.unique(rows[:, -1])) > _MOST_NAMED:
@@ -146,3 +151,17 @@ class CandidateModel(KernelModel):
     def _restore(self, state: Mapping[str, np.ndarray]) -> None:
         super()._restore(state)
         self._own, self._alike = state["own"], state["alike"]
+
+
+def _prefixed(features: Columns) -> Columns:
+    levels = {_OWN + name: own for name, own in features.categories.items()}
+    return Columns(features.matrix, [_OWN + name for name in features.names], levels)
+
+
+def _joined(pairs: Pairs, rounds: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """A raw row for each of these places, whose last feature is the action's label."""
+    own = pairs.rows[rounds, places]
+    shared, features = pairs.contexts[rounds], pairs.features[own]
+    p, q = shared.shape[1] // 2, features.shape[1] // 2
+    numbers = shared[:, :p], features[:, :q], np.full(len(own), np.nan)
+    return np.column_stack([*numbers, shared[:, p:], features[:, q:], pairs.identities[own]])

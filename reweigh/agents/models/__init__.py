@@ -1,1 +1,0 @@
-"""Online reward models, which the agents explore over."""
