@@ -148,7 +148,7 @@ class ModelAgent(Agent, HasKernel):
             pairs = model.encode(contexts, offers.within(as_mask(mask, *offers.shape)))
             allowed = pairs.mask
             refuse_rows(~allowed.any(axis=1), lambda _: "the mask allows no candidate")
-        out = np.empty(pairs.rows.shape)
+        out = np.empty((len(pairs), allowed.shape[1]))
         explore_rows(self._strategy, model.forecast(pairs), model.rounds + 1, allowed, out)
         return out
 

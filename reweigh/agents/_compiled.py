@@ -112,7 +112,17 @@ class NoModel(NamedTuple):
     def empty(self, n_actions: int, n_features: int) -> np.ndarray:
         return np.zeros((n_actions, 1, 1))
 
-    probabilities = Counts.probabilities
+    def probabilities(
+        self,
+        state: np.ndarray,
+        strategy: Strategy,
+        t: int,
+        context: np.ndarray,
+        allowed: np.ndarray,
+        out: np.ndarray,
+        work: np.ndarray,
+    ) -> None:
+        explore(strategy, None, t, allowed, out, work)
 
     def learn(
         self, state: np.ndarray, contexts: np.ndarray, actions: np.ndarray, rewards: np.ndarray

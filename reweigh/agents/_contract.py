@@ -1,7 +1,6 @@
 """A check of the agent contract that anyone's agent can run."""
 
 import copy
-import inspect
 from collections.abc import Mapping
 from typing import Protocol, cast
 
@@ -9,11 +8,8 @@ import numpy as np
 
 from reweigh._support.sampling import draw_actions
 from reweigh._support.validation import as_distributions
-from reweigh.policy.adapt import adapt
-from reweigh.protocols import (
-    AgentLike,
-    Stateful,
-)
+from reweigh.policy.adapt import Chooser
+from reweigh.protocols import AgentLike, Stateful
 
 _BATCH_SIZES = (1, 1, 7, 32, 64)
 
@@ -39,19 +35,18 @@ def check_agent(
         >>> from reweigh.agents import LinUCB
         >>> check_agent(LinUCB(3))
     """
-    name = type(agent).__name__
+    name, own = type(agent).__name__, Chooser(agent)
     for method in ("probabilities", "update"):
-        if not callable(getattr(agent, method, None)):
+        if not own.has(method):
             raise ValueError(f"{name} is not an agent: it has no `{method}` method")
-    if hasattr(agent, "get_state") != hasattr(agent, "set_state"):
+    if own.has("get_state") != own.has("set_state"):
         raise ValueError(f"{name} must have both get_state and set_state, or neither")
     rng = np.random.default_rng(seed)
-    names = getattr(agent, "feature_names", None) or range(3)
-    n_features = n_features or getattr(agent, "n_features", None) or len(names)
+    n_features = n_features or own.n_features or len(own.feature_names or range(3))
+    n_actions = n_actions or own.n_actions
     player = copy.deepcopy(agent)
     for size in _BATCH_SIZES:
         contexts = rng.standard_normal((size, n_features))
-        n_actions = n_actions or getattr(agent, "n_actions", None)
         n_actions = n_actions or int(np.shape(player.probabilities(contexts.copy()))[-1])
         given = _check_probabilities(player, contexts, n_actions)
         _check_mask(player, contexts, n_actions, rng)
@@ -81,12 +76,11 @@ def _check_probabilities(agent: AgentLike, contexts: np.ndarray, n_actions: int)
 def _check_mask(
     agent: AgentLike, contexts: np.ndarray, n_actions: int, rng: np.random.Generator
 ) -> None:
-    # An agent that takes no mask is still right for envs that have none.
-    if len(inspect.signature(agent.probabilities).parameters) < 2:
+    if not (own := Chooser(agent)).takes_mask:  # it is still right for envs that have none
         return
     mask = rng.random((len(contexts), n_actions)) < 0.5
     mask[np.arange(len(mask)), rng.integers(n_actions, size=len(mask))] = True
-    given = adapt(agent).stated(contexts.copy(), mask.copy())
+    given = own.stated(contexts.copy(), mask.copy())
     as_distributions(type(agent).__name__, given, len(mask), n_actions, mask)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from reweigh.data.rounds import Header
 class Kernel(NamedTuple):
     """What a compiled loop needs to play an agent, as `reweigh.agents._compiled` takes it."""
 
-    model: tuple
-    strategy: tuple
+    model: Any  # these two are named tuples of a layer above
+    strategy: Any
     reward_range: tuple[float, float]
     advance: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray, int]]
     """Counts so many rounds as learned. Gives the features, the live state, and the old count."""

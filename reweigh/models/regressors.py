@@ -143,7 +143,7 @@ class OnlineRegressors(_CopyPerAction, OnlineModel):
         return Forecast(means, means, deviations, noise)
 
     def get_state(self) -> dict[str, np.ndarray]:
-        state = {"fitted_rows": self._fitted_rows.copy()}
+        state: dict[str, np.ndarray] = {"fitted_rows": self._fitted_rows.copy()}
         for action, count in enumerate(self._counts):
             state[f"rows_{action}"] = self._table(action).copy() if count else np.empty(0)
         return state

@@ -165,7 +165,7 @@ class Ridge:
     def _triangular(self, vectors: np.ndarray, transposed: bool) -> np.ndarray:
         """L⁻¹ times each group's vector, or the transpose of that matrix times it."""
         solved = np.zeros(vectors.shape)
-        for group in vectors.any(axis=1).nonzero()[0].tolist():
+        for group in np.nonzero(vectors.any(axis=1))[0].tolist():
             solved[group] = dtrtrs(self._roots[group].T, vectors[group], 0, not transposed)[0]
         return solved
 

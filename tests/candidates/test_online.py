@@ -1,10 +1,12 @@
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
 import reweigh
-from reweigh.agents import AutoAgent, Deployed, EpsilonGreedy, ThompsonSampling, Uniform
+from reweigh.agents import AutoAgent, Deployed, EpsilonGreedy, LinUCB, ThompsonSampling, Uniform
 from reweigh.evaluation import evaluate, learn, replay
 
 
@@ -40,10 +42,44 @@ def test_the_catalogue_turns_over_and_its_truth_is_what_is_earned():
     assert best.mean() == pytest.approx(env.unwrapped.optimal_value, abs=4 * best.std() / 3000**0.5)
 
 
-@pytest.mark.parametrize("kind", [EpsilonGreedy, ThompsonSampling, AutoAgent])
+@pytest.mark.parametrize("kind", [EpsilonGreedy, ThompsonSampling, AutoAgent, LinUCB])
 def test_an_agent_plays_new_items_well(kind):
     log = reweigh.collect(catalogue(lifetime=500), kind(10), rounds=2000)
     assert log.regrets[1500:].mean() < 0.25  # uniform play loses 1.5
+
+
+def test_linucb_logs_its_floor_exactly_and_gives_the_rest_to_one_candidate(table):
+    env, agent = gym.make("reweigh/Offers-v0", data=table, noise=0.5), LinUCB(5)
+    log, blind = (reweigh.collect(env, each, rounds=1024) for each in (agent, Uniform(5)))
+    assert log.regrets[512:].mean() < 0.25 * blind.regrets.mean()
+    # The model has learned from all 1,024 rounds, and these offers have 4 or 5 candidates.
+    offers, floor = log[:50].candidates, 1025 ** (-1 / 3)
+    given = agent.probabilities(log[:50].contexts, candidates=offers)
+    rest = given - floor * offers.mask / offers.mask.sum(axis=1, keepdims=True)
+    assert rest == pytest.approx((1 - floor) * (rest == rest.max(axis=1, keepdims=True)), abs=1e-15)
+    favourite = log.probabilities.max(axis=1)
+    followed = (log.propensities == favourite).sum() - favourite.sum()
+    assert abs(followed) < 4 * np.sqrt(favourite @ (1 - favourite))
+
+
+@pytest.mark.parametrize(("alpha", "liked"), [(0, "known"), (30, "new")])
+def test_linucb_is_hopeful_of_an_item_that_it_has_never_seen(alpha, liked):
+    rng, agent = np.random.default_rng(0), LinUCB(2, alpha=alpha, floor=0)
+    places, seen = rng.integers(2, size=256), {"action": ["known", "poor"], "size": [1, 0]}
+    agent.update(np.zeros((256, 1)), places, rng.normal(-places), candidates=seen)
+    offer = {"action": ["known", "new"], "size": [1, 0.5]}
+    assert agent.probabilities([[0]], candidates=offer)[0, offer["action"].index(liked)] == 1
+
+
+def test_a_bad_offer_is_refused_by_name_and_changes_nothing():
+    agent, offer = LinUCB(2), {"action": ["a", "b"], "size": [1, np.inf]}
+    with pytest.raises(ValueError, match=r"candidate 'b'.* infinite"):
+        agent.update([[0]], [1], [1], candidates=offer)
+    with pytest.raises(ValueError, match="no candidate is in place 2"):
+        agent.update([[0]], [2], [1], candidates=offer)
+    with pytest.raises(ValueError, match="row 1: the mask allows no candidate"):
+        agent.probabilities([[0], [0]], [False, True], candidates=[["a", "b"], ["a"]])
+    assert agent.get_state() == {"rounds": 0}
 
 
 def test_a_tables_truth_is_its_own_arithmetic(table):
@@ -100,19 +136,24 @@ def test_an_agent_learns_what_features_do_not_say():
     assert reweigh.collect(env, AutoAgent(10), rounds=1500).regrets[1000:].mean() < 0.25
 
 
-def test_a_replay_is_given_the_candidates():
+@pytest.mark.parametrize("kind", [EpsilonGreedy, LinUCB])
+def test_a_replay_is_given_the_candidates(kind):
     log = reweigh.collect(catalogue(n_actions=3, noise=0.2), Uniform(3), rounds=3000)
-    played = replay(EpsilonGreedy(3), log, batch_size=20)
+    played = replay(kind(3), log, batch_size=20)
     assert 900 < len(played) < 1100 and played.rewards[500:].mean() > 0.35  # 0.57 at best
     assert played.action_labels == log.action_labels
 
 
-@pytest.mark.parametrize("items", [8, 300])
-def test_a_decider_serves_new_items_and_its_journal_keeps_their_features(shop_of, items, tmp_path):
+@pytest.mark.parametrize(
+    ("items", "kind"), [(8, AutoAgent), (300, AutoAgent), (300, partial(LinUCB, floor=0.3))]
+)
+def test_a_decider_serves_new_items_and_its_journal_keeps_their_features(
+    shop_of, items, kind, tmp_path
+):
     shop, path, picks = shop_of(rounds=200, items=items), tmp_path / "live.db", []
     offers = [rows.drop(columns="id") for _, rows in shop.by_round.groupby("id")]
     for first in (0, 100):  # the second goes on from the journal
-        with reweigh.Decider(AutoAgent(5), seed=0, journal=path) as decider:
+        with reweigh.Decider(kind(5), seed=0, journal=path) as decider:
             for row in range(first, first + 100):
                 asked = {"taste": shop.table["taste"][row]}
                 decision = decider.decide(asked, id=row, candidates=offers[row])
@@ -124,7 +165,7 @@ def test_a_decider_serves_new_items_and_its_journal_keeps_their_features(shop_of
     assert log.to_dict()["action"].tolist() == picks
     assert log.candidates.names == ("quality", "style", "brand")
     assert sorted(filter(None, log.candidates.actions[7])) == sorted(shop.table["offer"][7])
-    with reweigh.Decider(AutoAgent(5), seed=0, journal=path) as decider:
+    with reweigh.Decider(kind(5), seed=0, journal=path) as decider:
         with pytest.raises(ValueError, match="table of candidates"):
             decider.decide({"taste": 0})
         decider.swap(Deployed(learn(log, "softmax", scores="dr")))

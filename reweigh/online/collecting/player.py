@@ -125,6 +125,7 @@ class AgentPlayer:
         log, learned = checkpoint.log(), 0
         if checkpoint.agent is not None:
             cast(Stateful, self._agent).set_state(checkpoint.agent.arrays)
+            self._chooser = adapt(self._agent)  # its state says whether it plays candidates
             learned = checkpoint.agent.rounds
         self._learned, first_informed = learned, learned + self._delay if learned else 0
         for logged in self._replay_env(log):

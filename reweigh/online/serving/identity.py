@@ -12,6 +12,7 @@ import numpy as np
 
 from reweigh._support.digests import fingerprint
 from reweigh.agents import Deployed
+from reweigh.io.legacy_agents import former_agent
 from reweigh.io.stored.policy_file import pack_policy
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.scorers import Scorer
@@ -20,16 +21,21 @@ from reweigh.policy.scorers import Scorer
 class Identity(NamedTuple):
     digest: str  # of its settings, its code, and what it had learned before it was served
     name: str  # for one that the user does not name
+    former: "Identity | None" = None  # of a built-in agent, in the journals of earlier releases
 
     @classmethod
     def of(cls, agent: object, state: Mapping[str, np.ndarray] | None) -> "Identity":
         walk = _Walk(agent.policy if isinstance(agent, Deployed) else agent)
-        if state is not None and _package(type(agent)) == "reweigh":
-            regressor = getattr(agent, "regressor", None)  # whose repr leaves things out
-            own = repr(agent) if regressor is None else walk.contents(agent)
-            contents: object = [own, dict(state)]
-        else:
+        if state is None or _package(type(agent)) != "reweigh":
             contents = [walk.contents(agent), dict(state)] if state else walk.contents(agent)
+            return cls._of(agent, contents, walk)
+        if (regressor := vars(agent).get("regressor")) is not None:  # whose repr leaves things out
+            return cls._of(agent, [repr(agent), walk.contents(regressor), dict(state)], walk)
+        former = cls._of(agent, former_agent(repr(agent), state), walk)
+        return cls._of(agent, [repr(agent), dict(state)], walk)._replace(former=former)
+
+    @classmethod
+    def _of(cls, agent: object, contents: object, walk: "_Walk") -> "Identity":
         digest = fingerprint(json.dumps(contents, default=_plain))
         # What cannot be looked into may be anything, so it shares its name with nothing.
         mark = uuid.uuid4().hex if walk.is_opaque else digest

@@ -140,6 +140,9 @@ class Journal:
         rows = self.database.select("versions", "ORDER BY number")
         return {row[0]: Version.from_row(row) for row in rows}
 
+    def has_version(self, name: str, digest: str) -> bool:
+        return bool(self.database.select("versions", "WHERE name = ? OR digest = ?", name, digest))
+
     def register(
         self, name: str, digest: str, choose: Callable[[str], Version]
     ) -> tuple[int, Version]:

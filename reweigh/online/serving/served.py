@@ -87,7 +87,10 @@ class ServedPolicy:
         self._policy = agent.source.policy if isinstance(agent.source, Deployed) else agent.source
         self._own = Names.of(agent.action_labels, agent.feature_names)
         self._is_compiled = kernel_of(agent.source) is not None
-        self._name = given_name or self.progress.identity.name
+        self._identity, former = self.progress.identity, self.progress.identity.former
+        if former and journal.has_version(former.name, former.digest):
+            self._identity = former
+        self._name = given_name or self._identity.name
         self._stated, self._replaced = stated, None
         if replaced and replaced.number:
             self._replaced = replaced.version
@@ -111,7 +114,7 @@ class ServedPolicy:
         if None in first and not journal.versions():
             return
         self.number, version = journal.register(
-            self._name, self.progress.identity.digest, lambda name: self._version(name, first)
+            self._name, self._identity.digest, lambda name: self._version(name, first)
         )
         if version.name != self._name:
             warnings.warn(
