@@ -1,3 +1,5 @@
+"""A fixed policy as an agent."""
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -8,9 +10,7 @@ from reweigh.data.lineage import Lineage, learned_from
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.policy.adapt import adapt, as_policy, is_sb3
 from reweigh.policy.learned import LearnedPolicy
-from reweigh.protocols import (
-    PolicyLike,
-)
+from reweigh.protocols import PolicyLike
 
 
 class Deployed(Agent):
@@ -22,13 +22,15 @@ class Deployed(Agent):
         n_actions: K, for a policy that has no `action_labels`.
     """
 
+    __slots__ = ("_chooser",)  # a journal names this agent by a digest of all that is in its vars
+
     def __init__(
         self, policy: PolicyLike, *, epsilon: float = 0.1, n_actions: int | None = None
     ) -> None:
         self.policy = policy = as_policy(policy) if is_sb3(policy) else policy
         self.epsilon = real_number("epsilon", epsilon, 0, 1)
-        self.action_labels = getattr(policy, "action_labels", None)
-        self.feature_names = getattr(policy, "feature_names", None)
+        self._chooser = own = adapt(policy)
+        self.action_labels, self.feature_names = own.action_labels, own.feature_names
         if self.action_labels is not None:
             n_actions = len(self.action_labels)
         if n_actions is None:
@@ -43,7 +45,7 @@ class Deployed(Agent):
     @property
     def takes_candidates(self) -> bool:
         """Whether its policy can be told of them."""
-        return adapt(self.policy).takes_candidates
+        return self._chooser.takes_candidates
 
     def probabilities(
         self,
@@ -71,13 +73,11 @@ class Deployed(Agent):
             (contexts, None) if candidates is None else with_offers(contexts, candidates, *known)
         )
         if offers is None:
-            given = as_floats(
-                "the policy's probabilities", adapt(self.policy).stated(contexts, mask)
-            )
+            given = as_floats("the policy's probabilities", self._chooser.stated(contexts, mask))
             allowed = as_mask(mask, len(given), self.n_actions)
         else:
             offers = offers.within(as_mask(mask, *offers.shape))
-            given = adapt(self.policy).on_offer(as_contexts(shown), offers)
+            given = self._chooser.on_offer(as_contexts(shown), offers)
             allowed = offers.mask
         if allowed is None:
             allowed = np.ones(given.shape, dtype=bool)
