@@ -33,7 +33,6 @@ from reweigh.integrations._missing_extra import missing_extra
 from reweigh.integrations.sb3._callback import ShownAndPaid, StepLogger, resolved_settings
 from reweigh.integrations.sb3._draws import algorithm_of, require_floor_fits, require_known
 from reweigh.integrations.sb3._policy import as_observations, require_finite, training_of
-from reweigh.io.stored.checkpoint import Checkpoint
 from reweigh.online.collecting.recorder import Recorder
 from reweigh.online.collecting.sources import (
     AnyEnv,
@@ -83,9 +82,6 @@ class ModelPlayer:
         self._env = _LentEnv(open_source(env, env_seed), layout, model.n_envs)
         # DQN tosses one coin for all the envs of a step.
         self.shared_draws = isinstance(model, DQN) and self._env.num_envs > 1
-
-    def resume(self, checkpoint: Checkpoint) -> None:
-        raise NotImplementedError("this was refused at the start")
 
     def play(self, rounds: int, recorder: Recorder, config: Mapping[str, object]) -> None:
         model, floor = self._model, self._training.floor

@@ -155,7 +155,10 @@ class ModelPolicy(Policy):
         with torch.no_grad():
             if self._epsilon is not None:
                 return self._network.q_net(tensor).cpu().numpy()
-            return self._network.get_distribution(tensor).distribution.logits.cpu().numpy()
+            logits = self._network.get_distribution(tensor).distribution.logits
+        # That object keeps its last answer, and what a policy holds names it in a Decider.
+        self._network.action_dist = CategoricalDistribution(self._n_actions)
+        return logits.cpu().numpy()
 
 
 def _former_space(model: BaseAlgorithm) -> spaces.Space:

@@ -32,9 +32,6 @@ class Player(Protocol):
 
     shared_draws: bool
 
-    def resume(self, checkpoint: Checkpoint) -> None:
-        """Bring the agent and the env to where they were after the checkpoint's rounds."""
-
     def play(self, rounds: int, recorder: Recorder, config: Mapping[str, object]) -> None:
         """Announce the run, and play until so many are recorded or a callback says stop."""
 

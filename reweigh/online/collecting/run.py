@@ -112,6 +112,7 @@ def collect_described(
                     f"cannot resume to {rounds:,} rounds: "
                     f"the checkpoint holds {checkpoint.rounds:,}"
                 )
+            assert isinstance(player, AgentPlayer)  # a model has refused to resume
             header = checkpoint.header
             player.resume(checkpoint)
         recorder = Recorder(header, Notifier(callbacks), path, checkpoint)

@@ -149,6 +149,16 @@ def test_a_model_serves_new_items_in_any_order_and_number(tmp_path):
     assert np.median(reweigh.collect(env, exploring, rounds=50).propensities) == pytest.approx(0.7)
 
 
+def test_a_policy_keeps_its_name_in_a_decider_after_it_has_served():
+    policy, names = as_policy(opinionated(catalogue(), PPO)), set()
+    for _ in range(2):
+        with reweigh.Decider(policy, seed=0) as decider:
+            offer = {"action": ["a", "b"], "c0": [0, 1], "c1": [1, 0]}
+            decider.report(decider.decide({"x0": 0, "x1": 1}, candidates=offer).id, 1)
+            names.add(decider.log().extras["policy_version"][0])
+    assert len(names) == 1
+
+
 def test_a_model_that_has_no_env_knows_the_one_that_it_was_lent(tmp_path):
     env = catalogue()
     opinionated(env, PPO).save(tmp_path / "model")
