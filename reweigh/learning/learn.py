@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -30,22 +29,20 @@ from reweigh.evaluation._costs import Costs, as_costs, by_action, costs_by_label
 from reweigh.evaluation._limits import require_learnable
 from reweigh.evaluation._weights import at_places
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
-from reweigh.learning.auto.workers import Deadline
 from reweigh.learning.choosing import NestedLearner
+from reweigh.learning.default.rounds import standardise
+from reweigh.learning.default.workers import Deadline
 from reweigh.learning.scores import Reference, Scores, corrected
 from reweigh.learning.softmax import SoftmaxLearner
 from reweigh.learning.task import Described, Quota, Task, fit_learner
 from reweigh.learning.tree.learner import TreeLearner
-from reweigh.models.pairs import PairFeaturizer, Pairs, named_count, situation_keys
+from reweigh.models.pairs import PairFeaturizer, Pairs, named_count
 from reweigh.policy.adapt import adapt_learner
+from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.scorers import Scorer
 from reweigh.policy.selectors import Page
 from reweigh.protocols import AnyPolicy, Learner, PolicyLike
-
-if TYPE_CHECKING:
-    from reweigh.learning.auto.auto import AutoFit
-    from reweigh.learning.candidates.default import PairFit
 
 _FEW_ACTIONS = 50  # so many, if their features never change, a tree calls by their names
 _BY_LABEL = (
@@ -183,7 +180,7 @@ class PolicyRecipe:
         catalogue = header_of(problem.log).catalogue
         policy = LearnedPolicy(
             rule,
-            featurizer,
+            featurizer.knowing(costs_by_label(costs, log)),  # a scorer takes costs off by name
             header.true_labels,
             Lineage.of(log),
             page,
@@ -231,11 +228,11 @@ class _Problem:
         return NestedLearner([TreeLearner(1), *penalties, *deeper])
 
     def auto(self) -> tuple[Scorer, Document]:
-        log, rewards, costs = self.log, self.log.rewards, self.costs
+        log, rewards = self.log, self.log.rewards
         if self.reference is not None:  # the mean of these rewards is the objective's own term
             shares = log.n_actions * self.reference[np.arange(len(log)), log.actions]
-            rewards, costs = shares * net_of_costs(log, costs).rewards, np.zeros_like(costs)
-        return self._default(rewards, costs, self.deadline, thorough=True).run()
+            rewards = shares * net_of_costs(log, self.costs).rewards
+        return self._default(rewards, self.reference is not None, self.deadline, thorough=True)
 
     def fit(self, learner: Learner, options: Scores | None) -> tuple[Scorer | PolicyLike, Document]:
         log, name = self.log, adapt_learner(learner).name
@@ -270,16 +267,21 @@ class _Problem:
         return Task(contexts, scores, log.masks, log.action_labels, described, quota)
 
     def _default(
-        self, rewards: np.ndarray, costs: np.ndarray, deadline: Deadline, thorough: bool
-    ) -> "AutoFit | PairFit":
-        from reweigh.learning.auto.auto import AutoFit  # they load numba
-        from reweigh.learning.candidates.default import PairFit
+        self, rewards: np.ndarray, net: bool, deadline: Deadline, thorough: bool
+    ) -> tuple[Ensemble, Document]:
+        """`net` says that the costs have been taken off the rewards already."""
+        from reweigh.learning.default.layouts import ByContext, ByPair  # slow to import
+        from reweigh.learning.default.learner import DefaultLearner
 
-        log, pairs, given = self.log, self._pairs, (self.seed, self.report, deadline)
-        if pairs.by_label:
-            return AutoFit(log, pairs.contexts, rewards, costs, *given, thorough)
-        situations = situation_keys(log, pairs.contexts)
-        return PairFit(log, self.featurizer, pairs, situations, rewards, *given)
+        log, pairs, named = self.log, self._pairs, costs_by_label(self.costs, self.log)
+        known = self.featurizer.knowing(named).known
+        costs = np.array([0.0 if net else named.get(label, 0.0) for label in known])
+        layout = (
+            ByContext(log, pairs, rewards, costs, thorough)
+            if pairs.by_label
+            else ByPair(log, pairs, rewards, costs)
+        )
+        return DefaultLearner(layout, self.seed, self.report, deadline).fit()
 
     def _scores(self, options: Scores | None) -> tuple[np.ndarray, str]:
         """What a learner is given, g* times the scores net of costs, and what to call them."""
@@ -295,17 +297,18 @@ class _Problem:
 
     def _default_scores(self) -> tuple[np.ndarray, str]:
         """In standard deviations of the reward, so that its units cannot sway the learner."""
-        log = self.log
-        fit = self._default(log.rewards, self.costs, self.deadline.share(0.5), thorough=False)
-        ensemble, selection = fit.run()
+        log, (rewards, centre, scale) = self.log, standardise(self.log.rewards)
+        ensemble, selection = self._default(
+            log.rewards, False, self.deadline.share(0.5), thorough=False
+        )
         clip = len(log) ** 0.25  # it grows, so the model's bias fades as the log lengthens
-        scores = corrected(ensemble.standard_means(self._pairs), log, fit.standard, clip)
-        scores -= at_places(self.costs, log) / fit.scale
+        scores = corrected(ensemble.standard_means(self._pairs), log, rewards, clip)
+        scores -= at_places(self.costs, log) / scale
         if self._pairs.by_label:
             unplayed = np.bincount(log.actions, minlength=log.n_actions) == 0
             scores[:, unplayed] = scores.min(axis=1, keepdims=True) - 1
         if self.reference is not None:  # only then does the rewards' zero matter
-            scores += fit.centre / fit.scale
+            scores += centre / scale
         return scores, (
             f"doubly robust scores with weights clipped at {clip:.3g}, "
             f"from the reward model {selection['chosen']}"

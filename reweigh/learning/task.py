@@ -12,6 +12,7 @@ from reweigh._support.labels import Label
 from reweigh._support.validation import as_floats, as_mask, refuse_rows
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
+from reweigh.models.basis import two_valued
 from reweigh.models.pairs import Pairs, shared
 from reweigh.policy.adapt import adapt, adapt_learner
 from reweigh.policy.scorers import Criteria, Scorer
@@ -183,9 +184,7 @@ def overall_ranking(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarra
 
 def spreads_of(features: np.ndarray) -> np.ndarray:
     """Standard deviations, but half the range of a two-valued column, lest a rare one blow up."""
-    low, high = features.min(axis=0), features.max(axis=0)
-    two_valued = ((features == low) | (features == high)).all(axis=0)
-    return np.where(two_valued, (high - low) / 2, features.std(axis=0))
+    return np.where(two_valued(features), np.ptp(features, axis=0) / 2, features.std(axis=0))
 
 
 def inverse(spreads: np.ndarray) -> np.ndarray:

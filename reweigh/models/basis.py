@@ -126,6 +126,23 @@ def linear_basis(features: np.ndarray, columns: np.ndarray) -> Basis:
     return Basis(columns, start, stop, np.full(len(columns), 2 * _REACH))
 
 
+def with_plain_flags(linear: Basis, features: np.ndarray) -> Basis:
+    """Leave two-valued columns at 0 and 1. Standardised, a rare flag would escape a penalty."""
+    flag = two_valued(features)[linear.column]
+    low, high = features.min(axis=0)[linear.column], features.max(axis=0)[linear.column]
+    return replace(
+        linear,
+        start=np.where(flag, 2 * low - high, linear.start),
+        stop=np.where(flag, high, linear.stop),
+        height=np.where(flag, 2.0, linear.height),
+    )
+
+
+def two_valued(features: np.ndarray) -> np.ndarray:
+    """Which columns hold nothing between their least and their greatest values."""
+    return ((features == features.min(axis=0)) | (features == features.max(axis=0))).all(axis=0)
+
+
 def _central_range(values: np.ndarray) -> tuple[float, float]:
     low, high = np.quantile(values, [0.001, 0.999], method="nearest")
     if low < high:  # one wild value would otherwise flatten all the rest

@@ -1,5 +1,7 @@
 """Boosted trees with one split a level, and the reward model that adds them to ridge."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from reweigh._support.compiling import compiled
@@ -63,19 +65,18 @@ def _boosted(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] 
     _, firsts, context = np.unique(keys, return_index=True, return_inverse=True)
     owners = firsts[context] if len(firsts) >= _MANY_CONTEXTS else slice(None)
     is_held, columns = lots[owners] % np.uint64(5) == 0, np.arange(1, rows.shape[1])
-    cuts, bins = binned(rows, columns, BINS)
+    grower = TreeGrower(rows, columns)
     trees: list[tuple[np.ndarray, ...]] = []
     errors = [float(left[is_held] @ left[is_held])]
     while len(errors) - np.argmin(errors) <= _PATIENCE and len(trees) < _MOST_TREES:
         moments = (np.column_stack([left, np.ones(len(left))]) * ~is_held[:, None]).astype("f4")
         half = np.flatnonzero(~is_held & (lots.view(np.int64) >> 8 + len(trees) % 56 & 1 > 0))
         offered = np.roll(np.arange(len(columns)), -SPLIT_COLUMNS * len(trees))[:SPLIT_COLUMNS]
-        chosen, cut = grow(bins[offered].take(half, axis=1), moments[half], np.float32(_RIDGE))
-        leaf = leaves_of(bins[offered[chosen]], cut)
-        totals, counts = leaf_sums(leaf, moments).T
+        tree = grower.grow(moments, half, offered, _RIDGE)
+        totals, counts = tree.sums.T
         values = RATE * totals / (counts + _RIDGE)
-        left -= values[leaf]
-        trees.append((columns[offered[chosen]], cuts[offered[chosen], cut], values * scale))
+        left -= values[tree.leaf]
+        trees.append((tree.column, tree.threshold, values * scale))
         errors.append(float(left[is_held] @ left[is_held]))
     if min(errors) >= (1 - _LEAST_GAIN) * errors[0]:
         return None
@@ -96,18 +97,38 @@ def _sum_of_trees(
     return sums
 
 
-def leaves_of(bins: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """Each row's leaf, given its bins in the column of each level."""
-    return (1 << np.arange(DEPTH, dtype=np.uint8)) @ (bins > cuts[:, None])
+class GrownTree(NamedTuple):
+    column: np.ndarray  # for each level
+    threshold: np.ndarray
+    leaf: np.ndarray  # for each row
+    sums: np.ndarray  # of the moments, for each leaf
 
 
-def binned(features: np.ndarray, columns: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each of the columns, so many thresholds, and how many of them each row exceeds."""
-    cuts = np.array([_cuts(features[:, column], count) for column in columns])
-    bins = np.empty((len(columns), len(features)), dtype=np.uint8)
-    for own, row, column in zip(cuts, bins, columns, strict=True):
-        row[:] = np.searchsorted(own, features[:, column])
-    return cuts, bins
+class TreeGrower:
+    """Grows trees on these columns of the features, each cut into at most 256 `bins`."""
+
+    def __init__(
+        self, features: np.ndarray, columns: np.ndarray, depth: int = DEPTH, bins: int = BINS
+    ) -> None:
+        self._columns, self._depth = columns, depth
+        self._cuts = np.array([_cuts(features[:, column], bins) for column in columns])
+        self._bins = np.empty((len(columns), len(features)), dtype=np.uint8)
+        for cuts, row, column in zip(self._cuts, self._bins, columns, strict=True):
+            row[:] = np.searchsorted(cuts, features[:, column])
+
+    def grow(
+        self, moments: np.ndarray, rows: np.ndarray, offered: np.ndarray, ridge: float
+    ) -> GrownTree:
+        """`moments` has each row's slopes in the outputs and then its curvatures, as float32.
+
+        Only `rows` choose the splits, among the `offered` places in its columns.
+        """
+        bins = np.ascontiguousarray(self._bins[offered].take(rows, axis=1))
+        chosen, cut = _splits(bins, moments.take(rows, axis=0), self._depth, np.float32(ridge))
+        own = offered[chosen]
+        leaf = (1 << np.arange(self._depth, dtype=np.uint8)) @ (self._bins[own] > cut[:, None])
+        sums = _leaf_sums(leaf, moments, 1 << self._depth)
+        return GrownTree(self._columns[own], self._cuts[own, cut], leaf, sums)
 
 
 def _cuts(values: np.ndarray, count: int) -> np.ndarray:
@@ -129,29 +150,29 @@ def _add(total: np.ndarray, part: np.ndarray) -> None:
 
 
 @compiled(nogil=True)
-def leaf_sums(leaf: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    sums = np.zeros((1 << DEPTH, moments.shape[1]))
+def _leaf_sums(leaf: np.ndarray, moments: np.ndarray, leaves: int) -> np.ndarray:
+    sums = np.zeros((leaves, moments.shape[1]))
     for row in range(len(leaf)):
         _add(sums[leaf[row]], moments[row])
     return sums
 
 
 @compiled(nogil=True, fastmath=True, error_model="numpy")
-def grow(bins: np.ndarray, moments: np.ndarray, ridge: np.float32) -> tuple[np.ndarray, np.ndarray]:
-    """One split for each level, shared by all its nodes. `moments` are slopes, then curvatures."""
+def _splits(
+    bins: np.ndarray, moments: np.ndarray, depth: int, ridge: np.float32
+) -> tuple[np.ndarray, np.ndarray]:
+    """One split for each level, shared by all its nodes."""
     width = moments.shape[1]
     n_actions = width // 2
-    columns, cuts = np.zeros(DEPTH, np.int64), np.zeros(DEPTH, np.int64)
+    columns, cuts = np.zeros(depth, np.int64), np.zeros(depth, np.int64)
     node = np.zeros(len(moments), np.int64)
-    for level in range(DEPTH):
+    tops = [int(own.max()) if len(own) else 0 for own in bins]
+    for level in range(depth):
         best = -1.0
-        for column in range(len(bins)):
-            below = np.zeros((BINS, 1 << level, width), np.float32)
-            top = 0
+        for column, top in enumerate(tops):
+            below = np.zeros((top + 1, 1 << level, width), np.float32)
             for row in range(len(moments)):
-                cut = int(bins[column, row])
-                top = max(top, cut)
-                _add(below[cut, node[row]], moments[row])
+                _add(below[bins[column, row], node[row]], moments[row])
             for cut in range(top):
                 _add(below[cut + 1].ravel(), below[cut].ravel())
             for cut in range(top):

@@ -1,6 +1,6 @@
 """Contexts and their offers as numbers. Fixed actions are an offer that has no features."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -131,6 +131,11 @@ class PairFeaturizer:
         counts = np.bincount(played[firsts] if len(np.unique(situations)) > 1 else played)
         recurring = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts > 1)]
         return cls(contexts, [header.true_labels[action] for action in recurring], actions)
+
+    def knowing(self, labels: Iterable[Label]) -> "PairFeaturizer":
+        """With these actions known too, after the others."""
+        known = tuple(dict.fromkeys([*self.known, *labels]))
+        return self if known == self.known else PairFeaturizer(self.contexts, known, self.actions)
 
     def pairs(self, contexts: Columns, offers: Candidates) -> Pairs:
         catalogue, encoded = offers.catalogue, self.contexts.transform(contexts)

@@ -20,7 +20,7 @@ from reweigh.evaluation._judging import Judging, as_alpha, as_guardrails
 from reweigh.evaluation._limits import require_scorable
 from reweigh.evaluation._splits import randomised_stretch, rounds_to_learn, segment_column, stages
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
-from reweigh.learning.auto.workers import Deadline
+from reweigh.learning.default.workers import Deadline
 from reweigh.learning.learn import PolicyRecipe, as_limits
 from reweigh.pipeline import verdict
 from reweigh.pipeline.options import Options, Step

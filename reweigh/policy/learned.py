@@ -1,7 +1,7 @@
 """What `learn` returns: a featurizer, a scorer and a selector, with where they came from."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
@@ -211,10 +211,6 @@ class LearnedPolicy(Policy, KnowsOffers):
         return Catalogue.of(self.featurizer.known) if self.by_label else self.catalogue
 
     @cached_property
-    def _costs(self) -> tuple[Sequence[Label], np.ndarray]:
-        return tuple(self.costs), np.array([*self.costs.values(), 0.0])
-
-    @cached_property
     def _users(self) -> Chooser:
         return adapt(self.rule)
 
@@ -224,9 +220,6 @@ class LearnedPolicy(Policy, KnowsOffers):
     def _scored(self, columns: Columns, offers: Candidates) -> Scored:
         if (scorer := self.scorer) is not None:
             scores, rewards = scorer.score(self.featurizer.pairs(columns, offers))
-            if self.costs and scorer.gross_unit and rewards is not None:
-                costs = self._costs[1][offers.columns_in(self._costs[0])]
-                scores, rewards = scores - costs / scorer.gross_unit, rewards - costs
         else:
             scores, rewards = self._stated(columns, offers), None
         mask = offers.restriction

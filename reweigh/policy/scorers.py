@@ -34,11 +34,6 @@ class Scorer(ABC):
     stochastic = False
     """Whether its scores are the logits of a softmax to draw from."""
 
-    @property
-    def gross_unit(self) -> float | None:
-        """If its scores are mean rewards before costs: the reward that a score of 1 stands for."""
-        return None
-
     @abstractmethod
     def score(self, pairs: Pairs) -> Scored:
         """What it says of an empty place is not used."""

@@ -16,6 +16,7 @@ from reweigh.io.legacy_policies import upgraded_policy
 from reweigh.io.stored.archive import FormatError, blamed_on, read_archive, write_archive
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer
+from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.policy import Policy
 from reweigh.policy.scorers import ClassifierPolicy, Criteria, LinearPolicy, Rule, Scorer
@@ -23,19 +24,14 @@ from reweigh.policy.selectors import Budget, Page
 from reweigh.policy.tree import TreePolicy
 
 FORMAT_VERSION = 4
+_SCORERS: dict[str, type[Scorer]] = {
+    each.kind: each for each in (ClassifierPolicy, Criteria, Ensemble, LinearPolicy, TreePolicy)
+}
 
 
 @runtime_checkable
 class _Estimator(Protocol):
     def get_params(self) -> object: ...
-
-
-def _scorers() -> dict[str, type[Scorer]]:
-    from reweigh.learning.auto.ensemble import EnsemblePolicy
-    from reweigh.learning.candidates.ensemble import PairEnsemble
-
-    kinds = ClassifierPolicy, Criteria, EnsemblePolicy, LinearPolicy, PairEnsemble, TreePolicy
-    return {kind.kind: kind for kind in kinds}
 
 
 def write_policy(policy: Policy, path: PathLike) -> None:
@@ -98,7 +94,7 @@ def unpack_policy(value: object, trusted: Sequence[str]) -> object:
     state: Document = {key: unpack_policy(item, trusted) for key, item in value["state"].items()}
     if value["$kind"] == "learned":
         return _learned(state)
-    scorer = _scorers()[value["$kind"]].from_state(state)
+    scorer = _SCORERS[value["$kind"]].from_state(state)
     if isinstance(scorer, Rule):
         scorer.feature_names = value["feature_names"] and tuple(value["feature_names"])
     return scorer

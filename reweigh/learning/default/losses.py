@@ -1,37 +1,44 @@
-"""The loss of a model's outputs under a link, with its slope and curvature.
+"""Each link's loss, with its slope and curvature, and how a link's own numbers are fitted.
 
-For "direct" it is the squared error. For "bounded" it is the quasi-likelihood for the variance
-`p(1-p) + noise`. For "competing" it is the likelihood of all of a context's rewards, summed over
-which action holds the prize.
+For "direct" the loss is the squared error. For "bounded" it is the quasi-likelihood for the
+variance `p(1-p) + noise`. For "competing" it is the likelihood of all of a context's rewards,
+summed over which action holds the prize. The rewards then have one distribution where the action
+played held it, and another where it did not. Both are histograms, fitted by
+expectation-maximisation, so they may have any shape.
 """
 
 import numpy as np
 
 from reweigh._support.compiling import compiled
-from reweigh.learning.auto.links import MAX_LOGIT, Link
-from reweigh.learning.auto.pooled_rounds import PooledRounds
-from reweigh.learning.auto.prize import cell_odds
+from reweigh.learning.default.rounds import PooledRounds
+from reweigh.models.fitted import MAX_LOGIT, Link
 
+_BINS = 16
+_ROUNDS_A_BIN = 100  # at least
+_STEPS = 12
+_MAX_LOG_ODDS = 7.0  # no group is trusted further, in case the prize is not quite fixed
 _DIRECT, _BOUNDED, _COMPETING = range(3)
 NO_CURVATURE = np.empty((0, 0), np.float32)
 
-# The contexts' first cells; the cells' actions, targets and weights; the link's kind and numbers.
+# The contexts' first groups; the groups' actions, targets and weights; the link's kind and numbers.
 Loss = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, np.ndarray]
 
 
-def loss_of(cells: PooledRounds, link: Link) -> tuple[Loss, np.ndarray]:
+def loss_of(pooled: PooledRounds, link: Link) -> tuple[Loss, np.ndarray]:
     """What `to_slopes` needs, and each context's weight in the loss."""
     kind = ("direct", "bounded", "competing").index(link.kind)
-    targets, weights, numbers = (cells.reward - link.low) / link.span, cells.weight, np.zeros(4)
-    totals = np.bincount(cells.context, weights)
+    targets, weights, numbers = (pooled.reward - link.low) / link.span, pooled.weight, np.zeros(4)
+    totals = np.bincount(pooled.context, weights)
     if kind == _COMPETING:  # repeats tell more surely who holds a prize, but it is one prize
-        targets, weights, totals = cell_odds(link, cells), np.sign(weights), np.sign(totals)
+        bins = np.searchsorted(link.edges, pooled.rounds.reward)
+        targets = _odds(np.asarray(link.log_odds), bins, pooled)
+        weights, totals = np.sign(weights), np.sign(totals)
     elif kind == _BOUNDED:
         steepness, intercept = link.sigmoid_scale
         # In this unit the loss is the direct one near the mean, so penalties carry over.
         unit = link.span * steepness + link.span**2 * link.noise
         numbers[:] = steepness, intercept, np.sqrt(link.noise + 0.25) - 0.5, unit
-    return (cells.starts, cells.action, targets, weights, kind, numbers), totals
+    return (pooled.starts, pooled.action, targets, weights, kind, numbers), totals
 
 
 @compiled(nogil=True, fastmath=True, error_model="numpy")
@@ -107,3 +114,53 @@ def to_slopes(
         for i in range(first, last):
             outputs[row, actions[i]] += pulls[i - first]
     return total
+
+
+def bounded_link(rewards: np.ndarray) -> Link:
+    """The bounded link over the range of `rewards`, which are standardised and not constant."""
+    low, span = float(rewards.min()), float(np.ptp(rewards))
+    binomial = -low * (low + span) / span**2
+    return Link("bounded", low, span, max(1 / span**2 - binomial, 0.0) + 0.2 * binomial + 2e-3)
+
+
+def first_competing_link(pooled: PooledRounds, means: np.ndarray) -> Link:
+    """A guess from another model's `means`, whose extremes stand for winning and losing."""
+    played = means[pooled.context, pooled.action]
+    low, high = means.min(axis=1).mean(), np.quantile(played, 0.75)
+    shares = np.clip((means - min(low, high)) / max(high - low, 1e-6), 1e-3, 1) ** 2
+    return _competing_link(pooled, shares / shares.sum(axis=1, keepdims=True))
+
+
+def refined_competing_link(link: Link, pooled: PooledRounds, means: np.ndarray) -> Link:
+    """The link that best explains the rewards, given the `means` of a model fitted under `link`."""
+    return _competing_link(pooled, np.maximum((means - link.low) / link.span, 1e-6))
+
+
+def _competing_link(pooled: PooledRounds, shares: np.ndarray) -> Link:
+    rewards = pooled.rounds.reward
+    count = int(np.clip(len(rewards) // _ROUNDS_A_BIN, 2, _BINS))
+    below_top = rewards[rewards < rewards.max()].max(initial=rewards.min())
+    edges = np.quantile(rewards, np.arange(1, count) / count, method="lower")
+    edges = np.unique(np.minimum(edges, below_top))
+    bins = np.searchsorted(edges, rewards)
+    sizes = np.bincount(bins, minlength=len(edges) + 1)
+    held = prior = shares[pooled.context, pooled.action].astype(float)
+    for _ in range(_STEPS):
+        wins = np.bincount(bins, held[pooled.rounds.group], len(sizes))
+        won, lost = wins + 0.5, sizes - wins + 0.5
+        log_odds = np.log(won / won.sum()) - np.log(lost / lost.sum())
+        joint = prior * _odds(log_odds, bins, pooled)
+        unplayed = np.maximum(1 - np.bincount(pooled.context, prior), 0)
+        held = joint / (unplayed + np.bincount(pooled.context, joint))[pooled.context]
+    winners = held * pooled.count + 1e-9
+    low, high = (
+        np.average(pooled.reward, weights=w) for w in (pooled.count - winners + 2e-9, winners)
+    )
+    span = max(float(high - low), 0.01)
+    return Link("competing", float(low), span, 0.0, edges.tolist(), log_odds.tolist())
+
+
+def _odds(log_odds: np.ndarray, bins: np.ndarray, pooled: PooledRounds) -> np.ndarray:
+    """How many times as likely each group's rewards are if its action holds the prize."""
+    total = np.bincount(pooled.rounds.group, log_odds[bins], len(pooled.count))
+    return np.exp(np.clip(total, -_MAX_LOG_ODDS, _MAX_LOG_ODDS))

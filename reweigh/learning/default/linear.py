@@ -1,55 +1,54 @@
-"""Reward models that are linear in a basis, under a ridge penalty."""
+"""Reward models that are linear in a basis, under a ridge penalty and any link."""
 
-from __future__ import annotations
+from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-from reweigh.learning.auto.families.lbfgs import minimise
-from reweigh.learning.auto.families.losses import NO_CURVATURE, loss_of, to_slopes
-from reweigh.learning.auto.links import Link
-from reweigh.learning.auto.means import action_means
-from reweigh.learning.auto.model import FittedModel, LayeredModel
-from reweigh.learning.auto.pooled_rounds import BLOCK, PooledRounds
-from reweigh.learning.auto.workers import check_time
+from reweigh.learning.default.losses import NO_CURVATURE, loss_of, to_slopes
+from reweigh.learning.default.rounds import PooledRounds
+from reweigh.learning.default.search import Family, Fit
+from reweigh.learning.default.shrinkage import action_means
+from reweigh.learning.default.workers import check_time
 from reweigh.models.basis import Basis, matern, nystrom_penalty
+from reweigh.models.fitted import BLOCK, LayeredModel, Link
 
 _MAX_ROTATED = 1024  # columns; past this the eigenvectors cost more than they save
 _ITERATIONS = 20
 _CACHED = 2**16  # numbers of the design that are used twice before the next are read
 _TOLERANCE = 0.05  # a fall in the loss, in log-likelihood units, that is not worth another step
+_MEMORY, _HALVINGS = 6, 12
 
 
-class RidgeFamily:
+class RidgeFamily(Family):
     """Each action's coefficients are a part that all share plus a part of its own.
 
     The two have separate penalties, since contexts often move the reward far more than they
     move the differences between actions.
     """
 
-    def __init__(
-        self, basis: Basis, cells: PooledRounds, later: int, strongest: float = np.inf
-    ) -> None:
-        """Expand the contexts; those from `later` on choose the shared part's penalty."""
+    def __init__(self, basis: Basis, pooled: PooledRounds, strongest: float = np.inf) -> None:
+        """Expand the contexts; the later ones choose the shared part's penalty."""
         self._basis, self._strongest = basis, strongest
-        self._design, self._centre, self._rotation = _design(basis, cells.features)
+        self._design, self._centre, self._rotation = _design(basis, pooled.features)
         self._variance = np.einsum("ij,ij->j", self._design, self._design) / len(self._design)
-        self._shared_penalty = _shared_penalty(self._design, self._variance, cells, later)
+        self._shared_penalty = _shared_penalty(self._design, self._variance, pooled)
 
     def penalties(self, link: Link) -> np.ndarray:
         penalties = 4.0 ** np.arange(1 if link.kind == "competing" else 5, -6, -1)
         return penalties[penalties <= self._strongest]
 
     def fit(
-        self, cells: PooledRounds, link: Link, penalty: float, start: FittedModel | None = None
-    ) -> FittedModel:
-        penalties, step = self._penalties_and_steps(cells, link, penalty)
-        loss, contexts = loss_of(cells, link)[0], np.arange(len(self._design))
+        self, pooled: PooledRounds, link: Link, penalty: float, start: Fit | None = None
+    ) -> Fit:
+        penalties, step = self._penalties_and_steps(pooled, link, penalty)
+        loss, contexts = loss_of(pooled, link)[0], np.arange(len(self._design))
         size = max(256, _CACHED // self._design.shape[1])
         blocks = [
             (self._design[first : first + size], contexts[first : first + size])
             for first in range(0, len(self._design), size)
-            if cells.weight[cells.between(first, first + size)].any()
+            if pooled.weight[pooled.between(first, first + size)].any()
         ]
 
         def objective(scaled: np.ndarray) -> tuple[float, np.ndarray]:
@@ -68,25 +67,25 @@ class RidgeFamily:
         begun = np.zeros(step.size) if start is None else (start.parameters / step).ravel()
         steps = _ITERATIONS if start else 2 * _ITERATIONS
         parameters = minimise(objective, begun, steps, _TOLERANCE).reshape(step.shape) * step
-        return FittedModel(self._model(_coefficients(parameters), link), parameters)
+        return Fit(self._model(_coefficients(parameters), link), parameters)
 
-    def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:
+    def means(self, fit: Fit, contexts: slice) -> np.ndarray:
         coefficients = _coefficients(np.asarray(fit.parameters)).astype(np.float32)
         assert isinstance(fit.model, LayeredModel)
-        return fit.model.link.means(self._design[start:stop] @ coefficients)
+        return fit.model.link.means(self._design[contexts] @ coefficients)
 
     def _penalties_and_steps(
-        self, cells: PooledRounds, link: Link, penalty: float
+        self, pooled: PooledRounds, link: Link, penalty: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each parameter's penalty, and the scale on which the loss bends in it."""
-        played = np.bincount(cells.action, cells.weight, cells.n_actions)
-        penalties = np.full((len(self._variance), cells.n_actions + 1), penalty)
+        played = np.bincount(pooled.action, pooled.weight, pooled.n_actions)
+        penalties = np.full((len(self._variance), pooled.n_actions + 1), penalty)
         if link.kind == "competing":
-            curvature = np.full(cells.n_actions + 1, 0.03 * played.sum())
+            curvature = np.full(pooled.n_actions + 1, 0.03 * played.sum())
         else:
             curvature = np.append(played, played.sum())
             penalties[:, -1] = self._shared_penalty
-            penalties[-1, :-1] = min(penalty, action_means(cells)[1])
+            penalties[-1, :-1] = min(penalty, action_means(pooled)[1])
             penalties[-1, -1] = 1e-3
         return penalties, 1 / np.sqrt(np.outer(self._variance, curvature) + penalties)
 
@@ -129,14 +128,12 @@ def _rotation(basis: Basis, centred: np.ndarray) -> np.ndarray:
     return whiten @ axes / np.sqrt(max(variances.sum(), 1e-12))
 
 
-def _shared_penalty(
-    design: np.ndarray, variance: np.ndarray, cells: PooledRounds, later: int
-) -> float:
+def _shared_penalty(design: np.ndarray, variance: np.ndarray, pooled: PooledRounds) -> float:
     """The best penalty for predicting later rewards from the context alone."""
     if design.shape[1] > _MAX_ROTATED + 1:
         return 4.0  # the columns are correlated, so the shortcut below does not hold
-    weight = np.bincount(cells.context, cells.weight)
-    reward = np.bincount(cells.context, cells.weight * cells.reward) / weight
+    later, weight = pooled.later, np.bincount(pooled.context, pooled.weight)
+    reward = np.bincount(pooled.context, pooled.weight * pooled.reward) / weight
     reward -= np.average(reward[:later], weights=weight[:later])
     penalties = 4.0 ** np.arange(6, -4, -1)
     pull = reward[:later].astype(np.float32) @ design[:later]
@@ -144,3 +141,42 @@ def _shared_penalty(
     coefficients = pull[:, None] / (later * variance[:, None] + penalties)
     errors = design[later:] @ coefficients.astype(np.float32) - reward[later:, None]
     return float(penalties[np.argmin((errors**2).sum(axis=0))] * weight.mean())
+
+
+def minimise(
+    objective: Callable[[np.ndarray], tuple[float, np.ndarray]],
+    start: np.ndarray,
+    steps: int,
+    tolerance: float,
+) -> np.ndarray:
+    """Descend until a step gains less than `tolerance`. The curvature should be about 1.
+
+    It is limited-memory BFGS. On thousands of parameters, scipy's costs more than our losses do.
+    """
+    point, (value, slope) = start, objective(start)
+    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_MEMORY)
+    scale = 0.5
+    for _ in range(steps):
+        check_time()
+        step, shares = -slope, []
+        for moved, change, bend in reversed(history):
+            shares.append(moved @ step / bend)
+            step -= shares[-1] * change
+        step *= scale
+        for (moved, change, bend), share in zip(history, reversed(shares), strict=True):
+            step += (share - change @ step / bend) * moved
+        for _ in range(_HALVINGS):
+            new_value, new_slope = objective(point + step)
+            if new_value <= value + 1e-4 * (slope @ step):
+                break
+            step *= 0.3
+        else:
+            break
+        change, gain = new_slope - slope, value - new_value
+        if (bend := float(step @ change)) > 1e-12:
+            history.append((step, change, bend))
+            scale = bend / float(change @ change)
+        point, value, slope = point + step, new_value, new_slope
+        if gain < tolerance:
+            break
+    return point

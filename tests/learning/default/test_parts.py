@@ -3,19 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reweigh.learning.auto import prize as _prize
-from reweigh.learning.auto.families.boosted import BoostedFamily
-from reweigh.learning.auto.families.lbfgs import minimise
-from reweigh.learning.auto.families.losses import NO_CURVATURE, loss_of, to_slopes
-from reweigh.learning.auto.families.penalised_linear import RidgeFamily
-from reweigh.learning.auto.families.sparse.posterior import (
-    NormalEquations,
-    posterior_means,
-)
-from reweigh.learning.auto.links import Link
-from reweigh.learning.auto.pooled_rounds import merge, standardise
-from reweigh.learning.auto.stack import best_blend
-from reweigh.models import basis as _bases
+from reweigh.learning.default.linear import RidgeFamily, minimise
+from reweigh.learning.default.losses import NO_CURVATURE, loss_of, refined_competing_link, to_slopes
+from reweigh.learning.default.rounds import pool, standardise
+from reweigh.learning.default.search import best_blend
+from reweigh.learning.default.sparse import NormalEquations, posterior_means
+from reweigh.learning.default.trees import COARSE, FINE, TreeFamily
+from reweigh.models import basis as bases
+from reweigh.models.fitted import Link
 from reweigh.models.pairs import context_keys
 
 LINKS = [
@@ -25,17 +20,17 @@ LINKS = [
 ]
 
 
-def test_rounds_merge_into_cells_in_order_of_first_appearance():
+def test_rounds_are_pooled_in_order_of_first_appearance():
     features = np.array([[5.0], [0.0], [5.0], [-0.0]])
     rewards, propensities = np.array([1.0, 2, 3, 4]), np.array([0.5, 0.1, 0.25, 1])
-    cells = merge(features, np.array([1, 1, 1, 0]), rewards, propensities, 2, None)
-    assert cells.context[cells.rounds.cell].tolist() == [0, 1, 0, 1]
-    assert cells.action.tolist() == [1, 0, 1]
-    assert cells.reward.tolist() == [2, 4, 2]
-    assert cells.importance.tolist() == [3, 1, 10]
-    assert cells.repeat_variance() == 2
+    pooled = pool(features, np.array([1, 1, 1, 0]), rewards, propensities, 2, None)
+    assert pooled.context[pooled.rounds.group].tolist() == [0, 1, 0, 1]
+    assert pooled.action.tolist() == [1, 0, 1]
+    assert pooled.reward.tolist() == [2, 4, 2]
+    assert pooled.importance.tolist() == [3, 1, 10]
+    assert pooled.repeat_variance() == 2
     # If half the residual variance is noise, two rounds are worth 1 / (1/2 + 1/4).
-    assert cells.discounting_repeats(4.0).weight == pytest.approx([4 / 3, 1, 1])
+    assert pooled.discounting_repeats(4.0).weight == pytest.approx([4 / 3, 1, 1])
 
 
 def test_context_keys_are_those_that_saved_policies_hold():
@@ -62,10 +57,10 @@ def test_standardised_rewards_are_the_same_to_the_bit(shift, scale):
 @pytest.mark.parametrize("link", LINKS)
 def test_a_losss_slopes_are_its_differences(link):
     rng = np.random.default_rng(0)
-    cells = merge(
+    pooled = pool(
         np.c_[[0.0, 0, 1, 2]], np.array([1, 3, 0, 2]), rng.normal(size=4), np.ones(4), 4, None
     )
-    outputs, loss = rng.normal(size=(3, 4)).astype(np.float32), loss_of(cells, link)[0]
+    outputs, loss = rng.normal(size=(3, 4)).astype(np.float32), loss_of(pooled, link)[0]
 
     def value(at):
         return to_slopes(at, np.arange(3), loss, NO_CURVATURE)
@@ -81,8 +76,8 @@ def test_the_competing_links_range_is_learned():
     shares, actions = rng.dirichlet([0.3] * 3, rounds), rng.integers(3, size=rounds)
     won = rng.random(rounds) < shares[np.arange(rounds), actions]
     rewards = rng.normal(-0.5 + 3 * won, 0.8)
-    cells = merge(np.c_[1.0 * np.arange(rounds)], actions, rewards, np.ones(rounds), 3, None)
-    link = _prize.refined_link(LINKS[2], cells, -1 + 2 * shares)
+    pooled = pool(np.c_[1.0 * np.arange(rounds)], actions, rewards, np.ones(rounds), 3, None)
+    link = refined_competing_link(LINKS[2], pooled, -1 + 2 * shares)
     assert (link.low, link.span) == pytest.approx((-0.5, 3), abs=0.05)
 
 
@@ -113,45 +108,48 @@ def test_no_point_of_a_grid_beats_the_best_blend(seed):
     assert weights @ (errors @ blend) ** 2 <= 1.01 * (weights @ (errors @ grid.T) ** 2).min()
 
 
-def curved_cells():
+def curved_rounds():
     rng = np.random.default_rng(0)
     features, actions = rng.normal(1e6, 1, size=(300, 2)), rng.integers(2, size=300)
     rewards = standardise(np.sin(features[:, 0]) * actions + rng.normal(0, 0.2, 300))[0]
-    return merge(features, actions, rewards, np.full(300, 0.5), 2, None)
+    return pool(features, actions, rewards, np.full(300, 0.5), 2, None)
 
 
 def test_an_unpenalised_linear_model_is_least_squares_for_each_action():
-    cells = curved_cells()
-    family = RidgeFamily(_bases.linear_basis(cells.features, np.arange(2)), cells, 225)
-    found = family.fit(cells, Link(), 1e-6).model.means(cells.features)
-    design = np.c_[cells.features - 1e6, np.ones(300)]
+    pooled = curved_rounds()
+    family = RidgeFamily(bases.linear_basis(pooled.features, np.arange(2)), pooled)
+    found = family.fit(pooled, Link(), 1e-6).model.means(pooled.features)
+    design = np.c_[pooled.features - 1e6, np.ones(300)]
     for action in range(2):
-        own = cells.action == action
-        expected = design @ np.linalg.lstsq(design[own], cells.reward[own])[0]
+        own = pooled.action == action
+        expected = design @ np.linalg.lstsq(design[own], pooled.reward[own])[0]
         assert found[:, action] == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("link", LINKS[::2])
 def test_stored_models_predict_what_was_fitted(link):
-    cells, columns = curved_cells(), np.arange(2)
-    ramps = _bases.additive_basis(cells.features, columns, 100)
+    pooled, columns = curved_rounds(), np.arange(2)
+    ramps = bases.additive_basis(pooled.features, columns, 100)
     families = [
-        RidgeFamily(ramps, cells, 225),
-        RidgeFamily(_bases.kernel_basis(ramps, cells.features[:100]), cells, 225),
-        BoostedFamily(columns, np.random.default_rng(0), cells, 225),
+        RidgeFamily(ramps, pooled),
+        RidgeFamily(bases.kernel_basis(ramps, pooled.features[:100]), pooled),
+        TreeFamily(COARSE, columns, np.random.default_rng(0), pooled),
+        TreeFamily(FINE, columns, np.random.default_rng(0), pooled),
     ]
     for family in families:
-        fit = family.fit(cells, link, 0.05, family.fit(cells, link, 0.1))
-        assert fit.model.means(cells.features) == pytest.approx(family.means(fit, 0, 300), abs=1e-3)
+        fit = family.fit(pooled, link, 0.05, family.fit(pooled, link, 0.1))
+        assert fit.model.means(pooled.features) == pytest.approx(
+            family.means(fit, slice(None)), abs=1e-3
+        )
 
 
 def test_contexts_without_weight_do_not_reach_a_fit():
-    cells, other = curved_cells(), curved_cells()
-    other.reward[100:200] += 5
+    pooled, other = curved_rounds(), curved_rounds()
+    other.reward[other.later :] += 5
     found = [
-        BoostedFamily(np.arange(2), np.random.default_rng(0), each, 225)
-        .fit(each.without(100, 200), Link(), 0.1)
-        .model.means(cells.features)
-        for each in (cells, other)
+        TreeFamily(COARSE, np.arange(2), np.random.default_rng(0), each)
+        .fit(each.earlier(), Link(), 0.1)
+        .model.means(pooled.features)
+        for each in (pooled, other)
     ]
     assert np.array_equal(*found)

@@ -5,12 +5,12 @@ from itertools import pairwise
 import numpy as np
 
 from reweigh._support.compiling import compiled
-from reweigh.learning.auto.families.losses import Loss, exponentiate, loss_of, to_slopes
-from reweigh.learning.auto.links import Link
-from reweigh.learning.auto.model import FittedModel, LayeredModel
-from reweigh.learning.auto.pooled_rounds import PooledRounds
-from reweigh.learning.auto.workers import check_time
+from reweigh.learning.default.losses import Loss, exponentiate, loss_of, to_slopes
+from reweigh.learning.default.rounds import PooledRounds
+from reweigh.learning.default.search import LONG_LOG, Family, Fit
+from reweigh.learning.default.workers import check_time
 from reweigh.models.basis import Basis
+from reweigh.models.fitted import LayeredModel, Link
 
 _HIDDEN = 128, 64
 _BATCH = 128
@@ -23,43 +23,40 @@ _STEPS_AT_ONCE = 100
 Layers = tuple[np.ndarray, np.ndarray, np.ndarray]  # a matrix each, with the bias as its last row
 
 
-class NetworkFamily:
+class NetworkFamily(Family):
     """Trained by Adam with a falling rate, for a number of steps that grows with the data."""
 
     def __init__(
-        self,
-        basis: Basis,
-        variance: float,
-        rng: np.random.Generator,
-        cells: PooledRounds,
-        later: int,
+        self, basis: Basis, variance: float, rng: np.random.Generator, pooled: PooledRounds
     ) -> None:
         """`variance` is what simpler models leave unexplained, and sets the penalty."""
+        super().__init__(pooled)
+        self.averaged = 1 if pooled.n_contexts >= LONG_LOG else 2  # else the seed matters much
         self._basis, self._variance, self._rng = basis, variance, rng
-        self._features, self._inputs = cells.features, basis.expand(cells.features, np.float32)
-        self._sizes = [basis.width, *_HIDDEN, cells.n_actions]
+        self._inputs = basis.expand(pooled.features, np.float32)
+        self._sizes = [basis.width, *_HIDDEN, pooled.n_actions]
 
     def penalties(self, link: Link) -> np.ndarray:
         return np.array([1.0 if link.kind == "competing" else 6 * self._variance])
 
     def fit(
-        self, cells: PooledRounds, link: Link, penalty: float, start: FittedModel | None = None
-    ) -> FittedModel:
+        self, pooled: PooledRounds, link: Link, penalty: float, start: Fit | None = None
+    ) -> Fit:
         size = sum((fan_in + 1) * fan_out for fan_in, fan_out in pairwise(self._sizes))
         state = np.zeros((4, size), np.float32)  # parameters, gradient, and Adam's two averages
         layers, gradients = self._layers(state[0]), self._layers(state[1])
         for layer in layers:
             layer[:-1] = self._rng.normal(0, len(layer) ** -0.5, layer[:-1].shape)
-        loss, weight = loss_of(cells, link)
-        # A context is drawn as often as it weighs, so its cells' weights need only be relative.
+        loss, weight = loss_of(pooled, link)
+        # A context is drawn as often as it weighs, so its groups' weights need only be relative.
         if link.kind != "competing":
-            relative = loss[3] / np.maximum(weight, 1e-12)[cells.context]
+            relative = loss[3] / np.maximum(weight, 1e-12)[pooled.context]
             loss = (*loss[:3], relative, *loss[4:])
-        batches = self._batches(weight, cells.n_actions)
+        batches = self._batches(weight, pooled.n_actions)
         noise = self._rng.standard_normal(_NOISES + batches.shape[1] * self._sizes[0], np.float32)
         noise *= _JITTER
         windows = self._rng.integers(_NOISES, size=len(batches))
-        usage = np.ones(cells.n_actions * (link.kind == "competing"), np.float32)
+        usage = np.ones(pooled.n_actions * (link.kind == "competing"), np.float32)
         for first in range(0, len(batches), _STEPS_AT_ONCE):
             check_time()
             _train(
@@ -75,14 +72,9 @@ class NetworkFamily:
                 layers,
                 gradients,
             )
-        weights, biases = (
-            [each[:-1].copy() for each in layers],
-            [each[-1].copy() for each in layers],
-        )
-        return FittedModel(LayeredModel(self._basis, weights, biases, link))
-
-    def means(self, fit: FittedModel, start: int, stop: int) -> np.ndarray:
-        return fit.model.means(self._features[start:stop])
+        weights = [each[:-1].copy() for each in layers]
+        biases = [each[-1].copy() for each in layers]
+        return Fit(LayeredModel(self._basis, weights, biases, link))
 
     def _layers(self, flat: np.ndarray) -> Layers:
         shapes = [(fan_in + 1, fan_out) for fan_in, fan_out in pairwise(self._sizes)]

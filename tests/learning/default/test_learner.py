@@ -9,8 +9,7 @@ from threadpoolctl import threadpool_limits
 import reweigh
 from reweigh import BanditLog
 from reweigh.evaluation import learn
-from reweigh.learning.auto import auto as _auto
-from reweigh.learning.auto import workers as _workers
+from reweigh.learning.default import layouts, workers
 
 FRESH = np.random.default_rng(99).normal(size=(2000, 3))
 
@@ -82,7 +81,7 @@ def test_a_row_gets_the_same_action_alone_and_from_a_file(crossed_policy, tmp_pa
 
 
 def test_small_effects_under_a_curved_level_on_a_log_too_long_to_search(monkeypatch, tmp_path):
-    monkeypatch.setattr(_auto, "_MAX_SEARCHED", 1200)
+    monkeypatch.setattr(layouts, "_MAX_SEARCHED", 1200)
     policy = learn(simulate(curved_level, 4000, noise=0.3))
     assert "compared on 300 later" in policy.selection["reason"]
     assert "sparse" in policy.selection["chosen"]
@@ -141,9 +140,9 @@ def test_any_small_log_gives_a_policy_that_plays_what_was_played(
 
 def test_what_is_left_out_is_said(monkeypatch):
     log = simulate(linear, 50)
-    monkeypatch.setattr(_auto, "_MAX_COLUMNS", 2)
+    monkeypatch.setattr(layouts, "_MAX_COLUMNS", 2)
     assert "only the 2" in learn(log).selection["warnings"][0]
-    monkeypatch.setattr(_auto, "MAX_ACTIONS", 2)
+    monkeypatch.setattr(layouts, "_MAX_ACTIONS", 2)
     assert "no model of the features" in learn(log).selection["warnings"][0]
 
 
@@ -175,7 +174,7 @@ def test_a_time_limit_gives_the_best_found_by_then(monkeypatch):
         def on_step(self, task, record):
             self.now += 1e6 * (record["name"] == "linear")
 
-    monkeypatch.setattr(_workers, "time", clock := Clock())
+    monkeypatch.setattr(workers, "time", clock := Clock())
     policy = learn(simulate(linear, 800), time_limit=1000, callbacks=[clock])
     assert [each["name"] for each in policy.selection["candidates"]] == ["constant", "linear"]
     assert "time limit cut the search short" in policy.selection["warnings"][0]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh._support.compiling import compiled
-from reweigh.learning.auto.workers import check_time
+from reweigh.learning.default.workers import check_time
 
 ONE, LINE, SLOPE, STEP, BEND = range(5)  # the shapes of factors; lines and bends are never paired
 CONSTANT, LINEAR, CURVE, SEGMENT, PRODUCT, MIXED = range(6)  # the kinds of terms

@@ -1,1 +1,0 @@
-"""The default learner: several reward models, blended by how well they predict unseen contexts."""

@@ -1,1 +1,0 @@
-"""The kinds of reward model that the default learner tries."""

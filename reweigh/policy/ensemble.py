@@ -1,0 +1,166 @@
+"""The scorer that the default learner returns: a blend of reward models, and its corrections."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+import numpy as np
+
+from reweigh._support.strict_json import Document
+from reweigh.models.fitted import Blend, model_from_state, model_state
+from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys
+from reweigh.policy.scorers import Rule
+from reweigh.policy.selectors import Scored
+
+BARRED = -1e9  # the offset of an action that was never played
+_NUMBERS_AT_ONCE = 2_000_000
+
+
+@dataclass(frozen=True)
+class PairColumns:
+    """A pair as one row: the context, the candidate, which action it is, and how it stands out.
+
+    The last part is its `relative` features less their means over the round's offer.
+    """
+
+    named: int  # of the known actions, which get a 0/1 column each
+    relative: np.ndarray
+
+    def width(self, pairs: Pairs) -> int:
+        return pairs.contexts.shape[1] + pairs.features.shape[1] + self.named + len(self.relative)
+
+    def rows(self, pairs: Pairs, rounds: np.ndarray, places: np.ndarray) -> np.ndarray:
+        own = pairs.rows[rounds, places]
+        features = pairs.features[own]
+        parts = [
+            pairs.contexts[rounds],
+            features,
+            pairs.identities[own, None] == np.arange(self.named),
+        ]
+        if len(self.relative):
+            means = pairs.sums(pairs.mask / pairs.mask.sum(axis=1, keepdims=True))
+            # Rounding would otherwise leave a trace of a feature that the whole offer shares.
+            usual = means[:, self.relative][rounds]
+            gaps = features[:, self.relative] - usual
+            parts.append(np.where(np.abs(gaps) > 1e-12 * np.abs(usual), gaps, 0))
+        return np.hstack(parts)
+
+    def blocks(self, pairs: Pairs) -> Iterator[slice]:
+        """Runs of rounds, all of whose rows can be held at once."""
+        step = _NUMBERS_AT_ONCE // self.width(pairs) // pairs.rows.shape[1] + 1
+        return (slice(start, start + step) for start in range(0, len(pairs), step))
+
+
+@dataclass(frozen=True)
+class ContextCorrections:
+    """Corrections to the models' means at contexts that the log holds many times.
+
+    The models are chosen for contexts they have not met; this restores what repeats have shown.
+    """
+
+    key: np.ndarray  # sorted, with the `context_keys` of a context once for each of its actions
+    action: np.ndarray
+    correction: np.ndarray
+
+    def correct(self, contexts: np.ndarray, means: np.ndarray) -> None:
+        keys = context_keys(contexts)
+        first = np.searchsorted(self.key, keys)
+        found = np.searchsorted(self.key, keys, side="right") - first
+        rows = np.repeat(np.arange(len(keys)), found)
+        entries = np.arange(len(rows)) + np.repeat(first - (np.cumsum(found) - found), found)
+        means[rows, self.action[entries]] += self.correction[entries]
+
+
+@dataclass(eq=False, repr=False)
+class Ensemble(Rule):
+    """Scores each place by its mean reward, standardised and net of costs.
+
+    The models take a context and have an output for each action or, given `columns`, take a pair
+    and have one output. `offsets` and `effects` have an entry for each known action, and a last
+    one for any other.
+    """
+
+    kind = "ensemble"
+
+    blend: Blend
+    width: int  # of the rows that the models take
+    offsets: np.ndarray  # they take off the costs, and bar actions
+    units: Sequence[float] | None  # the rewards' centre and scale, if they are the log's own
+    reward_range: Sequence[float] | None = None  # within which the expected rewards are held
+    corrections: ContextCorrections | None = None
+    columns: PairColumns | None = None
+    level: Blend | None = None  # of the context alone, which moves a round's candidates alike
+    effects: np.ndarray = field(default_factory=lambda: np.zeros(1))  # beyond the features'
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.width, len(self.offsets) - 1
+
+    def score(self, pairs: Pairs) -> Scored:
+        means, offsets = self.standard_means(pairs), _at_places(self.offsets, pairs)
+        if self.units is None:
+            return Scored(means + offsets)
+        centre, scale = self.units
+        gross = centre + scale * means
+        if self.reward_range is not None:
+            gross = gross.clip(*self.reward_range)
+        return Scored(
+            means + offsets, gross + scale * np.where(offsets > BARRED / 2, offsets, np.nan)
+        )
+
+    def standard_means(self, pairs: Pairs) -> np.ndarray:
+        """Before costs."""
+        if self.columns is None:
+            means = self.blend.means(pairs.contexts)
+            if self.corrections:
+                self.corrections.correct(pairs.contexts, means)
+            return pairs.to_places(means, 0.0)
+        means = self.effects[pairs.identities][pairs.rows]
+        for block in self.columns.blocks(pairs):
+            part = pairs[block]
+            rounds, places = np.nonzero(part.mask)
+            rows = self.columns.rows(part, rounds, places)
+            means[block][rounds, places] += self.blend.means(rows)[:, 0]
+            if self.level:
+                firsts = np.flatnonzero(np.diff(rounds, prepend=-1))
+                means[block][rounds[firsts]] += self.level.means(rows[firsts])
+        return means
+
+    def describe(self, featurizer: PairFeaturizer) -> str:
+        what = "action" if self.columns is None else "candidate"
+        lines = [f"Play the {what} with the best reward as predicted by"]
+        lines += [f"  {member.weight:4.0%}  {member.name}" for member in self.blend.members]
+        if self.corrections:
+            count = len(np.unique(self.corrections.key))
+            lines.append(f"corrected by the rewards seen at {count:,} repeated context(s)")
+        if recurring := np.count_nonzero(self.effects):
+            lines.append(f"corrected by the rewards of {recurring:,} recurring action(s)")
+        return "\n".join(lines)
+
+    def state(self) -> Document:
+        return {name: vars(self)[name] for name in self.__dataclass_fields__} | {
+            "blend": model_state(self.blend),
+            "level": model_state(self.level),
+            "corrections": self.corrections and asdict(self.corrections),
+            "columns": self.columns and asdict(self.columns),
+        }
+
+    @classmethod
+    def from_state(cls, state: Document) -> Self:
+        parts: Document = {
+            "blend": model_from_state(state["blend"]),
+            "level": model_from_state(state["level"]),
+            "corrections": state["corrections"] and ContextCorrections(**state["corrections"]),
+            "columns": state["columns"] and PairColumns(**state["columns"]),
+        }
+        ensemble = cls(**state | parts)
+        # Arrays that do not fit together fail here, not when the policy is being served.
+        row = np.zeros((1, ensemble.width))
+        for blend in filter(None, (ensemble.blend, ensemble.level)):
+            if not np.isfinite(blend.means(row) + ensemble.offsets[:-1]).all():
+                raise ValueError("the reward models hold numbers that are not finite")
+        return ensemble
+
+
+def _at_places(by_action: np.ndarray, pairs: Pairs) -> np.ndarray:
+    return by_action[:-1] if pairs.in_place else by_action[pairs.identities][pairs.rows]
