@@ -29,17 +29,18 @@ class Timed:
     """Passes events on to a callback, and adds up the wall-clock time that it takes."""
 
     def __init__(self, callback):
-        self.callback, self.seconds = callback, 0.0
+        self.seconds = 0.0
+        self.on_start = self.timed(callback.on_start)
+        self.on_rounds = self.timed(callback.on_rounds)
+        self.on_end = self.timed(callback.on_end)
 
-    def __getattr__(self, name):
-        method = getattr(self.callback, name)
-
-        def timed(*arguments):
+    def timed(self, method):
+        def call(*arguments):
             start = time.perf_counter()
             method(*arguments)
             self.seconds += time.perf_counter() - start
 
-        return timed if callable(method) else method
+        return call
 
 
 def seconds_to_collect(make_env, rounds, callbacks=()):

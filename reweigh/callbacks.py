@@ -1,14 +1,16 @@
 """The one interface through which progress bars, trackers and stopping rules follow the work."""
 
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from reweigh.data.log import BanditLog, header_of, held_log, rounds_of
 from reweigh.data.rounds import join_rounds
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+Row = Mapping[str, Any]
 
 
 class Callback:
@@ -59,65 +61,146 @@ class Callback:
         """
 
 
+class CellRecord(dict[str, Any]):
+    """What `on_step` is told of a study's finished cell.
+
+    A flat dict of `seed`, `settings`, and each measured number under a name like "regret/512".
+    `row_names` are the columns that tell `rows` apart. `play` has the columns of the agent's curve.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        settings: Row,
+        rows: Sequence[Row],
+        row_names: Sequence[str],
+        play: Mapping[str, Sequence[float]] | None,
+    ) -> None:
+        super().__init__(seed=seed, settings=settings)
+        self._rows, self._row_names, self.play = rows, row_names, play
+        for row in rows:
+            place = [str(row[name]) for name in row_names if name in row]
+            self.update({"/".join([name, *place]): x for name, x in _measured(row).items()})
+
+    def by_rounds(self) -> dict[int, Row]:
+        """The measured numbers for each length of log. Ask it of one of `lines`."""
+        rows = self._rows if "rounds" in self._row_names else ()
+        return {row["rounds"]: _measured(row) for row in rows}
+
+    def lines(self) -> Iterator["CellRecord"]:
+        """The cell cut into curves against the rounds, such as one for each learner."""
+        names = tuple(name for name in self._row_names if name != "rounds")
+        lines: dict[tuple[object, ...], list[Row]] = {}
+        for row in self._rows if "rounds" in self._row_names else ():
+            lines.setdefault(tuple(row.get(name) for name in names), []).append(row)
+        for rows in lines.values():
+            own = {key: x for key, x in rows[0].items() if key.partition(".")[0] in names}
+            yield CellRecord(self["seed"], self["settings"] | own, rows, self._row_names, self.play)
+        if not lines:
+            yield self
+
+
+def _measured(row: Row) -> Row:
+    """A name with a dot is a setting."""
+    return {name: x for name, x in row.items() if isinstance(x, float | bool) and "." not in name}
+
+
+@runtime_checkable
+class _HasOnStart(Protocol):
+    def on_start(self, stage: str, total: int | None, config: Row, /) -> None: ...
+
+
+@runtime_checkable
+class _HasOnRounds(Protocol):
+    def on_rounds(self, block: BanditLog, /) -> bool | None: ...
+
+
+@runtime_checkable
+class _HasOnStep(Protocol):
+    def on_step(self, stage: str, record: Row, /) -> None: ...
+
+
+@runtime_checkable
+class _HasOnEnd(Protocol):
+    def on_end(self, stage: str, result: object, /) -> None: ...
+
+
+@runtime_checkable
+class _HasEvery(Protocol):
+    every: int | None
+
+
+class _Listener:
+    """One callback, with `Callback`'s own methods in place of those that it lacks."""
+
+    def __init__(self, given: object) -> None:
+        if not isinstance(given, _HasOnStart | _HasOnRounds | _HasOnStep | _HasOnEnd):
+            raise ValueError(f"{given!r} has none of the methods of reweigh.Callback")
+        self.name, idle = type(given).__name__, Callback()
+        self.on_start = (given if isinstance(given, _HasOnStart) else idle).on_start
+        self.on_rounds = (given if isinstance(given, _HasOnRounds) else idle).on_rounds
+        self.on_step = (given if isinstance(given, _HasOnStep) else idle).on_step
+        self.on_end = (given if isinstance(given, _HasOnEnd) else idle).on_end
+        self._paced = given if isinstance(given, _HasEvery) else idle
+        self._blocks: list[BanditLog] = []
+
+    @property
+    def every(self) -> int | None:
+        return self._paced.every
+
+    def add_rounds(self, block: BanditLog) -> bool:
+        self._blocks.append(block)
+        every = self.every or 1
+        is_due = (block.first_round + len(block)) // every > block.first_round // every
+        return is_due and self.deliver_rounds()
+
+    def deliver_rounds(self) -> bool:
+        blocks, self._blocks = self._blocks, []
+        if not blocks:
+            return False
+        rounds = join_rounds([rounds_of(block) for block in blocks])
+        return bool(self.on_rounds(held_log(header_of(blocks[0]), rounds, blocks[0].first_round)))
+
+
 class Notifier(Callback):
     """Passes each event to several callbacks, and outlives any that fails."""
 
     def __init__(self, callbacks: Iterable[object]) -> None:
         if not isinstance(callbacks, Iterable):
             raise ValueError("callbacks must be a list, such as callbacks=[ProgressBar()]")
-        self.callbacks = list(callbacks)
-        self._waiting: dict[int, list[BanditLog]] = {}
-        for callback in self.callbacks:
-            if not any(hasattr(callback, event) for event in vars(Callback) if event[:3] == "on_"):
-                raise ValueError(f"{callback!r} has none of the methods of reweigh.Callback")
+        self.callbacks = [*map(_Listener, callbacks)]
 
     def rounds_to_next_look(self, done: int) -> int | None:
-        periods = (getattr(callback, "every", None) for callback in self.callbacks)
+        periods = (callback.every for callback in self.callbacks)
         return min((every - done % every for every in periods if every), default=None)
 
     def on_start(self, stage: str, total: int | None, config: Mapping[str, Any]) -> None:
-        self._tell("on_start", stage, total, config)
+        self._tell(lambda callback: callback.on_start(stage, total, config))
 
     def on_rounds(self, block: BanditLog) -> bool:
-        stop = False
-        for callback in list(self.callbacks):
-            self._waiting.setdefault(id(callback), []).append(block)
-            every = getattr(callback, "every", None) or 1
-            if (block.first_round + len(block)) // every > block.first_round // every:
-                stop |= self._deliver(callback)
-        return stop
+        return any(self._tell(lambda callback: callback.add_rounds(block)))
 
     def on_step(self, stage: str, record: Mapping[str, Any]) -> None:
-        self._tell("on_step", stage, record)
+        self._tell(lambda callback: callback.on_step(stage, record))
 
     def on_end(self, stage: str, result: Any) -> None:
+        self._tell(_Listener.deliver_rounds)
+        self._tell(lambda callback: callback.on_end(stage, result))
+
+    def _tell(self, event: Callable[[_Listener], object]) -> list[object]:
+        answers = []
         for callback in list(self.callbacks):
-            self._deliver(callback)
-        self._tell("on_end", stage, result)
-
-    def _deliver(self, callback: object) -> bool:
-        if not (blocks := self._waiting.pop(id(callback), None)):
-            return False
-        rounds = join_rounds([rounds_of(block) for block in blocks])
-        joined = held_log(header_of(blocks[0]), rounds, blocks[0].first_round)
-        return self._call(callback, "on_rounds", joined)
-
-    def _tell(self, event: str, *arguments: object) -> None:
-        for callback in list(self.callbacks):
-            self._call(callback, event, *arguments)
-
-    def _call(self, callback: object, event: str, *arguments: object) -> bool:
-        try:
-            return hasattr(callback, event) and bool(getattr(callback, event)(*arguments))
-        except Exception as error:
-            self.callbacks.remove(callback)
-            warnings.warn(
-                f"{type(callback).__name__} failed and is switched off; the work goes on. "
-                f"{type(error).__name__}: {error}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            return False
+            try:
+                answers.append(event(callback))
+            except Exception as error:
+                self.callbacks.remove(callback)
+                warnings.warn(
+                    f"{callback.name} failed and is switched off; the work goes on. "
+                    f"{type(error).__name__}: {error}",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return answers
 
 
 class ProgressBar(Callback):

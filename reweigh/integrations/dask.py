@@ -13,12 +13,13 @@ from reweigh.integrations._missing_extra import missing_extra
 
 try:
     import distributed
+    from distributed.deploy import Cluster as DaskCluster
 except ImportError as error:
     raise missing_extra("Dask", "dask") from error
 
 __all__: list[str] = []
 
-Cluster: TypeAlias = str | distributed.Client | distributed.SpecCluster
+Cluster: TypeAlias = str | distributed.Client | DaskCluster
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -72,7 +73,7 @@ def _connected(cluster: Cluster) -> Iterator[distributed.Client]:
     if isinstance(cluster, distributed.Client):
         yield cluster
         return
-    address = getattr(cluster, "scheduler_address", cluster)
+    address = cluster.scheduler_address if isinstance(cluster, DaskCluster) else cluster
     # Given no address, Dask would start a cluster of its own.
     if not isinstance(address, str) or not address.strip():
         raise ValueError(f"cluster must be a Dask scheduler's address or a Client, not {cluster!r}")

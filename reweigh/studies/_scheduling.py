@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import joblib
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
-from reweigh._support.cell_record import CellRecord
-from reweigh.callbacks import Notifier
+from reweigh.callbacks import CellRecord, Notifier
 from reweigh.studies._results import FORMAT_VERSION, Record, Results, Row
 from reweigh.studies._study import (
     CURVES,

@@ -7,23 +7,22 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import wandb
+from matplotlib.figure import Figure
 from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
 from reweigh._support.strict_json import Document
 from reweigh.callbacks import Callback
 from reweigh.data.log import BanditLog, require_log
+from reweigh.evaluation import Estimate
 from reweigh.integrations.wandb import _uploads as uploads
-from reweigh.integrations.wandb._study_runs import log_configurations
 from reweigh.integrations.wandb._windows import LossWindows, Windows
 from reweigh.policy.learned import LearnedPolicy
+from reweigh.report import figures
 
-if TYPE_CHECKING:
-    from reweigh.evaluation import Estimate
-
-_WAITING_CELLS = 50_000_000  # logs that wait to be uploaded stay in memory
+_MOST_NUMBERS_WAITING = 50_000_000  # logs that wait to be uploaded stay in memory
 
 
 class WandbTracker(Callback):
@@ -43,7 +42,7 @@ class WandbTracker(Callback):
     def __init__(
         self, run: wandb.Run, *, artifacts: bool = True, plots: bool = True, live: bool = True
     ) -> None:
-        if not all(hasattr(run, name) for name in ("log", "define_metric", "summary")):
+        if not isinstance(run, wandb.Run):
             raise ValueError(f"WandbTracker takes the run that wandb.init() returns, not {run!r}")
         self.run = run
         self._artifacts = uploads.Artifacts() if artifacts else None
@@ -52,14 +51,14 @@ class WandbTracker(Callback):
         self._sender = ThreadPoolExecutor(1)
         self._sending: deque[Future[None]] = deque()
         self._waiting: deque[tuple[str, Callable[[], None]]] = deque()
-        self._waiting_cells = 0
+        self._numbers_waiting = 0
         self._log: BanditLog | None = None
         self._cells: list[Document] = []
         # W&B has no public way to act just before a run finishes: `with run:` bypasses `finish`.
-        getattr(run, "_teardown_hooks", []).append(TeardownHook(self._finish, TeardownStage.EARLY))
+        run._teardown_hooks.append(TeardownHook(self._finish, TeardownStage.EARLY))
 
     def on_start(self, stage: str, total: int | None, config: Mapping[str, Any]) -> None:
-        if self._waiting_cells > _WAITING_CELLS and stage == "collect" and self._live:
+        if self._numbers_waiting > _MOST_NUMBERS_WAITING and stage == "collect" and self._live:
             self.flush()
         self.run.config.update({stage: dict(config)}, allow_val_change=True)
         if config.get("seed") is not None:
@@ -84,14 +83,14 @@ class WandbTracker(Callback):
                 self._send_aside(row)
 
     def on_end(self, stage: str, result: Any) -> None:
-        endings: dict[str, Callable[..., None]] = {
-            "collect": self._end_log,
-            "learn": self._end_policy,
-            "evaluate": self.add_estimates,
-            "study": self._end_study,
-        }
-        if stage in endings:
-            endings[stage](result)
+        if stage == "collect":
+            self._end_log(result)
+        elif stage == "learn":
+            self._end_policy(result)
+        elif stage == "evaluate":
+            self.add_estimates(result)
+        elif stage == "study":
+            self._end_study(result)
 
     def add_log(self, log: BanditLog) -> None:
         """Record a log that was collected elsewhere, as an input of this run.
@@ -106,20 +105,20 @@ class WandbTracker(Callback):
                 self.on_rounds(block)
             self._end_log(log, collected_here=False)
 
-    def add_estimates(self, estimates: "Mapping[str, Estimate]") -> None:
+    def add_estimates(self, estimates: Mapping[str, Estimate]) -> None:
         """Record results of `evaluate` or `compare`.
 
         Args:
             estimates: Each under the name that its keys are to have.
         """
         if not isinstance(estimates, Mapping) or not all(
-            hasattr(each, "to_dict") for each in estimates.values()
+            isinstance(each, Estimate) for each in estimates.values()
         ):
             raise ValueError('add_estimates takes Estimates by name, as {"policy": estimate}')
         with only_warning("the estimates"):
             rows = []
             for name, estimate in estimates.items():
-                self._plot(f"estimate_{name}", "plot_estimate", estimate)
+                self._plot(f"estimate_{name}", figures.plot_estimate, estimate)
                 rows.append(self._add_estimate(name, estimate))
                 if estimate.against_greedy is not None:
                     rows.append(self._add_estimate(f"{name}/greedy", estimate.against_greedy))
@@ -137,7 +136,7 @@ class WandbTracker(Callback):
     def flush(self) -> None:
         """Send all that is waiting, which advances W&B's step. What fails only warns."""
         atexit.unregister(self._finish)
-        self._waiting_cells = 0
+        self._numbers_waiting = 0
         while self._waiting:
             what, send = self._waiting.popleft()
             with only_warning(what):
@@ -169,9 +168,10 @@ class WandbTracker(Callback):
         self._log = log if self._plots else None
         if self._artifacts:
             self._later("the log", self._artifacts.add_log, log, collected_here)
-        for name in ("rewards", "probabilities", "gamma"):
-            self._plot(name, f"plot_{name}", log)
-        self._waiting_cells += len(log) * (log.n_actions + len(log.feature_names) + 5)
+        self._plot("rewards", figures.plot_rewards, log)
+        self._plot("probabilities", figures.plot_probabilities, log)
+        self._plot("gamma", figures.plot_gamma, log)
+        self._numbers_waiting += len(log) * (log.n_actions + len(log.feature_names) + 5)
 
     def _end_policy(self, policy: LearnedPolicy) -> None:
         selection = policy.selection
@@ -183,10 +183,10 @@ class WandbTracker(Callback):
             self._later("the policy", self._artifacts.add_policy, policy)
             self._later("the policy's use of its log", self._artifacts.use_log_of, policy)
         if self._log is not None and self._log.run_id == policy.learned_from[0].run_id:
-            self._plot("policy", "plot_policy", policy, self._log)
-            self._plot("weights", "plot_weights", self._log, policy)
+            self._plot("policy", figures.plot_policy, policy, self._log)
+            self._plot("weights", figures.plot_weights, self._log, policy)
 
-    def _add_estimate(self, name: str, estimate: "Estimate") -> Document:
+    def _add_estimate(self, name: str, estimate: Estimate) -> Document:
         plain: Document = estimate.to_dict()
         del plain["against_greedy"]
         plain["warnings"] = " ".join(plain["warnings"])
@@ -204,7 +204,7 @@ class WandbTracker(Callback):
             else:
                 self.run.summary[f"study/{key}"] = value
         group = self.run.group or f"{summary.get('study', 'study')}-{self.run.id}"
-        self._later("the configurations' runs", log_configurations, group, self._cells)
+        self._later("the configurations' runs", uploads.log_configurations, group, self._cells)
         self._cells = []
 
     def _send(self, row: Mapping[str, object]) -> None:
@@ -220,9 +220,9 @@ class WandbTracker(Callback):
         else:
             self._send(row)
 
-    def _plot(self, key: str, plot: str, *arguments: object) -> None:
+    def _plot(self, key: str, plot: Callable[..., Figure], *arguments: object) -> None:
         if self._plots:
-            self._later(f"the plot of {key}", uploads.log_plot, key, plot, *arguments)
+            self._later(f"the plot of {key}", uploads.log_plot, key, partial(plot, *arguments))
 
     def _later(self, what: str, send: Callable[..., None], *arguments: object) -> None:
         if self.run.disabled:  # it would still stage a copy of each artifact, and never remove it

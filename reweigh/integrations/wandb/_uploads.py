@@ -1,16 +1,31 @@
-"""What takes time to send to a run: tables, plots and artifacts."""
+"""What takes time to send: tables, plots, artifacts, and a run for each configuration of a study."""
 
 import contextlib
+import json
+import os
+import subprocess
+import sys
+import uuid
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 
 import wandb
+from matplotlib.figure import Figure
 
 from reweigh._support.files import scratch_folder
+from reweigh._support.strict_json import Document
+from reweigh.callbacks import CellRecord
 from reweigh.data.log import BanditLog
 from reweigh.policy.learned import LearnedPolicy
 
 _TABLE_ROWS = 10_000  # W&B cuts a longer table short
+_INHERITED = (
+    *("mode", "base_url", "api_key", "root_dir"),
+    *("x_disable_stats", "x_disable_meta", "x_disable_machine_info"),
+)
+_OF_THE_TRIAL = ("WANDB_SWEEP", "WANDB_LAUNCH", "WANDB_RUN_ID", "WANDB_RESUME")
+_APART = f"import json, sys, {__name__} as runs; runs.send(**json.load(sys.stdin))"
 
 
 def log_table(run: wandb.Run, key: str, rows: Sequence[Mapping[str, object]]) -> None:
@@ -22,11 +37,9 @@ def log_table(run: wandb.Run, key: str, rows: Sequence[Mapping[str, object]]) ->
         run.log({key if page == 1 else f"{key}_{page}": table})
 
 
-def log_plot(run: wandb.Run, key: str, plot: str, *arguments: object) -> None:
-    from reweigh.report import figures
-
+def log_plot(run: wandb.Run, key: str, draw: Callable[[], Figure]) -> None:
     with scratch_folder() as folder:
-        getattr(figures, plot)(*arguments).savefig(folder / "plot.png", dpi=150)
+        draw().savefig(folder / "plot.png", dpi=150)
         run.log({f"plots/{key}": wandb.Image(str(folder / "plot.png"))})
 
 
@@ -45,7 +58,7 @@ class Artifacts:
             "n_actions": log.n_actions,
             "n_features": len(log.feature_names),
         }
-        name = _name("log", log.run_id)
+        name = f"log-{log.run_id}"
         artifact = _artifact(name, "log", "log.parquet", log.save, metadata)
         if collected_here or run.offline:  # where W&B cannot mark an input
             self._logs[name] = run.log_artifact(artifact)
@@ -64,7 +77,7 @@ class Artifacts:
                 "stop": lineage.stop,
             },
         }
-        name = _name("policy", lineage.run_id)
+        name = f"policy-{lineage.run_id}"
         run.log_artifact(_artifact(name, "policy", "policy.rwp", policy.save, metadata))
 
     def use_log_of(self, run: wandb.Run, policy: LearnedPolicy) -> None:
@@ -79,12 +92,8 @@ class Artifacts:
 
     def _source_of(self, policy: LearnedPolicy) -> str:
         """Some rows of a run, such as those about some units, have its id with more after a dot."""
-        name = _name("log", policy.learned_from[0].run_id)
+        name = f"log-{policy.learned_from[0].run_id}"
         return name if name in {*self._logs, *self._used} else name.partition(".")[0]
-
-
-def _name(kind: str, run_id: str) -> str:
-    return f"{kind}-{run_id}"
 
 
 def _artifact(
@@ -95,3 +104,94 @@ def _artifact(
         save(folder / file)
         artifact.add_file(str(folder / file))  # W&B takes its own copy
     return artifact
+
+
+def log_configurations(parent: wandb.Run, group: str, cells: Sequence[Document]) -> None:
+    """Each as a run of its own, with curves under common keys."""
+    configurations: dict[str, list[Document]] = {}
+    for cell in sorted(cells, key=lambda cell: cell.get("seed", 0)):
+        for line in cell.lines() if isinstance(cell, CellRecord) else [cell]:
+            configurations.setdefault(json.dumps(line.get("settings", {})), []).append(line)
+    job: Document = {
+        "place": {
+            "project": parent.project or None,
+            "entity": parent.entity or None,
+            "group": group,
+        },
+        "settings": {name: value for name, value in parent.settings if name in _INHERITED},
+        "runs": [_contents(lines) for lines in configurations.values()],
+    }
+    if not (parent.sweep_id or parent.settings.launch):
+        send(**job)
+        return
+    # W&B gives every run of such a process the trial's id and config, whatever is asked for.
+    variables = {key: x for key, x in os.environ.items() if not key.startswith(_OF_THE_TRIAL)}
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", _APART],
+        input=json.dumps(job),
+        env=variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise wandb.Error(done.stderr.strip().rpartition("\n")[2])
+
+
+def send(place: Document, settings: Document, runs: Sequence[Document]) -> None:
+    for contents in runs:
+        with wandb.init(
+            **place,
+            id=uuid.uuid4().hex,  # or a WANDB_RUN_ID meant for the parent would name them all
+            name=contents["name"],
+            job_type="configuration",
+            config=contents["config"],
+            reinit="create_new",
+            settings=wandb.Settings(**settings, silent=True, console="off"),
+        ) as run:
+            run.define_metric("round")
+            for keys in ("collect/*", "mean/*"):
+                run.define_metric(keys, step_metric="round")
+            for row in contents["history"]:
+                run.log(row)
+            log_table(run, "seeds", contents["seeds"])
+            run.summary.update(_means("mean", contents["seeds"]))
+
+
+def _contents(cells: Sequence[Document]) -> Document:
+    """Of one configuration's run, from its cell under each seed."""
+    setting = cells[0].get("settings", {})
+    labels = [str(setting[kind]) for kind in ("env", "agent", "learner") if kind in setting]
+    return {
+        "name": ", ".join(labels or [f"{key}={x}" for key, x in setting.items()])[:128] or None,
+        "config": {**setting, "seeds": [cell.get("seed") for cell in cells]},
+        "seeds": [{key: cell[key] for key in cell if key != "settings"} for cell in cells],
+        "history": _history([cell for cell in cells if isinstance(cell, CellRecord)]),
+    }
+
+
+def _history(cells: Sequence[CellRecord]) -> list[Document]:
+    points: dict[int, dict[str, list[Mapping[str, object]]]] = {}
+    for cell in cells:
+        play = cell.play or {}
+        for values in zip(*play.values(), strict=True):
+            row = dict(zip(play, values, strict=True))
+            points.setdefault(int(row.pop("round")), {}).setdefault("collect", []).append(row)
+        for rounds, measured in cell.by_rounds().items():
+            points.setdefault(rounds, {}).setdefault("mean", []).append(measured)
+    return [
+        {"round": at}
+        | {key: x for prefix, rows in points[at].items() for key, x in _means(prefix, rows).items()}
+        for at in sorted(points)
+    ]
+
+
+def _means(prefix: str, rows: Sequence[Mapping[str, object]]) -> dict[str, float]:
+    """The mean over seeds of each number that every seed has."""
+    columns = {
+        name: [x for row in rows if isinstance(x := row.get(name), Real)] for name in rows[0]
+    }
+    return {
+        f"{prefix}/{name}": sum(map(float, values)) / len(rows)
+        for name, values in columns.items()
+        if name != "seed" and len(values) == len(rows)
+    }
