@@ -7,19 +7,27 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from reweigh.integrations._missing_extra import missing_extra
 
 try:
     import distributed
-    from distributed.deploy import Cluster as DaskCluster
 except ImportError as error:
     raise missing_extra("Dask", "dask") from error
 
 __all__: list[str] = []
 
-Cluster: TypeAlias = str | distributed.Client | DaskCluster
+
+@runtime_checkable
+class _HasScheduler(Protocol):
+    """Any of Dask's cluster managers, which have no common base."""
+
+    @property
+    def scheduler_address(self) -> str: ...
+
+
+Cluster: TypeAlias = str | distributed.Client | _HasScheduler
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -73,7 +81,7 @@ def _connected(cluster: Cluster) -> Iterator[distributed.Client]:
     if isinstance(cluster, distributed.Client):
         yield cluster
         return
-    address = cluster.scheduler_address if isinstance(cluster, DaskCluster) else cluster
+    address = cluster.scheduler_address if isinstance(cluster, _HasScheduler) else cluster
     # Given no address, Dask would start a cluster of its own.
     if not isinstance(address, str) or not address.strip():
         raise ValueError(f"cluster must be a Dask scheduler's address or a Client, not {cluster!r}")

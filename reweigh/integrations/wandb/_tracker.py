@@ -55,7 +55,8 @@ class WandbTracker(Callback):
         self._log: BanditLog | None = None
         self._cells: list[Document] = []
         # W&B has no public way to act just before a run finishes: `with run:` bypasses `finish`.
-        run._teardown_hooks.append(TeardownHook(self._finish, TeardownStage.EARLY))
+        if not run.disabled:
+            run._teardown_hooks.append(TeardownHook(self._finish, TeardownStage.EARLY))
 
     def on_start(self, stage: str, total: int | None, config: Mapping[str, Any]) -> None:
         if self._numbers_waiting > _MOST_NUMBERS_WAITING and stage == "collect" and self._live:

@@ -1,4 +1,4 @@
-"""What takes time to send: tables, plots, artifacts, and a run for each configuration of a study."""
+"""What takes time to send: tables, plots, artifacts, and the runs of a study's configurations."""
 
 import contextlib
 import json

@@ -5,7 +5,6 @@ import pytest
 
 from reweigh import BanditLog, Decider, read_log
 from reweigh.agents import AutoAgent, Deployed, EpsilonGreedy, ThompsonSampling, Uniform
-from reweigh.data.log import rounds_of
 from reweigh.evaluation import TreeLearner, learn
 
 HALF = "cut \ud83d"  # of an emoji
@@ -67,7 +66,7 @@ def test_a_restored_decider_has_the_log_and_the_agent_that_were_saved(agent, jou
     assert serve(first, 21) == list(range(21))
     first.save(tmp_path / "live.rwd")
     second = Decider.load(tmp_path / "live.rwd", agent(3))
-    np.testing.assert_equal(*(rounds_of(d.log(unreported=9))._asdict() for d in (first, second)))
+    np.testing.assert_equal(*(d.log(unreported=9).to_dict() for d in (first, second)))
     for decider in (first, second):
         decider.report(20, 3.0)
         decider.decide({"b": 1, "a": 2})

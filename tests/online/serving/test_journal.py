@@ -12,20 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reweigh import BanditLog, Decider, load_policy, read_log
+from reweigh import Decider, load_policy, read_log
 from reweigh.agents import BetaThompsonSampling, Deployed, EpsilonGreedy, Uniform
-from reweigh.data.log import header_of
 from reweigh.evaluation import TreeLearner, learn
 from reweigh.online.serving import training
 from reweigh.policy.overlap import first_fresh_row
 
 FORK = multiprocessing.get_context("fork")
 DAY = timedelta(days=1)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "new folder" / "live #1?.db"
 
 
 class Tally:
@@ -145,6 +139,36 @@ def test_a_restart_learns_only_the_rewards_since_the_snapshot(path, monkeypatch)
     assert trained.total == 1003
 
 
+def test_an_agent_that_cannot_set_its_state_learns_all_again(path, tmp_path, monkeypatch):
+    class ReadOnly(Tally):
+        set_state = None
+
+    monkeypatch.setattr(training, "_REWARDS_BETWEEN_SNAPSHOTS", 2)
+    decider = Decider(ReadOnly(), seed=0, journal=path)
+    for reward in range(5):
+        decider.report(decider.decide([0]).id, reward)
+    decider.save(tmp_path / "live.rwd")
+    Decider(restarted := ReadOnly(), seed=0, journal=path)
+    Decider.load(tmp_path / "live.rwd", loaded := ReadOnly())
+    assert restarted.total == loaded.total == 10
+
+
+def test_two_first_decisions_at_once_cannot_mix_tables_of_candidates_with_labels(path):
+    class Interrupted:
+        def probabilities(self, contexts, mask=None):
+            other.decide([0], candidates={"action": ["a", "b"], "price": [1, 2]})
+            return np.full((1, 2), 0.5)
+
+    class OnOffer:
+        def probabilities(self, contexts, candidates=None):
+            return np.full((1, 2), 0.5)
+
+    other = Decider(OnOffer(), seed=0, journal=path, action_labels=["a", "b"], feature_names=["x"])
+    with pytest.raises(ValueError, match="cannot hold both kinds"):
+        Decider(Interrupted(), seed=0, journal=path).decide([0])
+    assert len(read_log(path, missing_reward=0)) == 1
+
+
 def test_ids_are_not_reissued_after_a_power_cut_has_lost_the_last_decisions(path):
     issued = [Decider(Uniform(2), seed=0, journal=path).decide([0]).id for _ in range(2)]
     with sqlite3.connect(path) as database:
@@ -222,18 +246,11 @@ def test_each_decision_keeps_its_time_unit_candidates_and_version(path):
         decider.decide([1], time=3)
 
 
-def test_a_policy_with_a_new_action_and_a_new_feature_is_swapped_in(path, tmp_path):
+def test_a_policy_with_a_new_action_and_a_new_feature_is_swapped_in(drinks_policy, path, tmp_path):
     decider = Decider(Uniform(2), seed=0, action_labels=["tea", "milk"], journal=path)
     first = decider.decide({"age": 30}, id="first")
-    history = BanditLog(
-        {"city": ["Oslo", "Lima"] * 2},
-        [0, 0, 1, 1],
-        [1, 0, 0, 1],
-        propensities=[0.5] * 4,
-        action_labels=["juice", "tea"],
-    )
-    (policy := learn(history, TreeLearner(1), scores="is")).save(tmp_path / "policy.rwp")
-    decider.swap(Deployed(policy, epsilon=0.25))
+    drinks_policy.save(tmp_path / "policy.rwp")
+    decider.swap(Deployed(drinks_policy, epsilon=0.25))
     decider.decide({"age": 40, "city": "Oslo"})
     restarted = Deployed(load_policy(tmp_path / "policy.rwp"), epsilon=0.25)
     Decider(restarted, seed=0, journal=path).decide({"city": "Lima"})
@@ -261,7 +278,8 @@ def test_a_window_leaves_out_late_rewards_and_open_rounds(path):
     assert read_log(path).rewards.tolist() == [1, 2, 3, 4]
     sales = {"order": [4, 4], "reward": [1, 2]}
     joined = read_log(path, rewards=sales, id="order", missing_reward=0)
-    assert (joined.rewards.tolist(), header_of(joined).roles.id) == ([0, 0, 0, 0, 3, 0], "order")
+    assert joined.rewards.tolist() == [0, 0, 0, 0, 3, 0]
+    assert joined.extras["order"].tolist() == [*range(6)] and "id" not in joined.extras
 
 
 def test_yesterdays_csv_and_todays_journal_form_one_log(path, tmp_path):

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from reweigh import BanditLog, Decider, load_policy, read_log
+from reweigh import Decider, load_policy, read_log
 from reweigh.agents import Deployed, EpsilonGreedy, Uniform
-from reweigh.evaluation import TreeLearner, learn
 
 
 class Holder:
@@ -104,16 +103,9 @@ def test_a_name_that_is_given_to_another_policy_is_told_apart():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("restart", [False, True])
-def test_workers_swap_one_at_a_time_and_roll_back(restart, tmp_path):
-    path, rng, agents = tmp_path / "live.db", np.random.default_rng(0), {}
-    history = BanditLog(
-        {"city": ["Oslo", "Lima"] * 2},
-        [0, 0, 1, 1],
-        [1, 0, 0, 1],
-        propensities=[0.5] * 4,
-        action_labels=["juice", "tea"],
-    )
-    learn(history, TreeLearner(1), scores="is").save(tmp_path / "new.rwp")
+def test_workers_swap_one_at_a_time_and_roll_back(restart, drinks_policy, path, tmp_path):
+    rng, agents = np.random.default_rng(0), {}
+    drinks_policy.save(tmp_path / "new.rwp")
     options = {"action_labels": ["tea", "milk"], "feature_names": ["age"]}
     workers = [Decider(EpsilonGreedy(2), seed=0, journal=path, **options) for _ in range(2)]
     serving, expected = ["old", "old"], []

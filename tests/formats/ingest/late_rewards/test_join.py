@@ -143,3 +143,13 @@ def test_one_date_far_ahead_closes_no_window(wrong):
     rewards = {"id": range(1000), "time": times["rewards"], "reward": [1, 0] * 500}
     log = read_log(decisions, id="id", propensity=0.5, rewards=rewards, window=100)
     assert len(log) == 900
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_date_in_the_wrong_year_closes_no_window_of_a_log_that_spans_years(joined):
+    days = np.datetime64("2022-01-01") + np.append(np.arange(999), 999 + 365)
+    table = {"id": range(1000), "time": days, "action": [0, 1] * 500}
+    outcomes = {"id": range(1000), "time": days, "reward": [1, 0] * 500}
+    source, rewards = (table, outcomes) if joined else (table | outcomes, None)
+    log = read_log(source, id="id", propensity=0.5, rewards=rewards, window="7d")
+    assert len(log) == 999 - 7
