@@ -135,9 +135,8 @@ class _Stretches:
         self._first = 1 if self._rolling else self._last  # of those that give the figures
         # Yesterday's policy may have learned from some of the held-out rounds.
         baseline = job.judging.baseline_policy
-        self._fresh = np.arange(len(log)) >= (
-            0 if baseline is None else first_fresh_row(baseline, log)
-        )
+        first_fresh = 0 if baseline is None else first_fresh_row(baseline, log)
+        self._fresh = np.arange(len(log)) >= first_fresh
         if not self._fresh[self._stage == self._last].any():
             raise ValueError(
                 "the baseline learned from the held-out rounds, which would flatter it. "
@@ -167,33 +166,25 @@ class _Stretches:
         lead, judged = verdict.from_now_on(lead, evaluation, judging)
         if lead.verdict in WINS and (self._rolling or roles.unit or roles.clues(TIME_CLUE)):
             choices = PolicyOnLog(policy, by_place(self.log)).on(by_place(self.log)).probabilities
-            lead = verdict.as_written(
-                lead, self._evaluation({POLICY: choices}, self._stage >= 0), judging
-            )
+            seen = self._evaluation({POLICY: choices}, self._stage >= 0)
+            lead = verdict.as_written(lead, seen, judging)
         return lead, judged
 
     def single_action(self, lead: Estimate, judged: Evaluation) -> SingleAction | None:
         """`lead` is the policy's over the baseline, in the evaluation `judged`."""
-        log, recipe, judging, rows = (
-            self.log,
-            self._recipe,
-            self._judging,
-            self._stage == self._last,
-        )
-        costs, training = as_costs(recipe.costs, log), only_rows(log, ~rows)
-        limited = as_limits(recipe.max_share or {}, log)
+        log, rows = self.log, self._stage == self._last
+        costs, training = as_costs(self._recipe.costs, log), only_rows(log, ~rows)
+        limited = as_limits(self._recipe.max_share or {}, log)
         unlimited = np.array([label not in limited for label in header_of(log).true_labels])
-        found, judging = None, replace(judging, by=None)
+        found, judging = None, replace(self._judging, by=None)
         for label in verdict.best_single_actions(training, judged.log, costs, unlimited):
             name = CONSTANT + label_text(label)
             (over,) = judged.against(name).asking(judging.alpha).estimates()
             own = lead
             if over.lower < over.upper:  # or else they are one policy
                 looks = 1 if lead.verdict in WINS else 2  # this is then a second try
-                evaluation = self._evaluation({POLICY: name}, rows)
-                own, _ = verdict.from_now_on(
-                    verdict.lead_in(evaluation, judging, looks), evaluation, judging
-                )
+                alone = self._evaluation({POLICY: name}, rows)
+                own, _ = verdict.from_now_on(verdict.lead_in(alone, judging, looks), alone, judging)
             if own.verdict != "blocked":  # nobody would ship one that breaks a guardrail
                 return SingleAction(label, over, own)
             found = found or SingleAction(label, over, own)
@@ -204,9 +195,8 @@ class _Stretches:
         if policy.budget is None or not self._scales:
             return []
         rows = self._stage >= self._first
-        scaled = {
-            str(n): self._choices_from(self._first, n) for n in range(1, 1 + len(self._scales))
-        }
+        variants = range(1, 1 + len(self._scales))
+        scaled = {f"policy {n}": self._choices_from(self._first, n) for n in variants}
         met = {name: choices for name, choices in scaled.items() if choices.any(axis=1).all()}
         limited = (offers_of(self.log).columns_in(policy.budget.labels) >= 0)[rows]
         shares = [choices[limited].sum() / len(choices) for choices in met.values()]

@@ -1,7 +1,8 @@
 """Every option of a run, declared once for the command line, `run_experiment` and grids.
 
-To add one, add a row to `OPTIONS`. It becomes a flag of each command that has one of its steps, a
-key of a config and of a grid's learner, and an argument of the call that the step stands for.
+To add one, add a row to `OPTIONS`. It becomes a flag of each command that has one of its steps, and
+an argument of the call that the step stands for. An option of `Step.RUN` is also a key of a config,
+and one of `Step.JOB` is a key of a grid's learner.
 """
 
 import re

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import reweigh
 from reweigh.cli import _app
+from reweigh.evaluation import Scores, learn
 from reweigh.studies import run_experiment
 
 FIXTURES = Path(__file__).parents[1] / "formats" / "fixtures"
@@ -84,6 +85,17 @@ def test_learn_ends_with_the_verdict_and_its_training_rows_are_refused():
         assert refusal.exit_code == 2
         assert "--rows 1470:2000" in refusal.stderr
     assert answer("evaluate log.csv --policy p.rwp --allow-overlap")["warnings"]
+
+
+def test_learn_takes_the_settings_of_the_scores():
+    answer("learn log.csv --learner softmax --scores is --scores-arg time_weights=1 --holdout 0")
+    log = reweigh.read_log("log.csv")
+    policies = (
+        learn(log, "softmax", scores=Scores("is", time_weights=1)),
+        reweigh.load_policy("policy.rwp"),
+    )
+    np.testing.assert_array_equal(*(each.probabilities(log.contexts) for each in policies))
+    assert "clip must be" in call("learn log.csv --scores-arg clip=0").stderr
 
 
 def test_learn_warns_of_false_propensities():

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from scipy.stats import binom
 
 from reweigh import BanditLog
@@ -20,12 +21,12 @@ def logged(seed, effect):
 
 
 def test_a_rolling_holdout_is_narrower_and_finds_no_gain_in_noise():
-    repeats, wins, ratios = 40, 0, []
-    for seed in range(repeats):
-        rolling, last = (judged(logged(seed, 0), each).comparison for each in ("rolling", 0.25))
-        wins += rolling.verdict == "better"
-        ratios.append((rolling.upper - rolling.lower) / (last.upper - last.lower))
-    assert wins <= binom.isf(0.003, repeats, 0.025)
+    rolling = [judged(logged(seed, 0), "rolling").comparison for seed in range(40)]
+    assert sum(each.verdict == "better" for each in rolling) <= binom.isf(0.003, 40, 0.025)
+    last = [judged(logged(seed, 0), 0.25).comparison for seed in range(7)]  # widths vary little
+    ratios = [
+        (a.upper - a.lower) / (b.upper - b.lower) for a, b in zip(rolling, last, strict=False)
+    ]
     assert np.median(ratios) <= 0.65
 
 
@@ -36,6 +37,15 @@ def test_a_rolling_holdout_writes_the_policy_of_every_round_and_says_what_was_ju
     text = outcome.text("policy.rwp")
     assert text.startswith("Ship the policy.\nThe policy is better than always playing")
     assert "was not itself judged" in text
+
+
+def test_each_point_of_the_budget_curve_has_its_own_interval():
+    recipe = PolicyRecipe("softmax", max_share={1: 0.2})
+    outcome = Job(recipe).run(logged(0, 1), budget_curve=True)
+    shares, estimates = zip(*outcome.budgets, strict=True)
+    assert shares[0] == 0 and shares[4] == pytest.approx(0.2, abs=0.06)
+    own, unscaled = outcome.estimate, estimates[4]
+    assert (unscaled.lower, unscaled.upper) == pytest.approx((own.lower, own.upper))
 
 
 def test_memorising_customers_wins_nothing():

@@ -1,6 +1,5 @@
 """A sample of the coverage study. Each cell must pass, at the level that its repeats allow."""
 
-import pytest
 from scipy.stats import binom
 
 from reweigh.studies._results import Results
@@ -29,11 +28,13 @@ def test_every_clean_cell_covers_and_plain_ips_does_not():
     assert min(cell["ips_coverage"] for cell in cells) < 0.5
 
 
-@pytest.mark.parametrize("setting", AWKWARD, ids=lambda setting: setting["case"])
-def test_every_awkward_cell_covers_with_few_false_wins(setting):
-    repeats = 25 if setting["case"] == "wheel" else 100
-    rows = Results.of(rows_of(setting, repeats))
-    assert 1 - min(rows["covers"].mean(), rows["covers_lead"].mean()) <= most(repeats, 0.05) + 1e-9
-    assert rows["false_win"].mean() <= most(repeats, 0.025)
-    if setting["case"] in ("rare winner", "second outcome"):
-        assert rows["true_win"].mean() >= 0.5
+def test_every_awkward_cell_covers_with_few_false_wins():
+    """Each cell is held to its own repeats, and all of them together to a far closer bound."""
+    repeats = {each["case"]: 25 if each["case"] == "wheel" else 50 for each in AWKWARD}
+    table = Results.of([row for each in AWKWARD for row in rows_of(each, repeats[each["case"]])])
+    for case, rows in [*table.groups("case"), ("all", table)]:
+        missed = 1 - min(rows["covers"].mean(), rows["covers_lead"].mean())
+        assert missed <= most(len(rows), 0.05) + 1e-9, case
+        assert rows["false_win"].mean() <= most(len(rows), 0.025), case
+    for case in ("rare winner", "second outcome"):
+        assert table.where(case=case)["true_win"].mean() >= 0.5, case

@@ -31,7 +31,7 @@ _COVERAGE, _FALSE_WINS = 0.93, 0.04
 _CLEAN = "clean"
 _WIDTH = {"all": 1.25, "chosen": 1.4}
 _CELL = ("logger", "arms", "rewards", "horizon", "target", "logged")
-DECAYS = {"β=1/3": 1 / 3, "β=1/2": 1 / 2, "β=0.7": 0.7}
+_DECAYS = {"β=1/3": 1 / 3, "β=1/2": 1 / 2, "β=0.7": 0.7}
 _ARMS = 3
 _MEANS = {
     ("gaussian", "tied"): (1.0, 1.0, 1.0),
@@ -61,7 +61,7 @@ def coverage_study(large: bool) -> Study:
 
 
 def _settings() -> list[Record]:
-    loggers, rewards = (*DECAYS, "thompson"), ("gaussian", "clicks")
+    loggers, rewards = (*_DECAYS, "thompson"), ("gaussian", "clicks")
     main = product(loggers, ("tied", "separated"), rewards, [_HORIZONS[1]])
     contextual = product(loggers, ["contextual"], rewards, [_HORIZONS[0]])
     shared = product(["shared coin"], ("tied", "separated"), rewards, [_HORIZONS[0]])
@@ -222,8 +222,8 @@ def _clean_log(setting: Setting, seed: int) -> tuple[BanditLog, dict[str, Target
 
 
 def _collect(env: AnyEnv, logger: str, beta_prior: bool, rounds: int, seed: int) -> BanditLog:
-    if logger in DECAYS:
-        return collect(env, EpsilonGreedy(_ARMS, beta=DECAYS[logger]), rounds=rounds, seed=seed)
+    if logger in _DECAYS:
+        return collect(env, EpsilonGreedy(_ARMS, beta=_DECAYS[logger]), rounds=rounds, seed=seed)
     agent = (BetaThompsonSampling if beta_prior else ThompsonSampling)(_ARMS)
     return collect(env, agent, rounds=rounds, batch_size=_THOMPSON_BATCH, seed=seed)
 

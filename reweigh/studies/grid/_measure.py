@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -32,7 +32,7 @@ from reweigh.pipeline.outcome import Outcome
 from reweigh.policy.adapt import as_policy
 from reweigh.policy.matching import CONSTANT, action_indices
 from reweigh.policy.selectors import best_allowed
-from reweigh.protocols import AgentLike, PolicyLike, Sb3Model
+from reweigh.protocols import AgentLike, AnyPolicy, Learner, PolicyLike, Sb3Model
 from reweigh.studies._results import Record, Row, is_plain
 from reweigh.studies._study import CURVES, Setting, SideRows, single_threaded
 
@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     """
 
     label: str
-    maker: Any
+    maker: str | catalog.Factory | Learner
     settings: Record
     options: Record
 
@@ -66,7 +66,8 @@ class Entry(NamedTuple):
             # Not the seed itself, from which an agent might draw the problem's very coefficients.
             stream = np.random.SeedSequence(seed).spawn(3)[2]
             drawn["problem_seed"] = int(stream.generate_state(1)[0] >> 1)
-        return catalog.make_env(self.maker, **drawn | deepcopy(self.settings)), drawn
+        maker = cast(str | catalog.Factory, self.maker)
+        return catalog.make_env(maker, **drawn | deepcopy(self.settings)), drawn
 
     def as_agent(self, env: AnyEnv, seed: int) -> tuple[AgentLike | Sb3Model, Record]:
         """And the arguments of `collect`."""
@@ -75,7 +76,8 @@ class Entry(NamedTuple):
             if "batch_size" in options:
                 settings["batch_size"] = options.pop("batch_size")
             settings = {_SB3_NAMES.get(key, key): value for key, value in settings.items()}
-        return catalog.make_agent(self.maker, env, seed, **settings), options
+        maker = cast(str | catalog.Factory, self.maker)
+        return catalog.make_agent(maker, env, seed, **settings), options
 
     def as_job(self, seed: int) -> Job:
         """A learner learns from all of a log, unless something is asked of held-out rounds."""
@@ -98,20 +100,22 @@ class Entry(NamedTuple):
         as_method(method)
         return {"method": method, **catalog.with_regressor(deepcopy(self.options))}
 
-    def as_target(self, env: BanditEnv) -> Any:
+    def as_target(self, env: BanditEnv) -> PolicyLike | str:
         """A policy that both `evaluate` and the env's `value` take."""
         name = self.maker
+        if isinstance(name, str) and not (":" in name and self.settings.keys() - {"trust"}):
+            target = catalog.build(self.label, _target_named, name, env, **self.settings)
+        else:
+            target = catalog.make(name, None, **deepcopy(self.settings))
+        return cast(PolicyLike | str, as_policy(target))
 
-        def named(trust: Sequence[str] = ()) -> object:
-            if name == "optimal":
-                return _OptimalPolicy(env)
-            if name.startswith(CONSTANT):
-                return _OneAction(env, name.removeprefix(CONSTANT))
-            return catalog.policy_named(name, trust)
 
-        if not isinstance(name, str) or (":" in name and self.settings.keys() - {"trust"}):
-            return as_policy(catalog.make(name, None, **deepcopy(self.settings)))
-        return as_policy(catalog.build(self.label, named, **self.settings))
+def _target_named(name: str, env: BanditEnv, /, trust: Sequence[str] = ()) -> AnyPolicy:
+    if name == "optimal":
+        return _OptimalPolicy(env)
+    if name.startswith(CONSTANT):
+        return _OneAction(env, name.removeprefix(CONSTANT))
+    return catalog.policy_named(name, trust)
 
 
 class _OptimalPolicy:
