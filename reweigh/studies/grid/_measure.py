@@ -94,7 +94,7 @@ class Entry(NamedTuple):
     def as_estimator(self, seed: int) -> Record:
         """The arguments of `evaluate`."""
         if isinstance(self.maker, str) and (self.maker in METHODS or ":" not in self.maker):
-            method = catalog.build(self.label, lambda: self.maker, **self.settings)
+            method = catalog.build(self.label, lambda: str(self.maker), **self.settings)
         else:
             method = catalog.make(self.maker, seed, **deepcopy(self.settings))
         as_method(method)
