@@ -42,7 +42,7 @@ _CURVE_POINTS = 50
 _SB3_NAMES = {"minibatch_size": "batch_size", "batch_size": "update_every"}
 
 
-class Entry(NamedTuple):
+class GridEntry(NamedTuple):
     """One thing that a grid lists. `maker` is a name, a factory, or the thing itself.
 
     `settings` go to the maker, and `options` to the call that uses what it makes. Each use gets
@@ -221,8 +221,8 @@ def _worth(policy: PolicyLike, env: AnyEnv, rounds: range, costs: np.ndarray, se
 
 
 def _estimates(
-    target: Entry,
-    estimators: Sequence[Entry],
+    target: GridEntry,
+    estimators: Sequence[GridEntry],
     env: BanditEnv,
     log: BanditLog,
     lengths: Sequence[int],

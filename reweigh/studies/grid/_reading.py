@@ -22,7 +22,7 @@ from reweigh.pipeline.options import OPTIONS, Step, dotted, option_named
 from reweigh.studies._results import Record, Results
 from reweigh.studies._study import Conclusion, Study
 from reweigh.studies.grid._conclusion import conclude
-from reweigh.studies.grid._measure import TRIAL_ROUNDS, Entry, measure
+from reweigh.studies.grid._measure import TRIAL_ROUNDS, GridEntry, measure
 
 _PLURALS = {
     "env": "envs",
@@ -131,7 +131,7 @@ def _numbers(grid: Mapping[str, object], key: str) -> list[int]:
     return list(dict.fromkeys(whole_number(key, count, _PLAY.get(key, 1)) for count in listed))
 
 
-def _entries(kind: str, listed: object, play: Mapping[str, list[int]]) -> list[Entry]:
+def _entries(kind: str, listed: object, play: Mapping[str, list[int]]) -> list[GridEntry]:
     items = listed if isinstance(listed, list | tuple) else [listed]
     entries = [entry for item in items for entry in _varied(kind, item)]
     if kind == "agent":
@@ -144,7 +144,7 @@ def _entries(kind: str, listed: object, play: Mapping[str, list[int]]) -> list[E
     return entries
 
 
-def _varied(kind: str, item: object) -> Iterator[Entry]:
+def _varied(kind: str, item: object) -> Iterator[GridEntry]:
     """An entry for each combination of the values in the item's `vary` table."""
     settings: Record = dict(item) if isinstance(item, Mapping) else {"name": item}
     maker, label, vary = (settings.pop(key, None) for key in ("name", "label", "vary"))
@@ -169,10 +169,10 @@ def _varied(kind: str, item: object) -> Iterator[Entry]:
         details = (f"{key}={name_of(value)}" for key, value in named.items())
         given = settings | varied
         options = {key: given.pop(key) for key in list(given) if _is_option(kind, maker, key)}
-        yield Entry(" ".join([name_of(label or maker), *details]), maker, given, options)
+        yield GridEntry(" ".join([name_of(label or maker), *details]), maker, given, options)
 
 
-def _with_play_options(entry: Entry, shared: Mapping[str, list[int]]) -> Iterator[Entry]:
+def _with_play_options(entry: GridEntry, shared: Mapping[str, list[int]]) -> Iterator[GridEntry]:
     """The agent under each of the grid's own values of every option that it does not set."""
     offered = {key: shared.get(key, [default]) for key, default in _PLAY.items()}
     if entry.maker in catalog.SB3_AGENTS and (
@@ -212,7 +212,7 @@ def _is_for_job(key: str) -> bool:
 
 
 def _try_out(
-    env_entry: Entry, listed: dict[str, list[Entry]], rounds: int, new_problems: bool
+    env_entry: GridEntry, listed: dict[str, list[GridEntry]], rounds: int, new_problems: bool
 ) -> None:
     with _blaming("env", env_entry):
         env, _ = env_entry.as_env(0, new_problems)
@@ -240,7 +240,7 @@ def _try_out(
 
 
 @contextmanager
-def _blaming(kind: str, entry: Entry) -> Iterator[None]:
+def _blaming(kind: str, entry: GridEntry) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -259,7 +259,7 @@ def _takes_list(key: str) -> bool:
     return key == "reward_range" or (name is not None and OPTIONS[name].repeats)
 
 
-def _files(entry: Entry) -> list[PathLike]:
+def _files(entry: GridEntry) -> list[PathLike]:
     """Those that the entry names or is defined in."""
     parts = (entry.maker, *entry.settings.values(), *entry.options.values())
     return [*filter(os.path.isfile, (path for each in parts for path in _paths(each)))]
