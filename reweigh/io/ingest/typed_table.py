@@ -120,7 +120,7 @@ class TypedTable:
         # The estimate is cheap, and refuses a column of millions of ids without holding them.
         estimate = f"SELECT approx_count_distinct({slot}) FROM cells"
         if (
-            self.count() <= limit
+            self.count() <= 2 * limit
             or self.database.execute(estimate).fetchall()[0][0] <= 2 * limit + 100
         ):
             texts = f"SELECT DISTINCT {slot} FROM cells WHERE {slot} IS NOT NULL ORDER BY 1"

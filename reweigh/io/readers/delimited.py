@@ -72,14 +72,14 @@ class _DelimitedFile:
         self._width = max(len(self._header), len(first) * ends_empty)
         require_width(str(path), self._width)
         self._quoting = re.compile(_QUOTING.format(re.escape(self._delimiter) + r"\n"), re.VERBOSE)
-        self.false_numbers = False
+        self.false_numbers, self._longest = False, 0
 
     def scan(self, copy: TextIO | None) -> bool:
         """Check the text from the header on, and write it to `copy` as DuckDB needs it.
 
         With no `copy`, stop and give False as soon as one is needed.
         """
-        unclosed, done = "", 0
+        unclosed, done, row_start = "", 0, 0
         for written in text_blocks(self._path, self._encoding, self.start):
             block = self._tidy(written)
             if copy is not None:
@@ -94,6 +94,8 @@ class _DelimitedFile:
             if unclosed or ('"' in block and not self._is_plainly_quoted(block)):
                 unclosed = self._from_open_quote(unclosed + block)
             done += len(block)
+            self._longest = max(self._longest, done - row_start)
+            row_start = row_start if unclosed else done
             if len(unclosed) > _LONGEST_QUOTED:
                 break
         if unclosed:
@@ -112,7 +114,11 @@ class _DelimitedFile:
         cells = [f"c{at}" for at in range(width + _SPARE_COLUMNS)]
         types = dict.fromkeys(cells, "VARCHAR")
         source, parameters = csv_sql(
-            readable, types, self._delimiter, "nullstr = chr(13), strict_mode = false"
+            readable,
+            types,
+            self._longest,
+            self._delimiter,
+            "nullstr = chr(13), strict_mode = false",
         )
         count = f"list_count([{', '.join(cells)}])"
         is_cut = f"{cells[-1]} IS NOT NULL"

@@ -138,31 +138,38 @@ def written_table(
     unit: str = "line",
 ) -> SourceTable:
     """Of rows that Python has parsed. `columns` may grow as they come, and a row may stop short."""
-    path = space.new_file()
+    path, longest = space.new_file(), 100_000
     with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         for line, cells, flaw in rows:
             # Whether the writer quotes a lone carriage return depends on Python's version.
             tidy = (cell.replace("\r", "\n") if type(cell) is str else cell for cell in cells)
-            writer.writerow([line, flaw, *tidy])
+            longest = max(longest, writer.writerow([line, flaw, *tidy]))
     kinds = [*columns.values()]
     types = {f"c{at}": "DOUBLE" if kind == "number" else "VARCHAR" for at, kind in enumerate(kinds)}
-    source, parameters = csv_sql(path, {"line": "BIGINT", "flaw": "VARCHAR"} | types)
+    source, parameters = csv_sql(path, {"line": "BIGINT", "flaw": "VARCHAR"} | types, longest)
     return SourceTable(
         origin, [*map(tidy_name, columns)], kinds, f"FROM {source}", parameters, unit
     )
 
 
 def csv_sql(
-    path: Path, types: Mapping[str, str], delimiter: str = ",", options: str = "nullstr = ''"
+    path: Path,
+    types: Mapping[str, str],
+    longest: int,
+    delimiter: str = ",",
+    options: str = "nullstr = ''",
 ) -> tuple[str, dict[str, object]]:
-    """SQL and its parameters for a file in UTF-8 with line feeds, in which nothing is guessed."""
-    longest = min(MAX_LINE, path.stat().st_size + 1024)  # each query allocates a buffer that long
+    """SQL and its parameters for a file in UTF-8 with line feeds, in which nothing is guessed.
+
+    No row has more than `longest` characters. Buffers are sized by that, and small ones are faster.
+    """
+    size = 4 * min(longest, MAX_LINE) + 1024
     source = f"""read_csv(
         $path, columns = {dict(types)}, delim = $delimiter, quote = '"', escape = '"', {options},
         new_line = '\\n', header = false, auto_detect = false, null_padding = true,
         parallel = false, hive_partitioning = false, compression = 'none',
-        max_line_size = {longest}, buffer_size = {longest + 64}
+        max_line_size = {size}, buffer_size = {size + 64}
     )"""
     return source, {"path": literal_path(path), "delimiter": delimiter}
 
