@@ -12,6 +12,8 @@ from reweigh._support.labels import label_text, name_key
 from reweigh._support.validation import require_cells
 from reweigh.data.table import Categorical, Frame, Table, as_cells, as_table, only_row
 
+_NUMBERS = float, int, type(None), Number, np.bool_
+
 
 class Columns:
     """A table of contexts, read like a frame (`contexts["age"]`) or an array (`contexts[:, 0]`).
@@ -241,5 +243,5 @@ def _holds_numbers(cells: np.ndarray) -> bool:
     if isinstance(cells, Categorical):
         return all(cell is None for cell in cells)
     return cells.dtype.kind in "biuf" or all(
-        issubclass(kind, Number | np.bool_ | None) for kind in set(map(type, cells))
+        issubclass(kind, _NUMBERS) for kind in set(map(type, cells))
     )

@@ -110,26 +110,19 @@ class _DelimitedFile:
     ) -> tuple[str, dict[str, object]]:
         """Without empty rows and headers, and with a flaw for a row of the wrong width."""
         size, width = len(self.names), self._width
-        # Only the padding of a short row is NULL, and only a long row reaches the spare columns.
+        # No cell is a carriage return, so only the padding of a short row is NULL. Only a long row
+        # reaches the spare columns, and DuckDB cuts off what lies past those.
         cells = [f"c{at}" for at in range(width + _SPARE_COLUMNS)]
-        types = dict.fromkeys(cells, "VARCHAR")
-        source, parameters = csv_sql(
-            readable,
-            types,
-            self._longest,
-            self._delimiter,
-            "nullstr = chr(13), strict_mode = false",
-        )
+        types, options = dict.fromkeys(cells, "VARCHAR"), "nullstr = chr(13), strict_mode = false"
+        source, parameters = csv_sql(readable, types, self._longest, self._delimiter, options)
         count = f"list_count([{', '.join(cells)}])"
         is_cut = f"{cells[-1]} IS NOT NULL"
         counts = f"""'the row has ' || {count} || if({is_cut}, ' or more', '')
             || ' cells, but the header has {size}, so '"""
-        is_long = f"c{width} IS NOT NULL" + "".join(
-            f" OR trim({c}) != ''" for c in cells[size:width]
-        )
+        unnamed = "".join(f" OR trim({cell}) != ''" for cell in cells[size:width])
         flaw = f"""CASE
             WHEN c{max(size - 1, 0)} IS NULL THEN {counts} || $short[{count} + 1]
-            WHEN {is_long} THEN {counts} || $long END"""
+            WHEN c{width} IS NOT NULL{unnamed} THEN {counts} || $long END"""
         # One cell shows that nearly every row is neither empty nor a header.
         wanted = {*map(name_key, expected)}
         ranks = [(name_key(name) in wanted, bool(name)) for name in self.names or [""]]
