@@ -99,20 +99,9 @@ def diagnose(
     """`also` are shown each block."""
     n_actions, log = require_log(log).n_actions, by_place(log)
     exploration, counts = Exploration(log), ActionCounts(log)
-    tally, shares_of_mean = PolicyTally(log, policy), []
-    audit = Audit(
-        log,
-        alpha,
-        drift=True,
-        dense=not tally.is_uniform,
-        also=[
-            *also,
-            exploration.add,
-            counts.add,
-            tally.add,
-            lambda block: shares_of_mean.append(float(block.rewards.sum()) / len(log)),
-        ],
-    )
+    tally = PolicyTally(log, policy)
+    also = [*also, exploration.add, counts.add, tally.add]
+    audit = Audit(log, alpha, drift=True, dense=not tally.is_uniform, also=also)
     beta, shifts = exploration.decay(), context_shifts(audit.sample, log, alpha)
     shifts *= not audit.is_sorted
     found = [
@@ -130,7 +119,7 @@ def diagnose(
         n_actions=n_actions,
         features=log.feature_names,
         action_features=catalogue.features.names if (catalogue := header_of(log).catalogue) else (),
-        logged_value=sum(shares_of_mean),
+        logged_value=audit.mean_reward,
         gamma_avg=exploration.average,
         gamma_max=exploration.largest,
         gamma_is_lower_bound=not log.has_probabilities,

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from reweigh._support.labels import listed
+from reweigh._support.labels import Label, listed
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.lineage import is_untrained_agent, learned_from
 from reweigh.data.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
@@ -93,10 +93,7 @@ class Evaluation:
         # The rounds that are fair to judge on.
         self._policies = {name: ready(each, log) for name, each in policies.items()}
         self._remarks = {
-            name: [
-                *overlap_warnings(each, log, judging.allow_overlap, name),
-                *_untrained(each, name),
-            ]
+            name: _on_training(each, name, log, judging.allow_overlap)
             for name, each in self._policies.items()
         }
         wanted, self._warnings = self._fair_rounds(log)
@@ -135,15 +132,13 @@ class Evaluation:
             audit.in_time_order,
         )
         self._notes = [*header.notes, *[_WATCHED] * (judging.method is None and header.growing)]
-        if method.given(log, bounds).uses_model and not (
-            method.trusts_model or audit.blocks_verdict
-        ):
+        could_gain = method.given(log, bounds).uses_model and not method.trusts_model
+        if could_gain and not audit.blocks_verdict:
             self._notes += (whole or audit).vouching_notes
 
     def estimates(self) -> list[Estimate]:
         """Each policy's value, or its lead over the baseline. The intervals hold at once."""
         judging, count = self._judging, len(self._names)
-        alpha = as_alpha(judging.alpha)
         guardrails = as_guardrails(judging.guardrails, header_of(self.log).roles.metrics)
         metrics, doubts = self._metrics(guardrails)
         levels = {} if judging.by is None else segments(self.log, judging.by, self.audit)
@@ -152,34 +147,20 @@ class Evaluation:
             greedy = self._weighing(weigh_greedy)
             contrasts += [Contrast(each.policy, "greedy", greedy) for each in contrasts]
         estimation = self._estimation(contrasts, metrics).read()
-        found = estimation.result(alpha / count)
-        by_level = {
-            level: self.only(rows).estimation().read().result(alpha / count / len(levels))
-            for level, rows in levels.items()
-        }
-        estimates = []
+        found = estimation.result(as_alpha(judging.alpha) / count)
+        estimates, by_level = [], self._segments(levels)
         for index, name in enumerate(self._names):
-            lead = _decided(
-                self.reported(found[index], name, doubts), judging.baseline, alpha, count
-            )
+            lead = _decided(self.reported(found[index], name, doubts), judging, count)
             parts = {
-                level: replace(
-                    _decided(
-                        _marked_if_small(each[index]),
-                        judging.baseline,
-                        alpha,
-                        count * len(levels),
-                        lead.valid,
-                    ),
-                    costs=self._costs,
-                )
+                level: _decided(each[index], judging, count * len(levels), lead.valid)
                 for level, each in by_level.items()
             }
             plan = self._plan(lead, estimation.by_contrast[index][0])
             lead = replace(lead, segments=parts, by=judging.by, plan=plan)
             if len(found) > count:
                 harder = self.reported(found[count + index], name, doubts)
-                lead = replace(lead, against_greedy=_decided(harder, "greedy", alpha, count))
+                harder = _decided(harder, replace(judging, baseline="greedy"), count)
+                lead = replace(lead, against_greedy=harder)
             estimates.append(guarded(lead, guardrails))
         return estimates
 
@@ -251,9 +232,8 @@ class Evaluation:
                 "after the action. Learn it again without that."
             )
         if isinstance(policy, LearnedPolicy):
-            remarks += (
-                NewValues(policy.featurizer.contexts).add(self.audit.sample.contexts).warnings(name)
-            )
+            new = NewValues(policy.featurizer.contexts).add(self.audit.sample.contexts)
+            remarks += new.warnings(name)
             remarks += policy.on_new_values(header_of(self.rounds).catalogue, name)
 
     def _contrasts(self) -> list[Contrast]:
@@ -301,32 +281,32 @@ class Evaluation:
                 doubts.append(f"For the metric {name!r}: {finding.message}")
         return found, doubts
 
+    def _segments(self, levels: Mapping[Label, np.ndarray]) -> dict[Label, list[Estimate]]:
+        """Each policy's estimate in the rounds of each level, at a share of the error rate."""
+        found = {}
+        for level, rows in levels.items():
+            alpha = as_alpha(self._judging.alpha) / len(self._names) / len(levels)
+            estimates = self.only(rows).estimation().read().result(alpha)
+            found[level] = [replace(_marked_if_small(e), costs=self._costs) for e in estimates]
+        return found
+
     def _plan(self, lead: Estimate, tally: EstimateTally) -> Plan | None:
         """For an undecided lead, what it would take to show one as large as was estimated."""
-        alpha = lead.alpha / lead.simultaneous
-        if (
-            lead.verdict != "undecided"
-            or not lead.valid
-            or not (precision := tally.precision(alpha))
-        ):
+        alpha, is_open = lead.alpha / lead.simultaneous, lead.valid and lead.verdict == "undecided"
+        if not (is_open and (precision := tally.precision(alpha))):
             return None
         size = max(abs(lead.value), _FINEST_LEAD * (lead.upper - lead.lower))
         return precision.plan(size, lead.baseline_value or 0, alpha, POWER, self.rounds_a_day)
 
 
-def _decided(
-    estimate: Estimate, baseline: AnyPolicy | None, alpha: float, together: int, valid: bool = True
-) -> Estimate:
+def _decided(estimate: Estimate, judging: Judging, together: int, valid: bool = True) -> Estimate:
     """With its verdict and its metrics', as one of so many intervals that hold `together`."""
-    valid = valid and estimate.valid
-    metrics = {
-        name: _decided(each, baseline, alpha, together, valid)
-        for name, each in estimate.metrics.items()
-    }
+    alpha, valid = as_alpha(judging.alpha), valid and estimate.valid
+    metrics = {name: _decided(e, judging, together, valid) for name, e in estimate.metrics.items()}
     estimate = replace(estimate, alpha=alpha, simultaneous=together, valid=valid, metrics=metrics)
-    if baseline is None:
+    if judging.baseline is None:
         return estimate
-    name = baseline if isinstance(baseline, str) else "policy"
+    name = judging.baseline if isinstance(judging.baseline, str) else "policy"
     return replace(estimate, baseline=name, verdict=estimate._direction())
 
 
@@ -357,12 +337,15 @@ def _steady(audit: Audit) -> tuple[Against, ...]:
     return ("policy",) if audit.may_drift else ("nothing", "policy")
 
 
-def _untrained(policy: AnyPolicy, name: str) -> list[str]:
-    note = (
-        f"The {name} is an agent that has learned nothing yet, and is judged as it stands. To "
-        "judge how it would learn from these rounds, use reweigh.evaluation.replay."
-    )
-    return [note] * is_untrained_agent(policy)
+def _on_training(policy: AnyPolicy, name: str, log: BanditLog, allow_overlap: bool) -> list[str]:
+    """What to say of a policy that has learned from these rounds, or from none at all."""
+    remarks = [*overlap_warnings(policy, log, allow_overlap, name)]
+    if is_untrained_agent(policy):
+        remarks.append(
+            f"The {name} is an agent that has learned nothing yet, and is judged as it stands. To "
+            "judge how it would learn from these rounds, use reweigh.evaluation.replay."
+        )
+    return remarks
 
 
 def _reads(policy: AnyPolicy, feature: str, log: BanditLog) -> bool:

@@ -133,7 +133,11 @@ class PrecisionTally:
         block, logger = rounds.log, rounds.logger
         baseline = rounds.other.matrix if rounds.other else logger
         gaps = rounds.difference.matrix if rounds.other else rounds.target.matrix - logger
-        second = gaps * gaps * (logger > 0) / np.maximum(logger, _LEAST_CHANCE)
+        # In place, since a new (n, K) array costs more than the arithmetic on it.
+        second = np.maximum(logger, _LEAST_CHANCE)
+        np.divide(gaps, second, out=second)
+        second *= gaps
+        second *= logger > 0
         early = max(self._recent_start - block.first_round, 0)
         self._second_moments += second.sum(), second[early:].sum()
         rewards = residuals = block.rewards - self._rewards.origin
@@ -141,11 +145,12 @@ class PrecisionTally:
             residuals = block.rewards - at_played(rounds.predictions, block)
         powers = np.stack([np.ones(len(block)), rewards, rewards**2, residuals, residuals**2])
         weights = rounds.difference.weights if rounds.other else rounds.weights - 1
-        split = np.maximum(rounds.target.matrix + baseline, _LEAST_CHANCE) / 2
-        for side, sign in zip(self._sides, (1, -1), strict=True):
-            own = np.maximum(sign * gaps, 0)
-            side[:2] += np.array([np.vdot(own, own / split), own.sum()]) * len(block) / len(own)
-            side[2:] += powers @ np.maximum(sign * weights, 0)
+        split = rounds.target.matrix + baseline  # twice the chances in a split test
+        np.divide(gaps, np.maximum(split, _LEAST_CHANCE, out=split), out=split)
+        for side, part in zip(self._sides, (np.maximum, np.minimum), strict=True):
+            own = part(gaps, 0)
+            side[:2] += np.abs([2 * np.vdot(own, split), own.sum()]) * len(block) / len(own)
+            side[2:] += powers @ np.abs(part(weights, 0))
 
     def merge(self, later: Self) -> None:
         self._sides += later._sides

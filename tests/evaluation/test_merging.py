@@ -69,11 +69,12 @@ def test_results_do_not_depend_on_the_blocks(method, baseline, shared):
     log, policy = fixed_design(0, **COINS | {"shared_draws": shared})
     judging = Judging(baseline=baseline, method=method, reward_range=(0, 1))
     evaluation = Evaluation({"policy": policy}, log, judging)
-    for size in (7, 30):
+    whole = evaluation.estimation().read()
+    for size in (17, 30):  # within batches, and between them
         running = evaluation.estimation()
         for block in log.blocks(size):
             running.add(block)
-        assert_alike(running, evaluation.estimation().read())
+        assert_alike(running, whole)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -143,7 +144,13 @@ def checked(log, parts):
             own.merge(theirs)
     sample, evidence = audit.sample.result(), audit.calibration.result(by_stretch=True)
     shift = audit.drift.result(sample, log.feature_names, alpha=1e9)
-    numbers = [audit.lowest, audit.highest, evidence.log_e, audit.calibration.shortfall()]
+    numbers = [
+        audit.lowest,
+        audit.highest,
+        audit.mean,
+        evidence.log_e,
+        audit.calibration.shortfall(),
+    ]
     numbers += [exploration.average, exploration.largest, exploration.decay()]
     numbers += [*sample.numbers, *sample.parts, *counts.played, *counts.allowed]
     numbers += [shift.surprise, shift.inside] if shift else []

@@ -77,11 +77,14 @@ class AuditTally:
         self.order, self.sample, self.copies = OrderTally(log.n_actions), SampleTally(log), copies
         self.drift = DriftTally(log) if drift else None
         self.lowest, self.highest = math.inf, -math.inf
+        self._rounds, self.mean = len(log), 0.0
 
     def add(self, block: BanditLog, independent: Iterable[DrawnRounds]) -> None:
         self.copies.add(block)
         self.lowest = min(self.lowest, float(block.rewards.min()))
         self.highest = max(self.highest, float(block.rewards.max()))
+        with np.errstate(over="ignore"):  # rewards so large are refused by name elsewhere
+            self.mean += float(block.rewards.sum()) / self._rounds
         for draws in independent:
             self.order.add(draws.rounds)
             self.calibration.add(draws)
@@ -93,6 +96,7 @@ class AuditTally:
         self.sample.merge(later.sample)
         self.copies.merge(later.copies)
         self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
+        self.mean += later.mean
         self.order.merge(later.order)
         self.calibration.merge(later.calibration)
         if self.drift and later.drift:
@@ -140,7 +144,7 @@ class Audit:
 
     def _conclude(self, tally: AuditTally) -> None:
         log, header, disorder = self._log, header_of(self._log), tally.order.result()
-        self.sample = tally.sample.result()
+        self.sample, self.mean_reward = tally.sample.result(), tally.mean
         self.is_fixed = is_fixed(log, self.sample)
         self.is_sorted = tally.order.is_sorted() or header.count is not None
         self.in_time_order = not self.is_sorted and disorder is None
