@@ -34,6 +34,19 @@ def as_log(table, **options):
     return reweigh.read_log(table, reward="spend", metrics=["left"], keep=["advice"], **options)
 
 
+def without_reading(table):
+    """The same rounds, for simulations that would spend much of their time in the reader."""
+    return reweigh.BanditLog(
+        None,
+        1 * (table.action == "coupon").to_numpy(),
+        table.spend,
+        propensities=table.propensity,
+        action_labels=OFFERS.tolist(),
+        metrics={"left": table.left},
+        keep={"region": table.region},
+    )
+
+
 @pytest.fixture(scope="module")
 def table():
     return campaign(0, 20_000)
@@ -84,8 +97,8 @@ def test_a_metric_is_estimated_as_it_would_be_as_the_reward(log):
 def test_lifts_and_segments_cover_the_truth():
     repeats, misses = 100, np.zeros(3)
     for seed in range(repeats):
-        table = campaign(seed, 1500)
-        found = compare("constant:coupon", as_log(table), "constant:none", by="region")
+        log = without_reading(campaign(seed, 1500))
+        found = compare("constant:coupon", log, "constant:none", by="region")
         truths = {"north": 1, "south": 0, "isles": 0}
         misses += [
             not found.lift.lower <= 10 <= found.lift.upper,
