@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
@@ -143,8 +143,16 @@ def is_untrained_agent(policy: object) -> bool:
 
 def remember(agent: object, run_id: str, stop: int, *, formerly: str | None = None) -> None:
     """Tell a `Trained` agent that it has learned from that run, up to round `stop`."""
-    if not (isinstance(agent, _TrainedAgent) and isinstance(agent.learned_from, tuple)):
-        return
+    if keeps_lineage(agent):
+        add_run(agent, run_id, stop, formerly)
+
+
+def keeps_lineage(agent: object) -> TypeGuard[_TrainedAgent]:
+    """Protocols are slow to check, so a caller with many single rounds asks this once."""
+    return isinstance(agent, _TrainedAgent) and isinstance(agent.learned_from, tuple)
+
+
+def add_run(agent: _TrainedAgent, run_id: str, stop: int, formerly: str | None = None) -> None:
     known = [entry for entry in agent.learned_from if isinstance(entry, Lineage)]
     stop = max([stop, *(entry.stop for entry in known if entry.run_id == run_id)])
     others = (entry for entry in known if entry.run_id not in (run_id, formerly))

@@ -306,7 +306,8 @@ class Journal:
         return bool(self._window_at(start).is_late(float(start), float(end)))
 
     def _window_at(self, moment: float) -> RewardWindow:
-        return self._window.on(Clock.of(self._dated, moment))
+        self._window = self._window.on(Clock.of(self._dated, moment))  # seldom another clock
+        return self._window
 
     def _latest_times(self, count: int) -> list[float]:
         query = f"SELECT {TIME} FROM decisions ORDER BY number DESC LIMIT ?"

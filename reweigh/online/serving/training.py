@@ -13,7 +13,7 @@ import numpy as np
 
 from reweigh._support.labels import label_text
 from reweigh.agents import Deployed
-from reweigh.data.lineage import remember
+from reweigh.data.lineage import add_run, keeps_lineage
 from reweigh.data.offers import one_offer
 from reweigh.io.stored.archive import blamed_on
 from reweigh.io.stored.checkpoint import AgentState
@@ -89,6 +89,7 @@ class Trainer:
         self._number, self._kinds, self._versions = number, kinds, journal.versions()
         self._version, self._by_name = self._versions[number], agent.feature_names is not None
         self._places = {label_text(label): at for at, label in enumerate(self._version.labels)}
+        self._traced = agent.source if keeps_lineage(agent.source) else None
         self._failed: set[int] = set()  # decisions on which the agent has raised
         self._refused: set[str] = set()  # versions whose decisions it has been warned of
         self._interval, self._snapshot_at = _REWARDS_BETWEEN_SNAPSHOTS, 0
@@ -146,7 +147,8 @@ class Trainer:
                     stacklevel=1,
                 )
             return
-        remember(agent.source, self._progress.run_id, decision.number)
+        if self._traced is not None:
+            add_run(self._traced, self._progress.run_id, decision.number)
 
     def _undo(self, number: int) -> None:
         """An update that failed may have been made, so only an earlier state can try it again.
