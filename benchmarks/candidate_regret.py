@@ -16,7 +16,7 @@ import numpy as np
 from vowpalwabbit import Workspace
 
 import reweigh
-from reweigh.agents import AutoAgent, EpsilonGreedy, ThompsonSampling
+from reweigh.agents import AutoAgent, EpsilonGreedy, LinUCB, ThompsonSampling
 
 RATES = (0.02, 0.1, 0.5)
 
@@ -61,7 +61,8 @@ def main() -> None:
     parser.add_argument("--problems", type=int, default=5)
     options = parser.parse_args()
     players = {
-        kind.__name__: [partial(kind, 10)] for kind in (AutoAgent, ThompsonSampling, EpsilonGreedy)
+        kind.__name__: [partial(kind, 10)]
+        for kind in (AutoAgent, ThompsonSampling, LinUCB, EpsilonGreedy)
     }
     for name, flags in (("Vowpal Wabbit", ""), ("with --squarecb", "--squarecb")):
         players[name] = [partial(VowpalWabbit, f"{flags} -l {rate}") for rate in RATES]

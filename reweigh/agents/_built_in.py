@@ -121,9 +121,9 @@ class EpsilonGreedy(_Explorer):
         self.beta = real_number("beta", beta, 0)
         self.epsilon = None if epsilon is None else real_number("epsilon", epsilon, 0, 1)
         if self.epsilon is None:
-            strategy = strategies.Greedy(epsilon=1.0, decay=self.beta)
+            strategy = strategies.DecayingEpsilon(epsilon=1.0, decay=self.beta)
         else:
-            strategy = strategies.Greedy(self.epsilon, decay=0.0)
+            strategy = strategies.DecayingEpsilon(self.epsilon, decay=0.0)
         super().__init__(n_actions, strategy, model, penalty, discount, regressor, seed)
 
 

@@ -29,7 +29,7 @@ class Evenly(NamedTuple):
             out[action] = share * allowed[action]
 
 
-class Greedy(NamedTuple):
+class DecayingEpsilon(NamedTuple):
     """The highest mean, but for a share epsilon·t^-decay."""
 
     epsilon: float
@@ -112,7 +112,13 @@ class BetaSampling(NamedTuple):
 
 
 Strategy: TypeAlias = (
-    Evenly | Greedy | UpperBound | InverseGaps | OptimisticGaps | NormalSampling | BetaSampling
+    Evenly
+    | DecayingEpsilon
+    | UpperBound
+    | InverseGaps
+    | OptimisticGaps
+    | NormalSampling
+    | BetaSampling
 )
 
 

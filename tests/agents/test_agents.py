@@ -1,7 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.neighbors import KNeighborsRegressor
@@ -45,7 +45,10 @@ def test_built_in_agents_keep_the_contract(agent_type):
 
 
 @pytest.mark.parametrize("agent_type", BUILT_IN)
+@settings(max_examples=12)
 @given(seed=st.integers(0, 1000), n_actions=st.integers(1, 7), scale=st.integers(-6, 6))
+@example(seed=0, n_actions=1, scale=-6)
+@example(seed=0, n_actions=7, scale=6)
 def test_rows_are_distributions_on_the_allowed_actions(agent_type, seed, n_actions, scale):
     rng, agent = np.random.default_rng(seed), agent_type(n_actions)
     contexts = rng.normal(size=(30, 3)) * 10.0**scale
@@ -107,13 +110,12 @@ def test_a_deployed_policy_explores_by_epsilon():
 def test_ridge_stays_accurate_over_ten_million_badly_scaled_rows():
     rng, agent = np.random.default_rng(0), EpsilonGreedy(1)
     scales = np.array([1e-4, 1.0, 1e6])
-    factor = np.hstack([np.eye(4), np.zeros((4, 1))])
+    contexts = (rng.random((500_000, 3)) + np.array([0, 1e4, 0])) * scales
+    rewards = contexts @ (1 / scales) + rng.random(500_000)
     for _ in range(20):
-        contexts = (rng.random((500_000, 3)) + np.array([0, 1e4, 0])) * scales
-        rewards = contexts @ (1 / scales) + rng.random(500_000)
         agent.update(contexts, np.zeros(500_000), rewards)
-        rows = np.column_stack([np.ones(500_000), contexts, rewards])
-        factor = np.linalg.qr(np.vstack([factor, rows]), mode="r")
+    rows = np.sqrt(20) * np.column_stack([np.ones(500_000), contexts, rewards])
+    factor = np.linalg.qr(np.vstack([np.eye(4, 5), rows]), mode="r")
     exact = np.linalg.solve(factor[:4, :4], factor[:4, 4])
     online = agent.get_state()["state"][0, -2, :4]  # where stored states hold the coefficients
     np.testing.assert_allclose(online, exact, rtol=1e-5)

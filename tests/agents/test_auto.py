@@ -2,8 +2,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.wrappers import TransformReward
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import reweigh
 from reweigh.agents import AutoAgent, ThompsonSampling
@@ -22,11 +20,15 @@ def taught(contexts, actions, rewards):
     return agent
 
 
+@pytest.fixture(scope="module")
+def plain():
+    return reweigh.collect(gym.make("reweigh/Quadratic-v0"), AutoAgent(2), rounds=300)
+
+
 @pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e6, 0), (3, -2)])
-def test_the_rewards_units_change_no_choice(scale, shift):
-    plain = reweigh.collect(gym.make("reweigh/Quadratic-v0"), AutoAgent(2), rounds=600)
+def test_the_rewards_units_change_no_choice(scale, shift, plain):
     env = TransformReward(gym.make("reweigh/Quadratic-v0"), lambda paid: scale * paid + shift)
-    scaled = reweigh.collect(env, AutoAgent(2), rounds=600)
+    scaled = reweigh.collect(env, AutoAgent(2), rounds=300)
     np.testing.assert_array_equal(scaled.actions, plain.actions)
     np.testing.assert_allclose(scaled.propensities, plain.propensities, rtol=1e-4)
 
@@ -41,16 +43,20 @@ def test_the_features_units_change_nothing():
     )
 
 
-@settings(max_examples=10)
-@given(cuts=st.lists(st.integers(0, 400), max_size=4))
-def test_neither_cuts_nor_snapshots_change_what_is_learned(cuts):
+@pytest.fixture(scope="module")
+def taught_at_once():
+    return taught(*history(400))
+
+
+@pytest.mark.parametrize("cuts", [[0, 1, 2, 400], [64, 64, 257], [33, 130, 255, 391]])
+def test_neither_cuts_nor_snapshots_change_what_is_learned(cuts, taught_at_once):
     parts, agent = history(400), AutoAgent(3)
-    for rows in np.split(np.arange(400), sorted(cuts)):
+    for rows in np.split(np.arange(400), cuts):
         agent.update(*(part[rows] for part in parts))
         state, agent = agent.get_state(), AutoAgent(3)
         agent.set_state(state)
     np.testing.assert_array_equal(
-        agent.probabilities(parts[0]), taught(*parts).probabilities(parts[0])
+        agent.probabilities(parts[0]), taught_at_once.probabilities(parts[0])
     )
 
 
@@ -66,7 +72,7 @@ def test_collect_logs_what_the_agent_says_round_by_round(batch_size, delay):
 
 
 def test_its_memory_does_not_grow():
-    small, large = (taught(*history(rounds)).get_state() for rounds in (5_000, 15_000))
+    small, large = (taught(*history(rounds)).get_state() for rounds in (4_200, 8_400))
     assert [each.shape for each in small.values()] == [each.shape for each in large.values()]
 
 

@@ -22,7 +22,7 @@ MODELS = [
 def test_every_way_to_explore_learns_over_every_model(kind, own, model):
     env, agent = gym.make("reweigh/Logistic-v0", n_features=2), kind(5, **own, **model)
     check_agent(agent)
-    log = reweigh.collect(env, agent, rounds=2_000, batch_size=20)
+    log = reweigh.collect(env, agent, rounds=2_000, batch_size=50)
     blind = reweigh.collect(env, Uniform(5), rounds=2_000)
     assert log.regrets[1000:].mean() < 0.5 * blind.regrets.mean()
     restored = kind(5, **own, **model)

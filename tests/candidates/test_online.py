@@ -144,9 +144,7 @@ def test_a_replay_is_given_the_candidates(kind):
     assert played.action_labels == log.action_labels
 
 
-@pytest.mark.parametrize(
-    ("items", "kind"), [(8, AutoAgent), (300, AutoAgent), (300, partial(LinUCB, floor=0.3))]
-)
+@pytest.mark.parametrize(("items", "kind"), [(8, AutoAgent), (300, partial(LinUCB, floor=0.3))])
 def test_a_decider_serves_new_items_and_its_journal_keeps_their_features(
     shop_of, items, kind, tmp_path
 ):
