@@ -135,12 +135,12 @@ Arithmetic: TypeAlias = Lines | Counts | NoModel
 
 def distribution(model: Arithmetic, *arguments: object) -> None:
     """`model.probabilities(...)` in compiled code."""
-    raise NotImplementedError
+    raise NotImplementedError("only compiled code can call this")
 
 
 def learn(model: Arithmetic, *arguments: object) -> None:
     """`model.learn(...)` in compiled code."""
-    raise NotImplementedError
+    raise NotImplementedError("only compiled code can call this")
 
 
 overload(distribution, **AS_JITABLE)(lambda model, *_: model.instance_class.probabilities)

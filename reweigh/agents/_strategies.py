@@ -124,7 +124,7 @@ Strategy: TypeAlias = (
 
 def explore(strategy: Strategy, *arguments: object) -> None:
     """`strategy.probabilities(...)` in compiled code, which cannot call a tuple's methods."""
-    raise NotImplementedError
+    raise NotImplementedError("only compiled code can call this")
 
 
 overload(explore, **AS_JITABLE)(lambda strategy, *_: strategy.instance_class.probabilities)

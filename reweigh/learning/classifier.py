@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from reweigh._support.validation import require_cells, whole_number
 from reweigh.data.columns import Contexts
 from reweigh.learning.task import checked_scores, overall_ranking
-from reweigh.models.weighted_fit import fit_weighted, weight_keyword
+from reweigh.models.regressors import fit_weighted, weight_keyword
 from reweigh.policy.scorers import ClassifierPolicy, as_features
 
 

@@ -19,7 +19,7 @@ from reweigh._support.validation import as_vector, refuse_rows, require_cells, w
 from reweigh.data.columns import Contexts
 from reweigh.data.log import BanditLog, by_label, columns_of
 from reweigh.models.featurizer import Featurizer
-from reweigh.models.weighted_fit import fit_weighted, weight_keyword
+from reweigh.models.regressors import fit_weighted, weight_keyword
 from reweigh.policy.matching import PolicyOnLog, order_doubt
 from reweigh.protocols import AnyPolicy
 

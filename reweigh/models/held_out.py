@@ -47,8 +47,9 @@ class ModelRecipe:
     boosted: bool = False  # whether trees may add to the ridge model
 
     def pairs(self, contexts: Columns, offers: Candidates | None = None) -> Pairs:
-        if self.catalogue is None or offers is None:
+        if self.catalogue is None:
             return Pairs.fixed(self._featurizer.contexts.transform(contexts), self.n_actions, None)
+        assert offers is not None
         if len(self.catalogue.labels) <= _MOST_NAMED:
             used, rows = used_rows(offers)
             offers = Candidates(_with_names(offers.catalogue, used), rows)

@@ -1,8 +1,11 @@
-"""A user's scikit-learn regressor as a reward model."""
+"""Users' scikit-learn estimators: as reward models, and fitted with weights.
+
+scikit-learn is slow to import, so that waits until there is an estimator.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import cast
+from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
 import numpy as np
 
@@ -10,6 +13,9 @@ from reweigh._support.sampling import seeded_clone
 from reweigh.models.forecast import Forecast, Forecaster, OfflineModel, OnlineModel
 from reweigh.models.pairs import Pairs
 from reweigh.protocols import RewardModel, require_reward_model
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 # Many regressors refuse few rows, so until an action has these a mean reward stands in.
 _FEWEST_ROWS, _FEWEST_ONLINE = 20, 10
@@ -167,3 +173,44 @@ class OnlineRegressors(_CopyPerAction, OnlineModel):
         predict = cast(Callable[..., np.ndarray], self._copies[action].predict)
         means, deviations = predict(rows, return_std=True)
         return means, deviations**2
+
+
+@runtime_checkable
+class _Tagged(Protocol):
+    def __sklearn_tags__(self) -> object: ...
+
+    def fit(self, features: np.ndarray, targets: np.ndarray, /) -> object: ...
+
+
+def weight_keyword(estimator: "BaseEstimator") -> str:
+    """The name under which the estimator's `fit` takes sample weights."""
+    from sklearn import get_config
+    from sklearn.pipeline import Pipeline
+
+    if isinstance(estimator, type) or not isinstance(estimator, _Tagged):
+        raise ValueError(f"an instance of a scikit-learn estimator is needed, not {estimator!r}")
+    if isinstance(estimator, Pipeline) and not get_config()["enable_metadata_routing"]:
+        name, last = estimator.steps[-1]
+        return f"{name}__{weight_keyword(last)}"
+    parameters = inspect.signature(estimator.fit).parameters.values()
+    if not any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in parameters):
+        raise ValueError(f"{type(estimator).__name__}.fit takes no sample_weight, which is needed")
+    return "sample_weight"
+
+
+def fit_weighted(
+    estimator: "BaseEstimator",
+    features: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    seed: int,
+) -> "BaseEstimator":
+    """A fitted copy, in which `seed` stands in for every `random_state` that was left unset."""
+    from sklearn.base import is_classifier
+    from sklearn.dummy import DummyClassifier
+
+    if is_classifier(estimator) and (targets == targets[0]).all():
+        estimator = DummyClassifier()  # many classifiers refuse a single class
+    model = seeded_clone(estimator, seed)
+    model.fit(features, targets, **{weight_keyword(model): weights})
+    return model
