@@ -35,8 +35,9 @@ class RewardPredictor:
     in_time_order: bool = True
 
     def on(self, log: BanditLog) -> Self:
-        """The same kind of model, fitted afresh to other rounds or other rewards."""
-        return replace(self, log=log)
+        """The same kind of model, for a new pass over these rounds or over others."""
+        # Cross-fitting is dear, and leaves nothing behind from one pass to the next.
+        return self if log is self.log and self._is_cross_fitted else replace(self, log=log)
 
     def predict(self, block: BanditLog) -> np.ndarray:
         """An (n, K) matrix of mean rewards, from other rounds. Blocks must come in order."""
@@ -68,11 +69,15 @@ class RewardPredictor:
         model.refit()
         return model
 
+    @property
+    def _is_cross_fitted(self) -> bool:
+        return self.is_fixed and bool((self.contexts and self.contexts.names) or self.catalogue)
+
     @cached_property
     def _held_out(self) -> "ForwardModel | CrossFittedModel | None":
         from reweigh.models.held_out import CrossFittedModel, ForwardModel
 
         recipe = replace(self.recipe, boosted=True)
-        if self.is_fixed and (recipe.sample.names or recipe.catalogue):
+        if self._is_cross_fitted:
             return CrossFittedModel(self.log, recipe)
         return ForwardModel(self.log, recipe) if self.in_time_order else None
