@@ -4,7 +4,6 @@ from itertools import pairwise
 from typing import Self
 
 import numpy as np
-from scipy.linalg import eigh
 from scipy.linalg.lapack import dpotrf, dpotri, dtrtrs
 
 from reweigh._support.compiling import compiled
@@ -149,18 +148,6 @@ class Ridge:
         fitted = self.coefficients()
         explained = np.vecdot(fitted, 2 * self.moments - np.vecdot(self.grams, fitted[:, None]))
         return self.squares - explained
-
-    def path(self, strengths: np.ndarray) -> np.ndarray:
-        """The coefficients under each multiple of the penalty: shape (strengths, groups, width).
-
-        It costs one decomposition a group, and needs no `solve`.
-        """
-        path = np.empty((len(strengths), *self.moments.shape))
-        for group, (gram, moments) in enumerate(zip(self.grams, self.moments, strict=True)):
-            # Along these axes the gram is `shares` and the penalty is 1 - `shares`.
-            shares, axes = eigh(gram, gram + self.penalty)
-            path[:, group] = moments @ axes / (shares + np.outer(strengths, 1 - shares)) @ axes.T
-        return path
 
     def _triangular(self, vectors: np.ndarray, transposed: bool) -> np.ndarray:
         """L⁻¹ times each group's vector, or the transpose of that matrix times it."""

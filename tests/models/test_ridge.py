@@ -38,10 +38,11 @@ def test_the_spread_is_that_of_the_posterior_on_each_width():
     assert ridge.leverage(DESIGN[:1]) == pytest.approx(leverages[0, 0])
 
 
-def test_a_path_is_a_solve_at_each_strength():
-    ridge, strengths = Ridge(PENALTY, 3).add(DESIGN, TARGETS, GROUPS), np.array([0.1, 1, 30])
-    for strength, found in zip(strengths, ridge.path(strengths), strict=True):
-        assert found == pytest.approx(ridge.penalise(strength * PENALTY).solve().coefficients())
+def test_rows_added_singly_and_penalised_anew_solve_alike():
+    singly = Ridge(30 * PENALTY, 3).add_singly(DESIGN, TARGETS, GROUPS).solve().penalise(PENALTY)
+    at_once = Ridge(PENALTY, 3).add(DESIGN, TARGETS, GROUPS).solve()
+    assert singly.solve().coefficients() == pytest.approx(at_once.coefficients())
+    assert singly.residual_squares() == pytest.approx(at_once.residual_squares())
 
 
 def test_scaling_passes_over_gaps_and_constants_and_does_not_overflow():
