@@ -11,7 +11,7 @@ from numba import njit
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import register_jitable
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import fingerprint
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -32,12 +32,6 @@ def compiled(**options: object) -> Callable[[Function], Function]:
         return dispatcher
 
     return decorate
-
-
-def compile_for(enclosed: Callable[..., object], function: Function) -> Function:
-    """Compile a closure, under a name of its own for each module that it may enclose from."""
-    function.__qualname__ = function.__name__ + enclosed.__module__.rpartition(".")[2]
-    return compiled(error_model="numpy")(function)
 
 
 class _SourceCache(FunctionCache):

@@ -156,3 +156,14 @@ def rows_named(name: Callable[[int], int | str]) -> Iterator[None]:
 def rows_from(start: int) -> AbstractContextManager[None]:
     # A single decision starts at 0, and its time counts.
     return rows_named(lambda row: start + row) if start else nullcontext()
+
+
+class MissingExtraError(ImportError, ValueError):
+    """An ImportError to code that probes for the extra, and bad input to everything else."""
+
+
+def missing_extra(package: str, extra: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"this needs {package}, which is not installed. In your checkout of reweigh, run: "
+        f'pip install ".[{extra}]"'
+    )

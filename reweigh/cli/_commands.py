@@ -15,9 +15,9 @@ import typer
 
 import reweigh
 from reweigh import evaluation
+from reweigh._support.documents import Document
 from reweigh._support.files import atomic_path
 from reweigh._support.labels import as_names, name_key, refuse_repeats
-from reweigh._support.strict_json import Document
 from reweigh.cli._invocation import Output, as_command, command_line, following
 from reweigh.data.log import BanditLog
 from reweigh.pipeline.catalog import policy_named

@@ -17,8 +17,8 @@ import typer
 
 from reweigh import Callback, ProgressBar
 from reweigh._support.command import report_failure
+from reweigh._support.documents import Document, json_safe
 from reweigh._support.files import WriteError, read_only, require_writable
-from reweigh._support.strict_json import Document, json_safe
 from reweigh.pipeline.options import OPTIONS, Option, Options, Step, options_of
 from reweigh.policy.overlap import OverlapError
 

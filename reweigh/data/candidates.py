@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import Label, as_labels, label_array, label_text, plain_number, shown
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import require_cells
 from reweigh.data.columns import Columns, as_columns
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import Document, fingerprint
 from reweigh._support.labels import Label, as_labels, label_text
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import (
     SUM_TOLERANCE,
     as_distributions,

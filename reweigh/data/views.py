@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import fingerprint
 from reweigh.data.log import (
     BanditLog,
     changed_log,

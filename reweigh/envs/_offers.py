@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import fingerprint
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, label_text
 from reweigh._support.validation import (

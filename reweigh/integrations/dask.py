@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Protocol, TypeAlias, TypeVar, runtime_checkable
 
-from reweigh.integrations._missing_extra import missing_extra
+from reweigh._support.validation import missing_extra
 
 try:
     import distributed

@@ -1,6 +1,6 @@
 """The metadata of logs that earlier releases wrote, as the present format has it."""
 
-from reweigh._support.strict_json import Document
+from reweigh._support.documents import Document
 
 
 def upgraded_log(metadata: Document) -> Document:

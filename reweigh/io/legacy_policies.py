@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reweigh._support.strict_json import Document
+from reweigh._support.documents import Document
 
 # Up to version 3, a part of a reward model was known by which of these keys it had.
 _MODEL_TYPES = {

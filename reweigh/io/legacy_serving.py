@@ -9,8 +9,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from reweigh._support.digests import fingerprint
-from reweigh._support.strict_json import Document
+from reweigh._support.documents import Document, fingerprint
 from reweigh.data.columns import Columns
 
 # The tables of a journal before version 3, and how many values a row of each has in version 3.

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import Label, listed
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import real_number, whole_number
 from reweigh.callbacks import Notifier
 from reweigh.data.candidates import Candidates, Catalogue

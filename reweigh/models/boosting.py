@@ -65,7 +65,7 @@ def _boosted(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] 
     _, firsts, context = np.unique(keys, return_index=True, return_inverse=True)
     owners = firsts[context] if len(firsts) >= _MANY_CONTEXTS else slice(None)
     is_held, columns = lots[owners] % np.uint64(5) == 0, np.arange(1, rows.shape[1])
-    grower = TreeGrower(rows, columns)
+    grower = WeakTreeGrower(rows, columns)
     trees: list[tuple[np.ndarray, ...]] = []
     errors = [float(left[is_held] @ left[is_held])]
     while len(errors) - np.argmin(errors) <= _PATIENCE and len(trees) < _MOST_TREES:
@@ -104,7 +104,7 @@ class GrownTree(NamedTuple):
     sums: np.ndarray  # of the moments, for each leaf
 
 
-class TreeGrower:
+class WeakTreeGrower:
     """Grows trees on these columns of the features, each cut into at most 256 `bins`."""
 
     def __init__(

@@ -15,8 +15,8 @@ from typing import Self
 
 import numpy as np
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import label_text, listed, tidy_text
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import RowError, refuse_rows, require_cells
 from reweigh.data.columns import Columns, Contexts, select_columns
 

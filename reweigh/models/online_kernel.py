@@ -13,7 +13,6 @@ from typing import Self
 import numpy as np
 from scipy.linalg import block_diag
 
-from reweigh._support.blending import least_squares_blend
 from reweigh._support.compiling import compiled
 from reweigh._support.validation import LARGEST, refuse_rows
 from reweigh.data.candidates import Candidates
@@ -23,7 +22,7 @@ from reweigh.models.featurizer import level_key
 from reweigh.models.forecast import Forecast, require_width
 from reweigh.models.online import Batch, BatchedModel
 from reweigh.models.pairs import Pairs, spread_sample
-from reweigh.models.ridge import Ridge
+from reweigh.models.ridge import Ridge, least_squares_blend
 
 _LEVELS, _CENTRES = 128, 128  # at most; the first is over all features
 _BANDWIDTH = 0.7  # of the mean squared distance between two contexts

@@ -11,9 +11,9 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+from reweigh._support.documents import Document
 from reweigh._support.files import PathLike, require_writable, sole_writer
 from reweigh._support.labels import listed
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import whole_number
 from reweigh.callbacks import Callback
 from reweigh.data.log import BanditLog, header_of, held_log, rounds_of

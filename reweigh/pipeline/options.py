@@ -13,8 +13,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import Label, as_names, refuse_repeats
-from reweigh._support.strict_json import Document
 from reweigh.pipeline import catalog
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import listed
-from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from reweigh._support.strict_json import Document
+from reweigh._support.documents import Document
 from reweigh.models.fitted import Blend, model_from_state, model_state
 from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys
 from reweigh.policy.scorers import Rule

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import Label, listed, shown
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import (
     as_mask,
     refuse_rows,

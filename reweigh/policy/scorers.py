@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import Label
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_floats, as_mask, refuse_rows
 from reweigh.data.columns import Columns, Contexts, as_contexts, default_names, select_columns
 from reweigh.models.featurizer import Featurizer, NumberFeature

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import Label
-from reweigh._support.strict_json import Document
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, Pairs
 from reweigh.policy.scorers import Rule

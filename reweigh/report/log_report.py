@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from matplotlib.figure import Figure
 
+from reweigh._support.documents import Document
 from reweigh._support.files import PathLike, require_writable
 from reweigh._support.labels import listed
-from reweigh._support.strict_json import Document
 from reweigh.data.log import BanditLog, by_place, require_log
 from reweigh.evaluation import Estimate, check, evaluate
 from reweigh.evaluation._lift import dates_of

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from reweigh._support.documents import json_safe
 from reweigh._support.files import PathLike, atomic_path, read_only, require_writable, sole_writer
-from reweigh._support.strict_json import json_safe
 from reweigh._support.validation import whole_number
 from reweigh.callbacks import Callback, Notifier
 from reweigh.report.rendering import write_page

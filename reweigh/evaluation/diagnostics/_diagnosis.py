@@ -9,8 +9,8 @@ from html import escape
 
 import numpy as np
 
+from reweigh._support.documents import json_safe
 from reweigh._support.labels import Label, listed
-from reweigh._support.strict_json import json_safe
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._weights import HeavyRow
 

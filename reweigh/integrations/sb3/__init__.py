@@ -1,6 +1,6 @@
 """stable-baselines3 models as loggers with exact probabilities, and as policies."""
 
-from reweigh.integrations._missing_extra import missing_extra
+from reweigh._support.validation import missing_extra
 
 try:
     import stable_baselines3  # noqa: F401

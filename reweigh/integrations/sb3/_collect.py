@@ -22,14 +22,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 from torch.nn import ReLU
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import fingerprint
 from reweigh._support.sampling import spawn_streams
-from reweigh._support.validation import real_number, whole_number
+from reweigh._support.validation import missing_extra, real_number, whole_number
 from reweigh.data.lineage import Lineage
 from reweigh.data.log import BanditLog, with_header
 from reweigh.data.rounds import Rounds
 from reweigh.envs._layout import Layout, OfferLayout
-from reweigh.integrations._missing_extra import missing_extra
 from reweigh.integrations.sb3._callback import ShownAndPaid, StepLogger, resolved_settings
 from reweigh.integrations.sb3._draws import algorithm_of, require_floor_fits, require_known
 from reweigh.integrations.sb3._policy import as_observations, require_finite, training_of

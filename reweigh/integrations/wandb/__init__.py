@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 
-from reweigh.integrations._missing_extra import missing_extra
+from reweigh._support.validation import missing_extra
 
 try:
     import wandb

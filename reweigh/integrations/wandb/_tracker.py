@@ -13,7 +13,7 @@ import wandb
 from matplotlib.figure import Figure
 from wandb.sdk.wandb_run import TeardownHook, TeardownStage
 
-from reweigh._support.strict_json import Document
+from reweigh._support.documents import Document
 from reweigh.callbacks import Callback
 from reweigh.data.log import BanditLog, require_log
 from reweigh.evaluation import Estimate

@@ -13,8 +13,8 @@ from pathlib import Path
 import wandb
 from matplotlib.figure import Figure
 
+from reweigh._support.documents import Document
 from reweigh._support.files import scratch_folder
-from reweigh._support.strict_json import Document
 from reweigh.callbacks import CellRecord
 from reweigh.data.log import BanditLog
 from reweigh.policy.learned import LearnedPolicy

@@ -18,7 +18,7 @@ from reweigh.data.rounds import Rounds
 from reweigh.data.units import find_recurrence
 from reweigh.data.views import sampled, with_kept
 from reweigh.io.duck import Workspace
-from reweigh.io.ingest.layout import Layout
+from reweigh.io.ingest.layout import TableLayout
 from reweigh.io.ingest.times import dates_sql
 from reweigh.io.readers.source_table import MAX_COLUMNS, SourceTable
 
@@ -32,7 +32,7 @@ _NUMERIC_DATE = re.compile(r"(1\d{9}(\d{3})?|4\d{4}|20\d{6})(\.\d+)?")
 
 
 def tables_with_clues(
-    space: Workspace, tables: Sequence[SourceTable], layout: Layout
+    space: Workspace, tables: Sequence[SourceTable], layout: TableLayout
 ) -> list[SourceTable]:
     """With a hidden column for each that may bear on the checks, which `layout` then keeps."""
     first = tables[0]

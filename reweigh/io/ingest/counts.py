@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import fingerprint
 from reweigh._support.labels import name_key
 from reweigh._support.validation import refuse_rows
 from reweigh.data.extras import CLUE

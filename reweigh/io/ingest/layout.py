@@ -64,7 +64,7 @@ class Request:
 
 
 @dataclass
-class Layout:
+class TableLayout:
     """Columns by their names in the first table."""
 
     action: str
@@ -142,11 +142,11 @@ def with_fixed_propensity(table: SourceTable, name: str | None) -> SourceTable:
     return table.with_columns({name: f"{chance:.17e}"}, "number")
 
 
-def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request) -> Layout:
+def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request) -> TableLayout:
     table = tables[0]
     action, outcome, _ = request.header_names
     asked = request.roles
-    layout = Layout(
+    layout = TableLayout(
         table.spelled(action, "Name the column of actions with --action"),
         table.spelled(outcome, "Name the column of rewards with --reward, or of costs with --cost"),
         request.cost is not None,
@@ -266,7 +266,7 @@ def per_action_suffix(name: str, prefix: str) -> str | None:
 
 def action_labels(
     seen: Sequence[str],
-    layout: Layout,
+    layout: TableLayout,
     given: Sequence[Label] | None,
     types: set[str],
     warnings: list[str],

@@ -15,7 +15,7 @@ from reweigh.data.log import MAX_ACTIONS, BanditLog
 from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
 from reweigh.io.ingest.candidate_table import CandidateTable
 from reweigh.io.ingest.extra_columns import ExtraColumns
-from reweigh.io.ingest.layout import Layout, Request, action_labels
+from reweigh.io.ingest.layout import Request, TableLayout, action_labels
 from reweigh.io.ingest.round_offers import Chunk, OfferBuilder, Problem, unnamed_list_warnings
 from reweigh.io.ingest.spool import Spool
 from reweigh.io.ingest.times import TimeOrder, order_by_time
@@ -38,7 +38,7 @@ class _Reconciled(NamedTuple):
 
 def table_log(
     cells: TypedTable,
-    layout: Layout,
+    layout: TableLayout,
     request: Request,
     candidates: CandidateTable | None,
     warnings: list[str],
@@ -107,7 +107,7 @@ class _Builder:
     def __init__(
         self,
         cells: TypedTable,
-        layout: Layout,
+        layout: TableLayout,
         extras: ExtraColumns,
         given: Sequence[Label] | None,
         candidates: CandidateTable | None,

@@ -34,7 +34,7 @@ from reweigh.data.offers import LIST_MARK, split_offer
 from reweigh.data.rounds import Header, Rounds, played_actions
 from reweigh.io.ingest.candidate_table import CandidateTable
 from reweigh.io.ingest.extra_columns import key_sql
-from reweigh.io.ingest.layout import Layout, Request
+from reweigh.io.ingest.layout import Request, TableLayout
 from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.typed_table import TypedTable
 from reweigh.io.readers.source_table import Lists, SourceTable
@@ -100,7 +100,11 @@ class OfferBuilder:
     """`given` is the user's table. Without one, the log's own tables may have catalogues."""
 
     def __init__(
-        self, cells: TypedTable, layout: Layout, given: CandidateTable | None, played: Sequence[str]
+        self,
+        cells: TypedTable,
+        layout: TableLayout,
+        given: CandidateTable | None,
+        played: Sequence[str],
     ) -> None:
         self._cells, self._layout, self._given = cells, layout, given
         catalogues = [*dict.fromkeys(table.catalogue for table in cells.tables if table.catalogue)]

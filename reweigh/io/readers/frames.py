@@ -6,8 +6,8 @@ from numbers import Integral
 
 import numpy as np
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import label_text, listed
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import as_floats, require_cells
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, default_names

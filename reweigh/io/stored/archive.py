@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from reweigh._support.documents import Document
 from reweigh._support.files import PathLike, atomic_path
-from reweigh._support.strict_json import Document
 
 _DOCUMENT = "document.json"
 

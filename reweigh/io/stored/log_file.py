@@ -16,10 +16,9 @@ from typing import BinaryIO
 import duckdb
 import numpy as np
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import Document, fingerprint
 from reweigh._support.files import PathLike, atomic_path, require_log_path
 from reweigh._support.labels import Label, label_text
-from reweigh._support.strict_json import Document
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.extras import DTYPES, type_of
 from reweigh.data.log import (

@@ -6,9 +6,9 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from reweigh._support.documents import Document
 from reweigh._support.files import PathLike
 from reweigh._support.labels import as_labels
-from reweigh._support.strict_json import Document
 from reweigh.data.candidates import Catalogue
 from reweigh.data.lineage import Lineage
 from reweigh.data.offers import OfferNames
@@ -30,7 +30,7 @@ _SCORERS: dict[str, type[Scorer]] = {
 
 
 @runtime_checkable
-class _Estimator(Protocol):
+class _HasParams(Protocol):
     def get_params(self) -> object: ...
 
 
@@ -71,7 +71,7 @@ def pack_policy(value: object) -> object:
     if isinstance(value, Scorer):
         names = value.feature_names if isinstance(value, Rule) else None
         return {"$kind": value.kind, "state": pack_policy(value.state()), "feature_names": names}
-    if isinstance(value, _Estimator):
+    if isinstance(value, _HasParams):
         import skops.io
 
         return {"$kind": "skops", "state": np.frombuffer(skops.io.dumps(value), dtype=np.uint8)}

@@ -38,7 +38,7 @@ _CLEAR = 1.5  # standard errors; a blend always looks a little better on the rou
 _OFFER_SAMPLE = 32
 
 
-class Layout(ABC):
+class RowLayout(ABC):
     """A log as the default learner sees it.
 
     Args:
@@ -90,7 +90,7 @@ class Layout(ABC):
         return None
 
 
-class ByContext(Layout):
+class ByContext(RowLayout):
     """For fixed actions: a row is a context, and a model has an output for each action.
 
     Unless `thorough`, networks and trees are left out.
@@ -277,7 +277,7 @@ def _likely_links(
     return [_sharpened(holdout, rival)] + [link] * (lead < 2)
 
 
-class ByPair(Layout):
+class ByPair(RowLayout):
     """For candidates: a row is a context with the candidate played, and a model has one output."""
 
     max_columns, max_searched = 1024, 40_000

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from reweigh._support.strict_json import Document
-from reweigh.learning.default.layouts import Layout
+from reweigh._support.documents import Document
+from reweigh.learning.default.layouts import RowLayout
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import CONSTANT, Holdout, Search, Tuned
 from reweigh.learning.default.workers import Deadline, Workers
@@ -28,7 +28,7 @@ class DefaultLearner:
     All that differs between fixed actions and candidates is in the `layout`.
     """
 
-    layout: Layout
+    layout: RowLayout
     seed: int
     report: Callable[[Document], None]
     deadline: Deadline

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._support.blending import least_squares_blend
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.shrinkage import action_means
 from reweigh.learning.default.workers import Workers
 from reweigh.models.basis import Basis
 from reweigh.models.fitted import Blend, LayeredModel, Link, Member, Model
+from reweigh.models.ridge import least_squares_blend
 
 LONG_LOG = 16_000  # contexts
 _PILOT = 4000, 4000  # earlier and later contexts on which dear models qualify

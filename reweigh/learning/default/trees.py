@@ -8,7 +8,7 @@ from reweigh.learning.default.losses import loss_of, to_slopes
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import Family, Fit
 from reweigh.learning.default.workers import check_time
-from reweigh.models.boosting import BINS, DEPTH, RATE, SPLIT_COLUMNS, TreeGrower
+from reweigh.models.boosting import BINS, DEPTH, RATE, SPLIT_COLUMNS, WeakTreeGrower
 from reweigh.models.fitted import BoostedTrees, Link
 
 _MAX_SPLIT_ROWS = 10_000  # that choose a tree's splits; all rows set its leaves
@@ -34,7 +34,7 @@ class TreeFamily(Family):
         self, grain: Grain, columns: np.ndarray, rng: np.random.Generator, pooled: PooledRounds
     ) -> None:
         self._grain, self._width, self._rng = grain, len(columns), rng
-        self._grower = TreeGrower(pooled.features, columns, grain.depth, grain.bins)
+        self._grower = WeakTreeGrower(pooled.features, columns, grain.depth, grain.bins)
 
     def penalties(self, link: Link) -> np.ndarray:
         return 1 / np.array(self._grain.counts)

@@ -11,7 +11,7 @@ from pathlib import Path
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import fingerprint
 from reweigh._support.files import PathLike, require_log_path, sole_writer
 from reweigh._support.validation import require_cells, whole_number
 from reweigh.callbacks import Callback, Notifier

@@ -13,6 +13,7 @@ from uuid import UUID
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import (
     Label,
     as_labels,
@@ -22,7 +23,6 @@ from reweigh._support.labels import (
     refuse_repeats,
     shown,
 )
-from reweigh._support.strict_json import Document
 from reweigh._support.validation import LARGEST, as_mask, real_number
 from reweigh.data.columns import Columns, default_names, flat_entries
 from reweigh.data.offers import GivenCandidates, OfferNames, is_table, with_offers

@@ -36,7 +36,7 @@ from reweigh.online.serving.calls import (
     as_time,
 )
 from reweigh.online.serving.journal import Journal
-from reweigh.online.serving.served import Names, Request, ServedPolicy
+from reweigh.online.serving.served import Names, ServedPolicy, Situation
 from reweigh.online.serving.training import progress_of, restore, state_of
 from reweigh.policy.adapt import Chooser, adapt, is_sb3
 from reweigh.protocols import PolicyLike
@@ -381,7 +381,7 @@ class Decider:
         return (None, DATES) if time is None else as_time(time, self._journal.kind_of_times())
 
     def _repeated(
-        self, earlier: StoredDecision, request: Request, time: float | None, unit: Key | None
+        self, earlier: StoredDecision, request: Situation, time: float | None, unit: Key | None
     ) -> Decision:
         version = self._journal.versions()[earlier.version]
         other = self._served.difference(request, earlier, version)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._support.digests import fingerprint
+from reweigh._support.documents import fingerprint
 from reweigh.agents import Deployed
 from reweigh.io.legacy_agents import former_agent
 from reweigh.io.stored.policy_file import pack_policy

@@ -7,8 +7,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import Label, as_labels, label_text, listed, name_key, refuse_repeats
-from reweigh._support.strict_json import Document
 from reweigh.agents import Deployed
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import default_names
@@ -52,7 +52,7 @@ class Names(NamedTuple):
         return Names(self.labels or other.labels, features)
 
 
-class Request(NamedTuple):
+class Situation(NamedTuple):
     """What a decision is about, in the places of one version."""
 
     cells: Sequence[Cell]
@@ -127,7 +127,7 @@ class ServedPolicy:
         if learns(self.agent):
             self.trainer = Trainer(self.agent, self.progress, journal, self.number, self._kinds)
 
-    def request(self, context: GivenContext, mask: object, candidates: Offer) -> Request:
+    def request(self, context: GivenContext, mask: object, candidates: Offer) -> Situation:
         self.register()
         if not self.number:
             labels, features = self._stated.completed_by(self._own)
@@ -138,7 +138,7 @@ class ServedPolicy:
             self.register(Names(labels, features))
         return self._request(context, mask, candidates)
 
-    def distribution(self, request: Request) -> tuple[Request, np.ndarray]:
+    def distribution(self, request: Situation) -> tuple[Situation, np.ndarray]:
         """g_t of shape (1, K), from all rewards so far, and the request with its settled types."""
         if self.trainer is not None:
             self.trainer.catch_up()
@@ -150,7 +150,7 @@ class ServedPolicy:
                 given = self._ask(request := request._replace(row=row))
         return request, given
 
-    def difference(self, request: Request, stored: StoredDecision, theirs: Version) -> str | None:
+    def difference(self, request: Situation, stored: StoredDecision, theirs: Version) -> str | None:
         """In what an earlier decision, perhaps by another version, differs from this request."""
         ours = self.version
         before = ContextRow.of(stored).by_name(theirs.features) | json.loads(stored.kept or "{}")
@@ -212,7 +212,7 @@ class ServedPolicy:
             if read <= {*map(name_key, version.features)}:
                 self._needed = tuple(name for name in version.features if name_key(name) in read)
 
-    def _request(self, context: GivenContext, mask: object, candidates: Offer) -> Request:
+    def _request(self, context: GivenContext, mask: object, candidates: Offer) -> Situation:
         cells, kept = context.split(self.version.features, self._needed)
         row, kinds = typed_row(cells, self.version.features, self._kinds)
         table = None
@@ -222,11 +222,13 @@ class ServedPolicy:
             table = described_offer(candidates, mask, names)
         self._journal.require_like_the_others(table is not None)
         if table is not None:
-            return Request(cells, row, kinds, kept, None, table, one_offer(table))
+            return Situation(cells, row, kinds, kept, None, table, one_offer(table))
         labels = cast(Iterable[Label] | None, candidates)
-        return Request(cells, row, kinds, kept, *allowed_actions(self.version.labels, mask, labels))
+        return Situation(
+            cells, row, kinds, kept, *allowed_actions(self.version.labels, mask, labels)
+        )
 
-    def _ask(self, request: Request) -> np.ndarray:
+    def _ask(self, request: Situation) -> np.ndarray:
         agent, offers, (_, labels, features) = self.agent, request.offers, self.version
         shown = request.row.shown(features, self._own.features is not None or offers is not None)
         if offers is not None:

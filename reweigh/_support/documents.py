@@ -1,5 +1,6 @@
-"""Results as strict JSON, which has no infinity and no NaN."""
+"""Plain values: as strict JSON, which has no infinity and no NaN, and as short digests."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias, overload
@@ -23,3 +24,11 @@ def json_safe(value: object) -> object:
     if isinstance(value, np.generic):
         value = value.item()
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def fingerprint(*parts: object) -> str:
+    """Of arrays and plain values."""
+    digest = hashlib.blake2b(digest_size=12)
+    for part in parts:
+        digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+    return digest.hexdigest()
