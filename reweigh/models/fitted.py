@@ -1,4 +1,4 @@
-"""Fitted reward models, each a few plain operations on arrays. Only numpy is needed to run them."""
+"""Fitted reward models, each a few plain operations on arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -110,7 +110,7 @@ class BilinearModel:
 
 
 @dataclass(frozen=True)
-class BoostedTrees:
+class LevelTrees:
     """A sum of trees, then a link. All nodes on one level of a tree ask the same question."""
 
     column: np.ndarray  # (trees, depth)
@@ -120,32 +120,47 @@ class BoostedTrees:
 
     def means(self, features: np.ndarray) -> np.ndarray:
         outputs = np.zeros((len(features), self.leaves.shape[2]))
-        if len(features) <= _FEW_ROWS:
-            above = features[:, self.column] > self.threshold
-            leaf = above @ (1 << np.arange(above.shape[2]))
-            outputs += self.leaves[np.arange(len(self.leaves)), leaf].sum(axis=1, dtype=float)
-            return self.link.means(outputs)
-        columns, thresholds, asked = self._questions
         for first in range(0, len(features), BLOCK):
             by_column = features[first : first + BLOCK].T.copy()
-            above = np.empty((len(columns), by_column.shape[1]), dtype=bool)
-            for start in range(0, len(columns), 16):
-                some = slice(start, start + 16)
-                np.greater(by_column[columns[some]], thresholds[some, None], out=above[some])
-            leaf = np.zeros((len(asked), by_column.shape[1]), dtype=np.uint8)
-            for questions in asked.T[::-1]:
-                leaf += leaf
-                leaf += above.view(np.uint8)[questions]
+            leaf = np.zeros((len(self.leaves), by_column.shape[1]), dtype=np.uint8)
+            for level in range(self.column.shape[1]):
+                above = by_column[self.column[:, level]] > self.threshold[:, level, None]
+                leaf |= above.view(np.uint8) << level
+            if len(features) <= _FEW_ROWS:
+                outputs += self.leaves[np.arange(len(leaf))[:, None], leaf].sum(axis=0, dtype=float)
+                continue
             for values, reached in zip(self.leaves.astype(float), leaf, strict=True):
                 outputs[first : first + BLOCK] += values.take(reached, axis=0)
         return self.link.means(outputs)
 
-    @cached_property
-    def _questions(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The distinct columns and thresholds, and which of them each level of each tree asks."""
-        both = np.column_stack([self.column.ravel(), self.threshold.ravel()])
-        distinct, asked = np.unique(both, axis=0, return_inverse=True)
-        return distinct[:, 0].astype(int), distinct[:, 1], asked.reshape(self.column.shape)
+
+@dataclass(frozen=True)
+class BranchingTrees:
+    """A sum of trees, with one output. Each array has a row a tree, and a column a node.
+
+    A node's children are `child` and the next, and a leaf's `child` is 0.
+    """
+
+    column: np.ndarray
+    threshold: np.ndarray
+    child: np.ndarray
+    value: np.ndarray
+
+    def __post_init__(self) -> None:
+        # Compiled code does not check its indices, and these may come from a file.
+        nodes = np.arange(self.child.shape[1])
+        forward = (self.child == 0) | ((self.child > nodes) & (self.child < nodes[-1]))
+        alike = self.column.shape == self.threshold.shape == self.value.shape == self.child.shape
+        if not (alike and forward.all() and self.column.min() >= 0):
+            raise ValueError("the trees' nodes do not fit together")
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        from reweigh.models.trees import branching_sums  # it loads numba
+
+        if self.column.max() >= features.shape[1]:
+            raise ValueError("the trees read more columns than there are")
+        rows = np.ascontiguousarray(features, dtype=np.float64)
+        return branching_sums(rows, self.column, self.threshold, self.child, self.value)[:, None]
 
 
 @dataclass(frozen=True)
@@ -200,12 +215,12 @@ class Blend:
         return sum(parts, next(parts))
 
 
-# No learner fits the next two. Old files hold them, and no other model says the same as cheaply.
-
-
 @dataclass(frozen=True)
 class LevelledModel:
-    """One model's mean over the actions, weighted by `shares`, plus another model."""
+    """One model's mean over the actions, weighted by `shares`, plus another model.
+
+    Only policy files of version 1 hold these, and no other model can say the same.
+    """
 
     level: Model
     shares: np.ndarray
@@ -215,53 +230,18 @@ class LevelledModel:
         return (self.level.means(features) @ self.shares)[:, None] + self.effects.means(features)
 
 
-@dataclass(frozen=True)
-class BranchingTrees:
-    """A row a tree. A node's children are `child` and the next, and a leaf's `child` is 0."""
-
-    column: np.ndarray
-    threshold: np.ndarray
-    child: np.ndarray
-    value: np.ndarray
-
-    def __post_init__(self) -> None:
-        nodes = np.arange(self.child.shape[1])
-        forward = (self.child == 0) | ((self.child > nodes) & (self.child < nodes[-1]))
-        alike = self.column.shape == self.threshold.shape == self.value.shape == self.child.shape
-        if not (alike and forward.all() and self.column.min() >= 0):
-            raise ValueError("the trees' nodes do not fit together")
-
-    def means(self, features: np.ndarray) -> np.ndarray:
-        totals, roots = (
-            np.empty((len(features), 1)),
-            self.child.shape[1] * np.arange(len(self.child)),
-        )
-        step = 4 * BLOCK // len(roots) + 1
-        for first in range(0, len(features), step):
-            block = features[first : first + step]
-            row, root = np.repeat(np.arange(len(block)), len(roots)), np.tile(roots, len(block))
-            node, moving = root.copy(), np.flatnonzero(self.child.take(root))
-            while len(moving):
-                at = node[moving]
-                above = block[row[moving], self.column.take(at)] > self.threshold.take(at)
-                node[moving] = at = root[moving] + self.child.take(at) + above
-                moving = moving[self.child.take(at) > 0]
-            totals[first : first + step, 0] = np.bincount(row, self.value.take(node))
-        return totals
-
-
 _TYPES: dict[str, type] = {
     "basis": Basis,
     "link": Link,
     "layered": LayeredModel,
     "bilinear": BilinearModel,
-    "trees": BoostedTrees,
+    "level_trees": LevelTrees,
     "sparse": SparseModel,
     "hurdle": HurdleModel,
     "member": Member,
     "blend": Blend,
     "levelled": LevelledModel,
-    "branching": BranchingTrees,
+    "branching_trees": BranchingTrees,
 }
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 

@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from reweigh._support.documents import Document
+from reweigh.data.columns import Contexts
 from reweigh.models.fitted import Blend, model_from_state, model_state
 from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys
 from reweigh.policy.scorers import Rule
@@ -96,6 +98,11 @@ class Ensemble(Rule):
     def shape(self) -> tuple[int, int]:
         return self.width, len(self.offsets) - 1
 
+    def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
+        if self.columns is not None:
+            raise ValueError("this rule scores candidates: ask the policy that `learn` returned")
+        return super().probabilities(contexts, mask)
+
     def score(self, pairs: Pairs) -> Scored:
         means, offsets = self.standard_means(pairs), _at_places(self.offsets, pairs)
         if self.units is None:
@@ -157,7 +164,8 @@ class Ensemble(Rule):
         # Arrays that do not fit together fail here, not when the policy is being served.
         row = np.zeros((1, ensemble.width))
         for blend in filter(None, (ensemble.blend, ensemble.level)):
-            if not np.isfinite(blend.means(row) + ensemble.offsets[:-1]).all():
+            means = blend.means(row)
+            if not (np.isfinite(means).all() and np.isfinite(means + ensemble.offsets[:-1]).all()):
                 raise ValueError("the reward models hold numbers that are not finite")
         return ensemble
 

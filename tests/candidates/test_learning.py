@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import softmax
+from threadpoolctl import threadpool_limits
 
 from reweigh import load_policy, read_log
 from reweigh.evaluation import SoftmaxLearner, compare, learn
+from reweigh.learning.default.layouts import ByPair
 from reweigh.learning.softmax import _Logits
 from reweigh.models.pairs import Pairs
 
@@ -93,6 +95,38 @@ def test_costs_move_the_choice_and_the_values(log, shop):
     (picks,), (values,) = learn(log[:300]).predict(row, top=5, values=True)
     (net_picks,), (net,) = learn(log[:300], costs={picks[0]: 100}).predict(row, top=5, values=True)
     assert net_picks[-1] == picks[0] and net[-1] == pytest.approx(values[0] - 100)
+
+
+def test_an_item_that_was_never_played_pays_its_cost_too(log, shop, tmp_path):
+    played = {*shop.table["action"][:100]}
+    item = next(each for each in shop.catalogue["action"] if each not in played)
+    free, dear = learn(log[:100]), learn(log[:100], costs={item: 3})
+    dear.save(tmp_path / "policy.rwp")
+    gross, net = (
+        each.predict({"taste": [1]}, candidates=[item], values=True)[1]
+        for each in (free, load_policy(tmp_path / "policy.rwp"))
+    )
+    assert net == pytest.approx(gross - 3)
+
+
+def test_a_log_too_long_to_search_is_learned_alike_on_any_number_of_threads(log, shop, monkeypatch):
+    monkeypatch.setattr(ByPair, "max_searched", 400)
+    values = []
+    for threads in (1, 2):
+        with threadpool_limits(threads):
+            policy = learn(log[:800])
+        picks, value = policy.predict(shop.table, values=True)
+        values.append(value)
+    assert "compared on 100 later" in policy.selection["reason"]
+    assert shop.earned(picks) > 0.97 * shop.means.max(axis=1).mean()
+    assert np.array_equal(*values)
+
+
+def test_with_no_time_it_still_plays_what_is_on_offer_and_says_so(log, shop):
+    policy = learn(log, time_limit=1e-9)
+    assert policy.selection["chosen"] == "constant"
+    assert sum("cut the search short" in each for each in policy.selection["warnings"]) == 1
+    assert policy.predict(shop.table[:1])[0] in shop.table["offer"][0]
 
 
 def test_a_tree_goes_by_label_keeps_to_the_offer_and_says_so(shop_of):

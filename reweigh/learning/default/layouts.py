@@ -16,7 +16,7 @@ from reweigh.learning.default.rounds import PooledRounds, logger_chances, pool, 
 from reweigh.learning.default.search import Entry, Holdout, Search, Tuned, best_blend, steady_blend
 from reweigh.learning.default.shrinkage import action_effects, context_corrections
 from reweigh.learning.default.sparse import SparseFamily
-from reweigh.learning.default.trees import COARSE, FINE, TreeFamily
+from reweigh.learning.default.trees import BranchingTreeFamily, LevelTreeFamily
 from reweigh.models import basis as bases
 from reweigh.models.basis import Basis
 from reweigh.models.fitted import BLOCK, Blend, LayeredModel, Link
@@ -178,7 +178,7 @@ class ByContext(RowLayout):
                 network = partial(NetworkFamily, tempered, search.variance(), search.rng(link.kind))
                 entries.append(Entry("network", network, link))
         if self._thorough and pooled.n_actions <= _MAX_TREE_ACTIONS:
-            trees = partial(TreeFamily, COARSE, search.columns, search.rng("trees"))
+            trees = partial(LevelTreeFamily, search.columns, search.rng("trees"))
             link = links[0] if links[0].kind == "competing" else Link()
             entries.append(Entry("trees", trees, link))
         return entries
@@ -324,7 +324,7 @@ class ByPair(RowLayout):
         search.enter([self._bilinear(pooled, columns)])
         search.reweigh()
         ramps = bases.additive_basis(pooled.features, columns, search.max_width)
-        trees = partial(TreeFamily, FINE, columns, search.rng("trees"))
+        trees = partial(BranchingTreeFamily, columns, search.rng("trees"))
         search.enter([Entry("additive", partial(RidgeFamily, ramps)), Entry("trees", trees)])
 
     def _bilinear(self, pooled: PooledRounds, columns: np.ndarray) -> Entry:

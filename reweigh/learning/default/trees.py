@@ -1,6 +1,8 @@
-"""Reward models that are sums of small trees, each with one value an output in every leaf."""
+"""Reward models that are sums of small trees, fitted by boosting."""
 
-from typing import NamedTuple
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -8,67 +10,82 @@ from reweigh.learning.default.losses import loss_of, to_slopes
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import Family, Fit
 from reweigh.learning.default.workers import check_time
-from reweigh.models.boosting import BINS, DEPTH, RATE, SPLIT_COLUMNS, WeakTreeGrower
-from reweigh.models.fitted import BoostedTrees, Link
+from reweigh.models.fitted import BranchingTrees, LevelTrees, Link, Model
+from reweigh.models.trees import NODES, BranchGrower, LevelGrower
 
-_MAX_SPLIT_ROWS = 10_000  # that choose a tree's splits; all rows set its leaves
-
-
-class Grain(NamedTuple):
-    depth: int
-    bins: int
-    rate: float
-    ridge: float
-    counts: tuple[int, ...]  # of trees, to try
+Tree = tuple[np.ndarray, ...]
 
 
-# A tree's cost grows with its outputs, so with only one it can afford to be finer.
-COARSE = Grain(DEPTH, BINS, RATE, 10.0, (8, 14, 24, 40, 70, 120, 200))
-FINE = Grain(6, 255, 0.07, 5.0, (25, 50, 100, 170, 300, 500))
+class _Progress(NamedTuple):
+    trees: list[Tree]
+    outputs: np.ndarray  # their sum, for each context
+    link: Link
 
 
-class TreeFamily(Family):
-    """Newton boosting. Its penalty is one over the number of trees."""
+class _Boosting(Family):
+    """Its penalty is one over the number of trees, so a weaker one goes on from a stronger."""
 
-    def __init__(
-        self, grain: Grain, columns: np.ndarray, rng: np.random.Generator, pooled: PooledRounds
-    ) -> None:
-        self._grain, self._width, self._rng = grain, len(columns), rng
-        self._grower = WeakTreeGrower(pooled.features, columns, grain.depth, grain.bins)
+    counts: ClassVar[tuple[int, ...]]  # of trees, to try
+    precision: ClassVar[type]
+
+    @abstractmethod
+    def _grow(self, pooled: PooledRounds, link: Link, outputs: np.ndarray) -> Iterator[Tree]:
+        """Tree after tree, each of which it has added to `outputs`."""
+
+    @abstractmethod
+    def _model(self, parts: list[np.ndarray], link: Link) -> Model: ...
 
     def penalties(self, link: Link) -> np.ndarray:
-        return 1 / np.array(self._grain.counts)
+        return 1 / np.array(self.counts)
 
     def fit(
         self, pooled: PooledRounds, link: Link, penalty: float, start: Fit | None = None
     ) -> Fit:
         count, trees = round(1 / penalty), []
-        outputs = np.zeros((pooled.n_contexts, pooled.n_actions), dtype=np.float32)
-        if start and isinstance(begun := start.model, BoostedTrees) and len(begun.leaves) < count:
-            trees = list(zip(begun.column, begun.threshold, begun.leaves, strict=True))
-            outputs += np.asarray(start.parameters)
-        rows = np.unique(pooled.context[pooled.weight > 0])
-        size = min(-(-len(rows) // 2), _MAX_SPLIT_ROWS)
-        loss, contexts = loss_of(pooled, link)[0], np.arange(len(outputs))
-        competing = link.kind == "competing"
-        ridge = 0.5 if competing else self._grain.ridge
+        outputs: np.ndarray = np.zeros((pooled.n_contexts, pooled.n_actions), self.precision)
+        if start and isinstance(begun := start.parameters, _Progress) and len(begun.trees) < count:
+            trees, outputs = begun.trees.copy(), begun.outputs.copy()
+        growing = self._grow(pooled, link, outputs)
         while len(trees) < count:
             check_time()
+            trees.append(next(growing))
+        model = self._model([*map(np.array, zip(*trees, strict=True))], link)
+        return Fit(model, _Progress(trees, outputs, link))
+
+    def means(self, fit: Fit, contexts: slice) -> np.ndarray:
+        assert isinstance(fit.parameters, _Progress)
+        return fit.parameters.link.means(fit.parameters.outputs[contexts])
+
+
+class LevelTreeFamily(_Boosting):
+    """Newton boosting under any link, with one value an action in every leaf."""
+
+    counts, precision = (8, 14, 24, 40, 70, 120, 200), np.float32
+    _RATE, _FEWEST_COLUMNS = 0.2, 32
+    _MOST_ROWS = 10_000  # that choose a tree's splits; all rows set its leaves
+
+    def __init__(self, columns: np.ndarray, rng: np.random.Generator, pooled: PooledRounds) -> None:
+        self._grower, self._rng = LevelGrower(pooled.features, columns), rng
+
+    def _grow(self, pooled: PooledRounds, link: Link, outputs: np.ndarray) -> Iterator[Tree]:
+        rows, width = np.unique(pooled.context[pooled.weight > 0]), len(self._grower.columns)
+        size = min(-(-len(rows) // 2), self._MOST_ROWS)
+        loss, contexts = loss_of(pooled, link)[0], np.arange(len(outputs))
+        ridge = 0.5 if link.kind == "competing" else 10.0
+        while True:
             slopes, curvature = outputs.copy(), np.empty_like(outputs)
             to_slopes(slopes, contexts, loss, curvature)
             sample = np.sort(self._rng.choice(rows, size, replace=False, shuffle=False))
-            offered = self._rng.permutation(self._width)[: max(SPLIT_COLUMNS, self._width // 8)]
+            offered = self._rng.permutation(width)[: max(self._FEWEST_COLUMNS, width // 8)]
             tree = self._grower.grow(np.hstack([slopes, curvature]), sample, offered, ridge)
-            step = _newton_step(tree.sums, ridge, not competing and pooled.n_actions > 1)
-            values = (self._grain.rate * step).astype(np.float32)
+            step = _newton_step(tree.sums, ridge, share=link.kind != "competing")
+            values = (self._RATE * step).astype(np.float32)
             outputs += values.take(tree.leaf, axis=0)
-            trees.append((tree.column, tree.threshold, values))
-        columns, thresholds, leaves = map(np.array, zip(*trees, strict=True))
-        return Fit(BoostedTrees(columns, thresholds, leaves, link), outputs)
+            yield tree.column, tree.threshold, values
 
-    def means(self, fit: Fit, contexts: slice) -> np.ndarray:
-        assert isinstance(fit.model, BoostedTrees)
-        return fit.model.link.means(np.asarray(fit.parameters)[contexts])
+    def _model(self, parts: list[np.ndarray], link: Link) -> Model:
+        column, threshold, leaves = parts
+        return LevelTrees(column, threshold, leaves, link)
 
 
 def _newton_step(sums: np.ndarray, ridge: float, share: bool) -> np.ndarray:
@@ -79,3 +96,28 @@ def _newton_step(sums: np.ndarray, ridge: float, share: bool) -> np.ndarray:
     if share:
         common -= (slope * own).sum(1, keepdims=True) / ((curvature * own).sum(1)[:, None] + 0.5)
     return common - (slope + curvature * common) * own
+
+
+class BranchingTreeFamily(_Boosting):
+    """Least squares on one output, in small steps."""
+
+    counts, precision = (25, 50, 100, 170, 300, 500), np.float64
+    _ROW_SHARE, _MOST_ROWS, _COLUMN_SHARE, _FEWEST_COLUMNS = 0.8, 20_000, 0.6, 4
+
+    def __init__(self, columns: np.ndarray, rng: np.random.Generator, pooled: PooledRounds) -> None:
+        self._grower, self._rng = BranchGrower(pooled.features, columns), rng
+
+    def _grow(self, pooled: PooledRounds, link: Link, outputs: np.ndarray) -> Iterator[Tree]:
+        used, width = np.flatnonzero(pooled.weight), len(self._grower.columns)
+        size = min(int(self._ROW_SHARE * len(used)), self._MOST_ROWS)
+        share = max(self._COLUMN_SHARE, self._FEWEST_COLUMNS / width)
+        while True:
+            own = np.sort(self._rng.choice(used, size, replace=False, shuffle=False))
+            rows, offered = pooled.context[own], self._rng.random((NODES, width)) < share
+            residuals = pooled.reward[own] - outputs[rows, 0]
+            tree = self._grower.grow(rows, residuals, pooled.weight[own], offered)
+            outputs += self._model([part[None] for part in tree], link).means(pooled.features)
+            yield tree
+
+    def _model(self, parts: list[np.ndarray], link: Link) -> Model:
+        return BranchingTrees(*parts)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -144,6 +145,23 @@ def test_a_version_3_policy_ranks_new_candidates_the_same(name):
     )
     assert picks.tolist() == EXPECTED_3[name]["picks"]
     np.testing.assert_allclose(np.nan_to_num(values), EXPECTED_3[name]["values"], atol=1e-8)
+
+
+def test_a_version_3_policy_for_candidates_still_takes_off_its_costs(tmp_path):
+    with zipfile.ZipFile(V3 / "auto.rwp") as old, zipfile.ZipFile(tmp_path / "p.rwp", "w") as new:
+        document = json.loads(old.read("document.json"))
+        document["policy"]["state"]["costs"] = [["001", 0.5], ["never played", 2.0]]
+        for name in old.namelist():
+            new.writestr(name, json.dumps(document) if name == "document.json" else old.read(name))
+    for action, cost in [("001", 0.5), ("never played", 2.0), ("004", 0.0)]:
+        offer = {"action": [action], "price": [1.5], "brand": ["y"]}
+        gross, net = (
+            reweigh.load_policy(path).predict(
+                {"x": [1], "slot": [1]}, candidates=offer, values=True
+            )
+            for path in (V3 / "auto.rwp", tmp_path / "p.rwp")
+        )
+        assert net[1] == pytest.approx(gross[1] - cost)
 
 
 @pytest.mark.parametrize("name", ["journal.db", "decider.rwd"])

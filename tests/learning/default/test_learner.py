@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -78,6 +80,22 @@ def test_a_row_gets_the_same_action_alone_and_from_a_file(crossed_policy, tmp_pa
     assert np.array_equal(loaded.predict(FRESH), expected)
     assert [loaded.predict(row[None])[0] for row in FRESH[:50]] == expected[:50].tolist()
     assert str(loaded) == str(crossed_policy)
+
+
+def test_its_rule_can_be_saved_alone(crossed_policy, tmp_path):
+    crossed_policy.rule.save(tmp_path / "rule.rwp")
+    chosen = reweigh.load_policy(tmp_path / "rule.rwp").predict(FRESH)
+    assert np.array_equal(chosen, crossed_policy.predict(FRESH))
+
+
+def test_serving_needs_no_numba(crossed_policy, tmp_path):
+    crossed_policy.save(path := tmp_path / "policy.rwp")
+    program = (
+        "import sys, reweigh; reweigh.load_policy(sys.argv[1]).predict([[0, 1, 2]]); "
+        "sys.exit('numba' in sys.modules)"
+    )
+    assert "trees" in crossed_policy.selection["chosen"]
+    subprocess.run([sys.executable, "-c", program, path], check=True)
 
 
 def test_small_effects_under_a_curved_level_on_a_log_too_long_to_search(monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ from reweigh.learning.default.losses import NO_CURVATURE, loss_of, refined_compe
 from reweigh.learning.default.rounds import pool, standardise
 from reweigh.learning.default.search import best_blend
 from reweigh.learning.default.sparse import NormalEquations, posterior_means
-from reweigh.learning.default.trees import COARSE, FINE, TreeFamily
+from reweigh.learning.default.trees import BranchingTreeFamily, LevelTreeFamily
 from reweigh.models import basis as bases
 from reweigh.models.fitted import Link
 from reweigh.models.pairs import context_keys
@@ -108,11 +108,13 @@ def test_no_point_of_a_grid_beats_the_best_blend(seed):
     assert weights @ (errors @ blend) ** 2 <= 1.01 * (weights @ (errors @ grid.T) ** 2).min()
 
 
-def curved_rounds():
+def curved_rounds(n_actions=2):
     rng = np.random.default_rng(0)
-    features, actions = rng.normal(1e6, 1, size=(300, 2)), rng.integers(2, size=300)
-    rewards = standardise(np.sin(features[:, 0]) * actions + rng.normal(0, 0.2, 300))[0]
-    return pool(features, actions, rewards, np.full(300, 0.5), 2, None)
+    features, actions = rng.normal(1e6, 1, size=(300, 2)), rng.integers(n_actions, size=300)
+    rewards = standardise(
+        np.sin(features[:, 0]) * (actions == n_actions - 1) + rng.normal(0, 0.2, 300)
+    )[0]
+    return pool(features, actions, rewards, np.full(300, 0.5), n_actions, None)
 
 
 def test_an_unpenalised_linear_model_is_least_squares_for_each_action():
@@ -133,8 +135,7 @@ def test_stored_models_predict_what_was_fitted(link):
     families = [
         RidgeFamily(ramps, pooled),
         RidgeFamily(bases.kernel_basis(ramps, pooled.features[:100]), pooled),
-        TreeFamily(COARSE, columns, np.random.default_rng(0), pooled),
-        TreeFamily(FINE, columns, np.random.default_rng(0), pooled),
+        LevelTreeFamily(columns, np.random.default_rng(0), pooled),
     ]
     for family in families:
         fit = family.fit(pooled, link, 0.05, family.fit(pooled, link, 0.1))
@@ -143,11 +144,12 @@ def test_stored_models_predict_what_was_fitted(link):
         )
 
 
-def test_contexts_without_weight_do_not_reach_a_fit():
-    pooled, other = curved_rounds(), curved_rounds()
+@pytest.mark.parametrize(("family", "n_actions"), [(LevelTreeFamily, 2), (BranchingTreeFamily, 1)])
+def test_contexts_without_weight_do_not_reach_a_fit(family, n_actions):
+    pooled, other = curved_rounds(n_actions), curved_rounds(n_actions)
     other.reward[other.later :] += 5
     found = [
-        TreeFamily(COARSE, np.arange(2), np.random.default_rng(0), each)
+        family(np.arange(2), np.random.default_rng(0), each)
         .fit(each.earlier(), Link(), 0.1)
         .model.means(pooled.features)
         for each in (pooled, other)
