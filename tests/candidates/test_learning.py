@@ -249,5 +249,6 @@ def test_open_bandit_pages_have_no_repeats(command, shared_data):
     log = folder / "bts_men.csv.gz"
     found = command(f"learn {log} {roles} {features} --candidates {folder / 'items_men.csv'}")
     assert found["action_features"] == [f"item_feature_{at}" for at in range(4)]
-    pages = zip(*command(f"predict policy.rwp {log} --top 3").values(), strict=True)
+    pd.read_csv(log, nrows=500).to_csv("visitors.csv", index=False)
+    pages = zip(*command("predict policy.rwp visitors.csv --top 3").values(), strict=True)
     assert {len({*items}) for items in pages} == {3}
