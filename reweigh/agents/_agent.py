@@ -36,7 +36,7 @@ from reweigh.data.log import action_count
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.data.rounds import Header
 from reweigh.data.table import Frame
-from reweigh.io.legacy_agents import upgrade_agent_state
+from reweigh.io.legacy import upgrade_agent_state
 from reweigh.models.forecast import OnlineModel
 from reweigh.models.observations import one_hot
 from reweigh.models.pairs import Pairs

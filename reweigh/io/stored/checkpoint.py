@@ -16,7 +16,7 @@ from reweigh.data.log import (
     stored_log,
 )
 from reweigh.data.rounds import Header, Rounds, join_rounds
-from reweigh.io.legacy_agents import upgrade_run_settings
+from reweigh.io.legacy import upgrade_run_settings
 from reweigh.io.stored.archive import blamed_on, read_archive, write_archive
 from reweigh.protocols import Stateful
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from reweigh._support.files import PathLike, WriteError, require_writable, scratch_folder
-from reweigh.io.legacy_serving import old_journal_rows
+from reweigh.io.legacy import old_journal_rows
 from reweigh.io.stored.archive import FormatError, blamed_on
 from reweigh.io.stored.journal_file import (
     COUNTED,

@@ -39,7 +39,7 @@ from reweigh.data.rounds import (
     validated_rounds,
 )
 from reweigh.io.duck import connect, disk_errors, fetched_column, literal_path, quoted
-from reweigh.io.legacy_io import upgraded_log
+from reweigh.io.legacy import upgraded_log
 from reweigh.io.stored.archive import (
     FormatError,
     archive_bytes,

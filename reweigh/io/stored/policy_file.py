@@ -12,7 +12,7 @@ from reweigh._support.labels import as_labels
 from reweigh.data.candidates import Catalogue
 from reweigh.data.lineage import Lineage
 from reweigh.data.offers import OfferNames
-from reweigh.io.legacy_policies import upgraded_policy
+from reweigh.io.legacy import upgraded_policy
 from reweigh.io.stored.archive import FormatError, blamed_on, read_archive, write_archive
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer

@@ -21,7 +21,7 @@ from reweigh.data.log import BanditLog, header_of
 from reweigh.data.offers import GivenCandidates
 from reweigh.io.ingest.late_rewards.journal import read_journal
 from reweigh.io.ingest.late_rewards.window import RewardWindow, Window, only_usable
-from reweigh.io.legacy_serving import upgraded_decider
+from reweigh.io.legacy import upgraded_decider
 from reweigh.io.stored.archive import blamed_on, read_archive, write_archive
 from reweigh.io.stored.journal_database import JournalDatabase
 from reweigh.io.stored.journal_file import DATES, NUMBERS, Key, StoredDecision

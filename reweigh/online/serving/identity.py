@@ -12,7 +12,7 @@ import numpy as np
 
 from reweigh._support.documents import fingerprint
 from reweigh.agents import Deployed
-from reweigh.io.legacy_agents import former_agent
+from reweigh.io.legacy import former_agent
 from reweigh.io.stored.policy_file import pack_policy
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.scorers import Scorer
