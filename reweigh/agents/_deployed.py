@@ -22,14 +22,12 @@ class Deployed(Agent):
         n_actions: K, for a policy that has no `action_labels`.
     """
 
-    __slots__ = ("_chooser",)  # a journal names this agent by a digest of all that is in its vars
-
     def __init__(
         self, policy: PolicyLike, *, epsilon: float = 0.1, n_actions: int | None = None
     ) -> None:
-        self.policy = policy = as_policy(policy) if is_sb3(policy) else policy
+        self.policy = as_policy(policy) if is_sb3(policy) else policy
         self.epsilon = real_number("epsilon", epsilon, 0, 1)
-        self._chooser = own = adapt(policy)
+        own = adapt(self.policy)
         self.action_labels, self.feature_names = own.action_labels, own.feature_names
         if self.action_labels is not None:
             n_actions = len(self.action_labels)
@@ -45,7 +43,7 @@ class Deployed(Agent):
     @property
     def takes_candidates(self) -> bool:
         """Whether its policy can be told of them."""
-        return self._chooser.takes_candidates
+        return adapt(self.policy).takes_candidates
 
     def probabilities(
         self,
@@ -73,11 +71,11 @@ class Deployed(Agent):
             (contexts, None) if candidates is None else with_offers(contexts, candidates, *known)
         )
         if offers is None:
-            given = as_floats("the policy's probabilities", self._chooser.stated(contexts, mask))
+            given = as_floats("the policy's probabilities", adapt(own).stated(contexts, mask))
             allowed = as_mask(mask, len(given), self.n_actions)
         else:
             offers = offers.within(as_mask(mask, *offers.shape))
-            given = self._chooser.on_offer(as_contexts(shown), offers)
+            given = adapt(own).on_offer(as_contexts(shown), offers)
             allowed = offers.mask
         if allowed is None:
             allowed = np.ones(given.shape, dtype=bool)

@@ -100,7 +100,9 @@ class Ridge:
     def solve(self, prior: np.ndarray | None = None) -> Self:
         """The coefficients shrink towards `prior`, and `forecast` is of departures from it."""
         moments = self.moments if prior is None else self.moments - self.grams @ prior
-        if self._stale.any():
+        if self._stale.all():  # as is usual, and then nothing need be copied
+            _roots(np.add(self.grams, self.penalty, out=self._roots))
+        elif self._stale.any():
             self._roots[self._stale] = _roots(
                 np.add(self.grams[self._stale], self.penalty, order="C")
             )
@@ -151,6 +153,9 @@ class Ridge:
 
     def _triangular(self, vectors: np.ndarray, transposed: bool) -> np.ndarray:
         """L⁻¹ times each group's vector, or the transpose of that matrix times it."""
+        if len(vectors) > 10 * len(self.penalty):  # a call for each would cost more than its work
+            roots = self._roots.mT if transposed else self._roots
+            return np.linalg.solve(roots, vectors[:, :, None])[:, :, 0]
         solved = np.zeros(vectors.shape)
         for group in np.nonzero(vectors.any(axis=1))[0].tolist():
             solved[group] = dtrtrs(self._roots[group].T, vectors[group], 0, not transposed)[0]

@@ -57,7 +57,9 @@ def is_sb3(model: object) -> bool:
 
 def as_policy(policy: Given) -> Given | PolicyLike:
     """A stable-baselines3 model or a classifier as a policy; anything else as it is."""
-    if isinstance(policy, FittedClassifier) and not isinstance(policy, PolicyLike):
+    if hasattr(policy, "probabilities"):
+        return policy
+    if isinstance(policy, FittedClassifier):
         return _PredictedActions(policy)
     if is_sb3(policy):
         from reweigh.integrations.sb3 import as_policy
