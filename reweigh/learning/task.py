@@ -19,6 +19,7 @@ from reweigh.policy.scorers import Criteria, Scorer
 from reweigh.protocols import Learner, PolicyLike
 
 _MOST_CRITERIA = 12  # of the candidates' features, and of the actions by name
+_OFTEN = 0.1  # the share of the offers that an action must be in, to be one of those
 _TIE_BREAK = 1e-9
 
 
@@ -118,8 +119,9 @@ def _fit_criteria(learner: Learner, scores: np.ndarray, described: Described) ->
     weight = np.abs(np.vstack([contexts.T @ leanings, leanings.sum(axis=0)])).max(axis=0)
     telling = np.argsort(-weight, kind="stable")[:_MOST_CRITERIA]
     telling = telling[scales[telling] > 0]
-    columns = np.concatenate([telling, telling, np.arange(own, len(scales))])
-    signs = np.repeat([1, -1, 1], [len(telling), len(telling), len(scales) - own])
+    names = own + np.flatnonzero(wide.sums(1.0 * pairs.mask)[:, own:].mean(axis=0) >= _OFTEN)
+    columns = np.concatenate([telling, telling, names])
+    signs = np.repeat([1, -1, 1], [len(telling), len(telling), len(names)])
     directions = np.tile(_TIE_BREAK * overall, (1 + len(columns), 1))
     directions[0] = overall
     directions[1 + np.arange(len(columns)), columns] = signs * np.where(

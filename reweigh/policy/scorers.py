@@ -249,7 +249,7 @@ class Criteria(Scorer):
         def criterion(direction: np.ndarray, column: int) -> Label:
             is_high = int(direction[column] > 0)
             if column >= len(own):
-                return featurizer.known[column - len(own)]
+                return f"{featurizer.known[column - len(own)]} if it is on offer, else {first}"
             if actions.origins[column][1] is None:
                 return f"the {('lowest', 'highest')[is_high]} {own[column]}"
             return f"one whose {actions.describe_split(column, 0)[is_high]}"
