@@ -5,6 +5,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from fractions import Fraction
 
 import numpy as np
 
@@ -89,6 +91,20 @@ def split_names(items: str | Iterable[Label]) -> list[Label]:
     if not isinstance(items, Iterable):
         raise ValueError(f"a list of names is needed, not {items!r}")
     return list(items)
+
+
+def as_amounts(text: str, flag: str) -> dict[str, float]:
+    """ "a=1,b=20%", quoted as in CSV where a label has a comma."""
+    pairs = [pair.rpartition("=") for pair in as_names(text)]
+    refuse_repeats(f"action in {flag},", (label.strip() for label, _, _ in pairs))
+    with suppress(ValueError, ZeroDivisionError):
+        if all(label for label, _, _ in pairs):
+            return {label.strip(): _amount(number) for label, _, number in pairs}
+    raise ValueError(f'{flag} takes a number for each action, as in "a=0.2,b=0.1", not {text!r}')
+
+
+def _amount(text: str) -> float:
+    return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
 
 
 PADDING = " \t\n\0\xa0\u200b\u202f\u3000\ufeff"

@@ -55,6 +55,7 @@ class Header:
     faults: Mapping[str, str] = field(default_factory=dict)  # they bar a verdict; by their subject
     growing: bool = False  # whether it is from a live system, and so will be looked at again
     count: str | None = None  # the column by which each row was made into several rounds
+    assignment: str | None = None  # what was said in place of logged propensities, as "shares"
 
     @property
     def concerns(self) -> tuple[str, ...]:
@@ -88,6 +89,7 @@ class Header:
             notes=tuple(dict.fromkeys(note for each in headers for note in each.notes)),
             faults={subject: fault for each in headers for subject, fault in each.faults.items()},
             count=next(filter(None, (each.count for each in headers)), None),
+            assignment=next(filter(None, (each.assignment for each in (self, *sources))), None),
             offered=next(filter(None, (each.offered for each in (self, *sources))), None),
         )
 

@@ -7,14 +7,12 @@ and one of `Step.JOB` is a key of a grid's learner.
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from enum import Flag, auto
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reweigh._support.documents import Document
-from reweigh._support.labels import Label, as_names, refuse_repeats
+from reweigh._support.labels import Label, as_amounts, refuse_repeats
 from reweigh.pipeline import catalog
 
 
@@ -71,19 +69,8 @@ def _baseline(options: "Options", name: str) -> object:
 
 
 def _amounts(options: "Options", name: str) -> Mapping[Label, float]:
-    """ "a=1,b=20%", quoted as in CSV where a label has a comma."""
-    if not isinstance(text := options[name], str):
-        return text
-    flag, pairs = "--" + name.replace("_", "-"), [pair.rpartition("=") for pair in as_names(text)]
-    refuse_repeats(f"action in {flag},", (label.strip() for label, _, _ in pairs))
-    with suppress(ValueError, ZeroDivisionError):
-        if all(label for label, _, _ in pairs):
-            return {label.strip(): _amount(number) for label, _, number in pairs}
-    raise ValueError(f'{flag} takes a number for each action, as in "a=0.2,b=0.1", not {text!r}')
-
-
-def _amount(text: str) -> float:
-    return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+    given = options[name]
+    return as_amounts(given, "--" + name.replace("_", "-")) if isinstance(given, str) else given
 
 
 def _bounds(options: "Options", name: str) -> tuple[float, float]:

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 
 from reweigh._support.labels import (
     Label,
@@ -17,6 +16,7 @@ from reweigh._support.labels import (
 )
 from reweigh.data.extras import CLUE, Roles
 from reweigh.io.duck import Workspace
+from reweigh.io.ingest.assignment import EqualChance, assignment_of
 from reweigh.io.ingest.extra_columns import extra_fields
 from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.typed_table import Field, mask_field
@@ -29,8 +29,10 @@ _PERCENT = "If these are percentages, divide them by 100", "{0} > 1 AND {0} <= 1
 _NO_PROPENSITY = (
     "A log needs the propensity, the probability with which the logged action was chosen: without "
     "it the bandit's bias cannot be undone, and it is never guessed. Name its column with "
-    "--propensity, add a prob_<action> column for each action, or for a plain randomised "
-    "experiment state it, as in --propensity 1/3"
+    "--propensity, or add a prob_<action> column for each action. For a randomised test, state the "
+    'split, as in --propensity 1/3 or --propensity "new=0.7,old=0.3", or take it from the counts '
+    "with --propensity shares, or shares:COLUMN if it differed by the levels of a column. If "
+    "nobody randomised, --propensity estimate fits it from --features"
 )
 
 
@@ -125,21 +127,23 @@ class TableLayout:
         ]
 
 
-def with_fixed_propensity(table: SourceTable, name: str | None) -> SourceTable:
-    """Where `name` is no column but a number, such as 1/3, the table gains that as a column."""
-    if name is None or table.find(name) is not None:
+def with_stated_propensity(table: SourceTable, request: Request) -> SourceTable:
+    """Where the propensity is no column but an `Assignment`, the table gains a column for it.
+
+    That holds 1 where the chances are worked out from the whole log, once it has been read.
+    """
+    name = request.propensity
+    if name is None or table.find(name) is not None or not (assignment := assignment_of(name)):
         return table
-    try:
-        chance = float(Fraction(name))
-    except (ValueError, ZeroDivisionError):
-        return table
-    if not 0 < chance <= 1:
-        raise ValueError(f"a fixed propensity must be above 0 and at most 1, not {name}")
-    if table.find("propensity") is not None:
+    given_roles = (*request.ignore, *(request.features or ()), *request.roles.names)
+    if table.find("propensity") is not None and "propensity" not in map(name_key, given_roles):
         raise ValueError(
-            f"{table.origin} has a column 'propensity', so it cannot also be {name} throughout"
+            f"{table.origin} has a column 'propensity', so it cannot also be {name} throughout. "
+            "If that column is something else, name it in --features or --ignore"
         )
-    return table.with_columns({name: f"{chance:.17e}"}, "number")
+    chance = assignment.chance if isinstance(assignment, EqualChance) else 1
+    table = table.with_columns({name: f"{chance:.17e}"}, "number")
+    return table if isinstance(assignment, EqualChance) else replace(table, assignment=name)
 
 
 def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request) -> TableLayout:
@@ -186,6 +190,11 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     layout.probabilities, layout.masks = per_action_columns(
         space, table, layout.action, spare, layout.warnings
     )
+    if table.assignment and layout.probabilities:
+        raise ValueError(
+            f"{table.origin} has the actions' chances in {listed([*layout.probabilities.values()])}"
+            f", so they cannot also be {table.assignment}. Leave out --propensity"
+        )
     if not layout.propensity and not layout.probabilities:
         hint = f"Its other columns are {listed(free, 20)}. " * bool(free)
         raise ValueError(f"{table.origin} has no column 'propensity'. {hint}{_NO_PROPENSITY}")

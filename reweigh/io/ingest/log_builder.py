@@ -79,6 +79,7 @@ def table_log(
         unvouched=tuple(layout.unvouched),
         notes=tuple(cells.notes),
         faults=builder.faults(),
+        assignment=first.assignment,
     )
     if builder.places:
         places = np.concatenate(builder.places)

@@ -10,13 +10,14 @@ from reweigh._support.labels import Label, as_names, split_names
 from reweigh.data.extras import Roles
 from reweigh.data.log import BanditLog, header_of, table_of
 from reweigh.io.duck import Workspace, in_workspace
+from reweigh.io.ingest.assignment import Estimated, OwnShares, StatedSplit, assignment_of
 from reweigh.io.ingest.candidate_table import CandidateTable, candidate_table
 from reweigh.io.ingest.clues import tables_with_clues, with_clues_settled
 from reweigh.io.ingest.counts import counted, with_count_faults
 from reweigh.io.ingest.late_rewards.join import RewardTable
 from reweigh.io.ingest.late_rewards.reading import read_with_rewards
 from reweigh.io.ingest.late_rewards.window import RewardWindow, Window
-from reweigh.io.ingest.layout import Request, layout_of, with_fixed_propensity
+from reweigh.io.ingest.layout import Request, layout_of, with_stated_propensity
 from reweigh.io.ingest.log_builder import table_log
 from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
 from reweigh.io.ingest.round_offers import with_offers_settled
@@ -159,7 +160,19 @@ def read_log(
     read = partial(_one_log, request=request, rewards=apart, candidates=described)
     log = read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
     log = with_count_faults(log, request.ignore) if count is None else counted(log, count)
-    return with_clues_settled(log)
+    return with_clues_settled(_with_propensities(log, request))
+
+
+def _with_propensities(log: BanditLog, request: Request) -> BanditLog:
+    """With the chances that `propensity` stood for, where it named no column."""
+    if request.propensity is None or header_of(log).assignment != request.propensity:
+        return log
+    match assignment_of(request.propensity):
+        case StatedSplit() | OwnShares():
+            raise ValueError("a split is not read yet")
+        case Estimated():
+            raise ValueError("propensities are not estimated yet")
+    return log
 
 
 def _one_log(
@@ -197,8 +210,12 @@ def _from_tables(
     tables, request = with_offers_settled(tables, own, request, candidates)
     for place, table in enumerate(tables):
         if place not in own or len(own) == len(tables):
-            table = with_fixed_propensity(table, request.propensity)
+            table = with_stated_propensity(table, request)
         tables[place] = table if rewards is None else rewards.stand_in(table, place not in own)
+    if len({table.assignment for table in tables}) > 1:
+        raise ValueError(
+            f"only some of the files have propensities, but {request.propensity} would hold for all"
+        )
     shared = () if rewards is None else (request.roles.id, request.roles.time)
     tables, request, notes = aligned_tables(space, tables, own, request, shared)
     layout = layout_of(space, tables, request)

@@ -67,6 +67,7 @@ class SourceTable:
     false_numbers: bool = True  # whether a cell may be like 18_25, which DuckDB takes for 1825
     positional: bool = False  # whether the features came as one matrix, without names
     vouches: bool = False  # whether the format itself says that features came before the action
+    assignment: str | None = None  # what was said in place of propensities, which are then 1
     catalogue: Catalogue | None = None  # where the format itself has features of actions
     offers: Lists | None = None  # by `line`, unless every round has the whole catalogue on offer
 
