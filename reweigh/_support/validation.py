@@ -76,7 +76,7 @@ def as_vector(name: str, values: object, rows: int | None = None) -> np.ndarray:
     return vector
 
 
-def as_mask(mask: object, rows: int, n_actions: int, first_row: int = 0) -> np.ndarray | None:
+def as_mask(mask: object, rows: int, n_actions: int) -> np.ndarray | None:
     """Allowed actions as booleans of shape (rows, K). One row of K stands for every row."""
     if mask is None:
         return None
@@ -87,17 +87,12 @@ def as_mask(mask: object, rows: int, n_actions: int, first_row: int = 0) -> np.n
         raise ValueError("the mask must hold only 0 and 1, or booleans")
     require_cells(rows, n_actions, "the mask")
     allowed = np.broadcast_to(allowed, (rows, n_actions)).astype(bool, order="C")
-    refuse_rows(~allowed.any(axis=1), lambda _: "the mask allows no action", first_row)
+    refuse_rows(~allowed.any(axis=1), lambda _: "the mask allows no action")
     return allowed
 
 
 def as_distributions(
-    owner: str,
-    values: object,
-    rows: int,
-    n_actions: int,
-    mask: np.ndarray | None = None,
-    first_row: int = 0,
+    owner: str, values: object, rows: int, n_actions: int, mask: np.ndarray | None = None
 ) -> np.ndarray:
     """`values` as a (rows, K) matrix whose rows are distributions over the allowed actions."""
     matrix = as_floats(f"the probabilities of {owner}", values)
@@ -117,13 +112,11 @@ def as_distributions(
                 f"and sum to 1, but {np.array2string(matrix[row], threshold=12)} "
                 f"sums to {totals[row]:.6g}"
             ),
-            first_row,
         )
     if mask is not None:
         refuse_rows(
             ((matrix > 0) & ~mask).any(axis=1),
             lambda _: f"{owner} gives probability to an action that the mask forbids",
-            first_row,
         )
     return matrix
 

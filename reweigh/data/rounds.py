@@ -244,7 +244,6 @@ def validated_rounds(
     masks: ArrayLike | None = None,
     batches: ArrayLike | None = None,
     regrets: ArrayLike | None = None,
-    first_row: int = 0,
 ) -> Rounds:
     """Rounds from loose arrays, or a ValueError that names the first bad row."""
     rows = len(contexts)
@@ -252,53 +251,45 @@ def validated_rounds(
         refuse_rows(
             np.isinf(contexts).any(axis=1),
             lambda row: f"context column {np.isinf(contexts[row]).argmax()} is infinite",
-            first_row,
         )
-    played = _whole_numbers("actions", actions, rows, first_row)
+    played = _whole_numbers("actions", actions, rows)
     refuse_rows(
         (played < 0) | (played >= n_actions),
         lambda row: f"action {played[row]} is not an index from 0 to {n_actions - 1}",
-        first_row,
     )
     paid = as_vector("rewards", rewards, rows)
-    refuse_rows(
-        ~np.isfinite(paid), lambda row: f"the reward {paid[row]} is not a finite number", first_row
-    )
-    allowed = as_mask(masks, rows, n_actions, first_row)
+    refuse_rows(~np.isfinite(paid), lambda row: f"the reward {paid[row]} is not a finite number")
+    allowed = as_mask(masks, rows, n_actions)
     if allowed is not None:
         refuse_rows(
             ~allowed[np.arange(rows), played],
             lambda row: f"action {played[row]} was played, but the mask forbids it",
-            first_row,
         )
     if probabilities is not None:
-        probabilities = as_distributions(
-            "the log", probabilities, rows, n_actions, allowed, first_row
-        )
+        probabilities = as_distributions("the log", probabilities, rows, n_actions, allowed)
     return Rounds(
         contexts,
         played,
         paid,
-        _propensities(propensities, probabilities, played, first_row),
-        _batches(batches, rows, first_row),
+        _propensities(propensities, probabilities, played),
+        _batches(batches, rows),
         probabilities,
         allowed,
         None if regrets is None else as_vector("regrets", regrets, rows),
     )
 
 
-def _whole_numbers(name: str, values: ArrayLike | None, rows: int, first_row: int) -> np.ndarray:
+def _whole_numbers(name: str, values: ArrayLike | None, rows: int) -> np.ndarray:
     numbers = as_vector(name, values, rows)
     refuse_rows(
         ~np.isfinite(numbers) | (numbers != np.floor(numbers)),
         lambda row: f"{name} must be whole numbers, not {numbers[row]}",
-        first_row,
     )
     return np.asarray(values).astype(np.int64)
 
 
 def _propensities(
-    given: ArrayLike | None, probabilities: np.ndarray | None, actions: np.ndarray, first_row: int
+    given: ArrayLike | None, probabilities: np.ndarray | None, actions: np.ndarray
 ) -> np.ndarray:
     rows = len(actions)
     chosen = None if probabilities is None else probabilities[np.arange(rows), actions]
@@ -311,25 +302,23 @@ def _propensities(
     refuse_rows(
         ~((stated > 0) & (stated <= 1)),
         lambda row: f"the propensity of the played action must be in (0, 1], not {stated[row]}",
-        first_row,
     )
     if chosen is None:
         return stated
     refuse_rows(
         np.abs(stated - chosen) > SUM_TOLERANCE * stated,
         lambda row: f"the propensity is {stated[row]}, but the probabilities say {chosen[row]}",
-        first_row,
     )
     return chosen
 
 
-def _batches(given: ArrayLike | None, rows: int, first_row: int) -> np.ndarray:
+def _batches(given: ArrayLike | None, rows: int) -> np.ndarray:
     if given is None:
-        return np.arange(first_row, first_row + rows)
-    batches = _whole_numbers("batches", given, rows, first_row)
+        return np.arange(rows)
+    batches = _whole_numbers("batches", given, rows)
     refuse_rows(
         np.diff(batches) < 0,
         lambda row: f"batch {batches[row + 1]} follows {batches[row]}, but a log is in time order",
-        first_row + 1,
+        first_row=1,
     )
     return batches

@@ -477,19 +477,9 @@ class BanditEnv(gymnasium.Env, ABC):
         return matrix
 
 
-EnvType = TypeVar("EnvType", bound=type[BanditEnv])
-_DRAWN_IN_BULK: set[type[BanditEnv]] = set()
-
-
-def drawn_in_bulk(kind: EnvType) -> EnvType:
-    """Marks a class whose rounds are the same, drawn singly or many at once."""
-    _DRAWN_IN_BULK.add(kind)
-    return kind
-
-
 def draws_in_bulk(env: BanditEnv) -> bool:
-    """The mark is not inherited, since a subclass may draw in a way of its own."""
-    return type(env) in _DRAWN_IN_BULK
+    """Ours give the same rounds, drawn singly or many at once. A user's subclass may not."""
+    return type(env).__module__.startswith("reweigh.")
 
 
 def less_costs(env: BanditEnv, costs: np.ndarray) -> BanditEnv:

@@ -62,15 +62,15 @@ class Layout:
         return observations, None
 
     def ask(
-        self, chooser: Chooser, observations: np.ndarray, masks: np.ndarray | None, first: int = 0
+        self, chooser: Chooser, observations: np.ndarray, masks: np.ndarray | None
     ) -> np.ndarray:
-        """Its checked distribution over the env's actions, for the rounds from `first` on."""
+        """Its checked distribution over the env's actions."""
         contexts, offers = self.read(chooser, observations)
         if offers is None:
             contexts = self._named_for(chooser, observations)
         else:
             offers = offers.within(masks)
-        return chooser.distribution_to_draw(contexts, masks, self.labels, first, offers)
+        return chooser.distribution_to_draw(contexts, masks, self.labels, offers)
 
     def finished(self, log: BanditLog) -> BanditLog:
         """The log that users get, from rounds that were recorded as the env showed them."""

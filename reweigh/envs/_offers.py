@@ -32,7 +32,6 @@ from reweigh.envs._bandit_env import (
     BanditEnv,
     Population,
     RoundNumbers,
-    drawn_in_bulk,
     equally_likely,
 )
 from reweigh.envs._layout import OfferLayout
@@ -73,7 +72,6 @@ class _CatalogueLayout(OfferLayout):
         return np.array([int(each[1]) if each else 0 for each in found], dtype=np.int64)
 
 
-@drawn_in_bulk
 class CatalogueEnv(BanditEnv):
     """Each round offers `n_actions` of the `n_items` that are on sale, each for `lifetime` rounds.
 
@@ -240,7 +238,6 @@ def _digest(observation: np.ndarray) -> bytes:
     return hashlib.blake2b((observation.astype(np.float32) + 0).tobytes(), digest_size=16).digest()
 
 
-@drawn_in_bulk
 class OffersEnv(TabularEnv):
     """A table with a row for each situation and action on offer in it, with what that would pay.
 

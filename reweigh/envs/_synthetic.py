@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from reweigh._support.validation import as_vector, real_number, require_cells, whole_number
-from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk, equally_likely
+from reweigh.envs._bandit_env import BanditEnv, Population, equally_likely
 
 _LOG2_TRUTH_POINTS = 16
 _SAFE, _ORDINARY, _JACKPOT = 1.2, 1.0, 50.0  # what the wheel's arms pay
@@ -46,7 +46,6 @@ def coin_flips(means: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return (rng.random((len(means), 1)) < means).astype(np.float64)
 
 
-@drawn_in_bulk
 class LinearEnv(SyntheticEnv):
     """Mean rewards x·θ_a with Gaussian noise.
 
@@ -69,7 +68,6 @@ class LinearEnv(SyntheticEnv):
         return np.einsum("nd,kd->nk", contexts, self.coefficients)
 
 
-@drawn_in_bulk
 class LogisticEnv(LinearEnv):
     """0/1 rewards whose log-odds are `intercept` plus Linear-v0's means. -4.4 gives 2% ones."""
 
@@ -91,7 +89,6 @@ class LogisticEnv(LinearEnv):
         return coin_flips(means, rng)
 
 
-@drawn_in_bulk
 class DriftEnv(LinearEnv):
     """Linear-v0, whose coefficients are drawn afresh for every `period` rounds.
 
@@ -135,7 +132,6 @@ class DriftEnv(LinearEnv):
         return np.einsum("nd,kd->nk", contexts, coefficients)
 
 
-@drawn_in_bulk
 class QuadraticEnv(SyntheticEnv):
     """X is uniform on [-2, 2]³, and the arms' means are x₁² and 2 - x₁², which no line fits."""
 
@@ -147,7 +143,6 @@ class QuadraticEnv(SyntheticEnv):
         return np.column_stack([square, 2 - square])
 
 
-@drawn_in_bulk
 class MarginEnv(SyntheticEnv):
     """Two arms whose gap |x₁|^(1/ν) has P(gap ≤ s) = s^ν. Arm 1 is the better where x₁ > 0.
 
@@ -166,7 +161,6 @@ class MarginEnv(SyntheticEnv):
         return np.column_stack([-half_gap, half_gap])
 
 
-@drawn_in_bulk
 class WheelEnv(SyntheticEnv):
     """The wheel bandit of Riquelme, Tucker and Snoek (2018).
 
@@ -191,7 +185,6 @@ class WheelEnv(SyntheticEnv):
         return means
 
 
-@drawn_in_bulk
 class MultiArmedEnv(BanditEnv):
     """Arms with no context. Rewards are 0/1, or Gaussian if `noise` is given.
 

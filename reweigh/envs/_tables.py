@@ -19,7 +19,7 @@ from reweigh._support.validation import (
     whole_number,
 )
 from reweigh.data.columns import Columns, Contexts, as_columns
-from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk
+from reweigh.envs._bandit_env import BanditEnv, Population
 from reweigh.models.featurizer import Featurizer
 from reweigh.protocols import PolicyLike, Sb3Model
 
@@ -53,7 +53,6 @@ class TabularEnv(BanditEnv):
         return self._value_on(self._kept_back, policy)
 
 
-@drawn_in_bulk
 class TableEnv(TabularEnv):
     """A table as a bandit. Unless `payoffs` says otherwise, the right label pays 1 and others 0.
 
@@ -152,7 +151,6 @@ class TableEnv(TabularEnv):
         super()._count_played(n)
 
 
-@drawn_in_bulk
 class DigitsEnv(TableEnv):
     """The 1,797 handwritten digits bundled with scikit-learn, as 64 pixels from 0 to 16.
 

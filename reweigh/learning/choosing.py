@@ -16,7 +16,33 @@ from reweigh.policy.scorers import Scorer
 from reweigh.protocols import Learner, PolicyLike
 
 
-class FiniteLearner(TaskLearner):
+class _ChoosingLearner(TaskLearner):
+    """Its policies may be users' own, which go by labels and may read named columns."""
+
+    def fit(
+        self,
+        contexts: np.ndarray | Columns,
+        scores: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        action_labels: Sequence[Label] | None = None,
+    ) -> PolicyLike:
+        """Make the choice.
+
+        Args:
+            contexts: A matrix or named columns, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+            action_labels: What the columns of `scores` stand for, for policies that have labels.
+
+        Returns:
+            The chosen policy, or the chosen learner's, fitted on all the rows.
+        """
+        task = Task(contexts, *checked_scores(scores, len(contexts), mask), action_labels)
+        return cast(PolicyLike, self._learn(task))
+
+
+class FiniteLearner(_ChoosingLearner):
     """Returns the member of `policies` with the highest total score; the first, if several tie.
 
     Args:
@@ -52,28 +78,6 @@ class FiniteLearner(TaskLearner):
     def __repr__(self) -> str:
         return f"FiniteLearner({len(self.policies):,} policies)"
 
-    def fit(
-        self,
-        contexts: np.ndarray | Columns,
-        scores: ArrayLike,
-        mask: ArrayLike | None = None,
-        *,
-        action_labels: Sequence[Label] | None = None,
-    ) -> PolicyLike:
-        """Choose among the policies.
-
-        Args:
-            contexts: A matrix or named columns, with a row for each round.
-            scores: An (n, K) matrix of what each action is estimated to earn in each round.
-            mask: Which actions each round allows, with shape (n, K) or (K,).
-            action_labels: What the columns of `scores` stand for, for policies that have labels.
-
-        Returns:
-            The policy with the highest total score.
-        """
-        totals = self.totals(contexts, scores, mask, action_labels=action_labels)
-        return self.policies[int(totals.argmax())]
-
     def totals(
         self,
         contexts: np.ndarray | Columns,
@@ -105,8 +109,10 @@ class FiniteLearner(TaskLearner):
 
     def _learn(self, task: Task) -> PolicyLike:
         if task.described is None:
-            return self.fit(task.contexts, task.scores, task.mask, action_labels=task.labels)
-        return self.policies[int(self._totals(task).argmax())]
+            totals = self.totals(task.contexts, task.scores, task.mask, action_labels=task.labels)
+        else:
+            totals = self._totals(task)
+        return self.policies[int(totals.argmax())]
 
     def _totals(self, task: Task) -> np.ndarray:
         totals = np.empty(len(self.policies))
@@ -153,7 +159,7 @@ def _without_repeats(
     return contexts[first], summed, None if allowed is None else allowed[first]
 
 
-class NestedLearner(TaskLearner):
+class NestedLearner(_ChoosingLearner):
     """Fits each learner on the earlier rows, keeps the best on the later ones, and refits it.
 
     The rows must be in time order. The winner's score on the later rows chose it, so it is
@@ -192,28 +198,6 @@ class NestedLearner(TaskLearner):
         self.raw_contexts = raw.pop()
         self.holdout = real_number("holdout", holdout, 0.0, 1.0, strict=True)
         self.tolerance = real_number("tolerance", tolerance, 0.0)
-
-    def fit(
-        self,
-        contexts: np.ndarray | Columns,
-        scores: ArrayLike,
-        mask: ArrayLike | None = None,
-        *,
-        action_labels: Sequence[Label] | None = None,
-    ) -> PolicyLike:
-        """Choose a learner, and fit it on all the rows.
-
-        Args:
-            contexts: A matrix or named columns, with a row for each round.
-            scores: An (n, K) matrix of what each action is estimated to earn in each round.
-            mask: Which actions each round allows, with shape (n, K) or (K,).
-            action_labels: What the columns of `scores` stand for, for policies that have labels.
-
-        Returns:
-            The chosen learner's policy.
-        """
-        task = Task(contexts, *checked_scores(scores, len(contexts), mask), action_labels)
-        return cast(PolicyLike, self._learn(task))
 
     def _learn(self, task: Task) -> Scorer | PolicyLike:
         return fit_learner(self.learners[self._choose(task, lambda _: None)[0]], task)

@@ -4,18 +4,16 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import combinations
 
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, is_classifier
 
 from reweigh._support.validation import require_cells, whole_number
-from reweigh.data.columns import Contexts
-from reweigh.learning.task import checked_scores, overall_ranking
+from reweigh.learning.task import RuleLearner, overall_ranking
 from reweigh.models.regressors import fit_weighted, weight_keyword
-from reweigh.policy.scorers import ClassifierPolicy, as_features
+from reweigh.policy.scorers import ClassifierPolicy
 
 
 @dataclass(frozen=True)
-class ClassifierLearner:
+class ClassifierLearner(RuleLearner[ClassifierPolicy]):
     """Fits a copy of `estimator`, a scikit-learn classifier that takes sample weights.
 
     Each action of a row becomes an example, weighted by how far it beats the row's worst. The
@@ -51,34 +49,20 @@ class ClassifierLearner:
                 "regressors"
             )
 
-    def fit(
-        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None
+    def _fit(
+        self, features: np.ndarray, scores: np.ndarray, allowed: np.ndarray | None
     ) -> ClassifierPolicy:
-        """Fit the classifier to the scores.
-
-        Args:
-            contexts: A finite matrix or frame, with a row for each round.
-            scores: An (n, K) matrix of what each action is estimated to earn in each round.
-            mask: Which actions each round allows, with shape (n, K) or (K,).
-
-        Returns:
-            A policy that plays the allowed action that the classifier favours.
-        """
-        features = as_features(contexts)
-        scores, allowed = checked_scores(scores, len(features), mask)
         ranking, width = overall_ranking(scores, allowed), features.shape[1]
         if allowed is None:
             fitted = self._fitted(features, scores)
-            rule = ClassifierPolicy([] if fitted is None else [fitted], ranking, width)
-            return rule.named_after(contexts)
+            return ClassifierPolicy([] if fitted is None else [fitted], ranking, width)
         estimators, pairs = [], []
         for pair in map(list, combinations(range(scores.shape[1]), 2)):
             both = allowed[:, pair].all(axis=1)
             if (fitted := self._fitted(features[both], scores[:, pair][both])) is not None:
                 estimators.append(fitted)
                 pairs.append(pair)
-        rule = ClassifierPolicy(estimators, ranking, width, np.array(pairs, int).reshape(-1, 2))
-        return rule.named_after(contexts)
+        return ClassifierPolicy(estimators, ranking, width, np.array(pairs, int).reshape(-1, 2))
 
     def _fitted(self, features: np.ndarray, scores: np.ndarray) -> BaseEstimator | None:
         """A classifier whose classes are columns of `scores`, or None if they never differ."""

@@ -14,13 +14,14 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
 
-from reweigh._support.labels import label_text
 from reweigh._support.validation import as_vector, refuse_rows, require_cells, whole_number
+from reweigh.data.candidates import label_places
 from reweigh.data.columns import Contexts
 from reweigh.data.log import BanditLog, by_label, columns_of
+from reweigh.learning.scores import Reference
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.regressors import fit_weighted, weight_keyword
-from reweigh.policy.matching import PolicyOnLog, order_doubt
+from reweigh.policy.matching import order_doubt
 from reweigh.protocols import AnyPolicy
 
 _POWERS = {"iswerm": 1.0, "sqrt": 0.5, "floor": 1.0, "sqrt-floor": 0.5, "none": 0.0}
@@ -246,8 +247,7 @@ class WeightedEstimator(BaseEstimator):
         if given.shape not in ((), (rows,)):
             raise ValueError(f"actions must be one label or {rows}, not shape {given.shape}")
         given = np.broadcast_to(given, rows)
-        index = {label_text(label): a for a, label in enumerate(self.action_labels_)}
-        actions = np.array([index.get(label_text(label), -1) for label in given], dtype=int)
+        actions = label_places(given.tolist(), self.action_labels_)
         known = list(self.action_labels_[:10])
         refuse_rows(actions < 0, lambda row: f"the action {given[row]!r} is not one of {known}")
         return actions
@@ -264,12 +264,9 @@ def _weights(log: BanditLog, weighting: str, reference: AnyPolicy | None) -> np.
             f"weighting={weighting!r} needs the probability of every action, and this log has "
             "only the played action's"
         )
-    policy = None if reference is None else PolicyOnLog(reference, log)
-    ratios = []
+    mechanism, ratios = Reference(reference, log), []
     for block in log.blocks():
-        target = np.broadcast_to(1 / log.n_actions, (len(block), log.n_actions))
-        if policy is not None:
-            target = policy.on(block).probabilities
+        target = mechanism.on(block)
         if by_floor and (logged := block.probabilities) is not None:
             ratios.append((target / np.where(logged > 0, logged, np.inf)).max(axis=1))
         else:

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from reweigh._support.validation import real_number, require_cells
-from reweigh.data.columns import Contexts
 from reweigh.learning.task import (
     Quota,
+    RuleLearner,
     Task,
     TaskLearner,
     advantages,
@@ -26,7 +25,7 @@ _FINE = 50.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoftmaxLearner(TaskLearner):
+class SoftmaxLearner(RuleLearner[LinearPolicy], TaskLearner):
     """Maximises the total score of a linear softmax policy, less `penalty` / 2 × Σ weights².
 
     Features and scores are standardised first, so their units and offsets do not matter.
@@ -48,22 +47,10 @@ class SoftmaxLearner(TaskLearner):
     def __post_init__(self) -> None:
         real_number("penalty", self.penalty, 0)
 
-    def fit(
-        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None
+    def _fit(
+        self, features: np.ndarray, scores: np.ndarray, allowed: np.ndarray | None
     ) -> LinearPolicy:
-        """Climb to a linear policy with a high total score.
-
-        Args:
-            contexts: A finite matrix or frame, with a row for each round.
-            scores: An (n, K) matrix of what each action is estimated to earn in each round.
-            mask: Which actions each round allows, with shape (n, K) or (K,).
-
-        Returns:
-            The policy, with its `weights` and `intercepts` in the features' own units.
-        """
-        features = as_features(contexts)
-        task = Task(features, *checked_scores(scores, len(features), mask))
-        return self._learn(task).named_after(contexts)
+        return self._learn(Task(features, scores, allowed))
 
     def _learn(self, task: Task) -> LinearPolicy:
         scores, allowed = checked_scores(task.scores, len(task.contexts), task.mask)

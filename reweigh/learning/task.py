@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,16 +11,18 @@ from numpy.typing import ArrayLike
 from reweigh._support.labels import Label
 from reweigh._support.validation import as_floats, as_mask, refuse_rows
 from reweigh.data.candidates import Candidates
-from reweigh.data.columns import Columns
+from reweigh.data.columns import Columns, Contexts
 from reweigh.models.basis import two_valued
 from reweigh.models.pairs import Pairs, shared
 from reweigh.policy.adapt import adapt, adapt_learner
-from reweigh.policy.scorers import Criteria, Scorer
+from reweigh.policy.scorers import Criteria, Rule, Scorer, as_features
 from reweigh.protocols import Learner, PolicyLike
 
 _MOST_CRITERIA = 12  # of the candidates' features, and of the actions by name
 _OFTEN = 0.1  # the share of the offers that an action must be in, to be one of those
 _TIE_BREAK = 1e-9
+
+R = TypeVar("R", bound=Rule)
 
 
 class Quota(NamedTuple):
@@ -63,6 +65,28 @@ class Task:
         if isinstance(rule, Scorer) and not isinstance(self.contexts, Columns):
             return rule.play(self.described.pairs)
         return adapt(rule).on_offer(self.contexts, self.described.offers)
+
+
+class RuleLearner(ABC, Generic[R]):
+    """A built-in learner whose policy is a rule on a finite matrix."""
+
+    def fit(self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None) -> R:
+        """Find a policy of this class with a high total score.
+
+        Args:
+            contexts: A finite matrix or frame, with a row for each round.
+            scores: An (n, K) matrix of what each action is estimated to earn in each round.
+            mask: Which actions each round allows, with shape (n, K) or (K,).
+
+        Returns:
+            The policy, which takes the features in their own units.
+        """
+        features = as_features(contexts)
+        rule = self._fit(features, *checked_scores(scores, len(features), mask))
+        return rule.named_after(contexts)
+
+    @abstractmethod
+    def _fit(self, features: np.ndarray, scores: np.ndarray, allowed: np.ndarray | None) -> R: ...
 
 
 class TaskLearner(ABC):

@@ -47,8 +47,10 @@ class Feature(ABC):
     def encode_one(self, value: float, texts: _Texts, row: np.ndarray, start: int) -> bool:
         """As `encode`, without the numpy calls that would take most of a decision's time."""
 
-    @abstractmethod
-    def state(self) -> Document: ...
+    def state(self) -> Document:
+        """Policy files have the same fields for a number and for a category."""
+        unused = {"name": "", "levels": None, "fill": 0.0, "flag_missing": False, "unmatched": None}
+        return unused | vars(self)
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,6 @@ class NumberFeature(Feature):
         if self.flag_missing:
             sides[self.fill > threshold] += " or missing"
         return sides[0], sides[1]
-
-    def state(self) -> Document:
-        return _stored(self, None, self.fill, None)
 
     def _numbers(self, values: np.ndarray, texts: _Texts) -> np.ndarray:
         if texts is not None:
@@ -154,20 +153,6 @@ class CategoryFeature(Feature):
         lookups = level_lookups(tuple(self.levels))
         found = [_level_index(lookups, value, texts) for value in distinct.tolist()]
         return np.array(found, dtype=int)[inverse]
-
-    def state(self) -> Document:
-        return _stored(self, self.levels, 0.0, self.unmatched)
-
-
-def _stored(feature: Feature, levels: _Texts, fill: float, unmatched: float | None) -> Document:
-    """Policy files have the same fields for a number and for a category."""
-    return {
-        "name": feature.name,
-        "levels": levels,
-        "fill": fill,
-        "flag_missing": feature.flag_missing,
-        "unmatched": unmatched,
-    }
 
 
 class Featurizer:

@@ -182,10 +182,10 @@ def context_keys(features: np.ndarray) -> np.ndarray:
     return keys
 
 
-def named_count(pairs: Pairs, places: np.ndarray, most: int = _MOST_NAMED) -> int:
+def named_count(pairs: Pairs, places: np.ndarray) -> int:
     """How many of the known actions were played often enough for a column of their own."""
     played = pairs.identities[pairs.at(places)]
-    return min(int((np.bincount(played[played >= 0]) >= _FEWEST_PLAYS).sum()), most)
+    return min(int((np.bincount(played[played >= 0]) >= _FEWEST_PLAYS).sum()), _MOST_NAMED)
 
 
 def shared(pairs: Pairs) -> np.ndarray:

@@ -230,19 +230,17 @@ class Chooser:
         contexts: Shown,
         mask: np.ndarray | None,
         labels: Sequence[Label],
-        first_row: int,
         candidates: Candidates | None = None,
     ) -> np.ndarray:
         """An agent's g_t, checked, as a new array that the agent cannot change afterwards."""
         own_mask = None if mask is None else mask.copy()
-        with rows_from(first_row):
-            if candidates is not None:
-                stated: ArrayLike = self.on_offer(contexts, candidates)
-            elif self.action_labels is not None:
-                stated = self.by_label(contexts, own_mask, labels)
-            else:
-                stated = self.stated(contexts, own_mask)
-            given = as_distributions(self.name, stated, len(contexts), len(labels), mask)
+        if candidates is not None:
+            stated: ArrayLike = self.on_offer(contexts, candidates)
+        elif self.action_labels is not None:
+            stated = self.by_label(contexts, own_mask, labels)
+        else:
+            stated = self.stated(contexts, own_mask)
+        given = as_distributions(self.name, stated, len(contexts), len(labels), mask)
         totals = given.sum(axis=1, keepdims=True)
         # float32 rows miss 1 a little, and the log must hold what is really drawn from.
         return np.where(np.abs(totals - 1) > 1e-12, given / totals, np.minimum(given, 1))

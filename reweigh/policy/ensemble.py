@@ -145,7 +145,7 @@ class Ensemble(Rule):
         return "\n".join(lines)
 
     def state(self) -> Document:
-        return {name: vars(self)[name] for name in self.__dataclass_fields__} | {
+        return super().state() | {
             "blend": model_state(self.blend),
             "level": model_state(self.level),
             "corrections": self.corrections and asdict(self.corrections),

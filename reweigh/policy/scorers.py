@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _TERMS_SHOWN, _LINES_SHOWN = 6, 30
 
 
+@dataclass(eq=False, repr=False)
 class Scorer(ABC):
     """Says how good each place of each offer is. A selector then makes the choice."""
 
@@ -42,13 +43,13 @@ class Scorer(ABC):
     def describe(self, featurizer: PairFeaturizer) -> str:
         """In the user's names for the features and the actions."""
 
-    @abstractmethod
     def state(self) -> Document:
-        """JSON values, arrays and other scorers, nested at will."""
+        """JSON values, arrays and other scorers, nested at will. By default they are its fields."""
+        return {each.name: vars(self)[each.name] for each in fields(self)}
 
     @classmethod
-    @abstractmethod
-    def from_state(cls, state: Document) -> Self: ...
+    def from_state(cls, state: Document) -> Self:
+        return cls(**state)
 
     def play(self, pairs: Pairs) -> np.ndarray:
         """The chance of each place, with no budget and no page."""
@@ -146,9 +147,6 @@ class LinearPolicy(Rule):
         verb = "Draw from the softmax" if self.stochastic else "Play the action with the highest"
         return "\n".join([f"{verb} {'sum ' * bool(own)}of these:", *lines])
 
-    def state(self) -> Document:
-        return {name: vars(self)[name] for name in self.__dataclass_fields__}
-
     @classmethod
     def from_state(cls, state: Document) -> Self:
         rule = cls(**state)
@@ -210,13 +208,6 @@ class ClassifierPolicy(Rule):
         names = " and ".join(dict.fromkeys(repr(estimator) for estimator in self.estimators))
         return f"Play the allowed action that wins most pairings, as judged by {names}."
 
-    def state(self) -> Document:
-        return {name: vars(self)[name] for name in self.__dataclass_fields__}
-
-    @classmethod
-    def from_state(cls, state: Document) -> Self:
-        return cls(**state)
-
 
 @dataclass(eq=False)
 class Criteria(Scorer):
@@ -267,10 +258,3 @@ class Criteria(Scorer):
         if isinstance(self.policy, Scorer):
             return self.policy.describe(names)
         return f"{self.policy} chooses among: {'; '.join(map(str, names.known))}"
-
-    def state(self) -> Document:
-        return dict(vars(self))
-
-    @classmethod
-    def from_state(cls, state: Document) -> Self:
-        return cls(**state)

@@ -43,6 +43,7 @@ class Split:
 Node = Leaf | Split
 
 
+@dataclass(eq=False, repr=False)
 class TreePolicy(Rule):
     """A tree whose leaves rank the actions, and play the first that is allowed.
 
@@ -52,11 +53,10 @@ class TreePolicy(Rule):
 
     kind = "tree"
 
-    def __init__(self, root: Node, n_features: int, *, proven_optimal: bool, note: str) -> None:
-        self.root = root
-        self.n_features = n_features
-        self.proven_optimal = proven_optimal
-        self._note = note
+    root: Node
+    n_features: int
+    proven_optimal: bool
+    note: str
 
     @property
     def leaves(self) -> tuple[Leaf, ...]:
@@ -73,7 +73,7 @@ class TreePolicy(Rule):
         return Scored(pairs.to_places(scores, -np.inf))
 
     def describe(self, featurizer: PairFeaturizer) -> str:
-        return "\n".join([*_lines(self.root, featurizer.contexts, featurizer.known), self._note])
+        return "\n".join([*_lines(self.root, featurizer.contexts, featurizer.known), self.note])
 
     def plot(self, featurizer: PairFeaturizer | None = None) -> "Figure":
         """The tree as a matplotlib figure, with its root on the left."""
@@ -84,12 +84,7 @@ class TreePolicy(Rule):
         return f"TreePolicy({len(self.leaves)} leaves, proven_optimal={self.proven_optimal})"
 
     def state(self) -> Document:
-        return {
-            "root": asdict(self.root),
-            "n_features": self.n_features,
-            "proven_optimal": self.proven_optimal,
-            "note": self._note,
-        }
+        return super().state() | {"root": asdict(self.root)}
 
     @classmethod
     def from_state(cls, state: Document) -> Self:

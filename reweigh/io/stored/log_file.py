@@ -19,6 +19,7 @@ import numpy as np
 from reweigh._support.documents import Document, fingerprint
 from reweigh._support.files import PathLike, atomic_path, require_log_path
 from reweigh._support.labels import Label, label_text
+from reweigh._support.validation import rows_from
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.extras import DTYPES, type_of
 from reweigh.data.log import (
@@ -260,7 +261,8 @@ class _Reader:
                 if part in parts:
                     parts[part] = parts[part][:, 0]
             offers = self._offers(parts)
-            rounds = validated_rounds(n_actions=self.header.width, first_row=first_row, **parts)
+            with rows_from(first_row):
+                rounds = validated_rounds(n_actions=self.header.width, **parts)
             return rounds._replace(offers=offers, extras=extras)
 
     def _offers(self, parts: dict[str, np.ndarray]) -> np.ndarray | None:

@@ -78,13 +78,13 @@ _RESOLUTION = 1e9  # a cost this many times the rounding is sharp enough
 
 class TreeGrower:
     def __init__(
-        self, features: np.ndarray, choices: LeafChoices, allowed: np.ndarray | None, min_leaf: int
+        self, features: np.ndarray, scores: np.ndarray, allowed: np.ndarray | None, min_leaf: int
     ) -> None:
         self.features = features
-        self.choices = choices
+        self.choices = leaf_choices(scores, allowed)
         self._allowed = allowed
         self._min_leaf = min(int(min_leaf), len(features))
-        self._losses = row_losses(choices.scores)
+        self._losses = row_losses(self.choices.scores)
         self._table = make_table(features, self._losses)
 
     def seconds(self, depth: int, lookahead: int) -> float:

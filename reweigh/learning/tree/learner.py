@@ -3,32 +3,29 @@
 import math
 import warnings
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.validation import real_number, whole_number
 from reweigh.data.columns import Contexts
-from reweigh.learning.task import checked_scores
-from reweigh.learning.tree.grower import leaf_choices
+from reweigh.learning.task import RuleLearner, checked_scores
+from reweigh.learning.tree.grower import TreeGrower
 from reweigh.policy.scorers import as_features
 from reweigh.policy.tree import TreePolicy
-
-if TYPE_CHECKING:
-    from reweigh.learning.tree.grower import TreeGrower
-
 
 _MAX_DEPTH = {"exact": 3, "hybrid": 8}
 _WARN_SECONDS, _REFUSE_SECONDS = 60, 3600
 
 
 @dataclass(frozen=True)
-class TreeLearner:
+class TreeLearner(RuleLearner[TreePolicy]):
     """Finds the tree of at most `depth` levels with the highest total score, over all thresholds.
 
     Of equally good trees it returns one with the fewest leaves. Optimal means on these scores:
-    with noisy scores a deep tree fits the noise too.
+    with noisy scores a deep tree fits the noise too. The tree's `proven_optimal` tells whether an
+    exact search finished.
 
     Args:
         depth: The most levels: up to 3, or up to 8 with hybrid search.
@@ -74,28 +71,17 @@ class TreeLearner:
         ]
         return f"TreeLearner({', '.join(changed)})"
 
-    def fit(
-        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None
+    def _fit(
+        self, features: np.ndarray, scores: np.ndarray, allowed: np.ndarray | None
     ) -> TreePolicy:
-        """Search for the best tree.
-
-        Args:
-            contexts: A finite matrix or frame, with a row for each round.
-            scores: An (n, K) matrix of what each action is estimated to earn in each round.
-            mask: Which actions each round allows, with shape (n, K) or (K,).
-
-        Returns:
-            The tree. Its `proven_optimal` tells whether an exact search finished.
-        """
-        grower = self._grower(contexts, scores, mask)
+        grower = TreeGrower(features, scores, allowed, self.min_leaf)
         if self.time_limit is None:
             self._announce(grower.seconds(self.depth, self._lookahead))
         limit = math.inf if self.time_limit is None else self.time_limit
         root, finished = grower.grow(self.depth, self._lookahead, limit, self.threads)
         proven = finished and self._lookahead == self.depth
         note = self._note(finished, grower.choices.free_places)
-        tree = TreePolicy(root, grower.features.shape[1], proven_optimal=proven, note=note)
-        return tree.named_after(contexts)
+        return TreePolicy(root, features.shape[1], proven, note)
 
     def estimated_seconds(
         self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None = None
@@ -112,20 +98,13 @@ class TreeLearner:
         Returns:
             The seconds on one core.
         """
-        return self._grower(contexts, scores, mask).seconds(self.depth, self._lookahead)
+        features = as_features(contexts)
+        grower = TreeGrower(features, *checked_scores(scores, len(features), mask), self.min_leaf)
+        return grower.seconds(self.depth, self._lookahead)
 
     @property
     def _lookahead(self) -> int:
         return self.depth if self.search == "exact" else int(np.clip(self.depth - 1, 1, 2))
-
-    def _grower(
-        self, contexts: Contexts, scores: ArrayLike, mask: ArrayLike | None
-    ) -> "TreeGrower":
-        from reweigh.learning.tree.grower import TreeGrower
-
-        features = as_features(contexts)
-        scores, allowed = checked_scores(scores, len(features), mask)
-        return TreeGrower(features, leaf_choices(scores, allowed), allowed, self.min_leaf)
 
     def _announce(self, seconds: float) -> None:
         if seconds <= _WARN_SECONDS:
@@ -139,7 +118,7 @@ class TreeLearner:
         )
         if seconds > _REFUSE_SECONDS:
             raise ValueError(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _note(self, finished: bool, free_places: int | None) -> str:
         if not finished:

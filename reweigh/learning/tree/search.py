@@ -1,6 +1,5 @@
 """Finds the root of the best tree: what that will cost, and how threads share the work."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -90,9 +89,8 @@ class SearchThreads:
         return bool(self.stop[0])
 
     def stop_after(self, seconds: float) -> None:
-        if math.isfinite(seconds):
-            self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self.stop.fill, [1])
-            self._timer.start()
+        self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self.stop.fill, [1])
+        self._timer.start()
 
     def shares(self, seconds: float) -> int:
         """Into how many parts work of this length is worth dividing."""

@@ -177,7 +177,8 @@ class AgentPlayer:
             self._batch_size,
             self._delay - waiting,
         )
-        as_distributions(self._chooser.name, given, count, rewards.shape[1], None, self._played)
+        with rows_from(self._played):
+            as_distributions(self._chooser.name, given, *rewards.shape)
         self._unsent.append(self._act(contexts, masks, given, actions))
         self._unlearned.add(self._unsent[-1].cut(max(due - waiting, 0), count))
         self._played += count
@@ -197,7 +198,8 @@ class AgentPlayer:
             return self._source.observe(most)
 
     def _ask(self, contexts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        return self._layout.ask(self._chooser, contexts, masks, self._played)
+        with rows_from(self._played):
+            return self._layout.ask(self._chooser, contexts, masks)
 
     def _act(
         self, contexts: np.ndarray, masks: np.ndarray | None, given: np.ndarray, actions: np.ndarray

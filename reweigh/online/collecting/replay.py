@@ -145,7 +145,7 @@ class _Replayer:
             asked = rounds.take(rows)
             (shown, offers), labels = self._shown(asked), self._header.action_labels
             with rows_named((start + rows).item):
-                given = self._agent.distribution_to_draw(shown, asked.masks, labels, 0, offers)
+                given = self._agent.distribution_to_draw(shown, asked.masks, labels, offers)
             chances = given[np.arange(len(rows)), asked.actions]
             kept = np.flatnonzero(self._rate * chances > bars[rows])[:room]
             # The rounds after a full batch are asked about again, once the agent has learned.

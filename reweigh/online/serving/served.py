@@ -232,14 +232,14 @@ class ServedPolicy:
         agent, offers, (_, labels, features) = self.agent, request.offers, self.version
         shown = request.row.shown(features, self._own.features is not None or offers is not None)
         if offers is not None:
-            return agent.distribution_to_draw(shown, None, offers.catalogue.labels, 0, offers)
+            return agent.distribution_to_draw(shown, None, offers.catalogue.labels, offers)
         if self._is_compiled and request.allowed is None:
             # The general checks would take longer than our own agents' arithmetic.
             given = np.asarray(agent.source.probabilities(shown))
             row = given[0].tolist()
             if len(row) == len(labels) and abs(sum(row) - 1) < 1e-13 and max(row) <= 1:
                 return given
-        return agent.distribution_to_draw(shown, request.allowed, labels, 0)
+        return agent.distribution_to_draw(shown, request.allowed, labels)
 
     def _numbered_actions(
         self, context: GivenContext, candidates: Offer, features: tuple[str, ...]

@@ -4,7 +4,6 @@ from collections import Counter
 
 import numpy as np
 
-from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._synthetic import MarginEnv
 from reweigh.evaluation import NestedLearner, Scores, TreeLearner
 from reweigh.studies._plots import BANDS, plot_curves
@@ -23,7 +22,6 @@ _THEIR_BEST, _THEIR_ROUNDS = 0.015, 20_000
 _DECAYS = (0.25, 0.5, 1.0)
 
 
-@drawn_in_bulk
 class ShiftedEnv(MarginEnv):
     """Margin-v0 with 10 added to every reward, which changes no policy's regret."""
 

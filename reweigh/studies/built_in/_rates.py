@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from reweigh import collect
 from reweigh.agents import EpsilonGreedy
-from reweigh.envs._bandit_env import BanditEnv, Population, drawn_in_bulk, equally_likely
+from reweigh.envs._bandit_env import BanditEnv, Population, equally_likely
 from reweigh.envs._synthetic import MarginEnv, coin_flips
 from reweigh.evaluation import FiniteLearner, TreeLearner, learn
 from reweigh.protocols import PolicyLike
@@ -30,7 +30,6 @@ _CONTEXTS = 1e4 * np.eye(_N_CONTEXTS)
 TOLERANCE = 0.05
 
 
-@drawn_in_bulk
 class DecoyEnv(BanditEnv):
     """Eight contexts and three Bernoulli arms: arm 0 pays 0.9, and the others 0.4 ± gap/2.
 

@@ -9,7 +9,6 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from reweigh import collect
 from reweigh.agents import EpsilonGreedy
-from reweigh.envs._bandit_env import drawn_in_bulk
 from reweigh.envs._synthetic import SyntheticEnv, coin_flips
 from reweigh.evaluation import WeightedEstimator
 from reweigh.studies._plots import BANDS, plot_curves
@@ -20,7 +19,6 @@ WEIGHTINGS = ("iswerm", "sqrt", "floor", "sqrt-floor", "none")
 _TEST_POINTS = 4096
 
 
-@drawn_in_bulk
 class BentEnv(SyntheticEnv):
     """Two arms with the signal ±x₁ + bend·(x₁² - 4/3): a mean, or for 0/1 rewards log-odds."""
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh._support.labels import label_text, name_key
+from reweigh._support.validation import rows_from
 from reweigh.data.candidates import Candidates, offer_size, padded
 from reweigh.data.extras import DTYPES, EXACT_BELOW, Roles
 from reweigh.data.log import BanditLog, header_of, with_header
@@ -234,7 +235,8 @@ class _DecisionReader:
             for name, (key, kind) in kept.items():
                 extras[name] = _column([row.get(key) for row in others], kind)
             extras[version] = np.array([self._versions[n].name for n in cells.version], object)
-            spool.append(self._rounds(cells, batches[block], spool.size)._replace(extras=extras))
+            with rows_from(spool.size):
+                spool.append(self._rounds(cells, batches[block])._replace(extras=extras))
         roles = replace(roles, metrics=tuple(metrics), keep=(*roles.keep, version, *kept))
         return spool.log(self._header(run_id, roles, notes))
 
@@ -261,7 +263,7 @@ class _DecisionReader:
             offer_size=offers.size,
         )
 
-    def _rounds(self, cells: _Cells, batches: np.ndarray, first_row: int) -> Rounds:
+    def _rounds(self, cells: _Cells, batches: np.ndarray) -> Rounds:
         """From each version's own places to the log's."""
         size, places = len(batches), _places(self._labels)
         contexts, actions = np.full((size, len(self._features)), np.nan), np.array(cells.action)
@@ -289,7 +291,6 @@ class _DecisionReader:
             probabilities=chances,
             masks=allowed if self._masked else None,
             batches=batches,
-            first_row=first_row,
         )
         if self._offers:
             rounds = from_places(rounds, self._offers.of(cells.number), self._offers.size)
