@@ -1,5 +1,6 @@
 """Seeds, random streams, and the one way that an action is drawn from a distribution."""
 
+from collections.abc import Sized
 from typing import TypeVar
 
 import numpy as np
@@ -27,6 +28,11 @@ def draw_actions(probabilities: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """Invert each row's cdf at a uniform in [0, 1). An action of probability 0 is never drawn."""
     cumulative = probabilities.cumsum(axis=1)
     return (cumulative <= (uniforms * cumulative[:, -1])[:, None]).sum(axis=1)
+
+
+def spread_sample(table: Sized, most: int) -> np.ndarray:
+    """Evenly spaced rows, with both ends."""
+    return np.linspace(0, len(table) - 1, min(len(table), most)).astype(int)
 
 
 Estimator = TypeVar("Estimator")

@@ -27,14 +27,15 @@ from reweigh.agents._compiled import (
     learn_rows,
     play_rows,
 )
+from reweigh.agents._loop import play_batches
 from reweigh.agents._strategies import Strategy
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts
-from reweigh.data.kernel import HasKernel, Kernel
+from reweigh.data.kernel import Drawn, HasKernel, Kernel
 from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
 from reweigh.data.log import action_count
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
-from reweigh.data.rounds import Header
+from reweigh.data.rounds import Header, Rounds
 from reweigh.data.table import Frame
 from reweigh.io.legacy import upgrade_agent_state
 from reweigh.models.forecast import OnlineModel
@@ -275,17 +276,25 @@ class ModelAgent(Agent, HasKernel):
         return RowError(row, f"{type(self).__name__} needs {needs[fault]}, not {value}")
 
     def _kernel(self) -> Kernel | None:
-        model = self._model
-        if not isinstance(model, CompiledModel) or self._overrides_methods():
-            return None
-        return Kernel(model.arithmetic, self._strategy, self.reward_range, self._advance)
+        is_compiled = isinstance(self._model, CompiledModel) and not self._overrides_methods()
+        return self._play if is_compiled else None
 
-    def _advance(self, contexts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, int]:
-        assert isinstance(self._model, CompiledModel)
-        rows, state = self._model.read(contexts)
-        self._model.state = state
-        self._rounds += count
-        return rows, state, self._rounds - count
+    def _play(
+        self, drawn: Drawn, earlier: Sequence[Rounds], batch_size: int, wait: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        model, count = self._model, len(drawn.rewards)
+        assert isinstance(model, CompiledModel)
+        contexts = np.concatenate([*(part.contexts for part in earlier), drawn.contexts])
+        actions = np.concatenate([*(part.actions for part in earlier), np.empty(count, np.int64)])
+        paid = np.concatenate([*(part.rewards for part in earlier), np.empty(count)])
+        rows, model.state = model.read(contexts)
+        masks = self._all_allowed if drawn.masks is None else drawn.masks
+        given = np.empty(drawn.rewards.shape)
+        agent = model.arithmetic, model.state, self._strategy, self._rounds
+        rounds = rows, masks, drawn.rewards, drawn.uniforms
+        self._rounds += max(count - wait, 0)
+        play_batches(*agent, *rounds, batch_size, wait, given, actions, paid)
+        return given, actions[-count:]
 
     def _steady_for(self) -> int:
         return 1 if self._overrides_methods() else self._model.steady_for

@@ -1,22 +1,32 @@
 """What a built-in agent tells those that play it, beyond the contract of all agents."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from reweigh.data.rounds import Header
+from reweigh.data.rounds import Header, Rounds
 
 
-class Kernel(NamedTuple):
-    """What a compiled loop needs to play an agent, as `reweigh.agents._compiled` takes it."""
+class Drawn(NamedTuple):
+    """Rounds to be played: every action's reward, and the uniform that will pick among them."""
 
-    model: Any  # these two are named tuples of a layer above
-    strategy: Any
-    reward_range: tuple[float, float]
-    advance: Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray, int]]
-    """Counts so many rounds as learned. Gives the features, the live state, and the old count."""
+    contexts: np.ndarray
+    masks: np.ndarray | None
+    rewards: np.ndarray
+    uniforms: np.ndarray
+
+
+class Kernel(Protocol):
+    def __call__(
+        self, drawn: Drawn, earlier: Sequence[Rounds], batch_size: int, wait: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Play whole batches in compiled code, and return g_t and the actions.
+
+        After the first `wait` rounds, each round lets the agent learn from one more: first from the
+        `earlier` ones, and then from these.
+        """
 
 
 class HasKernel(ABC):

@@ -1,5 +1,6 @@
 """What a log is made of: a header, and blocks of rounds as plain arrays."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import NamedTuple
@@ -162,6 +163,15 @@ def join_rounds(blocks: Sequence[Rounds]) -> Rounds:
     joined = [None if any(p is None for p in parts) else np.concatenate(parts) for parts in arrays]
     columns = {name: np.concatenate([each[name] for each in extras]) for name in extras[0]}
     return Rounds._make([*joined, columns])
+
+
+def read_blocks(
+    block: Callable[[int], Rounds], ends: Sequence[int], start: int, stop: int
+) -> Rounds:
+    """Those rounds, where block i holds the rounds from `ends[i]` to `ends[i + 1]`."""
+    first = min(bisect_right(ends, start), len(ends) - 1) - 1
+    numbers = range(first, max(bisect_left(ends, stop), first + 1))
+    return join_rounds([block(n).cut(max(start - ends[n], 0), stop - ends[n]) for n in numbers])
 
 
 def with_candidates(rounds: Rounds, candidates: Candidates) -> Rounds:

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from reweigh._support.documents import fingerprint
+from reweigh._support.sampling import spread_sample
 from reweigh.data.log import (
     BanditLog,
     changed_log,
@@ -74,13 +75,17 @@ def sampled(log: BanditLog, most: int = 65_536) -> tuple[BanditLog, np.ndarray]:
     if len(log) <= most:
         return held_log(header_of(log), rounds_of(log[:]), log.first_round), np.arange(len(log))
     if header_of(log).count is not None:  # a stretch would hold only a few of its table's rows
-        rows = np.linspace(0, len(log) - 1, most).astype(int)
-        return held_log(header_of(log), _read_rows(log, rows, 0, 0, most)), rows
+        return evenly_spaced(log, most), spread_sample(log, most)
     size = most // _STRETCHES
     starts = np.linspace(0, len(log) - size, _STRETCHES).astype(int)
     pieces = [rounds_of(log[start : start + size]) for start in starts.tolist()]
     slim = join_rounds([piece._replace(probabilities=None) for piece in pieces])
     return held_log(header_of(log), slim), (starts[:, None] + np.arange(size)).ravel()
+
+
+def evenly_spaced(log: BanditLog, most: int) -> BanditLog:
+    """Single rounds from all over the log, in memory."""
+    return held_log(header_of(log), _read_rows(log, spread_sample(log, most), 0, 0, most))
 
 
 def part_id(run_id: str, rows: np.ndarray) -> str:

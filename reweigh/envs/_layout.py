@@ -24,6 +24,7 @@ from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.data.rounds import Header, Rounds, from_places
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.observations import from_one_hot, named_after
+from reweigh.models.pairs import action_columns
 from reweigh.policy.adapt import Chooser, Shown
 from reweigh.policy.policy import Policy
 
@@ -205,10 +206,7 @@ class OfferLayout(Layout, ABC):
 
     def _encoded(self, features: Columns, named: np.ndarray) -> np.ndarray:
         """Candidates as a place shows them. `named` says which of the named labels each has."""
-        try:
-            encoded = self.features.transform(features)
-        except ValueError as error:
-            raise ValueError(str(error).replace("the contexts", "the candidates")) from None
+        encoded = self.features.transform(action_columns(self.features, features))
         return np.hstack([encoded, named[:, None] == np.arange(len(self._named))])
 
 

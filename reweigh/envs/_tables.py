@@ -294,4 +294,4 @@ def read_table(data: LabelledData, text_columns: Sequence[str] = ()) -> Columns:
         return as_columns(cast(Contexts, data))
     from reweigh.io.ingest.typed_table import read_columns  # it loads DuckDB
 
-    return as_columns(read_columns(data, text_if_present=text_columns))
+    return as_columns(read_columns(data, as_text=text_columns))

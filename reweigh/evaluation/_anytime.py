@@ -18,7 +18,7 @@ from reweigh.evaluation._judging import Judging, as_alpha, as_range
 from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation._weights import weigh_arm
 from reweigh.evaluation.estimators._confidence_sequence import ROUNDS, ConfidenceSequence
-from reweigh.evaluation.estimators._methods import Anytime
+from reweigh.evaluation.estimators._methods import METHODS
 from reweigh.protocols import AnyPolicy
 
 _MOST_POINTS, _MAX_ARMS = 200, 1000
@@ -227,7 +227,12 @@ class BestArmStop(Callback):
         # Without features, whose scaling would depend on when the first look came.
         predictor = RewardPredictor(log, in_time_order=in_order)
         return Estimation(
-            log, arms, Anytime(), self.reward_range, predictor, ["nothing"] if steady else []
+            log,
+            arms,
+            METHODS["anytime"],
+            self.reward_range,
+            predictor,
+            ["nothing"] if steady else [],
         )
 
     def _judge(self, found: list[Estimate], labels: tuple[Label, ...]) -> BestArm:

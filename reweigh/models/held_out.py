@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from reweigh._support.sampling import spread_sample
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.extras import mix
@@ -19,7 +20,7 @@ from reweigh.models.boosting import BoostedRidge
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.forecast import OfflineModel
 from reweigh.models.linear import ActionRidge, DesignMatrix, PairRidge
-from reweigh.models.pairs import PairFeaturizer, Pairs, spread_sample, used_rows
+from reweigh.models.pairs import PairFeaturizer, Pairs, used_rows
 from reweigh.models.regressors import ActionRegressors, PairRegressor
 from reweigh.protocols import RewardModel
 

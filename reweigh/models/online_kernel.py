@@ -14,6 +14,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from reweigh._support.compiling import compiled
+from reweigh._support.sampling import spread_sample
 from reweigh._support.validation import LARGEST, refuse_rows
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts, select_columns
@@ -21,7 +22,7 @@ from reweigh.models.basis import Scaling, nystrom_penalty
 from reweigh.models.featurizer import level_key
 from reweigh.models.forecast import Forecast, require_width
 from reweigh.models.online import Batch, BatchedModel
-from reweigh.models.pairs import Pairs, spread_sample
+from reweigh.models.pairs import Pairs
 from reweigh.models.ridge import Ridge, least_squares_blend
 
 _LEVELS, _CENTRES = 128, 128  # at most; the first is over all features

@@ -1,6 +1,6 @@
 """Contexts and their offers as numbers. Fixed actions are an offer that has no features."""
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -143,7 +143,9 @@ class PairFeaturizer:
             return self.label_pairs(encoded, offers)
         used, rows = used_rows(offers)
         with rows_named(lambda row: catalogue.place(used[row])):
-            features = self.actions.transform(self.action_columns(catalogue.features[used]))
+            features = self.actions.transform(
+                action_columns(self.actions, catalogue.features[used])
+            )
         return Pairs(encoded, features, rows, catalogue.among(self.known)[used])
 
     def label_pairs(self, encoded: np.ndarray, offers: Candidates) -> Pairs:
@@ -152,12 +154,13 @@ class PairFeaturizer:
         features = np.empty((len(catalogue), 0))
         return Pairs(encoded, features, offers.rows, catalogue.among(self.known), in_place)
 
-    def action_columns(self, features: Columns) -> Columns:
-        assert self.actions is not None
-        try:
-            return self.actions.select(features)
-        except ValueError as error:
-            raise ValueError(str(error).replace("the contexts", "the candidates")) from None
+
+def action_columns(actions: Featurizer, features: Columns) -> Columns:
+    """`actions.select`, whose errors speak of candidates."""
+    try:
+        return actions.select(features)
+    except ValueError as error:
+        raise ValueError(str(error).replace("the contexts", "the candidates")) from None
 
 
 def situation_keys(log: BanditLog, contexts: np.ndarray) -> np.ndarray:
@@ -208,8 +211,3 @@ def used_rows(candidates: Candidates) -> tuple[np.ndarray, np.ndarray]:
     index = seen.cumsum(dtype=np.int32) - 1
     index[NO_CANDIDATE] = NO_CANDIDATE
     return np.flatnonzero(seen[:-1]), index[rows]
-
-
-def spread_sample(table: Sized, most: int) -> np.ndarray:
-    """Evenly spaced rows."""
-    return np.linspace(0, len(table) - 1, min(len(table), most)).astype(int)

@@ -25,7 +25,7 @@ from reweigh.data.lineage import Lineage, learned_from
 from reweigh.data.log import BanditLog, columns_of, offers_of
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.models.featurizer import NewValues
-from reweigh.models.pairs import PairFeaturizer
+from reweigh.models.pairs import PairFeaturizer, action_columns
 from reweigh.policy.adapt import Chooser, KnowsOffers, adapt, refuse_unplayable
 from reweigh.policy.policy import Policy
 from reweigh.policy.scorers import Criteria, Scorer
@@ -181,7 +181,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         """Warnings of candidates' categories that it does not know, where they are many."""
         if self.featurizer.actions is None or catalogue is None or not catalogue.features.names:
             return []
-        features = self.featurizer.action_columns(catalogue.features[:100_000])
+        features = action_columns(self.featurizer.actions, catalogue.features[:100_000])
         return NewValues(self.featurizer.actions).add(features).warnings(subject)
 
     def within(self, max_share: Mapping[Label, float], log: BanditLog) -> "LearnedPolicy":

@@ -17,8 +17,8 @@ from reweigh.data.log import (
     rounds_of,
     sample_of,
 )
-from reweigh.data.rounds import join_rounds
-from reweigh.evaluation.diagnostics._sampling import Ranges, stream
+from reweigh.data.views import evenly_spaced
+from reweigh.evaluation.diagnostics._sampling import Ranges
 from reweigh.learning.scores import Scores
 from reweigh.learning.task import Described, Task, advantages, fit_learner, inverse
 from reweigh.learning.tree.learner import TreeLearner
@@ -159,15 +159,6 @@ def feature_effects(policy: AnyPolicy, log: BanditLog) -> dict[str, float]:
 def _far_partners(count: int) -> np.ndarray:
     """A fixed shuffle, by the golden ratio, which follows no cycle that a log may have."""
     return np.argsort(np.arange(1, count + 1) * (5**0.5 - 1) / 2 % 1)
-
-
-def evenly_spaced(log: BanditLog, count: int) -> BanditLog:
-    rows = log.first_round + np.unique(np.linspace(0, len(log) - 1, count).astype(int))
-    pieces = []
-    for block in stream(log):
-        inside = rows - block.first_round
-        pieces.append(rounds_of(block).take(inside[(inside >= 0) & (inside < len(block))]))
-    return held_log(header_of(log), join_rounds(pieces))
 
 
 def _leanings(policy: AnyPolicy, sample: BanditLog, contexts: np.ndarray) -> np.ndarray:

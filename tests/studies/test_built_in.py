@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import reweigh
-from reweigh.agents import EpsilonGreedy, Uniform
+from reweigh.agents import EpsilonGreedy, Uniform, _agent
 from reweigh.evaluation import WeightedEstimator
-from reweigh.online.collecting import compiled_loop as _compiled_loop
 from reweigh.studies._results import Results
 from reweigh.studies._run import conduct
 from reweigh.studies.built_in import BUILT_IN, _rates, _weights
@@ -46,8 +45,8 @@ def test_rates_is_the_stated_experiment():
 
 
 def test_the_rates_logger_is_greedy_on_per_context_means_and_compiled(monkeypatch):
-    calls, play = [], _compiled_loop.play_compiled
-    monkeypatch.setattr(_compiled_loop, "play_compiled", lambda *x: calls.append(1) or play(*x))
+    calls, play = [], _agent.play_batches
+    monkeypatch.setattr(_agent, "play_batches", lambda *x: calls.append(1) or play(*x))
     log = reweigh.collect(_rates.DecoyEnv(0.64, 1), EpsilonGreedy(3, beta=0.5), rounds=1000)
     assert calls
     totals, counts = np.zeros((2, 8, 3))

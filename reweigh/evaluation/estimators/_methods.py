@@ -3,9 +3,9 @@
 The tallies that load numba are imported when they are started, since the others do without it.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from functools import partial
 
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._weights import Weigher
@@ -14,147 +14,75 @@ from reweigh.evaluation.estimators._moments import TextbookTally
 from reweigh.evaluation.estimators._protocol import Estimator, Question, Range, Tally
 
 
-class Method(ABC):
-    """An `Estimator` whose type declares what its callers must know of it."""
+@dataclass(frozen=True)
+class Method:
+    """An `Estimator`, with what its callers must know of it."""
 
     name: str
-    uses_model: ClassVar[bool] = True
-    trusts_model: ClassVar[bool] = False  # so that reads every feature that is not like an outcome
-    weighs_time: ClassVar[bool] = False  # so rewards are tested for drift
-    groups_actions: ClassVar[bool] = False  # so the plays of one support the others in its group
-    is_exact: ClassVar[bool] = False  # even for choices without support, given the rewards' range
-    is_literal: ClassVar[bool] = False  # weights are as they were logged, and no value is clipped
+    start: Callable[[Question], Tally]
+    uses_model: bool = True
+    trusts_model: bool = False  # so that reads every feature that is not like an outcome
+    weighs_time: bool = False  # so rewards are tested for drift
+    is_exact: bool = False  # even for choices without support, given the rewards' range
+    is_literal: bool = False  # weights are as they were logged, and no value is clipped
+    is_watched: bool = False  # so an interval for one look must be widened to hold at all
+    groups: str | None = None  # a column of the candidates, a number of groups, or "" for any
 
-    @abstractmethod
-    def start(self, question: Question, /) -> Tally: ...
+    @property
+    def groups_actions(self) -> bool:
+        """Whether the plays of one action support the others in its group."""
+        return self.groups is not None
 
     def given(self, log: BanditLog, reward_range: Range | None) -> "Method":
-        """Its best form for this log, and for what is known of the rewards."""
-        return self
+        """The exact form of "anytime" needs a range, and rounds that are drawn one by one."""
+        can_be_exact = self.is_watched and reward_range and header_of(log).roles.unit is None
+        return _EXACT_ANYTIME if can_be_exact else self
 
     def level(self, alpha: float, rounds: int) -> float:
         """What the tally is asked for, so that the interval misses with the chance `alpha`."""
-        return alpha
+        return level_of_one_look(alpha, rounds) if self.is_watched else alpha
 
     def weighing(self, log: BanditLog, features: tuple[str, ...]) -> Callable[[Weigher], Weigher]:
         """From a policy's own weights to those that it is shown. `features` are the actions'."""
-        return lambda weigh: weigh
-
-
-class Stabilized(Method):
-    name = "stabilized"
-    weighs_time = True
-
-    def start(self, question: Question, /) -> Tally:
-        from reweigh.evaluation.estimators._stabilized import StabilizedTally
-
-        return StabilizedTally(question)
-
-
-class Anytime(Method):
-    """The default interval, at a level that holds at every look."""
-
-    name = "anytime"
-    weighs_time = True
-
-    def start(self, question: Question, /) -> Tally:
-        from reweigh.evaluation.estimators._stabilized import StabilizedTally
-
-        return StabilizedTally(question, growing=True)
-
-    def given(self, log: BanditLog, reward_range: Range | None) -> Method:
-        """The exact form needs a range, and rounds that are drawn one by one."""
-        return ExactAnytime() if reward_range and header_of(log).roles.unit is None else self
-
-    def level(self, alpha: float, rounds: int) -> float:
-        return level_of_one_look(alpha, rounds)
-
-
-class ExactAnytime(Method):
-    name = "anytime"
-    uses_model, is_exact = False, True
-
-    def start(self, question: Question, /) -> Tally:
-        return ConfidenceSequence(question)
-
-
-class DoublyRobust(Method):
-    name = "dr"
-
-    def start(self, question: Question, /) -> Tally:
-        return TextbookTally("dr", question)
-
-
-class PlainWeighting(Method):
-    name: Literal["ips", "snips"]
-    uses_model, is_literal = False, True
-
-    def __init__(self, name: Literal["ips", "snips"]) -> None:
-        self.name = name
-
-    def start(self, question: Question, /) -> Tally:
-        return TextbookTally(self.name, question)
-
-
-class DirectMethod(Method):
-    name = "dm"
-    trusts_model = True
-
-    def start(self, question: Question, /) -> Tally:
-        from reweigh.evaluation.estimators._model_based import DirectTally
-
-        return DirectTally(question)
-
-
-class Offcem(Method):
-    name = "offcem"
-    trusts_model = groups_actions = True
-
-    def __init__(self, by: str = "") -> None:
-        self._by = by  # a column of the candidates, or a number of groups
-
-    def start(self, question: Question, /) -> Tally:
-        from reweigh.evaluation.estimators._model_based import GroupedTally
-
-        return GroupedTally(question)
-
-    def weighing(self, log: BanditLog, features: tuple[str, ...]) -> Callable[[Weigher], Weigher]:
+        if self.groups is None:
+            return lambda weigh: weigh
         from reweigh.evaluation.estimators._model_based import ActionGroups
 
-        return ActionGroups(log, features, self._by).weigher
+        return ActionGroups(log, features, self.groups).weigher
 
 
-class OwnMethod(Method):
-    """A user's `Estimator`."""
+def _stabilized(question: Question, growing: bool = False) -> Tally:
+    from reweigh.evaluation.estimators._stabilized import StabilizedTally
 
-    is_literal = True
+    return StabilizedTally(question, growing)
 
-    def __init__(self, estimator: Estimator) -> None:
-        self.name, self._estimator = str(estimator.name), estimator
 
-    def start(self, question: Question, /) -> Tally:
-        return self._estimator.start(question)
+def _model_based(question: Question, grouped: bool = False) -> Tally:
+    from reweigh.evaluation.estimators._model_based import DirectTally, GroupedTally
+
+    return GroupedTally(question) if grouped else DirectTally(question)
 
 
 METHODS = {
     method.name: method
     for method in (
-        Stabilized(),
-        Anytime(),
-        DoublyRobust(),
-        DirectMethod(),
-        Offcem(),
-        PlainWeighting("ips"),
-        PlainWeighting("snips"),
+        Method("stabilized", _stabilized, weighs_time=True),
+        Method("anytime", partial(_stabilized, growing=True), weighs_time=True, is_watched=True),
+        Method("dr", partial(TextbookTally, "dr")),
+        Method("dm", _model_based, trusts_model=True),
+        Method("offcem", partial(_model_based, grouped=True), trusts_model=True, groups=""),
+        Method("ips", partial(TextbookTally, "ips"), uses_model=False, is_literal=True),
+        Method("snips", partial(TextbookTally, "snips"), uses_model=False, is_literal=True),
     )
 }
+_EXACT_ANYTIME = Method("anytime", ConfidenceSequence, uses_model=False, is_exact=True)
 
 
 def as_method(method: str | Estimator) -> Method:
     if isinstance(method, Estimator) and not isinstance(method, type):
-        return OwnMethod(method)
+        return Method(str(method.name), method.start, is_literal=True)
     if isinstance(method, str) and method.startswith("offcem:"):
-        return Offcem(method.partition(":")[2].strip())
+        return replace(METHODS["offcem"], groups=method.partition(":")[2].strip())
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(
             f"method must be one of {', '.join(METHODS)}, or an Estimator with `name` and `start`, "

@@ -12,6 +12,7 @@ from typing import Self
 import numpy as np
 
 from reweigh._support.labels import listed, matched
+from reweigh._support.sampling import spread_sample
 from reweigh.data.candidates import Catalogue
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._weights import ImportanceWeights, Weigher, at_played
@@ -20,7 +21,6 @@ from reweigh.evaluation.estimators._protocol import Interval, Question, Weighted
 from reweigh.evaluation.estimators._stabilized import StabilizedTally
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.linear import LinearModel
-from reweigh.models.pairs import spread_sample
 
 _TRUSTS_MODEL = (
     "Method 'dm' trusts its reward model. Its interval leaves out that model's bias, and "

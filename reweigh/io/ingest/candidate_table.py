@@ -43,7 +43,7 @@ def candidates_to_predict(
 ) -> dict[str, np.ndarray]:
     """The table, with its ids and its actions as they were written."""
     wanted = [name for name in ("action", names.action, names.id or "id") if name]
-    table = read_columns(path, text_if_present=wanted, decimal=decimal, encoding=encoding)
+    table = read_columns(path, as_text=wanted, decimal=decimal, encoding=encoding)
     columns = table.to_dict()
     for name, levels in table.categories.items():
         if name_key(name) in map(name_key, wanted[:-1]) and None not in columns[name]:

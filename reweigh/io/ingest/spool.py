@@ -5,14 +5,13 @@ import os
 import tempfile
 import threading
 import weakref
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
 
 from reweigh.data.log import BanditLog, held_log, stored_log
-from reweigh.data.rounds import Header, Rounds, join_rounds
+from reweigh.data.rounds import Header, Rounds, read_blocks
 
 _MOST_BYTES_HELD = 128_000_000
 _TEXT_BYTES = 64  # about what a short string takes
@@ -40,15 +39,7 @@ class Spool:
             self._blocks = [b if isinstance(b, int) else self._write(b) for b in self._blocks]
 
     def read(self, start: int, stop: int) -> Rounds:
-        if start >= stop:
-            return self._empty
-        numbers = range(bisect_right(self._ends, start) - 1, bisect_left(self._ends, stop))
-        return join_rounds(
-            [
-                self._block(n).cut(max(start - self._ends[n], 0), stop - self._ends[n])
-                for n in numbers
-            ]
-        )
+        return read_blocks(self._block, self._ends, start, stop) if start < stop else self._empty
 
     def log(self, header: Header) -> BanditLog:
         if self._file is None:

@@ -367,21 +367,18 @@ def read_columns(
     space: Workspace,
     source: Source | Iterable[Source],
     *,
-    categorical: Sequence[str] = (),
-    text_if_present: Sequence[str] = (),
+    as_text: Sequence[str] = (),
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Columns:
-    """Every named column of a table file or a frame. Those in `categorical` keep their text."""
-    expected = [*categorical, *text_if_present]
-    tables = [open_table(space, each, encoding or "utf-8", expected) for each in as_sources(source)]
+    """Every named column of a table file or a frame. Those in `as_text` keep their text."""
+    tables = [open_table(space, each, encoding or "utf-8", as_text) for each in as_sources(source)]
     first = tables[0]
-    present = [name for name in text_if_present if first.find(name) is not None]
-    as_text = {*map(first.spelled, (*categorical, *present))}
-    names = [name for name in first.names if name and name not in {*first.indexes} - as_text]
+    texts = {first.spelled(name) for name in as_text if first.find(name) is not None}
+    names = [name for name in first.names if name and name not in {*first.indexes} - texts]
     if not names:
         raise ValueError(f"{first.origin} has no header")
-    fields = [Field(name, False if name in as_text else None) for name in names]
+    fields = [Field(name, False if name in texts else None) for name in names]
     cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
     for warning in cells.warnings:
         warnings.warn(warning, stacklevel=2)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import warnings
-from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from reweigh.data.log import (
     BanditLog,
     stored_log,
 )
-from reweigh.data.rounds import Header, Rounds, join_rounds
+from reweigh.data.rounds import Header, Rounds, read_blocks
 from reweigh.io.legacy import upgrade_run_settings
 from reweigh.io.stored.archive import blamed_on, read_archive, write_archive
 from reweigh.protocols import Stateful
@@ -128,14 +127,11 @@ class Checkpoint:
     def _block_path(self, number: int) -> Path:
         return self.folder / f"rounds-{number:06d}.zip"
 
+    def _block(self, number: int) -> Rounds:
+        return Rounds(**read_archive(self._block_path(number), _KIND, FORMAT_VERSION)["rounds"])
+
     def _read(self, start: int, stop: int) -> Rounds:
-        first = min(bisect_right(self._ends, start), len(self._ends) - 1) - 1
-        parts = []
-        for number in range(first, max(bisect_left(self._ends, stop), first + 1)):
-            block = read_archive(self._block_path(number), _KIND, FORMAT_VERSION)["rounds"]
-            offset = self._ends[number]
-            parts.append(Rounds(**block).cut(max(start - offset, 0), stop - offset))
-        rounds = join_rounds(parts)
+        rounds = read_blocks(self._block, self._ends, start, stop)
         if self._masked and rounds.masks is None:
             shape = (rounds.size, len(self.header.action_labels))
             rounds = rounds._replace(masks=np.ones(shape, dtype=bool))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh._support.compiling import compiled
+from reweigh._support.sampling import spread_sample
 from reweigh.learning.default.workers import check_time
 
 ONE, LINE, SLOPE, STEP, BEND = range(5)  # the shapes of factors; lines and bends are never paired
@@ -66,9 +67,7 @@ class Dictionary:
         ]
         gain = 1 / (self.stop - self.start)
         self._factors = np.c_[gain, -self.start * gain, self.shift].astype(np.float32)
-        self._sample = np.linspace(0, inputs.shape[1] - 1, min(_SAMPLE, inputs.shape[1])).astype(
-            int
-        )
+        self._sample = spread_sample(inputs.T, _SAMPLE)
 
     def blocks(
         self,

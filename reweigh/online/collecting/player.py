@@ -10,7 +10,7 @@ import numpy as np
 from reweigh._support.sampling import draw_actions, spawn_streams
 from reweigh._support.validation import as_distributions, refuse_rows, rows_from
 from reweigh.data.candidates import Candidates
-from reweigh.data.kernel import kernel_of, learn_layout, steady_for
+from reweigh.data.kernel import Drawn, kernel_of, learn_layout, steady_for
 from reweigh.data.lineage import remember
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, join_rounds
@@ -25,6 +25,7 @@ from reweigh.protocols import AgentLike, Stateful
 
 _BLOCK_SECONDS = 0.2
 _BLOCK_CELLS = 2**18  # a block's arrays stay in the processor's cache
+_FLOPS_AT_ONCE = 200_000_000  # about a tenth of a second, so that Ctrl-C gets its turn
 
 
 class Player(Protocol):
@@ -66,9 +67,8 @@ class AgentPlayer:
         self._kernel = kernel_of(agent) if self._in_bulk and not by_features else None
         self._most = max(_BLOCK_CELLS // (n_actions + n_features), 1)
         if self._kernel:
-            from reweigh.online.collecting.compiled_loop import rounds_at_once  # it loads numba
-
-            self._most = min(self._most, rounds_at_once(n_actions, n_features))
+            work = n_actions * (n_features**2 + 200)
+            self._most = min(self._most, max(_FLOPS_AT_ONCE // work, 1))
         self._unlearned = _Backlog()
         self._unsent: list[Rounds] = []
         self._played = 0
@@ -157,21 +157,18 @@ class AgentPlayer:
             yield logged
 
     def _play_compiled(self, count: int) -> None:
-        from reweigh.online.collecting.compiled_loop import Drawn, play_compiled
-
-        assert isinstance(self._source, BulkSource) and self._kernel
+        assert isinstance(self._source, BulkSource) and self._kernel and self._chooser.reward_range
         contexts, masks = self._observe(count)
         rewards = self._source.drawn.rewards
-        low, high = self._kernel.reward_range
-        if low > -np.inf and not low <= rewards.min() <= rewards.max() <= high:
+        low, high = self._chooser.reward_range
+        if not low <= rewards.min() <= rewards.max() <= high:
             raise ValueError(
                 f"{self._chooser.name} needs rewards in [{low:g}, {high:g}], "
                 f"but {env_name(self._source.env)} pays others"
             )
         waiting = self._played - self._learned
         due = max(waiting + count - self._delay, 0)
-        given, actions = play_compiled(
-            self._kernel,
+        given, actions = self._kernel(
             Drawn(contexts, masks, rewards, self._rng.random(count)),
             self._unlearned.take(due),
             self._batch_size,

@@ -161,7 +161,7 @@ def test_different_runs_are_joined_by_label(tmp_path, labels):
     ],
 )
 def test_read_columns(written, text):
-    columns = read_columns(written(text), categorical=["Target"])
+    columns = read_columns(written(text), as_text=["Target"])
     assert np.asarray(columns).tolist() == [[1.5, "u", "01"], [2, "v", "2"]]
 
 

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from reweigh._support.labels import listed, name_key, shown
-from reweigh.data.extras import INTEGER_TEXT, Roles
+from reweigh.data.extras import Roles
 from reweigh.data.log import BanditLog, header_of, with_header
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.clues import DATES
-from reweigh.io.ingest.extra_columns import extra_fields
+from reweigh.io.ingest.extra_columns import extra_fields, key_sql
 from reweigh.io.ingest.late_rewards.faults import stale_export, still_arriving, uneven_by_action
 from reweigh.io.ingest.late_rewards.window import (
     AMBIGUOUS_DATES,
@@ -209,7 +209,7 @@ def _matched(
         raise _TimesUnreadable(str(error)) from error
     _load_ids(space, log, id)
     database.execute(
-        f"CREATE TABLE rewards AS SELECT {_key_sql(cells.slot(id))} AS id, "
+        f"CREATE TABLE rewards AS SELECT {key_sql(cells.slot(id))} AS id, "
         f"{cells.slot(source.outcome)} AS reward, ({moment})::DOUBLE AS time FROM cells"
     )
     table = database.execute(  # in one order, so that the sums are always the same
@@ -217,7 +217,7 @@ def _matched(
         "FROM rewards LEFT JOIN rounds USING (id) ORDER BY ALL"
     ).fetchnumpy()
     invalid = database.execute(
-        f"SELECT row FROM rounds WHERE id IN (SELECT {_key_sql('x')} FROM unnest(?::TEXT[]) t(x))",
+        f"SELECT row FROM rounds WHERE id IN (SELECT {key_sql('x')} FROM unnest(?::TEXT[]) t(x))",
         [[each or "" for each in cells.skipped]],
     ).fetchnumpy()["row"]
     warnings += cells.skip_warnings(cells.count())
@@ -293,8 +293,8 @@ def _time_column(
     dated = []
     for name in spare:
         cell = f"c{table.require(name)}::VARCHAR"
-        query = f"SELECT left({cell}, 64) FROM ({table.query}) WHERE {cell} != '' LIMIT 1000"
-        sample = [text for (text,) in space.database.execute(query, table.parameters).fetchall()]
+        found = table.select(space, f"left({cell}, 64)", f"WHERE {cell} != '' LIMIT 1000")
+        sample = [text for (text,) in found.fetchall()]
         dated += [name] * bool(dates_sql(space.database, sample, "CELL"))
     if len(dated) > 1:
         raise _TimesUnreadable(f"{table.origin} has dates in {listed(dated)}. {_NAME_THE_TIME}")
@@ -333,16 +333,11 @@ def _time_sql(
     return f"nullif({slot}, 'nan')"
 
 
-def _key_sql(text: str) -> str:
-    """A whole number that went through a float is still that id."""
-    return rf"regexp_replace({text}, '^({INTEGER_TEXT})\.0+$', '\1')"
-
-
 def _load_ids(space: Workspace, log: BanditLog, id: str) -> None:
     space.database.execute("CREATE TABLE rounds (row BIGINT, id VARCHAR)")
     for block in log.blocks():
         rows = block.first_round - log.first_round + np.arange(len(block))
         space.database.register("block", {"row": rows, "id": block.extras[id].copy()})
         space.database.execute(
-            f"INSERT INTO rounds SELECT row, {_key_sql('id::VARCHAR')} FROM block"
+            f"INSERT INTO rounds SELECT row, {key_sql('id::VARCHAR')} FROM block"
         )

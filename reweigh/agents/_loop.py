@@ -1,62 +1,10 @@
 """The loop of `collect` for a built-in agent on a built-in env, compiled whole."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 
 from reweigh._support.compiling import compiled, jitable
 from reweigh.agents._compiled import Arithmetic, distribution, learn, new_work
 from reweigh.agents._strategies import Strategy
-from reweigh.data.kernel import Kernel
-from reweigh.data.rounds import Rounds
-
-_FLOPS_AT_ONCE = 2e8  # about a tenth of a second, so that Ctrl-C and checkpoints get their turn
-
-
-def rounds_at_once(n_actions: int, n_features: int) -> int:
-    return max(int(_FLOPS_AT_ONCE / (n_actions * (n_features**2 + 200))), 1)
-
-
-class Drawn(NamedTuple):
-    """Rounds to be played: every action's reward, and the uniform that will pick among them."""
-
-    contexts: np.ndarray
-    masks: np.ndarray | None
-    rewards: np.ndarray
-    uniforms: np.ndarray
-
-
-def play_compiled(
-    kernel: Kernel, drawn: Drawn, earlier: Sequence[Rounds], batch_size: int, wait: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Play whole batches, and return g_t and the actions.
-
-    After the first `wait` rounds, each round lets the agent learn from one more: first from the
-    `earlier` ones, and then from these.
-    """
-    count, n_actions = drawn.rewards.shape
-    contexts = np.concatenate([*(part.contexts for part in earlier), drawn.contexts])
-    actions = np.concatenate([*(part.actions for part in earlier), np.empty(count, np.int64)])
-    paid = np.concatenate([*(part.rewards for part in earlier), np.empty(count)])
-    features, state, rounds_before = kernel.advance(contexts, max(count - wait, 0))
-    probabilities = np.empty((count, n_actions))
-    _play(
-        kernel.model,
-        state,
-        kernel.strategy,
-        rounds_before,
-        features,
-        np.ones((1, n_actions), dtype=bool) if drawn.masks is None else drawn.masks,
-        drawn.rewards,
-        drawn.uniforms,
-        batch_size,
-        wait,
-        probabilities,
-        actions,
-        paid,
-    )
-    return probabilities, actions[-count:]
 
 
 @jitable
@@ -81,7 +29,7 @@ def _repeats_last_row(contexts: np.ndarray, masks: np.ndarray, row: int) -> bool
 
 
 @compiled(error_model="numpy")
-def _play(
+def play_batches(
     model: Arithmetic,
     state: np.ndarray,
     strategy: Strategy,
@@ -96,6 +44,7 @@ def _play(
     actions: np.ndarray,
     paid: np.ndarray,
 ) -> None:
+    """`contexts`, `actions` and `paid` start with the earlier rounds that still wait."""
     work = new_work(rewards.shape[1], contexts.shape[1])
     earlier, learned = len(actions) - len(rewards), 0
     for start in range(0, len(rewards), batch_size):
