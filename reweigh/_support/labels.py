@@ -4,12 +4,14 @@ import csv
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 
+Entry = TypeVar("Entry")
 Label = str | int | float | bool
 _LONGEST_FIXED = 100
 
@@ -94,12 +96,25 @@ def split_names(items: str | Iterable[Label]) -> list[Label]:
 
 
 def as_amounts(text: str, flag: str) -> dict[str, float]:
+    return _entries(text, flag, _amount)
+
+
+def as_amounts_or_columns(text: str, flag: str) -> dict[str, float | str]:
+    def read(entry: str) -> float | str:
+        with suppress(ValueError):
+            return _amount(entry)
+        return entry.strip()
+
+    return _entries(text, flag, read)
+
+
+def _entries(text: str, flag: str, read: Callable[[str], Entry]) -> dict[str, Entry]:
     """ "a=1,b=20%", quoted as in CSV where a label has a comma."""
     pairs = [pair.rpartition("=") for pair in as_names(text)]
     refuse_repeats(f"action in {flag},", (label.strip() for label, _, _ in pairs))
     with suppress(ValueError, ZeroDivisionError):
-        if all(label for label, _, _ in pairs):
-            return {label.strip(): _amount(number) for label, _, number in pairs}
+        if all(label and entry for label, _, entry in pairs):
+            return {label.strip(): read(entry) for label, _, entry in pairs}
     raise ValueError(f'{flag} takes a number for each action, as in "a=0.2,b=0.1", not {text!r}')
 
 

@@ -20,9 +20,12 @@ from reweigh._support.files import atomic_path
 from reweigh._support.labels import as_names, name_key, refuse_repeats
 from reweigh.cli._invocation import Output, as_command, command_line, following
 from reweigh.data.log import BanditLog
+from reweigh.evaluation._costs import with_weighed_costs
 from reweigh.pipeline.catalog import policy_named
 from reweigh.pipeline.experiment import collect_log, env_of, simulate
 from reweigh.pipeline.options import OPTIONS, Options, Step
+from reweigh.policy.costs import cost_columns
+from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import COLUMN
 from reweigh.policy.overlap import OverlapError, first_fresh_row
 from reweigh.protocols import AnyPolicy
@@ -313,19 +316,38 @@ def study(
 
 
 def _read(logs: Sequence[Path], options: Options, *policies: str | None) -> BanditLog:
-    """The log. A column that a policy or a guardrail names gets that role, unless it has one."""
+    """The log. A column that a policy or an option names gets that role, unless it has one."""
     reading = options.arguments(Step.READ)
-    names = filter(None, (*policies, options.get("baseline"), options.get("reference")))
+    names = [*filter(None, (*policies, options.get("baseline"), options.get("reference")))]
+    saved = [policy_named(name, options["trust"]) for name in names if is_zipfile(name)]
     implied = {
         "keep": [name.removeprefix(COLUMN) for name in names if name.startswith(COLUMN)],
         "metrics": options.guarded_metrics(),
     }
-    named = [name for role in ("features", *implied) for name in as_names(reading[role])]
+    # These may be features too, so they are kept only if they would otherwise be left out.
+    ignored = {*map(name_key, as_names(reading["ignore"]))}
+    implied["keep"] += [
+        name
+        for name in _cost_columns(options, saved) * (reading["candidates"] is None)
+        if reading["features"] is not None or name_key(name) in ignored
+    ]
+    roles = "features", "time", "id", "unit", *implied
+    named = [name for role in roles for name in as_names(reading[role])]
     taken = {name_key(name) for name in (*named, reading["action"] or "action")}
     for role, columns in implied.items():
         if new := [name for name in dict.fromkeys(columns) if name_key(name) not in taken]:
             reading[role] = [*as_names(reading[role]), *new]
-    return reweigh.read_log(logs, **reading)
+    return with_weighed_costs(reweigh.read_log(logs, **reading), saved)
+
+
+def _cost_columns(options: Options, policies: Sequence[AnyPolicy]) -> list[str]:
+    """Those that the options name, and those that these policies need."""
+    given = options.read("action_costs") if "action_costs" in options else {}
+    columns = cost_columns(given)
+    for policy in policies:
+        if isinstance(policy, LearnedPolicy):
+            columns += cost_columns(policy.costs) if given is None else policy.weighed_costs.names
+    return columns
 
 
 def _logs_and_policies(arguments: list[str]) -> tuple[list[Path], list[str]]:

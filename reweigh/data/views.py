@@ -69,6 +69,22 @@ def with_kept(
     return changed_log(log, header, partial(_with_extras, added, dropped))
 
 
+def with_kept_as_features(log: BanditLog, names: Collection[str]) -> BanditLog:
+    """These kept columns of numbers become its last features, for which nobody has vouched."""
+    if not names:
+        return log
+    header = header_of(log)
+    moved = tuple(name for name in header.roles.keep if name in names)
+    header = replace(
+        header,
+        feature_names=(*header.feature_names, *moved),
+        named_contexts=True,
+        unvouched=(*header.unvouched, *moved),
+        roles=replace(header.roles, keep=tuple(n for n in header.roles.keep if n not in names)),
+    )
+    return changed_log(log, header, partial(_with_features_from, moved))
+
+
 def sampled(log: BanditLog, most: int = 65_536) -> tuple[BanditLog, np.ndarray]:
     """A few stretches from all over the log, in memory, and their rows."""
     most = min(most, _SAMPLE_CELLS // (len(log.feature_names) + 1) + _STRETCHES)
@@ -137,6 +153,11 @@ def joined(logs: Sequence[BanditLog]) -> BanditLog:
 
 def _with_columns(positions: list[int], rounds: Rounds) -> Rounds:
     return rounds._replace(contexts=rounds.contexts.take(positions, axis=1))
+
+
+def _with_features_from(names: Sequence[str], rounds: Rounds) -> Rounds:
+    contexts = np.column_stack([rounds.contexts, *(rounds.extras[name] for name in names)])
+    return _with_extras({}, names, rounds)._replace(contexts=contexts)
 
 
 def _with_extras(

@@ -5,7 +5,7 @@ The refusals come from the very functions that raise them in `learn`, so that th
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -95,13 +95,14 @@ def diagnose(
     policy: AnyPolicy | None = None,
     alpha: float = ALPHA,
     also: Iterable[Callable[[BanditLog], object]] = (),
+    realised: Sequence[str] = (),
 ) -> tuple[Diagnosis, Audit]:
-    """`also` are shown each block."""
+    """`also` and `realised` are as for an `Audit`."""
     n_actions, log = require_log(log).n_actions, by_place(log)
     exploration, counts = Exploration(log), ActionCounts(log)
     tally = PolicyTally(log, policy)
     also = [*also, exploration.add, counts.add, tally.add]
-    audit = Audit(log, alpha, drift=True, dense=not tally.is_uniform, also=also)
+    audit = Audit(log, alpha, drift=True, dense=not tally.is_uniform, also=also, realised=realised)
     beta, shifts = exploration.decay(), context_shifts(audit.sample, log, alpha)
     shifts *= not audit.is_sorted
     found = [

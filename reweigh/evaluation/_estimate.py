@@ -84,7 +84,7 @@ class Estimate:
         simultaneous: How many intervals hold together with probability 1 - `alpha`.
         against_greedy: Beside a comparison with the logger, the one with its greedy rule, if
             every action's probability is logged.
-        costs: What was taken off each action's reward, on both sides.
+        costs: What was taken off each action's reward, on both sides: a number or a column.
         valid: False if a fault, which the warnings name, makes the interval unfit to act on.
         outcome: The name of the column that was estimated.
         baseline_value: From `compare`: the baseline's own mean reward, self-normalised.
@@ -112,7 +112,7 @@ class Estimate:
     baseline: str | None = None
     simultaneous: int = 1
     against_greedy: "Estimate | None" = None
-    costs: Mapping[Label, float] = field(default_factory=dict, hash=False)
+    costs: Mapping[Label, float | str] = field(default_factory=dict, hash=False)
     valid: bool = True
     outcome: str = "reward"
     baseline_value: float | None = None
@@ -195,7 +195,10 @@ class Estimate:
         ]
 
     def _details(self) -> list[str]:
-        costs = [f"{label!r} {cost:g}" for label, cost in self.costs.items()]
+        costs = [
+            f"{label!r} " + (f"the column {cost!r}" if isinstance(cost, str) else f"{cost:g}")
+            for label, cost in self.costs.items()
+        ]
         lines = [f"Costs taken off both sides: {listed(costs, 10, quote=False)}."] * bool(costs)
         for title, parts in (("Metric", self.metrics), (self.by or "", self.segments)):
             lines += aligned(self._table(title, parts)) if parts else []

@@ -44,8 +44,9 @@ def evaluate(
         alpha: One minus the level of the interval.
         reward_range: The lowest and the highest reward that can be, before any costs.
         allow_overlap: Judge a policy on rounds or units that it learned from, with a warning.
-        costs: Taken off each action's reward: a dict by label, or a number for each action. By
-            default they are those that the policy was learned with, and `{}` means none.
+        costs: Taken off each action's reward: a dict by label, of numbers or names of columns; a
+            number for each action; or one column for all. By default they are those that the
+            policy was learned with, and `{}` means none.
         regressor: A scikit-learn regressor as the reward model, in place of ridge and trees.
         by: A feature or a kept column. Each of its levels gets an estimate in `segments`.
 

@@ -7,13 +7,13 @@ from typing import Self
 
 import numpy as np
 
-from reweigh._support.labels import Label, listed
+from reweigh._support.labels import Label, listed, matched
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.lineage import is_untrained_agent, learned_from
 from reweigh.data.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
 from reweigh.data.units import find_recurrence, with_unit
 from reweigh.data.views import only_rows
-from reweigh.evaluation._costs import as_costs, costs_by_label, learned_costs, net_of_costs
+from reweigh.evaluation._costs import ActionCosts, learned_costs, with_weighed_costs
 from reweigh.evaluation._estimate import POWER, Estimate, Plan
 from reweigh.evaluation._estimation import Contrast, EstimateTally, Estimation
 from reweigh.evaluation._judging import (
@@ -46,6 +46,10 @@ _WATCHED = (
 _SLOTS = (
     "Each slot is judged as a round of its own. That assumes that an item's reward depends on the "
     "item and its slot, and not on what the other slots hold."
+)
+_SEEN_COSTS = (
+    "A cost in {} is known only where it was paid. With reward_range, the interval takes the "
+    "others to lie among those, so that net rewards go from {:g} to {:g}."
 )
 _SMALL = 100  # effective rounds
 _FINEST_LEAD = 1 / 15  # of the interval's width: showing less would take 100 times the rounds
@@ -82,7 +86,13 @@ class Evaluation:
         as_alpha(judging.alpha)
         if (baseline := judging.baseline_policy) is not None:
             policies = {**policies, _BASELINE: baseline}
-        log, bounds = by_place(log), as_range(judging.reward_range)
+        log = with_weighed_costs(by_place(log), policies.values())
+        bounds, given = as_range(judging.reward_range), judging.costs
+        costs = ActionCosts(
+            learned_costs([*policies.values()], log) if given is None else given, log
+        )
+        for name, policy in policies.items():
+            _require_known_costs(policy, name, costs.realised)
         header, self.rounds_a_day = header_of(log), traffic(log if whole is None else whole.log)
         method = as_method(judging.method or ("anytime" if header.growing else "stabilized"))
         if judging.regressor is not None and not method.uses_model:
@@ -101,7 +111,7 @@ class Evaluation:
             log, self._policies = only_rows(log, wanted), self._policies_on(wanted)
 
         # What is wrong with them, or with a policy on them.
-        self.audit = audit = Audit(log, drift=method.weighs_time)
+        self.audit = audit = Audit(log, drift=method.weighs_time, realised=costs.realised)
         if whole is not None:
             audit.inherit(whole)
         log = with_unit(log, audit.recurrence) if audit.recurrence else log
@@ -115,10 +125,8 @@ class Evaluation:
         # The terms of the estimate.
         catalogue = audit.model_catalogue
         self._weighing = method.weighing(log, catalogue.features.names if catalogue else ())
-        given = judging.costs
-        costs = learned_costs([*policies.values()], log) if given is None else as_costs(given, log)
-        self._costs, self.log = costs_by_label(costs, log), net_of_costs(log, costs)
-        self._range = bounds and (bounds[0] - float(costs.max()), bounds[1] - float(costs.min()))
+        self._costs, self.log = costs.named, costs.net(log)
+        self._range = bounds and costs.net_range(*bounds)
         self._method = method
         self._steady = _steady(audit) if steady and method.weighs_time else ()
         # A model that reads an outcome absorbs the effect, and no test can be sure to see that.
@@ -132,6 +140,8 @@ class Evaluation:
             audit.in_time_order,
         )
         self._notes = [*header.notes, *[_WATCHED] * (judging.method is None and header.growing)]
+        if self._range and costs.realised:
+            self._notes.append(_SEEN_COSTS.format(listed(costs.realised), *self._range))
         could_gain = method.given(log, bounds).uses_model and not method.trusts_model
         if could_gain and not audit.blocks_verdict:
             self._notes += (whole or audit).vouching_notes
@@ -335,6 +345,15 @@ def _steady(audit: Audit) -> tuple[Against, ...]:
     if audit.drifts or not audit.in_time_order:
         return ()
     return ("policy",) if audit.may_drift else ("nothing", "policy")
+
+
+def _require_known_costs(policy: AnyPolicy, name: str, realised: Sequence[str]) -> None:
+    weighed = policy.weighed_costs.names if isinstance(policy, LearnedPolicy) else ()
+    if late := [*matched(weighed, realised)]:
+        raise ValueError(
+            f"the {name} weighs {listed(late)} before it acts, but this log has that cost only "
+            "where it was paid. Fill it in for every round, with what it would have been"
+        )
 
 
 def _on_training(policy: AnyPolicy, name: str, log: BanditLog, allow_overlap: bool) -> list[str]:

@@ -7,13 +7,11 @@ import numpy as np
 
 from reweigh._support.labels import Label, label_text
 from reweigh._support.validation import real_number, whole_number
-from reweigh.data.columns import as_columns
 from reweigh.data.extras import TIME_CLUE
 from reweigh.data.log import BanditLog, by_place, columns_of, header_of
 from reweigh.data.units import Recurrence, find_recurrence, unit_hashes
 from reweigh.data.views import only_rows, sampled
-from reweigh.evaluation.diagnostics._audit import ALPHA, Audit, as_drawn, is_sorted_design
-from reweigh.evaluation.diagnostics._features import feature_tests
+from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, is_sorted_design, like_outcomes
 from reweigh.evaluation.diagnostics._sampling import Ranges
 from reweigh.policy.matching import column_name, column_of
 
@@ -165,16 +163,18 @@ def segments(log: BanditLog, by: str, audit: Audit) -> dict[Label, np.ndarray]:
 
 
 def segment_column(log: BanditLog, by: str, audit: Audit) -> str:
-    name, sample = column_name(log, str(by), "to make segments of"), audit.sample
-    roles = header_of(log).roles
+    return prior_column(log, by, audit, "for segments")
+
+
+def prior_column(log: BanditLog, name: str, audit: Audit, use: str) -> str:
+    """The log's spelling of a column that picks out rounds, and so must not follow the action."""
+    name, roles = column_name(log, str(name), use), header_of(log).roles
     is_outcome = name in (*roles.metrics, *audit.outcomes)
     if name in roles.keep and not audit.blocks_verdict:
-        column = as_columns({name: sample.rounds.extras[name]})
-        tests = feature_tests(sample._replace(contexts=column), log.n_actions, ALPHA / 10)
-        is_outcome = bool(tests.dependent or tests.telling)
+        is_outcome = bool(like_outcomes(audit.sample, audit.log.n_actions, [name]))
     if is_outcome:
         raise ValueError(
-            f"column {name!r} depends on the action or gives away the reward, so segments of it "
+            f"column {name!r} depends on the action or gives away the reward, so to use it {use} "
             "would give biased estimates. Choose a column that was known beforehand, and name it "
             "in --features"
         )

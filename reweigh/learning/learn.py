@@ -19,15 +19,16 @@ from reweigh.data.log import (
     by_place,
     columns_of,
     header_of,
+    held_log,
     naming_rows,
     offers_of,
     require_log,
+    rounds_of,
 )
 from reweigh.data.offers import OfferNames
 from reweigh.data.views import without_features
-from reweigh.evaluation._costs import Costs, as_costs, by_action, costs_by_label, net_of_costs
+from reweigh.evaluation._costs import ActionCosts, Costs, by_action, with_known_costs
 from reweigh.evaluation._limits import require_learnable
-from reweigh.evaluation._weights import at_places
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.learning.choosing import NestedLearner
 from reweigh.learning.default.rounds import standardise
@@ -48,6 +49,10 @@ _FEW_ACTIONS = 50  # so many, if their features never change, a tree calls by th
 _BY_LABEL = (
     "This policy knows the actions by their labels, and not by their features, so it cannot play "
     "a new one. The learners 'auto' and 'softmax' use the features."
+)
+_REALISED = (
+    "The cost in {} seems to be known only after the action. So the policy does not read it, and "
+    "goes by what such rounds cost on average."
 )
 
 
@@ -79,8 +84,9 @@ def learn(
         scores: What that learner is given: "is" (ISWERM exactly), "dr", a `Scores`, or "auto".
         reference: g*, a policy. The objective is E Σ_a g*(a|X) f(a|X) Y(a), so any g* but the
             default 1/K changes which action is best.
-        costs: Taken off each action's reward: a dict by label, or a number for each action. The
-            policy keeps them, and is judged net of them.
+        costs: Taken off each action's reward: a dict by label, of numbers or names of columns; a
+            number for each action; or one column for all. The policy keeps them, and is judged net
+            of them. It needs such a column to act, unless that is known only after the action.
         max_share: The largest share of rounds that an action may get, by label. The default
             learner and "softmax" can keep to it, and any other is refused.
         time_limit: Seconds, after which the default learner returns the best that it has found.
@@ -100,7 +106,8 @@ def learn(
     """
     recipe = PolicyRecipe(learner, scores, reference, costs, max_share, seed, time_limit)
     deadline = recipe.deadline()
-    return recipe.fit(log, Audit(require_log(log)), callbacks, deadline)
+    log, realised = with_known_costs(require_log(log), costs)
+    return recipe.fit(log, Audit(log, realised=realised), callbacks, deadline)
 
 
 @dataclass(frozen=True)
@@ -135,18 +142,26 @@ class PolicyRecipe:
         raw_contexts = traits is not None and traits.raw_contexts
         header, seed = header_of(whole), whole_number("seed", self.seed)
         by_features = _goes_by_features(learner, header.described_actions)
+        costs, drawn = ActionCosts(self.costs, whole), whole
         whole = by_place(whole) if by_features else by_label(whole)
         require_learnable(whole, outcomes)
         notifier, log = Notifier(callbacks), without_features(whole, outcomes)
         page, featurizer = _page(log, learner, self.max_share), PairFeaturizer.fit(log)
-        costs = as_costs(self.costs, log)
+        # What the policy cannot weigh for itself comes off the rewards that it learns from.
+        read = [
+            *log.feature_names,
+            *(featurizer.actions.feature_names if featurizer.actions else ()),
+        ]
+        unread = [name for name in costs.columns.names if name not in read]
+        rewards = costs.net_of_columns(drawn, unread).rewards
         problem = _Problem(
-            log,
+            held_log(header_of(log), rounds_of(log)._replace(rewards=rewards), log.first_round),
             featurizer,
             # The members of a finite class are the user's own, and read any columns that they like.
             columns_of(whole) if raw_contexts else None,
             None if self.reference is None else Reference(self.reference, whole).on(whole),
-            costs,
+            {label: cost for label, cost in costs.named.items() if not isinstance(cost, str)},
+            costs.at_places(log, read),
             as_limits(self.max_share, log) if self.max_share else {},
             seed,
             lambda record: notifier.on_step("learn", record),
@@ -164,8 +179,10 @@ class PolicyRecipe:
         with naming_rows(log):
             rule, selection = problem.auto() if learner is None else problem.fit(learner, options)
         described = header.described_actions
+        late = [n for n in unread if n in outcomes or n in header.roles.names]
         selection["warnings"] += [
-            *_left_out(outcomes, raw_contexts),
+            *_left_out([name for name in outcomes if name not in unread], raw_contexts),
+            *[_REALISED.format(listed(late))] * bool(late),
             *featurizer.contexts.warnings,
             *(
                 _unplayed(log, options)
@@ -180,12 +197,12 @@ class PolicyRecipe:
         catalogue = header_of(problem.log).catalogue
         policy = LearnedPolicy(
             rule,
-            featurizer.knowing(costs_by_label(costs, log)),  # a scorer takes costs off by name
+            featurizer.knowing(problem.fixed_costs),  # a scorer takes costs off by name
             header.true_labels,
             Lineage.of(log),
             page,
             selection,
-            costs_by_label(costs, log),
+            costs.named,
             OfferNames(header.roles.id, header.offered, header.action_name),
             catalogue if catalogue is not None and catalogue.is_fixed else None,
             raw_contexts,
@@ -204,7 +221,8 @@ class _Problem:
     featurizer: PairFeaturizer
     raw_contexts: Columns | None  # for a learner that takes those
     reference: np.ndarray | None
-    costs: np.ndarray
+    fixed_costs: Mapping[Label, float]
+    costs: np.ndarray  # of each place, with those in the columns that the policy reads
     limits: Mapping[Label, float]
     seed: int
     report: Callable[[Document], None]
@@ -230,8 +248,9 @@ class _Problem:
     def auto(self) -> tuple[Scorer, Document]:
         log, rewards = self.log, self.log.rewards
         if self.reference is not None:  # the mean of these rewards is the objective's own term
-            shares = log.n_actions * self.reference[np.arange(len(log)), log.actions]
-            rewards = shares * net_of_costs(log, self.costs).rewards
+            played = np.arange(len(log)), log.actions
+            paid = np.broadcast_to(self.costs, self.reference.shape)[played]
+            rewards = log.n_actions * self.reference[played] * (rewards - paid)
         return self._default(rewards, self.reference is not None, self.deadline, thorough=True)
 
     def fit(self, learner: Learner, options: Scores | None) -> tuple[Scorer | PolicyLike, Document]:
@@ -273,11 +292,11 @@ class _Problem:
         from reweigh.learning.default.layouts import ByContext, ByPair  # slow to import
         from reweigh.learning.default.learner import DefaultLearner
 
-        log, pairs, named = self.log, self._pairs, costs_by_label(self.costs, self.log)
+        log, pairs, named = self.log, self._pairs, self.fixed_costs
         known = self.featurizer.knowing(named).known
         costs = np.array([0.0 if net else named.get(label, 0.0) for label in known])
         layout = (
-            ByContext(log, pairs, rewards, costs, thorough)
+            ByContext(log, pairs, rewards, costs, np.zeros(1) if net else self.costs, thorough)
             if pairs.by_label
             else ByPair(log, pairs, rewards, costs)
         )
@@ -288,7 +307,7 @@ class _Problem:
         if options is None:
             scores, account = self._default_scores()
         else:
-            scores = options._matrix(self.log, self.seed, at_places(self.costs, self.log))
+            scores = options._matrix(self.log, self.seed, self.costs)
             kind = "doubly robust" if options.kind == "dr" else "importance-weighted"
             clipped = f" with weights clipped at {options.clip:.3g}" if options.clip else ""
             account = f"{kind} scores{clipped}"
@@ -303,7 +322,7 @@ class _Problem:
         )
         clip = len(log) ** 0.25  # it grows, so the model's bias fades as the log lengthens
         scores = corrected(ensemble.standard_means(self._pairs), log, rewards, clip)
-        scores -= at_places(self.costs, log) / scale
+        scores -= self.costs / scale
         if self._pairs.by_label:
             unplayed = np.bincount(log.actions, minlength=log.n_actions) == 0
             scores[:, unplayed] = scores.min(axis=1, keepdims=True) - 1
@@ -319,11 +338,11 @@ def as_limits(max_share: Mapping[Label, float], log: BanditLog) -> dict[Label, f
     """The limits that can bind, by the log's own labels."""
     if not isinstance(max_share, Mapping):
         raise ValueError(f"max_share must be a dict from actions to shares, not {max_share!r}")
-    given = by_action("max_share names", max_share, log, 1.0)
-    shares = [real_number("each max_share", share, 0, 1) for share in given]
+    given, labels = by_action("max_share names", max_share, log), header_of(log).true_labels
+    shares = [real_number("each max_share", given.get(a, 1.0), 0, 1) for a in range(len(labels))]
     if sum(shares) < 1 - 1e-9:
         raise ValueError(f"every round needs an action, but max_share adds up to {sum(shares):g}")
-    pairs = zip(header_of(log).true_labels, shares, strict=True)
+    pairs = zip(labels, shares, strict=True)
     return {label: share for label, share in pairs if share < 1}
 
 

@@ -67,7 +67,7 @@ def simulate(
 ) -> "Outcome":
     """The log, the policy and the report are written to the folder, if there is one."""
     # `reweigh collect` uses this file too, and needs no learner.
-    from reweigh.evaluation._costs import as_costs
+    from reweigh.evaluation._costs import fixed_costs
     from reweigh.pipeline.job import Job
 
     job, env, metrics = Job.of(options), env_of(options), options.guarded_metrics()
@@ -80,7 +80,7 @@ def simulate(
             log.save(out)
         outcome = job.run(log, callbacks, budget_curve=folder is not None)
         rounds = rounds_in_question(log, None if outcome.rolling else outcome.judged)
-        truth = true_values(env, outcome.policy, rounds, as_costs(job.recipe.costs, log))
+        truth = true_values(env, outcome.policy, rounds, fixed_costs(job.recipe.costs, log))
         outcome = replace(outcome, truth=truth)
         if folder and report:
             outcome.policy.save(folder / "policy.rwp")

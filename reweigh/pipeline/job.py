@@ -13,7 +13,7 @@ from reweigh.data.extras import TIME_CLUE
 from reweigh.data.log import BanditLog, by_place, header_of, offers_of, with_header
 from reweigh.data.views import only_rows
 from reweigh.evaluation._check import diagnose
-from reweigh.evaluation._costs import as_costs
+from reweigh.evaluation._costs import ActionCosts, fixed_costs, with_known_costs
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._evaluation import Evaluation
 from reweigh.evaluation._judging import Judging, as_alpha, as_guardrails
@@ -61,7 +61,7 @@ class Job:
         """Find what slips can be found before any round is played."""
         sample = BanditLog(None, [0], [0.0], propensities=[1.0], action_labels=labels)
         self.recipe.deadline()
-        as_costs(self.recipe.costs, sample)
+        fixed_costs(self.recipe.costs, sample)
         as_limits(self.recipe.max_share or {}, sample)
         as_alpha(self.judging.alpha)
         self.cuts(rounds)
@@ -84,7 +84,8 @@ class Job:
     ) -> Outcome:
         """With `budget_curve`, a policy that keeps to limits is also judged under scaled ones."""
         deadline = self.recipe.deadline()
-        diagnosis, audit = diagnose(log)
+        log, realised = with_known_costs(log, self.recipe.costs)
+        diagnosis, audit = diagnose(log, realised=realised)
         self._require_answerable(log, audit)
         if not self.cuts(len(log)):
             policy = self.recipe.fit(log, audit, callbacks, deadline)
@@ -173,11 +174,12 @@ class _Stretches:
     def single_action(self, lead: Estimate, judged: Evaluation) -> SingleAction | None:
         """`lead` is the policy's over the baseline, in the evaluation `judged`."""
         log, rows = self.log, self._stage == self._last
-        costs, training = as_costs(self._recipe.costs, log), only_rows(log, ~rows)
+        costs = ActionCosts(self._recipe.costs, log)
+        training = costs.net_of_columns(only_rows(log, ~rows), costs.columns.names)
         limited = as_limits(self._recipe.max_share or {}, log)
         unlimited = np.array([label not in limited for label in header_of(log).true_labels])
         found, judging = None, replace(self._judging, by=None)
-        for label in verdict.best_single_actions(training, judged.log, costs, unlimited):
+        for label in verdict.best_single_actions(training, judged.log, costs.fixed, unlimited):
             name = CONSTANT + label_text(label)
             (over,) = judged.against(name).asking(judging.alpha).estimates()
             own = lead

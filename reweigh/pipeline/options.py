@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reweigh._support.documents import Document
-from reweigh._support.labels import Label, as_amounts, refuse_repeats
+from reweigh._support.labels import Label, as_amounts, as_amounts_or_columns, refuse_repeats
 from reweigh.pipeline import catalog
 
 
@@ -71,6 +71,13 @@ def _baseline(options: "Options", name: str) -> object:
 def _amounts(options: "Options", name: str) -> Mapping[Label, float]:
     given = options[name]
     return as_amounts(given, "--" + name.replace("_", "-")) if isinstance(given, str) else given
+
+
+def _costs(options: "Options", name: str) -> object:
+    """ "a=1,b=discount", or just the column that holds every action's cost."""
+    if not isinstance(text := options[name], str) or (text.strip() and "=" not in text):
+        return text
+    return as_amounts_or_columns(text, "--action-costs")
 
 
 def _bounds(options: "Options", name: str) -> tuple[float, float]:
@@ -141,10 +148,11 @@ OPTIONS = {
     ),
     "action_costs": Option(
         Step.LEARN | Step.EVALUATE | Step.PLAN,
-        "What actions cost. Both sides are judged net of it.",
-        "A=1,B=2",
+        "What actions cost: numbers or columns, or one column for all. Both sides are judged net "
+        "of it.",
+        "A=1,B=COLUMN",
         keyword="costs",
-        read=_amounts,
+        read=_costs,
     ),
     "max_share": Option(
         Step.LEARN, "The most of the rounds that each gets.", "A=0.2,B=0.1", read=_amounts

@@ -24,9 +24,11 @@ from reweigh.data.columns import Columns, Contexts
 from reweigh.data.lineage import Lineage, learned_from
 from reweigh.data.log import BanditLog, columns_of, offers_of
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
-from reweigh.models.featurizer import NewValues
+from reweigh.models.featurizer import NewValues, NumberFeature
 from reweigh.models.pairs import PairFeaturizer, action_columns
 from reweigh.policy.adapt import Chooser, KnowsOffers, adapt, refuse_unplayable
+from reweigh.policy.costs import ColumnCosts, NamedCosts
+from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.policy import Policy
 from reweigh.policy.scorers import Criteria, Scorer
 from reweigh.policy.selectors import (
@@ -56,7 +58,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         rule: What the learner returned.
         action_labels: The actions' names.
         selection: What was chosen, and why: "chosen", "reason", "candidates" and "warnings".
-        costs: What each action costs, by label, if `learn` was given costs.
+        costs: What each action costs, by label, if `learn` was given costs: a number or a column.
     """
 
     rule: Scorer | PolicyLike
@@ -65,7 +67,7 @@ class LearnedPolicy(Policy, KnowsOffers):
     lineage: Lineage
     constraint: Budget | Page | None = None
     selection: Document = field(default_factory=dict)
-    costs: Mapping[Label, float] = field(default_factory=dict)
+    costs: NamedCosts = field(default_factory=dict)
     offer_names: OfferNames = field(default_factory=OfferNames)
     # The log's, if it reads the actions' features and those never changed. It is the default offer.
     catalogue: Catalogue | None = None
@@ -85,6 +87,13 @@ class LearnedPolicy(Policy, KnowsOffers):
     def action_feature_names(self) -> tuple[str, ...]:
         """The candidates' columns that it reads. If there are any, it can play new actions."""
         return () if self.by_label or not (own := self.featurizer.actions) else own.feature_names
+
+    @cached_property
+    def weighed_costs(self) -> ColumnCosts:
+        """The costs in columns that it reads. Any others were off the rewards that it learned."""
+        parts = filter(None, (self.featurizer.contexts, self.featurizer.actions))
+        read = {f.name for part in parts for f in part.features if isinstance(f, NumberFeature)}
+        return ColumnCosts(self.costs, read)
 
     @property
     def by_label(self) -> bool:
@@ -222,6 +231,11 @@ class LearnedPolicy(Policy, KnowsOffers):
             scores, rewards = scorer.score(self.featurizer.pairs(columns, offers))
         else:
             scores, rewards = self._stated(columns, offers), None
+        if self.weighed_costs.names:
+            costs = self.weighed_costs.at_places(columns, offers)
+            # Only a model of the rewards leaves them to the last. Other rules learned net of them.
+            if isinstance(scorer, Ensemble) and scorer.units and rewards is not None:
+                scores, rewards = scores - costs / scorer.units[1], rewards - costs
         mask = offers.restriction
         return Scored(scores if mask is None else np.where(mask, scores, -np.inf), rewards)
 

@@ -12,6 +12,8 @@ from reweigh._support.files import PathLike, require_writable
 from reweigh._support.labels import listed
 from reweigh.data.log import BanditLog, by_place, require_log
 from reweigh.evaluation import Estimate, check, evaluate
+from reweigh.evaluation._check import diagnose
+from reweigh.evaluation._costs import ActionCosts, with_weighed_costs
 from reweigh.evaluation._lift import dates_of
 from reweigh.evaluation.diagnostics._diagnosis import HEAVY_COLUMNS, Diagnosis, heavy_rows, number
 from reweigh.policy.adapt import as_policy
@@ -63,8 +65,11 @@ def write_report(
     require_writable(path)
     if any(comparison.verdict is None for comparison in comparisons):
         raise ValueError("comparisons must come from `compare`; pass `evaluate`'s as estimate")
-    report = Report(log, diagnosis or check(log), policy, estimate, comparisons, truth or {})
-    report.write(path, command)
+    log, judged = with_weighed_costs(log, [policy]), [*filter(None, [estimate, *comparisons])]
+    if diagnosis is None:
+        realised = ActionCosts(judged[0].costs if judged else None, log).realised
+        diagnosis = diagnose(log, realised=realised)[0] if realised else check(log)
+    Report(log, diagnosis, policy, estimate, comparisons, truth or {}).write(path, command)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The tests that bear on every estimate. `check`, `learn` and `evaluate` all run them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
-from reweigh.data.columns import Columns, select_columns
+from reweigh.data.columns import Columns, as_columns, select_columns
 from reweigh.data.extras import KEPT_SHARE, TIME_CLUE
 from reweigh.data.log import BanditLog, by_place, changed_log, header_of
 from reweigh.data.rounds import Rounds
@@ -32,6 +32,7 @@ from reweigh.evaluation.diagnostics._features import Dependent, feature_tests
 from reweigh.evaluation.diagnostics._sampling import (
     DrawnRounds,
     IndependentDraws,
+    Sample,
     SampleTally,
     stream,
 )
@@ -67,6 +68,15 @@ def is_sorted_design(log: BanditLog, recurrence: Recurrence | None) -> bool:
         for draws in reader.of(block):
             order.add(draws.rounds)
     return (order.is_sorted() or header_of(log).count is not None) and Audit(log).is_fixed
+
+
+def like_outcomes(sample: Sample, n_actions: int, kept: Sequence[str]) -> list[str]:
+    """Those of these kept columns that depend on the action, or give away the reward."""
+    columns = {name: sample.rounds.extras[name] for name in kept}
+    # Dates are tested by their order.
+    columns = {n: c.astype(float) if c.dtype.kind == "M" else c for n, c in columns.items()}
+    tests = feature_tests(sample._replace(contexts=as_columns(columns)), n_actions, ALPHA / 10)
+    return [name for name in kept if name in [*tests.telling, *(d.name for d in tests.dependent)]]
 
 
 class AuditTally:
@@ -106,6 +116,8 @@ class AuditTally:
 class Audit:
     """One pass over a log. `also` are shown each of its `blocks` too, which go by place.
 
+    `realised` are columns that are known to be from after the action, and so are no fault.
+
     Attributes:
         recurrence: What is like a unit, in a log that names none.
         findings: What is wrong with the log.
@@ -128,11 +140,14 @@ class Audit:
         drift: bool = False,
         dense: bool = False,
         also: Iterable[Callable[[BanditLog], object]] = (),
+        realised: Sequence[str] = (),
     ) -> None:
         self.log = given = by_place(log)
         self.recurrence = find_recurrence(given)
         self._log = log = unthinned(as_drawn(given, self.recurrence))
+        described = catalogue.features.names if (catalogue := header_of(log).catalogue) else ()
         self._alpha = alpha
+        self._realised = [name for name in realised if name in (*log.feature_names, *described)]
         # Contexts that recur may be copies, and a unit made of them would hide that.
         copies = CopyTally(log if self.recurrence and self.recurrence.column else given)
         tally, reader = AuditTally(log, copies, drift), IndependentDraws(log)
@@ -152,8 +167,12 @@ class Audit:
         dependent, telling = feature_tests(
             self.sample, log.n_actions, self._alpha, header.unvouched
         )
-        self.outcomes = tuple(name for name in telling if name in header.unvouched)
+        dependent = [each for each in dependent if each.name not in self._realised]
+        self.outcomes = tuple(
+            name for name in telling if name in header.unvouched and name not in self._realised
+        )
         suspects = [*self.outcomes, *(each.name for each in dependent if each.is_outcome)]
+        suspects += self._realised
         self.holes = find_holes(log, self.sample, suspects, self.in_time_order)
 
         self.findings = [Finding("reader", fault, serious=True) for fault in header.faults.values()]
@@ -163,6 +182,7 @@ class Audit:
         if recurring and not (copied or (header.count and recurring.drawn_once)):
             self.findings.append(on_recurrence(recurring))
         self.findings += self._on_draws(tally.calibration, dependent)
+        self.outcomes = (*self.outcomes, *self._realised)
         self.findings += [*copied, *features.leak_findings(log, self.outcomes)]
         self.findings += [on_slots()] * slots_interact(log)
         if tally.lowest == tally.highest and len(log) > 1:
@@ -271,7 +291,8 @@ class Audit:
     def _dependent_action_features(self) -> list[Dependent]:
         if (catalogue := header_of(self._log).catalogue) is None:
             return []
-        return features.dependent_action_features(self.sample.rounds, catalogue, self._alpha / 10)
+        found = features.dependent_action_features(self.sample.rounds, catalogue, self._alpha / 10)
+        return [each for each in found if each.name not in self._realised]
 
 
 def on_heavy_tail(rewards: np.ndarray) -> Iterator[Finding]:

@@ -93,13 +93,21 @@ class RowLayout(ABC):
 class ByContext(RowLayout):
     """For fixed actions: a row is a context, and a model has an output for each action.
 
-    Unless `thorough`, networks and trees are left out.
+    Unless `thorough`, networks and trees are left out. `round_costs` are all of each round's costs,
+    those in columns too, which the policy takes off by itself.
     """
 
     def __init__(
-        self, log: BanditLog, pairs: Pairs, rewards: np.ndarray, costs: np.ndarray, thorough: bool
+        self,
+        log: BanditLog,
+        pairs: Pairs,
+        rewards: np.ndarray,
+        costs: np.ndarray,
+        round_costs: np.ndarray,
+        thorough: bool,
     ) -> None:
         super().__init__(log, rewards, costs)
+        self._round_costs = np.broadcast_to(round_costs / self.rewards.scale, pairs.rows.shape)
         self.rows, self._thorough = pairs.contexts, thorough
         self.max_columns = min(_MAX_COLUMNS, _MAX_PARAMETERS // log.n_actions)
         self.max_searched = _MAX_SEARCHED * 40 // max(40, log.n_actions)
@@ -220,11 +228,12 @@ class ByContext(RowLayout):
         for first in range(0, len(rounds), BLOCK):
             part = slice(first, first + BLOCK)
             allowed = None if log.masks is None else log.masks[rounds[part]]
-            choice[part] = best_allowed(means[context[part]] + self._offsets, allowed).argmax(1)
+            net = means[context[part]] - self._round_costs[rounds[part]]
+            choice[part] = best_allowed(np.where(self._played, net, -np.inf), allowed).argmax(1)
         predicted = means[context, choice].astype(float)
         weights = (choice == log.actions[rounds]) / log.propensities[rounds]
         correction = weights @ (self.rewards.values[rounds] - predicted) / max(weights.sum(), 1.0)
-        return float((predicted - self._costs[choice]).mean() + correction)
+        return float((predicted - self._round_costs[rounds, choice]).mean() + correction)
 
     def ensemble(self, blend: Blend, level: Blend | None) -> Ensemble:
         corrections = context_corrections(self._across_units, blend)

@@ -13,7 +13,7 @@ from reweigh._support.validation import as_mask
 from reweigh.data.log import BanditLog
 from reweigh.envs._bandit_env import BanditEnv, means_at_start
 from reweigh.evaluation import evaluate
-from reweigh.evaluation._costs import as_costs, net_of_costs
+from reweigh.evaluation._costs import ActionCosts, fixed_costs
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.evaluation.estimators._methods import METHODS, as_method
 from reweigh.online.collecting.run import collect
@@ -190,7 +190,7 @@ def _learned(job: Job, env: AnyEnv, log: BanditLog, audit: Callable[[int], Audit
             judged = None if outcome.rolling else outcome.judged
         else:
             policy = recipe.fit(log, audit(len(log)), (), recipe.deadline())
-    rounds, costs = rounds_in_question(log, judged), as_costs(recipe.costs, log)
+    rounds, costs = rounds_in_question(log, judged), fixed_costs(recipe.costs, log)
     worth = _worth(policy, env, rounds, costs, recipe.seed)
     return worth | {"chosen": policy.selection["chosen"]} | verdict
 
@@ -215,7 +215,7 @@ def _worth(policy: PolicyLike, env: AnyEnv, rounds: range, costs: np.ndarray, se
     if not (isinstance(env.unwrapped, BanditEnv) and env.unwrapped.drifts):
         rounds = range(TRIAL_ROUNDS)
     played = collect(env, policy, rounds=rounds.stop, seed=seed + 2**31)
-    trial = net_of_costs(played[rounds.start :], costs)
+    trial = ActionCosts(costs, played).net(played[rounds.start :])
     regret = None if trial.regrets is None else trial.regrets.mean()
     return {"value": trial.rewards.mean(), "regret": regret}
 
