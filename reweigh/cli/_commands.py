@@ -20,7 +20,6 @@ from reweigh._support.files import atomic_path
 from reweigh._support.labels import as_names, name_key, refuse_repeats
 from reweigh.cli._invocation import Output, as_command, command_line, following
 from reweigh.data.log import BanditLog
-from reweigh.evaluation._costs import with_weighed_costs
 from reweigh.pipeline.catalog import policy_named
 from reweigh.pipeline.experiment import collect_log, env_of, simulate
 from reweigh.pipeline.options import OPTIONS, Options, Step
@@ -317,12 +316,14 @@ def study(
 
 def _read(logs: Sequence[Path], options: Options, *policies: str | None) -> BanditLog:
     """The log. A column that a policy or an option names gets that role, unless it has one."""
+    from reweigh.evaluation._costs import with_weighed_costs  # slow to import
+
     reading = options.arguments(Step.READ)
     names = [*filter(None, (*policies, options.get("baseline"), options.get("reference")))]
     saved = [policy_named(name, options["trust"]) for name in names if is_zipfile(name)]
-    implied = {
+    implied: dict[str, list[str]] = {
         "keep": [name.removeprefix(COLUMN) for name in names if name.startswith(COLUMN)],
-        "metrics": options.guarded_metrics(),
+        "metrics": [*options.guarded_metrics()],
     }
     # These may be features too, so they are kept only if they would otherwise be left out.
     ignored = {*map(name_key, as_names(reading["ignore"]))}

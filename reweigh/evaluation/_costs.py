@@ -48,7 +48,7 @@ class ActionCosts:
 
     def __init__(self, costs: Costs | None, log: BanditLog) -> None:
         self._log, labels = by_place(log), header_of(log).true_labels
-        given = {OTHERS: costs} if isinstance(costs, str) else {} if costs is None else costs
+        given: Costs = {OTHERS: costs} if isinstance(costs, str) else {} if costs is None else costs
         by_column: dict[Label, str] = {}
         if isinstance(given, Mapping):
             own = dict(given)
@@ -114,7 +114,7 @@ class ActionCosts:
         if name in header_of(self._log).roles.metrics:
             return True
         is_own = name in (*self._log.feature_names, *header_of(self._log).roles.names)
-        unpaid = filled = 0
+        unpaid, filled = 0, False
         for block in self._log.blocks():
             cells, charged = self._cells(name, block)
             if np.isnan(cells[charged]).any():
@@ -123,7 +123,7 @@ class ActionCosts:
             if is_own:  # one cell serves all of a round's places
                 charged[charged[rows, block.actions]] = False
             charged[rows, block.actions] = False
-            unpaid, filled = unpaid + charged.sum(), filled + np.count_nonzero(cells[charged])
+            unpaid, filled = unpaid + int(charged.sum()), filled or bool(cells[charged].any())
         return unpaid > 0 and not filled
 
 
@@ -154,7 +154,7 @@ def learned_costs(policies: Sequence[object], log: BanditLog) -> NamedCosts:
     """The costs that any of these policies was learned with, on which they must agree."""
     stated = [each.costs for each in policies if isinstance(each, LearnedPolicy) and each.costs]
     texts = {OTHERS, *map(label_text, header_of(log).true_labels)} if stated else ()
-    own = [
+    own: list[NamedCosts] = [
         {label_text(a): cost for a, cost in each.items() if label_text(a) in texts}
         for each in stated
     ]
@@ -163,7 +163,7 @@ def learned_costs(policies: Sequence[object], log: BanditLog) -> NamedCosts:
             f"the policies were learned with different costs, {' and '.join(map(str, stated))}. "
             "Say which to judge them by, with costs= or --action-costs"
         )
-    return {**own[0]} if own else {}
+    return own[0] if own else {}
 
 
 def with_known_costs(log: BanditLog, costs: Costs | None) -> tuple[BanditLog, list[str]]:
