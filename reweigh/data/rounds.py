@@ -57,6 +57,12 @@ class Header:
     growing: bool = False  # whether it is from a live system, and so will be looked at again
     count: str | None = None  # the column by which each row was made into several rounds
     assignment: str | None = None  # what was said in place of logged propensities, as "shares"
+    # If the propensities are estimates: by action, the least that counts as a real chance.
+    least_chances: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def estimated(self) -> bool:
+        return bool(self.least_chances)
 
     @property
     def concerns(self) -> tuple[str, ...]:
@@ -89,6 +95,7 @@ class Header:
             growing=any(each.growing for each in headers),
             notes=tuple(dict.fromkeys(note for each in headers for note in each.notes)),
             faults={subject: fault for each in headers for subject, fault in each.faults.items()},
+            least_chances={a: p for each in headers for a, p in each.least_chances.items()},
             count=next(filter(None, (each.count for each in headers)), None),
             assignment=next(filter(None, (each.assignment for each in (self, *sources))), None),
             offered=next(filter(None, (each.offered for each in (self, *sources))), None),

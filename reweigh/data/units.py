@@ -63,6 +63,8 @@ def find_recurrence(log: BanditLog, among: Collection[str] | None = None) -> Rec
         or not (log.feature_names or header.roles.keep)
     ):
         return None
+    if among is None and header.estimated:  # a feature is to be adjusted for, and not held out
+        among = header.roles.keep
     rounds = rounds_of(sampled(log)[0])
     # Rows that were sorted by action would always seem to keep it.
     rounds = rounds._replace(probabilities=None, masks=None, offers=None)

@@ -26,6 +26,7 @@ from reweigh.evaluation.diagnostics._exploration import (
     on_support,
     on_weights,
 )
+from reweigh.evaluation.diagnostics._overlap import balance
 from reweigh.protocols import AnyPolicy
 
 _OPENING_ROUNDS = 250_000
@@ -110,9 +111,9 @@ def diagnose(
         *([on_context_drift(log, shifts)] if shifts else []),
         *(() if tally.is_uniform else on_policy(tally.support, counts)),
         *on_weights(tally.weights),
-        *on_support(log, counts, exploration),
+        *(() if audit.overlap else on_support(log, counts, exploration)),
         *on_holes(log, audit.holes),
-        *on_decay(log, exploration),
+        *(() if audit.overlap else on_decay(log, exploration)),
         *(Finding("reader", warning) for warning in header_of(log).concerns),
     ]
     diagnosis = Diagnosis(
@@ -136,6 +137,8 @@ def diagnose(
         alpha=alpha,
         findings=tuple(sorted(found, key=lambda finding: not finding.serious)),
         notes=header_of(log).notes,
+        overlap=audit.overlap.result() if audit.overlap else (),
+        balance=balance(log) if audit.overlap else (),
     )
     return diagnosis, audit
 

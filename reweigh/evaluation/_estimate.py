@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from html import escape
 from typing import NamedTuple
 
+import numpy as np
+
 from reweigh._support.labels import Label, aligned, label_text, listed
 
 _BASELINES = {
@@ -15,6 +17,20 @@ _BASELINES = {
 }
 _GUARDRAILS = {"holds": "holds", "broken": "is broken", "undecided": "is not shown to hold"}
 POWER = 0.8
+FACTORS = np.geomspace(1, 100, 200)  # by which a hidden cause may change the odds of an action
+
+
+class HiddenBias(NamedTuple):
+    """How far below and above an estimate the truth can lie, at each of the `FACTORS`."""
+
+    down: np.ndarray
+    up: np.ndarray
+    of_guardrails: float = math.inf  # the largest factor that their statuses withstand
+
+    def withstood(self, lower: float, upper: float, limit: float) -> float:
+        """The largest factor that leaves an interval on its side of `limit`."""
+        margin, bias = (lower - limit, self.down) if lower > limit else (limit - upper, self.up)
+        return float(np.interp(margin, bias, FACTORS)) if margin > 0 else 1.0
 
 
 class Lift(NamedTuple):
@@ -96,6 +112,8 @@ class Estimate:
         small: Whether this is a segment of fewer than 100 effective rounds.
         guardrails: Each one's `limit`, `metric` and `status`: "holds", "broken" or "undecided".
         plan: For an undecided lead, what `plan` gives for a lead as large as the estimate.
+        supported: With estimated propensities, the share of the rounds for which the log can
+            speak. The estimate is about those.
     """
 
     value: float
@@ -123,6 +141,24 @@ class Estimate:
     small: bool = False
     guardrails: tuple[GuardrailResult, ...] = ()
     plan: Plan | None = None
+    supported: float | None = None
+    _bias: HiddenBias | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def sensitivity(self) -> float | None:
+        """The largest factor by which a hidden cause could change the odds of an action.
+
+        The verdict would still stand or, for a value, its interval still exclude the logger's. It
+        is 1 if the log decides nothing, at most 100, and None unless propensities were estimated.
+        """
+        if self._bias is None:
+            return None
+        if not self.valid or self.verdict == "undecided":
+            return 1.0
+        if self.verdict == "blocked":
+            return self._bias.of_guardrails
+        limit = self.logged_value if self.baseline is None else 0.0
+        return min(self._bias.withstood(self.lower, self.upper, limit), self._bias.of_guardrails)
 
     def to_dict(self) -> dict[str, object]:
         """Give the estimate as data.
@@ -130,7 +166,8 @@ class Estimate:
         Returns:
             Its attributes as plain JSON values. An infinite bound becomes None.
         """
-        plain = {each.name: getattr(self, each.name) for each in fields(self)}
+        plain = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        plain["sensitivity"] = self.sensitivity
         for bound in ("lower", "upper"):
             plain[bound] = plain[bound] if math.isfinite(plain[bound]) else None
         plain["warnings"], plain["notes"] = list(self.warnings), list(self.notes)
@@ -163,7 +200,7 @@ class Estimate:
                 return (
                     f"A fault that the warnings name makes this estimate{net} unreliable: {about}."
                 )
-            return f"The policy earns{net} {about}; {logger}."
+            return f"The policy earns{net} {about}; {logger}{self._provisos()}."
         other, direction = self._baseline_name(), self._direction()
         if direction == "undecided":
             opening = f"This log cannot tell whether the policy is better or worse than {other}"
@@ -174,7 +211,22 @@ class Estimate:
         if not self.valid:
             return f"{opening}: a fault that the warnings name makes the estimate unreliable."
         lift = f", a lift of {self.lift}" if self.lift else ""
-        return f"{opening}: the difference in {self.outcome}{net} is {about}{lift}."
+        return (
+            f"{opening}: the difference in {self.outcome}{net} is {about}{lift}{self._provisos()}."
+        )
+
+    def _provisos(self) -> str:
+        if (factor := self.sensitivity) is None:
+            return ""
+        share = math.floor(1000 * (self.supported or 1)) / 10
+        where = f" is about the {share:g}% of rounds for which the log can speak, and" * (
+            share < 100
+        )
+        strength = (
+            f" (sensitivity {factor:.2f}: one that changed the odds of an action by a larger "
+            "factor could overturn it)"
+        )
+        return f"; this{where} assumes no hidden cause{strength * (factor > 1)}"
 
     def __str__(self) -> str:
         return "\n".join(self._lines())

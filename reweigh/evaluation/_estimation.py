@@ -12,6 +12,7 @@ from reweigh.evaluation._lift import LiftTally, Precision, PrecisionTally
 from reweigh.evaluation._limits import require_workable
 from reweigh.evaluation._missing_support import MissingSupport
 from reweigh.evaluation._predictor import RewardPredictor
+from reweigh.evaluation._sensitivity import SensitivityTally
 from reweigh.evaluation._weights import Weigher, WeightTally
 from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.diagnostics._exploration import StarvedRounds, on_weights
@@ -170,6 +171,7 @@ class EstimateTally:
         self._outcome = header_of(question.log).reward_name
         self.own = method.start(question)
         self._lift = LiftTally(self._rewards) if with_lift else None
+        self._sensitivity = SensitivityTally() if header_of(question.log).estimated else None
         self._precision = None
         if with_lift and not self._rewards.is_metric:
             self._precision = PrecisionTally(question.log, self._rewards, method.uses_model)
@@ -178,6 +180,8 @@ class EstimateTally:
         self.own.add(rounds)
         if self._lift:
             self._lift.add(rounds)
+        if self._sensitivity:
+            self._sensitivity.add(rounds)
         if self._precision:
             self._precision.add(rounds)
 
@@ -187,6 +191,8 @@ class EstimateTally:
         self.own.merge(later.own)
         if self._lift and later._lift:
             self._lift.merge(later._lift)
+        if self._sensitivity and later._sensitivity:
+            self._sensitivity.merge(later._sensitivity)
         if self._precision and later._precision:
             self._precision.merge(later._precision)
 
@@ -208,6 +214,7 @@ class EstimateTally:
             rounds=rewards.rounds,
             logged_value=rewards.mean,
             outcome=self._outcome,
+            _bias=self._sensitivity.result() if self._sensitivity else None,
             baseline_value=self._lift.baseline_value if self._lift else None,
             lift=self._lift.result(found, level) if self._lift and not unsupported else None,
         )

@@ -1,5 +1,6 @@
 """Policies on a log, from the choice of fair rounds to the verdict."""
 
+import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -11,6 +12,7 @@ from reweigh._support.labels import Label, listed, matched
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.lineage import is_untrained_agent, learned_from
 from reweigh.data.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
+from reweigh.data.support import supported
 from reweigh.data.units import find_recurrence, with_unit
 from reweigh.data.views import only_rows
 from reweigh.evaluation._costs import ActionCosts, learned_costs, with_weighed_costs
@@ -27,7 +29,13 @@ from reweigh.evaluation._judging import (
 from reweigh.evaluation._lift import traffic
 from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation._splits import randomised_stretch, segments
-from reweigh.evaluation._weights import Weigher, weigh_greedy, weigher
+from reweigh.evaluation._weights import (
+    ImportanceWeights,
+    Weigher,
+    logger_probabilities,
+    weigh_greedy,
+    weigher,
+)
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, on_heavy_tail, unthinned
 from reweigh.evaluation.estimators._methods import as_method
 from reweigh.evaluation.estimators._protocol import Against, Range
@@ -51,6 +59,12 @@ _SEEN_COSTS = (
     "A cost in {} is known only where it was paid. With reward_range, the interval takes the "
     "others to lie among those, so that net rewards go from {:g} to {:g}."
 )
+_NO_SUPPORT = (
+    "No support: in {1:.1%} of the rounds, the {0} or its baseline plays an action that had "
+    "practically no chance there, so there is no verdict."
+)
+_FEWEST_SUPPORTED = 20
+_LEFT_OUT = 0.05  # of the rounds in which the two sides differ
 _SMALL = 100  # effective rounds
 _FINEST_LEAD = 1 / 15  # of the interval's width: showing less would take 100 times the rounds
 
@@ -83,6 +97,7 @@ class Evaluation:
         steady: bool = True,
     ) -> None:
         self._judging, self._names = judging, [*policies]
+        self._together = len(self._names)  # the intervals that hold at once
         as_alpha(judging.alpha)
         if (baseline := judging.baseline_policy) is not None:
             policies = {**policies, _BASELINE: baseline}
@@ -94,7 +109,13 @@ class Evaluation:
         for name, policy in policies.items():
             _require_known_costs(policy, name, costs.realised)
         header, self.rounds_a_day = header_of(log), traffic(log if whole is None else whole.log)
-        method = as_method(judging.method or ("anytime" if header.growing else "stabilized"))
+        is_watched = header.growing and not header.estimated and judging.method is None
+        method = as_method(judging.method or ("anytime" if is_watched else "stabilized"))
+        if header.estimated and not method.bears_estimates:
+            raise ValueError(
+                f"method {method.name!r} has no honest interval with estimated propensities: that "
+                "takes a reward model too, and a single look. Use 'stabilized' or 'dr'"
+            )
         if judging.regressor is not None and not method.uses_model:
             raise ValueError(
                 f"method {method.name!r} has no reward model, so it takes no regressor"
@@ -139,7 +160,7 @@ class Evaluation:
             audit.is_fixed,
             audit.in_time_order,
         )
-        self._notes = [*header.notes, *[_WATCHED] * (judging.method is None and header.growing)]
+        self._notes = [*header.notes, *[_WATCHED] * is_watched]
         if self._range and costs.realised:
             self._notes.append(_SEEN_COSTS.format(listed(costs.realised), *self._range))
         could_gain = method.given(log, bounds).uses_model and not method.trusts_model
@@ -148,12 +169,39 @@ class Evaluation:
 
     def estimates(self) -> list[Estimate]:
         """Each policy's value, or its lead over the baseline. The intervals hold at once."""
-        judging, count = self._judging, len(self._names)
+        if header_of(self.log).estimated:
+            return [*map(self._where_supported, self._names)]
+        return self._estimates()
+
+    def _where_supported(self, name: str) -> Estimate:
+        """About the rounds that need no extrapolation, and unbounded if many others do."""
+        alone = copy(self)
+        alone._names = [name]
+        (contrast,), known, differing = alone._contrasts(), [], 0.0
+        for block in self.log.blocks():
+            own = contrast.policy(block)
+            gap = own.minus(contrast.baseline(block)) if contrast.baseline else own
+            known.append(~(gap.matrix * ~supported(block)).any(axis=1))
+            if contrast.against == "logger":
+                gap = own.minus(ImportanceWeights.of(logger_probabilities(block), block))
+            differing += np.mean(gap.mass) * len(block) / (1 + (contrast.against != "nothing"))
+        rows = np.concatenate(known)
+        is_enough = rows.sum() >= _FEWEST_SUPPORTED
+        (found,) = (alone.only(rows) if is_enough and not rows.all() else alone)._estimates()
+        found, left_out = replace(found, supported=float(rows.mean())), int((~rows).sum())
+        # A short log has thin tails even where every action had a chance.
+        if left_out <= differing * max(_LEFT_OUT, 3 / math.sqrt(len(rows))):
+            return found
+        return _unbounded(found, _NO_SUPPORT.format(name, 1 - rows.mean()) + _of_the_rest(found))
+
+    def _estimates(self) -> list[Estimate]:
+        judging, count = self._judging, self._together
         guardrails = as_guardrails(judging.guardrails, header_of(self.log).roles.metrics)
         metrics, doubts = self._metrics(guardrails)
         levels = {} if judging.by is None else segments(self.log, judging.by, self.audit)
         contrasts = self._contrasts()
-        if contrasts[0].against == "logger" and self.log.has_probabilities:
+        is_logged = self.log.has_probabilities and not header_of(self.log).estimated
+        if contrasts[0].against == "logger" and is_logged:
             greedy = self._weighing(weigh_greedy)
             contrasts += [Contrast(each.policy, "greedy", greedy) for each in contrasts]
         estimation = self._estimation(contrasts, metrics).read()
@@ -295,7 +343,7 @@ class Evaluation:
         """Each policy's estimate in the rounds of each level, at a share of the error rate."""
         found = {}
         for level, rows in levels.items():
-            alpha = as_alpha(self._judging.alpha) / len(self._names) / len(levels)
+            alpha = as_alpha(self._judging.alpha) / self._together / len(levels)
             estimates = self.only(rows).estimation().read().result(alpha)
             found[level] = [replace(_marked_if_small(e), costs=self._costs) for e in estimates]
         return found
@@ -320,6 +368,31 @@ def _decided(estimate: Estimate, judging: Judging, together: int, valid: bool = 
     return replace(estimate, baseline=name, verdict=estimate._direction())
 
 
+def _unbounded(estimate: Estimate, *warnings: str) -> Estimate:
+    """With no interval and no verdict, for the metrics too. Segments keep their own."""
+    return replace(
+        estimate,
+        lower=-math.inf,
+        upper=math.inf,
+        valid=False,
+        verdict=estimate.verdict and "undecided",
+        lift=None,
+        plan=None,
+        warnings=(*warnings, *estimate.warnings),
+        metrics={name: _unbounded(each) for name, each in estimate.metrics.items()},
+        guardrails=tuple(each._replace(status="undecided") for each in estimate.guardrails),
+    )
+
+
+def _of_the_rest(found: Estimate) -> str:
+    if not (found.valid and math.isfinite(found.upper - found.lower)):
+        return ""
+    return (
+        f" The log can speak only for the other {found.rounds:,} rounds, where the estimate is "
+        f"{found._number(found.value)} ({found._interval()}), if there is no hidden cause."
+    )
+
+
 def _marked_if_small(estimate: Estimate) -> Estimate:
     if estimate.ess >= _SMALL:
         return estimate
@@ -342,7 +415,7 @@ def _steady(audit: Audit) -> tuple[Against, ...]:
     The logger and its greedy rule change, so a lead over them never is. A faint trend that all
     actions share moves a value, but cancels between two policies.
     """
-    if audit.drifts or not audit.in_time_order:
+    if audit.drifts or not audit.in_time_order or header_of(audit.log).estimated:
         return ()
     return ("policy",) if audit.may_drift else ("nothing", "policy")
 

@@ -90,6 +90,12 @@ class Guardrail(NamedTuple):
             status = "holds" if most <= 0 else "broken" if least > 0 else status
         return GuardrailResult(self.text, self.metric, status)
 
+    def sensitivity(self, change: Estimate) -> float:
+        """The largest factor of a hidden cause that its status withstands."""
+        assert change._bias is not None
+        unit = abs(change.baseline_value or 0) / 100 if self.in_percent else 1
+        return change._bias.withstood(change.lower, change.upper, self.limit * unit)
+
 
 def as_guardrails(texts: str | Sequence[str], metrics: Sequence[str]) -> list[Guardrail]:
     guardrails = [*map(Guardrail.parse, [texts] if isinstance(texts, str) else texts)]
@@ -113,4 +119,12 @@ def guarded(lead: Estimate, guardrails: Sequence[Guardrail]) -> Estimate:
         verdict = "blocked"
     elif verdict == "better":
         verdict = "ship" if statuses == {"holds"} else "undecided"
+    if lead._bias is not None and verdict in ("ship", "blocked"):
+        factors = [
+            each.sensitivity(lead.metrics[each.metric])
+            for each, result in zip(guardrails, results, strict=True)
+            if verdict == "ship" or result.status == "broken"
+        ]
+        factor = min(factors) if verdict == "ship" else max(factors)
+        lead = replace(lead, _bias=lead._bias._replace(of_guardrails=factor))
     return replace(lead, guardrails=results, verdict=verdict)

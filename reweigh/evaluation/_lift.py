@@ -29,6 +29,13 @@ class LiftTally:
         terms[WEIGHT], terms[ONE] = rounds.weights, 1
         terms[OTHER_WEIGHT] = rounds.other.weights if rounds.other else 1
         np.multiply(terms[:ONE:2], rounds.log.rewards - self._rewards.origin, out=terms[1::2])
+        if header_of(rounds.log).estimated:  # such weights alone would leave a bias
+            means = rounds.predictions - self._rewards.origin
+            for row, side in ((WEIGHT, rounds.target), (OTHER_WEIGHT, rounds.other)):
+                if side:
+                    terms[row + 1] += side.expectation(means)
+                    terms[row + 1] -= side.weights * at_played(means, rounds.log)
+                    terms[row] = 1
         self._moments.add(terms, rounds.log)
 
     def merge(self, later: Self) -> None:

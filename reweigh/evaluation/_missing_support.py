@@ -41,7 +41,7 @@ class MissingSupport:
         self.tally.add(block, policy, self._holes.closed(block) if self._holes else None)
         if block.probabilities is None:
             self._add_weights(block, policy)
-        elif self._seldom_plays < _FEW_PLAYS and not self._ranged:
+        elif self._seldom_plays < _FEW_PLAYS and not (self._ranged or header_of(block).estimated):
             logged = block.probabilities
             seldom = np.abs(policy.matrix) * ((logged < _SELDOM) & (logged > 0))
             self._seldom_mass += float(seldom.sum())

@@ -11,7 +11,7 @@ import numpy as np
 
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
-from reweigh.data.log import BanditLog
+from reweigh.data.log import BanditLog, header_of
 from reweigh.data.views import sampled
 from reweigh.evaluation._weights import at_played
 from reweigh.protocols import RewardModel
@@ -41,6 +41,9 @@ class RewardPredictor:
 
     def predict(self, block: BanditLog) -> np.ndarray:
         """An (n, K) matrix of mean rewards, from other rounds. Blocks must come in order."""
+        if header_of(self.log).estimated:
+            start = block.first_round - self.log.first_round
+            return self._adjusted[start : start + len(block)]
         if self._held_out is None:
             return np.full((len(block), block.n_actions), self.log[:1].rewards[0])
         return self._held_out.predict(block)
@@ -69,9 +72,16 @@ class RewardPredictor:
         model.refit()
         return model
 
+    @cached_property
+    def _adjusted(self) -> np.ndarray:
+        from reweigh.models.nuisance import fitted_rewards
+
+        return fitted_rewards(self.log, self.regressor)
+
     @property
     def _is_cross_fitted(self) -> bool:
-        return self.is_fixed and bool((self.contexts and self.contexts.names) or self.catalogue)
+        has_features = bool((self.contexts and self.contexts.names) or self.catalogue)
+        return header_of(self.log).estimated or (self.is_fixed and has_features)
 
     @cached_property
     def _held_out(self) -> "ForwardModel | CrossFittedModel | None":

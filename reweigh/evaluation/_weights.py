@@ -9,6 +9,7 @@ import numpy as np
 from reweigh._support.labels import Label
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, played_actions
+from reweigh.data.support import supported
 from reweigh.policy.matching import PolicyOnLog
 from reweigh.policy.selectors import best_allowed
 from reweigh.protocols import AnyPolicy
@@ -221,6 +222,9 @@ class SupportTally:
         matrix = policy.matrix if isinstance(policy.mass, float) else np.abs(policy.matrix)
         self._by_action += action_totals(matrix, block)
         self._impossible += float(np.sum(policy.unknown))
+        if header_of(block).estimated:
+            self._impossible += float((matrix * ~supported(block)).sum())
+            return
         if block.probabilities is not None:
             if not block.probabilities.min():
                 self._impossible += float(np.where(block.probabilities, 0, matrix).sum())

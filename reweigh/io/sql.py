@@ -204,6 +204,11 @@ def case_expression(policy: object, dialect: str) -> str:
             "this tree chooses among candidates by their features, which one row does not hold. "
             "For a tree that names its actions, learn it without --candidates"
         )
+    if policy.support is not None:
+        raise ValueError(
+            "this tree is kept to where its log has support, which the SQL would not be. Serve it "
+            "with `predict`, or learn it from only the rows in which every action had a chance"
+        )
     if any(leaf.fallbacks for leaf in policy.rule.leaves):
         warnings.warn(
             "The tree was learned where some actions were not allowed. The SQL knows of no masks, "

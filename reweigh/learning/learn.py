@@ -26,6 +26,7 @@ from reweigh.data.log import (
     rounds_of,
 )
 from reweigh.data.offers import OfferNames
+from reweigh.data.support import supported
 from reweigh.data.views import without_features
 from reweigh.evaluation._costs import ActionCosts, Costs, by_action, with_known_costs
 from reweigh.evaluation._limits import require_learnable
@@ -43,6 +44,7 @@ from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.scorers import Scorer
 from reweigh.policy.selectors import Page
+from reweigh.policy.support import Support
 from reweigh.protocols import AnyPolicy, Learner, PolicyLike
 
 _FEW_ACTIONS = 50  # so many, if their features never change, a tree calls by their names
@@ -154,8 +156,14 @@ class PolicyRecipe:
         ]
         unread = [name for name in costs.columns.names if name not in read]
         rewards = costs.net_of_columns(drawn, unread).rewards
+        rounds, support = rounds_of(log)._replace(rewards=rewards), None
+        if header.estimated:
+            support = Support.fit(log, featurizer.contexts.transform(columns_of(log)))
+        if support:  # a learner keeps to the actions that have it, or were played
+            played = log.actions[:, None] == np.arange(log.n_actions)
+            rounds = rounds._replace(masks=supported(log) | played)
         problem = _Problem(
-            held_log(header_of(log), rounds_of(log)._replace(rewards=rewards), log.first_round),
+            held_log(header_of(log), rounds, log.first_round),
             featurizer,
             # The members of a finite class are the user's own, and read any columns that they like.
             columns_of(whole) if raw_contexts else None,
@@ -206,6 +214,7 @@ class PolicyRecipe:
             OfferNames(header.roles.id, header.offered, header.action_name),
             catalogue if catalogue is not None and catalogue.is_fixed else None,
             raw_contexts,
+            support,
         )
         if problem.limits:
             policy = policy.within(problem.limits, log)

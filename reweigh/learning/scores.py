@@ -72,7 +72,16 @@ class Scores:
         return self._matrix(log, whole_number("seed", seed), np.zeros(log.n_actions))
 
     def _matrix(self, log: BanditLog, seed: int, costs: np.ndarray) -> np.ndarray:
-        if self.kind == "dr":
+        if header_of(log).estimated:
+            from reweigh.models.nuisance import fitted_rewards
+
+            if self.kind == "is":
+                raise ValueError(
+                    "'is' scores rest on the propensities alone, and this log's are estimates. Use "
+                    "the scores 'auto' or 'dr'"
+                )
+            means = fitted_rewards(log, self.regressor)
+        elif self.kind == "dr":
             from reweigh.models.held_out import CrossFittedModel, ForwardModel, ModelRecipe
 
             catalogue = header_of(log).described_actions

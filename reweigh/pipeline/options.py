@@ -216,7 +216,11 @@ OPTIONS = {
     "reward": _column("The reward column."),
     "cost": _column("A column of costs, in place of rewards."),
     "propensity": _column(
-        "The column of the played action's probability, or a fixed one such as 1/3."
+        "The column of the played action's probability, or a fixed one such as 1/3. With estimate, "
+        "it is fitted from the --features and the time."
+    ),
+    "estimated": Option(
+        Step.READ, "The propensities were fitted elsewhere, not recorded.", default=False, kind=bool
     ),
     "time": _column("The column to order the rows by."),
     "id": _column("The column that names each round; none may appear twice.", _ANY_TABLE),

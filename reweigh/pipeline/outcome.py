@@ -47,6 +47,7 @@ class Outcome:
         lead, single = self.comparison, self.single
         if lead is None:
             return []
+        assumed = ", if there is no hidden cause" * header_of(self.log).estimated
         other, over = lead._baseline_name(), [single.policy_lead.sentence()] if single else []
         if single and single.policy_lead.lower == single.policy_lead.upper:
             over = [f"The policy plays {single.label!r} in every round that was judged."]
@@ -56,10 +57,10 @@ class Outcome:
         if single is None or self.recommended == POLICY:
             unvouched = [f for f in self.policy.feature_names if f in header_of(self.log).unvouched]
             proviso = f", if it can know {listed(unvouched)} before it acts" * bool(unvouched)
-            return [f"Ship the policy{proviso}.", *over]
+            return [f"Ship the policy{proviso}{assumed}.", *over]
         own = single.own_lead
         return [
-            f"Play {single.label!r} for everyone: targeting is not shown to do better.",
+            f"Play {single.label!r} for everyone{assumed}: targeting is not shown to do better.",
             f"Against {other}, that gains about {own._number(own.value)} a round "
             f"({own._interval()}, from {own.rounds:,} rounds).",
             *over,
@@ -107,6 +108,7 @@ class Outcome:
             "difference_lower": lead.get("lower"),
             "difference_upper": lead.get("upper"),
             **{key: lead.get(key) for key in (*of_lead, "metrics", "segments", "verdict")},
+            **{key: lead.get(key) for key in ("sensitivity", "supported")},
             "verdict_against_greedy": (lead.get("against_greedy") or {}).get("verdict"),
             **self.truth,
             "notes": list(self.notes),

@@ -41,6 +41,7 @@ from reweigh.policy.selectors import (
     Scored,
     Softmax,
 )
+from reweigh.policy.support import Support
 from reweigh.policy.tree import TreePolicy
 from reweigh.protocols import PolicyLike
 
@@ -72,6 +73,7 @@ class LearnedPolicy(Policy, KnowsOffers):
     # The log's, if it reads the actions' features and those never changed. It is the default offer.
     catalogue: Catalogue | None = None
     raw_contexts: bool = False  # a finite class's member does its own encoding
+    support: Support | None = None
 
     @property
     def learned_from(self) -> tuple[Lineage, ...]:
@@ -227,6 +229,8 @@ class LearnedPolicy(Policy, KnowsOffers):
         return self.featurizer.contexts.select(self._selector.select(contexts))
 
     def _scored(self, columns: Columns, offers: Candidates) -> Scored:
+        if self.support is not None:
+            offers = self._supported(self.support, columns, offers)
         if (scorer := self.scorer) is not None:
             scores, rewards = scorer.score(self.featurizer.pairs(columns, offers))
         else:
@@ -238,6 +242,13 @@ class LearnedPolicy(Policy, KnowsOffers):
                 scores, rewards = scores - costs / scorer.units[1], rewards - costs
         mask = offers.restriction
         return Scored(scores if mask is None else np.where(mask, scores, -np.inf), rewards)
+
+    def _supported(self, support: Support, columns: Columns, offers: Candidates) -> Candidates:
+        """A round must have an action, so an offer in which none has support stays whole."""
+        allowed = support.allowed(self.featurizer.contexts.transform(columns))
+        places = offers.columns_in(self.action_labels)
+        known = np.take_along_axis(allowed, places, axis=1) & (places >= 0)
+        return offers.within(known | ~known.any(axis=1, keepdims=True))
 
     def _stated(self, columns: Columns, offers: Candidates) -> np.ndarray:
         """The probabilities of a user's own policy."""
@@ -303,7 +314,8 @@ class LearnedPolicy(Policy, KnowsOffers):
 
     def __str__(self) -> str:
         rule = str(self.rule) if self.scorer is None else self.scorer.describe(self.featurizer)
-        return "\n".join([rule, *self._selector.describe()])
+        kept = ["but only where the log has support for the action"] * bool(self.support)
+        return "\n".join([rule, *self._selector.describe(), *kept])
 
     def __repr__(self) -> str:
         return (

@@ -45,7 +45,7 @@ class Imitation(NamedTuple):
 def imitate(policy: AnyPolicy, log: BanditLog) -> Imitation | None:
     """It is fitted to the policy's choices and sees no reward, so `log` can still judge it."""
     learned = policy if isinstance(policy, LearnedPolicy) else None
-    if learned and learned.tree and not learned.page:
+    if learned and learned.tree and not (learned.page or learned.support):
         return Imitation(learned, None, _rules(*learned.tree))
     header, sample = header_of(log), by_place(log)[-_ROWS:]
     # Where the actions' features change, their names say little of who gets what.

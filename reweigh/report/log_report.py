@@ -117,6 +117,7 @@ class Report:
             weights=self._weights(),
             policy=has_policy and self._policy(),
             facts=diagnosis._facts(),
+            comparability=diagnosis._tables(),
             n_features=len(diagnosis.features),
             features=listed(diagnosis.features, _FEATURES_LISTED, quote=False),
             command=command,

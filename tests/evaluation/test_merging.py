@@ -155,7 +155,7 @@ def checked(log, parts):
     numbers += [*sample.numbers, *sample.parts, *counts.played, *counts.allowed]
     numbers += [shift.surprise, shift.inside] if shift else []
     findings = [audit.order.result(), *audit.copies.result()]
-    return numbers, (findings, audit.order.is_sorted(), audit.drift.trends(), evidence[1:])
+    return numbers, (findings, audit.order.is_sorted(False), audit.drift.trends(), evidence[1:])
 
 
 FAULTS = {

@@ -18,6 +18,7 @@ from reweigh.data.views import sampled, without_features
 from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation.diagnostics import _calibration as calibration
 from reweigh.evaluation.diagnostics import _features as features
+from reweigh.evaluation.diagnostics import _overlap as overlap
 from reweigh.evaluation.diagnostics._dependence import (
     CopyTally,
     OrderTally,
@@ -62,12 +63,12 @@ def _unthinned(rounds: Rounds) -> Rounds:
 
 def is_sorted_design(log: BanditLog, recurrence: Recurrence | None) -> bool:
     """Whether it is a fixed design with sorted rows. Most logs are cleared without an audit."""
-    drawn = unthinned(as_drawn(by_place(log), recurrence))
+    header, drawn = header_of(log), unthinned(as_drawn(by_place(log), recurrence))
     order, reader = OrderTally(drawn.n_actions), IndependentDraws(drawn)
     for block in stream(drawn):
         for draws in reader.of(block):
             order.add(draws.rounds)
-    return (order.is_sorted() or header_of(log).count is not None) and Audit(log).is_fixed
+    return (order.is_sorted(header.estimated) or header.count is not None) and Audit(log).is_fixed
 
 
 def like_outcomes(sample: Sample, n_actions: int, kept: Sequence[str]) -> list[str]:
@@ -127,6 +128,7 @@ class Audit:
         outcomes: The features that behave like outcomes, and that no policy may read.
         plain_features: The others.
         model_catalogue: Likewise the candidates, if one model is to serve all actions.
+        overlap: Where each action has support, if the propensities are estimates.
         holes: Where actions had no chance, although the log does not say so.
         drifts: Whether rewards surely drift. False unless `drift` was asked for.
         may_drift: Whether they so much as hint at it.
@@ -151,6 +153,8 @@ class Audit:
         # Contexts that recur may be copies, and a unit made of them would hide that.
         copies = CopyTally(log if self.recurrence and self.recurrence.column else given)
         tally, reader = AuditTally(log, copies, drift), IndependentDraws(log)
+        self.overlap = overlap.OverlapTally(log) if header_of(log).estimated else None
+        also = [*also, self.overlap.add] if self.overlap else also
         for block in stream(log, dense=dense):
             for observe in also:
                 observe(block)
@@ -161,7 +165,7 @@ class Audit:
         log, header, disorder = self._log, header_of(self._log), tally.order.result()
         self.sample, self.mean_reward = tally.sample.result(), tally.mean
         self.is_fixed = is_fixed(log, self.sample)
-        self.is_sorted = tally.order.is_sorted() or header.count is not None
+        self.is_sorted = tally.order.is_sorted(header.estimated) or header.count is not None
         self.in_time_order = not self.is_sorted and disorder is None
         self.evidence = tally.calibration.result(by_stretch=not self.is_sorted)
         dependent, telling = feature_tests(
@@ -181,7 +185,11 @@ class Audit:
         copied, recurring = [*tally.copies.result()], self.recurrence
         if recurring and not (copied or (header.count and recurring.drawn_once)):
             self.findings.append(on_recurrence(recurring))
-        self.findings += self._on_draws(tally.calibration, dependent)
+        if self.overlap:
+            self.findings += self.overlap.findings()
+            self.findings += self._on_estimates(tally.calibration, dependent, telling)
+        else:
+            self.findings += self._on_draws(tally.calibration, dependent)
         self.outcomes = (*self.outcomes, *self._realised)
         self.findings += [*copied, *features.leak_findings(log, self.outcomes)]
         self.findings += [on_slots()] * slots_interact(log)
@@ -272,6 +280,25 @@ class Audit:
             self.outcomes = (*(each.name for each in dependent), *guessed)
             yield from features.on_dependent_features(log, dependent)
         yield from features.on_telling_features(guessed)
+
+    def _on_estimates(
+        self, bets: calibration.CalibrationTally, dependent: list[Dependent], telling: list[str]
+    ) -> Iterator[Finding]:
+        """The same tests, which can now only show that a model of the logger falls short."""
+        bar, has_time = -math.log(self._alpha), header_of(self._log).roles.time is not None
+        if telling:
+            yield overlap.on_named_outcomes(telling)
+        if bets.result(by_stretch=False).log_e >= bar:
+            yield overlap.on_misfit()
+        elif dates := self._dependent_dates():
+            yield overlap.on_unnamed_time(f"the dates in {dates[0].name!r}", serious=True)
+        elif self.evidence.log_e >= bar and has_time:
+            yield overlap.on_misfit()
+        elif self.evidence.log_e >= bar:
+            serious = overlap.rewards_follow_order(self.sample)
+            yield overlap.on_unnamed_time("the order of the rows", serious)
+        elif dependent:
+            yield overlap.on_imbalance([each.name for each in dependent])
 
     def _dependent_dates(self) -> list[Dependent]:
         """Any column of dates may be the time. The log's own is tested if row order cannot be."""

@@ -85,12 +85,15 @@ class OrderTally:
         message = f"The rows are {cause}. A log must be in time order: sort it, or give --time."
         return Finding("not_in_time_order", message, serious=True)
 
-    def is_sorted(self) -> bool:
-        """Whether by reward, or by action so strictly that no change of the shares explains it."""
+    def is_sorted(self, estimated: bool) -> bool:
+        """Whether by reward, or by action so strictly that no change of the shares explains it.
+
+        Propensities that were `estimated` without the order cannot be what explains it.
+        """
         expected = self._rounds - float(self._plays @ self._plays) / self._rounds
         changes = self._rounds - self._repeated_rounds
         return self._sorted_by_reward() or (
-            changes < _SORTED * expected and self._grouped_by_action()
+            changes < _SORTED * expected and (estimated or self._grouped_by_action())
         )
 
     def _count_pairs(self, actions: np.ndarray, rewards: np.ndarray, weights: np.ndarray) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh.data.log import BanditLog, columns_of, rounds_of
+from reweigh.data.log import BanditLog, columns_of, header_of, rounds_of
 from reweigh.data.units import set_by_action
 from reweigh.data.views import sampled
 from reweigh.evaluation._weights import (
@@ -63,6 +63,8 @@ class Holes(NamedTuple):
 
 def is_fixed(log: BanditLog, sample: Sample) -> bool:
     """Whether an action's chance never changed, at least within the levels of one feature."""
+    if header_of(log).estimated:  # that is assumed, given the features and the time
+        return True
     if log.shared_draws or log[:1].batches[0] == log[-1:].batches[0]:
         return not log.shared_draws
     chances, actions = _rounded(sample.rounds.propensities), sample.rounds.actions

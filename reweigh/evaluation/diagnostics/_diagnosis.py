@@ -10,7 +10,7 @@ from html import escape
 import numpy as np
 
 from reweigh._support.documents import json_safe
-from reweigh._support.labels import Label, listed
+from reweigh._support.labels import Label, aligned, listed
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._weights import HeavyRow
 
@@ -21,6 +21,7 @@ LOG_THE_TRUTH = (
     "from, after any rule that overrides it, and check that no rows were filtered out."
 )
 _CORRECTED = {"not_in_time_order", "feature_after_action", "no_support"}
+_ROWS_SHOWN = 20
 HEAVY_COLUMNS = ("Round", "Action", "Propensity", "Reward", "Weight", "Share")
 _CONTROL_CODES = r"[\x00-\x09\x0b-\x1f\x7f-\x9f]"  # in a name, they would steer the terminal
 
@@ -52,6 +53,22 @@ class GammaWindow:
 
 
 @dataclass(frozen=True)
+class ActionOverlap:
+    action: Label
+    plays: int
+    supported: float  # the share of the rounds that allowed it in which it had a real chance
+
+
+@dataclass(frozen=True)
+class Balance:
+    """The widest gap between two actions' means of a feature, in its standard deviations."""
+
+    feature: str
+    before: float
+    after: float | None  # weighting, where there is overlap
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """The state of a log. `findings` hold what is wrong and what to do, serious ones first.
 
@@ -79,6 +96,8 @@ class Diagnosis:
     findings: tuple[Finding, ...]
     action_features: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what the reader did that was to be expected
+    overlap: tuple[ActionOverlap, ...] = ()  # these two, if the propensities are estimates
+    balance: tuple[Balance, ...] = ()
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -98,7 +117,8 @@ class Diagnosis:
             One sentence.
         """
         if self.verdict == "sound":
-            return "This log can be learned from: the checks found nothing wrong."
+            proviso = ", if there is no hidden cause" * bool(self.overlap)
+            return f"This log can be learned from{proviso}: the checks found nothing wrong."
         if self.verdict == "unsound":
             return "Do not rely on this log as it stands."
         see = f"see the {_count(len(self.findings), 'warning')}."
@@ -130,10 +150,35 @@ class Diagnosis:
             * bool(self.action_features),
             ("Mean reward", number(self.logged_value)),
             ("γ (1 is uniform)", gamma),
-            ("Decay of exploration", self._decay()),
+            *[("Decay of exploration", self._decay())] * (not self.overlap),
             ("Effective sample size", f"{number(self.ess)} for {whose}"),
-            ("Logged probabilities", self._calibration()),
+            (
+                "Estimated propensities" if self.overlap else "Logged probabilities",
+                self._calibration(),
+            ),
         ]
+
+    def _tables(self) -> dict[str, list[list[str]]]:
+        """The overlap and the balance, each by its title and under a header."""
+        overlap = sorted(self.overlap, key=lambda each: each.supported)[:_ROWS_SHOWN]
+        tables = {
+            "Overlap": [
+                ["Action", "Plays", "Rounds with support"],
+                *([str(a.action), f"{a.plays:,}", f"{a.supported:.1%}"] for a in overlap),
+            ],
+            "Balance": [
+                ["Feature", "Gap between actions, in standard deviations", "After weighting"],
+                *(
+                    [
+                        b.feature,
+                        f"{b.before:.2f}",
+                        "unknown" if b.after is None else f"{b.after:.2f}",
+                    ]
+                    for b in self.balance[:_ROWS_SHOWN]
+                ),
+            ],
+        }
+        return {title: rows for title, rows in tables.items() if rows[1:]}
 
     def _decay(self) -> str:
         if self.beta is None:
@@ -165,6 +210,8 @@ class Diagnosis:
         windows = self.gamma_path[::-20][::-1]
         path = (f"{number(window.mean)} near round {window.stop:,}" for window in windows)
         lines.append(_hang(f"{'γ over time':<23}", "; ".join(path)))
+        for title, rows in self._tables().items():
+            lines += ["", title, *aligned(rows)]
         if self.heaviest:
             table = [HEAVY_COLUMNS, *heavy_rows(self.heaviest)]
             widths = [max(map(len, column)) + 2 for column in zip(*table, strict=True)]

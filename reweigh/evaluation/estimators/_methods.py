@@ -33,6 +33,11 @@ class Method:
         """Whether the plays of one action support the others in its group."""
         return self.groups is not None
 
+    @property
+    def bears_estimates(self) -> bool:
+        """Whether it holds with estimated propensities: it is doubly robust, and for one look."""
+        return self.uses_model and not (self.trusts_model or self.is_watched)
+
     def given(self, log: BanditLog, reward_range: Range | None) -> "Method":
         """The exact form of "anytime" needs a range, and rounds that are drawn one by one."""
         can_be_exact = self.is_watched and reward_range and header_of(log).roles.unit is None

@@ -167,7 +167,7 @@ def _keeps_the_columns(request: Request, log: BanditLog) -> bool:
     moved = {*request.ignore, *(request.features or ())}
     return (
         request.action in (None, "action")
-        and request.propensity in (None, "propensity")
+        and request.propensity in (None, "propensity", header_of(log).assignment)
         and request.reward in (None, "reward", *roles.metrics)
         and not (request.cost or request.categorical or request.actions)
         and asked.single.items() <= roles.single.items()

@@ -14,6 +14,7 @@ from reweigh.io.ingest.assignment import Estimated, OwnShares, StatedSplit, assi
 from reweigh.io.ingest.candidate_table import CandidateTable, candidate_table
 from reweigh.io.ingest.clues import tables_with_clues, with_clues_settled
 from reweigh.io.ingest.counts import counted, with_count_faults
+from reweigh.io.ingest.estimated import with_estimated_propensities
 from reweigh.io.ingest.late_rewards.join import RewardTable
 from reweigh.io.ingest.late_rewards.reading import read_with_rewards
 from reweigh.io.ingest.late_rewards.window import RewardWindow, Window
@@ -58,6 +59,7 @@ def read_log(
     offered: str | None = None,
     position: str | None = None,
     count: str | None = None,
+    estimated: bool = False,
 ) -> BanditLog:
     """Read anyone's log.
 
@@ -76,6 +78,7 @@ def read_log(
         cost: A column of costs, in place of rewards.
         propensity: The column of the played action's probability. Where no column has that name,
             a number or a fraction such as "1/3" states the probability of every round.
+            "estimate" fits it from the `features` and the time, and assumes no hidden cause.
         time: The column to order the rows by.
         id: The column that names each round. No id may appear twice.
         unit: The column that says who a round was about, such as a customer.
@@ -104,6 +107,8 @@ def read_log(
         position: The column that says which slot of a page a round filled. It is a feature, and a
             learned policy fills the slots without repeats.
         count: The column that says how many rounds a row stands for. Its reward is their mean.
+        estimated: Says that the log's propensities were fitted elsewhere, and not recorded. They
+            are then treated as those of `propensity="estimate"`.
 
     Returns:
         The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`,
@@ -160,7 +165,10 @@ def read_log(
     read = partial(_one_log, request=request, rewards=apart, candidates=described)
     log = read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
     log = with_count_faults(log, request.ignore) if count is None else counted(log, count)
-    return with_clues_settled(_with_propensities(log, request))
+    log = _with_propensities(log, request)
+    if estimated and not header_of(log).estimated:
+        log = with_estimated_propensities(log, fit=False)
+    return with_clues_settled(log)
 
 
 def _with_propensities(log: BanditLog, request: Request) -> BanditLog:
@@ -171,7 +179,7 @@ def _with_propensities(log: BanditLog, request: Request) -> BanditLog:
         case StatedSplit() | OwnShares():
             raise ValueError("a split is not read yet")
         case Estimated():
-            raise ValueError("propensities are not estimated yet")
+            return with_estimated_propensities(log, fit=True)
     return log
 
 

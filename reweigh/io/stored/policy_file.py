@@ -21,6 +21,7 @@ from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.policy import Policy
 from reweigh.policy.scorers import ClassifierPolicy, Criteria, LinearPolicy, Rule, Scorer
 from reweigh.policy.selectors import Budget, Page
+from reweigh.policy.support import Support
 from reweigh.policy.tree import TreePolicy
 
 FORMAT_VERSION = 4
@@ -115,7 +116,7 @@ def _state_of(policy: LearnedPolicy) -> Document:
         "names": policy.offer_names,
         "catalogue": None if policy.catalogue is None else policy.catalogue.state(),
         "raw_contexts": policy.raw_contexts,
-    }
+    } | ({"support": policy.support.state()} if policy.support else {})
 
 
 def _learned(state: Document) -> LearnedPolicy:
@@ -135,6 +136,7 @@ def _learned(state: Document) -> LearnedPolicy:
         OfferNames(*state["names"]),
         state["catalogue"] and Catalogue.from_state(state["catalogue"]),
         state["raw_contexts"],
+        Support.from_state(state["support"]) if "support" in state else None,
     )
 
 

@@ -82,6 +82,11 @@ def replay(
             "replay takes an agent, with `probabilities` and `update`, which "
             f"{type(agent).__name__} lacks"
         )
+    if header_of(log).estimated:
+        raise ValueError(
+            "replay keeps each round by its propensity alone, so it needs true ones, and this "
+            "log's are estimates. `compare` can judge a fixed policy on it"
+        )
     if chooser.takes_candidates and described:
         log = by_place(log)
     else:  # it plays among all the labels, of which those that are not on offer are masked
