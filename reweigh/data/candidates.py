@@ -62,12 +62,12 @@ class Catalogue:
         """Where each row's action is in `labels`, or -1. The answer is kept for the next block."""
         if labels is self.labels:
             return self.actions
-        if id(labels) not in self._found:
+        if (found := self._found.get(id(labels))) is None:
             if len(self._found) > 16:
                 self._found.clear()
             places = label_places(self.labels, labels)
-            self._found[id(labels)] = labels, places[self.actions]
-        return self._found[id(labels)][1]
+            found = self._found[id(labels)] = labels, places[self.actions]
+        return found[1]
 
     def fixed(self) -> "Catalogue | None":
         """With one row for each action, in order, if no action's features change."""

@@ -14,6 +14,7 @@ from reweigh.data.log import BanditLog, by_place, require_log
 from reweigh.evaluation import Estimate, check, evaluate
 from reweigh.evaluation._check import diagnose
 from reweigh.evaluation._costs import ActionCosts, with_weighed_costs
+from reweigh.evaluation._judging import Guardrail
 from reweigh.evaluation._lift import dates_of
 from reweigh.evaluation.diagnostics._diagnosis import HEAVY_COLUMNS, Diagnosis, heavy_rows, number
 from reweigh.policy.adapt import as_policy
@@ -303,7 +304,7 @@ def _guardrails(lead: Estimate) -> list[tuple[str, str, str]]:
     rows = []
     for each in lead.guardrails:
         _, _, change, interval, _, lift = table[each.metric]
-        shown = lift if each.limit.endswith("%") else f"{change} ({interval})"
+        shown = lift if Guardrail.parse(each.limit).in_percent else f"{change} ({interval})"
         rows.append((each.limit, _STATUSES[each.status], shown))
     return rows
 

@@ -178,3 +178,12 @@ def test_pyplot_and_matplotlibs_settings_are_left_alone(tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "report.html"])
     assert printed.split() == [b"False", b"True"]
+
+
+@pytest.mark.parametrize("limit", ["left<=50%", "left<=50% in 0..1"])
+def test_a_guardrail_in_percent_shows_the_lift(log, report, limit):
+    left = 1.0 * (np.arange(len(log)) % 3 == 0)
+    log = BanditLog(None, log.actions, log.rewards, log.probabilities, metrics={"left": left})
+    comparison = compare("uniform", log, guardrails=limit)
+    texts = report(log, policy="uniform", comparisons=[comparison]).texts
+    assert str(comparison.metrics["left"].lift) in texts[texts.index(limit) :][:3]
