@@ -12,7 +12,7 @@ import numpy as np
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.log import BanditLog, header_of
-from reweigh.data.views import sampled
+from reweigh.data.views import sampled, with_features
 from reweigh.evaluation._weights import at_played
 from reweigh.protocols import RewardModel
 
@@ -76,7 +76,7 @@ class RewardPredictor:
     def _adjusted(self) -> np.ndarray:
         from reweigh.models.nuisance import fitted_rewards
 
-        return fitted_rewards(self.log, self.regressor)
+        return fitted_rewards(with_features(self.log, self.recipe.sample.names), self.regressor)
 
     @property
     def _is_cross_fitted(self) -> bool:

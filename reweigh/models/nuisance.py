@@ -1,12 +1,12 @@
 """The logger and the reward of a log whose propensities were not recorded.
 
 Such a log's estimate is biased by the product of the two models' errors, so neither may underfit.
-Each grows in stages, as far as that helps it in the folds that it has not seen: a line, products of
-two features, small trees, a curve in each feature, and then larger trees.
+Each grows in stages, as far as that helps it in the folds that it has not seen: a line, steps,
+products of two features, small trees, a curve in each feature, and then larger trees.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import combinations
 
@@ -29,7 +29,7 @@ from reweigh.protocols import RewardModel
 _MOST_ROWS, _ROWS_A_TREE = 200_000, 12_000
 _WORTH = 2.0  # the held-out deviance that a stage must gain
 _LEAST_PENALTY, _PENALTY_STEP = 0.01, 4
-_MOST_RAMPS, _MOST_PAIRED, _MOST_CLEAR = 120, 8, 30
+_MOST_RAMPS, _MOST_PAIRED, _MOST_CLEAR = 120, 8, 20
 _CLEAR = 4.5  # standard errors
 _SMALL, _MIDDLING = 3, 15  # splits
 _MOST_TREES, _PATIENCE, _STRIDE = 150, 8, 4
@@ -149,10 +149,12 @@ class StagedModel:
     def _grow(self, scaling: Scaling) -> None:
         features = self._features
         slopes = self._add_terms(scaling.scores, 0.0)
+        if steps := self._clear_steps(scaling.column):
+            self._add_terms(partial(_steps, steps), _WORTH)
         if len(clear := self._clear_products(scaling)):
-            self._add_terms(partial(_products, scaling, clear), _WORTH)
+            self._add_terms(partial(_products, scaling, clear, (0.5, 2)), _WORTH)
         if pairs := [*combinations(np.argsort(-slopes, kind="stable")[:_MOST_PAIRED], 2)]:
-            self._add_terms(partial(_products, scaling, np.array(pairs)), _WORTH)
+            self._add_terms(partial(_products, scaling, np.array(pairs), (1,)), _WORTH)
         grower = BranchGrower(features, scaling.column)
         self._add_trees(grower, _SMALL)
         if len(numbers := np.flatnonzero(~two_valued(features))):
@@ -160,10 +162,25 @@ class StagedModel:
         if self._add_trees(grower, _MIDDLING):
             self._add_trees(grower, NODES)
 
+    # All folds choose the next two kinds of term, so only such as chance cannot explain.
+
+    def _clear_steps(self, columns: np.ndarray) -> dict[int, float]:
+        """By column, a threshold at which the targets jump, as they do at a rule's."""
+        errors, steps = np.multiply(*self._slopes(0, self.outputs)), {}
+        shares = np.arange(1, len(errors)) / len(errors)
+        spreads = np.sqrt(errors @ errors * (shares * (1 - shares)).clip(0.05) + 1e-12)
+        for column in columns.tolist():
+            values = self._features[order := self._features[:, column].argsort(), column]
+            jumps = np.abs((errors - errors.mean())[order].cumsum()[:-1]) / spreads
+            jumps *= values[1:] > values[:-1]
+            if jumps[best := jumps.argmax()] > _CLEAR:
+                steps[column] = values[best]
+        return steps
+
     def _clear_products(self, scaling: Scaling) -> np.ndarray:
-        """Pairs of columns. All folds choose them, so only those that chance cannot explain."""
-        residuals, weights = self._slopes(0, self.outputs)
-        scores, errors = np.tanh(scaling.scores(self._features)), (residuals * weights)[:, None]
+        """Pairs of columns whose product goes with the errors."""
+        errors = np.multiply(*self._slopes(0, self.outputs))[:, None]
+        scores = np.tanh(scaling.scores(self._features))
         squares = (scores * errors).T ** 2 @ scores**2
         ties = np.triu(np.abs((scores * errors).T @ scores) / np.sqrt(squares + 1e-12))
         return np.argwhere(ties > max(_CLEAR, np.sort(ties, axis=None)[-_MOST_CLEAR:][0]))
@@ -253,9 +270,19 @@ def _constant(features: np.ndarray) -> np.ndarray:
     return np.ones((len(features), 1))
 
 
-def _products(scaling: Scaling, pairs: np.ndarray, features: np.ndarray) -> np.ndarray:
-    scores = np.tanh(scaling.scores(features))  # two long tails would multiply into wild outputs
-    return scores.take(pairs[:, 0], axis=1) * scores.take(pairs[:, 1], axis=1)
+def _steps(thresholds: dict[int, float], features: np.ndarray) -> np.ndarray:
+    return 1.0 * (features.take([*thresholds], axis=1) > [*thresholds.values()])
+
+
+def _products(
+    scaling: Scaling, pairs: np.ndarray, steepness: Sequence[float], features: np.ndarray
+) -> np.ndarray:
+    """Of scores that level off, since two long tails would multiply into wild outputs."""
+    used, places = np.unique(pairs, return_inverse=True)
+    scores = scaling.scores(features).take(used, axis=1)
+    bounded = [np.tanh(each * scores) for each in steepness]
+    lefts, rights = ([each.take(side, axis=1) for each in bounded] for side in places.T)
+    return np.hstack([left * right for left in lefts for right in rights])
 
 
 def _sums(trees: list[Tree], features: np.ndarray) -> np.ndarray:
