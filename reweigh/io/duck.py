@@ -1,6 +1,7 @@
 """DuckDB, set up so that users' names and paths stay text and nothing leaves the machine."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -16,13 +17,42 @@ _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 
 
-def connect(
-    database: PathLike = ":memory:", **config: str | int | bool
-) -> duckdb.DuckDBPyConnection:
-    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    connection = duckdb.connect(str(database), config={**settings, **config})
-    connection.execute("SET enable_progress_bar = false")
-    return connection
+# Starting an engine takes longer than reading a small log, so the last few are kept. They hold no
+# tables and no threads, which also lets the process fork.
+_IDLE: deque[duckdb.DuckDBPyConnection] = deque(maxlen=3)
+_OFFLINE = "autoinstall_known_extensions", "autoload_known_extensions"
+_WAKE = """
+    RESET threads; RESET async_threads; SET enable_progress_bar = false;
+    ATTACH ':memory:' AS scratch; USE scratch
+"""
+_REST = """
+    DETACH scratch; RESET temp_directory; RESET memory_limit;
+    SET threads = 1; SET async_threads = 0
+"""
+
+
+@contextmanager
+def connect(**config: str | int) -> Iterator[duckdb.DuckDBPyConnection]:
+    """An empty database. `config` may set `threads`, `memory_limit` and `temp_directory`."""
+    try:
+        engine = _IDLE.pop()
+    except IndexError:
+        engine = duckdb.connect(config=dict.fromkeys(_OFFLINE, False))
+    try:
+        with engine.cursor() as connection:
+            connection.execute(_WAKE)
+            for name, value in config.items():
+                connection.execute(f"SET {name} = ?", [value])
+            yield connection
+    except KeyboardInterrupt:  # it may have cut short some tidying up
+        engine.close()
+        raise
+    finally:
+        try:
+            engine.execute(_REST)
+            _IDLE.append(engine)
+        except duckdb.Error:  # one that has spilled to its folder cannot be given another
+            engine.close()
 
 
 def quoted(name: str) -> str:
@@ -76,9 +106,9 @@ def in_workspace(read: Callable[Concatenate[Workspace, _P], _Result]) -> Callabl
                 scratch_folder() as folder,
                 connect(temp_directory=str(folder), memory_limit="300MB", threads=1) as database,
             ):
-                database.execute("SET TimeZone = 'UTC'")
+                database.execute("SET SESSION TimeZone = 'UTC'")
                 # Prefetching holds a whole row group, which pandas makes a million rows long.
-                database.execute("SET disable_parquet_prefetching = true")
+                database.execute("SET SESSION disable_parquet_prefetching = true")
                 return read(Workspace(database, folder), *args, **kwargs)
         except (duckdb.IOException, duckdb.InvalidInputException, duckdb.DataError) as error:
             raise ValueError(f"the table cannot be read: {str(error).splitlines()[0]}") from error

@@ -3,7 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -81,7 +82,8 @@ def spelled_number(cell: str, decimal: str, currency: str = "", yes_no: bool = F
     return float(text.replace(",", ".").replace("%", "e-2"))
 
 
-def add_spelled_numbers(database: duckdb.DuckDBPyConnection) -> None:
+@contextmanager
+def spelled_numbers(database: duckdb.DuckDBPyConnection) -> Iterator[None]:
     """Let this database run `number_sql`."""
     database.create_function(
         "spelled_number",
@@ -90,6 +92,10 @@ def add_spelled_numbers(database: duckdb.DuckDBPyConnection) -> None:
         DOUBLE,
         null_handling=SPECIAL,
     )
+    try:
+        yield
+    finally:
+        database.remove_function("spelled_number")  # or it would outlive the database
 
 
 def number_sql(cell: str, decimal: str, currency: str, yes_no: bool, false_numbers: bool) -> str:

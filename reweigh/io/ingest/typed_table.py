@@ -13,11 +13,11 @@ from reweigh.data.columns import Columns
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.numbers import (
     Profile,
-    add_spelled_numbers,
     holds_numbers,
     number_sql,
     number_styles,
     profiles_of,
+    spelled_numbers,
     text_sql,
 )
 from reweigh.io.ingest.totals import flag_totals, marks_sql
@@ -85,9 +85,9 @@ class TypedTable:
         self._settle_kinds(profiles)
         numbers = ["part", "line", *(self.slot(field.name) for field in fields if field.numeric)]
         self._fetched = {slot: slot for slot in numbers}
-        add_spelled_numbers(self.database)
-        for part in range(len(tables)):
-            self._load(part, profiles[part], decimal, marks_sql(tables[part], action, totals))
+        with spelled_numbers(self.database):
+            for part in range(len(tables)):
+                self._load(part, profiles[part], decimal, marks_sql(tables[part], action, totals))
         self._check_rows(known_actions)
 
     def slot(self, name: str) -> str:
