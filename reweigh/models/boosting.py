@@ -65,17 +65,20 @@ def _boosted(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] 
     is_held, columns = lots[owners] % np.uint64(5) == 0, np.arange(1, rows.shape[1])
     grower = LevelGrower(rows, columns)
     trees: list[tuple[np.ndarray, ...]] = []
-    errors = [float(left[is_held] @ left[is_held])]
+    held, fitted = np.flatnonzero(is_held), np.flatnonzero(~is_held)
+    coins, moments = lots[fitted].view(np.int64), np.zeros((len(rows), 2), np.float32)
+    moments[:, 1] = ~is_held
+    errors = [float(left[held] @ left[held])]
     while len(errors) - np.argmin(errors) <= _PATIENCE and len(trees) < _MOST_TREES:
-        moments = (np.column_stack([left, np.ones(len(left))]) * ~is_held[:, None]).astype("f4")
-        half = np.flatnonzero(~is_held & (lots.view(np.int64) >> 8 + len(trees) % 56 & 1 > 0))
+        moments[:, 0] = left * moments[:, 1]
+        half = fitted.compress(coins >> 8 + len(trees) % 56 & 1 > 0)
         offered = np.roll(np.arange(len(columns)), -_SPLIT_COLUMNS * len(trees))[:_SPLIT_COLUMNS]
         tree = grower.grow(moments, half, offered, _RIDGE)
         totals, counts = tree.sums.T
         values = _RATE * totals / (counts + _RIDGE)
         left -= values[tree.leaf]
         trees.append((tree.column, tree.threshold, values * scale))
-        errors.append(float(left[is_held] @ left[is_held]))
+        errors.append(float(left[held] @ left[held]))
     if min(errors) >= (1 - _LEAST_GAIN) * errors[0]:
         return None
     return tuple(map(np.array, zip(*trees[: np.argmin(errors)], strict=True)))
