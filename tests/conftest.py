@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,11 +14,21 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEN
 # W&B's system monitor would contact other hosts.
 os.environ.update({f"WANDB__DISABLE_{name}": "true" for name in ("STATS", "META", "MACHINE_INFO")})
 
+# Many tests start a Python of their own, which would otherwise compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# The libraries that a worker loads hold a million objects, which each full collection visits.
+gc.set_threshold(50_000)
+
 # A shell's background job ignores SIGINT, and the tests of Ctrl-C would then never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -4,14 +4,15 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from command_line import call
+from scripts import run_script, working_in
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXTRAS = ("stable_baselines3", "wandb", "dask")
+PLAIN_COMMAND = re.compile(r'reweigh ("[^"]*"|[^"|&;<>])*')
 
 
 def blocks(page, language):
@@ -21,25 +22,34 @@ def blocks(page, language):
 WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") or blocks(page, "console")]
 
 
-def run(command, folder):
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        **{f"WANDB_{name}DIR": str(folder) for name in ("", "CACHE_", "CONFIG_", "DATA_")},
-    }
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+def run_in_shell(line, variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | variables | {"PATH": path}
+    done = subprocess.run(["bash", "-ec", line], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path):
-    """A page's Python runs first, so that its commands can use the files that it wrote."""
-    code = "\n".join(blocks(page, "python"))
-    for package in EXTRAS:
-        if package in code and not find_spec(package):
-            pytest.skip(f"{package} is not installed")
-    (tmp_path / "page.py").write_text(code, "utf-8")
-    commands = re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.M)
-    run(["bash", "-ec", "\n".join([f"'{sys.executable}' page.py", *commands])], tmp_path)
+    """A page's Python runs first, so that its commands can use the files that it wrote.
+
+    The README's commands run as they are typed. Elsewhere a plain command saves starting Python.
+    """
+    (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
+    variables = {}
+    with working_in(tmp_path):
+        run_script(script)
+        for line in re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.M):
+            if assigned := re.fullmatch(r'(\w+)="([^"]*)"', line):
+                variables[assigned[1]] = assigned[2]
+            elif PLAIN_COMMAND.fullmatch(line) and page.stem != "README":
+                words = run_in_shell(f"printf '%s\\n' {line}", variables).splitlines()
+                ending = call(words[1:])
+                assert ending.exit_code == 0, ending.stderr
+            else:
+                run_in_shell(line, variables)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

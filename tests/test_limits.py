@@ -6,11 +6,10 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from command_line import call
 
 from reweigh import BanditLog, read_log
 from reweigh.agents import Uniform
-from reweigh.cli import _app
 from reweigh.evaluation import TreeLearner, check, learn
 
 N = 100_000
@@ -99,7 +98,7 @@ def test_check_names_what_learn_refuses(little_memory, tmp_path, cause):
     assert diagnosis.verdict != "sound" and "can be learned" not in diagnosis.sentence()
     log.save(path := tmp_path / "log.parquet")
     line = ["learn", str(path), "--out", str(tmp_path / "policy.rwp"), "--scores", "is"]
-    result = CliRunner().invoke(_app, [*line, "--learner", "softmax"], catch_exceptions=False)
+    result = call([*line, "--learner", "softmax"])
     assert result.exit_code != 0 and cause in " ".join(result.stderr.split())
 
 

@@ -4,11 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
+from command_line import call
 
 from reweigh import Policy, collect, read_log
 from reweigh.agents import BetaThompsonSampling, Uniform
-from reweigh.cli import _app
 from reweigh.evaluation import FiniteLearner, NestedLearner, evaluate, learn, replay, split_log
 
 
@@ -30,7 +29,7 @@ class Choosy(Policy):
 
 
 def refusal(line):
-    result = CliRunner().invoke(_app, line.split(), catch_exceptions=False)
+    result = call(line)
     assert result.exit_code != 0
     return result.stderr
 

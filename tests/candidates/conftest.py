@@ -1,13 +1,10 @@
 import json
-import shlex
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
-
-from reweigh.cli import _app
+from command_line import call
 
 
 def make_shop(rounds=3000, items=300, offer=5, seed=0, noise=0.3):
@@ -65,7 +62,7 @@ def command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(line):
-        result = CliRunner().invoke(_app, [*shlex.split(line), "--json"], catch_exceptions=False)
+        result = call(f"{line} --json")
         return result.stderr if result.exit_code else json.loads(result.stdout)
 
     return run

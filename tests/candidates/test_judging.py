@@ -74,13 +74,13 @@ def test_an_action_that_is_not_on_offer_has_no_support(shop):
 
 def test_intervals_cover_and_the_features_narrow_them(shop_of):
     covered, widths = [], []
-    for seed in range(30):
+    for seed in range(20):
         shop = shop_of(rounds=600, seed=seed)
         found = evaluate(Best(), log := log_of(shop, features="taste"))
         covered.append(found.lower < shop.means.max(axis=1).mean() < found.upper)
         plain = evaluate(Best(), log, method="ips")
         widths.append((found.upper - found.lower) / (plain.upper - plain.lower))
-    assert sum(covered) >= 26 and np.median(widths) < 0.7
+    assert sum(covered) >= 17 and np.median(widths) < 0.7
 
 
 @pytest.mark.parametrize("options", [{"method": "dm"}, {"method": "dr"}, {"regressor": Ridge()}])

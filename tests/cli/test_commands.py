@@ -1,14 +1,12 @@
-import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
+from command_line import answer, call
 
 import reweigh
-from reweigh.cli import _app
 from reweigh.evaluation import Scores, learn
 from reweigh.studies import run_experiment
 
@@ -25,16 +23,6 @@ def folder(tmp_path, monkeypatch):
     export = {"x": x, "action": offer, "reward": sale, "propensity": 0.5}
     pd.DataFrame(export | {"batch": np.arange(2000) // 70}).to_csv("log.csv", index=False)
     return tmp_path
-
-
-def call(line):
-    return CliRunner().invoke(_app, line.split(), catch_exceptions=False)
-
-
-def answer(line):
-    result = call(line + " --json")
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 def test_the_default_run_learns_digits(folder):

@@ -1,15 +1,10 @@
 """A campaign's questions, from the command line alone."""
 
-import json
-import shlex
-
 import duckdb
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
-
-from reweigh.cli import _app
+from command_line import answer
 
 READ = "--reward spend --propensity 1/3 --keep advice --metrics left --time day"
 
@@ -37,12 +32,6 @@ def table(tmp_path, monkeypatch):
     )
     table.to_csv("log.csv", index=False)
     return table
-
-
-def answer(line):
-    result = CliRunner().invoke(_app, [*shlex.split(line), "--json"], catch_exceptions=False)
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 def test_own_policies_are_compared_on_a_log_of_two_files(table, tmp_path):

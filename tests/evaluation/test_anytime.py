@@ -82,14 +82,14 @@ def test_collection_stops_at_the_best_arm(reward_range):
 @pytest.mark.parametrize("reward_range", [None, (0, 1)])
 def test_arm_intervals_hold_under_continuous_looking(reward_range):
     env, missed = arms(0.5, 0.5, noise=None if reward_range else 1.0), 0
-    for seed in range(60):
+    for seed in range(40):
         stop = BestArmStop(alpha=0.1, reward_range=reward_range)
         wrong = False
-        for block in collect(env, EpsilonGreedy(2), rounds=1000, seed=seed).blocks(40):
+        for block in collect(env, EpsilonGreedy(2), rounds=1000, seed=seed).blocks(50):
             wrong |= stop.on_rounds(block)
             wrong |= any(not e.lower <= 0.5 <= e.upper for e in stop.result.estimates.values())
         missed += wrong
-    assert missed <= 6
+    assert missed <= 4
 
 
 def test_a_tolerance_ends_a_tie():

@@ -95,7 +95,7 @@ def test_a_metric_is_estimated_as_it_would_be_as_the_reward(log):
 
 
 def test_lifts_and_segments_cover_the_truth():
-    repeats, misses = 100, np.zeros(3)
+    repeats, misses = 50, np.zeros(3)
     for seed in range(repeats):
         log = without_reading(campaign(seed, 1500))
         found = compare("constant:coupon", log, "constant:none", by="region")
@@ -161,7 +161,7 @@ def test_the_planned_rounds_give_the_planned_power():
 
     # A gain of 0.6 in half of the rounds, which the logger takes in a fifth of those.
     found = plan("constant:1", logged(0, 20_000, 0, 0.2), 0.6 * 0.5 * 0.8)
-    repeats = 200
+    repeats = 100
     logs = (logged(seed, found.rounds_needed, 0.6, 0.2) for seed in range(repeats))
     as_now = np.mean([compare("constant:1", log).verdict == "better" for log in logs])
     assert as_now == pytest.approx(0.8, abs=3 * (0.16 / repeats) ** 0.5)

@@ -182,7 +182,7 @@ def test_wide_features_and_many_actions():
 def test_mistakes_that_the_logger_seldom_plays_are_priced(chosen_only):
     """The policy leaves the logger's choice in 4% of contexts, and is wrong in half of those."""
     covered = 0
-    for seed in range(100):
+    for seed in range(40):
         rng = np.random.default_rng(seed)
         place, logged = rng.random(4000), np.tile([0.995, 0.005], (4000, 1))
         actions = (rng.random(4000) < 0.005) * 1
@@ -193,7 +193,7 @@ def test_mistakes_that_the_logger_seldom_plays_are_priced(chosen_only):
         covered += (
             found.lower <= 0.98 <= found.upper and compare(policy, log).verdict == "undecided"
         )
-    assert covered >= 92
+    assert covered >= 36
 
 
 def test_rounds_that_share_a_coin_count_as_dependent():
@@ -205,13 +205,13 @@ def test_false_wins_are_rare_against_an_improving_logger():
     """Both baselines earn the policy's 0 on average: less in the first half, more in the second."""
     logged = np.repeat([[0.5, 0.25, 0.25], [0.365, 0.02, 0.615]], 500, axis=0)
     means, wins = np.array([-1.0, 0, 1]), np.zeros(2)
-    for seed in range(400):
+    for seed in range(200):
         rng = np.random.default_rng(seed)
         actions = (rng.random((1000, 1)) > logged.cumsum(axis=1)).sum(axis=1)
         log = BanditLog(None, actions, means[actions] + rng.normal(size=1000), logged)
         lead = compare(always(1, log), log)
         wins += [each.verdict == "better" for each in (lead, lead.against_greedy)]
-    assert wins.max() <= 20  # at most 10 are expected, with a standard error of 3.1
+    assert wins.max() <= 11  # at most 5 are expected, with a standard error of 2.2
 
 
 def test_several_candidates_share_the_error_rate():

@@ -4,12 +4,10 @@ import re
 import gymnasium as gym
 import numpy as np
 import pytest
-from typer.main import get_command
-from typer.testing import CliRunner
+from command_line import COMMAND, call
 
 import reweigh
 from reweigh.agents import EpsilonGreedy
-from reweigh.cli import _app
 from reweigh.evaluation import Scores, learn
 from reweigh.pipeline import catalog
 from reweigh.pipeline.job import Job
@@ -22,7 +20,7 @@ QUICK = {"learner": "softmax", "scores": "is"}
 
 
 def options(command):
-    return {each.name for each in get_command(_app).commands[command].params}
+    return {each.name for each in COMMAND.commands[command].params}
 
 
 def test_run_and_a_sweep_take_every_choice_that_learn_does():
@@ -41,9 +39,7 @@ def test_the_flags_have_the_librarys_defaults():
 
 def test_the_help_names_every_agent_learner_and_study():
     def named(command, option):
-        (found,) = (
-            each for each in get_command(_app).commands[command].params if each.name == option
-        )
+        (found,) = (each for each in COMMAND.commands[command].params if each.name == option)
         return set(re.split(", | or ", found.help))
 
     assert {*catalog.agent_classes(), *catalog.SB3_AGENTS} <= named("run", "agent")
@@ -55,7 +51,7 @@ def test_the_command_learns_what_the_library_does_with_those_choices(tmp_path):
     flags = "--learner softmax --scores is --scores-arg clip=5 --reference constant:1 --json"
     flags += " --action-costs 0=0.1 --baseline uniform --guardrail regret<=9 --alpha 0.2 --delay 30"
     arguments = ["run", "margin", "--rounds", "400", "--out", str(tmp_path), *flags.split()]
-    summary = json.loads(CliRunner().invoke(_app, arguments).stdout)
+    summary = json.loads(call(arguments).stdout)
     log = reweigh.collect(gym.make("reweigh/Margin-v0"), EpsilonGreedy(2), rounds=400, delay=30)
     choices = {"scores": Scores("is", clip=5), "reference": "constant:1", "costs": {0: 0.1}}
     policies = learn(log[:300], "softmax", **choices), reweigh.load_policy(tmp_path / "policy.rwp")
@@ -67,9 +63,7 @@ def test_the_command_learns_what_the_library_does_with_those_choices(tmp_path):
 
 def test_collect_holds_rewards_back(tmp_path):
     out = str(tmp_path / "log.parquet")
-    CliRunner().invoke(
-        _app, ["collect", "margin", "--rounds", "200", "--delay", "50", "--out", out]
-    )
+    call(["collect", "margin", "--rounds", "200", "--delay", "50", "--out", out])
     log = reweigh.collect(gym.make("reweigh/Margin-v0"), EpsilonGreedy(2), rounds=200, delay=50)
     np.testing.assert_array_equal(reweigh.read_log(out).probabilities, log.probabilities)
 

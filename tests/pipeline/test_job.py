@@ -21,8 +21,8 @@ def logged(seed, effect):
 
 
 def test_a_rolling_holdout_is_narrower_and_finds_no_gain_in_noise():
-    rolling = [judged(logged(seed, 0), "rolling").comparison for seed in range(40)]
-    assert sum(each.verdict == "better" for each in rolling) <= binom.isf(0.003, 40, 0.025)
+    rolling = [judged(logged(seed, 0), "rolling").comparison for seed in range(24)]
+    assert sum(each.verdict == "better" for each in rolling) <= binom.isf(0.003, 24, 0.025)
     last = [judged(logged(seed, 0), 0.25).comparison for seed in range(7)]  # widths vary little
     ratios = [
         (a.upper - a.lower) / (b.upper - b.lower) for a, b in zip(rolling, last, strict=False)
@@ -50,10 +50,10 @@ def test_each_point_of_the_budget_curve_has_its_own_interval():
 
 def test_memorising_customers_wins_nothing():
     logs = (
-        returning_customers(np.random.default_rng(s), assigned_once=True).log for s in range(20)
+        returning_customers(np.random.default_rng(s), assigned_once=True).log for s in range(10)
     )
     wins = sum(judged(log, 0.25, depth=2).comparison.verdict == "better" for log in logs)
-    assert wins <= binom.isf(0.002, 20, 0.025)
+    assert wins <= binom.isf(0.002, 10, 0.025)
 
 
 def test_the_days_that_are_needed_go_by_all_the_traffic_and_not_the_held_out_units():

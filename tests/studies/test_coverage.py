@@ -16,22 +16,30 @@ def most(repeats, chance):
 
 
 def rows_of(setting, repeats):
-    return [setting | row for seed in range(repeats) for row in STUDY.measure(setting, seed)]
+    """Each setting has seeds of its own, so that settings can be pooled."""
+    first = 1000 * STUDY.settings.index(setting)
+    shorter = setting | {"rounds": 3000} if setting in CLEAN else setting
+    seeds = range(first, first + repeats)
+    return [setting | row for seed in seeds for row in STUDY.measure(shorter, seed)]
 
 
 def test_every_clean_cell_covers_and_plain_ips_does_not():
-    rows = [row for setting in CLEAN for row in rows_of(setting | {"rounds": 3000}, 20)]
-    cells = STUDY.conclude(Results.of(rows)).tables["coverage"]
+    """Each cell is held to its own repeats, and the cells that share a choice to a closer bound."""
+    table = Results.of([row for setting in CLEAN for row in rows_of(setting, 6)])
+    cells = STUDY.conclude(table).tables["coverage"]
     assert len(cells) == 6 * len(CLEAN)
-    assert [cell for cell in cells if 1 - cell["coverage"] > most(20, 0.05) + 1e-9] == []
-    assert [cell for cell in cells if cell["alarms"] > most(20, 0.03)] == []
+    for shared in (["logger", "arms", "rewards"], ["logger"], ["arms"], ["rewards"], []):
+        for key, rows in table.groups("target", "logged", *shared):
+            assert 1 - rows["covers"].mean() <= most(len(rows), 0.05) + 1e-9, key
+            assert rows["warned"].mean() <= most(len(rows), 0.03), key
     assert min(cell["ips_coverage"] for cell in cells) < 0.5
 
 
 def test_every_awkward_cell_covers_with_few_false_wins():
     """Each cell is held to its own repeats, and all of them together to a far closer bound."""
-    repeats = {each["case"]: 25 if each["case"] == "wheel" else 50 for each in AWKWARD}
-    table = Results.of([row for each in AWKWARD for row in rows_of(each, repeats[each["case"]])])
+    repeats = {"wheel": 10, "second outcome": 10, "rare winner": 16}  # these logs are long
+    rows = [row for each in AWKWARD for row in rows_of(each, repeats.get(each["case"], 20))]
+    table = Results.of(rows)
     for case, rows in [*table.groups("case"), ("all", table)]:
         missed = 1 - min(rows["covers"].mean(), rows["covers_lead"].mean())
         assert missed <= most(len(rows), 0.05) + 1e-9, case

@@ -4,11 +4,10 @@ import tomllib
 import gymnasium as gym
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from command_line import call
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, ThompsonSampling, Uniform
-from reweigh.cli import _app
 from reweigh.evaluation import Scores, SoftmaxLearner, TreeLearner, compare, learn
 from reweigh.studies import run_study
 from reweigh.studies._study import setting_digest
@@ -131,7 +130,7 @@ def test_the_command_runs_a_toml_grid_and_keeps_labels_as_text(tmp_path):
         'agents = ["uniform", "thompson"]\n[[learners]]\nname = "tree"\ndepth = 1\nscores = "is"\n'
     )
     arguments = ["study", str(tmp_path / "mine.toml"), "--out", str(tmp_path), "--jobs", "1"]
-    result = CliRunner().invoke(_app, [*arguments, "--seeds", "2", "--json"])
+    result = call([*arguments, "--seeds", "2", "--json"])
     summary = json.loads(result.stdout)
     assert (summary["study"], summary["cells"], len(summary["means"])) == ("mine", 4, 2)
     page = (tmp_path / "report.html").read_text()
@@ -142,7 +141,7 @@ def test_the_command_runs_a_toml_grid_and_keeps_labels_as_text(tmp_path):
 def test_the_command_names_the_line_of_bad_toml(tmp_path):
     (tmp_path / "bad.toml").write_text("seeds = 2\nenvs = [linear]\n")
     arguments = ["study", str(tmp_path / "bad.toml"), "--out", str(tmp_path / "out")]
-    result = CliRunner().invoke(_app, arguments)
+    result = call(arguments)
     assert result.exit_code == 2
     assert "bad.toml" in result.stderr
     assert "line 2" in result.stderr

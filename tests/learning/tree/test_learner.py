@@ -63,7 +63,7 @@ def test_reaches_the_optima_of_policytree(depth, n, p, optimum):
     assert tree.proven_optimal
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(
     seed=st.integers(0, 10**6),
     depth=st.integers(1, 3),

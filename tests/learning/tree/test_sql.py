@@ -12,10 +12,9 @@ import pandas as pd
 import psycopg
 import pytest
 import sqlglot
-from typer.testing import CliRunner
+from command_line import call
 
 import reweigh
-from reweigh.cli import _app
 from reweigh.evaluation import TreeLearner, learn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are new to the policy")
@@ -69,12 +68,14 @@ def database(request):
         yield Database(request.param, own)
 
 
-def call(*words):
-    return CliRunner().invoke(_app, [*map(str, words), "--json"], catch_exceptions=False)
+def call_with_json(*words):
+    return call([*words, "--json"])
 
 
 def exported(path, dialect=None):
-    return json.loads(call("export", path, *["--dialect", dialect] * bool(dialect)).stdout)["sql"]
+    return json.loads(
+        call_with_json("export", path, *["--dialect", dialect] * bool(dialect)).stdout
+    )["sql"]
 
 
 def frame(cells):
@@ -104,7 +105,7 @@ def predicted(path, cells):
 
 def by_command(path, cells):
     frame(cells).assign(other=1).to_parquet(table := path.with_name("table.parquet"))
-    return json.loads(call("predict", path, table).stdout)["action"]
+    return json.loads(call_with_json("predict", path, table).stdout)["action"]
 
 
 @pytest.fixture(scope="module")
@@ -222,5 +223,7 @@ def test_names_and_labels_stay_text_in_each_dialect(dialect, by_number, by_town)
 def test_only_a_tree_can_be_exported_and_only_in_a_known_dialect(tmp_path, by_number):
     log = reweigh.BanditLog(None, [0, 1] * 20, np.arange(40.0) % 3, propensities=[0.5] * 40)
     learn(log, "softmax").save(tmp_path / "softmax.rwp")
-    assert "--learner tree" in call("export", tmp_path / "softmax.rwp").stderr
-    assert ", ".join(DIALECTS) in call("export", by_number[0], "--dialect", "oracle").stderr
+    assert "--learner tree" in call_with_json("export", tmp_path / "softmax.rwp").stderr
+    assert (
+        ", ".join(DIALECTS) in call_with_json("export", by_number[0], "--dialect", "oracle").stderr
+    )
