@@ -38,6 +38,7 @@ def test_examples_run(page, tmp_path):
     The README's commands run as they are typed. Elsewhere a plain command saves starting Python.
     """
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     variables = {}
     with working_in(tmp_path):
         run_script(script)

@@ -126,6 +126,7 @@ PADDING = " \t\n\0\xa0\u200b\u202f\u3000\ufeff"
 # How a missing number is written, in lower case. Exported SQL reads these too.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "--", "—", "?", ".")
 NUMBER_WORDS = dict.fromkeys((*MISSING, "-nan", "+nan"), float("nan")) | {"true": 1.0, "false": 0.0}
+YES_NO = {"yes": 1.0, "no": 0.0}
 
 
 def tidy_text(cell: str) -> str:

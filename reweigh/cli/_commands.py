@@ -352,10 +352,12 @@ def _cost_columns(options: Options, policies: Sequence[AnyPolicy]) -> list[str]:
 
 
 def _logs_and_policies(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    """Logs come first. A policy file is a zip archive, and no log is."""
+    """Logs come first. A policy file is a zip archive, and of logs only a workbook is."""
+    from reweigh.io.readers.workbooks import WORKBOOKS
 
     def is_log(path: Path) -> bool:
-        return path.exists() and not is_zipfile(path) and path.suffix != ".rwp"
+        is_policy = path.suffix == ".rwp" or is_zipfile(path)
+        return path.exists() and (path.suffix.lower() in WORKBOOKS or not is_policy)
 
     if len(arguments) < 2:
         raise ValueError("compare needs a log, and then at least one policy")

@@ -302,8 +302,13 @@ def _outcome_hashes(block: BanditLog, contexts: Columns) -> np.ndarray:
 
 
 def _row_hashes(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
-    """Of each whole round: its outcome, its action and its propensity."""
-    return mix(mix(outcomes ^ _action_hashes(block)) ^ _number_hashes(block.propensities))
+    """Of each whole round: its outcome, its action and its propensity, if that was logged.
+
+    One that was worked out from the log would differ in a longer export of it.
+    """
+    even = np.array([1 / block.n_actions])
+    chances = even if header_of(block).assignment else block.propensities
+    return mix(mix(outcomes ^ _action_hashes(block)) ^ _number_hashes(chances))
 
 
 def _action_hashes(block: BanditLog) -> np.ndarray:

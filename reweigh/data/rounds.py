@@ -97,7 +97,7 @@ class Header:
             faults={subject: fault for each in headers for subject, fault in each.faults.items()},
             least_chances={a: p for each in headers for a, p in each.least_chances.items()},
             count=next(filter(None, (each.count for each in headers)), None),
-            assignment=next(filter(None, (each.assignment for each in (self, *sources))), None),
+            assignment=self.assignment if len({h.assignment for h in headers}) == 1 else None,
             offered=next(filter(None, (each.offered for each in (self, *sources))), None),
         )
 

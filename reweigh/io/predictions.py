@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh._support.labels import label_text, listed, matched
+from reweigh._support.labels import label_text, listed, matched, name_key
 from reweigh._support.sampling import spawn_streams
 from reweigh._support.validation import rows_named
 from reweigh.data.candidates import Candidates
@@ -20,6 +20,7 @@ from reweigh.data.lineage import Lineage
 from reweigh.data.offers import GivenCandidates, with_offers
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.candidate_table import candidates_to_predict
+from reweigh.io.ingest.feature_tables import with_features_joined
 from reweigh.io.ingest.layout import per_action_suffix
 from reweigh.io.ingest.round_offers import with_list
 from reweigh.io.ingest.typed_table import Field, TypedTable, mask_field
@@ -74,6 +75,8 @@ def predict_table(
     top: int = 1,
     seed: int | None = None,
     id: str | None = None,
+    unit: str | None = None,
+    join: Sequence[Path] | None = None,
     candidates: Path | None = None,
     offered: str | None = None,
     format: str | None = None,
@@ -86,7 +89,17 @@ def predict_table(
     policy = _as_learned(space, saved, path, format, encoding)
     known = policy.offer_names
     known = known._replace(id=id or known.id, offered=offered or known.offered)
-    table, features = _open(space, policy, path, format, encoding)
+    types = _types(policy.featurizer.contexts)
+    if format == "table":
+        expected = [*types, *filter(None, [unit, id])]
+        table = open_table(space, path, encoding, expected, keep_empty_rows=True)
+    else:
+        table = vw_contexts(space, path, format, encoding, types, policy.action_labels)
+    used = {*map(name_key, types)}
+    (table,) = with_features_joined(
+        space, [table], join or (), (unit, id), lambda name: name_key(name) in used, encoding
+    )
+    features = _feature_fields(policy, table)
     table = with_list(table, known.offered) if known.offered else table
     # The columns of the id and of the offers. Those that the user named must be there.
     keys = {
@@ -172,18 +185,11 @@ def _as_learned(
     return LearnedPolicy(policy, featurizer, labels, Lineage("", 0, 0), raw_contexts=True)
 
 
-def _open(
-    space: Workspace, policy: LearnedPolicy, path: Path, format: str, encoding: str
-) -> tuple[SourceTable, list[Field]]:
-    """The table, and a field for each of the policy's features."""
+def _feature_fields(policy: LearnedPolicy, table: SourceTable) -> list[Field]:
     types = _types(policy.featurizer.contexts)
-    if format == "table":
-        table = open_table(space, path, encoding, types, keep_empty_rows=True)
-    else:
-        table = vw_contexts(space, path, format, encoding, types, policy.action_labels)
     if policy.page and table.find(policy.page.name) is None:
         del types[policy.page.name]
-    advice = f"The policy needs {listed(list(types), 20)}"
+    advice = f"The policy needs {listed(list(types), 20)}. --join brings in other tables' columns"
     if any("^" in name for name in types):
         advice += ". If these are Vowpal Wabbit's examples, pass --format vw or --format dsjson"
     read: dict[int, str] = {}
@@ -191,7 +197,7 @@ def _open(
         if (other := read.setdefault(table.require(name, advice), name)) != name:
             raise ValueError(f"{table.origin} has one column for {other!r} and {name!r}. {advice}")
     demand = "the policy learned this column as numbers, so a cell must be a finite number or empty"
-    return table, [
+    return [
         Field(name, True, "NOT isinf({})", demand) if kind == "number" else Field(name, False)
         for name, kind in types.items()
     ]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reweigh._support.documents import Document
-from reweigh._support.labels import Label, as_amounts, as_amounts_or_columns, refuse_repeats
+from reweigh._support.labels import as_amounts, as_amounts_or_columns, refuse_repeats
 from reweigh.pipeline import catalog
 
 
@@ -68,7 +68,7 @@ def _baseline(options: "Options", name: str) -> object:
     return options[name] if is_logger else _policy(options, name)
 
 
-def _amounts(options: "Options", name: str) -> Mapping[Label, float]:
+def _amounts(options: "Options", name: str) -> object:
     given = options[name]
     return as_amounts(given, "--" + name.replace("_", "-")) if isinstance(given, str) else given
 
@@ -216,21 +216,29 @@ OPTIONS = {
     "reward": _column("The reward column."),
     "cost": _column("A column of costs, in place of rewards."),
     "propensity": _column(
-        "The column of the played action's probability, or a fixed one such as 1/3. With estimate, "
-        "it is fitted from the --features and the time."
+        "The column of the played action's probability. For a randomised test it may be 1/3, "
+        "new=0.7,old=0.3, shares or shares:COLUMN. With estimate, it is fitted from the --features "
+        "and the time."
     ),
     "estimated": Option(
         Step.READ, "The propensities were fitted elsewhere, not recorded.", default=False, kind=bool
     ),
     "time": _column("The column to order the rows by."),
     "id": _column("The column that names each round; none may appear twice.", _ANY_TABLE),
-    "unit": _column("The column that says who a round was about, such as a customer."),
+    "unit": _column("The column that says who a round was about, such as a customer.", _ANY_TABLE),
     "count": _column("The column that says how many rounds a row stands for."),
     "metrics": Option(Step.READ, "Columns of further outcomes, which are not features.", "A,B"),
     "keep": Option(Step.READ, "Other columns to carry along, which are not features.", "A,B"),
+    "join": Option(
+        _ANY_TABLE,
+        "A table of further features, matched on --unit or else --id; repeatable.",
+        "FILE",
+        kind=Path,
+        repeats=True,
+    ),
     "rewards": Option(
         Step.READ,
-        "A table of rewards to join on --id; repeatable.",
+        "A table of rewards, and of any metrics, to join on --id; repeatable.",
         "FILE",
         kind=Path,
         repeats=True,

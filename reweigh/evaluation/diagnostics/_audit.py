@@ -37,6 +37,7 @@ from reweigh.evaluation.diagnostics._sampling import (
     SampleTally,
     stream,
 )
+from reweigh.io.ingest.assignment import own_shares
 
 ALPHA = 0.01
 _FEWEST_ROUNDS, _WORTH_SAYING = 100, 0.05
@@ -271,6 +272,8 @@ class Audit:
             yield calibration.on_chance_of_treatment(log, treated)
         elif dates:
             yield features.on_changing_shares(log, dates[0])
+        elif followed := self._followed_by_shares(dependent):
+            yield features.on_targeted_shares(followed)
         elif mismatch:
             yield calibration.on_mismatch(log, self.evidence, bets.plays)
         elif shortfall:
@@ -299,6 +302,15 @@ class Audit:
             yield overlap.on_unnamed_time("the order of the rows", serious)
         elif dependent:
             yield overlap.on_imbalance([each.name for each in dependent])
+
+    def _followed_by_shares(self, dependent: list[Dependent]) -> list[str]:
+        """Shares fit a rule's counts as well as a coin's. Only the features tell the two apart."""
+        if own_shares(header_of(self._log).assignment) is None:
+            return []
+        names = [each.name for each in dependent if each.name in self.plain_features]
+        return names or features.followed_together(
+            self.sample, self.plain_features, self._alpha / 10
+        )
 
     def _dependent_dates(self) -> list[Dependent]:
         """Any column of dates may be the time. The log's own is tested if row order cannot be."""

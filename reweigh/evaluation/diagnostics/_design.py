@@ -22,6 +22,7 @@ from reweigh.evaluation.diagnostics._diagnosis import (
     labels_where,
 )
 from reweigh.evaluation.diagnostics._sampling import Sample
+from reweigh.io.ingest.assignment import own_shares
 
 _MOST_CHANCES, _MOST_ACTIONS, _BINS = 64, 128, 200
 _ROUNDING = 0.06  # as of 0.14 for 1/7
@@ -67,6 +68,8 @@ def is_fixed(log: BanditLog, sample: Sample) -> bool:
         return True
     if log.shared_draws or log[:1].batches[0] == log[-1:].batches[0]:
         return not log.shared_draws
+    if own_shares(header_of(log).assignment):  # a ramp changes the chances, but learns nothing
+        return True
     chances, actions = _rounded(sample.rounds.propensities), sample.rounds.actions
     if log.has_masks:
         rounds = rounds_of(sampled(log, 4096)[0])

@@ -7,9 +7,11 @@ If a feature is known before the action, then over the rounds in any range of it
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtrc
 
 from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
@@ -35,6 +37,7 @@ _SETTLED, _WIDE_FUNNEL = 0.02, 0.2
 _FUNNEL_EVIDENCE = 14.0  # nats: chance alone passes this less than once in a million times
 _HARMLESS = 0.5  # standard errors
 _FEWEST_ROUNDS = 20
+_MOST_TERMS, _MOST_PAIRED, _MOST_FOLLOWED = 200, 16, 4
 _STAKES, _MOST_OFFERED_VALUES = np.array([0.02, 0.2, 0.9]), 10_000_000
 _FEWEST_FOR_SIGNS, _OPENING_ROUNDS, _OPENING_VALUES = 10, 16_384, 500_000
 _ADVICE = "If so, leave it out with --ignore."
@@ -199,6 +202,36 @@ def _variance_within(groups: np.ndarray, values: np.ndarray) -> float:
     return float(residuals @ residuals) / max(len(values) - count, 1)
 
 
+def followed_together(sample: Sample, names: Collection[str], alpha: float) -> list[str]:
+    """The features that the actions follow most, if together they follow them beyond chance.
+
+    A rule may weigh many features, each too lightly to show, or go by the product of two. So the
+    gaps 1{A = a} - g(a) get a score test against all the features, and one against their products.
+    """
+    assert sample.rounds.probabilities is not None
+    singles, numbers = [], []
+    for name, _, ranges in sample.ranges():
+        if name in names and name in sample.contexts.categories:
+            singles += [([name], 1.0 * (ranges.bins == each)) for each in np.unique(ranges.bins)]
+        elif name in names:
+            numbers.append(([name], ranges.bins - ranges.bins.mean()))
+    pairs = [(a + b, x * y) for (a, x), (b, y) in combinations(numbers[:_MOST_PAIRED], 2)]
+    actions = np.argsort(-np.bincount(sample.rounds.actions))[:_MOST_FOLLOWED]
+    for terms in filter(None, [(numbers + singles)[:_MOST_TERMS], pairs]):
+        matrix = np.column_stack([values - values.mean() for _, values in terms])
+        for action in actions[: 1 if len(actions) == 2 else None]:
+            chances = sample.rounds.probabilities[:, action]
+            gaps = (sample.rounds.actions == action) - chances
+            # Either variance alone would raise false alarms on a rare level with a rare action.
+            covariance = (matrix.T * (gaps**2 + chances * (1 - chances)) / 2) @ matrix
+            scores = gaps @ matrix
+            solution, _, rank, _ = np.linalg.lstsq(covariance, scores, rcond=1e-9)
+            if rank and chdtrc(rank, scores @ solution) < alpha / 2 / len(actions):
+                surest = np.argsort(-(scores**2) / covariance.diagonal().clip(1e-9))[:3]
+                return [*dict.fromkeys(name for term in surest for name in terms[term][0])]
+    return []
+
+
 def dependent_action_features(
     rounds: Rounds, catalogue: Catalogue, alpha: float
 ) -> list[Dependent]:
@@ -298,6 +331,18 @@ def on_dependent_features(log: BanditLog, dependent: list[Dependent]) -> Iterato
         )
 
 
+def on_targeted_shares(names: Sequence[str]) -> Finding:
+    return Finding(
+        "probability_mismatch",
+        f"The actions follow {listed(names)}, so their shares are not the chances that they had.",
+        "Name a column that was recorded after the action in --metrics or --ignore. If the split "
+        "differed by a column's levels, use --propensity shares:COLUMN, and if it changed over "
+        "time, --time. If a rule or a bandit chose, give its propensities, or fit them with "
+        "--propensity estimate.",
+        serious=True,
+    )
+
+
 def on_telling_features(names: Sequence[str]) -> Iterator[Finding]:
     for name in names:
         yield Finding(
@@ -315,7 +360,7 @@ def on_changing_shares(log: BanditLog, dates: Dependent) -> Finding:
         "The logged probabilities do not match what was played: the share of action "
         f"{log.action_labels[dates.action]!r} changes with the dates in {dates.name!r}, as in a "
         "test that was ramped up.",
-        "Give each round the chance that held at its own time, and not the overall share. If those "
-        "dates came after the action, name the action's own time with --time, or remove them.",
+        "Give each round the chance that held at its own time, as --propensity shares does. If "
+        "those dates came after the action, name its own time with --time, or remove them.",
         serious=True,
     )

@@ -6,12 +6,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from reweigh.data.columns import Columns
-from reweigh.data.log import BanditLog, rounds_of
+from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, join_rounds
 from reweigh.data.units import unit_hashes
 from reweigh.evaluation._weights import (
     BatchStarts,
 )
+from reweigh.io.ingest.assignment import own_shares
 
 PARTS = 8
 _BLOCK_ROWS, _BLOCK_CELLS = 65_536, 2_000_000
@@ -119,7 +120,7 @@ class Ranges(NamedTuple):
 
 
 class Sample(NamedTuple):
-    rounds: Rounds  # without probabilities and masks
+    rounds: Rounds  # without masks, and without probabilities unless they are the log's own shares
     parts: np.ndarray  # which part of the log each round is in
     contexts: Columns
     numbers: np.ndarray  # of the rounds, in their run
@@ -135,7 +136,9 @@ class SampleTally:
     """Keeps every so many runs of a log's draws, whatever happened in them."""
 
     def __init__(self, log: BanditLog) -> None:
-        room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // (len(log.feature_names) + 1) + 1)
+        self._of_shares = own_shares(header_of(log).assignment) is not None
+        width = len(log.feature_names) + 1 + log.n_actions * self._of_shares
+        room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width + 1)
         self._period = -(-len(log) // room) * _RUN
         self._names, self._categories = log.feature_names, log.categories
         self._kept: list[DrawnRounds] = []
@@ -144,7 +147,8 @@ class SampleTally:
         starts = np.arange(-(draws.earlier % self._period), draws.rounds.size, self._period)
         rows = (starts[:, None] + np.arange(_RUN)).ravel()
         rows = rows[(rows >= 0) & (rows < draws.rounds.size)]
-        slim = draws.rounds._replace(probabilities=None, masks=None, regrets=None, source_rows=None)
+        slim = draws.rounds._replace(masks=None, regrets=None, source_rows=None)
+        slim = slim if self._of_shares else slim._replace(probabilities=None)
         slim = slim.map(lambda column: column.take(rows, axis=0))
         self._kept.append(draws._replace(rounds=slim, numbers=draws.numbers[rows]))
 

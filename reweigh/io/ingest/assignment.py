@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from fractions import Fraction
 
-from reweigh._support.labels import as_amounts
+from reweigh._support.labels import as_amounts, as_names
 
 _ROUNDING = 0.0051  # for each action, as of 0.33 for a third
 
@@ -24,9 +24,9 @@ class StatedSplit:
 
 @dataclass(frozen=True)
 class OwnShares:
-    """A randomised test whose chances were the actions' shares, in each level of a column."""
+    """A randomised test whose chances were the actions' shares, in each level of these columns."""
 
-    stratum: str | None = None
+    strata: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def assignment_of(text: str) -> Assignment | None:
     """None if the text can only be a column's name."""
     word, _, column = (part.strip() for part in text.partition(":"))
     if word.lower() == "shares":
-        return OwnShares(column or None)
+        return OwnShares(tuple(as_names(column)))
     if text.strip().lower() == "estimate":
         return Estimated()
     if "=" in text:
@@ -53,6 +53,12 @@ def assignment_of(text: str) -> Assignment | None:
     if not 0 < chance <= 1:
         raise ValueError(f"a fixed propensity must be above 0 and at most 1, not {text}")
     return EqualChance(chance)
+
+
+def own_shares(text: str | None) -> OwnShares | None:
+    """Of what a log's header or a table holds as its `assignment`."""
+    found = assignment_of(text) if text else None
+    return found if isinstance(found, OwnShares) else None
 
 
 def _stated_split(text: str) -> StatedSplit:

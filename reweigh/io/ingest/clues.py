@@ -68,7 +68,7 @@ def tables_with_clues(
             for clue, (name, sql) in clues.items()
         }
 
-    return [table.with_columns(added(table), "number") if clues else table for table in tables]
+    return [table.with_columns(added(table), "number") for table in tables]
 
 
 def with_clues_settled(log: BanditLog) -> BanditLog:

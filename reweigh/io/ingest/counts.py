@@ -39,17 +39,7 @@ def counted(log: BanditLog, count: str) -> BanditLog:
     header, name = header_of(log), column_name(log, count, "of counts")
     if header.count == name:  # it was saved after that was done
         return log
-    rows = rounds_of(log)
-    counts = rows.extras[name]
-    if counts.dtype.kind not in "if":
-        raise ValueError(f"column {name!r} holds counts, so it must have a number in every row")
-    refuse_rows(
-        ~((counts >= 0) & (counts == counts.round())),
-        lambda row: f"the count in column {name!r} must be a whole number, not {counts[row]}",
-    )
-    if not 0 < counts.sum(dtype=float) <= _MOST_ROUNDS:
-        raise ValueError(f"the counts in {name!r} must add up to from 1 to {_MOST_ROUNDS:,} rounds")
-    roles, counts = header.roles, counts.astype(np.int64)
+    rows, roles, counts = rounds_of(log), header.roles, row_counts(log, count)
     outcomes = {"": rows.rewards} | {metric: rows.extras[metric] for metric in roles.metrics}
     means = {key: y for key, y in outcomes.items() if not _is_a_key(y, rows, counts, roles.time)}
     rates = [key for key, y in means.items() if _is_rate(y, counts)]
@@ -81,6 +71,20 @@ def counted(log: BanditLog, count: str) -> BanditLog:
     read = partial(_read_counted, rows, np.append(0, counts.cumsum()), rates, roles.unit == ROW)
     log = stored_log(header, read, int(counts.sum()))
     return log if len(log) > _MOST_HELD else held_log(header, rounds_of(log))
+
+
+def row_counts(log: BanditLog, count: str) -> np.ndarray:
+    """How many rounds each row stands for, by that kept column."""
+    counts = rounds_of(log).extras[name := column_name(log, count, "of counts")]
+    if counts.dtype.kind not in "if":
+        raise ValueError(f"column {name!r} holds counts, so it must have a number in every row")
+    refuse_rows(
+        ~((counts >= 0) & (counts == counts.round())),
+        lambda row: f"the count in column {name!r} must be a whole number, not {counts[row]}",
+    )
+    if not 0 < counts.sum(dtype=float) <= _MOST_ROUNDS:
+        raise ValueError(f"the counts in {name!r} must add up to from 1 to {_MOST_ROUNDS:,} rounds")
+    return counts.astype(np.int64)
 
 
 def with_count_faults(log: BanditLog, ignored: Collection[str]) -> BanditLog:

@@ -16,11 +16,12 @@ from reweigh._support.labels import (
 )
 from reweigh.data.extras import CLUE, Roles
 from reweigh.io.duck import Workspace
-from reweigh.io.ingest.assignment import EqualChance, assignment_of
+from reweigh.io.ingest.assignment import EqualChance, assignment_of, own_shares
 from reweigh.io.ingest.extra_columns import extra_fields
 from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.typed_table import Field, mask_field
 from reweigh.io.readers.source_table import SourceTable, tidy_name
+from reweigh.io.readers.sources import Source
 
 _PER_ACTION = re.compile(r"(prob|allowed)[_\s]\s*(.+)", re.IGNORECASE | re.DOTALL)
 _FIRST_ROWS, _MOST_ROWS = 1_000, 100_000
@@ -58,11 +59,19 @@ class Request:
     time_format: str | None = None
     hash_width: int | None = None
     skip_invalid: bool = False
+    join: Sequence[Source] = ()
 
     @property
     def header_names(self) -> list[str]:
         outcome = self.cost or self.reward or "reward"
         return [self.action or "action", outcome, self.propensity or "propensity"]
+
+    def may_use(self, column: str) -> bool:
+        """Whether the column can come to be a feature, or have a role."""
+        named = (*self.header_names, *self.roles.names, *(self.features or [column]))
+        shares = own_shares(self.propensity)
+        used = {*map(name_key, named)} - {*map(name_key, self.ignore)}
+        return name_key(column) in {*used, *map(name_key, shares.strata if shares else ())}
 
 
 @dataclass
@@ -178,7 +187,7 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
             raise ValueError(f"column {name!r} is named twice, but a column has one use")
     ignored = _ignored(tables, request.ignore)
     free = [name for name in table.names if name and name not in roles and name not in ignored]
-    spare = [name for name in free if name not in (chosen or ())]
+    spare = [name for name in free if name not in (*(chosen or ()), *table.joined)]
 
     def by_default(role: str) -> str | None:
         name = None if table.find(role) is None else table.spelled(role)
@@ -205,10 +214,14 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     layout.features = [
         n for n in (free if chosen is None else chosen) if n in free and n not in taken
     ]
-    used = {*taken, *layout.features}
+    strata = _strata(table, layout)
+    carried = [name for name in strata if name not in (*layout.roles.names, *layout.features)]
+    layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *carried))
+    used = {*taken, *layout.features, *strata}
     layout.unused = [n for n in table.names if n and n not in used]
-    if chosen is None and not (table.vouches or table.positional):
-        layout.unvouched = [*layout.features]
+    if chosen is None:
+        vouches = table.vouches or table.positional
+        layout.unvouched = [name for name in layout.features if name in table.joined or not vouches]
     layout.features += filter(None, [layout.position])
     if request.time_format is not None:
         if not layout.roles.time:
@@ -222,6 +235,15 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
             if not name
         ][:3]
     return layout
+
+
+def _strata(table: SourceTable, layout: TableLayout) -> list[str]:
+    """The columns within whose levels the actions' shares are counted, but for the position."""
+    shares = own_shares(table.assignment)
+    names = [*dict.fromkeys(map(table.spelled, shares.strata if shares else ()))]
+    for name in {*names} & {layout.action, layout.outcome, *layout.roles.metrics}:
+        raise ValueError(f"a stratum must be known before the action, and column {name!r} is not")
+    return [name for name in names if name != layout.position]
 
 
 def _ignored(tables: Sequence[SourceTable], names: Iterable[str]) -> set[str]:

@@ -12,7 +12,7 @@ import duckdb
 from duckdb.func import SPECIAL
 from duckdb.sqltypes import BOOLEAN, DOUBLE, VARCHAR
 
-from reweigh._support.labels import MISSING, NUMBER_WORDS, PADDING, listed, shown, tidy_text
+from reweigh._support.labels import MISSING, NUMBER_WORDS, PADDING, YES_NO, listed, shown, tidy_text
 from reweigh.io.duck import Workspace
 from reweigh.io.readers.source_table import SourceTable
 
@@ -23,7 +23,6 @@ _COMMON_WORDS = {
     "0": ("False", "false", "FALSE"),
 }
 _LONGEST_WORD = max(map(len, NUMBER_WORDS))
-_YES_NO = {"yes": 1.0, "no": 0.0}
 _LOOKALIKES = str.maketrans(
     "０１２３４５６７８９．，−–－’'\xa0\u202f\u2009", "0123456789.,---     "
 )
@@ -67,7 +66,7 @@ def spelled_number(cell: str, decimal: str, currency: str = "", yes_no: bool = F
     if (word := text.lower()) in NUMBER_WORDS:
         return NUMBER_WORDS[word]
     if _NO_NUMBER.search(text):
-        return _YES_NO.get(word, math.inf) if yes_no else math.inf
+        return YES_NO.get(word, math.inf) if yes_no else math.inf
     if _PLAIN[decimal].fullmatch(cell):
         return float(cell.replace(",", "."))
     text = text.translate(_LOOKALIKES)

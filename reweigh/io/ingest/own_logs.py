@@ -76,7 +76,9 @@ def inheriting(log: BanditLog, sources: Sequence[BanditLog], are_all: bool) -> B
         replace(each, faults={k: v for k, v in each.faults.items() if k not in each.feature_names})
         for each in map(header_of, sources)
     ]
-    header = header_of(log).inheriting(stored)
+    said = {each.assignment for each in stored} if are_all else set()
+    assignment = header_of(log).assignment or (said.pop() if len(said) == 1 else None)
+    header = replace(header_of(log).inheriting(stored), assignment=assignment)
     vouched = [{*each.feature_names} - {*each.unvouched} for each in stored]
     known = set.intersection(*vouched) if are_all else set()
     faults = {**header.faults}

@@ -10,11 +10,18 @@ from reweigh._support.labels import Label, as_names, split_names
 from reweigh.data.extras import Roles
 from reweigh.data.log import BanditLog, header_of, table_of
 from reweigh.io.duck import Workspace, in_workspace
-from reweigh.io.ingest.assignment import Estimated, OwnShares, StatedSplit, assignment_of
+from reweigh.io.ingest.assignment import (
+    Assignment,
+    Estimated,
+    OwnShares,
+    StatedSplit,
+    assignment_of,
+)
 from reweigh.io.ingest.candidate_table import CandidateTable, candidate_table
 from reweigh.io.ingest.clues import tables_with_clues, with_clues_settled
 from reweigh.io.ingest.counts import counted, with_count_faults
 from reweigh.io.ingest.estimated import with_estimated_propensities
+from reweigh.io.ingest.feature_tables import with_features_joined
 from reweigh.io.ingest.late_rewards.join import RewardTable
 from reweigh.io.ingest.late_rewards.reading import read_with_rewards
 from reweigh.io.ingest.late_rewards.window import RewardWindow, Window
@@ -23,6 +30,7 @@ from reweigh.io.ingest.log_builder import table_log
 from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
 from reweigh.io.ingest.round_offers import with_offers_settled
 from reweigh.io.ingest.several_tables import aligned_tables
+from reweigh.io.ingest.split import with_split
 from reweigh.io.ingest.typed_table import TypedTable
 from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.sources import Source, as_sources, format_of, open_table
@@ -60,6 +68,7 @@ def read_log(
     position: str | None = None,
     count: str | None = None,
     estimated: bool = False,
+    join: Source | Iterable[Source] | None = None,
 ) -> BanditLog:
     """Read anyone's log.
 
@@ -77,12 +86,15 @@ def read_log(
         reward: The column of rewards.
         cost: A column of costs, in place of rewards.
         propensity: The column of the played action's probability. Where no column has that name,
-            a number or a fraction such as "1/3" states the probability of every round.
-            "estimate" fits it from the `features` and the time, and assumes no hidden cause.
+            a number or a fraction such as "1/3" states the probability of every round, and
+            "new=0.7,old=0.3" the split of a randomised test. "shares" takes such a test's split
+            from its counts, in each stretch of time over which it held, and "shares:COLUMN" also
+            in each level of a column. "estimate" fits it from the `features` and the time, and
+            assumes no hidden cause.
         time: The column to order the rows by.
         id: The column that names each round. No id may appear twice.
         unit: The column that says who a round was about, such as a customer.
-        metrics: Columns of further outcomes.
+        metrics: Columns of further outcomes. Those that only `rewards` has are summed likewise.
         keep: Other columns to carry along. These, and the four above, are in `log.extras`.
         features: The features, if not all the other columns. Naming them says that they were known
             before the action, so that intervals may be narrowed by them.
@@ -109,6 +121,7 @@ def read_log(
         count: The column that says how many rounds a row stands for. Its reward is their mean.
         estimated: Says that the log's propensities were fitted elsewhere, and not recorded. They
             are then treated as those of `propensity="estimate"`.
+        join: Tables of further features, matched on the `unit` column, or else on the `id`.
 
     Returns:
         The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`,
@@ -147,6 +160,7 @@ def read_log(
         time_format=time_format,
         hash_width=hash_width,
         skip_invalid=bool(skip_invalid),
+        join=() if join is None else as_sources(join),
     )
     if candidates is not None and actions is not None:
         raise ValueError("the candidates say what the actions are, so give no list of actions")
@@ -156,7 +170,9 @@ def read_log(
     if rewards is not None:
         outcome = request.header_names[1]
         how = decimal, time_format, request.encoding, request.skip_invalid
-        apart = RewardTable(as_sources(rewards), outcome, cost is not None, reward_time, *how)
+        apart = RewardTable(
+            as_sources(rewards), outcome, cost is not None, request.roles.metrics, reward_time, *how
+        )
         request = replace(request, reward=None, cost=None)
     elif reward_time is not None:
         raise ValueError("reward_time names a column of the table of rewards, but none is given")
@@ -164,23 +180,23 @@ def read_log(
         request = replace(request, missing_reward=waiting.missing_reward)
     read = partial(_one_log, request=request, rewards=apart, candidates=described)
     log = read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
+    assignment = _unsettled(log, request)
+    if isinstance(assignment, StatedSplit | OwnShares):
+        log = with_split(log, assignment, count, request.ignore)
     log = with_count_faults(log, request.ignore) if count is None else counted(log, count)
-    log = _with_propensities(log, request)
-    if estimated and not header_of(log).estimated:
+    if isinstance(assignment, Estimated):
+        log = with_estimated_propensities(log, fit=True)
+    elif estimated and not header_of(log).estimated:
         log = with_estimated_propensities(log, fit=False)
     return with_clues_settled(log)
 
 
-def _with_propensities(log: BanditLog, request: Request) -> BanditLog:
-    """With the chances that `propensity` stood for, where it named no column."""
-    if request.propensity is None or header_of(log).assignment != request.propensity:
-        return log
-    match assignment_of(request.propensity):
-        case StatedSplit() | OwnShares():
-            raise ValueError("a split is not read yet")
-        case Estimated():
-            return with_estimated_propensities(log, fit=True)
-    return log
+def _unsettled(log: BanditLog, request: Request) -> Assignment | None:
+    """What `propensity` stood for, where it named no column and the chances are yet to be found."""
+    said = header_of(log).assignment
+    if said is None or said != request.propensity or log.has_probabilities:
+        return None
+    return assignment_of(said)
 
 
 def _one_log(
@@ -193,7 +209,7 @@ def _one_log(
     own = own_logs(sources, origins) if request.format in (None, "table") else {}
     if (
         len(own) == len(sources)
-        and not candidates
+        and not (candidates or request.join)
         and (log := as_stored(origins, [*own.values()], request))
     ):
         return log
@@ -215,6 +231,9 @@ def _from_tables(
     candidates: CandidateTable | None,
 ) -> BanditLog:
     tables = _tables(space, sources, origins, own, request)
+    if (slots := tables[0].slots) is not None:
+        roles = replace(request.roles, unit=request.roles.unit or tables[0].page)
+        request = replace(request, position=slots, roles=roles)
     tables, request = with_offers_settled(tables, own, request, candidates)
     for place, table in enumerate(tables):
         if place not in own or len(own) == len(tables):
@@ -226,6 +245,13 @@ def _from_tables(
         )
     shared = () if rewards is None else (request.roles.id, request.roles.time)
     tables, request, notes = aligned_tables(space, tables, own, request, shared)
+    keys = request.roles.unit, request.roles.id
+    tables = with_features_joined(
+        space, tables, request.join, keys, request.may_use, request.encoding
+    )
+    if rewards is not None:  # the other metrics come with the rewards
+        metrics = tuple(n for n in request.roles.metrics if tables[0].find(n) is not None)
+        request = replace(request, roles=replace(request.roles, metrics=metrics))
     layout = layout_of(space, tables, request)
     tables = tables_with_clues(space, tables, layout)
     cells = TypedTable(

@@ -23,6 +23,7 @@ from reweigh.io.ingest.numbers import (
 from reweigh.io.ingest.totals import flag_totals, marks_sql
 from reweigh.io.readers.source_table import ColumnType, SourceTable
 from reweigh.io.readers.sources import Source, as_sources, open_table
+from reweigh.io.readers.workbooks import coding
 
 MAX_CATEGORIES = 1_000_000  # over all of a table's columns
 _CELLS_AT_ONCE = 2_000_000
@@ -309,10 +310,18 @@ class TypedTable:
             if field.numeric
         }
         styles, values = number_styles(table, numeric, decimal, self.warnings), []
+        parameters = {**table.parameters}
         for field, position in zip(self.fields, positions, strict=True):
             cell, kind, slot = f"c{position}", table.types[position], self.slot(field.name)
             if not field.numeric:
-                value = _as_text(cell, kind, field.verbatim)
+                value = text_of(cell, kind, field.verbatim)
+            elif codes := table.codes.get(table.names[position]):
+                parameters |= {f"{slot}_labels": [*codes], f"{slot}_codes": [*codes.values()]}
+                code = f"(${slot}_codes::DOUBLE[])[list_position(${slot}_labels, {cell})]"
+                value = f"coalesce({code}, 'nan'::DOUBLE)"
+                self.warnings.append(
+                    f"Column {field.name!r} is read by its codes: {coding(codes)}."
+                )
             elif kind == "number":
                 value = f"coalesce({cell}::DOUBLE, 'nan'::DOUBLE)"
             else:
@@ -320,13 +329,13 @@ class TypedTable:
                 value = number_sql(f"{cell}::VARCHAR", *how)
             values.append(f", {value} AS {slot}")
             if field.with_text and field.numeric:
-                values.append(f", {_as_text(cell, kind)} AS {self.text_slot(field.name)}")
+                values.append(f", {text_of(cell, kind)} AS {self.text_slot(field.name)}")
             elif field.with_text:
                 values.append(f", {_iso_sql(slot)} AS {self.iso_slot(field.name)}")
         self.database.execute(
             f"{'INSERT INTO cells' if part else 'CREATE TABLE cells AS'} "
             f"SELECT {part} AS part, line, {marks}{''.join(values)} FROM ({table.query})",
-            table.parameters,
+            parameters,
         )
 
     def _check_rows(self, known_actions: Collection[str]) -> None:
@@ -343,7 +352,7 @@ class TypedTable:
         self.reject_where([("flaw IS NOT NULL", None), *checks])
 
 
-def _as_text(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
+def text_of(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
     if kind == "number":
         text = f"nullif({cell}::VARCHAR, 'nan')"
         return text if verbatim else rf"regexp_replace({text}, '\.0*$', '')"

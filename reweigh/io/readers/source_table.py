@@ -70,6 +70,11 @@ class SourceTable:
     assignment: str | None = None  # what was said in place of propensities, which are then 1
     catalogue: Catalogue | None = None  # where the format itself has features of actions
     offers: Lists | None = None  # by `line`, unless every round has the whole catalogue on offer
+    slots: str | None = None  # the column of positions, where the format itself has pages
+    page: str | None = None  # the column that names those
+    joined: Mapping[str, str] = field(default_factory=dict)  # the origins of others' columns
+    # For a column of labels, the numbers that they stand for.
+    codes: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_width(self.origin, len(self.names))
@@ -79,7 +84,8 @@ class SourceTable:
 
     def place(self, line: int, name: str | None = None) -> str:
         origin, number = self.locate(line) if self.locate else (self.origin, line)
-        return f"{origin}, {self.unit} {number}" + (f", column {name!r}" if name else "")
+        joined = f" (joined from {self.joined[name]})" if name and name in self.joined else ""
+        return f"{origin}, {self.unit} {number}" + (f", column {name!r}{joined}" if name else "")
 
     def find(self, name: str) -> int | None:
         """The column of that name: spelled exactly so, or else in any case or padding."""
@@ -112,12 +118,12 @@ class SourceTable:
 
     def with_columns(self, values: Mapping[str, str], kind: ColumnType) -> "SourceTable":
         """With further columns at the end, each given by its name and its SQL."""
-        added = (f"{sql} AS c{at}" for at, sql in enumerate(values.values(), len(self.names)))
+        added = (f", {sql} AS c{at}" for at, sql in enumerate(values.values(), len(self.names)))
         return replace(
             self,
             names=[*self.names, *values],
             types=[*self.types, *[kind] * len(values)],
-            query=f"SELECT *, {', '.join(added)} FROM ({self.query})",
+            query=f"SELECT *{''.join(added)} FROM ({self.query})",
         )
 
     def without(self, names: Sequence[str]) -> "SourceTable":

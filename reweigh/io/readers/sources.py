@@ -21,6 +21,7 @@ from reweigh.io.readers.parquet import is_parquet, parquet_table
 from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.text import opening_lines
 from reweigh.io.readers.vw_examples import is_vw_json, is_vw_text
+from reweigh.io.readers.workbooks import DATA_SETS, WORKBOOKS, data_set_table, workbook_table
 
 Source: TypeAlias = (
     PathLike | BanditLog | Columns | Frame | Mapping[str, object] | Sequence[Mapping[str, object]]
@@ -28,7 +29,6 @@ Source: TypeAlias = (
 """One table: a file or a folder, a log, a frame, a dict of columns or a list of rows."""
 
 FORMATS = ("table", "vw", "dsjson")
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _ARCHIVES = (".zip", ".bz2", ".xz", ".zst", ".7z", ".tar", ".tgz")
 
 
@@ -67,7 +67,7 @@ def format_of(source: Source, given: str | None, encoding: str) -> str:
     _require_file(source)
     if given is not None:
         return given
-    if _suffix(source) in (".csv", ".tsv") or is_parquet(source):
+    if _suffix(source) in (".csv", ".tsv", *WORKBOOKS, *DATA_SETS) or is_parquet(source):
         return "table"
     head = opening_lines(source, encoding, 20)
     if is_vw_json(head):
@@ -97,6 +97,10 @@ def open_table(
     _require_file(source)
     if is_parquet(source):
         return parquet_table(space, source, expected, root)
+    if _suffix(source) in WORKBOOKS:
+        return workbook_table(space, source, expected, keep_empty_rows)
+    if _suffix(source) in DATA_SETS:
+        return data_set_table(space, source)
     opening = "".join(opening_lines(source, encoding, 1))
     if re.match(r'\{\s*"|\[\s*(\{|$)', opening) or _suffix(source) in (
         ".json",
@@ -114,8 +118,8 @@ def _require_file(path: Path) -> None:
         raise ValueError(f"there is no file {path}")
     if not path.is_file() or not os.access(path, os.R_OK):
         raise ValueError(f"{path} is not a regular file that can be read")
-    if _suffix(path) in _SPREADSHEETS:
-        raise ValueError(f"{path} is a workbook: save the sheet as CSV (UTF-8), and read that")
+    if _suffix(path) == ".numbers":
+        raise ValueError(f"{path} is a workbook of Numbers: export it for Excel, and read that")
     if _suffix(path) in _ARCHIVES:
         raise ValueError(f"{path} is an archive: unpack it first. Only .gz is read as it is")
     if _suffix(path) in (".feather", ".arrow"):

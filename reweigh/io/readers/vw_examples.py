@@ -5,8 +5,8 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import groupby, islice
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice, zip_longest
 from pathlib import Path
 
 from reweigh._support.labels import shown
@@ -30,6 +30,9 @@ _HAS_CHANCE = re.compile(r"[^:]*:[^:]*:(?!0*\.?0*$)")
 _UNPLAYED_COSTS = (
     "The costs of unplayed actions, which {} give, are not used: a round's reward is that of the "
     "action with a probability."
+)
+_SLOT_FEATURES = (
+    "A slot is known by its position, so its own features, which {} have, are not used."
 )
 _Object = dict[str, object]
 _MARK = re.compile(r'"(_label\w+|_multi)"\s*:|"_label"\s*:\s*(\{|"\d+[: ])')
@@ -60,6 +63,7 @@ class Example:
     eval_action: int | None = None  # what a candidate policy would have played
     remarks: list[str] = field(default_factory=list)  # warnings, with {} for how many examples
     flaw: str | None = None
+    position: int | None = None  # from 1, if it is one slot of an event
 
     @property
     def highest_action(self) -> int:
@@ -299,7 +303,7 @@ def _json_examples(path: Path, encoding: str) -> Iterator[Example]:
         try:
             if isinstance(record, str):
                 raise ValueError(record)
-            yield _example(number, record, usual_first)
+            yield from _slots(_example(number, record, usual_first), record)
         except ValueError as error:
             yield Example(number, flaw=str(error))
         except RecursionError:
@@ -356,8 +360,8 @@ def _example(line: int, record: _Object, usual_first: int) -> Example:
     context = event.get("c", {}) if is_event else record
     if not isinstance(context, dict) or not isinstance(actions := context.get("_multi", []), list):
         raise ValueError("the context 'c' must be an object, and its '_multi' a list of actions")
-    if "_slots" in context or "_outcomes" in event or "_label_ca" in event:
-        raise ValueError("events with slots or continuous actions are not rounds of one action")
+    if "_label_ca" in event:
+        raise ValueError("events with continuous actions are not rounds of one action")
     about = set() if is_event else {*_DETAILS, "pdrop"}
     example = Example(line, list(_json_features(_without(context, about), "")))
     example.details = {
@@ -393,6 +397,43 @@ def _example(line: int, record: _Object, usual_first: int) -> Example:
     if not 0 < example.kept_share <= 1:
         raise ValueError(f"'pdrop' must be at least 0 and below 1, not {event['pdrop']}")
     return example
+
+
+def _slots(whole: Example, record: _Object) -> list[Example]:
+    """The event itself, or an example for each of its slots.
+
+    A slot's probabilities are those given what the slots before it took. So the played action's is
+    multiplied by its chance of being passed over in each of those. One over that is an unbiased
+    weight for that action in that slot, and every action that the slot admits counts as offered.
+    """
+    event = _lowered(record)
+    context = event.get("c") if _is_event(event) else record
+    assert isinstance(context, dict | None)
+    slots, outcomes = _listed(context or {}, "_slots"), _listed(event, "_outcomes")
+    if not (slots or outcomes):
+        return [whole]
+    if whole.action is not None or (slots and outcomes and len(slots) != len(outcomes)):
+        raise ValueError(
+            "each slot needs an outcome with its own cost, which a slate does not have"
+        )
+    examples, left = [], dict[int, float]()  # each action's chance of not having been taken
+    for position, (slot, outcome) in enumerate(zip_longest(slots, outcomes, fillvalue={}), start=1):
+        if not (isinstance(slot, dict) and isinstance(outcome, dict)):
+            raise ValueError("each of '_slots' and of '_outcomes' must be an object")
+        admitted = [_whole("action in '_inc'", item, 0) + 1 for item in _listed(slot, "_inc")]
+        remarks = [_SLOT_FEATURES] * any(_json_features(slot, ""))
+        example = replace(whole, position=position, offered=admitted or whole.offered)
+        examples.append(example)
+        if outcome and not event.get("_skiplearn"):
+            ranked = [_whole("action in '_a'", item, 0) + 1 for item in _listed(outcome, "_a")]
+            logged = [finite("probability in '_p'", p) for p in _listed(outcome, "_p")]
+            if not len(ranked) == len(logged) == len({*ranked}) or abs(sum(logged) - 1) > 0.01:
+                raise ValueError("a slot's '_p' must hold the chances of the actions in its '_a'")
+            example.action, example.remarks = ranked[0], remarks
+            example.cost = finite("cost '_label_cost'", outcome.get("_label_cost"))
+            example.propensity = logged[0] * left.get(ranked[0], 1)
+            left |= {a: left.get(a, 1) * (1 - p) for a, p in zip(ranked, logged, strict=True)}
+    return examples
 
 
 def _read_label(

@@ -38,6 +38,7 @@ from reweigh.io.readers.vw_examples import (
 )
 
 EVAL_ACTION = "eval_action"
+_POSITION, _PAGE = "position", "EventId"
 Cell: TypeAlias = float | str | None
 
 HASH_WIDTH = 256
@@ -80,12 +81,15 @@ def vw_tables(
     logged = actions if found.all_probabilities else range(0)
     masked = actions if found.fewest_offered < found.n_actions else range(0)
     require_width(str(paths[0]), 4 + len(logged) + len(masked) + len(features.types))
+    slots = _slots_column(features.types) if found.has_slots else None
+    page = _PAGE if slots and found.all_named else None
+    wanted = [*wanted, *filter(None, [page])]
     details = [name for name in found.details if name_key(name) in map(name_key, wanted)]
     kept = [EVAL_ACTION] * found.has_eval_actions
     numbers = ["action", "reward", "propensity", *[KEPT_SHARE] * found.thinned]
     numbers += [*(f"prob_{a}" for a in logged), *(f"allowed_{a}" for a in masked)]
     columns: dict[str, ColumnType] = dict.fromkeys(numbers, "number")
-    columns |= dict.fromkeys(details + kept, "cell")
+    columns |= dict.fromkeys([*details, *kept, *filter(None, [slots])], "cell")
 
     def cells(example: Example) -> list[Cell]:
         chances = dict(zip(example.offered or (), example.probabilities or (), strict=False))
@@ -96,6 +100,7 @@ def vw_tables(
             *_mask_cells(example, masked),
             *map(example.details.get, details),
             *[example.eval_action] * len(kept),
+            *[example.position or 1] * bool(slots),
             *features.cells(example.features),
         ]
         if described:
@@ -106,7 +111,8 @@ def vw_tables(
     for path in paths:
         examples = map(_checked, map(apprenticeship.as_shown, examples_of(path, format, encoding)))
         rounds = (each for each in examples if each.action is not None or each.flaw is not None)
-        table = written_table(space, str(path), _rows(rounds, cells), columns | features.types)
+        table = _table(space, path, rounds, cells, columns | features.types)
+        table.slots, table.page = slots, page
         table.actions, table.warnings, table.kept, table.vouches = actions, warnings, kept, True
         table.offers = described.pop_offers() if described else None
         tables.append(table)
@@ -125,17 +131,20 @@ def vw_contexts(
     """Every example, labelled or not, in the columns of a policy learned from such a log."""
     features = FeatureColumns(types)
     masked = labels if len(labels) + len(types) <= MAX_COLUMNS else ()
+    slots = next((name for name in (f"_{_POSITION}", _POSITION) if name in types), None)
     known = False
 
     def cells(example: Example) -> list[Cell]:
         nonlocal known
         own = features.cells(example.features)
         known = known or any(own)
+        if example.position and slots:
+            own[[*types].index(slots)] = str(example.position)
         return [*own, *_mask_cells(example, masked)]
 
     masks: dict[str, ColumnType] = {f"allowed_{label_text(label)}": "number" for label in masked}
-    rows = _rows(examples_of(path, format, encoding, len(labels)), cells)
-    table = written_table(space, str(path), rows, types | masks)
+    examples = examples_of(path, format, encoding, len(labels))
+    table = _table(space, path, examples, cells, types | masks)
     if types and not known:
         table.warnings.append(
             f"No example in {path} has any of the policy's features: {listed(list(types))}."
@@ -160,12 +169,32 @@ def vw_candidates(
     return Candidates(described.catalogue(rows.shape[1]), rows)
 
 
-def _rows(examples: Iterable[Example], cells: Callable[[Example], list[Cell]]) -> Iterator[Row]:
-    for example in examples:
-        try:
-            yield example.line, () if example.flaw else cells(example), example.flaw
-        except ValueError as error:
-            yield example.line, (), str(error)
+def _table(
+    space: Workspace,
+    path: Path,
+    examples: Iterable[Example],
+    cells: Callable[[Example], list[Cell]],
+    columns: dict[str, ColumnType],
+) -> SourceTable:
+    """Rows are numbered from 0, since the slots of an event share its line."""
+    lines = array("q")
+
+    def rows() -> Iterator[Row]:
+        for row, example in enumerate(examples):
+            lines.append(example.line)
+            example.line = row
+            try:
+                yield row, () if example.flaw else cells(example), example.flaw
+            except ValueError as error:
+                yield row, (), str(error)
+
+    table = written_table(space, str(path), rows(), columns)
+    return replace(table, locate=lambda row: (str(path), lines[row]))
+
+
+def _slots_column(features: Collection[str]) -> str:
+    """No feature of an event starts with an underscore."""
+    return "_" * (_POSITION in map(name_key, features)) + _POSITION
 
 
 def _checked(example: Example) -> Example:
@@ -304,6 +333,8 @@ class _Contents:
     features: FeatureTally = field(default_factory=FeatureTally)
     remarks: Counter[str] = field(default_factory=Counter)
     has_eval_actions: bool = False
+    has_slots: bool = False
+    all_named: bool = True  # whether every event has its id
     n_actions: int = 0
     fewest_offered: int = MAX_ACTIONS
     unlabelled: int = 0
@@ -323,6 +354,8 @@ class _Contents:
             self.action_features.add(features)
         self.remarks.update(example.remarks)
         self.has_eval_actions |= example.eval_action is not None
+        self.has_slots |= example.position is not None
+        self.all_named &= _PAGE in example.details
         self.n_actions = max(self.n_actions, example.highest_action)
         self.fewest_offered = min(self.fewest_offered, len(example.offered or ()) or MAX_ACTIONS)
         self.all_probabilities &= example.probabilities is not None and example.kept_share == 1
@@ -371,7 +404,7 @@ class ActionRows:
         self.entries.extend(self._rows.setdefault(key, len(self._rows)) for key in keys)
 
     def pop_offers(self) -> Lists:
-        """Those of one file, by their lines."""
+        """Those of one file, by their rows."""
         offers = Lists.of(*map(np.array, (self.sizes, self.entries, self._lines)))
         del self._lines[:], self.sizes[:], self.entries[:]
         return offers

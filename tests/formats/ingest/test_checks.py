@@ -84,7 +84,7 @@ def test_an_unusable_table_is_explained(written, content, options, message):
         (gzip.compress(TABLE.encode())[:-12], "log.csv.gz", "cannot be read"),
         (gzip.compress(b"a" * 17_000_000), "log.csv.gz", "line 1: past the limit"),
         (b"PAR1\x15 cut short", "log.parquet", "log.parquet"),
-        (b"PK\x03\x04", "log.xlsx", "save the sheet as CSV"),
+        (b"PK\x03\x04", "log.xlsx", "is no workbook"),
         (b"PK\x03\x04\xff", "log.csv.zip", "unpack it"),
         (b"BZh9\xff", "log.csv.bz2", "unpack it"),
         (b"ARROW1\xff", "log.feather", "save it as Parquet"),

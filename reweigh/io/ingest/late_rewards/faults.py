@@ -29,7 +29,12 @@ def uneven_by_action(
 
 
 def still_arriving(
-    log: BanditLog, decided: np.ndarray, clock: Clock, came: Rewards, step: float = 0.0
+    log: BanditLog,
+    decided: np.ndarray,
+    clock: Clock,
+    came: Rewards,
+    step: float = 0.0,
+    what: str = "Rewards",
 ) -> dict[str, str]:
     """Whether rewards were still arriving when they were exported, in numbers that matter.
 
@@ -55,7 +60,7 @@ def still_arriving(
         return {}
     slow = clock.shown_length(np.quantile(delays, 0.9))
     return {
-        LATE: "Rewards were still arriving when they were exported: one in ten came "
+        LATE: f"{what} were still arriving when they were exported: one in ten came "
         f"more than {slow} after its action, and the latest rounds have not had so long. That is "
         "unfair to an action whose rewards are slow. Say how long a round waits, with --window."
     }

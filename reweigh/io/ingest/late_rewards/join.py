@@ -29,6 +29,7 @@ from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.sources import Source, format_of, open_table
 
 _NAME_THE_TIME = "Name the column of the rewards' times with --reward-time"
+_NAME_THE_REWARD = "Name the column of rewards with --reward, or of costs with --cost"
 _CLOCKS_APART = 15 * 3600  # seconds, as between two time zones
 _EARLY = (
     "rounds with rewards that are dated just before their action",
@@ -45,6 +46,7 @@ class RewardTable:
     sources: Sequence[Source]
     outcome: str
     is_cost: bool
+    metrics: Sequence[str]  # those that the log lacks are to be found here
     time: str | None
     decimal: str | None
     time_format: str | None
@@ -75,6 +77,8 @@ def join_rewards(log: BanditLog, source: RewardTable, window: RewardWindow) -> B
         raise ValueError(
             "rewards are joined by an id that no two rounds share: name its column in --id"
         )
+    own = {*map(name_key, header_of(log).roles.metrics)}
+    source = replace(source, metrics=[name for name in source.metrics if name_key(name) not in own])
     try:
         matched = _matched(log, id, source, window, timed=True)
     except _TimesUnreadable as error:
@@ -96,6 +100,12 @@ class _Matched:
     clock: Clock
     invalid: np.ndarray  # the rounds with a row that was skipped
     warnings: list[str]
+    metrics: dict[str, np.ndarray]  # a value or NaN for each row
+
+    def of_metric(self, name: str) -> Rewards:
+        """Its values that count unless they are late, as if they were the rewards."""
+        own = replace(self, table=self.table._replace(amounts=self.metrics[name]))
+        return own.found.only(~own.early)
 
     @property
     def total(self) -> int:
@@ -153,8 +163,20 @@ def _settled(
     elif settled.lacking.any() or len(settled.counted.rows) > len(log):
         faults |= still_arriving(log, decided, matched.clock, settled.counted, matched.step)
     faults |= uneven_by_action(log, matched.invalid, *_INVALID)
+    sums, roles = {}, header_of(log).roles
+    for name in matched.metrics:
+        own = Settlement(replace(window, missing_reward=0), decided, matched.of_metric(name), now)
+        sums[name] = own.rewards
+        notes.append(
+            f"The metric {name!r} is a round's sum in {origin}. It is 0 in the "
+            f"{own.share_lacking()} rounds that have no value there."
+        )
+        if not window.text:
+            what = f"Values of {name!r}"
+            faults |= still_arriving(log, decided, matched.clock, own.counted, matched.step, what)
     log = with_header(
-        settled.applied_to(log, are_costs=source.is_cost),
+        settled.applied_to(log, are_costs=source.is_cost, added=sums),
+        roles=replace(roles, metrics=(*roles.metrics, *sums)),
         reward_name="minus " * source.is_cost + source.outcome,
         notes=(*header_of(log).notes, *notes),
         faults={**header_of(log).faults, **faults},
@@ -208,20 +230,24 @@ def _matched(
     except ValueError as error:
         raise _TimesUnreadable(str(error)) from error
     _load_ids(space, log, id)
+    slots = {name: cells.slot(name) for name in source.metrics}
     database.execute(
         f"CREATE TABLE rewards AS SELECT {key_sql(cells.slot(id))} AS id, "
-        f"{cells.slot(source.outcome)} AS reward, ({moment})::DOUBLE AS time FROM cells"
+        f"{cells.slot(source.outcome)} AS reward, ({moment})::DOUBLE AS time"
+        f"{''.join(f', {slot}' for slot in slots.values())} FROM cells"
     )
     table = database.execute(  # in one order, so that the sums are always the same
-        f"SELECT coalesce(row, {_NO_ROUND}), coalesce(reward, 'nan'), coalesce(time, 'nan') "
+        f"SELECT coalesce(row, {_NO_ROUND}), coalesce(reward, 'nan'), coalesce(time, 'nan')"
+        f"{''.join(f', {slot}' for slot in slots.values())} "
         "FROM rewards LEFT JOIN rounds USING (id) ORDER BY ALL"
     ).fetchnumpy()
+    metrics = {name: table.pop(slot) for name, slot in slots.items()}
     invalid = database.execute(
         f"SELECT row FROM rounds WHERE id IN (SELECT {key_sql('x')} FROM unnest(?::TEXT[]) t(x))",
         [[each or "" for each in cells.skipped]],
     ).fetchnumpy()["row"]
     warnings += cells.skip_warnings(cells.count())
-    matched = _Matched(origin, Rewards(*table.values()), decided, clock, invalid, warnings)
+    matched = _Matched(origin, Rewards(*table.values()), decided, clock, invalid, warnings, metrics)
     if not len(matched.found.rows):
         theirs, ours = (
             listed([id for (id,) in database.execute(f"SELECT id FROM {name} LIMIT 2").fetchall()])
@@ -244,22 +270,15 @@ def _reward_cells(
 ) -> tuple[TypedTable, str | None, list[str]]:
     """The rewards with their ids, the name of their times if the rounds have any, and warnings."""
     assert roles.id is not None
-    wanted = [roles.id, source.outcome]
-    tables = []
-    for each in source.sources:
-        format_of(each, "table", source.encoding)
-        tables.append(
-            open_table(space, each, source.encoding, wanted, origin="the table of rewards")
-        )
-    first, warnings = tables[0], []
-    first.require(roles.id, "The rewards need the column of ids, named as in the log")
-    first.require(
-        source.outcome, "Name the column of rewards with --reward, or of costs with --cost"
-    )
+    outcomes = [*dict.fromkeys([source.outcome, *source.metrics])]
+    wanted = [roles.id, *outcomes]
+    tables = _outcome_tables(space, source, roles.id, outcomes)
+    first, warnings = tables[0], [warning for table in tables for warning in table.warnings]
     (id,) = extra_fields(Roles(roles.id), ())
     fields = [
         replace(id, valid=f"{{0}} IS NULL OR {id.valid}"),
         Field(source.outcome, True, "NOT isinf({})", "a reward must be a number", yes_no=True),
+        *extra_fields(Roles(metrics=tuple(outcomes[1:])), ()),
     ]
     time = None
     if timed and (roles.time or window.text or roles.clues(DATES)):
@@ -279,6 +298,28 @@ def _reward_cells(
     )
     cells.require_rows(cells.count())
     return cells, time, warnings + cells.warnings
+
+
+def _outcome_tables(
+    space: Workspace, source: RewardTable, id: str, outcomes: Sequence[str]
+) -> list[SourceTable]:
+    """Each with all the outcomes, of which it need have only one: refunds may be kept apart."""
+    tables, wanted = [], [id, *outcomes]
+    for each in source.sources:
+        format_of(each, "table", source.encoding)
+        table = open_table(space, each, source.encoding, wanted, origin="the table of rewards")
+        table.require(id, "The rewards need the column of ids, named as in the log")
+        if all(table.find(name) is None for name in outcomes):
+            table.require(source.outcome, _NAME_THE_REWARD)
+        tables.append(table)
+    for name in outcomes:
+        if all(table.find(name) is None for table in tables):
+            advice = _NAME_THE_REWARD if name == source.outcome else "Nor has the log that metric"
+            tables[0].require(name, advice)
+    return [
+        table.with_columns({n: "NULL::DOUBLE" for n in outcomes if table.find(n) is None}, "number")
+        for table in tables
+    ]
 
 
 def _time_column(

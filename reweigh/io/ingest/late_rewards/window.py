@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from reweigh._support.validation import real_number
+from reweigh.data.extras import Extras
 from reweigh.data.log import BanditLog, derived_log, header_of, rounds_of, sample_of, with_header
 from reweigh.data.rounds import Rounds
 from reweigh.data.views import only_rows
@@ -225,11 +226,19 @@ class Settlement:
         )
 
     def applied_to(
-        self, log: BanditLog, *, are_costs: bool = False, metrics: Sequence[str] = ()
+        self,
+        log: BanditLog,
+        *,
+        are_costs: bool = False,
+        metrics: Sequence[str] = (),
+        added: Extras | None = None,
     ) -> BanditLog:
-        """All its rounds, with these rewards. The `metrics` came with them, and are 0 without."""
+        """All its rounds, with these rewards. The `metrics` came with them, and are 0 without.
+
+        `added` has further columns.
+        """
         rewards = 0.0 - self.rewards if are_costs else self.rewards
-        read = partial(_read_settled, log, rewards, self.rewarded, metrics)
+        read = partial(_read_settled, log, rewards, self.rewarded, metrics, added or {})
         return derived_log(header_of(log), read, len(log), log.first_round, [log])
 
 
@@ -238,13 +247,14 @@ def _read_settled(
     rewards: np.ndarray,
     rewarded: np.ndarray,
     metrics: Sequence[str],
+    added: Extras,
     start: int,
     stop: int,
 ) -> Rounds:
     rows = slice(start - log.first_round, stop - log.first_round)
     rounds = rounds_of(log[rows])
     measured = {name: np.where(rewarded[rows], rounds.extras[name], 0.0) for name in metrics}
-    extras = {**rounds.extras, **measured}
+    extras = {**rounds.extras, **measured, **{name: each[rows] for name, each in added.items()}}
     return rounds._replace(rewards=rewards[rows], regrets=None, extras=extras)
 
 
