@@ -96,13 +96,13 @@ def split_names(items: str | Iterable[Label]) -> list[Label]:
 
 
 def as_amounts(text: str, flag: str) -> dict[str, float]:
-    return _entries(text, flag, _amount)
+    return _entries(text, flag, as_amount)
 
 
 def as_amounts_or_columns(text: str, flag: str) -> dict[str, float | str]:
     def read(entry: str) -> float | str:
         with suppress(ValueError):
-            return _amount(entry)
+            return as_amount(entry)
         return entry.strip()
 
     return _entries(text, flag, read)
@@ -118,7 +118,7 @@ def _entries(text: str, flag: str, read: Callable[[str], Entry]) -> dict[str, En
     raise ValueError(f'{flag} takes a number for each action, as in "a=0.2,b=0.1", not {text!r}')
 
 
-def _amount(text: str) -> float:
+def as_amount(text: str) -> float:
     return float(Fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
 
 

@@ -154,7 +154,7 @@ def learn(
         log = _read(logs, options)
         if tracker:
             tracker.add_log(log)
-        outcome = job.run(log, callbacks, budget_curve=report is not None)
+        outcome = job.run(log, callbacks, curves=report is not None)
         outcome.policy.save(out)
     if report is not None:
         outcome.write_report(report, command_line())
@@ -208,6 +208,34 @@ def compare(
         only | _about(log) | {"baseline": options["baseline"], "policies": each},
         "\n\n".join(f"{name}: {estimate}" for name, estimate in found.items()),
     )
+
+
+@_command(Step.READ | Step.CURVE | Step.LOAD)
+def curve(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="LOG... POLICY", help=f"The log's files, then the policy. {_POLICY_FORMS}"
+        ),
+    ],
+    *,
+    rows: Rows = None,
+    report: Report = None,
+    options: Options,
+) -> Output:
+    """Give the uplift curve: the gain from moving each top share from a baseline to a policy."""
+    logs, (name, *others) = _logs_and_policies(arguments)
+    if others:
+        raise ValueError("a curve is about one policy. Name what it replaces with --baseline")
+    target, asked = policy_named(name, options["trust"]), options.arguments(Step.CURVE)
+    with _rows_of(_read(logs, options, name), rows, [target, asked["baseline"]]) as log:
+        found = evaluation.curve(target, log, **asked)
+    if report is not None:
+        from reweigh.report.log_report import write_report
+
+        write_report(report, log, command=command_line(), curve=found)
+    data = _about(log) | found.to_dict() | {"baseline": options["baseline"]}
+    return Output(data, str(found))
 
 
 @_command(Step.READ | Step.PLAN | Step.LOAD)
@@ -327,14 +355,16 @@ def _read(logs: Sequence[Path], options: Options, *policies: str | None) -> Band
     }
     # These may be features too, so they are kept only if they would otherwise be left out.
     ignored = {*map(name_key, as_names(reading["ignore"]))}
+    costs = _cost_columns(options, saved) if reading["candidates"] is None else []
     implied["keep"] += [
         name
-        for name in _cost_columns(options, saved) * (reading["candidates"] is None)
+        for name in filter(None, (*costs, options.get("rank")))
         if reading["features"] is not None or name_key(name) in ignored
     ]
     roles = "features", "time", "id", "unit", *implied
     named = [name for role in roles for name in as_names(reading[role])]
     taken = {name_key(name) for name in (*named, reading["action"] or "action")}
+    taken.add(name_key(reading["reward"] or "reward"))
     for role, columns in implied.items():
         if new := [name for name in dict.fromkeys(columns) if name_key(name) not in taken]:
             reading[role] = [*as_names(reading[role]), *new]
@@ -360,7 +390,7 @@ def _logs_and_policies(arguments: list[str]) -> tuple[list[Path], list[str]]:
         return path.exists() and (path.suffix.lower() in WORKBOOKS or not is_policy)
 
     if len(arguments) < 2:
-        raise ValueError("compare needs a log, and then at least one policy")
+        raise ValueError("this needs a log, and then at least one policy")
     count = 1 + len([*takewhile(is_log, map(Path, arguments[1:-1]))])
     return [*map(Path, arguments[:count])], arguments[count:]
 

@@ -2,6 +2,7 @@ from ._anytime import BestArmStop as BestArmStop
 from ._anytime import best_arm as best_arm
 from ._anytime import confidence_path as confidence_path
 from ._check import check as check
+from ._curve import curve as curve
 from ._estimate import Estimate as Estimate
 from ._evaluate import compare as compare
 from ._evaluate import compare_many as compare_many

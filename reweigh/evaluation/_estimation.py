@@ -1,10 +1,12 @@
 """One pass over a log, which turns policies' weights into estimates, a block at a time."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._estimate import Estimate
@@ -47,6 +49,8 @@ class Contrast(NamedTuple):
     against: Against = "nothing"
     baseline: Weigher | None = None
     with_lift: bool = False  # and, for the reward, with what a plan needs
+    # The share of each round in which the two differ. In the rest, both play the baseline.
+    part: Callable[[BanditLog], np.ndarray] | None = None
 
 
 class Estimation:
@@ -82,7 +86,7 @@ class Estimation:
         }
         self._supports: list[MissingSupport] = []
         self.by_contrast: list[list[EstimateTally]] = []
-        for _, against, baseline, with_lift in contrasts:
+        for _, against, baseline, with_lift, _ in contrasts:
             subject = "comparison" if baseline else "policy"
             support = MissingSupport(
                 log, subject, holes, grouped=method.groups_actions, ranged=bool(reward_range)
@@ -116,10 +120,11 @@ class Estimation:
             for index, contrast in enumerate(self._contrasts):
                 if contrast.policy is weigh:
                     other = baselines[contrast.baseline] if contrast.baseline else None
+                    part = contrast.part(block) if contrast.part else None
                     for tally, own, predict in zip(
                         self.by_contrast[index], blocks, predictions, strict=True
                     ):
-                        tally.add(rounds := WeightedRounds(own, policy, other, predict))
+                        tally.add(rounds := WeightedRounds(own, policy, other, predict, part))
                     # Where two policies agree, nothing needs to be known.
                     self._supports[index].add(block, rounds.difference)
 

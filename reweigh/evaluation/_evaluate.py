@@ -9,7 +9,7 @@ from reweigh.data.log import BanditLog
 from reweigh.evaluation._costs import Costs
 from reweigh.evaluation._estimate import POWER, Estimate, Plan
 from reweigh.evaluation._evaluation import Evaluation
-from reweigh.evaluation._judging import Judging, as_alpha
+from reweigh.evaluation._judging import Judging, as_alpha, require_baseline
 from reweigh.evaluation.estimators._protocol import Estimator
 from reweigh.protocols import AnyPolicy, RewardModel
 
@@ -116,7 +116,7 @@ def compare(
         >>> compare(second, log).verdict, compare(second, log, costs={1: 0.8}).verdict
         ('better', 'worse')
     """
-    _require_baseline(baseline)
+    require_baseline(baseline)
     judging = Judging(
         alpha, baseline, by, guardrails, method, reward_range, allow_overlap, costs, regressor
     )
@@ -160,7 +160,7 @@ def compare_many(
     if not isinstance(policies, Mapping) or not policies:
         raise ValueError("policies must be a dict from names to policies, with at least one")
     subjects = {f"policy {name!r}": policy for name, policy in policies.items()}
-    _require_baseline(baseline)
+    require_baseline(baseline)
     judging = Judging(
         alpha, baseline, by, guardrails, method, reward_range, allow_overlap, costs, regressor
     )
@@ -207,7 +207,7 @@ def plan(
     """
     alpha, power = as_alpha(alpha), real_number("power", power, 0.5, 0.999)
     size, in_percent = _as_lift(lift)
-    _require_baseline(baseline)
+    require_baseline(baseline)
     judging = Judging(alpha, baseline, method="stabilized", allow_overlap=True, costs=costs)
     evaluation = Evaluation({"policy": policy}, log, judging)
     estimation = evaluation.estimation().read()
@@ -222,11 +222,6 @@ def plan(
     size = size * abs(level) / 100 if in_percent else size
     found = precision.plan(size, level, alpha, power, evaluation.rounds_a_day)
     return found._replace(warnings=tuple(map(str, evaluation.audit.findings)))
-
-
-def _require_baseline(baseline: AnyPolicy | None) -> None:
-    if baseline is None:
-        raise ValueError("baseline must be 'logger', 'greedy', 'uniform' or a policy, not None")
 
 
 def _as_lift(lift: float | str) -> tuple[float, bool]:

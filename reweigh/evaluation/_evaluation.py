@@ -1,7 +1,7 @@
 """Policies on a log, from the choice of fair rounds to the verdict."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Self
@@ -177,7 +177,17 @@ class Evaluation:
         """About the rounds that need no extrapolation, and unbounded if many others do."""
         alone = copy(self)
         alone._names = [name]
-        (contrast,), known, differing = alone._contrasts(), [], 0.0
+        rows, is_most = alone.supported_rounds()
+        is_enough = rows.sum() >= _FEWEST_SUPPORTED
+        (found,) = (alone.only(rows) if is_enough and not rows.all() else alone)._estimates()
+        found = replace(found, supported=float(rows.mean()))
+        if is_most:
+            return found
+        return _unbounded(found, _NO_SUPPORT.format(name, 1 - rows.mean()) + _of_the_rest(found))
+
+    def supported_rounds(self) -> tuple[np.ndarray, bool]:
+        """Where its one policy needs no extrapolation, and whether the rest can be left out."""
+        contrast, known, differing = self.sides(), [], 0.0
         for block in self.log.blocks():
             own = contrast.policy(block)
             gap = own.minus(contrast.baseline(block)) if contrast.baseline else own
@@ -186,13 +196,8 @@ class Evaluation:
                 gap = own.minus(ImportanceWeights.of(logger_probabilities(block), block))
             differing += np.mean(gap.mass) * len(block) / (1 + (contrast.against != "nothing"))
         rows = np.concatenate(known)
-        is_enough = rows.sum() >= _FEWEST_SUPPORTED
-        (found,) = (alone.only(rows) if is_enough and not rows.all() else alone)._estimates()
-        found, left_out = replace(found, supported=float(rows.mean())), int((~rows).sum())
         # A short log has thin tails even where every action had a chance.
-        if left_out <= differing * max(_LEFT_OUT, 3 / math.sqrt(len(rows))):
-            return found
-        return _unbounded(found, _NO_SUPPORT.format(name, 1 - rows.mean()) + _of_the_rest(found))
+        return rows, bool((~rows).sum() <= differing * max(_LEFT_OUT, 3 / math.sqrt(len(rows))))
 
     def _estimates(self) -> list[Estimate]:
         judging, count = self._judging, self._together
@@ -225,6 +230,25 @@ class Evaluation:
     def estimation(self) -> Estimation:
         """A pass that has yet to read the log, for the reward alone."""
         return self._estimation(self._contrasts(), {})
+
+    def sides(self) -> Contrast:
+        """Its one policy, and what that is measured against."""
+        (contrast,) = self._contrasts()
+        return contrast._replace(with_lift=False)
+
+    def leads_in(
+        self, parts: Sequence[Callable[[BanditLog], np.ndarray]], steady: bool
+    ) -> tuple[list[Estimate], Estimate]:
+        """Its one policy's gain from playing each of these parts of the rounds, and all of them.
+
+        The parts' intervals hold at once. `steady` is False if the parts change over the log.
+        """
+        judging, (name,), whole, own = self._judging, self._names, self.sides(), copy(self)
+        own._steady = self._steady if steady else ()
+        estimation = own._estimation([*(whole._replace(part=part) for part in parts), whole], {})
+        *found, lead = estimation.read().result(as_alpha(judging.alpha) / len(parts))
+        lead = _decided(self.reported(lead, name), judging, len(parts))
+        return [_decided(each, judging, len(parts), lead.valid) for each in found], lead
 
     def reported(self, estimate: Estimate, name: str, doubts: Sequence[str] = ()) -> Estimate:
         """With the costs, and with all that there is to say of this policy and of the log."""

@@ -45,6 +45,11 @@ class Judging:
         return None
 
 
+def require_baseline(baseline: AnyPolicy | None) -> None:
+    if baseline is None:
+        raise ValueError("baseline must be 'logger', 'greedy', 'uniform' or a policy, not None")
+
+
 def as_alpha(alpha: float) -> float:
     return real_number("alpha", alpha, 0, 1, strict=True)
 

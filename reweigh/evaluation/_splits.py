@@ -168,8 +168,10 @@ def segment_column(log: BanditLog, by: str, audit: Audit) -> str:
 
 def prior_column(log: BanditLog, name: str, audit: Audit, use: str) -> str:
     """The log's spelling of a column that picks out rounds, and so must not follow the action."""
-    name, roles = column_name(log, str(name), use), header_of(log).roles
-    is_outcome = name in (*roles.metrics, *audit.outcomes)
+    roles, reward = header_of(log).roles, header_of(log).reward_name
+    is_reward = name == reward and name not in (*roles.names, *log.feature_names)
+    name = name if is_reward else column_name(log, str(name), use)
+    is_outcome = is_reward or name in (*roles.metrics, *audit.outcomes)
     if name in roles.keep and not audit.blocks_verdict:
         is_outcome = bool(like_outcomes(audit.sample, audit.log.n_actions, [name]))
     if is_outcome:

@@ -48,6 +48,11 @@ class ImportanceWeights(NamedTuple):
             matrix, self.chosen - other.chosen, self.weights - other.weights, unknown, mass
         )
 
+    def within(self, part: np.ndarray) -> "ImportanceWeights":
+        """As if it played only this share of each round."""
+        by_round = (each * part for each in (self.chosen, self.weights, self.unknown, self.mass))
+        return ImportanceWeights(self.matrix * part[:, None], *by_round)
+
     def expectation(self, values: np.ndarray) -> np.ndarray:
         """Σ_a f·value for each round."""
         if len(self.matrix) == 1:

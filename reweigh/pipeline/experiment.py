@@ -78,7 +78,7 @@ def simulate(
         log = with_metrics(env, metrics, lambda each: collect_log(options, each, out, callbacks))
         if metrics and out:
             log.save(out)
-        outcome = job.run(log, callbacks, budget_curve=folder is not None)
+        outcome = job.run(log, callbacks, curves=folder is not None)
         rounds = rounds_in_question(log, None if outcome.rolling else outcome.judged)
         truth = true_values(env, outcome.policy, rounds, fixed_costs(job.recipe.costs, log))
         outcome = replace(outcome, truth=truth)

@@ -14,6 +14,7 @@ from reweigh.data.log import BanditLog, by_place, header_of, offers_of, with_hea
 from reweigh.data.views import only_rows
 from reweigh.evaluation._check import diagnose
 from reweigh.evaluation._costs import ActionCosts, fixed_costs, with_known_costs
+from reweigh.evaluation._curve import GainCurve, by_predicted_gain, gain_curve, predicts_gains
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._evaluation import Evaluation
 from reweigh.evaluation._judging import Judging, as_alpha, as_guardrails
@@ -80,9 +81,9 @@ class Job:
         return [cut * (n + 1) // _EARLIER_STRETCHES for n in range(_EARLIER_STRETCHES)]
 
     def run(
-        self, log: BanditLog, callbacks: Sequence[object] = (), *, budget_curve: bool = False
+        self, log: BanditLog, callbacks: Sequence[object] = (), *, curves: bool = False
     ) -> Outcome:
-        """With `budget_curve`, a policy that keeps to limits is also judged under scaled ones."""
+        """With `curves`, the policy is also judged on each top share, and under scaled limits."""
         deadline = self.recipe.deadline()
         log, realised = with_known_costs(log, self.recipe.costs)
         diagnosis, audit = diagnose(log, realised=realised)
@@ -94,7 +95,7 @@ class Job:
             disorder = (f for f in audit.findings if f.code == "not_in_time_order")
             cause = next(disorder, "The rounds of each row lie together, and the logger changed.")
             raise ValueError(f"{cause} As it is, its last rows are no fair test.")
-        stretches = _Stretches(self, _until_the_test_ended(log), audit, budget_curve)
+        stretches = _Stretches(self, _until_the_test_ended(log), audit, curves)
         policy, learned = stretches.learn(callbacks, deadline)
         lead, judged = stretches.lead(policy, deadline)
         (estimate,) = judged.against(None).asking(self.judging.alpha, self.judging.by).estimates()
@@ -110,6 +111,7 @@ class Job:
             rolling=self.holdout == ROLLING,
             single=stretches.single_action(lead, judged),
             budgets=stretches.budget_curve(policy),
+            curve=stretches.gain_curve(judged) if curves and lead.valid else None,
         )
 
     def _require_answerable(self, log: BanditLog, audit: Audit) -> None:
@@ -126,7 +128,7 @@ class Job:
 class _Stretches:
     """A log cut into stretches, and the choices with which they have been played so far."""
 
-    def __init__(self, job: Job, log: BanditLog, audit: Audit, budget_curve: bool) -> None:
+    def __init__(self, job: Job, log: BanditLog, audit: Audit, curves: bool) -> None:
         self.log = log = as_drawn(log, audit.recurrence)
         self._audit, self._recipe = audit, job.recipe
         self._judging = replace(job.judging, costs=job.recipe.costs)
@@ -143,8 +145,9 @@ class _Stretches:
                 "the baseline learned from the held-out rounds, which would flatter it. "
                 "Give a log that goes on past its training"
             )
-        self._scales = _BUDGET_SCALES if job.recipe.max_share and budget_curve else ()
+        self._scales = _BUDGET_SCALES if job.recipe.max_share and curves else ()
         self._choices: dict[int, np.ndarray] = {}  # by the policy, and at each scale of its budget
+        self._policies: dict[int, LearnedPolicy] = {}
 
     def learn(self, callbacks: Sequence[object], deadline: Deadline) -> tuple[LearnedPolicy, int]:
         """The policy to write, and how many rounds it learned from."""
@@ -206,6 +209,13 @@ class _Stretches:
         estimation = self._evaluation(met, rows).against(None).estimation()
         return list(zip(shares, estimation.read().result(self._judging.alpha), strict=True))
 
+    def gain_curve(self, judged: Evaluation) -> GainCurve | None:
+        """Of the policy that played the last stretch, which its gains were not fitted to."""
+        if not predicts_gains(policy := self._policies[self._last]):
+            return None
+        last = self._played(self._last) if self._rolling else judged
+        return gain_curve(last, by_predicted_gain(last, policy))
+
     def _play(self, number: int, callbacks: Sequence[object], deadline: Deadline) -> LearnedPolicy:
         earlier = only_rows(self.log, self._stage < number)
         later = by_place(only_rows(self.log, self._stage == number))
@@ -213,7 +223,9 @@ class _Stretches:
         shape = 1 + len(self._scales), len(later), later.n_actions
         advice = "Hold out fewer rounds, or learn from a slice."
         require_cells(shape[0] * shape[1], shape[2], "the policy's choices", advice)
-        policy = self._recipe.fit(earlier, self._audit, callbacks, deadline)
+        policy = self._policies[number] = self._recipe.fit(
+            earlier, self._audit, callbacks, deadline
+        )
         scaled = (_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in self._scales)
         self._choices[number] = np.zeros(shape)
         for matrix, variant in zip(self._choices[number], [policy, *scaled], strict=True):

@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reweigh._support.documents import Document
-from reweigh._support.labels import as_amounts, as_amounts_or_columns, refuse_repeats
+from reweigh._support.labels import (
+    as_amount,
+    as_amounts,
+    as_amounts_or_columns,
+    as_names,
+    refuse_repeats,
+)
 from reweigh.pipeline import catalog
 
 
@@ -27,6 +33,7 @@ class Step(Flag):
     COMPARE = auto()  # `Judging`
     EVALUATE = auto()  # `evaluate`
     PLAN = auto()  # `plan`
+    CURVE = auto()  # `curve`
     LOAD = auto()  # `load_policy`, for any option that names a policy file
 
     NONE = 0
@@ -78,6 +85,14 @@ def _costs(options: "Options", name: str) -> object:
     if not isinstance(text := options[name], str) or (text.strip() and "=" not in text):
         return text
     return as_amounts_or_columns(text, "--action-costs")
+
+
+def _shares(options: "Options", name: str) -> int | list[float]:
+    text = options[name]
+    try:
+        return int(text) if text.isdigit() else [*map(as_amount, as_names(text))]
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"--shares takes a number of steps, or 5%,20%, not {text!r}") from None
 
 
 def _bounds(options: "Options", name: str) -> tuple[float, float]:
@@ -147,7 +162,7 @@ OPTIONS = {
         read=_policy,
     ),
     "action_costs": Option(
-        Step.LEARN | Step.EVALUATE | Step.PLAN,
+        Step.LEARN | Step.EVALUATE | Step.PLAN | Step.CURVE,
         "What actions cost: numbers or columns, or one column for all. Both sides are judged net "
         "of it.",
         "A=1,B=COLUMN",
@@ -169,7 +184,7 @@ OPTIONS = {
         kind=_number_or_word,
     ),
     "baseline": Option(
-        Step.COMPARE | Step.PLAN,
+        Step.COMPARE | Step.PLAN | Step.CURVE,
         "logger, greedy, or any policy: a file, constant:LABEL, column:NAME...",
         default="logger",
         may_be_file=True,
@@ -185,26 +200,37 @@ OPTIONS = {
     ),
     "by": _column("Also estimate for each level of this column.", Step.COMPARE | Step.EVALUATE),
     "alpha": Option(
-        Step.COMPARE | Step.EVALUATE | Step.PLAN,
+        Step.COMPARE | Step.EVALUATE | Step.PLAN | Step.CURVE,
         "One minus the interval's level.",
         default=0.05,
         kind=float,
     ),
     "method": Option(
-        Step.EVALUATE,
-        "stabilized (the default), anytime (the default for a journal), dr, ips, snips, dm or "
-        "offcem[:GROUPS].",
+        Step.EVALUATE | Step.CURVE,
+        "stabilized (the default) or anytime (the default for a journal); except for a curve, also "
+        "dr, ips, snips, dm or offcem[:GROUPS].",
     ),
     "reward_range": Option(
-        Step.EVALUATE, "The rewards' bounds; they make anytime exact.", "LOW,HIGH", read=_bounds
+        Step.EVALUATE | Step.CURVE,
+        "The rewards' bounds; they make anytime exact.",
+        "LOW,HIGH",
+        read=_bounds,
     ),
     "allow_overlap": Option(
-        Step.EVALUATE, "Score a policy on rounds that it learned from.", default=False, kind=bool
+        Step.EVALUATE | Step.CURVE,
+        "Score a policy on rounds that it learned from.",
+        default=False,
+        kind=bool,
     ),
     "lift": Option(
         Step.PLAN, "The lead to detect: a share of the baseline, or an amount.", default="5%"
     ),
     "power": Option(Step.PLAN, "The chance of detecting that lead.", default=0.8, kind=float),
+    "rank": _column("Rank the rounds by this; by default, by the predicted gain.", Step.CURVE),
+    "lowest_first": Option(Step.CURVE, "Start from the lowest rank.", default=False, kind=bool),
+    "shares": Option(
+        Step.CURVE, "So many even steps, or the top shares.", "N|5%,20%", default="10", read=_shares
+    ),
     "trust": Option(
         Step.LOAD,
         "An estimator type that a policy file may hold; repeatable.",

@@ -7,6 +7,7 @@ from pathlib import Path
 from reweigh._support.documents import Document
 from reweigh._support.labels import listed
 from reweigh.data.log import BanditLog, header_of
+from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
 from reweigh.pipeline.verdict import POLICY, SingleAction, recommendation
@@ -36,6 +37,7 @@ class Outcome:
     rolling: bool = False
     single: SingleAction | None = None
     budgets: Sequence[tuple[float, Estimate]] = ()  # by the limited actions' share of the rounds
+    curve: GainCurve | None = None
     truth: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -166,6 +168,7 @@ class Outcome:
             self.truth,
             held_out=self.judged,
             budgets=self.budgets,
+            curve=self.curve,
             caveat=_ROLLING if self.rolling else None,
             advice=self.advice(),
             recommended=self.recommended,

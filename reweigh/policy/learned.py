@@ -108,6 +108,11 @@ class LearnedPolicy(Policy, KnowsOffers):
         return self.rule if isinstance(self.rule, Scorer) and not self.raw_contexts else None
 
     @property
+    def reward_scale(self) -> float | None:
+        """The reward that a unit of its scores stands for, if they are from a model of rewards."""
+        return self.rule.units[1] if isinstance(self.rule, Ensemble) and self.rule.units else None
+
+    @property
     def page(self) -> Page | None:
         return self.constraint if isinstance(self.constraint, Page) else None
 
@@ -238,8 +243,8 @@ class LearnedPolicy(Policy, KnowsOffers):
         if self.weighed_costs.names:
             costs = self.weighed_costs.at_places(columns, offers)
             # Only a model of the rewards leaves them to the last. Other rules learned net of them.
-            if isinstance(scorer, Ensemble) and scorer.units and rewards is not None:
-                scores, rewards = scores - costs / scorer.units[1], rewards - costs
+            if self.reward_scale and rewards is not None:
+                scores, rewards = scores - costs / self.reward_scale, rewards - costs
         mask = offers.restriction
         return Scored(scores if mask is None else np.where(mask, scores, -np.inf), rewards)
 

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from reweigh.data.log import BanditLog, require_log
+from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._diagnosis import GammaWindow
 from reweigh.evaluation.diagnostics._exploration import Exploration
@@ -136,6 +137,38 @@ def plot_estimate(estimate: Estimate) -> Figure:
         return plot_marks(value_marks(estimate, {}))
     shown = filter(None, (estimate, estimate.against_greedy))
     return plot_marks([difference_mark(comparison) for comparison in shown], differences=True)
+
+
+def plot_curve(curve: GainCurve) -> Figure:
+    """Draw an uplift curve with its band, beside the line that a random order would give.
+
+    Args:
+        curve: What `curve` returned.
+
+    Returns:
+        The figure.
+    """
+    figure, (axes,) = new_figure(height=3.0)
+    if not curve.valid:
+        _say(axes, "A fault that the warnings name\nmakes this curve unreliable.")
+        return figure
+    shares, values, lower, upper = (
+        np.append(0, each) for each in (curve.shares, curve.value, curve.lower, curve.upper)
+    )
+    # An unbounded end runs off the plot, and never looks like a narrow band.
+    ends = np.concatenate([values, lower, upper, [curve.whole.value]])
+    low, high = ends[np.isfinite(ends)].min(), ends[np.isfinite(ends)].max()
+    margin = 0.08 * (high - low or 1)
+    band = np.clip([lower, upper], low - 10 * margin, high + 10 * margin)
+    axes.fill_between(shares, *band, color=BLUE, alpha=0.2, linewidth=0)
+    axes.plot(shares, values, "o-", markersize=4, color=BLUE, label="by rank")
+    axes.plot([0, 1], [0, curve.whole.value], color=GREY, ls="--", lw=1.2, label="in random order")
+    axes.axhline(0, color=INK, lw=1, ls=":")
+    axes.set(xlabel="Top share of rounds moved to the policy", ylim=(low - margin, high + margin))
+    axes.set_ylabel(f"Gain in {literal(curve.whole.outcome)} a round")
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    _legend_above(axes)
+    return figure
 
 
 def plot_marks(marks: Sequence[Mark], *, differences: bool = False) -> Figure:

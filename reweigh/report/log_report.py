@@ -14,6 +14,7 @@ from reweigh.data.log import BanditLog, by_place, require_log
 from reweigh.evaluation import Estimate, check, evaluate
 from reweigh.evaluation._check import diagnose
 from reweigh.evaluation._costs import ActionCosts, with_weighed_costs
+from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._judging import Guardrail
 from reweigh.evaluation._lift import dates_of
 from reweigh.evaluation.diagnostics._diagnosis import HEAVY_COLUMNS, Diagnosis, heavy_rows, number
@@ -48,6 +49,7 @@ def write_report(
     policy: AnyPolicy | None = None,
     estimate: Estimate | None = None,
     comparisons: Sequence[Estimate] = (),
+    curve: GainCurve | None = None,
     truth: Mapping[str, float | None] | None = None,
 ) -> None:
     """Write one self-contained HTML file.
@@ -60,17 +62,22 @@ def write_report(
         policy: Any policy. Without one, the page is about the log alone.
         estimate: From `evaluate`.
         comparisons: From `compare`. The first one is the decision.
+        curve: From `curve`. Without a policy, it leads the page.
         truth: Values known from a simulation: "true_value", "optimal_value" and "holdout_value".
     """
     require_log(log)
     require_writable(path)
     if any(comparison.verdict is None for comparison in comparisons):
         raise ValueError("comparisons must come from `compare`; pass `evaluate`'s as estimate")
-    log, judged = with_weighed_costs(log, [policy]), [*filter(None, [estimate, *comparisons])]
+    log, judged = (
+        with_weighed_costs(log, [policy]),
+        [*filter(None, [estimate, *comparisons, curve and curve.whole])],
+    )
     if diagnosis is None:
         realised = ActionCosts(judged[0].costs if judged else None, log).realised
         diagnosis = diagnose(log, realised=realised)[0] if realised else check(log)
-    Report(log, diagnosis, policy, estimate, comparisons, truth or {}).write(path, command)
+    report = Report(log, diagnosis, policy, estimate, comparisons, truth or {}, curve=curve)
+    report.write(path, command)
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,7 @@ class Report:
     truth: Mapping[str, float | None]
     held_out: BanditLog | None = None  # by default, the log's last rounds
     budgets: Sequence[tuple[float, Estimate]] = ()
+    curve: GainCurve | None = None
     caveat: str | None = None  # where the figures are not about `policy` itself
     advice: Sequence[str] = ()  # what to ship, and then why
     recommended: str | None = None
@@ -95,7 +103,9 @@ class Report:
             self.comparisons[0] if self.comparisons else self.estimate,
             self.diagnosis,
         )
-        estimates, has_policy = self._estimates, self.policy is not None
+        # Beside a verdict, the curve's caption says enough, and its warnings are the verdict's.
+        estimates = self._estimates or ([self.curve.whole] if self.curve else [])
+        has_policy = self.policy is not None
         warnings = [*diagnosis.warnings, *(text for each in estimates for text in each.warnings)]
         warnings = list(dict.fromkeys([*warnings, *self._selection.get("warnings", ())]))
         notes = [*diagnosis.notes, *(note for each in estimates for note in each.notes)]
@@ -110,6 +120,7 @@ class Report:
             who=has_policy and self._who(),
             metrics=first._table("Metric", first.metrics) if first else [],
             segments=first._table(first.by or "", first.segments) if first else [],
+            curve=self.curve and self._curve(self.curve),
             budgets=self._budgets(),
             warnings=warnings,
             notes=list(dict.fromkeys(notes)),
@@ -166,7 +177,7 @@ class Report:
 
     def _banner(self, warnings: int) -> Document:
         diagnosis, leads = self.diagnosis, self._leads
-        about_log = self.policy is None and not self._estimates
+        about_log = self.policy is None and not (self._estimates or self.curve)
         grave = (f for f in diagnosis.findings if (f.serious if about_log else f.blocks_verdict))
         if (problems := [*map(str, grave)]) or about_log:
             headline, tone = diagnosis.sentence(), _TONES[diagnosis.verdict]
@@ -182,6 +193,9 @@ class Report:
         elif self.estimate is not None:
             headline, tone = "The policy was evaluated, but not compared with the logger", ""
             lines = [self.estimate.sentence()]
+        elif self.curve is not None:
+            headline, lines = self.curve.sentence().rstrip("."), []
+            tone = "good" if self.curve.best_share else "caution"
         else:
             headline, tone = "The policy has not been evaluated", "caution"
             lines = ["No rounds were held back. Evaluate it on later rounds before you ship it."]
@@ -223,6 +237,10 @@ class Report:
             found["value"], found["policy_value"] = map(worth._number, (worth.value, own.value))
             found["interval"] = worth._interval()
         return found
+
+    def _curve(self, curve: GainCurve) -> Document:
+        rows = curve._table() if curve.valid else []
+        return {"plot": figures.plot_curve(curve), "caption": curve._caption(), "rows": rows}
 
     def _budgets(self) -> Figure | None:
         budget = self.policy.budget if isinstance(self.policy, LearnedPolicy) else None

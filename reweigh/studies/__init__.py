@@ -2,6 +2,7 @@
 
 from reweigh.pipeline.experiment import run_experiment
 from reweigh.report.figures import (
+    plot_curve,
     plot_estimate,
     plot_gamma,
     plot_policy,
@@ -14,6 +15,7 @@ from reweigh.studies._run import StudyResult, run_study
 
 __all__ = [
     "StudyResult",
+    "plot_curve",
     "plot_estimate",
     "plot_gamma",
     "plot_policy",

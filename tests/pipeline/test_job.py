@@ -41,7 +41,7 @@ def test_a_rolling_holdout_writes_the_policy_of_every_round_and_says_what_was_ju
 
 def test_each_point_of_the_budget_curve_has_its_own_interval():
     recipe = PolicyRecipe("softmax", max_share={1: 0.2})
-    outcome = Job(recipe).run(logged(0, 1), budget_curve=True)
+    outcome = Job(recipe).run(logged(0, 1), curves=True)
     shares, estimates = zip(*outcome.budgets, strict=True)
     assert shares[0] == 0 and shares[4] == pytest.approx(0.2, abs=0.06)
     own, unscaled = outcome.estimate, estimates[4]

@@ -65,7 +65,7 @@ class ConfidenceSequence:
     def _terms(self, rewards: np.ndarray, rounds: WeightedRounds) -> np.ndarray:
         """1, then the two terms. For a difference Δ their means are (1 + Δ)/2 and (1 - Δ)/2."""
         terms = np.empty((3, len(rewards)))
-        ahead, behind, common = rounds.weights, 1.0, 0.0
+        ahead, behind, common = rounds.weights, rounds.target.mass, 1 - rounds.target.mass
         if rounds.other:
             # What both policies do cancels, and so need not add variance.
             difference = rounds.difference

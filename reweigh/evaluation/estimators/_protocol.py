@@ -105,7 +105,11 @@ class WeightedRounds:
         target: ImportanceWeights,
         other: ImportanceWeights | None,
         predict: Callable[[], np.ndarray],
+        part: np.ndarray | None = None,
     ) -> None:
+        """Given a `part` of each round, both sides play only that, since the rest would cancel."""
+        if part is not None:
+            target, other = target.within(part), other and other.within(part)
         self.log, self.target, self.other, self._predict = log, target, other, predict
 
     @property

@@ -55,7 +55,8 @@ class StabilizedTally:
         self._draws += int(draws[-1]) + 1
         for part in self._parts:
             if part.sign < 0 and self._against == "logger":  # its weights are 1, so Γ is Y
-                policy, predictions = logger, np.zeros_like(predictions)
+                policy = logger * np.reshape(rounds.target.mass, (-1, 1))
+                predictions = np.zeros_like(predictions)
             else:
                 policy = np.maximum(part.sign * difference, 0)
             part.scores.add(policy, block, rewards, predictions, weights, groups)
