@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from reweigh._support.labels import Entry, Label, label_text, listed, matched
 from reweigh._support.validation import as_floats
-from reweigh.data.candidates import Candidates, Catalogue
+from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.log import (
     BanditLog,
@@ -74,7 +74,10 @@ class ActionCosts:
 
     @cached_property
     def realised(self) -> list[str]:
-        """The columns that are metrics, or that are blank or always 0 unless they were paid."""
+        """The columns that are metrics, or that are blank or always 0 unless they were paid.
+
+        So is one of the log's own that every action pays. Known beforehand, it would cancel.
+        """
         return [name for name in self.columns.names if self._is_realised(name)]
 
     def net(self, log: BanditLog) -> BanditLog:
@@ -114,6 +117,9 @@ class ActionCosts:
         if name in header_of(self._log).roles.metrics:
             return True
         is_own = name in (*self._log.feature_names, *header_of(self._log).roles.names)
+        everyone = whole_catalogue(Catalogue.of(header_of(self._log).true_labels), 1)
+        if is_own and self.columns.charged(name, everyone).all():
+            return True
         unpaid, filled = 0, False
         for block in self._log.blocks():
             cells, charged = self._cells(name, block)

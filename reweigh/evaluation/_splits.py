@@ -176,8 +176,8 @@ def prior_column(log: BanditLog, name: str, audit: Audit, use: str) -> str:
         is_outcome = bool(like_outcomes(audit.sample, audit.log.n_actions, [name]))
     if is_outcome:
         raise ValueError(
-            f"column {name!r} depends on the action or gives away the reward, so to use it {use} "
-            "would give biased estimates. Choose a column that was known beforehand, and name it "
+            f"column {name!r} depends on the action or gives away the reward, so it would bias "
+            f"the estimates if used {use}. Choose a column that was known beforehand, and name it "
             "in --features"
         )
     return name

@@ -73,10 +73,13 @@ def test_a_policy_never_reads_a_realised_cost(elsewhere):
     assert "only after the action" in policy.selection["warnings"][0]
 
 
-def test_a_kept_cost_that_follows_the_action_is_realised():
+@pytest.mark.parametrize(("keep", "costs"), [(None, "spent"), ("spent", {"coupon": "spent"})])
+def test_a_cost_that_follows_the_action_is_realised(keep, costs):
     table = campaign()
     table["spent"] = table.discount / 6 + 4 * (table.action == "coupon")
-    policy = learn(read_log(table, keep="spent"), "tree", costs="spent", scores="dr")
+    log = read_log(table, keep=keep)
+    assert compare("constant:mail", log, costs=costs).verdict == "better"
+    policy = learn(log, "tree", costs=costs, scores="dr")
     assert "spent" not in policy.feature_names and set(policy.predict(ASKED)[:2]) == {"mail"}
 
 

@@ -92,6 +92,14 @@ def test_wrong_propensities_void_it():
     assert not found.valid and found.best_share is None and "unreliable" in found.sentence()
 
 
+def test_an_action_that_had_no_chance_unbounds_only_the_shares_that_reach_it():
+    table = experiment().query("action != 'other'")
+    table = table.assign(propensity=table.propensity / 0.9)
+    table.loc[table.score < 0, ["action", "propensity"]] = "control", 1
+    found = curve(TREAT, read_log(table, features="score"), CONTROL, rank="score", shares=[0.3, 1])
+    assert np.isfinite(found.lower).tolist() == [True, False] and "No support" in found.warnings[0]
+
+
 def test_a_policy_ranks_by_its_own_gain_on_new_rounds(log):
     policy = learn(read_log(experiment(1), features="score"))
     found = curve(policy, log, CONTROL)
