@@ -71,7 +71,7 @@ def write_report(
         raise ValueError("comparisons must come from `compare`; pass `evaluate`'s as estimate")
     log, judged = (
         with_weighed_costs(log, [policy]),
-        [*filter(None, [estimate, *comparisons, curve and curve.whole])],
+        [*filter(None, [estimate, *comparisons, curve.whole if curve else None])],
     )
     if diagnosis is None:
         realised = ActionCosts(judged[0].costs if judged else None, log).realised
