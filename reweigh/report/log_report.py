@@ -69,10 +69,8 @@ def write_report(
     require_writable(path)
     if any(comparison.verdict is None for comparison in comparisons):
         raise ValueError("comparisons must come from `compare`; pass `evaluate`'s as estimate")
-    log, judged = (
-        with_weighed_costs(log, [policy]),
-        [*filter(None, [estimate, *comparisons, curve.whole if curve else None])],
-    )
+    log = with_weighed_costs(log, [policy])
+    judged = [*filter(None, [estimate, *comparisons, curve.whole if curve else None])]
     if diagnosis is None:
         realised = ActionCosts(judged[0].costs if judged else None, log).realised
         diagnosis = diagnose(log, realised=realised)[0] if realised else check(log)

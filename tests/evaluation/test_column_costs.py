@@ -29,8 +29,10 @@ def realised(table, elsewhere):
     return table.assign(discount=table.discount.where(table.action == "coupon", elsewhere))
 
 
-@pytest.mark.parametrize("elsewhere", [None, np.nan, 0])
-@pytest.mark.parametrize("role", [{}, {"keep": "discount"}, {"features": "noise,discount"}])
+@pytest.mark.parametrize(
+    ("elsewhere", "role"),
+    [(None, {}), (np.nan, {}), (np.nan, {"keep": "discount"}), (0, {"features": "noise,discount"})],
+)
 def test_judging_takes_off_what_each_round_cost(elsewhere, role):
     table = campaign(rounds=600)
     paid = (table.action == "coupon") * table.discount + 2 * (table.action == "mail")

@@ -78,13 +78,13 @@ def test_ties_are_shared_and_blanks_come_last():
 
 
 @pytest.mark.parametrize("role", ["keep", "metrics", "unnamed"])
-@pytest.mark.parametrize("rank", ["reward", "again", "filled"])
-def test_a_rank_from_after_the_action_gives_no_curve(role, rank):
+def test_a_rank_from_after_the_action_gives_no_curve(role):
     table = experiment(rounds=600)
     table = table.assign(again=2 * table.reward, filled=table.score[table.action == "treat"])
     log = read_log(table, **({} if role == "unnamed" else {role: "again,filled"}))
-    with pytest.raises(ValueError, match="depends on the action or gives away the reward"):
-        curve(TREAT, log, CONTROL, rank=rank)
+    for rank in ("reward", "again", "filled"):
+        with pytest.raises(ValueError, match="depends on the action or gives away the reward"):
+            curve(TREAT, log, CONTROL, rank=rank)
 
 
 def test_wrong_propensities_void_it():
