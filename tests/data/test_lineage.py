@@ -1,11 +1,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from overlap import first_fresh_row
 
 import reweigh
 from reweigh.agents import Deployed, EpsilonGreedy, Uniform
 from reweigh.evaluation import FiniteLearner, TreeLearner, evaluate, learn
-from reweigh.policy.overlap import OverlapError, first_fresh_row, overlap_warnings
 
 ENVS = {
     "continuous": ("Linear", {}, EpsilonGreedy),
@@ -66,8 +66,8 @@ def test_rounding_and_extra_columns_do_not_hide_the_rows():
 @pytest.mark.parametrize("rows", [slice(None, None, -1), slice(None, None, 3), slice(20, 30)])
 def test_reversed_or_filtered_rows_are_refused(rows):
     log = simulate("continuous")
-    with pytest.raises(OverlapError, match="learned from these rounds"):
-        overlap_warnings(stump(log), imported(log, rows), allow_overlap=False)
+    with pytest.raises(ValueError, match="learned from these rounds"):
+        evaluate(stump(log), imported(log, rows))
 
 
 def test_a_wrapped_policy_keeps_its_lineage():
@@ -110,7 +110,7 @@ def test_a_trained_agent_is_refused_on_its_own_run_and_only_there():
     env, learner, uniform = gym.make("reweigh/Linear-v0"), EpsilonGreedy(5), Uniform(5)
     own = reweigh.collect(env, learner, rounds=300)
     other = reweigh.collect(env, uniform, rounds=300, seed=1)
-    with pytest.raises(OverlapError):
+    with pytest.raises(ValueError, match="learned from these rounds"):
         evaluate(learner, own)
     assert first_fresh_row(learner, other) == first_fresh_row(uniform, other) == 0
 
@@ -147,7 +147,7 @@ def test_an_agent_is_refused_on_its_deciders_log_also_after_get_state(tmp_path):
     for learned in (agent, restored, Deployed(agent, n_actions=2)):
         assert [first_fresh_row(learned, log) for log in logs] == [299, 300]
     resumed = reweigh.Decider.load(tmp_path / "decider.rwd", reloaded)
-    with pytest.raises(OverlapError):
+    with pytest.raises(ValueError, match="learned from these rounds"):
         evaluate(reloaded, resumed.log(unreported=0))
     assert first_fresh_row(EpsilonGreedy(2), logs[1]) == 0
 

@@ -1,15 +1,11 @@
 """An action's cost that is a column: known beforehand, realised, or of the candidates."""
 
-import json
-import shlex
-
+import command_line
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
 from reweigh import load_policy, read_log
-from reweigh.cli import _app
 from reweigh.evaluation import compare, evaluate, learn
 
 COSTS = {"coupon": "discount", "mail": 2}
@@ -124,8 +120,7 @@ def test_a_cost_that_is_not_there_is_refused(change, message):
 
 def test_the_command_line_keeps_the_column_and_finds_the_best_single_action(tmp_path, monkeypatch):
     def answer(line):
-        result = CliRunner().invoke(_app, [*shlex.split(line), "--features", "noise", "--json"])
-        return json.loads(result.stdout)
+        return command_line.answer(f"{line} --features noise")
 
     monkeypatch.chdir(tmp_path)
     for seed in (0, 1):

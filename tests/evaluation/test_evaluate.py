@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reweigh import BanditLog
-from reweigh.data.lineage import Lineage
-from reweigh.evaluation import compare, compare_many, evaluate
+from reweigh.evaluation import compare, compare_many, evaluate, learn
 
 METHODS = ["stabilized", "anytime", "dr", "dm", "ips", "snips"]  # "offcem" needs candidates
 
@@ -236,7 +235,7 @@ def test_training_rounds_are_refused_for_policy_and_baseline():
     log, *_ = clicks()
 
     class Learned:
-        learned_from = (Lineage.of(log[:1000]),)
+        learned_from = learn(log[:1000], "softmax", scores="is").learned_from
 
         def probabilities(self, contexts):
             return np.full((len(contexts), 3), 1 / 3)

@@ -4,8 +4,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from reweigh import BanditLog, Policy, load_policy
-from reweigh.evaluation import ClassifierLearner, SoftmaxLearner, TreeLearner, learn
-from reweigh.policy.matching import PolicyOnLog
+from reweigh.evaluation import ClassifierLearner, SoftmaxLearner, TreeLearner, evaluate, learn
 
 
 class Fixed(Policy):
@@ -72,10 +71,12 @@ def test_a_stochastic_policy_needs_a_seed_and_draws_from_its_probabilities():
 
 
 def test_a_policy_meets_a_log_by_label():
-    log = BanditLog(actions=[0], rewards=[1], propensities=[0.5], action_labels=[1, "b", "z"])
-    choice = PolicyOnLog(Fixed([0.5, 0.3, 0.2], ("b", "new", "1")), log).on(log)
-    assert choice.probabilities.tolist() == [[0.2, 0.5, 0]]
-    assert choice.unknown.tolist() == [0.3]
+    log = BanditLog(
+        None, [0, 1, 2], [1, 10, 100], propensities=[1 / 3] * 3, action_labels=[1, "b", "z"]
+    )
+    found = evaluate(Fixed([0.5, 0.3, 0.2], ("b", "new", "1")), log, method="ips")
+    assert found.value == pytest.approx(0.2 * 1 + 0.5 * 10)
+    assert "30" in found.warnings[0] and "No support" in found.warnings[0]
 
 
 def test_a_users_policy_reads_named_numbers_by_name_or_as_an_array():
@@ -84,17 +85,17 @@ def test_a_users_policy_reads_named_numbers_by_name_or_as_an_array():
             assert (contexts["b"] == contexts[:, 1]).all()
             return np.eye(2)[(contexts @ [0, 1] > 0).astype(int)]
 
-    log = BanditLog({"a": [0, 0], "b": [-1, 1]}, [0, 1], [1, 1], propensities=[0.5, 0.5])
-    assert PolicyOnLog(Either(), log).on(log).probabilities.tolist() == [[1, 0], [0, 1]]
+    log = BanditLog({"a": [0, 0], "b": [-1, 1]}, [0, 1], [1, 10], propensities=[0.5, 0.5])
+    assert evaluate(Either(), log, method="ips").value == 11
 
 
 @pytest.mark.parametrize("prefix", ["", "prob_"])
 def test_a_frame_of_probabilities_goes_by_label(prefix):
     log = BanditLog(actions=[0], rewards=[1], propensities=[0.5], action_labels=["b", "z"])
     frame = pd.DataFrame({f"{prefix}z": [0.9], f"{prefix}b": [0.1]})
-    assert PolicyOnLog(frame, log).on(log).probabilities.tolist() == [[0.1, 0.9]]
+    assert evaluate(frame, log, method="ips").value == pytest.approx(0.1 / 0.5)
     with pytest.raises(ValueError, match="a column named after each action"):
-        PolicyOnLog(pd.DataFrame([[0.9, 0.1]]), log)
+        evaluate(pd.DataFrame([[0.9, 0.1]]), log)
 
 
 def test_a_policy_that_takes_no_mask_is_named_on_a_masked_log():
@@ -104,7 +105,7 @@ def test_a_policy_that_takes_no_mask_is_named_on_a_masked_log():
 
     log = BanditLog(actions=[0], rewards=[1], propensities=[1], masks=[[1]])
     with pytest.raises(ValueError, match="Maskless.probabilities must take"):
-        PolicyOnLog(Maskless(), log).on(log)
+        evaluate(Maskless(), log)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 from itertools import product
 
 import pytest
+from command_line import answer
 
 from reweigh import read_log
-from reweigh.io.ingest.typed_table import read_columns
+from reweigh.evaluation import learn
 
 HEADER = "city,age,action,reward,propensity"
 ROWS = [f"c{row % 3},{20 + row},{'ab'[row % 2]},{row % 3 % 2},0.5" for row in range(8)]
@@ -57,7 +58,10 @@ def test_an_action_called_total_is_legal_if_it_recurs_or_is_listed(written):
 
 def test_a_rare_category_called_average_is_legal(written):
     path = written(lines([*ROWS[:4], "average,30,a,1,0.5", *ROWS[4:]]))
-    assert len(read_log(path)) == len(read_columns(path)) == 9
+    log = read_log(path)
+    assert len(log) == 9
+    learn(log, "softmax", scores="is").save(policy := path.with_name("policy.rwp"))
+    assert len(answer(f"predict {policy} {path}")["action"]) == 9
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reweigh import read_log
-from reweigh.data.log import rounds_of
-from reweigh.data.rounds import validated_rounds
+from reweigh import BanditLog, read_log
 
 SAMPLES = {
     "log.csv": "time,x,city,action,reward,propensity,prob_a,prob_b,allowed_b,batch\n"
@@ -50,8 +48,10 @@ def test_a_damaged_file_gives_a_valid_log_or_a_clear_error(folder, name, edits, 
         assert type(error) is ValueError
         assert name in str(error)
     else:
-        arrays = rounds_of(log)._replace(offers=None).arrays()
-        assert validated_rounds(n_actions=log.n_actions, **arrays).size == len(log)
+        given = log.contexts, log.actions, log.rewards, log.probabilities, log.propensities
+        assert len(BanditLog(*given, log.n_actions, masks=log.masks, batches=log.batches)) == len(
+            log
+        )
 
 
 LABELS = st.text("ab ,;\"'\n\t|é=\\", max_size=5).map(lambda text: f"x{text}x")

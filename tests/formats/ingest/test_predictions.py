@@ -4,14 +4,23 @@ import json
 
 import numpy as np
 import pytest
+from command_line import call
 
 from reweigh import read_log
 from reweigh.evaluation import SoftmaxLearner, TreeLearner, learn
-from reweigh.io.predictions import predict_table
 
 
-def predictions_csv(policy, path, **options):
-    return predict_table(policy, path, **options).to_csv()
+def predict(policy, path, *flags, **options):
+    policy.save(saved := path.with_name("policy.rwp"))
+    options = (f"--{name}={value}" for name, value in options.items())
+    return call(["predict", saved, path, *flags, *options])
+
+
+def predictions_csv(policy, path, *flags, **options):
+    ending = predict(policy, path, *flags, **options)
+    if ending.exit_code:
+        raise ValueError(ending.stderr)
+    return ending.stdout
 
 
 def tree_from(log):
@@ -44,7 +53,7 @@ def test_columns_go_by_name_and_formulas_stay_text(policy, written):
 
 def test_masks_and_probabilities(policy, written):
     path = written("age,area,ALLOWED_B,allowed_=1+1\n55,x,1,1\n55,x,0,0\n")
-    assert rows(predictions_csv(policy, path, probabilities=True)) == [
+    assert rows(predictions_csv(policy, path, "--probabilities")) == [
         ["action", "prob_-5", "prob_=1+1", "prob_b"],
         ["b", "0.0", "0.0", "1.0"],
         ["-5", "1.0", "0.0", "0.0"],
@@ -79,9 +88,12 @@ def test_a_stochastic_policy_draws_what_predict_draws(monkeypatch, written, bare
 
 
 def test_json_has_the_labels_and_ids_as_they_are(policy, written):
-    predictions = predict_table(policy, written("who,age,area\n@ann,25,007\n"), id="who")
-    assert predictions.to_json() == {"action": ["=1+1"], "who": ["@ann"]}
-    assert predictions.to_csv() == "action,who\n'=1+1,'@ann\n"
+    path = written("who,age,area\n@ann,25,007\n")
+    assert json.loads(predict(policy, path, "--json", id="who").stdout) == {
+        "action": ["=1+1"],
+        "who": ["@ann"],
+    }
+    assert predictions_csv(policy, path, id="who") == "action,who\n'=1+1,'@ann\n"
 
 
 def test_a_row_that_equals_a_header_of_numbers_is_predicted(written):

@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_limits
 import reweigh
 from reweigh import BanditLog
 from reweigh.evaluation import learn
-from reweigh.learning.default import layouts, workers
 
 FRESH = np.random.default_rng(99).normal(size=(2000, 3))
 
@@ -99,7 +98,7 @@ def test_serving_needs_no_numba(crossed_policy, tmp_path):
 
 
 def test_small_effects_under_a_curved_level_on_a_log_too_long_to_search(monkeypatch, tmp_path):
-    monkeypatch.setattr(layouts, "_MAX_SEARCHED", 1200)
+    monkeypatch.setattr("reweigh.learning.default.layouts._MAX_SEARCHED", 1200)
     policy = learn(simulate(curved_level, 4000, noise=0.3))
     assert "compared on 300 later" in policy.selection["reason"]
     assert "sparse" in policy.selection["chosen"]
@@ -158,9 +157,9 @@ def test_any_small_log_gives_a_policy_that_plays_what_was_played(
 
 def test_what_is_left_out_is_said(monkeypatch):
     log = simulate(linear, 50)
-    monkeypatch.setattr(layouts, "_MAX_COLUMNS", 2)
+    monkeypatch.setattr("reweigh.learning.default.layouts._MAX_COLUMNS", 2)
     assert "only the 2" in learn(log).selection["warnings"][0]
-    monkeypatch.setattr(layouts, "_MAX_ACTIONS", 2)
+    monkeypatch.setattr("reweigh.learning.default.layouts._MAX_ACTIONS", 2)
     assert "no model of the features" in learn(log).selection["warnings"][0]
 
 
@@ -192,7 +191,7 @@ def test_a_time_limit_gives_the_best_found_by_then(monkeypatch):
         def on_step(self, task, record):
             self.now += 1e6 * (record["name"] == "linear")
 
-    monkeypatch.setattr(workers, "time", clock := Clock())
+    monkeypatch.setattr("reweigh.learning.default.workers.time", clock := Clock())
     policy = learn(simulate(linear, 800), time_limit=1000, callbacks=[clock])
     assert [each["name"] for each in policy.selection["candidates"]] == ["constant", "linear"]
     assert "time limit cut the search short" in policy.selection["warnings"][0]

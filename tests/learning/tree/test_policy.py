@@ -6,7 +6,6 @@ import pytest
 
 from reweigh import BanditLog
 from reweigh.evaluation import TreeLearner, learn
-from reweigh.learning.tree.learner import TreePolicy
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +61,9 @@ def test_the_printed_threshold_is_the_served_one(pair):
 
 @pytest.mark.parametrize("damage", [{"feature": 5}, {"low": {"ranking": [0, 0]}}])
 def test_a_damaged_tree_is_refused(damage):
-    state = TreeLearner(1).fit([[0], [1]], np.eye(2)).state()
+    tree = TreeLearner(1).fit([[0], [1]], np.eye(2))
+    state = tree.state()
     for key, value in damage.items():
         state["root"][key] = state["root"][key] | value if key == "low" else value
     with pytest.raises(ValueError, match="tree"):
-        TreePolicy.from_state(state)
+        tree.from_state(state)

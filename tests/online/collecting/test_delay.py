@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 import reweigh
 from reweigh.agents import EpsilonGreedy
-from reweigh.online.collecting import recorder
 
 
 def linear():
@@ -56,7 +55,7 @@ def test_the_compiled_loop_delays_alike_however_it_is_cut(delay, batch_size, eve
 
 @pytest.mark.parametrize(("delay", "batch_size"), [(5, 1), (37, 16), (250, 16)])
 def test_rewards_on_their_way_survive_a_resume(delay, batch_size, tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("reweigh.online.collecting.recorder._CHECKPOINT_SECONDS", 0)
     options = {"rounds": 400, "batch_size": batch_size, "out": tmp_path / "log.parquet"}
     with pytest.raises(KeyboardInterrupt):
         reweigh.collect(

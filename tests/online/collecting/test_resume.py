@@ -7,11 +7,10 @@ import time
 import gymnasium as gym
 import numpy as np
 import pytest
+from command_line import call
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, ThompsonSampling
-from reweigh.cli import main
-from reweigh.online.collecting import recorder as _recorder
 
 
 class Failing(gym.Wrapper):
@@ -64,7 +63,7 @@ def test_rounds_before_an_error_are_kept_and_resumed(agent, batch_size, tmp_path
 
 @pytest.mark.parametrize("make", [gym.make, lambda name: gym.make_vec(name, 4)])
 def test_a_snapshot_taken_within_a_batch_resumes(make, tmp_path, monkeypatch):
-    monkeypatch.setattr(_recorder, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("reweigh.online.collecting.recorder._CHECKPOINT_SECONDS", 0)
     options = {"rounds": 501, "batch_size": 32, "out": tmp_path / "log.parquet"}
     env, agent = make("reweigh/Linear-v0"), ThompsonSampling(5)
     with pytest.raises(KeyboardInterrupt):
@@ -129,9 +128,7 @@ def test_a_killed_command_resumes_to_the_unbroken_log(how, tmp_path, monkeypatch
     assert process.returncode == (130 if how == signal.SIGINT else -how)
     monkeypatch.delenv("PAUSE")
     for out in ("a.parquet", "b.parquet"):
-        monkeypatch.setattr(sys, "argv", [*command[2:], out])
-        with pytest.raises(SystemExit, match="^0$"):
-            main()
+        assert call([*command[3:], out]).exit_code == 0
     assert_same_log(reweigh.read_log("a.parquet"), reweigh.read_log("b.parquet"))
 
 

@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from overlap import first_fresh_row
 
 from reweigh import Decider, load_policy, read_log
 from reweigh.agents import BetaThompsonSampling, Deployed, EpsilonGreedy, Uniform
 from reweigh.evaluation import TreeLearner, learn
-from reweigh.online.serving import training
-from reweigh.policy.overlap import first_fresh_row
 
 FORK = multiprocessing.get_context("fork")
 DAY = timedelta(days=1)
@@ -60,7 +59,7 @@ def work(path, worker, acknowledgements):
 
 
 def test_what_was_acknowledged_survives_kill_9_under_two_processes(path, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "_REWARDS_BETWEEN_SNAPSHOTS", 7)
+    monkeypatch.setattr("reweigh.online.serving.training._REWARDS_BETWEEN_SNAPSHOTS", 7)
     warm = Decider(EpsilonGreedy(3), seed=0)  # so that the workers need not compile
     warm.report(warm.decide([0, 0]).id, 0)
     (said := tmp_path / "said.jsonl").touch()
@@ -126,7 +125,7 @@ def test_forks_and_threads_have_their_own_ids_and_draws_and_all_agents_learn_all
 
 
 def test_a_restart_learns_only_the_rewards_since_the_snapshot(path, monkeypatch):
-    monkeypatch.setattr(training, "_REWARDS_BETWEEN_SNAPSHOTS", 10)
+    monkeypatch.setattr("reweigh.online.serving.training._REWARDS_BETWEEN_SNAPSHOTS", 10)
     decider = Decider(first := Tally(), seed=0, journal=path)
     for reward in range(43):
         decider.report(decider.decide([0]).id, reward)
@@ -143,7 +142,7 @@ def test_an_agent_that_cannot_set_its_state_learns_all_again(path, tmp_path, mon
     class ReadOnly(Tally):
         set_state = None
 
-    monkeypatch.setattr(training, "_REWARDS_BETWEEN_SNAPSHOTS", 2)
+    monkeypatch.setattr("reweigh.online.serving.training._REWARDS_BETWEEN_SNAPSHOTS", 2)
     decider = Decider(ReadOnly(), seed=0, journal=path)
     for reward in range(5):
         decider.report(decider.decide([0]).id, reward)
