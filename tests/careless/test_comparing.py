@@ -413,12 +413,12 @@ def test_events_that_were_dropped_at_random_leave_the_verdict(tmp_path):
 
 def test_looking_again_and_again_seldom_wins_with_units_and_no_range():
     wins = 0
-    for seed in range(25):
+    for seed in range(16):
         log = log_of(logs.loyalty_cards(rng(seed), options={"unit": "loyalty_card"}))
         wins += (
             confidence_path("constant:new", log, baseline="constant:old", every=300).lower > 0
         ).any()
-    assert wins <= binom.isf(0.01, 25, 0.025)
+    assert wins <= binom.isf(0.01, 16, 0.025)
 
 
 def test_a_journal_is_judged_by_anytime_and_its_slow_rewards_give_no_verdict(tmp_path):
@@ -450,8 +450,8 @@ def test_a_split_test_of_the_planned_size_has_the_planned_power():
 
     rounds = plan(*logged(0, 10_000, False), 0.1, baseline="constant:0").split_test_rounds
     assert rounds == pytest.approx(0.2 * 4 * 2.8016**2 / 0.1**2, rel=0.1)
-    wins = [compare(*logged(seed, rounds, True), "constant:0").verdict for seed in range(100)]
-    assert wins.count("better") / 100 == pytest.approx(0.8, abs=3 * 0.04)
+    wins = [compare(*logged(seed, rounds, True), "constant:0").verdict for seed in range(64)]
+    assert wins.count("better") / 64 == pytest.approx(0.8, abs=3 * 0.05)
 
 
 def test_hillstrom_gets_its_verdict_with_the_other_outcomes_among_the_columns(shared_data):

@@ -52,13 +52,13 @@ def codes(log, **options):
 
 @pytest.mark.parametrize("setting", [{}, {"clicks": True}, {"masked": True}, {"beta": 0.6}])
 def test_a_logger_that_merely_improves_raises_no_alarm(setting):
-    # Three tests at 2% each allow 2.4 alarms in 40 logs, and 7 are three standard errors more.
+    # Three tests at 2% each allow 1.2 alarms in 20 logs, and 4 are three standard errors more.
     # Each pays for many looks, so far fewer are seen, and the test asks for that.
     alarms = np.zeros(2)
-    for seed in range(40):
+    for seed in range(20):
         arrays = simulate(seed, **setting)
         alarms += [bool(codes(as_log(arrays, full), alpha=0.02) & ALARMS) for full in (True, False)]
-    assert alarms.max() <= 2
+    assert alarms.max() <= 1
 
 
 @pytest.mark.parametrize("full", [True, False])

@@ -15,7 +15,6 @@ import reweigh
 from reweigh.agents import EpsilonGreedy
 from reweigh.data.log import header_of, is_held, rounds_of
 from reweigh.evaluation import ClassifierLearner, FiniteLearner, check, evaluate, learn
-from reweigh.io.stored import log_file as _log_file
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]), max_size=4)
 AWKWARD = st.sampled_from(["reward", "Reward", "prob_a", "file_row_number", 'a"; --', "$c0", "?"])
@@ -79,7 +78,7 @@ def test_other_tools_read_the_table(log, tmp_path):
 
 
 def test_a_large_log_is_written_and_read_in_pieces(log, tmp_path, monkeypatch):
-    monkeypatch.setattr(_log_file, "_CELLS_AT_ONCE", 1000)
+    monkeypatch.setattr("reweigh.io.stored.log_file._CELLS_AT_ONCE", 1000)
     log.save(tmp_path / "log.parquet")
     stored = reweigh.read_log(tmp_path / "log.parquet")
     assert evaluate("uniform", stored).value == pytest.approx(evaluate("uniform", log).value)

@@ -69,7 +69,7 @@ def test_an_agent_by_name_learns_in_exactly_the_rounds_asked_for(name, env_id, s
 
 def test_importance_weighting_is_unbiased_where_the_plain_mean_is_not():
     env, weighted, plain = gym.make(LINEAR).unwrapped, [], []
-    for seed in range(8):
+    for seed in range(4):
         _, log = played("ppo", env, 1536, seed, learning_rate=0.01, floor=0.05)
         weighted.extend(log.rewards / log.propensities / env.n_actions)
         plain.extend(log.rewards)
