@@ -180,10 +180,12 @@ class Evaluation:
         rows, is_most = alone.supported_rounds()
         is_enough = rows.sum() >= _FEWEST_SUPPORTED
         (found,) = (alone.only(rows) if is_enough and not rows.all() else alone)._estimates()
-        found = replace(found, supported=float(rows.mean()))
+        share = float(rows.mean())
+        metrics = {key: replace(each, supported=share) for key, each in found.metrics.items()}
+        found = replace(found, supported=share, metrics=metrics)
         if is_most:
             return found
-        return _unbounded(found, _NO_SUPPORT.format(name, 1 - rows.mean()) + _of_the_rest(found))
+        return _unbounded(found, _NO_SUPPORT.format(name, 1 - share) + _of_the_rest(found))
 
     def supported_rounds(self) -> tuple[np.ndarray, bool]:
         """Where its one policy needs no extrapolation, and whether the rest can be left out."""
@@ -393,7 +395,7 @@ def _decided(estimate: Estimate, judging: Judging, together: int, valid: bool = 
 
 
 def _unbounded(estimate: Estimate, *warnings: str) -> Estimate:
-    """With no interval and no verdict, for the metrics too. Segments keep their own."""
+    """With no interval and no verdict, for the metrics and the segments too."""
     return replace(
         estimate,
         lower=-math.inf,
@@ -404,6 +406,7 @@ def _unbounded(estimate: Estimate, *warnings: str) -> Estimate:
         plan=None,
         warnings=(*warnings, *estimate.warnings),
         metrics={name: _unbounded(each) for name, each in estimate.metrics.items()},
+        segments={level: _unbounded(each) for level, each in estimate.segments.items()},
         guardrails=tuple(each._replace(status="undecided") for each in estimate.guardrails),
     )
 

@@ -11,6 +11,7 @@ from scipy.stats import norm
 import reweigh
 from reweigh.agents import EpsilonGreedy
 from reweigh.evaluation import check, compare, evaluate, learn, replay
+from reweigh.studies import write_report
 
 
 def read(case, **options):
@@ -147,3 +148,9 @@ def test_a_unit_lies_in_one_fold():
     # Learned by heart, the played actions would seem all but certain.
     assert log.propensities.mean() < 0.65
     assert effect(log).lower < 0 < effect(log).upper
+
+
+def test_the_report_shows_overlap_and_balance(corner, tmp_path):
+    write_report(tmp_path / "report.html", corner[:500], command="check")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert all(text in page for text in ("Overlap", "After weighting", "no hidden cause"))
