@@ -116,6 +116,12 @@ def crossed_rule(rng):
     return _targeted(rng, lambda x: (np.sign(x[0] * x[1]), np.sign(x[0] * x[1])))
 
 
+def flag_rule(rng, n=4000):
+    """Members get "new", and they also earn far more."""
+    member = rng.random(n) < 0.3
+    return _table(member, member + (rng.random(n) < 0.2), member=member)
+
+
 def bandit(rng, n=4000):
     """Thompson sampling, updated every 20 rounds, while the season lifts both actions."""
     new, rewards = np.zeros(n, dtype=bool), rng.random(n) < np.linspace(0.1, 0.5, n)
@@ -136,7 +142,7 @@ def untimed_bandit(rng):
 CASES = [
     *(clean, clean_stated, customers, customers_stated, sorted_by_arm, strata),
     *(ramp, slight_ramp, gradual_ramp, late_start, before_and_after, later_date),
-    *(rule, diffuse_rule, crossed_rule, bandit, untimed_bandit),
+    *(rule, diffuse_rule, crossed_rule, flag_rule, bandit, untimed_bandit),
 ]
 
 

@@ -272,7 +272,7 @@ class Audit:
             yield calibration.on_chance_of_treatment(log, treated)
         elif dates:
             yield features.on_changing_shares(log, dates[0])
-        elif followed := self._followed_by_shares(dependent):
+        elif followed := self._followed_by_shares(dependent, mismatch):
             yield features.on_targeted_shares(followed)
         elif mismatch:
             yield calibration.on_mismatch(log, self.evidence, bets.plays)
@@ -303,14 +303,18 @@ class Audit:
         elif dependent:
             yield overlap.on_imbalance([each.name for each in dependent])
 
-    def _followed_by_shares(self, dependent: list[Dependent]) -> list[str]:
-        """Shares fit a rule's counts as well as a coin's. Only the features tell the two apart."""
+    def _followed_by_shares(self, dependent: list[Dependent], mismatch: bool) -> str | None:
+        """Shares fit a rule's counts as well as a coin's. Only the features tell the two apart.
+
+        So of the columns that go by the action, only one that gives away the reward is excused.
+        """
         if own_shares(header_of(self._log).assignment) is None:
-            return []
-        names = [each.name for each in dependent if each.name in self.plain_features]
-        return names or features.followed_together(
+            return None
+        names = [d.name for d in dependent if not (d.name in self.outcomes and d.through_reward)]
+        names = names or features.followed_together(
             self.sample, self.plain_features, self._alpha / 10
         )
+        return listed(names) if names else "the order of the rows" * mismatch
 
     def _dependent_dates(self) -> list[Dependent]:
         """Any column of dates may be the time. The log's own is tested if row order cannot be."""

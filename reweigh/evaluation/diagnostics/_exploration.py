@@ -129,7 +129,8 @@ class StarvedRounds:
 
     def add(self, block: BanditLog) -> None:
         self._rounds, self._stop = self._rounds + len(block), block.first_round + len(block)
-        if header_of(block).estimated:  # such chances count as none
+        header = header_of(block)
+        if header.estimated or header.assignment:  # such chances count as none
             return
         floor, rounds = self._stop**-_FLOOR_DECAY, rounds_of(block)  # no later floor is higher
         allowed = allowed_counts(rounds, block.n_actions)

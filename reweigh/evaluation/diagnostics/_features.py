@@ -51,6 +51,7 @@ class Dependent(NamedTuple):
     # A logger that follows a feature, and logs probabilities that do not, leaves the same trace.
     # This is set if the column is plainly an outcome, or if such a logger would bias nothing.
     is_outcome: bool
+    through_reward: bool = False  # whether it goes by the reward far more than by the action
 
 
 class FeatureTests(NamedTuple):
@@ -88,7 +89,7 @@ def feature_tests(
             harmless = name in unvouched and pull * tie * math.sqrt(len(values)) < _HARMLESS
             is_plain = tells or tie > max(_TIED_TO_REWARD, 2 * pull)
             is_outcome = is_plain or harmless or is_set
-            dependent.append(Dependent(name, action, surprise, is_outcome))
+            dependent.append(Dependent(name, action, surprise, is_outcome, tie > 2 * pull))
     return FeatureTests(sorted(dependent, key=lambda each: -each.surprise), telling)
 
 
@@ -331,10 +332,10 @@ def on_dependent_features(log: BanditLog, dependent: list[Dependent]) -> Iterato
         )
 
 
-def on_targeted_shares(names: Sequence[str]) -> Finding:
+def on_targeted_shares(followed: str) -> Finding:
     return Finding(
         "probability_mismatch",
-        f"The actions follow {listed(names)}, so their shares are not the chances that they had.",
+        f"The actions follow {followed}, so their shares are not the chances that they had.",
         "Name a column that was recorded after the action in --metrics or --ignore. If the split "
         "differed by a column's levels, use --propensity shares:COLUMN, and if it changed over "
         "time, --time. If a rule or a bandit chose, give its propensities, or fit them with "

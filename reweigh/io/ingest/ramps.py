@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri, xlogy
+from scipy.special import chdtrc, chdtri, ndtri, xlogy
 
 from reweigh.data.units import centred
 
@@ -43,6 +43,7 @@ class SplitHistory:
         groups = np.unique(draws.actions % _GROUPS, return_inverse=True)[1]
         order = groups.argsort(kind="stable")
         self._offsets = np.arange(groups.max() + 1) * len(times)
+        self._freedom = max(groups.max(), 1)
         self._keys = self._offsets[groups[order]] + order
         self._tosses = np.append(0, draws.weights[order].cumsum())
         residuals = centred(groups, draws.rewards / (np.abs(draws.rewards).max() or 1))
@@ -50,7 +51,7 @@ class SplitHistory:
 
     def cuts(self, histories: int, by_rewards: bool) -> np.ndarray:
         """With the two ends. So many `histories` share the risk of a needless cut."""
-        bar = chdtri(max(len(self._offsets) - 1, 1), _LEVEL / histories)
+        bar = chdtri(self._freedom, _LEVEL / histories)
         cuts = [0, len(self.edges) - 1]
         stretches = [(0, len(self.edges) - 1)]
         while stretches:
@@ -92,8 +93,8 @@ class SplitHistory:
 
     def _harmful_cut(self, grid: np.ndarray) -> int | None:
         start, cuts, stop = grid[0], grid[1:-1], grid[-1]
-        excess = self._deviances(start, cuts, stop) - (len(self._offsets) - 2)
-        z, ties = np.sqrt(excess.clip(0)), self._ties(start, cuts, stop)
+        chances = chdtrc(self._freedom, self._deviances(start, cuts, stop).clip(0))
+        z, ties = -ndtri(chances / 2), self._ties(start, cuts, stop)
         before, after = self._plays(start, cuts), self._plays(cuts, stop)
         is_played = (np.minimum(before, after) >= _FEWEST_PLAYS) | (before + after == 0)
         is_real = ties * math.sqrt(self.edges[stop] - self.edges[start]) > _REWARD_ALARM

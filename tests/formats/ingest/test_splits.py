@@ -93,12 +93,23 @@ def test_the_interval_covers(case, width):
         (splits.rule, "follow 'x0'"),
         (splits.diffuse_rule, "follow"),
         (splits.crossed_rule, "follow 'x0', 'x1'"),
+        (splits.flag_rule, "follow 'member'"),
+        (splits.untimed_bandit, "the order of the rows"),
         (splits.later_date, "dates in 'last_seen'"),
     ],
 )
 def test_what_is_no_randomised_test_gets_no_verdict(case, reason):
     _, lead, _ = lead_in(case)
     assert not lead.valid and reason in " ".join(lead.warnings)
+
+
+def test_a_slight_change_is_cut_only_where_rewards_change_with_it():
+    late = np.arange(4000) >= 2000
+    new = np.arange(4000) % 20 < 10 + late  # 3.2 standard errors apart
+    noise = np.random.default_rng(0).normal(size=4000)
+    for rise, shares in ((0, {0.525}), (1, {0.5, 0.55})):
+        table = {"time": 1 * late, "action": 1 * new, "reward": noise + rise * late}
+        assert {*read_log(table, propensity="shares").probabilities[:, 1]} == shares
 
 
 def test_training_rounds_are_known_in_a_longer_export_with_other_shares():
