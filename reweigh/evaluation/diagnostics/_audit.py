@@ -310,7 +310,7 @@ class Audit:
         """
         if own_shares(header_of(self._log).assignment) is None:
             return None
-        names = [d.name for d in dependent if not (d.name in self.outcomes and d.through_reward)]
+        names = [d.name for d in dependent if not (d.name in self.outcomes and d.is_loose)]
         names = names or features.followed_together(
             self.sample, self.plain_features, self._alpha / 10
         )

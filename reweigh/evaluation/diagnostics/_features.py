@@ -30,6 +30,7 @@ from reweigh.evaluation.diagnostics._sampling import Ranges, Sample
 
 _ACTION_GROUPS = 128  # more actions than these are tested in groups
 _TIED_TO_REWARD = 0.3  # a correlation, within actions
+_LOOSE = 0.2  # a correlation with the action. A rule's own columns have more
 _TOLD, _COPY = 0.75, 0.98  # correlations with the reward: of a side of a column, and of the whole
 _TOLD_OF_NOTHING = 0.6
 _TWO_HUMPS, _QUIET = 0.2, 0.25  # ratios of variances. Half of a uniform column has 0.25
@@ -51,7 +52,7 @@ class Dependent(NamedTuple):
     # A logger that follows a feature, and logs probabilities that do not, leaves the same trace.
     # This is set if the column is plainly an outcome, or if such a logger would bias nothing.
     is_outcome: bool
-    through_reward: bool = False  # whether it goes by the reward far more than by the action
+    is_loose: bool = False  # whether it goes by the action little, or far less than by the reward
 
 
 class FeatureTests(NamedTuple):
@@ -89,7 +90,8 @@ def feature_tests(
             harmless = name in unvouched and pull * tie * math.sqrt(len(values)) < _HARMLESS
             is_plain = tells or tie > max(_TIED_TO_REWARD, 2 * pull)
             is_outcome = is_plain or harmless or is_set
-            dependent.append(Dependent(name, action, surprise, is_outcome, tie > 2 * pull))
+            is_loose = pull < max(_LOOSE, tie / 2)
+            dependent.append(Dependent(name, action, surprise, is_outcome, is_loose))
     return FeatureTests(sorted(dependent, key=lambda each: -each.surprise), telling)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reweigh._support.labels import YES_NO, label_text, listed
+from reweigh._support.labels import YES_NO, label_text, listed, name_key
 from reweigh._support.validation import missing_extra
 from reweigh.data.table import Categorical, as_cells
 from reweigh.io.duck import Workspace
@@ -17,30 +17,40 @@ from reweigh.io.readers.source_table import SourceTable, tidy_name
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 DATA_SETS = (".dta", ".sav", ".zsav", ".sas7bdat", ".xpt")
+_HEAD_ROWS = 200
 
 
 def workbook_table(
     space: Workspace, path: Path, expected: Collection[str], keep_empty_rows: bool
 ) -> SourceTable:
-    """The first sheet. It is read as the CSV that it would be saved as."""
+    """The first sheet that names the most of `expected`, read as its CSV would be."""
     import fastexcel
+
+    def rows_of(name: str) -> list[tuple[str | None, ...]]:
+        sheet = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
+        return space.database.from_arrow(sheet).fetchall() if sheet.height else []
+
+    def fit(rows: list[tuple[str | None, ...]]) -> tuple[int, bool]:
+        cells = {name_key(cell) for row in rows[:_HEAD_ROWS] for cell in row if cell}
+        return len(cells.intersection(map(name_key, expected))), bool(cells)
 
     try:
         book = fastexcel.read_excel(path.absolute())
-        sheet = book.load_sheet(0, header_row=None, skip_rows=0, dtypes="string")
+        sheets = ((name, rows_of(name)) for name in book.sheet_names)
+        chosen, rows = max(sheets, key=lambda sheet: fit(sheet[1]))
     except fastexcel.FastExcelError as error:
         raise ValueError(f"{path} is no workbook: {str(error).splitlines()[0]}") from error
-    if not sheet.height:
-        raise ValueError(f"{path}: its first sheet, {sheet.name!r}, is empty")
-    rows, copy = space.database.from_arrow(sheet).fetchall(), space.new_file()
+    if not rows:
+        raise ValueError(f"{path} is empty")
+    copy = space.new_file()
     with copy.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter="\t", lineterminator="\n", quoting=csv.QUOTE_ALL)
         # With no line break in a cell, a line's number is its row's.
         writer.writerows([" ".join((cell or "").splitlines()) for cell in row] for row in rows)
     table = delimited_table(space, copy, "utf-8", expected, keep_empty_rows)
-    locate, others = table.locate, book.sheet_names[1:]
+    locate, others = table.locate, [name for name in book.sheet_names if name != chosen]
     assert locate is not None
-    warning = f"Only the sheet {sheet.name!r} of {path} is read, and not {listed(others)}."
+    warning = f"Only the sheet {chosen!r} of {path} is read, and not {listed(others)}."
     return replace(
         table,
         origin=str(path),

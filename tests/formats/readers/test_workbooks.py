@@ -15,12 +15,13 @@ DAYS = [datetime(2025, 3, 2, 10, 30), datetime(2025, 3, 1)]
 
 def workbook(path, last_reward):
     with xlsxwriter.Workbook(path, {"default_date_format": "dd/mm/yyyy"}) as book:
+        book.add_worksheet("Notes").write(0, 0, "Exported today")
         sheet = book.add_worksheet("Test")
         sheet.write(1, 1, "Spring test,\nas exported")
         sheet.write_row(3, 1, ["Action", "Reward", "Time", "Zip", "Member"])
         sheet.write_row(4, 1, ["new", 1.234, DAYS[0], "007", True])
         sheet.write_row(6, 1, ["old", last_reward, DAYS[1], "010", False])
-        book.add_worksheet("Notes")
+        book.add_worksheet("Spare")
     return path
 
 
