@@ -35,7 +35,7 @@ def run_in_shell(line, variables):
 def test_examples_run(page, tmp_path):
     """A page's Python runs first, so that its commands can use the files that it wrote.
 
-    The README's commands run as they are typed. Elsewhere a plain command saves starting Python.
+    The shell splits a plain command into words, and it then runs here, to save starting Python.
     """
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -45,7 +45,7 @@ def test_examples_run(page, tmp_path):
         for line in re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.M):
             if assigned := re.fullmatch(r'(\w+)="([^"]*)"', line):
                 variables[assigned[1]] = assigned[2]
-            elif PLAIN_COMMAND.fullmatch(line) and page.stem != "README":
+            elif PLAIN_COMMAND.fullmatch(line):
                 words = run_in_shell(f"printf '%s\\n' {line}", variables).splitlines()
                 ending = call(words[1:])
                 assert ending.exit_code == 0, ending.stderr

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import numpy as np
@@ -217,3 +218,14 @@ def test_other_libraries_missing_values_are_missing(column):
     table = {"action": ["a", "b"], "reward": [1, 2], "propensity": np.ones(2, np.longdouble)}
     with pytest.raises(ValueError, match="row 1.*it is missing"):
         read_log(table | column)
+
+
+def test_reads_at_once_and_after_a_failure_keep_to_their_own_rows():
+    def rewards(number):
+        table = {"action": [0, 1], "reward": [f"${number}", "$0"], "propensity": [0.5, 0.5]}
+        with pytest.raises(ValueError, match="propensity"):
+            read_log(table | {"propensity": [0.5, 2]})
+        return read_log(table).rewards.tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert [*pool.map(rewards, range(6))] == [[number, 0] for number in range(6)]

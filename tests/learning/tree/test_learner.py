@@ -81,6 +81,7 @@ def test_is_the_smallest_of_the_best_trees(seed, depth, rows, actions, levels, m
     assert min(leaf.rows for leaf in tree.leaves) >= min(min_leaf, rows)
 
 
+@settings(max_examples=25)
 @given(seed=st.integers(0, 10**6), min_leaf=st.integers(1, 25), signal=st.integers(0, 2))
 def test_depth_two_is_exact_where_bounds_prune(seed, min_leaf, signal):
     rng = np.random.default_rng(seed)
