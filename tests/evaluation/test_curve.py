@@ -1,15 +1,11 @@
 """The uplift curve, against sums worked from the truth and against `compare`."""
 
-import json
-import shlex
-
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
+from command_line import answer
 
 from reweigh import read_log
-from reweigh.cli import _app
 from reweigh.evaluation import compare, curve, learn
 from reweigh.studies import plot_curve
 
@@ -114,7 +110,6 @@ def test_the_command_keeps_the_rank_and_writes_a_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     experiment().assign(age=np.arange(1500) % 7).to_csv("log.csv", index=False)
     line = f"curve log.csv {TREAT} --baseline {CONTROL} --rank score --features age --shares 50%,1"
-    result = CliRunner().invoke(_app, [*shlex.split(line), "--report", "curve.html", "--json"])
-    found = json.loads(result.stdout)
+    found = answer(f"{line} --report curve.html")
     assert found["shares"] == [0.5, 1] and found["lower"][0] < 0.25 < found["upper"][0]
     assert "Moving the top 50% of the rounds" in (tmp_path / "curve.html").read_text("utf-8")

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from command_line import call
 
 from reweigh import read_log
-from reweigh.cli import _app
 from reweigh.data.log import header_of
 from reweigh.evaluation import TreeLearner, learn
 
@@ -58,7 +57,7 @@ def test_predict_joins_likewise(written, tmp_path):
     learn(log, TreeLearner(depth=1)).save(tmp_path / "policy.rwp")
     files = written("user\n8\n7\n8\n"), "--join", written("user,age\n7,20\n8,60\n", "users.csv")
     arguments = ["predict", tmp_path / "policy.rwp", *files, "--unit", "user"]
-    assert CliRunner().invoke(_app, [*map(str, arguments)]).stdout == "action\n1\n0\n1\n"
+    assert call(arguments).stdout == "action\n1\n0\n1\n"
 
 
 def test_metrics_are_summed_from_the_rewards_within_the_window():

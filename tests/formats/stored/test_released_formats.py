@@ -8,12 +8,12 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from overlap import first_fresh_row
 
 import reweigh
 from reweigh.agents import AutoAgent, BetaThompsonSampling, EpsilonGreedy, ThompsonSampling
 from reweigh.data.lineage import known_units
 from reweigh.data.log import header_of
-from reweigh.policy.overlap import first_fresh_row
 
 V1 = Path(__file__).parents[1] / "fixtures" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
