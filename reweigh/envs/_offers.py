@@ -163,7 +163,7 @@ class CatalogueEnv(BanditEnv):
         return float(measure(contexts, self.mean_rewards(contexts) - self._action_costs).mean())
 
 
-class _TableLayout(OfferLayout):
+class _SituationLayout(OfferLayout):
     """An item is a row of the table, and `situations` has the items of each in their places."""
 
     def __init__(
@@ -218,7 +218,7 @@ class _TableLayout(OfferLayout):
 
 
 @lru_cache(maxsize=4)  # not on the layout, whose contents name a Decider's policy
-def _situations(layout: _TableLayout) -> tuple[dict[bytes, int], np.ndarray]:
+def _situations(layout: _SituationLayout) -> tuple[dict[bytes, int], np.ndarray]:
     """Each situation by its observation in label order, and where in that its own places went."""
     catalogue = Catalogue(layout._action_labels, layout._actions, layout._own)
     items = layout.situations
@@ -246,7 +246,7 @@ class OffersEnv(TabularEnv):
     action. A `holdout` share of the situations is kept back, and the rest are served at random.
     """
 
-    _offer_layout: _TableLayout
+    _offer_layout: _SituationLayout
 
     def __init__(
         self,
@@ -273,7 +273,7 @@ class OffersEnv(TabularEnv):
         for own, repeated in zip(items[twice >= 0], twice[twice >= 0], strict=True):
             raise ValueError(f"the {round} of row {own[0]} offers {labels[repeated]!r} twice")
         contexts, features = _shared_and_own(table, items[situation, 0])
-        self._offer_layout = layout = _TableLayout(contexts, features, labels, actions, items)
+        self._offer_layout = layout = _SituationLayout(contexts, features, labels, actions, items)
         observations = layout.observations_of(items)
         super().__init__(
             observations,

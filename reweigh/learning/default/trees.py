@@ -16,7 +16,7 @@ from reweigh.models.trees import NODES, BranchGrower, LevelGrower
 Tree = tuple[np.ndarray, ...]
 
 
-class _Progress(NamedTuple):
+class _Boosting(NamedTuple):
     trees: list[Tree]
     outputs: np.ndarray  # their sum, for each context
     link: Link
@@ -43,17 +43,17 @@ class _Boosting(Family):
     ) -> Fit:
         count, trees = round(1 / penalty), []
         outputs: np.ndarray = np.zeros((pooled.n_contexts, pooled.n_actions), self.precision)
-        if start and isinstance(begun := start.parameters, _Progress) and len(begun.trees) < count:
+        if start and isinstance(begun := start.parameters, _Boosting) and len(begun.trees) < count:
             trees, outputs = begun.trees.copy(), begun.outputs.copy()
         growing = self._grow(pooled, link, outputs)
         while len(trees) < count:
             check_time()
             trees.append(next(growing))
         model = self._model([*map(np.array, zip(*trees, strict=True))], link)
-        return Fit(model, _Progress(trees, outputs, link))
+        return Fit(model, _Boosting(trees, outputs, link))
 
     def means(self, fit: Fit, contexts: slice) -> np.ndarray:
-        assert isinstance(fit.parameters, _Progress)
+        assert isinstance(fit.parameters, _Boosting)
         return fit.parameters.link.means(fit.parameters.outputs[contexts])
 
 

@@ -247,3 +247,14 @@ def test_a_version_3_budget_keeps_its_prices(name):
     given = policy.probabilities({"x": np.linspace(-2, 2, 17)})
     np.testing.assert_allclose(given, expected, atol=1e-8)
     assert str(policy).endswith("call at most 20.0%")
+
+
+@pytest.mark.parametrize("name", ["criteria", "pairs", "support"])
+def test_a_version_4_policy_makes_the_same_choices(name):
+    offer = {"action": ["a", "b"], "quality": [0, 0.5], "style": [1, -1], "brand": ["acme", "new"]}
+    contexts = {"taste": np.linspace(-2, 2, 9), "fee": [0.5] * 9}
+    policy = reweigh.load_policy(V4 / f"{name}.rwp")
+    picks, values = policy.predict(contexts, candidates=offer, values=True)
+    expected = json.loads((V4 / "policies.json").read_text())[name]
+    assert picks.tolist() == expected["picks"]
+    np.testing.assert_allclose(np.nan_to_num(values), expected["values"], atol=1e-8)
