@@ -16,13 +16,13 @@ from reweigh.models.trees import NODES, BranchGrower, LevelGrower
 Tree = tuple[np.ndarray, ...]
 
 
-class _Boosting(NamedTuple):
+class _TreesSoFar(NamedTuple):
     trees: list[Tree]
     outputs: np.ndarray  # their sum, for each context
     link: Link
 
 
-class _Boosting(Family):
+class _TreesSoFar(Family):
     """Its penalty is one over the number of trees, so a weaker one goes on from a stronger."""
 
     counts: ClassVar[tuple[int, ...]]  # of trees, to try
@@ -43,21 +43,25 @@ class _Boosting(Family):
     ) -> Fit:
         count, trees = round(1 / penalty), []
         outputs: np.ndarray = np.zeros((pooled.n_contexts, pooled.n_actions), self.precision)
-        if start and isinstance(begun := start.parameters, _Boosting) and len(begun.trees) < count:
+        if (
+            start
+            and isinstance(begun := start.parameters, _TreesSoFar)
+            and len(begun.trees) < count
+        ):
             trees, outputs = begun.trees.copy(), begun.outputs.copy()
         growing = self._grow(pooled, link, outputs)
         while len(trees) < count:
             check_time()
             trees.append(next(growing))
         model = self._model([*map(np.array, zip(*trees, strict=True))], link)
-        return Fit(model, _Boosting(trees, outputs, link))
+        return Fit(model, _TreesSoFar(trees, outputs, link))
 
     def means(self, fit: Fit, contexts: slice) -> np.ndarray:
-        assert isinstance(fit.parameters, _Boosting)
+        assert isinstance(fit.parameters, _TreesSoFar)
         return fit.parameters.link.means(fit.parameters.outputs[contexts])
 
 
-class LevelTreeFamily(_Boosting):
+class LevelTreeFamily(_TreesSoFar):
     """Newton boosting under any link, with one value an action in every leaf."""
 
     counts, precision = (8, 14, 24, 40, 70, 120, 200), np.float32
@@ -98,7 +102,7 @@ def _newton_step(sums: np.ndarray, ridge: float, share: bool) -> np.ndarray:
     return common - (slope + curvature * common) * own
 
 
-class BranchingTreeFamily(_Boosting):
+class BranchingTreeFamily(_TreesSoFar):
     """Least squares on one output, in small steps."""
 
     counts, precision = (25, 50, 100, 170, 300, 500), np.float64
