@@ -22,7 +22,7 @@ class _TreesSoFar(NamedTuple):
     link: Link
 
 
-class _TreesSoFar(Family):
+class _Boosting(Family):
     """Its penalty is one over the number of trees, so a weaker one goes on from a stronger."""
 
     counts: ClassVar[tuple[int, ...]]  # of trees, to try
@@ -61,7 +61,7 @@ class _TreesSoFar(Family):
         return fit.parameters.link.means(fit.parameters.outputs[contexts])
 
 
-class LevelTreeFamily(_TreesSoFar):
+class LevelTreeFamily(_Boosting):
     """Newton boosting under any link, with one value an action in every leaf."""
 
     counts, precision = (8, 14, 24, 40, 70, 120, 200), np.float32
@@ -102,7 +102,7 @@ def _newton_step(sums: np.ndarray, ridge: float, share: bool) -> np.ndarray:
     return common - (slope + curvature * common) * own
 
 
-class BranchingTreeFamily(_TreesSoFar):
+class BranchingTreeFamily(_Boosting):
     """Least squares on one output, in small steps."""
 
     counts, precision = (25, 50, 100, 170, 300, 500), np.float64
