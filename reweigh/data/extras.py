@@ -30,6 +30,8 @@ EXACT_BELOW = 2**53
 # column that is no feature, and the share of such rounds that the logger kept.
 CLUE = "reweigh:"
 UNIT_CLUE, TIME_CLUE, KEPT_SHARE = f"{CLUE}unit:", f"{CLUE}time:", f"{CLUE}kept"
+CAUSE_CLUE = f"{CLUE}cause:"  # a column without a role, which the actions may have followed
+ROW = f"{CLUE}row"  # the unit of rounds that share one row's mean
 
 
 @dataclass(frozen=True)

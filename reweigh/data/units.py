@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh.data.extras import CLUE, KEPT_SHARE, TIME_CLUE, UNIT_CLUE, key_hashes, mix
+from reweigh.data.extras import CAUSE_CLUE, CLUE, KEPT_SHARE, TIME_CLUE, UNIT_CLUE, key_hashes, mix
 from reweigh.data.log import BanditLog, header_of, rounds_of, with_header
 from reweigh.data.rounds import Rounds
 from reweigh.data.views import sampled, with_kept
@@ -115,7 +115,7 @@ def _columns(log: BanditLog, rounds: Rounds) -> Iterator[tuple[str, np.ndarray, 
             yield name, values, partial(_feature_keys, index, log.categories.get(name))
     for name in header_of(log).roles.keep:
         values = rounds.extras[name]
-        if not name.startswith((TIME_CLUE, KEPT_SHARE)) and values.dtype.kind != "M":
+        if not name.startswith((TIME_CLUE, CAUSE_CLUE, KEPT_SHARE)) and values.dtype.kind != "M":
             keys = partial(_kept_keys, name)
             values = keys(rounds) if values.dtype == object else values
             if not (values % 1 > 0).any():

@@ -94,7 +94,7 @@ class Outcome:
             "recommended": self.recommended,
             "against_single": self.single
             and {"action": self.single.label}
-            | {key: over[key] for key in ("value", "lower", "upper", "verdict")},
+            | {key: over[key] for key in ("value", "lower", "upper", "verdict", "sensitivity")},
             "rounds": len(self.log),
             "learned_rounds": self.learned_rounds,
             "evaluated_rounds": estimate.get("rounds", 0),

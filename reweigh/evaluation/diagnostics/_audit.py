@@ -10,7 +10,7 @@ import numpy as np
 from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, as_columns, select_columns
-from reweigh.data.extras import KEPT_SHARE, TIME_CLUE
+from reweigh.data.extras import CAUSE_CLUE, KEPT_SHARE, TIME_CLUE
 from reweigh.data.log import BanditLog, by_place, changed_log, header_of
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import Recurrence, find_recurrence, with_unit
@@ -302,6 +302,8 @@ class Audit:
             yield overlap.on_unnamed_time("the order of the rows", serious)
         elif dependent:
             yield overlap.on_imbalance([each.name for each in dependent])
+        if causes := self._unnamed_causes():
+            yield overlap.on_unnamed_columns(causes)
 
     def _followed_by_shares(self, dependent: list[Dependent], mismatch: bool) -> str | None:
         """Shares fit a rule's counts as well as a coin's. Only the features tell the two apart.
@@ -314,7 +316,23 @@ class Audit:
         names = names or features.followed_together(
             self.sample, self.plain_features, self._alpha / 10
         )
+        names = names or self._unnamed_causes()
         return listed(names) if names else "the order of the rows" * mismatch
+
+    def _unnamed_causes(self) -> list[str]:
+        """The columns that `features` left out, and that go with both the action and the reward."""
+        clues = header_of(self._log).roles.clues(CAUSE_CLUE)
+        if not clues:
+            return []
+        columns = as_columns(
+            {name: self.sample.rounds.extras[clue] for name, clue in clues.items()}
+        )
+        dependent, telling = feature_tests(
+            self.sample._replace(contexts=columns), self._log.n_actions, self._alpha, clues
+        )
+        return [
+            d.name for d in dependent if not (d.is_harmless or (d.name in telling and d.is_loose))
+        ]
 
     def _dependent_dates(self) -> list[Dependent]:
         """Any column of dates may be the time. The log's own is tested if row order cannot be."""

@@ -53,6 +53,7 @@ class Dependent(NamedTuple):
     # This is set if the column is plainly an outcome, or if such a logger would bias nothing.
     is_outcome: bool
     is_loose: bool = False  # whether it goes by the action little, or far less than by the reward
+    is_harmless: bool = False  # whether a logger that followed it would bias nothing
 
 
 class FeatureTests(NamedTuple):
@@ -91,7 +92,7 @@ def feature_tests(
             is_plain = tells or tie > max(_TIED_TO_REWARD, 2 * pull)
             is_outcome = is_plain or harmless or is_set
             is_loose = pull < max(_LOOSE, tie / 2)
-            dependent.append(Dependent(name, action, surprise, is_outcome, is_loose))
+            dependent.append(Dependent(name, action, surprise, is_outcome, is_loose, harmless))
     return FeatureTests(sorted(dependent, key=lambda each: -each.surprise), telling)
 
 

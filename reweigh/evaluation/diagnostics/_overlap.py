@@ -130,6 +130,15 @@ def on_unnamed_time(what: str, serious: bool) -> Finding:
     )
 
 
+def on_unnamed_columns(names: Sequence[str]) -> Finding:
+    return Finding(
+        "unnamed_cause",
+        f"The actions and the rewards both go with {listed(names)}, which the features leave out.",
+        "If that was known before the action, the estimates are biased until you add it to "
+        "--features. If not, name it in --metrics or --ignore.",
+    )
+
+
 def on_imbalance(names: Sequence[str]) -> Finding:
     return Finding(
         "imbalance",

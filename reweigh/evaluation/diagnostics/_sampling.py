@@ -1,14 +1,17 @@
 """How the tests read a log: in eight parts, one round a draw, keeping an evenly spread sample."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from reweigh.data.columns import Columns
+from reweigh.data.extras import ROW
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, join_rounds
 from reweigh.data.units import unit_hashes
+from reweigh.data.views import sampled
 from reweigh.evaluation._weights import (
     BatchStarts,
 )
@@ -19,6 +22,7 @@ _BLOCK_ROWS, _BLOCK_CELLS = 65_536, 2_000_000
 _SAMPLE_ROWS, _SAMPLE_CELLS = 65_536, 4_000_000
 _RUN = 32  # rounds are sampled in runs, so that a customer's neighbouring visits stay together
 _LEVELS = 20
+_GOLDEN = (5**0.5 - 1) / 2
 _QUANTILES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 
 
@@ -48,8 +52,20 @@ class DrawnRounds(NamedTuple):
     earlier: int  # how many of the log's draws come before them
 
 
+def _row_size(log: BanditLog) -> float | None:
+    """The count of a round's own row, on average, if the log is made from rows of means."""
+    if header_of(log).roles.unit != ROW:
+        return None
+    rows = rounds_of(sampled(log)[0]).extras[ROW]
+    sizes = np.unique(rows, return_counts=True)[1]
+    return len(log) * float(sizes @ sizes) / len(rows) ** 2
+
+
 class IndependentDraws:
     """Rounds that share a coin or a unit are one draw to the tests. The first stands for them.
+
+    Rows of means get draws in proportion to their counts, about one each on average. The tests
+    then hold whether a row's rounds were assigned singly or together.
 
     A log that has such rounds must be read from its start. Any other may be begun anywhere.
     """
@@ -58,6 +74,7 @@ class IndependentDraws:
         self._edges = log.first_round + part_edges(len(log))
         self._coins, self._count = BatchStarts(), 0
         self._units = np.empty(0, dtype=np.uint64)  # sorted
+        self._row_size = _row_size(log)
 
     def of(self, block: BanditLog) -> Iterator[DrawnRounds]:
         firsts = self._firsts(block)
@@ -74,6 +91,9 @@ class IndependentDraws:
 
     def _firsts(self, block: BanditLog) -> np.ndarray | None:
         firsts = self._coins.of(block.batches) if block.shared_draws else None
+        if self._row_size:  # by the golden ratio, which no rhythm of the rows falls in with
+            numbers = block.first_round - self._edges[0] + np.arange(len(block))
+            return numbers * _GOLDEN % 1 < 1 / self._row_size
         if (hashes := unit_hashes(block)) is not None:
             units, rows = np.unique(hashes, return_index=True)
             slots = self._units.searchsorted(units)
@@ -139,7 +159,7 @@ class SampleTally:
         self._of_shares = own_shares(header_of(log).assignment) is not None
         width = len(log.feature_names) + 1 + log.n_actions * self._of_shares
         room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width + 1)
-        self._period = -(-len(log) // room) * _RUN
+        self._period = math.ceil(len(log) / (_row_size(log) or 1) / room) * _RUN
         self._names, self._categories = log.feature_names, log.categories
         self._kept: list[DrawnRounds] = []
 

@@ -10,7 +10,7 @@ import numpy as np
 from reweigh._support.documents import fingerprint
 from reweigh._support.labels import name_key
 from reweigh._support.validation import refuse_rows
-from reweigh.data.extras import CLUE
+from reweigh.data.extras import ROW
 from reweigh.data.log import BanditLog, header_of, held_log, rounds_of, stored_log, with_header
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import centred
@@ -18,7 +18,6 @@ from reweigh.data.views import sampled
 from reweigh.io.ingest.clues import UNUSED
 from reweigh.policy.matching import column_name
 
-ROW = f"{CLUE}row"
 _COUNT_NAME = re.compile(
     r"((n|num|number_of|total)_?)?"
     r"(rows|rounds|obs|observations|samples|impressions|trials|users|visitors|recipients)"

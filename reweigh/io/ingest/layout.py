@@ -95,6 +95,7 @@ class TableLayout:
     position: str | None = None  # one of the features
     unvouched: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    unnamed: list[str] = field(default_factory=list)  # unused, and not ignored either
 
     def fields(self) -> list[Field]:
         what = "cost" if self.is_cost else "reward"
@@ -148,7 +149,8 @@ def with_stated_propensity(table: SourceTable, request: Request) -> SourceTable:
     if table.find("propensity") is not None and "propensity" not in map(name_key, given_roles):
         raise ValueError(
             f"{table.origin} has a column 'propensity', so it cannot also be {name} throughout. "
-            "If that column is something else, name it in --features or --ignore"
+            "Leave out --propensity or, if that column is something else, name it in --features or "
+            "--ignore"
         )
     chance = assignment.chance if isinstance(assignment, EqualChance) else 1
     table = table.with_columns({name: f"{chance:.17e}"}, "number")
@@ -219,6 +221,7 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *carried))
     used = {*taken, *layout.features, *strata}
     layout.unused = [n for n in table.names if n and n not in used]
+    layout.unnamed = [name for name in layout.unused if name not in ignored]
     if chosen is None:
         vouches = table.vouches or table.positional
         layout.unvouched = [name for name in layout.features if name in table.joined or not vouches]

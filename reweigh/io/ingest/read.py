@@ -241,7 +241,8 @@ def _from_tables(
         tables[place] = table if rewards is None else rewards.stand_in(table, place not in own)
     if len({table.assignment for table in tables}) > 1:
         raise ValueError(
-            f"only some of the files have propensities, but {request.propensity} would hold for all"
+            f"only some of the files have propensities, but {request.propensity} would hold for "
+            "all. Read every file as it was exported, or save each as a log first"
         )
     shared = () if rewards is None else (request.roles.id, request.roles.time)
     tables, request, notes = aligned_tables(space, tables, own, request, shared)

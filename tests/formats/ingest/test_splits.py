@@ -17,7 +17,9 @@ def lead_in(case, **more):
     return log, compare("constant:new", log, "constant:old"), truth
 
 
-@pytest.mark.parametrize("said", ["new=0.7,old=0.3", "OLD=30%, new=7/10", "shares"])
+@pytest.mark.parametrize(
+    "said", ["new=0.7,old=0.3", "OLD=30%, new=7/10", "new=70,old=30", "shares"]
+)
 def test_each_action_gets_its_chance(said):
     log = read_log(TEST, propensity=said)
     assert log.propensities == pytest.approx([0.7] * 7 + [0.3] * 3)
@@ -31,7 +33,7 @@ def test_a_column_of_that_name_wins():
 @pytest.mark.parametrize(
     ("said", "message"),
     [
-        ("new=70,old=30", "add up to 100"),
+        ("new=70,old=20", "add up to 90"),
         ("new=0.7,control=0.3", "actions are 'new', 'old'"),
         ("new=1", "State a chance for each"),
         ("new=0.01,old=0.99", "'new' 1.0%, 'old' 99.0%.*'new' 70.0%, 'old' 30.0%"),
@@ -117,3 +119,36 @@ def test_training_rounds_are_known_in_a_longer_export_with_other_shares():
     table = {"x": rng.random(600), "action": rng.integers(2, size=600), "reward": rng.random(600)}
     early = read_log({name: cells[:300] for name, cells in table.items()}, propensity="shares")
     assert first_unseen_row(Lineage.of(early), read_log(table, propensity="shares")) == 300
+
+
+def test_a_split_that_follows_a_column_is_seen_although_the_features_leave_it_out():
+    rng = np.random.default_rng(0)
+    french = rng.random(1000) < 0.5
+    table = {
+        "land": np.where(french, "FR", "US"),
+        "age": rng.integers(18, 70, 1000),
+        "action": 1 * (rng.random(1000) < np.where(french, 0.8, 0.3)),
+        "reward": 2 * french + rng.normal(size=1000),
+    }
+
+    def lead(**options):
+        return compare("constant:1", read_log(table, features="age", **options), "constant:0")
+
+    pooled = lead(propensity="shares")
+    assert not pooled.valid and "follow 'land'" in " ".join(pooled.warnings)
+    assert "go with 'land'" in " ".join(lead(propensity="estimate").warnings)
+    assert lead(propensity="shares", ignore="land").valid
+    apart = lead(propensity="shares:land")
+    assert apart.valid and apart.lower < 0 < apart.upper
+
+
+@pytest.mark.parametrize(
+    ("said", "valid"), [("shares", True), ("1=0.8,0=0.2", True), ("estimate", True), ("1/2", False)]
+)
+def test_an_uneven_split_of_counted_means_is_tested_by_its_counts(said, valid):
+    rng = np.random.default_rng(0)
+    users, new = rng.multinomial(40, [0.2, 0.8], 100).ravel(), np.arange(200) % 2
+    means = 5 + new + rng.normal(size=200) / users**0.5
+    table = {"time": np.arange(200) // 2, "action": new, "users": users, "reward": means}
+    lead = compare("constant:1", read_log(table, count="users", propensity=said), "constant:0")
+    assert lead.valid == valid and (lead.lower < 1 < lead.upper or not valid)
