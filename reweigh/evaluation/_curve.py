@@ -181,14 +181,16 @@ class GainCurve:
         )
 
     def _table(self) -> list[list[str]]:
-        rows, show = [["Share", "Threshold", "Gain", "Band"]], self.whole._number
-        for share, threshold, tied, point in zip(
-            self.shares, self.thresholds, self.tied, self.points, strict=True
+        bounded = np.isfinite(self.upper - self.lower)
+        rows = [["Share", "Threshold", "Gain", "Band"]]
+        show = (self.whole if bounded[-1] else self.points[int(bounded.argmax())])._number
+        for share, threshold, tied, point, is_known in zip(
+            self.shares, self.thresholds, self.tied, self.points, bounded, strict=True
         ):
             end = "no rank" if math.isnan(threshold) else f"{threshold:,.6g}"
             end += f" ({tied:.0%} of ties)" * bool(tied < 1 and _TIED in self.notes)
-            band = f"{show(point.lower)} to {show(point.upper)}"
-            rows.append([_percent(share), end, show(point.value), band])
+            gain = [show(point.value), f"{show(point.lower)} to {show(point.upper)}"]
+            rows.append([_percent(share), end, *(gain if is_known else ["unknown", "unbounded"])])
         return rows
 
 

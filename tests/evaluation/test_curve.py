@@ -113,3 +113,15 @@ def test_the_command_keeps_the_rank_and_writes_a_report(tmp_path, monkeypatch):
     found = answer(f"{line} --report curve.html")
     assert found["shares"] == [0.5, 1] and found["lower"][0] < 0.25 < found["upper"][0]
     assert "Moving the top 50% of the rounds" in (tmp_path / "curve.html").read_text("utf-8")
+
+
+def test_no_gain_is_printed_for_a_share_without_support():
+    rng = np.random.default_rng(0)
+    score = rng.uniform(-1, 1, 600)
+    treated = (score > -0.4) & (rng.random(600) < 0.5)
+    table = {"score": score, "action": np.where(treated, "treat", "control")}
+    table["reward"] = treated + rng.normal(0, 0.2, 600)
+    log = read_log(table, propensity="estimate", features="score")
+    top, whole = str(curve(TREAT, log, CONTROL, rank="score", shares=2)).splitlines()[2:4]
+    assert float(top.split()[2]) == pytest.approx(0.5, abs=0.1)
+    assert whole.split()[2:] == ["unknown", "unbounded"]
