@@ -64,9 +64,8 @@ def own_shares(text: str | None) -> OwnShares | None:
 def _stated_split(text: str) -> StatedSplit:
     chances = as_amounts(text, "--propensity")
     total = sum(chances.values())
-    if min(chances.values()) <= 0 or min(abs(total - 1), abs(total / 100 - 1)) > _ROUNDING * len(
-        chances
-    ):
+    gap = min(abs(total - 1), abs(total / 100 - 1))
+    if min(chances.values()) <= 0 or gap > _ROUNDING * len(chances):
         raise ValueError(
             f"the chances in {text!r} must be above 0 and add up to 1, or to 100, but they add up "
             f"to {total:g}. List every action of the test"

@@ -74,11 +74,15 @@ def data_set_table(space: Workspace, path: Path) -> SourceTable:
     }.get(path.suffix.lower(), pyreadstat.read_sav)
     try:
         data, about = read(str(path.absolute()), output_format="dict")
+        labelled = about.variable_value_labels
+        if read is pyreadstat.read_sas7bdat and (catalogue := _formats_beside(path)):
+            formats = pyreadstat.read_sas7bcat(catalogue, output_format="dict")[1].value_labels
+            labelled = {name: formats.get(own, {}) for name, own in about.variable_to_label.items()}
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
     columns = {name: as_cells(cells) for name, cells in data.items()}
     codes, warnings = {}, []
-    for name, labels in about.variable_value_labels.items():
+    for name, labels in labelled.items():
         values = {cell for cell in columns[name].tolist() if cell == cell and cell is not None}
         used = {labels[value]: value for value in sorted(values & labels.keys())}
         if values and len(used) == len(values):
@@ -93,6 +97,12 @@ def data_set_table(space: Workspace, path: Path) -> SourceTable:
             )
     table = memory_table(space, columns, str(path))
     return replace(table, codes=codes, warnings=warnings)
+
+
+def _formats_beside(path: Path) -> str | None:
+    """SAS keeps value labels in a file of their own."""
+    names = path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")
+    return next((str(name.absolute()) for name in names if name.is_file()), None)
 
 
 def coding(codes: Mapping[str, float]) -> str:

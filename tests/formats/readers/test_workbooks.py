@@ -1,7 +1,9 @@
 """Excel's files, and those of Stata, SPSS and SAS."""
 
+import shutil
 import sys
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -65,3 +67,14 @@ def test_sas_a_broken_file_and_a_missing_extra(tmp_path, written, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyreadstat", None)
     with pytest.raises(ValueError, match=r"\.\[stats\]"):
         read_log(tmp_path / "log.xpt")
+
+
+def test_sas_takes_its_value_labels_from_the_catalogue_beside_it(tmp_path):
+    """Made with ReadStat, since pyreadstat cannot write these two kinds of file."""
+    pytest.importorskip("pyreadstat")
+    shutil.unpack_archive(Path(__file__).with_name("sas_trial.zip"), tmp_path)
+    table = read_log(tmp_path / "trial.sas7bdat", propensity="1/2").to_dict()
+    assert table["action"].tolist() == ["old", "new", "old", "new"]
+    assert table["reward"].tolist() == [0, 1.5, 3, 4.5]
+    (tmp_path / "formats.sas7bcat").unlink()
+    assert read_log(tmp_path / "trial.sas7bdat", propensity="1/2").action_labels == (1, 2)
