@@ -95,7 +95,7 @@ def ready(policy: AnyPolicy, log: BanditLog) -> PolicyLike | np.ndarray | str:
 
 
 def _as_rows(policy: object, log: BanditLog) -> np.ndarray:
-    if not isinstance(policy, Sized) or hasattr(policy, "fit"):
+    if not isinstance(policy, Sized) or adapt(policy).has("fit"):
         raise ValueError(
             f"a policy needs a `probabilities` method, which {type(policy).__name__} lacks, or "
             "must be a fitted classifier"

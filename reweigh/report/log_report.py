@@ -206,7 +206,7 @@ class Report:
         name, net = first.outcome, ", net of costs" if first.costs else ""
         cards = []
         for lead in (self.against_single, first):
-            if lead and lead.lift:
+            if lead and lead.lift and lead.lower < lead.upper:  # or else they are one policy
                 value, _, interval = str(lead.lift).partition(" ")
                 over = f", over {lead._baseline_name()}" if self.advice else ""
                 cards.append((f"Lift in {name}{net}{over}", value, interval.strip("()")))

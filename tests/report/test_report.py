@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from command_line import answer
 from matplotlib.figure import Figure
 
 from reweigh import BanditLog, studies
@@ -187,3 +188,15 @@ def test_a_guardrail_in_percent_shows_the_lift(log, report, limit):
     comparison = compare("uniform", log, guardrails=limit)
     texts = report(log, policy="uniform", comparisons=[comparison]).texts
     assert str(comparison.metrics["left"].lift) in texts[texts.index(limit) :][:3]
+
+
+def test_a_policy_of_one_action_shows_no_lift_over_itself(tmp_path):
+    rng = np.random.default_rng(0)
+    actions = rng.integers(2, size=400)
+    rewards = 1 + actions + rng.normal(0, 0.1, 400)
+    log = reweigh.BanditLog(None, actions, rewards, propensities=np.full(400, 0.5))
+    log.save(tmp_path / "log.parquet")
+    files = f"{tmp_path}/log.parquet --out {tmp_path}/policy.rwp --report {tmp_path}/report.html"
+    assert answer(f"learn {files} --learner tree --scores is")["recommended"] == "constant:1"
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.count("Lift in") == 1 and "+0.0%" not in page
