@@ -194,7 +194,7 @@ def test_a_policy_of_one_action_shows_no_lift_over_itself(tmp_path):
     rng = np.random.default_rng(0)
     actions = rng.integers(2, size=400)
     rewards = 1 + actions + rng.normal(0, 0.1, 400)
-    log = reweigh.BanditLog(None, actions, rewards, propensities=np.full(400, 0.5))
+    log = BanditLog(None, actions, rewards, propensities=np.full(400, 0.5))
     log.save(tmp_path / "log.parquet")
     files = f"{tmp_path}/log.parquet --out {tmp_path}/policy.rwp --report {tmp_path}/report.html"
     assert answer(f"learn {files} --learner tree --scores is")["recommended"] == "constant:1"
