@@ -11,7 +11,7 @@ from reweigh._support.labels import Label
 from reweigh._support.validation import RowError, real_number, rows_from
 from reweigh.data.columns import Columns
 from reweigh.learning.task import Task, TaskLearner, checked_scores, fit_learner
-from reweigh.policy.adapt import adapt, adapt_learner
+from reweigh.policy.adapt import Chooser, adapt, adapt_learner
 from reweigh.policy.scorers import Scorer
 from reweigh.protocols import Learner, PolicyLike
 
@@ -68,7 +68,7 @@ class FiniteLearner(_ChoosingLearner):
         if not self.policies:
             raise ValueError("FiniteLearner needs at least one policy")
         for index, policy in enumerate(self.policies):
-            if adapt(policy).source is not policy or not adapt(policy).has("probabilities"):
+            if not Chooser(policy).has("probabilities"):
                 raise ValueError(
                     f"policy {index} ({type(policy).__name__}) has no `probabilities` method"
                 )

@@ -14,7 +14,7 @@ from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts
 from reweigh.models.basis import two_valued
 from reweigh.models.pairs import Pairs, shared
-from reweigh.policy.adapt import adapt, adapt_learner
+from reweigh.policy.adapt import Chooser, adapt, adapt_learner
 from reweigh.policy.scorers import Criteria, Rule, Scorer, as_features
 from reweigh.protocols import Learner, PolicyLike
 
@@ -109,11 +109,11 @@ def fit_learner(learner: Learner, task: Task) -> Scorer | PolicyLike:
         if masks and traits.takes_mask:
             options["mask"] = task.mask
         rule = learner.fit(task.contexts, task.scores, **options)
-        if adapt(rule).has("probabilities") and not adapt(rule).takes_candidates:
+        if (own := Chooser(rule)).has("probabilities") and not own.takes_candidates:
             raise ValueError(f"{name}.fit takes candidates, so its policy's `probabilities` must")
     else:
         return _fit_criteria(learner, task.scores, task.described)
-    if adapt(rule).source is not rule or not adapt(rule).has("probabilities"):
+    if not Chooser(rule).has("probabilities"):
         raise ValueError(
             f"{name}.fit must return a policy, an object with probabilities(contexts), not "
             f"{type(rule).__name__}"

@@ -88,7 +88,7 @@ class LearnedPolicy(Policy, KnowsOffers):
     @property
     def action_feature_names(self) -> tuple[str, ...]:
         """The candidates' columns that it reads. If there are any, it can play new actions."""
-        return () if self.by_label or not (own := self.featurizer.actions) else own.feature_names
+        return () if self.featurizer.actions is None else self.featurizer.actions.feature_names
 
     @cached_property
     def weighed_costs(self) -> ColumnCosts:
@@ -130,7 +130,7 @@ class LearnedPolicy(Policy, KnowsOffers):
     @property
     def proven_optimal(self) -> bool | None:
         """For a tree, whether the search proved it the best of its depth."""
-        return self.tree[0].proven_optimal if self.tree else None
+        return found[0].proven_optimal if (found := self.tree) else None
 
     def probabilities(
         self,
@@ -166,9 +166,10 @@ class LearnedPolicy(Policy, KnowsOffers):
         Returns:
             A matplotlib figure.
         """
-        if self.tree is None:
+        if (found := self.tree) is None:
             raise ValueError("only a tree plots itself; reweigh.studies.plot_policy takes any")
-        return self.tree[0].plot(self.tree[1])
+        tree, names = found
+        return tree.plot(names)
 
     def described(self, offers: Candidates | None, rounds: int) -> Candidates:
         """Offers that are only labels, or none at all, are from its own catalogue."""
@@ -311,9 +312,9 @@ class LearnedPolicy(Policy, KnowsOffers):
         offers = given if self.by_label else self.described(given, len(columns))
         if len(columns) > 1:
             found = NewValues(self.featurizer.contexts).add(columns).warnings()
-            for warning in found + self.on_new_values(
-                offers.catalogue if given and offers else None
-            ):
+            if given and offers:
+                found += self.on_new_values(offers.catalogue)
+            for warning in found:
                 warnings.warn(warning, stacklevel=3)
         return columns, offers
 
