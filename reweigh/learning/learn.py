@@ -34,9 +34,9 @@ from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.learning.choosing import NestedLearner
 from reweigh.learning.default.rounds import standardise
 from reweigh.learning.default.workers import Deadline
-from reweigh.learning.scores import Reference, Scores, corrected
+from reweigh.learning.scores import Reference, Scores, corrected, rescale
 from reweigh.learning.softmax import SoftmaxLearner
-from reweigh.learning.task import Described, Quota, Task, fit_learner
+from reweigh.learning.task import Described, Fitting, Logged, Quota, Task, TaskLearner, fit_learner
 from reweigh.learning.tree.learner import TreeLearner
 from reweigh.models.pairs import PairFeaturizer, Pairs, named_count
 from reweigh.policy.adapt import adapt_learner
@@ -91,10 +91,10 @@ def learn(
             of them. It needs such a column to act, unless that is known only after the action.
         max_share: The largest share of rounds that an action may get, by label. The default
             learner and "softmax" can keep to it, and any other is refused.
-        time_limit: Seconds, after which the default learner returns the best that it has found.
-            Another learner runs to its end, and a warning says if that took longer.
+        time_limit: Seconds, after which the default learner or a `TorchLearner` returns the best
+            that it has found. Another runs to its end, and a warning says if that took longer.
         seed: The seed of every random draw.
-        callbacks: Told of the start, of each candidate and of the end.
+        callbacks: Told of the start, of each candidate or epoch, and of the end.
 
     Returns:
         The policy. Its `selection` says what was chosen, and why.
@@ -264,7 +264,7 @@ class _Problem:
 
     def fit(self, learner: Learner, options: Scores | None) -> tuple[Scorer | PolicyLike, Document]:
         log, name = self.log, adapt_learner(learner).name
-        scores, account = self._scores(options)
+        task, account = self._task(options)
         candidates: list[Document] = []
 
         def record(candidate: Document) -> None:
@@ -274,17 +274,20 @@ class _Problem:
         reason = f"{name} was fitted on {account}."
         if isinstance(learner, NestedLearner):
             # The default scores draw on all rounds, and the later ones must be fresh.
-            fresh = scores if options else self._scores(Scores(clip=len(log) ** (1 / 3)))[0]
-            chosen, why = learner._choose(self._task(fresh), record)
+            fresh = task if options else self._task(Scores(clip=len(log) ** (1 / 3)))[0]
+            chosen, why = learner._choose(fresh, record)
             learner, name = learner.learners[chosen], learner.names[chosen]
             reason = f"{why} It was then fitted on all rounds, with {account}."
-        rule = fit_learner(learner, self._task(scores))
+        rule = fit_learner(learner, task)
         overran = f"{name} cannot stop early, and ran past the time limit."
-        late = [overran] if self.deadline.left < 0 else []
+        late = task.fitting.warnings or [overran] * (self.deadline.left < 0)
+        reason = " ".join([reason, *task.fitting.reasons])
         return rule, {"chosen": name, "reason": reason, "candidates": candidates, "warnings": late}
 
-    def _task(self, scores: np.ndarray) -> Task:
+    def _task(self, options: Scores | None) -> tuple[Task, str]:
+        """And what to call its scores."""
         log, pairs, described, quota = self.log, self._pairs, None, None
+        scores, logged, account = self._scores(options)
         if not pairs.by_label:
             described = Described(self._offers, pairs, named_count(pairs, log.actions))
             scores = np.where(pairs.mask, scores, 0.0)
@@ -292,7 +295,8 @@ class _Problem:
             limits = np.array([*self.limits.values()])
             quota = Quota(limits, self._offers.columns_in(tuple(self.limits)))
         contexts = pairs.contexts if self.raw_contexts is None else self.raw_contexts
-        return Task(contexts, scores, log.masks, log.action_labels, described, quota)
+        labels, fitting = log.action_labels, Fitting(self.seed, self.deadline, self.report)
+        return Task(contexts, scores, log.masks, labels, described, quota, logged, fitting), account
 
     def _default(
         self, rewards: np.ndarray, net: bool, deadline: Deadline, thorough: bool
@@ -311,36 +315,36 @@ class _Problem:
         )
         return DefaultLearner(layout, self.seed, self.report, deadline).fit()
 
-    def _scores(self, options: Scores | None) -> tuple[np.ndarray, str]:
+    def _scores(self, options: Scores | None) -> tuple[np.ndarray, Logged, str]:
         """What a learner is given, g* times the scores net of costs, and what to call them."""
         if options is None:
-            scores, account = self._default_scores()
+            scores, logged, account = self._default_scores()
         else:
-            scores = options._matrix(self.log, self.seed, self.costs)
+            scores, logged = options._matrix(self.log, self.seed, self.costs)
             kind = "doubly robust" if options.kind == "dr" else "importance-weighted"
             clipped = f" with weights clipped at {options.clip:.3g}" if options.clip else ""
             account = f"{kind} scores{clipped}"
-        scores *= 1 / self.log.n_actions if self.reference is None else self.reference
-        return scores, account
+        rescale(
+            scores, logged, 1 / self.log.n_actions if self.reference is None else self.reference
+        )
+        return scores, logged, account
 
-    def _default_scores(self) -> tuple[np.ndarray, str]:
+    def _default_scores(self) -> tuple[np.ndarray, Logged, str]:
         """In standard deviations of the reward, so that its units cannot sway the learner."""
         log, (rewards, centre, scale) = self.log, standardise(self.log.rewards)
         ensemble, selection = self._default(
             log.rewards, False, self.deadline.share(0.5), thorough=False
         )
         clip = len(log) ** 0.25  # it grows, so the model's bias fades as the log lengthens
-        scores = corrected(ensemble.standard_means(self._pairs), log, rewards, clip)
+        scores, logged = corrected(ensemble.standard_means(self._pairs), log, rewards, clip)
         scores -= self.costs / scale
         if self._pairs.by_label:
             unplayed = np.bincount(log.actions, minlength=log.n_actions) == 0
             scores[:, unplayed] = scores.min(axis=1, keepdims=True) - 1
         if self.reference is not None:  # only then does the rewards' zero matter
             scores += centre / scale
-        return scores, (
-            f"doubly robust scores with weights clipped at {clip:.3g}, "
-            f"from the reward model {selection['chosen']}"
-        )
+        account = f"doubly robust scores with weights clipped at {clip:.3g}"
+        return scores, logged, f"{account}, from the reward model {selection['chosen']}"
 
 
 def as_limits(max_share: Mapping[Label, float], log: BanditLog) -> dict[Label, float]:
@@ -408,7 +412,7 @@ def _left_out(features: Sequence[str], raw_contexts: bool) -> list[str]:
 def _page(log: BanditLog, learner: Learner | None, max_share: object) -> Page | None:
     if (name := header_of(log).position) is None:
         return None
-    if max_share or (isinstance(learner, SoftmaxLearner) and learner.stochastic):
+    if max_share or (isinstance(learner, TaskLearner) and learner.stochastic):
         raise ValueError(
             "a policy that fills slots without repeats can be neither stochastic nor held to "
             "max_share. Read the log without `position` for those"

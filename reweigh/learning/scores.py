@@ -6,8 +6,10 @@ import numpy as np
 
 from reweigh._support.validation import real_number, whole_number
 from reweigh.data.log import BanditLog, by_place, columns_of, header_of
+from reweigh.data.units import unit_hashes
 from reweigh.evaluation._limits import require_scorable
 from reweigh.evaluation._weights import action_plays, at_places
+from reweigh.learning.task import Logged
 from reweigh.policy.matching import PolicyOnLog
 from reweigh.protocols import AnyPolicy, RewardModel, require_reward_model
 
@@ -69,9 +71,9 @@ class Scores:
             has a column for each place of `log.candidates`.
         """
         require_scorable(log := by_place(log))
-        return self._matrix(log, whole_number("seed", seed), np.zeros(log.n_actions))
+        return self._matrix(log, whole_number("seed", seed), np.zeros(log.n_actions))[0]
 
-    def _matrix(self, log: BanditLog, seed: int, costs: np.ndarray) -> np.ndarray:
+    def _matrix(self, log: BanditLog, seed: int, costs: np.ndarray) -> tuple[np.ndarray, Logged]:
         if header_of(log).estimated:
             from reweigh.models.nuisance import fitted_rewards
 
@@ -91,22 +93,30 @@ class Scores:
             means = (CrossFittedModel if crossed else ForwardModel)(log, recipe).predict(log)
         else:
             means = np.zeros((len(log), log.n_actions))
-        scores = corrected(means, log, log.rewards, self.clip)
+        scores, logged = corrected(means, log, log.rewards, self.clip)
         scores -= costs
         if self.pessimism:
             scores -= self.pessimism * log.rewards.std() / np.sqrt(_support(log))
         if self.time_weights:
-            scores *= _time_weights(log, self.time_weights)[:, None]
-        return scores
+            rescale(scores, logged, _time_weights(log, self.time_weights)[:, None])
+        return scores, logged
 
 
 def corrected(
     means: np.ndarray, log: BanditLog, rewards: np.ndarray, clip: float | None
-) -> np.ndarray:
+) -> tuple[np.ndarray, Logged]:
     """Add each round's importance-weighted residual to `means`, in place."""
-    played = np.arange(len(log)), log.actions
-    means[played] += (rewards - means[played]) / np.maximum(log.propensities, 1 / (clip or np.inf))
-    return means
+    played = log.actions[:, None] == np.arange(log.n_actions)
+    chances = np.maximum(log.propensities, 1 / (clip or np.inf))
+    corrections = (rewards - means[played]) / chances
+    means[played] += corrections
+    return means, Logged(played, 1 / chances, corrections, unit_hashes(log))
+
+
+def rescale(scores: np.ndarray, logged: Logged, factors: np.ndarray | float) -> None:
+    """Multiply the scores, and the corrections that are part of them, in place."""
+    scores *= factors
+    logged.corrections[:] *= np.broadcast_to(factors, scores.shape)[logged.played]
 
 
 def _support(log: BanditLog) -> np.ndarray:

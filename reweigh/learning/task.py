@@ -1,17 +1,19 @@
 """What a learner is given, and how any learner is run on fixed actions or on candidates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh._support.documents import Document
 from reweigh._support.labels import Label
 from reweigh._support.validation import as_floats, as_mask, refuse_rows
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts
+from reweigh.learning.default.workers import Deadline
 from reweigh.models.basis import two_valued
 from reweigh.models.pairs import Pairs, shared
 from reweigh.policy.adapt import Chooser, adapt, adapt_learner
@@ -38,6 +40,30 @@ class Described(NamedTuple):
     named: int  # how many of the known actions were played enough for a column of their own
 
 
+class Logged(NamedTuple):
+    """What the scores do not show of each round."""
+
+    played: np.ndarray  # (n, S): whether the place holds the action that was played
+    weights: np.ndarray  # 1/g_t, clipped as in the scores
+    corrections: np.ndarray  # the term of the played action's score that has that weight
+    units: np.ndarray | None  # hashes
+
+    def take(self, rounds: slice | np.ndarray) -> "Logged":
+        units = None if self.units is None else self.units[rounds]
+        return Logged(self.played[rounds], self.weights[rounds], self.corrections[rounds], units)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """What `learn` lends to a learner that works in steps, and what that has to say afterwards."""
+
+    seed: int = 0
+    deadline: Deadline = field(default_factory=Deadline)
+    report: Callable[[Document], None] = lambda record: None
+    reasons: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Task:
     contexts: np.ndarray | Columns  # encoded, unless the learner takes raw ones
@@ -46,6 +72,8 @@ class Task:
     labels: Sequence[Label] | None = None  # of fixed actions
     described: Described | None = None
     quota: Quota | None = None
+    logged: Logged | None = None  # unless the scores were handed to a bare `fit`
+    fitting: Fitting = field(default_factory=Fitting)
 
     def __getitem__(self, rounds: slice) -> "Task":
         own = self.described
@@ -55,6 +83,8 @@ class Task:
             None if self.mask is None else self.mask[rounds],
             self.labels,
             own and Described(own.offers.take(rounds), own.pairs[rounds], own.named),
+            logged=self.logged and self.logged.take(rounds),
+            fitting=replace(self.fitting, reasons=[], warnings=[]),  # a part's fit is only a trial
         )
 
     def played(self, rule: Scorer | PolicyLike) -> np.ndarray:
@@ -92,6 +122,8 @@ class RuleLearner(ABC, Generic[R]):
 class TaskLearner(ABC):
     """A built-in learner that needs more of the task than `fit` is given."""
 
+    stochastic = False
+
     @abstractmethod
     def _learn(self, task: Task) -> Scorer | PolicyLike: ...
 
@@ -112,7 +144,7 @@ def fit_learner(learner: Learner, task: Task) -> Scorer | PolicyLike:
         if (own := Chooser(rule)).has("probabilities") and not own.takes_candidates:
             raise ValueError(f"{name}.fit takes candidates, so its policy's `probabilities` must")
     else:
-        return _fit_criteria(learner, task.scores, task.described)
+        return fit_criteria(learner, task, task.described)
     if not Chooser(rule).has("probabilities"):
         raise ValueError(
             f"{name}.fit must return a policy, an object with probabilities(contexts), not "
@@ -121,10 +153,10 @@ def fit_learner(learner: Learner, task: Task) -> Scorer | PolicyLike:
     return rule
 
 
-def _fit_criteria(learner: Learner, scores: np.ndarray, described: Described) -> Criteria:
+def fit_criteria(learner: Learner, task: Task, described: Described) -> Criteria:
     """A criterion's score is that of the candidate it picks, so the objective is unchanged."""
     pairs, context_like = described.pairs, np.flatnonzero(shared(described.pairs))
-    own = pairs.features.shape[1]
+    scores, logged, own = task.scores, task.logged, pairs.features.shape[1]
     wide = pairs.widened(context_like, min(described.named, _MOST_CRITERIA))
     spreads = spreads_of(wide.features)
     spreads[context_like] = 0
@@ -152,11 +184,13 @@ def _fit_criteria(learner: Learner, scores: np.ndarray, described: Described) ->
         columns < own, scales[columns], 1
     )
 
-    mask, picked = pairs.mask, np.empty((len(scores), len(directions)))
-    for earned, direction in zip(picked.T, directions, strict=True):
-        best = np.where(mask, (wide.features @ direction)[wide.rows], -np.inf).argmax(axis=1)
-        earned[:] = scores[np.arange(len(scores)), best]
-    policy = cast(PolicyLike, fit_learner(learner, Task(wide.contexts, picked, None)))
+    mask, picks = pairs.mask, np.empty((len(scores), len(directions)), dtype=int)
+    for best, direction in zip(picks.T, directions, strict=True):
+        best[:] = np.where(mask, (wide.features @ direction)[wide.rows], -np.inf).argmax(axis=1)
+    logged = logged and logged._replace(played=np.take_along_axis(logged.played, picks, axis=1))
+    earned = np.take_along_axis(scores, picks, axis=1)
+    among = Task(wide.contexts, earned, None, logged=logged, fitting=task.fitting)
+    policy = cast(PolicyLike, fit_learner(learner, among))
     return Criteria(policy, directions, columns, context_like, spreads)
 
 
