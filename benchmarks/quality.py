@@ -95,12 +95,27 @@ def vowpal_wabbit(log: BanditLog, contexts: np.ndarray) -> np.ndarray:
     return np.array([model.predict(named(row)) - 1 for row in contexts])
 
 
+def network(scores: str, log: BanditLog, contexts: np.ndarray) -> np.ndarray:
+    from torch import nn
+
+    from reweigh.integrations.torch import TorchLearner
+
+    def build(n_features: int, n_actions: int) -> nn.Module:
+        return nn.Sequential(nn.Linear(n_features, 64), nn.ReLU(), nn.Linear(64, n_actions))
+
+    return learn(log, TorchLearner(build), scores=scores).predict(contexts)
+
+
 METHODS: dict[str, Method] = {
     "auto": lambda log, contexts: learn(log).predict(contexts),
+    "network": partial(network, "auto"),
+    "softmax": lambda log, contexts: learn(log, "softmax").predict(contexts),
+    "net-is": partial(network, "is"),
     "iswerm": lambda log, contexts: learn(log, "softmax", scores="is").predict(contexts),
     "dr": lambda log, contexts: learn(log, "softmax", scores="dr").predict(contexts),
     "vw": vowpal_wabbit,
 }
+NEEDS = {"network": "onnxscript", "net-is": "onnxscript", "vw": "vowpalwabbit"}
 
 
 def tables(paths: list[Path], rounds: int, seed: int) -> Iterator[Problem]:
@@ -156,9 +171,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=20_000, help="on each table")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if "vw" in options.methods and find_spec("vowpalwabbit") is None:
-        print("vowpalwabbit is not installed, so its column is left out")
-        options.methods.remove("vw")
+    for method, package in NEEDS.items():
+        if method in options.methods and find_spec(package) is None:
+            print(f"{package} is not installed, so the column {method} is left out")
+            options.methods.remove(method)
     with threadpool_limits(1):
         if options.data:
             problems = tables(options.data, options.rounds, options.seed)

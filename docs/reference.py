@@ -9,7 +9,7 @@ from pathlib import Path
 import pdoc
 
 PARTS = ("agents", "envs", "evaluation", "protocols", "studies")
-INTEGRATIONS = ("sb3", "wandb", "dask")
+INTEGRATIONS = ("sb3", "torch", "wandb", "dask")
 
 if __name__ == "__main__":
     folder = Path(__file__).parents[1] / "build" / "reference"

@@ -48,8 +48,8 @@ class Callback:
 
         Args:
             stage: The stage's name.
-            record: A candidate in "learn", a cell in "study", or in "collect" the `round` and the
-                losses of a stable-baselines3 model that has just trained.
+            record: A candidate or a network's `epoch` in "learn", a cell in "study", or in
+                "collect" the `round` and the losses of a stable-baselines3 model that has trained.
         """
 
     def on_end(self, stage: str, result: Any) -> None:

@@ -13,6 +13,7 @@ for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEND="Agg")
 # W&B's system monitor would contact other hosts.
 os.environ.update({f"WANDB__DISABLE_{name}": "true" for name in ("STATS", "META", "MACHINE_INFO")})
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # and so would ONNX Runtime
 
 # Many tests start a Python of their own, which would otherwise compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

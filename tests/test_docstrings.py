@@ -17,8 +17,13 @@ WITH_EXAMPLES = sorted(
     if ">>> " in path.read_text("utf-8")
 )
 PUBLIC = ["", ".agents", ".envs", ".evaluation", ".protocols", ".studies"]
-PUBLIC += [".integrations.sb3", ".integrations.wandb"]
-EXTRAS = {"sb3": "stable_baselines3", "wandb": "wandb", "dask": "distributed"}
+PUBLIC += [".integrations.sb3", ".integrations.torch", ".integrations.wandb"]
+EXTRAS = {
+    "sb3": "stable_baselines3",
+    "torch": "onnxscript",
+    "wandb": "wandb",
+    "dask": "distributed",
+}
 
 
 def imported(name):

@@ -1,1 +1,1 @@
-"""The only importers of stable-baselines3, wandb and Dask, a module each."""
+"""The only importers of stable-baselines3, PyTorch, wandb and Dask, a module each."""

@@ -68,6 +68,9 @@ class WandbTracker(Callback):
             self._start_windows(total)
         elif stage == "study":
             self._cells = []
+        elif stage == "learn":
+            self.run.define_metric("training/epoch")
+            self.run.define_metric("training/*", step_metric="training/epoch")
 
     def on_rounds(self, block: BanditLog) -> None:
         while self._sending and self._sending[0].done():
@@ -82,6 +85,8 @@ class WandbTracker(Callback):
         elif stage == "collect":
             for row in self._losses.add(record):
                 self._send_aside(row)
+        elif "epoch" in record:
+            self._send({f"training/{key}": number for key, number in record.items()})
 
     def on_end(self, stage: str, result: Any) -> None:
         if stage == "collect":

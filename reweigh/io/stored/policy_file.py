@@ -17,6 +17,7 @@ from reweigh.io.stored.archive import FormatError, blamed_on, read_archive, writ
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer
 from reweigh.policy.ensemble import Ensemble
+from reweigh.policy.graph import GraphPolicy
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.policy import Policy
 from reweigh.policy.scorers import ClassifierPolicy, Criteria, LinearPolicy, Rule, Scorer
@@ -26,7 +27,8 @@ from reweigh.policy.tree import TreePolicy
 
 FORMAT_VERSION = 4
 _SCORERS: dict[str, type[Scorer]] = {
-    each.kind: each for each in (ClassifierPolicy, Criteria, Ensemble, LinearPolicy, TreePolicy)
+    each.kind: each
+    for each in (ClassifierPolicy, Criteria, Ensemble, GraphPolicy, LinearPolicy, TreePolicy)
 }
 
 

@@ -128,6 +128,7 @@ def test_a_whole_job_is_recorded():
         tracker = WandbTracker(run)
         log = collected(tracker)
         policy = learn(log[:600], callbacks=[tracker])
+        tracker.on_step("learn", {"epoch": 1, "held_out_risk": -0.5})
         estimate, lead = evaluate(policy, log[600:]), compare(policy, log[600:])
         tracker.on_end("evaluate", {"policy": estimate, "lead": lead})
     (saved,) = saved_runs()
@@ -137,6 +138,8 @@ def test_a_whole_job_is_recorded():
     names = [candidate["name"] for candidate in policy.selection["candidates"]]
     assert names and [row["name"] for row in saved.table("learn/candidates")] == names
     assert saved.summary["learn/chosen"] == policy.selection["chosen"]
+    assert saved.column("training/held_out_risk") == [-0.5]
+    assert saved.axes["training/*"] == "training/epoch"
     for key in ("value", "lower", "upper", "ess"):
         assert saved.summary[f"evaluate/policy/{key}"] == getattr(estimate, key)
     assert saved.summary["evaluate/lead/verdict"] == lead.verdict
