@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pdoc
 
-PARTS = ("agents", "envs", "evaluation", "protocols", "studies")
+PARTS = ("agents", "cli", "envs", "evaluation", "protocols", "studies")
 INTEGRATIONS = ("sb3", "torch", "wandb", "dask")
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ A command declares only its own arguments. The others are in `reweigh.pipeline.o
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +16,7 @@ import typer
 import reweigh
 from reweigh import evaluation
 from reweigh._support.documents import Document
-from reweigh._support.files import atomic_path
+from reweigh._support.files import atomic_path, sole_writer
 from reweigh._support.labels import as_names, name_key, refuse_repeats
 from reweigh.cli._invocation import Output, as_command, command_line, following
 from reweigh.data.log import BanditLog
@@ -31,6 +31,10 @@ from reweigh.protocols import AnyPolicy
 
 _POLICY_FORMS = "A policy file, uniform, constant:LABEL, column:NAME or module:factory."
 _STUDIES = "rates, margin, weights, doubly-robust, classes, tradeoff, zhan, coverage, or a grid."
+_REQUIRE = (
+    "better or undecided. Exit 1 and leave --out as it was, unless the verdict is at least that "
+    "and every guardrail holds. --out may then be the --baseline."
+)
 
 Logs = Annotated[
     list[Path], typer.Argument(metavar="LOG...", help="A log, or several files that form one.")
@@ -141,24 +145,34 @@ def learn(
     logs: Logs,
     *,
     out: Annotated[Path, typer.Option(help="The policy file to write.")] = Path("policy.rwp"),
+    require: Annotated[str | None, typer.Option(metavar="VERDICT", help=_REQUIRE)] = None,
     report: Report = None,
     wandb: Wandb = None,
     options: Options,
     as_json: bool,
 ) -> Output:
     """Learn a policy from a log's earlier rows, and say whether it beats the logger on the rest."""
+    from reweigh.pipeline.gate import Gate
     from reweigh.pipeline.job import Job
 
-    job, config = Job.of(options), {"logs": [*map(str, logs)], **options.config(Step.JOB)}
-    with following("learn", config, wandb, as_json) as (callbacks, tracker):
-        log = _read(logs, options)
-        if tracker:
-            tracker.add_log(log)
-        outcome = job.run(log, callbacks, curves=report is not None)
-        outcome.policy.save(out)
-    if report is not None:
-        outcome.write_report(report, command_line())
-    return Output(outcome.summary(), outcome.text(f"{out} and {report}" if report else str(out)))
+    # Two runs at once would each challenge the old champion, and the weaker might be kept.
+    with sole_writer(out) if require else nullcontext():
+        gate = Gate.of(require, out, options)
+        if gate.is_first_night:
+            options = Options(Step.READ | Step.JOB, {**options, "baseline": "logger"})
+        job, config = Job.of(options), {"logs": [*map(str, logs)], **options.config(Step.JOB)}
+        with following("learn", config, wandb, as_json) as (callbacks, tracker):
+            log = gate.watching(_read(logs, options))
+            if tracker:
+                tracker.add_log(log)
+            outcome = job.run(log, callbacks, curves=report is not None)
+        if report is not None:  # first, so that `out` changes only if the command succeeds
+            outcome.write_report(report, command_line())
+        if (objection := gate.objection(outcome.comparison)) is None:
+            outcome.policy.save(out)
+    written = " and ".join(map(str, filter(None, [objection is None and out, report])))
+    text = "\n".join([outcome.text(written), *gate.sentences(objection)])
+    return Output(outcome.summary() | gate.summary(objection), text, int(objection is not None))
 
 
 @_command(Step.READ | Step.EVALUATE | Step.LOAD)
@@ -244,8 +258,9 @@ def plan(logs: Logs, *, policy: Policy, options: Options) -> Output:
     target, asked = policy_named(policy, options["trust"]), options.arguments(Step.PLAN)
     log = _read(logs, options, policy)
     found = evaluation.plan(target, log, **asked)
-    lines = [*(f"Warning: {warning}" for warning in found.warnings), str(found)]
-    return Output(found._asdict() | _about(log), "\n".join(lines))
+    lines = [f"Note: {note}" for note in log.notes]
+    lines += [*(f"Warning: {warning}" for warning in found.warnings), str(found)]
+    return Output(found._asdict() | _about(log) | {"notes": log.notes}, "\n".join(lines))
 
 
 @_command(Step.PREDICT | Step.LOAD)

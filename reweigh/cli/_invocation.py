@@ -10,6 +10,7 @@ import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -19,12 +20,14 @@ from reweigh import Callback, ProgressBar
 from reweigh._support.command import report_failure
 from reweigh._support.documents import Document, json_safe
 from reweigh._support.files import WriteError, read_only, require_writable
+from reweigh.pipeline.catalog import is_champion
 from reweigh.pipeline.options import OPTIONS, Option, Options, Step, options_of
 from reweigh.policy.overlap import OverlapError
 
 if TYPE_CHECKING:
     from reweigh.integrations.wandb import WandbTracker
 
+ARGUMENTS: ContextVar[Sequence[str]] = ContextVar("arguments")  # where they are not the process's
 _OUTPUT_FILES, _OUTPUT_FOLDER = ("out", "report"), "folder"
 # These take a file or a name. A folder of that name, as in `study rates --out rates`, is no input.
 _FILES_OR_NAMES = ("policy", "name", *(name for name in OPTIONS if OPTIONS[name].may_be_file))
@@ -35,6 +38,7 @@ class Output(NamedTuple):
 
     data: Mapping[str, object]
     text: str
+    status: int = 0
 
 
 def as_command(function: Callable[..., Output], steps: Step) -> Callable[..., None]:
@@ -49,6 +53,8 @@ def as_command(function: Callable[..., Output], steps: Step) -> Callable[..., No
                 arguments = given | {"options": _options(steps, given)}
                 output = function(**{name: arguments[name] for name in own})
             _print(json.dumps(json_safe(output.data)) if given["as_json"] else output.text)
+        if output.status:
+            raise typer.Exit(output.status)
 
     flags = {name: each for name, each in own.items() if name != "options"}
     for name, option in options_of(steps).items():
@@ -103,8 +109,13 @@ def _value(text: str) -> object:
 
 
 @contextlib.contextmanager
-def _sparing_inputs(given: Mapping[str, object]) -> Iterator[None]:
-    """Refuse any write to an input. The output files are tried at once, before any long work."""
+def _sparing_inputs(given: Document) -> Iterator[None]:
+    """Refuse any write to an input. The output files are tried at once, before any long work.
+
+    The one exception is a baseline that is to be replaced only by a policy that passes a gate.
+    """
+    if given.get("require") and is_champion(given["baseline"], given["out"]):
+        given = given | {"baseline": None}
     inputs = [
         path
         for name, values in given.items()
@@ -194,4 +205,4 @@ def following(
 
 
 def command_line() -> str:
-    return shlex.join(["reweigh", *sys.argv[1:]])
+    return shlex.join(["reweigh", *ARGUMENTS.get(sys.argv[1:])])

@@ -148,6 +148,12 @@ def policy_named(name: str, trust: Sequence[str]) -> AnyPolicy:
     return reweigh.load_policy(name, trusted=trust)
 
 
+def is_champion(baseline: str, out: Path) -> bool:
+    """Whether writing `out` would replace the policy that `baseline` names."""
+    is_name = baseline in ("logger", "greedy", "uniform")
+    return not is_name and Path(baseline).resolve() == out.resolve()
+
+
 def make(maker: object, seed: int | None, /, **settings: object) -> Any:
     """From `module:factory`, from a factory, or as a copy of the thing itself."""
     found = import_factory(maker) if isinstance(maker, str) else maker

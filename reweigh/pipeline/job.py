@@ -145,6 +145,12 @@ class _Stretches:
                 "the baseline learned from the held-out rounds, which would flatter it. "
                 "Give a log that goes on past its training"
             )
+        if stale := int((~self._fresh & (self._stage >= self._first)).sum()):
+            note = (
+                f"The baseline learned from {stale:,} of the held-out rounds, or from later ones. "
+                "Those would flatter it, and are left out."
+            )
+            self.log = with_header(log, notes=(*header_of(log).notes, note))
         self._scales = _BUDGET_SCALES if job.recipe.max_share and curves else ()
         self._choices: dict[int, np.ndarray] = {}  # by the policy, and at each scale of its budget
         self._policies: dict[int, LearnedPolicy] = {}

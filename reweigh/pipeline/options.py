@@ -250,6 +250,11 @@ OPTIONS = {
         Step.READ, "The propensities were fitted elsewhere, not recorded.", default=False, kind=bool
     ),
     "time": _column("The column to order the rows by."),
+    "since": Option(
+        Step.READ,
+        "Use only the log's rounds from then on. A length is counted back from its latest time.",
+        "DATE|14d",
+    ),
     "id": _column("The column that names each round; none may appear twice.", _ANY_TABLE),
     "unit": _column("The column that says who a round was about, such as a customer.", _ANY_TABLE),
     "count": _column("The column that says how many rounds a row stands for."),

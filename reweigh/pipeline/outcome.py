@@ -129,7 +129,7 @@ class Outcome:
             *[f"Features of actions: {listed(own, 20, quote=False)}"] * bool(own),
             self.policy.selection["reason"],
             *([str(self.policy)] if self.policy.proven_optimal is not None else []),
-            f"Wrote {written}.",
+            *[f"Wrote {written}."] * bool(written),
             "",
         ]
         figures = {}

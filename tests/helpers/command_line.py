@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from typer.main import get_command
 
-from reweigh.cli import _app
+from reweigh import cli
 
-COMMAND = get_command(_app)  # once, since building it takes longer than many a command
+COMMAND = get_command(cli._app)
 
 
 class Ending(NamedTuple):
@@ -21,12 +21,9 @@ class Ending(NamedTuple):
 
 def call(line):
     """`line` is what follows `reweigh`, as text or as a list of words. A bug is raised."""
-    words = shlex.split(line) if isinstance(line, str) else [*map(str, line)]
+    words = shlex.split(line) if isinstance(line, str) else line
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
-        try:
-            COMMAND.main(words, prog_name="reweigh")
-        except SystemExit as ending:
-            return Ending(ending.code, out.getvalue(), err.getvalue())
+        return Ending(cli.call(*words), out.getvalue(), err.getvalue())
 
 
 def answer(line):

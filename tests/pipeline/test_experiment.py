@@ -24,7 +24,7 @@ def options(command):
 
 
 def test_run_and_a_sweep_take_every_choice_that_learn_does():
-    of_files = options("check") | {"report", "out", "wandb"}
+    of_files = options("check") | {"report", "out", "require", "wandb"}
     choices = options("learn") - (of_files - {"alpha", "trust", "seed"})
     assert choices <= options("run")
     with pytest.raises(ValueError, match="unknown key 'beta'") as refusal:

@@ -29,16 +29,17 @@ _FEW, _SAMPLE_ROWS, _MOST_HELD, _MOST_ROUNDS = 10, 4096, 10**6, 10**9
 _FEWEST_MEANS = 8  # effective rows of an action, from which the spread of means can be told
 
 
-def counted(log: BanditLog, count: str) -> BanditLog:
+def counted(log: BanditLog, count: str, whole: BanditLog) -> BanditLog:
     """With as many rounds for each row as that kept column says.
 
     A mean of 0s and 1s is spread back into those. Other means say nothing of the spread within a
-    row, so a row's rounds are then one unit.
+    row, so a row's rounds are then one unit. They are numbered as in `whole`, which ends in them.
     """
     header, name = header_of(log), column_name(log, count, "of counts")
     if header.count == name:  # it was saved after that was done
         return log
-    rows, roles, counts = rounds_of(log), header.roles, row_counts(log, count)
+    rows, roles, all_counts = rounds_of(log), header.roles, row_counts(whole, count)
+    counts, first = all_counts[-len(log) :], int(all_counts[: -len(log)].sum())
     outcomes = {"": rows.rewards} | {metric: rows.extras[metric] for metric in roles.metrics}
     means = {key: y for key, y in outcomes.items() if not _is_a_key(y, rows, counts, roles.time)}
     rates = [key for key, y in means.items() if _is_rate(y, counts)]
@@ -61,15 +62,16 @@ def counted(log: BanditLog, count: str) -> BanditLog:
         note += " A rate is taken for the share of them that had 1, where the others had 0."
     header = replace(
         header,
-        run_id=fingerprint(header.run_id, counts),
+        run_id=fingerprint(header.run_id, all_counts),
         roles=roles,
         count=name,
         notes=(*header.notes, note),
         faults=faults,
     )
-    read = partial(_read_counted, rows, np.append(0, counts.cumsum()), rates, roles.unit == ROW)
-    log = stored_log(header, read, int(counts.sum()))
-    return log if len(log) > _MOST_HELD else held_log(header, rounds_of(log))
+    starts, by_row = first + np.append(0, counts.cumsum()), roles.unit == ROW
+    read = partial(_read_counted, rows, starts, rates, len(whole) - len(log) if by_row else None)
+    log = stored_log(header, read, int(counts.sum()), first)
+    return log if len(log) > _MOST_HELD else held_log(header, rounds_of(log), first)
 
 
 def row_counts(log: BanditLog, count: str) -> np.ndarray:
@@ -207,12 +209,19 @@ def _is_grouped_by(columns: list[np.ndarray]) -> bool:
 
 
 def _read_counted(
-    table: Rounds, starts: np.ndarray, rates: list[str], by_row: bool, start: int, stop: int
+    table: Rounds,
+    starts: np.ndarray,
+    rates: list[str],
+    first_unit: int | None,
+    start: int,
+    stop: int,
 ) -> Rounds:
+    """`first_unit` is the number of the table's first row, if each row is a unit."""
     numbers = np.arange(start, stop)
     rows = starts.searchsorted(numbers, "right") - 1
     rounds, within = table.take(rows), numbers - starts[rows]
-    outcomes = {"": rounds.rewards, **rounds.extras} | ({ROW: rows} if by_row else {})
+    units = {} if first_unit is None else {ROW: first_unit + rows}
+    outcomes = {"": rounds.rewards, **rounds.extras, **units}
     for key in rates:  # the 1s are spread evenly, so that any stretch of the row has its share
         size = starts[rows + 1] - starts[rows]
         ones = (outcomes[key] * size).round().astype(np.int64)

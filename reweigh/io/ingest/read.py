@@ -24,6 +24,7 @@ from reweigh.io.ingest.estimated import with_estimated_propensities
 from reweigh.io.ingest.feature_tables import with_features_joined
 from reweigh.io.ingest.late_rewards.join import RewardTable
 from reweigh.io.ingest.late_rewards.reading import read_with_rewards
+from reweigh.io.ingest.late_rewards.since import Since, Start
 from reweigh.io.ingest.late_rewards.window import RewardWindow, Window
 from reweigh.io.ingest.layout import Request, layout_of, with_stated_propensity
 from reweigh.io.ingest.log_builder import table_log
@@ -69,6 +70,7 @@ def read_log(
     count: str | None = None,
     estimated: bool = False,
     join: Source | Iterable[Source] | None = None,
+    since: Start | None = None,
 ) -> BanditLog:
     """Read anyone's log.
 
@@ -122,6 +124,9 @@ def read_log(
         estimated: Says that the log's propensities were fitted elsewhere, and not recorded. They
             are then treated as those of `propensity="estimate"`.
         join: Tables of further features, matched on the `unit` column, or else on the `id`.
+        since: Use only the rounds from this date or time on, or from this number where the times
+            are numbers. A length of time, such as "14d", is counted back from the latest round
+            whose window has closed, and not from now.
 
     Returns:
         The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`,
@@ -164,7 +169,7 @@ def read_log(
     )
     if candidates is not None and actions is not None:
         raise ValueError("the candidates say what the actions are, so give no list of actions")
-    waiting = RewardWindow.of(window, missing_reward)
+    waiting, recent = RewardWindow.of(window, missing_reward), Since.of(since, time_format)
     apart = None
     described = None if candidates is None else candidate_table(candidates, request)
     if rewards is not None:
@@ -179,11 +184,12 @@ def read_log(
     else:
         request = replace(request, missing_reward=waiting.missing_reward)
     read = partial(_one_log, request=request, rewards=apart, candidates=described)
-    log = read_with_rewards(with_folders_of_logs(as_sources(source)), read, apart, waiting)
+    sources = with_folders_of_logs(as_sources(source))
+    log = recent.applied_to(whole := read_with_rewards(sources, read, apart, waiting, recent))
     assignment = _unsettled(log, request)
     if isinstance(assignment, StatedSplit | OwnShares):
         log = with_split(log, assignment, count, request.ignore)
-    log = with_count_faults(log, request.ignore) if count is None else counted(log, count)
+    log = with_count_faults(log, request.ignore) if count is None else counted(log, count, whole)
     if isinstance(assignment, Estimated):
         log = with_estimated_propensities(log, fit=True)
     elif estimated and not header_of(log).estimated:

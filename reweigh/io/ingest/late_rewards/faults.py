@@ -7,6 +7,7 @@ import numpy as np
 
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.io.ingest.clues import DATES
+from reweigh.io.ingest.late_rewards.since import Since
 from reweigh.io.ingest.late_rewards.window import Clock, Rewards, Settlement, latest_believed
 from reweigh.io.ingest.log_builder import uneven_skips
 
@@ -33,6 +34,7 @@ def still_arriving(
     decided: np.ndarray,
     clock: Clock,
     came: Rewards,
+    first: int,
     step: float = 0.0,
     what: str = "Rewards",
 ) -> dict[str, str]:
@@ -41,6 +43,8 @@ def still_arriving(
     A delay can show only in the rounds that are old enough, so each reward stands for some that
     the others have yet to get. Delays longer than the log cannot show at all. They are taken to
     bring as much again as its longest quarter did. `step` is how finely the times are given.
+
+    Only the rounds from the row `first` on will be used. All that are still waiting may be there.
     """
     rows, amounts, times = came.only(np.isfinite(came.times))
     if not amounts.any():
@@ -49,13 +53,15 @@ def still_arriving(
     old_enough = np.maximum(1 - ages.searchsorted(delays) / len(ages), _LEAST_SHARE)
     # A rare, large reward may as well come last by chance.
     usual = np.minimum(np.abs(amounts), np.abs(amounts).mean())
-    lacking = usual * ((1 + (delays > 0.75 * ages[-1]) * (ages[-1] > 0)) / old_enough - 1)
+    too_young = np.minimum((1 - old_enough) * len(log) / (len(log) - first), 1)
+    lacking = usual * (too_young + (delays > 0.75 * ages[-1]) * (ages[-1] > 0)) / old_enough
     lacking[lacking.argmax()] = 0  # one straggler shows nothing
     actions = _actions(log)
     plays = np.maximum(np.bincount(actions), 1)
     totals = np.bincount(rows, amounts, len(log))
     gaps = np.bincount(actions[rows], lacking - 3 * usual.mean() / len(rows), len(plays)) / plays
-    errors = (totals.std() or abs(totals[0])) / np.sqrt(plays)
+    used = np.maximum(np.bincount(actions[first:], minlength=len(plays)), 1)
+    errors = (totals.std() or abs(totals[0])) / np.sqrt(used)
     if (gaps / errors).max() <= _MATTERS:
         return {}
     slow = clock.shown_length(np.quantile(delays, 0.9))
@@ -66,7 +72,7 @@ def still_arriving(
     }
 
 
-def still_arriving_by_own_dates(log: BanditLog) -> dict[str, str]:
+def still_arriving_by_own_dates(log: BanditLog, since: Since) -> dict[str, str]:
     """For a table that has, beside each reward, a date which only the rewarded rounds have."""
     roles = header_of(log).roles
     if len(names := [*filter(None, [roles.time]), *roles.clues(DATES).values()]) < 2:
@@ -88,7 +94,8 @@ def still_arriving_by_own_dates(log: BanditLog) -> dict[str, str]:
         )
         if is_of_rewards and (times[rows] + step >= decided[rows]).all():
             came = Rewards(rows, rewards[rows], times[rows])
-            faults |= still_arriving(log, decided, Clock.of(False, decided.max()), came, step)
+            clock = Clock.of(False, decided.max())
+            faults |= still_arriving(log, decided, clock, came, since.first_row(log), step)
     return faults
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.clues import DATES
 from reweigh.io.ingest.extra_columns import extra_fields, key_sql
 from reweigh.io.ingest.late_rewards.faults import stale_export, still_arriving, uneven_by_action
+from reweigh.io.ingest.late_rewards.since import Since
 from reweigh.io.ingest.late_rewards.window import (
     AMBIGUOUS_DATES,
     Clock,
@@ -71,7 +72,9 @@ class _TimesUnreadable(ValueError):
     """The times of the two tables cannot be set against each other."""
 
 
-def join_rewards(log: BanditLog, source: RewardTable, window: RewardWindow) -> BanditLog:
+def join_rewards(
+    log: BanditLog, source: RewardTable, window: RewardWindow, since: Since
+) -> BanditLog:
     """The rounds whose window has closed, each with the sum of the rewards within its window."""
     if (id := header_of(log).roles.id) is None:
         raise ValueError(
@@ -87,7 +90,7 @@ def join_rewards(log: BanditLog, source: RewardTable, window: RewardWindow) -> B
         fault = f"It cannot be told whether each reward came after its action: {error}."
         log = with_header(log, faults={**header_of(log).faults, "times of rewards": fault})
         matched = _matched(log, id, source, window, timed=False)
-    return _settled(log, id, source, window.on(matched.clock), matched)
+    return _settled(log, id, source, window.on(matched.clock), matched, since)
 
 
 @dataclass
@@ -134,7 +137,12 @@ class _Matched:
 
 
 def _settled(
-    log: BanditLog, id: str, source: RewardTable, window: RewardWindow, matched: _Matched
+    log: BanditLog,
+    id: str,
+    source: RewardTable,
+    window: RewardWindow,
+    matched: _Matched,
+    since: Since,
 ) -> BanditLog:
     origin, decided, found, early = matched.origin, matched.decided, matched.found, matched.early
     end = latest_believed(matched.table.times, window.leap)
@@ -145,9 +153,10 @@ def _settled(
     counts, left_out = _count_note(matched, settled), window.notes(settled.closed, now)
     notes = [counts] * (len(found.rows) == matched.total and not early.any()) + left_out
     warnings = matched.warnings + [counts] * (len(settled.counted.rows) < matched.total) + left_out
-    if settled.lacking.any():
+    first = since.first_row(log[: settled.closed.sum()]) if settled.closed.any() else 0
+    if settled.lacking[first:].any():
         if window.missing_reward is None:
-            row = int(settled.lacking.argmax())
+            row = first + int(settled.lacking[first:].argmax())
             raise ValueError(
                 f"{settled.share_lacking()} rounds have no reward in {origin}"
                 f"{' within their window' * bool(window.text)}, such as the id "
@@ -158,10 +167,11 @@ def _settled(
     # A clock that is a little off takes more from an action whose rewards are quick.
     near = decided[found.rows] - found.times < _CLOCKS_APART * matched.clock.per_second
     faults = uneven_by_action(log, found.rows[early & near], *_EARLY)
+    arriving = partial(still_arriving, log, decided, matched.clock, first=first, step=matched.step)
     if window.text and matched.is_timed:
         faults |= stale_export(settled, end + matched.step, now)
     elif settled.lacking.any() or len(settled.counted.rows) > len(log):
-        faults |= still_arriving(log, decided, matched.clock, settled.counted, matched.step)
+        faults |= arriving(settled.counted)
     faults |= uneven_by_action(log, matched.invalid, *_INVALID)
     sums, roles = {}, header_of(log).roles
     for name in matched.metrics:
@@ -172,8 +182,7 @@ def _settled(
             f"{own.share_lacking()} rounds that have no value there."
         )
         if not window.text:
-            what = f"Values of {name!r}"
-            faults |= still_arriving(log, decided, matched.clock, own.counted, matched.step, what)
+            faults |= arriving(own.counted, what=f"Values of {name!r}")
     log = with_header(
         settled.applied_to(log, are_costs=source.is_cost, added=sums),
         roles=replace(roles, metrics=(*roles.metrics, *sums)),

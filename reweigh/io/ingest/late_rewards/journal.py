@@ -18,6 +18,7 @@ from reweigh.data.offers import catalogue_of_rows
 from reweigh.data.rounds import Header, Rounds, from_places, validated_rounds
 from reweigh.data.views import part_id
 from reweigh.io.ingest.late_rewards.faults import still_arriving, uneven_by_action
+from reweigh.io.ingest.late_rewards.since import Since
 from reweigh.io.ingest.late_rewards.window import (
     Clock,
     Rewards,
@@ -66,7 +67,7 @@ class JournalContents:
         # This time has surely come, even if the last decision's clock is behind.
         self.latest = float(reached[-2:][0])
 
-    def settled(self) -> SettledLog:
+    def settled(self, since: Since | None = None) -> SettledLog:
         window, metrics = self.window, header_of(self.log).roles.metrics
         if window.text and np.isnan(self._times).any():
             raise ValueError("a window needs the time of every decision, and some have none")
@@ -75,7 +76,10 @@ class JournalContents:
         notes = [self._count_note(settled), *window.notes(usable, None)] if window.text else []
         if not settled.lacking.any():
             return SettledLog(log, usable, notes, None)
-        log = with_header(log, faults=self._faults(settled))
+        first = (
+            since.first_row(log[: np.flatnonzero(usable)[-1] + 1]) if since and usable.any() else 0
+        )
+        log = with_header(log, faults=self._faults(settled, first))
         if window.missing_reward is not None:
             notes.append(settled.missing_note(delays_checked=False))
             notes += ["Their metrics are taken to be 0."] * bool(metrics)
@@ -104,16 +108,18 @@ class JournalContents:
             note += f" {untimed:,} were reported without a time, and count as in time."
         return note
 
-    def _faults(self, settled: Settlement) -> dict[str, str]:
+    def _faults(self, settled: Settlement, first: int) -> dict[str, str]:
         """Of rounds that are left out unevenly, or that get a reward while theirs may yet come."""
-        window, lacking = self.window, np.flatnonzero(settled.lacking)
+        window, lacking = self.window, first + np.flatnonzero(settled.lacking[first:])
+        if not len(lacking):
+            return {}
         if window.missing_reward is None:
             # A logger that learns plays otherwise in the latest rounds, which are those that wait.
             since = settled.closed & (np.arange(len(self.log)) >= lacking[0])
             return uneven_by_action(self.log, lacking, "decisions without a reward", _ADVICE, since)
         if window.text or not np.ptp(self._times) > window.clock.dated * _BRIEF:
             return {}
-        return still_arriving(self.log, self._times, window.clock, settled.counted)
+        return still_arriving(self.log, self._times, window.clock, settled.counted, first)
 
 
 def _reached(facts: np.ndarray, leap: float) -> np.ndarray:

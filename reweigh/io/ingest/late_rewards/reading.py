@@ -10,6 +10,7 @@ from reweigh.data.log import BanditLog, header_of, with_header
 from reweigh.io.ingest.late_rewards.faults import LATE, still_arriving_by_own_dates
 from reweigh.io.ingest.late_rewards.join import RewardTable, join_rewards
 from reweigh.io.ingest.late_rewards.journal import JournalContents, read_journal
+from reweigh.io.ingest.late_rewards.since import Since
 from reweigh.io.ingest.late_rewards.window import (
     RewardWindow,
     latest_believed,
@@ -26,8 +27,12 @@ def read_with_rewards(
     read: Callable[[list[Source], list[str]], BanditLog],
     rewards: RewardTable | None,
     window: RewardWindow,
+    since: Since,
 ) -> BanditLog:
-    """`read` makes one log of sources that are no journals, given what messages call them."""
+    """`read` makes one log of sources that are no journals, given what messages call them.
+
+    The log has the earlier rounds too, but its faults are those of the rounds `since` then.
+    """
     refuse_files_given_twice(sources)
     refuse_files_given_twice(() if rewards is None else rewards.sources)
     opened: list[Source] = []
@@ -38,7 +43,7 @@ def read_with_rewards(
         if isinstance(source, Path) and (journal := _journal_at(source, window)):
             journals, latest = journals + 1, max(latest, journal.latest)
             if rewards is None:
-                log, usable, said, _ = journal.settled()
+                log, usable, said, _ = journal.settled(since if len(sources) == 1 else None)
                 notes += [f"{origin}: {note}" if sources[1:] else note for note in said]
                 if not usable.any():
                     continue
@@ -56,10 +61,10 @@ def read_with_rewards(
         raise ValueError(" ".join(["no round is left.", *notes]))
     log = with_warnings(read(opened, origins), notes)
     if rewards is not None:
-        return join_rewards(log, rewards, window)
+        return join_rewards(log, rewards, window, since)
     if window.text is None:
         return with_header(
-            log, faults={**header_of(log).faults, **still_arriving_by_own_dates(log)}
+            log, faults={**header_of(log).faults, **still_arriving_by_own_dates(log, since)}
         )
     return log if journals == len(sources) else _without_open_rounds(log, window, latest)
 
