@@ -24,6 +24,7 @@ DTYPES: dict[str, np.dtype] = {
     "text": np.dtype(object),
 }
 INTEGER_TEXT = r"0|-?[1-9][0-9]{0,18}"  # as Python prints it, so "007" is not one
+_is_integer = re.compile(INTEGER_TEXT).fullmatch
 LOST_DIGITS = "it has lost digits on its way through a float, so export it as text"
 EXACT_BELOW = 2**53
 # Kept columns that are ours, and that users are not shown: what the checks need to know of a
@@ -105,7 +106,7 @@ def mix(values: np.ndarray) -> np.ndarray:
 
 
 def _text_code(text: str) -> int:
-    if re.fullmatch(INTEGER_TEXT, text) and -(2**63) <= int(text) < 2**63:
+    if _is_integer(text) and -(2**63) <= int(text) < 2**63:
         return int(text) % 2**64
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
 

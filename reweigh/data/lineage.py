@@ -15,6 +15,9 @@ from typing import Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
+from functools import partial, reduce
+from reweigh.data.log import each_block, each_stretch
+from dataclasses import replace
 from reweigh._support.labels import label_text
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import key_hashes, mix
@@ -73,8 +76,7 @@ class Lineage:
         Returns:
             An entry for the `learned_from` of a policy or an agent.
         """
-        hashed = [hashes for _, *hashes in _hashed(require_log(log), log.feature_names)]
-        outcomes, rows = (np.concatenate(parts) for parts in zip(*hashed, strict=True))
+        outcomes, rows = _all_hashed(require_log(log), log.feature_names)
         window, telling = _telling_windows(-np.log2(log.propensities))
         starts = _spread(np.flatnonzero(telling))
         runs = _window_hashes(rows, window)[starts]
@@ -106,6 +108,25 @@ class Lineage:
             _action_hashes(log)[by_id],
             np.unique(units),
         )
+
+
+def sampled_lineage(sample: BanditLog, log: BanditLog) -> Lineage:
+    """All of `log` counts as seen. Its ids and units are known only if the sample has them."""
+    own = Lineage.of(sample)
+    window = own.window
+
+    def last_run(block: BanditLog) -> np.ndarray:
+        """Its hash and the rows after it, unless it could be drawn again."""
+        if len(end := block[-window:]) < window or -np.log2(end.propensities).sum() < _SURPRISE_BITS:
+            return np.empty((0, 2), dtype=np.uint64)
+        run = _window_hashes(_all_hashed(end, own.features)[1], window)[0]
+        return np.array([[run, stop - block.first_round - len(block)]], dtype=np.uint64)
+
+    stop = log.first_round + len(log)
+    marks = _spread(np.concatenate(each_block(log, last_run)))
+    runs, after = marks[marks[:, 0].argsort(kind="stable")].T
+    own = replace(own, run_id=log.run_id, start=log.first_round, stop=stop)
+    return replace(own, runs=runs.copy(), rows_after=after.astype(np.int64))
 
 
 @runtime_checkable
@@ -206,42 +227,67 @@ def known_units(lineage: Lineage, log: BanditLog) -> np.ndarray:
 def _after_known_ids(lineage: Lineage, log: BanditLog) -> int:
     if (name := header_of(log).roles.id) is None or not len(lineage.ids):
         return 0
-    after, redrawn, expected_redrawn = 0, 0, 0.0
-    for block in log.blocks():
+
+    def known(block: BanditLog) -> tuple[int, int, float]:
         hits, slots = _find(key_hashes(block.extras[name]), lineage.ids)
-        redrawn += int((_action_hashes(block)[hits] != lineage.id_actions[slots]).sum())
-        expected_redrawn += float((1 - block.propensities[hits]).sum())
-        if len(hits):
-            after = block.first_round - log.first_round + int(hits[-1]) + 1
+        return (
+            block.first_round - log.first_round + int(hits[-1]) + 1 if len(hits) else 0,
+            int((_action_hashes(block)[hits] != lineage.id_actions[slots]).sum()),
+            float((1 - block.propensities[hits]).sum()),
+        )
+
+    after, redrawn, expected_redrawn = zip(*each_block(log, known), strict=True)
     # Ids that start again in each export name other rounds, whose actions were drawn afresh.
-    return after if redrawn <= expected_redrawn / 10 else 0
+    return max(after) if sum(redrawn) <= sum(expected_redrawn) / 10 else 0
+
+
+class _Sightings:
+    """Where a stretch of a log has a lineage's marks, by the rows of the log that follow them."""
+
+    def __init__(self, lineage: Lineage, log: BanditLog, stretch: BanditLog) -> None:
+        self.after_runs = self.after_singles = self.redrawn = 0
+        self.expected_redrawn, self.matched = 0.0, set[int]()
+        seen = stretch.first_round - log.first_round
+        recent = _all_hashed(log[max(seen - lineage.window, 0) : seen], lineage.features)[1]
+        for block, outcomes, rows in _hashed(stretch, lineage.features):
+            hits, slots = _find(outcomes, lineage.singles)
+            same = rows[hits] == lineage.single_rows[slots]
+            self.matched.update(slots[same].tolist())
+            self.redrawn += int((~same).sum())
+            self.expected_redrawn += float((1 - block.propensities[hits]).sum())
+            if same.any():
+                self.after_singles = seen + int(hits[same][-1]) + 1
+            seen += len(rows)
+            recent = np.concatenate([recent[-lineage.window :], rows])
+            windows = _window_hashes(recent, lineage.window)
+            hits, slots = _find(windows, lineage.runs)
+            if len(hits):
+                end = seen - (len(windows) - 1 - hits[-1])
+                self.after_runs = int(end + lineage.rows_after[slots[-1]])
+
+    def merge(self, later: "_Sightings") -> "_Sightings":
+        self.after_runs = later.after_runs or self.after_runs
+        self.after_singles = later.after_singles or self.after_singles
+        self.redrawn += later.redrawn
+        self.expected_redrawn += later.expected_redrawn
+        self.matched |= later.matched
+        return self
 
 
 def _after_known_hashes(lineage: Lineage, log: BanditLog) -> int:
-    if not len(lineage.runs) and not len(lineage.singles):
+    if not (len(log) and (len(lineage.runs) or len(lineage.singles))):
         return 0
-    after_runs = after_singles = seen = redrawn = 0
-    expected_redrawn, matched = 0.0, np.zeros(len(lineage.singles), dtype=bool)
-    recent = _no_hashes()
-    for block, outcomes, rows in _hashed(log, lineage.features):
-        hits, slots = _find(outcomes, lineage.singles)
-        same = rows[hits] == lineage.single_rows[slots]
-        matched[slots[same]] = True
-        redrawn += int((~same).sum())
-        expected_redrawn += float((1 - block.propensities[hits]).sum())
-        if same.any():
-            after_singles = seen + hits[same][-1] + 1
-        seen += len(rows)
-        recent = np.concatenate([recent[-lineage.window :], rows])
-        windows = _window_hashes(recent, lineage.window)
-        hits, slots = _find(windows, lineage.runs)
-        if len(hits):
-            after_runs = seen - (len(windows) - 1 - hits[-1]) + lineage.rows_after[slots[-1]]
+    found = reduce(_Sightings.merge, each_stretch(log, partial(_Sightings, lineage, log)))
     # Where the same users merely came back, their actions were drawn again and often differ.
-    copied = redrawn <= expected_redrawn / 10
-    if not (copied and _beyond_chance(int(matched.sum()), 5 * lineage.chance * len(log))):
-        after_singles = 0
-    return min(int(after_runs or after_singles), len(log))
+    copied = found.redrawn <= found.expected_redrawn / 10
+    copied = copied and _beyond_chance(len(found.matched), 5 * lineage.chance * len(log))
+    return min(found.after_runs or found.after_singles * copied, len(log))
+
+
+def _all_hashed(log: BanditLog, features: Sequence[str]) -> np.ndarray:
+    """A row for the outcomes, and one for the whole rounds."""
+    hashed = [np.stack(hashes) for _, *hashes in _hashed(log, features)]
+    return np.hstack([np.empty((2, 0), dtype=np.uint64), *hashed])
 
 
 def _hashed(

@@ -18,6 +18,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from itertools import pairwise
+from reweigh._support.spreading import spread
+from reweigh.data.repeats import repeated_hashes
+from typing import TypeVar
+from bisect import bisect_left
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, as_labels, label_array, listed, refuse_repeats, shown
 from reweigh._support.validation import (
@@ -41,7 +46,11 @@ from reweigh.data.rounds import (
 from reweigh.data.table import Table
 
 MAX_ACTIONS = 1_000_000
+STRETCH = 2**20  # rounds. It is fixed, so that no answer depends on who counts the stretches
 _BLOCK_CELLS = 2_000_000
+_NEARBY = 4096  # rounds
+
+Found = TypeVar("Found")
 
 Reader = Callable[[int, int], Rounds]
 """Gives the rounds between two round numbers. It must be picklable."""
@@ -333,14 +342,7 @@ class BanditLog:
                 f"the log has no metric {name!r}; it has {listed(outcomes, 20)}. "
                 "Name such columns in `metrics` when the log is read"
             )
-        for block in self.blocks():
-            with naming_rows(block):
-                refuse_rows(
-                    ~np.isfinite(block.extras[name]),
-                    lambda _: (
-                        f"{name!r} is missing, and a reward cannot be. If that means 0, fill it in"
-                    ),
-                )
+        each_block(self, partial(_require_filled, name))
         return changed_log(
             self, replace(self._header, reward_name=name), partial(_rewarded_by, name)
         )
@@ -565,17 +567,98 @@ def naming_rows(log: BanditLog) -> AbstractContextManager[None]:
     return rows_named(name)
 
 
+def is_long(log: BanditLog) -> bool:
+    """Whether it has several stretches. Nothing may then be held for each of its rounds."""
+    return len(log) > STRETCH
+
+
+def each_stretch(log: BanditLog, function: Callable[[BanditLog], Found]) -> Iterator[Found]:
+    """What it gives for each stretch, in order. Workers read a long stored log for themselves.
+
+    Rounds that share a coin are in one stretch.
+    """
+
+    def on(edges: tuple[int, int]) -> list[Found]:
+        start, stop = (batch_start(log, row) for row in edges) if log.shared_draws else edges
+        return [function(log[start:stop])] if start < stop else []
+
+    starts = range(0, len(log), STRETCH)
+    edges = [(start, min(start + STRETCH, len(log))) for start in starts]
+    for found in spread(on, edges, len(starts) > 2 and not is_held(log)):
+        yield from found
+
+
+def each_block(log: BanditLog, function: Callable[[BanditLog], Found]) -> list[Found]:
+    """What it gives for each block, which must be small."""
+    by_stretch = each_stretch(log, lambda stretch: [*map(function, stretch.blocks())])
+    return [found for stretch in by_stretch for found in stretch]
+
+
+def batch_start(log: BanditLog, row: int) -> int:
+    """The first row of that row's batch. The log's end counts as the start of one."""
+    if row in (0, len(log)):
+        return row
+    nearby = log[(low := max(row - _NEARBY, 0)) : row + 1].batches
+    if nearby[0] != nearby[-1] or not low:
+        return low + int(nearby.searchsorted(nearby[-1]))
+    return first_row_of(log, int(nearby[-1]), low)
+
+
+def first_row_of(log: BanditLog, batch: int, stop: int) -> int:
+    """The first row before `stop` that is in that batch or in a later one, or else `stop`."""
+    if log[:1].batches[0] >= batch:
+        return 0
+    return bisect_left(range(stop), batch, key=lambda row: log[row : row + 1].batches[0])
+
+
+def first_repeated_id(log: BanditLog) -> tuple[object, int, int] | None:
+    """An id that two rounds have, and their rows."""
+    if (name := log._header.roles.id) is None or _rises(log, name):
+        return None
+
+    def hashes(part: BanditLog) -> np.ndarray:
+        return np.sort(np.concatenate([key_hashes(each.extras[name]) for each in part.blocks()]))
+
+    def holders(block: BanditLog) -> list[tuple[int, object]]:
+        ids, start = block.extras[name], block.first_round - log.first_round
+        rows = np.flatnonzero(np.isin(key_hashes(ids), suspects))
+        return [*zip((start + rows).tolist(), ids[rows].tolist(), strict=True)][: 2 * len(suspects)]
+
+    suspects, rows = repeated_hashes(each_stretch(log, hashes), len(log)), dict[object, int]()
+    for found in each_block(log, holders) if len(suspects) else ():
+        for row, id in found:  # among billions of texts, a few share a hash by chance
+            if rows.setdefault(id, row) != row:
+                return id, rows[id], row
+    return None
+
+
 def refuse_repeated_ids(log: BanditLog) -> None:
-    if (name := log._header.roles.id) is None:
-        return
-    hashes = np.concatenate([key_hashes(block.extras[name]) for block in log.blocks()])
-    ordered = np.sort(hashes)
-    for repeated in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
-        first, second = np.flatnonzero(hashes == repeated)[:2].tolist()
-        (id,) = log[first : first + 1].extras[name].tolist()
+    if repeat := first_repeated_id(log):
+        id, first, second = repeat
         raise ValueError(
             f"rows {first} and {second} have the same id, {shown(id)}, "
             "so one round would be counted twice"
+        )
+
+
+def _rises(log: BanditLog, name: str) -> bool:
+    """Whether that column holds whole numbers, each above the one before."""
+
+    def ends(block: BanditLog) -> tuple[bool, int, int]:
+        numbers = block.extras[name]
+        return bool((numbers[1:] > numbers[:-1]).all()), numbers[0], numbers[-1]
+
+    if log._sample.extras[name].dtype.kind != "i":
+        return False
+    spans = each_block(log, ends)
+    return all(rises for rises, *_ in spans) and all(a[2] < b[1] for a, b in pairwise(spans))
+
+
+def _require_filled(name: str, block: BanditLog) -> None:
+    with naming_rows(block):
+        refuse_rows(
+            ~np.isfinite(block.extras[name]),
+            lambda _: f"{name!r} is missing, and a reward cannot be. If that means 0, fill it in",
         )
 
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,12 +21,18 @@ from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.extras import Extras, Roles
 
 
+class RowLookup(Protocol):
+    """An array of row numbers, or what stands for one that would be too long."""
+
+    def __getitem__(self, places: np.ndarray, /) -> np.ndarray: ...
+
+
 class Numbering(NamedTuple):
     """The user's numbers for a run's rounds from `first` on: these `rows`, or else 0, 1, 2, ..."""
 
     run_id: str
     first: int
-    rows: np.ndarray | None = None
+    rows: RowLookup | None = None
 
 
 @dataclass(frozen=True)

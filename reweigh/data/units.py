@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weakref import WeakKeyDictionary
 from reweigh.data.extras import CAUSE_CLUE, CLUE, KEPT_SHARE, TIME_CLUE, UNIT_CLUE, key_hashes, mix
 from reweigh.data.log import BanditLog, header_of, rounds_of, with_header
 from reweigh.data.rounds import Rounds
@@ -29,6 +30,8 @@ _EVIDENCE = 7.0  # nats
 _ALIKE, _SMOOTH = 3.0, 0.6  # standard errors, and a ratio
 
 Keys = Callable[[Rounds], np.ndarray]
+# Several tallies ask about each block, and hashing text is slow.
+_HASHES = WeakKeyDictionary[BanditLog, np.ndarray]()
 
 
 class Recurrence(NamedTuple):
@@ -41,8 +44,11 @@ class Recurrence(NamedTuple):
 
 def unit_hashes(block: BanditLog) -> np.ndarray | None:
     """64 bits for each round's unit, if the log has units."""
-    name = header_of(block).roles.unit
-    return None if name is None else key_hashes(rounds_of(block).extras[name])
+    if (name := header_of(block).roles.unit) is None:
+        return None
+    if block not in _HASHES:
+        _HASHES[block] = key_hashes(rounds_of(block).extras[name])
+    return _HASHES[block]
 
 
 def with_unit(log: BanditLog, recurrence: Recurrence) -> BanditLog:

@@ -7,6 +7,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from reweigh.data.log import each_block, is_held, is_long, stored_log
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from reweigh._support.documents import fingerprint
 from reweigh._support.sampling import spread_sample
 from reweigh.data.log import (
@@ -21,12 +24,15 @@ from reweigh.data.log import (
     sample_of,
     with_header,
 )
-from reweigh.data.rounds import Numbering, Rounds, join_rounds
+from reweigh.data.rounds import Header, Numbering, Rounds, RowLookup, join_rounds
 
 ONLY_PROPENSITIES = (
     "Only some files hold every action's probability, so only propensities are used."
 )
 _STRETCHES, _SAMPLE_CELLS = 16, 4_000_000
+
+Marker = Callable[[BanditLog], np.ndarray]
+"""Says which of a block's rounds are wanted, however its log is cut into blocks."""
 
 
 def with_features(log: BanditLog, names: Sequence[str]) -> BanditLog:
@@ -101,7 +107,15 @@ def sampled(log: BanditLog, most: int = 65_536) -> tuple[BanditLog, np.ndarray]:
 
 def evenly_spaced(log: BanditLog, most: int) -> BanditLog:
     """Single rounds from all over the log, in memory."""
-    return held_log(header_of(log), _read_rows(log, spread_sample(log, most), 0, 0, most))
+    return held_log(header_of(log), _rounds_at(log, spread_sample(log, most)))
+
+
+def random_rounds(log: BanditLog, count: int, seed: int) -> tuple[BanditLog, np.ndarray]:
+    """One from each of so many equal parts of the log, in memory, and their rows."""
+    edges = np.arange(count + 1) * len(log) // count
+    rows = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+    header = _of_part(log, int(rows[0]), log.first_round + rows, _Renumbered(log, rows))
+    return held_log(header, _rounds_at(log, rows), log.first_round + int(rows[0])), rows
 
 
 def part_id(run_id: str, rows: np.ndarray) -> str:
@@ -109,17 +123,33 @@ def part_id(run_id: str, rows: np.ndarray) -> str:
     return f"{run_id}.{fingerprint(rows)}"
 
 
-def only_rows(log: BanditLog, wanted: np.ndarray) -> BanditLog:
-    """The rounds that the boolean `wanted` marks, of which there must be some."""
-    rows = np.flatnonzero(wanted)
+def only_rows(log: BanditLog, wanted: np.ndarray | Marker) -> BanditLog:
+    """The rounds that a boolean array marks, or a function does."""
+    if callable(wanted) and is_long(log) and not is_held(log):
+        return _MarkedRounds(log, wanted).log()
+    if not len(rows := np.flatnonzero(marked(log, wanted))):
+        return log[:0]
     if rows[-1] - rows[0] + 1 == len(rows):
         return log[int(rows[0]) : int(rows[-1]) + 1]
-    # No round's new number is above its old one, so nothing learned from can pass for later.
+    header = _of_part(log, int(rows[0]), log.first_round + rows, row_numbers(log, rows))
     first = log.first_round + int(rows[0])
-    run_id = part_id(log.run_id, log.first_round + rows)
-    numbering = Numbering(run_id, first, row_numbers(log, rows))
-    header = replace(header_of(log), run_id=run_id, numbering=numbering)
     return derived_log(header, partial(_read_rows, log, rows, first), len(rows), first, [log])
+
+
+def marked(log: BanditLog, wanted: np.ndarray | Marker) -> np.ndarray:
+    """As an array, which takes memory for every round."""
+    return np.concatenate(each_block(log, wanted)) if callable(wanted) else wanted
+
+
+def rows_in(log: BanditLog, block: BanditLog) -> np.ndarray:
+    """Where the rounds of one of its blocks stand in a log."""
+    return block.first_round - log.first_round + np.arange(len(block))
+
+
+def with_hidden(log: BanditLog, name: str, make: Callable[[BanditLog], np.ndarray]) -> BanditLog:
+    """With an array among the rounds' extras that has no role, and that is made from blocks."""
+    read = partial(_read_with_hidden, log, name, make)
+    return derived_log(header_of(log), read, len(log), log.first_round, [log])
 
 
 def joined(logs: Sequence[BanditLog]) -> BanditLog:
@@ -145,10 +175,91 @@ def joined(logs: Sequence[BanditLog]) -> BanditLog:
         warnings=tuple(dict.fromkeys(warnings)),
         unvouched=tuple(dict.fromkeys(name for header in headers for name in header.unvouched)),
     )
-    read = partial(_read_joined, logs, [first_round + start for start in starts], shifts)
+    empty = join_rounds([sample_of(log).cut(0, 0) for log in logs])._replace(source_rows=None)
+    read = partial(_read_joined, logs, [first_round + start for start in starts], shifts, empty)
     log = derived_log(header, read, starts[-1], first_round, logs)
     refuse_repeated_ids(log)
     return log
+
+
+class _MarkedRounds:
+    """A long log's marked rounds. It keeps only a count for each block, and marks them anew."""
+
+    def __init__(self, log: BanditLog, marker: Marker) -> None:
+        def counted(block: BanditLog) -> tuple[int, int, int]:
+            rows = rows_in(log, block)[marker(block)]
+            return (len(rows), rows[0], rows[-1] + 1) if len(rows) else (0, 0, 0)
+
+        self._log, self._marker = log, marker
+        found = np.array(each_block(log, counted))
+        counts, self._starts, self._stops = found[found[:, 0] > 0].T
+        self._ends = np.append(0, counts.cumsum())
+
+    def log(self) -> BanditLog:
+        if not (count := int(self._ends[-1])):
+            return self._log[:0]
+        start, stop = int(self._starts[0]), int(self._stops[-1])
+        if stop - start == count:
+            return self._log[start:stop]
+        summary = self._log.first_round + np.array([self._starts, self._stops, self._ends[1:]])
+        header = _of_part(self._log, start, summary, _Renumbered(self._log, self))
+        return stored_log(header, self._read, count, self._log.first_round + start)
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        """The rows of the log that these of the marked rounds are."""
+        pieces = self._pieces(start := int(places.min()), int(places.max()) + 1)
+        rows = np.concatenate([rows_in(self._log, block)[own] for block, own in pieces])
+        return rows[places - start]
+
+    def _read(self, start: int, stop: int) -> Rounds:
+        first = self._log.first_round + int(self._starts[0])
+        pieces = self._pieces(start - first, stop - first) if start < stop else ()
+        taken = [rounds_of(block).take(own) for block, own in pieces]
+        return join_rounds(taken or [sample_of(self._log).cut(0, 0)])
+
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[BanditLog, np.ndarray]]:
+        first, last = self._ends.searchsorted(start, "right") - 1, self._ends.searchsorted(stop) - 1
+        passed = int(self._ends[first])
+        for block in self._log[self._starts[first] : self._stops[last]].blocks():
+            rows = np.flatnonzero(self._marker(block))
+            yield block, rows[max(start - passed, 0) : max(stop - passed, 0)]
+            passed += len(rows)
+
+
+class _Renumbered:
+    """The user's numbers for these rows of a log, which are looked up only for a message."""
+
+    def __init__(self, log: BanditLog, rows: RowLookup) -> None:
+        self._log, self._rows = log, rows
+
+    def __getitem__(self, places: np.ndarray) -> np.ndarray:
+        return row_numbers(self._log, self._rows[places])
+
+
+def _of_part(log: BanditLog, first_row: int, rounds: np.ndarray, numbers: RowLookup) -> Header:
+    """No round's new number is above its old one, so nothing learned from can pass for later."""
+    run_id = part_id(log.run_id, rounds)
+    numbering = Numbering(run_id, log.first_round + first_row, numbers)
+    return replace(header_of(log), run_id=run_id, numbering=numbering)
+
+
+def _rounds_at(log: BanditLog, rows: np.ndarray) -> Rounds:
+    return join_rounds(each_block(log, partial(_among, log, rows)))
+
+
+def _among(log: BanditLog, rows: np.ndarray, block: BanditLog) -> Rounds:
+    offset = block.first_round - log.first_round
+    inside = rows[slice(*rows.searchsorted([offset, offset + len(block)]))]
+    return rounds_of(block).take(inside - offset)
+
+
+def _read_with_hidden(
+    log: BanditLog, name: str, make: Callable[[BanditLog], np.ndarray], start: int, stop: int
+) -> Rounds:
+    part = log[start - log.first_round : stop - log.first_round]
+    rounds = rounds_of(part)
+    hidden = np.concatenate([make(block) for block in (part.blocks() if len(part) else [log[:1]])])
+    return rounds._replace(extras={**rounds.extras, name: hidden[: len(part)]})
 
 
 def _with_columns(positions: list[int], rounds: Rounds) -> Rounds:
@@ -170,19 +281,21 @@ def _with_extras(
 def _read_rows(log: BanditLog, rows: np.ndarray, first: int, start: int, stop: int) -> Rounds:
     if not len(rows := rows[start - first : stop - first]):
         return sample_of(log).cut(0, 0)
-    pieces = []
-    for block in log[int(rows[0]) : int(rows[-1]) + 1].blocks():
-        offset = block.first_round - log.first_round
-        inside = rows[slice(*rows.searchsorted([offset, offset + len(block)]))]
-        pieces.append(rounds_of(block).take(inside - offset))
-    return join_rounds(pieces)
+    blocks = log[int(rows[0]) : int(rows[-1]) + 1].blocks()
+    return join_rounds([_among(log, rows, block) for block in blocks])
 
 
 def _read_joined(
-    logs: Sequence[BanditLog], starts: list[int], shifts: list[int], start: int, stop: int
+    logs: Sequence[BanditLog],
+    starts: list[int],
+    shifts: list[int],
+    empty: Rounds,
+    start: int,
+    stop: int,
 ) -> Rounds:
-    pieces = []
-    for log, offset, shift in zip(logs, starts, shifts, strict=False):
-        rounds = rounds_of(log[max(start - offset, 0) : max(stop - offset, 0)])
-        pieces.append(rounds._replace(batches=rounds.batches + shift, source_rows=None))
+    """`empty` has the arrays that every piece must have."""
+    pieces = [empty]
+    for at in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
+        rounds = rounds_of(logs[at][max(start - starts[at], 0) : stop - starts[at]])
+        pieces.append(rounds._replace(batches=rounds.batches + shifts[at]))
     return join_rounds(pieces)

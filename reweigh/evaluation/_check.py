@@ -9,9 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from copy import copy
+from typing import Self
+from reweigh.evaluation._passes import Mergeable
+from reweigh._support.spreading import Cluster, spreading
 from reweigh._support.validation import real_number
 from reweigh.data.log import BanditLog, by_place, header_of, require_log
-from reweigh.evaluation._limits import require_learnable, require_workable
+from reweigh.evaluation._limits import most_rounds_learned, require_learnable, require_workable
 from reweigh.evaluation._splits import held_out
 from reweigh.evaluation._weights import PolicyTally
 from reweigh.evaluation.diagnostics._audit import ALPHA, Audit
@@ -32,7 +36,13 @@ from reweigh.protocols import AnyPolicy
 _OPENING_ROUNDS = 250_000
 
 
-def check(log: BanditLog, *, policy: AnyPolicy | None = None, alpha: float = ALPHA) -> Diagnosis:
+def check(
+    log: BanditLog,
+    *,
+    policy: AnyPolicy | None = None,
+    alpha: float = ALPHA,
+    cluster: Cluster | None = None,
+) -> Diagnosis:
     """Say whether a log can be learned from, and what to do where it cannot.
 
     It looks at exploration, weights and support, the truth of the logged probabilities, features
@@ -44,6 +54,7 @@ def check(log: BanditLog, *, policy: AnyPolicy | None = None, alpha: float = ALP
         log: The rounds, in time order.
         policy: Whose weights and support to look at. By default they are those of uniform play.
         alpha: The most that each test's rate of false alarms may be.
+        cluster: As for `evaluate`.
 
     Returns:
         The log's figures, with a `verdict` and the `findings` behind it.
@@ -57,7 +68,7 @@ def check(log: BanditLog, *, policy: AnyPolicy | None = None, alpha: float = ALP
         >>> check(log).verdict
         'sound'
     """
-    refusals: dict[str, Finding] = {}
+    refusals: list[Finding] = []
 
     @contextmanager
     def noting(what: str, advice: str, serious: bool = True) -> Iterator[None]:
@@ -65,19 +76,21 @@ def check(log: BanditLog, *, policy: AnyPolicy | None = None, alpha: float = ALP
             yield
         except ValueError as error:
             message = f"`learn` refuses {what}: {str(error).removesuffix('.')}."
-            refusals.setdefault(what, Finding(REFUSED, message, advice, serious))
+            refusals.append(Finding(REFUSED, message, advice, serious))
 
-    def add(block: BanditLog) -> None:
+    with spreading(cluster):
+        figures = _Figures(by_place(log), policy)
+        diagnosis, audit = _diagnosed(log, figures, real_number("alpha", alpha, 0, 1, strict=True))
         with noting("a number in this log", "Correct it, or leave its row out."):
-            require_workable(block)
-
-    diagnosis, audit = diagnose(log, policy, real_number("alpha", alpha, 0, 1, strict=True), [add])
-    advice = "Collect more, or learn without an interval, with --holdout 0."
-    with noting("to judge a policy on this log", advice, serious=len(log) > 1):
-        _require_a_holdout(log, audit)
-    with noting("a log of this size", "`evaluate` can still judge a policy on it.", serious=False):
-        require_learnable(log, audit.outcomes)
-    found = sorted([*refusals.values(), *diagnosis.findings], key=lambda each: not each.serious)
+            if figures.unworkable.error:
+                raise figures.unworkable.error
+        advice = "Collect more, or learn without an interval, with --holdout 0."
+        with noting("to judge a policy on this log", advice, serious=len(log) > 1):
+            _require_a_holdout(log, audit)
+        advice = "`evaluate` can still judge a policy on it."
+        with noting("a log of this size", advice, serious=False):
+            require_learnable(log[: most_rounds_learned(log)], audit.outcomes)
+    found = sorted([*refusals, *diagnosis.findings], key=lambda each: not each.serious)
     return replace(diagnosis, findings=tuple(found))
 
 
@@ -91,19 +104,57 @@ def _require_a_holdout(log: BanditLog, audit: Audit) -> None:
             held_out(log, *design)
 
 
-def diagnose(
-    log: BanditLog,
-    policy: AnyPolicy | None = None,
-    alpha: float = ALPHA,
-    also: Iterable[Callable[[BanditLog], object]] = (),
-    realised: Sequence[str] = (),
+class _Unworkable:
+    """The first number that cannot be worked with."""
+
+    error: ValueError | None = None
+
+    def add(self, block: BanditLog) -> None:
+        try:
+            require_workable(block)
+        except ValueError as error:
+            self.error = self.error or error
+
+    def merge(self, later: Self) -> None:
+        self.error = self.error or later.error
+
+
+class _Figures:
+    """What `check` counts beside the audit."""
+
+    def __init__(self, log: BanditLog, policy: AnyPolicy | None) -> None:
+        self._log, self.policy = log, PolicyTally(log, policy)
+        self._begin(0)
+
+    def starting_at(self, row: int) -> Self:
+        fresh = copy(self)
+        fresh.policy = self.policy.anew(self._log)
+        fresh._begin(row)
+        return fresh
+
+    def add(self, block: BanditLog) -> None:
+        for tally in (self.unworkable, self.exploration, self.counts, self.policy):
+            tally.add(block)
+
+    def _begin(self, row: int) -> None:
+        self.exploration, self.counts = Exploration(self._log, row), ActionCounts(self._log)
+        self.unworkable = _Unworkable()
+        self.tallies: list[Mergeable] = [self.unworkable, self.exploration, self.counts]
+        self.tallies += [self.policy.weights, self.policy.support]
+
+
+def diagnose(log: BanditLog, realised: Sequence[str] = ()) -> tuple[Diagnosis, Audit]:
+    """`realised` is as for an `Audit`."""
+    return _diagnosed(log, _Figures(by_place(log), None), ALPHA, realised)
+
+
+def _diagnosed(
+    log: BanditLog, figures: _Figures, alpha: float, realised: Sequence[str] = ()
 ) -> tuple[Diagnosis, Audit]:
-    """`also` and `realised` are as for an `Audit`."""
-    n_actions, log = require_log(log).n_actions, by_place(log)
-    exploration, counts = Exploration(log), ActionCounts(log)
-    tally = PolicyTally(log, policy)
-    also = [*also, exploration.add, counts.add, tally.add]
-    audit = Audit(log, alpha, drift=True, dense=not tally.is_uniform, also=also, realised=realised)
+    n_actions, log = log.n_actions, by_place(log)
+    exploration, counts, tally = figures.exploration, figures.counts, figures.policy
+    dense = not tally.is_uniform
+    audit = Audit(log, alpha, drift=True, dense=dense, also=[figures], realised=realised)
     beta, shifts = exploration.decay(), context_shifts(audit.sample, log, alpha)
     shifts *= not audit.is_sorted
     found = [

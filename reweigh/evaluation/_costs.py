@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh.data.log import each_block
 from reweigh._support.labels import Entry, Label, label_text, listed, matched
 from reweigh._support.validation import as_floats
 from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
@@ -89,13 +90,13 @@ class ActionCosts:
 
     def net_range(self, low: float, high: float) -> tuple[float, float]:
         """Of rewards in that range, less any cost that the log shows an action to have."""
-        least, most = float(self.fixed.min()), float(self.fixed.max())
-        for block in self._log.blocks() if self.columns.names else ():
-            for name in self.columns.names:
-                cells, charged = self._cells(name, block)
-                least = float(np.fmin.reduce(cells[charged], initial=least))
-                most = float(np.fmax.reduce(cells[charged], initial=most))
-        return low - most, high - least
+        def extremes(block: BanditLog) -> list[float]:
+            paid = np.concatenate([np.extract(*self._cells(n, block)[::-1]) for n in names])
+            return [each.reduce(paid, initial=np.nan) for each in (np.fmin, np.fmax)]
+
+        names = self.columns.names
+        costs = np.append(self.fixed, each_block(self._log, extremes) if names else [])
+        return low - float(np.nanmax(costs)), high - float(np.nanmin(costs))
 
     def at_places(self, log: BanditLog, names: Collection[str]) -> np.ndarray:
         """The numbers and those columns, in a shape that broadcasts to the log's (n, K)."""
@@ -120,17 +121,17 @@ class ActionCosts:
         everyone = whole_catalogue(Catalogue.of(header_of(self._log).true_labels), 1)
         if is_own and self.columns.charged(name, everyone).all():
             return True
-        unpaid, filled = 0, False
-        for block in self._log.blocks():
+
+        def signs(block: BanditLog) -> tuple[bool, bool, bool]:
             cells, charged = self._cells(name, block)
-            if np.isnan(cells[charged]).any():
-                return True
-            rows = np.arange(len(block))
+            is_blank, rows = np.isnan(cells[charged]).any(), np.arange(len(block))
             if is_own:  # one cell serves all of a round's places
                 charged[charged[rows, block.actions]] = False
             charged[rows, block.actions] = False
-            unpaid, filled = unpaid + int(charged.sum()), filled or bool(cells[charged].any())
-        return unpaid > 0 and not filled
+            return bool(is_blank), bool(charged.any()), bool(cells[charged].any())
+
+        is_blank, is_unpaid, is_filled = np.any(each_block(self._log, signs), axis=0)
+        return bool(is_blank or (is_unpaid and not is_filled))
 
 
 def fixed_costs(costs: Costs | None, log: BanditLog) -> np.ndarray:
@@ -227,9 +228,13 @@ def _net(log: BanditLog, fixed: np.ndarray, columns: ColumnCosts) -> BanditLog:
     header = header_of(log)
     header = replace(header, catalogue=header.catalogue or Catalogue.of(header.true_labels))
     less = partial(_less, fixed, columns, header)
-    for block in log.blocks() if columns.names else ():
+
+    def try_on(block: BanditLog) -> None:
         with naming_rows(block):  # a stored log is changed only later, where no row has its name
             less(rounds_of(block))
+
+    if columns.names:
+        each_block(log, try_on)
     return changed_log(log, header_of(log), less)
 
 

@@ -8,6 +8,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from copy import copy
+from reweigh.evaluation._passes import Mergeable, read_in_order, read_through
+from reweigh._support.spreading import is_on_cluster, say_done_here
+from reweigh.data.log import is_long
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._lift import LiftTally, Precision, PrecisionTally
@@ -23,7 +27,6 @@ from reweigh.evaluation.estimators._protocol import (
     UNBOUNDED,
     Against,
     Interval,
-    Mergeable,
     Question,
     Range,
     RewardSummary,
@@ -77,26 +80,37 @@ class Estimation:
         metrics: Mapping[str, tuple[BanditLog, Range | None]] | None = None,
     ) -> None:
         self._log, self._contrasts, self._metrics = log, contrasts, [*(metrics or {})]
+        self._method, self._steady, self._holes = method, steady, holes
         outcomes = [(log, reward_range), *(metrics or {}).values()]
-        self._rewards = [RewardSummary(*each, is_metric=n > 0) for n, each in enumerate(outcomes)]
+        self._origins = [(float(own[:1].rewards[0]), stated) for own, stated in outcomes]
         self._predictors = [predictor.on(own) for own, _ in outcomes]
+        self._begin(0)
+
+    def starting_at(self, row: int) -> Self:
+        fresh = copy(self)
+        fresh._begin(row)
+        return fresh
+
+    def _begin(self, start: int) -> None:
+        method, ranged = self._method, bool(self._origins[0][1])
+        self._rewards = [RewardSummary(*each, n > 0) for n, each in enumerate(self._origins)]
+        self._start, self._models = start, dict[int, Callable[[BanditLog], np.ndarray]]()
         self._starved = StarvedRounds()
-        self._weights = {
-            weigh: WeightTally() for c in contrasts for weigh in (c.policy, c.baseline) if weigh
-        }
+        sides = (weigh for c in self._contrasts for weigh in (c.policy, c.baseline) if weigh)
+        self._weights = {weigh: WeightTally() for weigh in sides}
         self._supports: list[MissingSupport] = []
         self.by_contrast: list[list[EstimateTally]] = []
-        for _, against, baseline, with_lift, _ in contrasts:
+        for _, against, baseline, with_lift, _ in self._contrasts:
             subject = "comparison" if baseline else "policy"
             support = MissingSupport(
-                log, subject, holes, grouped=method.groups_actions, ranged=bool(reward_range)
+                self._log, subject, self._holes, grouped=method.groups_actions, ranged=ranged
             )
             self._supports.append(support)
             self.by_contrast.append([])
             for rewards, model in zip(self._rewards, self._predictors, strict=True):
-                is_steady = against in steady and not rewards.is_metric
+                is_steady = against in self._steady and not rewards.is_metric
                 asked = Question(
-                    model.log, against, rewards.stated_range, rewards, model, is_steady
+                    model.log, against, rewards.stated_range, rewards, model, is_steady, start
                 )
                 self.by_contrast[-1].append(EstimateTally(method, asked, support, with_lift))
         self.tallies: list[Mergeable] = [self._starved, *self._rewards, *self._weights.values()]
@@ -108,10 +122,7 @@ class Estimation:
         for rewards, own in zip(self._rewards, blocks, strict=True):
             require_workable(own, rewards.stated_range)
             rewards.add(own)
-        predictions = [
-            cache(partial(each.predict, own))
-            for each, own in zip(self._predictors, blocks, strict=True)
-        ]
+        predictions = [cache(partial(self._predicted, n, own)) for n, own in enumerate(blocks)]
         # Baselines are few and shared. Policies may be many, so only one is held at a time.
         baselines = {each: each(block) for each in {c.baseline for c in self._contrasts} if each}
         for weigh, weights in self._weights.items():
@@ -128,18 +139,23 @@ class Estimation:
                     # Where two policies agree, nothing needs to be known.
                     self._supports[index].add(block, rounds.difference)
 
+    def _predicted(self, outcome: int, block: BanditLog) -> np.ndarray:
+        if outcome not in self._models:
+            self._models[outcome] = self._predictors[outcome].starting_at(self._start)
+        return self._models[outcome](block)
+
     def read(self) -> Self:
-        for block in self._log.blocks():
-            self.add(block)
+        """Count the whole log."""
+        tallies = self.by_contrast[0]
+        if not all(isinstance(each.own, Mergeable) for each in tallies):
+            say_done_here("The estimate is made", "its method must see all the rounds in order")
+            read_in_order(self._log, [self], BanditLog.blocks)
+            return self
+        for tally, predictor in zip(tallies, self._predictors, strict=True):
+            if tally.method.uses_model and (is_long(self._log) or is_on_cluster()):
+                _ = predictor.shared  # fitted once, before any worker needs it
+        read_through(self._log, [self], BanditLog.blocks)
         return self
-
-    def merge(self, later: Sequence[Mergeable]) -> None:
-        """Take in the `tallies` of the same estimation, which was given the stretch that follows.
-
-        A reward model that is fitted forward in time starts afresh in each stretch.
-        """
-        for own, theirs in zip(self.tallies, later, strict=True):
-            own.merge(theirs)
 
     def result(self, alpha: float) -> list[Estimate]:
         """An estimate for each contrast, with those of the metrics in it."""
@@ -171,7 +187,7 @@ class EstimateTally:
     def __init__(
         self, method: Method, question: Question, support: MissingSupport, with_lift: bool
     ) -> None:
-        self._method = method = method.given(question.log, question.reward_range)
+        self.method = method = method.given(question.log, question.reward_range)
         self._against, self._rewards, self._support = question.against, question.rewards, support
         self._outcome = header_of(question.log).reward_name
         self.own = method.start(question)
@@ -191,8 +207,7 @@ class EstimateTally:
             self._precision.add(rounds)
 
     def merge(self, later: Self) -> None:
-        if not (isinstance(self.own, Mergeable) and isinstance(later.own, Mergeable)):
-            raise ValueError(f"method {self._method.name!r} must see all the rounds in order")
+        assert isinstance(self.own, Mergeable) and isinstance(later.own, Mergeable)
         self.own.merge(later.own)
         if self._lift and later._lift:
             self._lift.merge(later._lift)
@@ -203,7 +218,7 @@ class EstimateTally:
 
     def result(self, alpha: float, ess: float) -> Estimate:
         rewards = self._rewards
-        level = self._method.level(alpha, rewards.rounds)
+        level = self.method.level(alpha, rewards.rounds)
         unsupported, reasons = self._support.result(rewards.range)
         found = self._interval(level, unsupported, reasons)
         is_assumed = rewards.is_constant and rewards.range not in (UNBOUNDED, rewards.stated_range)
@@ -213,7 +228,7 @@ class EstimateTally:
             upper=float(found.upper),
             ess=ess,
             warnings=found.warnings + (_TAKEN_FOR_CLICKS,) * is_assumed,
-            method=self._method.name,
+            method=self.method.name,
             valid=found.valid,
             alpha=alpha,
             rounds=rewards.rounds,
@@ -228,12 +243,12 @@ class EstimateTally:
         """What further rounds would give, if these can say."""
         if not (self._lift and self._precision) or self._support.result(self._rewards.range)[0]:
             return None
-        level = self._method.level(alpha, self._rewards.rounds)
+        level = self.method.level(alpha, self._rewards.rounds)
         return self._precision.result(self._interval(level, 0, []), level, self._lift.clustering())
 
     def _interval(self, alpha: float, unsupported: float, reasons: list[str]) -> Interval:
         """Widened by what the `unsupported` share could earn, and cut to what is possible."""
-        against, method, rewards = self._against, self._method, self._rewards
+        against, method, rewards = self._against, self.method, self._rewards
         differs = self._support.tally.shares.any() or self._support.tally.impossible
         if against in ("greedy", "policy") and not (
             differs or method.is_exact or method.groups_actions

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from reweigh._support.spreading import Cluster, spreading
 from reweigh._support.validation import real_number
 from reweigh.data.log import BanditLog
 from reweigh.evaluation._costs import Costs
@@ -27,6 +28,7 @@ def evaluate(
     costs: Costs | None = None,
     regressor: RewardModel | None = None,
     by: str | None = None,
+    cluster: Cluster | None = None,
 ) -> Estimate:
     """Estimate the mean reward a round that a policy would have earned in these rounds.
 
@@ -49,6 +51,8 @@ def evaluate(
             policy was learned with, and `{}` means none.
         regressor: A scikit-learn regressor as the reward model, in place of ridge and trees.
         by: A feature or a kept column. Each of its levels gets an estimate in `segments`.
+        cluster: A Dask scheduler's address, or a client. Its workers read the log and count it,
+            which changes no answer. By default, this machine's cores share a long stored log.
 
     Returns:
         The value, with its interval, and the same for each of the log's `metrics`.
@@ -64,7 +68,8 @@ def evaluate(
         True
     """
     judging = Judging(alpha, None, by, (), method, reward_range, allow_overlap, costs, regressor)
-    return Evaluation({"policy": policy}, log, judging).estimates()[0]
+    with spreading(cluster):
+        return Evaluation({"policy": policy}, log, judging).estimates()[0]
 
 
 def compare(
@@ -80,6 +85,7 @@ def compare(
     regressor: RewardModel | None = None,
     by: str | None = None,
     guardrails: str | Sequence[str] = (),
+    cluster: Cluster | None = None,
 ) -> Estimate:
     """Estimate a policy's lead over a baseline on the same rounds, and give a verdict.
 
@@ -103,6 +109,7 @@ def compare(
             "unsubscribed<=0.001" or "visits>=-2%". With any, "better" becomes "ship" if all are
             shown to hold, and else "undecided". One that is shown to be broken gives "blocked".
             A metric that never varied needs its range stated, as in "left<=0.01 in 0..1".
+        cluster: As for `evaluate`.
 
     Returns:
         The lead in reward a round, with its interval, its `lift` and its `verdict`.
@@ -120,7 +127,8 @@ def compare(
     judging = Judging(
         alpha, baseline, by, guardrails, method, reward_range, allow_overlap, costs, regressor
     )
-    return Evaluation({"policy": policy}, log, judging).estimates()[0]
+    with spreading(cluster):
+        return Evaluation({"policy": policy}, log, judging).estimates()[0]
 
 
 def compare_many(
@@ -136,6 +144,7 @@ def compare_many(
     regressor: RewardModel | None = None,
     by: str | None = None,
     guardrails: str | Sequence[str] = (),
+    cluster: Cluster | None = None,
 ) -> dict[Name, Estimate]:
     """Compare several policies, with intervals that all hold at once (Bonferroni).
 
@@ -153,6 +162,7 @@ def compare_many(
         regressor: As for `evaluate`.
         by: As for `evaluate`.
         guardrails: As for `compare`.
+        cluster: As for `evaluate`.
 
     Returns:
         What `compare` gives, by name.
@@ -164,7 +174,8 @@ def compare_many(
     judging = Judging(
         alpha, baseline, by, guardrails, method, reward_range, allow_overlap, costs, regressor
     )
-    return dict(zip(policies, Evaluation(subjects, log, judging).estimates(), strict=True))
+    with spreading(cluster):
+        return dict(zip(policies, Evaluation(subjects, log, judging).estimates(), strict=True))
 
 
 def plan(

@@ -8,6 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from reweigh.data.views import Marker, marked
+from reweigh.data.log import each_block
 from reweigh._support.labels import Label, listed, matched
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.lineage import is_untrained_agent, learned_from
@@ -128,8 +130,8 @@ class Evaluation:
             for name, each in self._policies.items()
         }
         wanted, self._warnings = self._fair_rounds(log)
-        if not wanted.all():
-            log, self._policies = only_rows(log, wanted), self._policies_on(wanted)
+        if wanted:
+            log, self._policies = only_rows(log, wanted), self._policies_on(log, wanted)
 
         # What is wrong with them, or with a policy on them.
         self.audit = audit = Audit(log, drift=method.weighs_time, realised=costs.realised)
@@ -205,7 +207,7 @@ class Evaluation:
         judging, count = self._judging, self._together
         guardrails = as_guardrails(judging.guardrails, header_of(self.log).roles.metrics)
         metrics, doubts = self._metrics(guardrails)
-        levels = {} if judging.by is None else segments(self.log, judging.by, self.audit)
+        markers = {} if judging.by is None else segments(self.log, judging.by, self.audit)
         contrasts = self._contrasts()
         is_logged = self.log.has_probabilities and not header_of(self.log).estimated
         if contrasts[0].against == "logger" and is_logged:
@@ -213,11 +215,11 @@ class Evaluation:
             contrasts += [Contrast(each.policy, "greedy", greedy) for each in contrasts]
         estimation = self._estimation(contrasts, metrics).read()
         found = estimation.result(as_alpha(judging.alpha) / count)
-        estimates, by_level = [], self._segments(levels)
+        estimates, by_level = [], self._segments(markers)
         for index, name in enumerate(self._names):
             lead = _decided(self.reported(found[index], name, doubts), judging, count)
             parts = {
-                level: _decided(each[index], judging, count * len(levels), lead.valid)
+                level: _decided(each[index], judging, count * len(by_level), lead.valid)
                 for level, each in by_level.items()
             }
             plan = self._plan(lead, estimation.by_contrast[index][0])
@@ -260,12 +262,12 @@ class Evaluation:
         notes = tuple(self._notes)
         return replace(estimate, warnings=warnings, notes=notes, costs=self._costs, valid=valid)
 
-    def only(self, rows: np.ndarray) -> Self:
-        """The same question, about the rounds that the boolean `rows` marks."""
+    def only(self, rows: np.ndarray | Marker) -> Self:
+        """The same question, about the rounds that `rows` marks."""
         part = copy(self)
         part.rounds = only_rows(self.rounds, rows)
         part.log = part.rounds if self.log is self.rounds else only_rows(self.log, rows)
-        part._policies = self._policies_on(rows)
+        part._policies = self._policies_on(self.log, rows)
         return part
 
     def asking(
@@ -286,24 +288,41 @@ class Evaluation:
         other._remarks, other._void = self._remarks | {_BASELINE: []}, self._void - {_BASELINE}
         return other
 
-    def _fair_rounds(self, log: BanditLog) -> tuple[np.ndarray, list[str]]:
+    def _fair_rounds(self, log: BanditLog) -> tuple[Marker | None, list[str]]:
         """Without units that were learned from, and a period in which nothing else was tried."""
         policies = [*self._policies.values()]
         knows_units = any(len(each.units) for policy in policies for each in learned_from(policy))
-        drawn = as_drawn(log, find_recurrence(log)) if knows_units else log
-        wanted, warnings = fresh_units(policies, drawn, self._judging.allow_overlap)
-        if (stretch := randomised_stretch(log)) and (wanted & stretch[0]).any():
-            forced = only_rows(log, ~stretch[0])
-            weighers = [weigher(each, forced) for each in self._policies_on(~stretch[0]).values()]
-            if any(
-                weigh(block).chosen.min() < 1 for weigh in weighers for block in forced.blocks()
-            ):
-                return wanted & stretch[0], [*warnings, stretch[1]]
-        return wanted, warnings
+        recurrence = find_recurrence(log) if knows_units else None
+        fresh, warnings = fresh_units(
+            policies, as_drawn(log, recurrence), self._judging.allow_overlap
+        )
 
-    def _policies_on(self, rows: np.ndarray) -> dict[str, PolicyLike | np.ndarray | str]:
-        pairs = self._policies.items()
-        return {name: each[rows] if isinstance(each, np.ndarray) else each for name, each in pairs}
+        def is_fresh(block: BanditLog) -> np.ndarray:
+            return fresh(as_drawn(block, recurrence)) if fresh else np.ones(len(block), dtype=bool)
+
+        def is_tested(block: BanditLog) -> np.ndarray:
+            return is_fresh(block) & (block.propensities < 1)
+
+        def is_forced(block: BanditLog) -> np.ndarray:
+            return block.propensities == 1
+
+        def differs(block: BanditLog) -> bool:
+            return any(weigh(block).chosen.min() < 1 for weigh in weighers)
+
+        if (stretch := randomised_stretch(log)) and len(only_rows(log, is_tested)):
+            forced = only_rows(log, is_forced)
+            weighers = [weigher(p, forced) for p in self._policies_on(log, is_forced).values()]
+            if any(each_block(forced, differs)):
+                return is_tested, [*warnings, stretch[1]]
+        return fresh and is_fresh, warnings
+
+    def _policies_on(
+        self, log: BanditLog, rows: np.ndarray | Marker
+    ) -> dict[str, PolicyLike | np.ndarray | str]:
+        return {
+            name: each[marked(log, rows)] if isinstance(each, np.ndarray) else each
+            for name, each in self._policies.items()
+        }
 
     def _inspect(self, name: str) -> None:
         """Remark on the columns that a policy reads, and on values that are new to it."""
@@ -365,12 +384,13 @@ class Evaluation:
                 doubts.append(f"For the metric {name!r}: {finding.message}")
         return found, doubts
 
-    def _segments(self, levels: Mapping[Label, np.ndarray]) -> dict[Label, list[Estimate]]:
+    def _segments(self, markers: Mapping[Label, Marker]) -> dict[Label, list[Estimate]]:
         """Each policy's estimate in the rounds of each level, at a share of the error rate."""
         found = {}
-        for level, rows in levels.items():
+        levels = {name: part for name in markers if len((part := self.only(markers[name])).log)}
+        for level, part in levels.items():
             alpha = as_alpha(self._judging.alpha) / self._together / len(levels)
-            estimates = self.only(rows).estimation().read().result(alpha)
+            estimates = part.estimation().read().result(alpha)
             found[level] = [replace(_marked_if_small(e), costs=self._costs) for e in estimates]
         return found
 

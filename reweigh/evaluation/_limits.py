@@ -18,6 +18,7 @@ from reweigh.models.featurizer import MAX_LEVELS
 
 _LEAST_PROPENSITY = 1e-100  # so that the powers of its weight stay finite
 _MAX_SLOTS = 100
+_LEARNED_ROUNDS, _LEARNED_CELLS = (300_000, 1_000_000), 30_000_000
 
 
 def require_workable(block: BanditLog, stated: tuple[float, float] | None = None) -> None:
@@ -44,8 +45,14 @@ def _require_within(what: str, values: np.ndarray, limit: str, least: float, mos
     )
 
 
+def most_rounds_learned(log: BanditLog) -> int:
+    """By default. A policy is learned from a sample of any more."""
+    width = len(log.feature_names) + header_of(log).width
+    return int(np.clip(_LEARNED_CELLS // width, *_LEARNED_ROUNDS))
+
+
 def require_scorable(log: BanditLog) -> None:
-    require_cells(len(log), log.n_actions, "the scores", "Learn from a slice of the log.")
+    require_cells(len(log), log.n_actions, "the scores", "Learn from fewer, with --max-rounds.")
 
 
 def require_learnable(log: BanditLog, left_out: Collection[str]) -> None:

@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from collections.abc import Callable
+from functools import partial, reduce
+from reweigh._support.spreading import say_done_here
+from reweigh.data.log import each_stretch
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.log import BanditLog, header_of
@@ -18,7 +22,7 @@ from reweigh.protocols import RewardModel
 
 if TYPE_CHECKING:
     from reweigh.models.forecast import OfflineModel
-    from reweigh.models.held_out import CrossFittedModel, ForwardModel, ModelRecipe
+    from reweigh.models.held_out import ModelRecipe
 
 _PROBED_ROUNDS = 4096
 
@@ -35,18 +39,31 @@ class RewardPredictor:
     in_time_order: bool = True
 
     def on(self, log: BanditLog) -> Self:
-        """The same kind of model, for a new pass over these rounds or over others."""
-        # Cross-fitting is dear, and leaves nothing behind from one pass to the next.
-        return self if log is self.log and self._is_cross_fitted else replace(self, log=log)
+        """The same kind of model, for these rounds or for others."""
+        return self if log is self.log else replace(self, log=log)
 
-    def predict(self, block: BanditLog) -> np.ndarray:
-        """An (n, K) matrix of mean rewards, from other rounds. Blocks must come in order."""
-        if header_of(self.log).estimated:
-            start = block.first_round - self.log.first_round
-            return self._adjusted[start : start + len(block)]
-        if self._held_out is None:
-            return np.full((len(block), block.n_actions), self.log[:1].rewards[0])
-        return self._held_out.predict(block)
+    def starting_at(self, row: int) -> Callable[[BanditLog], np.ndarray]:
+        """For the blocks from that row on, in order: (n, K) mean rewards, from other rounds."""
+        from reweigh.models.held_out import ForwardModel
+
+        if self.shared is not None:
+            return self.shared
+        return ForwardModel(self.log, replace(self.recipe, boosted=True), row).predict
+
+    @cached_property
+    def shared(self) -> Callable[[BanditLog], np.ndarray] | None:
+        """The model that serves every stretch, unless it must be fitted forward in time."""
+        from reweigh.models.held_out import CrossFittedModel
+
+        log, recipe = self.log, self.recipe
+        if header_of(log).estimated:
+            from reweigh.models.nuisance import fitted_rewards
+
+            means = fitted_rewards(with_features(log, recipe.sample.names), self.regressor)
+            return lambda block: means[block.first_round - log.first_round :][: len(block)]
+        if self.is_fixed and (recipe.sample.names or self.catalogue):
+            return CrossFittedModel(log, replace(recipe, boosted=True)).predict
+        return None if self.in_time_order else partial(_constant, log[:1].rewards[0])
 
     def unexplained_spread(self) -> float:
         """The standard deviation of the rewards that the model leaves, in a sample of the log."""
@@ -66,28 +83,24 @@ class RewardPredictor:
     @cached_property
     def fitted(self) -> "OfflineModel":
         """A model of the whole log, for the methods that rest on it."""
-        model = self.recipe.new_model()
-        for block in self.log.blocks():
-            model.add(self.recipe.pairs_of(block), block.actions, block.rewards)
+        from reweigh.models.linear import LinearModel
+
+        recipe = self.recipe
+
+        def given(stretch: BanditLog) -> "OfflineModel":
+            model = recipe.new_model()
+            for block in stretch.blocks():
+                model.add(recipe.pairs_of(block), block.actions, block.rewards)
+            return model
+
+        if self.regressor is None:
+            model = reduce(LinearModel.merge, each_stretch(self.log, given))  # type: ignore[arg-type]
+        else:
+            say_done_here("The regressor is fitted", "it needs all the rounds at once")
+            model = given(self.log)
         model.refit()
         return model
 
-    @cached_property
-    def _adjusted(self) -> np.ndarray:
-        from reweigh.models.nuisance import fitted_rewards
 
-        return fitted_rewards(with_features(self.log, self.recipe.sample.names), self.regressor)
-
-    @property
-    def _is_cross_fitted(self) -> bool:
-        has_features = bool((self.contexts and self.contexts.names) or self.catalogue)
-        return header_of(self.log).estimated or (self.is_fixed and has_features)
-
-    @cached_property
-    def _held_out(self) -> "ForwardModel | CrossFittedModel | None":
-        from reweigh.models.held_out import CrossFittedModel, ForwardModel
-
-        recipe = replace(self.recipe, boosted=True)
-        if self._is_cross_fitted:
-            return CrossFittedModel(self.log, recipe)
-        return ForwardModel(self.log, recipe) if self.in_time_order else None
+def _constant(reward: float, block: BanditLog) -> np.ndarray:
+    return np.full((len(block), block.n_actions), reward)

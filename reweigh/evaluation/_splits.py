@@ -5,6 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from reweigh.data.views import Marker, rows_in
+from reweigh.data.log import batch_start, each_block, first_row_of, is_long
+from reweigh.data.extras import mix
+from functools import partial
+from reweigh._support.sampling import spread_sample
+from collections.abc import Callable
 from reweigh._support.labels import Label, label_text
 from reweigh._support.validation import real_number, whole_number
 from reweigh.data.extras import TIME_CLUE
@@ -18,7 +24,7 @@ from reweigh.policy.matching import column_name, column_of
 MISSING, OTHERS = "(missing)", "(others)"
 _MOST_LEVELS, _MOST_NUMBERS, _BANDS = 50, 20, 5
 _ALARM = 4.5  # standard errors
-_FEWEST_ROUNDS = 30
+_FEWEST_ROUNDS, _LEVELLED_ROUNDS = 30, 2**20
 
 
 def split_log(
@@ -46,7 +52,7 @@ def split_log(
     real_number("holdout", holdout, 0, 1, strict=True)
     recurrence = find_recurrence(by_place(log))
     later = held_out(log, recurrence, is_sorted_design(log, recurrence), holdout, seed)
-    return only_rows(log, ~later), only_rows(log, later)
+    return only_rows(log, lambda block: ~later(block)), only_rows(log, later)
 
 
 def held_out(
@@ -55,9 +61,10 @@ def held_out(
     is_sorted: bool,
     holdout: float = 0.25,
     seed: int = 0,
-) -> np.ndarray:
+) -> Marker:
     cuts = [rounds_to_learn(len(log), holdout)]
-    return stages(as_drawn(log, recurrence), cuts, seed, is_sorted) == 1
+    stage_of, _ = stages(as_drawn(log, recurrence), cuts, seed, is_sorted)
+    return lambda block: stage_of(as_drawn(block, recurrence)) == 1
 
 
 def rounds_to_learn(rounds: int, holdout: float) -> int:
@@ -71,32 +78,63 @@ def rounds_to_learn(rounds: int, holdout: float) -> int:
     return min(max(round(rounds * (1 - holdout)), 1), rounds - 1)
 
 
-def stages(log: BanditLog, cuts: Sequence[int], seed: int, is_sorted: bool) -> np.ndarray:
-    """Each round's stage, counted from 0, where the log is cut near these rows. None is empty.
+def stages(
+    log: BanditLog, cuts: Sequence[int], seed: int, is_sorted: bool
+) -> tuple[Callable[[BanditLog], np.ndarray], int]:
+    """Gives each round's stage, counted from 0, where the log is cut near these rows; and how many
+    there are. None is empty.
+    """
+    place_of = _places(log, whole_number("seed", seed), is_sorted)
+    edges = cuts if is_sorted else _between_batches(log, cuts)
+
+    def rough(block: BanditLog) -> np.ndarray:
+        return np.searchsorted(edges, place_of(block), "right")
+
+    sizes = each_block(log, lambda block: np.bincount(rough(block), minlength=len(cuts) + 1))
+    if len(used := np.flatnonzero(np.sum(sizes, axis=0))) < 2:
+        raise ValueError("the log has too few units for some to be held out")
+    return lambda block: used.searchsorted(rough(block)), len(used)
+
+
+def _places(log: BanditLog, seed: int, is_sorted: bool) -> Callable[[BanditLog], np.ndarray]:
+    """Gives the row that each round is taken to be in. All of a unit's rounds have the same.
 
     Rows that are sorted by their actions or rewards are taken in random order, within each time.
     """
-    places, rng = np.arange(len(log)), np.random.default_rng(whole_number("seed", seed))
+    has_units, rng = header_of(log).roles.unit is not None, np.random.default_rng(seed)
+    if not (is_sorted or has_units):
+        return partial(rows_in, log)
+    if is_long(log):  # a draw that needs no memory for each round or unit
+        salt, count = rng.integers(2**63, dtype=np.uint64), np.uint64(len(log))
+
+        def drawn_rows(block: BanditLog) -> np.ndarray:
+            keys = unit_hashes(block) if has_units else mix(rows_in(log, block).astype(np.uint64))
+            return (mix(keys + salt) % count).astype(np.int64)
+
+        return drawn_rows
+    places = np.arange(len(log))
     if is_sorted:
         name = header_of(log).roles.time
         times = [np.unique(log.extras[name], return_inverse=True)[1]] if name else []
         places[np.lexsort([rng.permutation(len(log)), *times])] = np.arange(len(log))
-    if unit_hashes(log[:1]) is not None:
+    if has_units:
         units = np.concatenate([np.asarray(unit_hashes(block)) for block in log.blocks()])
         order = rng.permutation(len(log))
         _, drawn, unit = np.unique(units[order], return_index=True, return_inverse=True)
         places[order] = places[order[drawn]][unit]
-    stage = np.searchsorted(cuts if is_sorted else _between_batches(log, cuts), places, "right")
-    used, stage = np.unique(stage, return_inverse=True)
-    if len(used) < 2:
-        raise ValueError("the log has too few units for some to be held out")
-    return stage
+    return lambda block: places[rows_in(log, block)]
 
 
 def _between_batches(log: BanditLog, wanted: Sequence[int]) -> list[int]:
-    starts = np.flatnonzero(np.diff(np.concatenate([block.batches for block in log.blocks()]))) + 1
-    if len(starts):
-        return [int(starts[np.abs(starts - row).argmin()]) for row in wanted]
+    def nearest(row: int) -> int:
+        if (start := batch_start(log, row)) == row > 0:
+            return row
+        following = first_row_of(log, int(log[row : row + 1].batches[0]) + 1, len(log))
+        inside = [edge for edge in (start, following) if 0 < edge < len(log)]
+        return min(inside, key=lambda edge: abs(edge - row))
+
+    if log[:1].batches[0] != log[-1:].batches[0]:
+        return [*map(nearest, wanted)]
     if log.shared_draws:
         raise ValueError("the log is one batch of dependent rounds, so none can be held out")
     warnings.warn(
@@ -105,7 +143,7 @@ def _between_batches(log: BanditLog, wanted: Sequence[int]) -> list[int]:
     return list(wanted)
 
 
-def randomised_stretch(log: BanditLog) -> tuple[np.ndarray, str] | None:
+def randomised_stretch(log: BanditLog) -> tuple[BanditLog, str] | None:
     """Its rounds, and what to say of leaving out the others.
 
     Those say nothing of any other action, but they are about the same kind of people. That is not
@@ -113,9 +151,8 @@ def randomised_stretch(log: BanditLog) -> tuple[np.ndarray, str] | None:
     """
     if log.has_masks or max(log[:1].propensities[0], log[-1:].propensities[0]) < 1:
         return None
-    drawn = np.concatenate([block.propensities < 1 for block in log.blocks()])
-    rows = np.flatnonzero(drawn)
-    if len(rows) < _FEWEST_ROUNDS or rows[-1] - rows[0] >= len(rows):
+    drawn = only_rows(log, lambda block: block.propensities < 1)
+    if len(drawn) < _FEWEST_ROUNDS or drawn.run_id != log.run_id:  # too few, or not all in a row
         return None
     header, sample = header_of(log), sampled(log)[0]
     inside = sample.propensities < 1
@@ -129,37 +166,52 @@ def randomised_stretch(log: BanditLog) -> tuple[np.ndarray, str] | None:
             ).any():
                 return None
     return drawn, (
-        f"In {len(log) - len(rows):,} of {len(log):,} rounds, before or after the test, the "
+        f"In {len(log) - len(drawn):,} of {len(log):,} rounds, before or after the test, the "
         "propensity is 1. They say nothing of other actions, and are left out: the estimate is "
         "about the rounds that were randomised."
     )
 
 
-def segments(log: BanditLog, by: str, audit: Audit) -> dict[Label, np.ndarray]:
-    """Which rounds each level has. Many numbers are cut into bands, and rare levels pooled."""
-    name = segment_column(log, by, audit)
-    values = np.concatenate([column_of(block, name) for block in log.blocks()])
-    missing = np.equal(values, np.array(None)) | (values != values)
-    levels, codes, counts = np.unique(values[~missing], return_inverse=True, return_counts=True)
-    names = [_plain(level) for level in levels[: _MOST_NUMBERS + 1]]
-    if values.dtype == object:
-        kept = np.sort(np.argsort(-counts, kind="stable")[:_MOST_LEVELS])
-        names = [*levels[kept], *[OTHERS] * (len(kept) < len(levels))]
-        codes = np.where(np.isin(codes, kept), kept.searchsorted(codes), len(kept))
-    elif len(levels) > _MOST_NUMBERS:
-        ends = np.unique(
-            counts.cumsum().searchsorted(np.arange(1, _BANDS + 1) * len(codes) / _BANDS)
-        )
-        starts = np.append(0, ends[:-1] + 1)
-        names = [
-            f"{_plain(levels[a])} to {_plain(levels[b])}" for a, b in zip(starts, ends, strict=True)
-        ]
-        codes = ends.searchsorted(codes)
-    level = np.full(len(log), len(names))
-    level[~missing] = codes
-    return {
-        each: level == code for code, each in enumerate([*names, *[MISSING] * int(missing.any())])
-    }
+def segments(log: BanditLog, by: str, audit: Audit) -> dict[Label, Marker]:
+    """Which rounds each level has, if any. Many numbers are cut into bands, and rare levels pooled.
+
+    A long log's levels are those of a sample.
+    """
+    name, step = segment_column(log, by, audit), -(-len(log) // _LEVELLED_ROUNDS)
+
+    def present(block: BanditLog) -> tuple[np.ndarray, np.ndarray]:
+        values = column_of(block, name)
+        rows = np.flatnonzero(~(np.equal(values, np.array(None)) | (values != values)))
+        return rows, values[rows]
+
+    def some(block: BanditLog) -> np.ndarray:
+        values = present(block)[1]
+        values = values if values.dtype == object else np.sort(values)  # so with both ends
+        return values[spread_sample(values, max(len(values) // step, 2))]
+
+    levels, counts = np.unique(np.concatenate(each_block(log, some)), return_counts=True)
+    if levels.dtype == object:
+        levels = levels[np.sort(np.argsort(-counts, kind="stable")[:_MOST_LEVELS])]
+    lows = highs = levels
+    if levels.dtype != object and len(levels) > _MOST_NUMBERS:
+        shares = np.arange(1, _BANDS + 1) * counts.sum() / _BANDS
+        ends = np.unique(counts.cumsum().searchsorted(shares))
+        lows, highs = levels[np.append(0, ends[:-1] + 1)], levels[ends]
+    is_banded = lows is not highs
+    names = [
+        f"{_plain(low)} to {_plain(high)}" if is_banded else _plain(low)
+        for low, high in zip(lows, highs, strict=True)
+    ]
+
+    def is_in(code: int, block: BanditLog) -> np.ndarray:
+        rows, values = present(block)
+        codes = np.full(len(block), len(names) + 1)
+        codes[rows] = places = highs.searchsorted(values)
+        if not is_banded and len(names):
+            codes[rows[highs[places.clip(max=len(names) - 1)] != values]] = len(names)
+        return codes == code
+
+    return {each: partial(is_in, code) for code, each in enumerate([*names, OTHERS, MISSING])}
 
 
 def segment_column(log: BanditLog, by: str, audit: Audit) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from copy import copy
 from reweigh._support.labels import Label
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, played_actions
@@ -267,6 +268,12 @@ class PolicyTally:
         self.is_uniform = policy is None or (isinstance(policy, str) and policy == "uniform")
         self._weigh = None if policy is None or self.is_uniform else weigher(policy, log)
         self.weights, self.support = WeightTally(), SupportTally(log)
+
+    def anew(self, log: BanditLog) -> Self:
+        """Of the same policy, with nothing counted."""
+        fresh = copy(self)
+        fresh.weights, fresh.support = WeightTally(), SupportTally(log)
+        return fresh
 
     def add(self, block: BanditLog) -> np.ndarray:
         """Count a block, and return its weights."""

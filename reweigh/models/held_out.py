@@ -9,11 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
+from reweigh.data.log import header_of
 from reweigh._support.sampling import spread_sample
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.extras import mix
-from reweigh.data.log import BanditLog, columns_of
+from reweigh.data.log import BanditLog, batch_start, columns_of
 from reweigh.data.units import unit_hashes
 from reweigh.data.views import sampled
 from reweigh.models.boosting import BoostedRidge
@@ -27,6 +28,7 @@ from reweigh.protocols import RewardModel
 _GROWTH = 1.5  # between refits, so that all of them together see at most 3T rows
 _OPENING_ROWS, _SCALING_ROWS = 2000, 4000
 _FOLDS, _MOST_ROWS = 5, 32_768
+_LEAD_IN = 2**17  # rounds
 _MOST_GRAM_CELLS, _MOST_WIDTH = 2_000_000, 256  # of the models of fixed actions
 _MOST_TERMS, _LEAST_ROOM = 400, 20  # of the model of pairs, and of its candidates' side
 _MOST_NAMED = 16  # with no more candidates than these, each also has terms of its own
@@ -102,21 +104,30 @@ class ForwardModel:
     Refits come at the first new batch after the data has grown by half, so their cost is linear
     in the log's length and their places do not depend on the blocks. Units fall into two halves,
     each predicted from the other, so that the model cannot know a customer by heart.
+
+    Blocks begin at the row `start`. The model is first fitted on the rounds just before its batch.
     """
 
-    def __init__(self, log: BanditLog, recipe: ModelRecipe) -> None:
+    def __init__(self, log: BanditLog, recipe: ModelRecipe, start: int = 0) -> None:
         self._recipe, self._first_round = recipe, log.first_round
-        opening = log[:_OPENING_ROWS]
-        self._opening = opening.rewards[opening.batches == opening.batches[0]]
-        halves = 1 if unit_hashes(opening) is None else 2
+        halves = 1 if header_of(log).roles.unit is None else 2
         self._models = [recipe.new_model() for _ in range(halves)]
         self._given, self._fitted = np.zeros((2, halves), dtype=bool)
         self._rounds, self._next_refit, self._batch = 0, 1, 0
+        stop = batch_start(log, start)
+        opening = log[max(stop - _LEAD_IN, 0) :][:_OPENING_ROWS]
+        self._opening = opening.rewards[opening.batches == opening.batches[0]]
+        if stop:
+            for block in log[max(stop - _LEAD_IN, 0) : stop].blocks():
+                pairs = recipe.pairs_of(block)
+                for half, own in enumerate(_halves(block, 0, len(block))):
+                    self._learn(half, pairs[own], block, own)
+                self._rounds += len(block)
+            self._refit()
 
     def predict(self, block: BanditLog) -> np.ndarray:
         """An (n, K) matrix of mean rewards. The block is then learned from."""
         pairs, batches = self._recipe.pairs_of(block), block.batches
-        units = unit_hashes(block)
         predictions = np.empty((len(block), block.n_actions))
         start = 0
         while start < len(block):
@@ -125,18 +136,19 @@ class ForwardModel:
             due = min(start + max(self._next_refit - self._rounds, 1), len(block))
             self._batch = batches[due - 1]
             stop = int(batches.searchsorted(self._batch, "right"))
-            halves: list[slice | np.ndarray] = [slice(start, stop)]
-            if units is not None:
-                halves = [start + np.flatnonzero(units[start:stop] >> 63 == h) for h in (0, 1)]
-            for half, own in enumerate(halves):
+            for half, own in enumerate(_halves(block, start, stop)):
                 if len(own_pairs := pairs[own]):
                     predictions[own] = self._predicted(half, own_pairs, block, own)
-                    learner = len(halves) - 1 - half
-                    self._models[learner].add(own_pairs, block.actions[own], block.rewards[own])
-                    self._given[learner] = True
+                    self._learn(half, own_pairs, block, own)
             self._rounds += stop - start
             start = stop
         return predictions
+
+    def _learn(self, half: int, pairs: Pairs, block: BanditLog, own: slice | np.ndarray) -> None:
+        if len(pairs):
+            learner = len(self._models) - 1 - half
+            self._models[learner].add(pairs, block.actions[own], block.rewards[own])
+            self._given[learner] = True
 
     def _refit(self) -> None:
         for half in np.flatnonzero(self._given):
@@ -155,6 +167,13 @@ class ForwardModel:
         others = (opening.sum() - opening) / (len(opening) - 1) if len(opening) > 1 else opening
         places = block.first_round - self._first_round + np.arange(len(block))[own]
         return np.append(others, opening.mean())[places.clip(max=len(opening)), None]
+
+
+def _halves(block: BanditLog, start: int, stop: int) -> list[slice | np.ndarray]:
+    """Those rows, by the half of the units that they are about."""
+    if (units := unit_hashes(block)) is None:
+        return [slice(start, stop)]
+    return [start + np.flatnonzero(units[start:stop] >> 63 == half) for half in (0, 1)]
 
 
 class CrossFittedModel:

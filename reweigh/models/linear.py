@@ -74,6 +74,14 @@ class LinearModel(OfflineModel):
         self._seen = min(self._seen[0], rewards.min()), max(self._seen[1], rewards.max())
         self._add(pairs, places, rewards - self._origin)
 
+    def merge(self, later: "LinearModel") -> "LinearModel":
+        """Take in the rounds that another has been given. Both must have had some."""
+        assert self._origin is not None and later._origin is not None
+        shift = np.eye(1, self._coefficients.shape[1])[0] * (self._origin - later._origin)
+        self._ridge.merge(later._ridge.of_residuals(shift, self._ridge.penalty))
+        self._seen = min(self._seen[0], later._seen[0]), max(self._seen[1], later._seen[1])
+        return self
+
     def refit(self) -> None:
         self._coefficients = self._ridge.solve(self._prior()).coefficients()
         self._coefficients[:, 0] += self._origin or 0.0

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from reweigh.data.lineage import first_unseen_row, known_units, learned_from, shares_draws
-from reweigh.data.log import BanditLog
+from reweigh.data.log import BanditLog, each_block, header_of
+from reweigh.data.views import Marker
 from reweigh.policy.adapt import as_policy
 from reweigh.protocols import AnyPolicy
 
@@ -52,20 +53,24 @@ def overlap_warnings(
 
 def fresh_units(
     policies: Sequence[AnyPolicy], log: BanditLog, allow_overlap: bool
-) -> tuple[np.ndarray, list[str]]:
-    """Which rounds to judge on, as no unit may have been learned from, and what to say of that."""
-    known = np.zeros(len(log), dtype=bool)
-    for lineage in (each for policy in policies for each in learned_from(policy)):
-        known |= known_units(lineage, log)
-    if not known.any():
-        return ~known, []
-    count = "All" if known.all() else f"{known.sum():,}"
+) -> tuple[Marker | None, list[str]]:
+    """Which rounds to judge on, unless all, as no unit may have been learned from, and why."""
+    lineages = [each for policy in policies for each in learned_from(policy) if len(each.units)]
+
+    def is_fresh(block: BanditLog) -> np.ndarray:
+        return ~np.any([known_units(each, block) for each in lineages], axis=0)
+
+    if not lineages or header_of(log).roles.unit is None:
+        return None, []
+    if not (known := len(log) - sum(each_block(log, lambda block: int(is_fresh(block).sum())))):
+        return None, []
+    count = "All" if known == len(log) else f"{known:,}"
     reason = f"{count} of the {len(log):,} rounds are about units that were learned from"
     if allow_overlap:
-        return np.ones(len(log), dtype=bool), [f"{reason}. The interval does not hold."]
-    if known.all():
+        return None, [f"{reason}. The interval does not hold."]
+    if known == len(log):
         raise OverlapError(
             f"{reason}, which would flatter the policy. "
             "`reweigh learn` and `split_log` keep each unit on one side."
         )
-    return ~known, [f"{reason}, and are left out. The estimate is about the other units."]
+    return is_fresh, [f"{reason}, and are left out. The estimate is about the other units."]

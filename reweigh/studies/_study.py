@@ -21,6 +21,8 @@ from matplotlib.figure import Figure
 from threadpoolctl import ThreadpoolController
 
 import reweigh
+from reweigh._support.documents import fingerprint
+from reweigh._support.spreading import source_digest
 from reweigh._support.files import PathLike
 from reweigh.data.log import BanditLog
 from reweigh.studies._results import Record, Results, Row, is_plain
@@ -100,11 +102,8 @@ class FinishedCell(NamedTuple):
 
 @cache
 def code_digest() -> str:
-    """Changes with reweigh's source, since a checkout changes between versions, or a library's."""
-    digest = hashlib.sha256(" ".join(map(version, _LIBRARIES)).encode())
-    for path in sorted(Path(reweigh.__file__).parent.rglob("*.py"), key=Path.as_posix):
-        digest.update(path.read_text(encoding="utf-8").encode())
-    return digest.hexdigest()
+    """Changes with reweigh's source, or with a library's version."""
+    return fingerprint(source_digest(), *map(version, _LIBRARIES))
 
 
 def setting_digest(study: str, setting: Setting) -> str:

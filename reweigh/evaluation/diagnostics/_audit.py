@@ -7,6 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from copy import copy, deepcopy
+from functools import partial
+import pickle
+from reweigh.data.log import each_stretch
+from reweigh.evaluation._passes import LogPass, read_through
 from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, as_columns, select_columns
@@ -65,10 +70,17 @@ def _unthinned(rounds: Rounds) -> Rounds:
 def is_sorted_design(log: BanditLog, recurrence: Recurrence | None) -> bool:
     """Whether it is a fixed design with sorted rows. Most logs are cleared without an audit."""
     header, drawn = header_of(log), unthinned(as_drawn(by_place(log), recurrence))
-    order, reader = OrderTally(drawn.n_actions), IndependentDraws(drawn)
-    for block in stream(drawn):
-        for draws in reader.of(block):
-            order.add(draws.rounds)
+    reader = IndependentDraws(drawn)
+
+    def counted(stretch: BanditLog) -> OrderTally:
+        own, draws = OrderTally(drawn.n_actions), reader.starting_at(stretch.first_round - first)
+        for each in (each for block in stream(stretch) for each in draws.of(block)):
+            own.add(each.rounds)
+        return own
+
+    order, first = OrderTally(drawn.n_actions), drawn.first_round
+    for later in each_stretch(drawn, counted):
+        order.merge(later)
     return (order.is_sorted(header.estimated) or header.count is not None) and Audit(log).is_fixed
 
 
@@ -85,6 +97,7 @@ class AuditTally:
     """All that an audit counts in its pass over a log."""
 
     def __init__(self, log: BanditLog, copies: CopyTally, drift: bool) -> None:
+        self.overlap = overlap.OverlapTally(log) if header_of(log).estimated else None
         self.calibration = calibration.CalibrationTally(log.n_actions)
         self.order, self.sample, self.copies = OrderTally(log.n_actions), SampleTally(log), copies
         self.drift = DriftTally(log) if drift else None
@@ -93,6 +106,8 @@ class AuditTally:
 
     def add(self, block: BanditLog, independent: Iterable[DrawnRounds]) -> None:
         self.copies.add(block)
+        if self.overlap:
+            self.overlap.add(block)
         self.lowest = min(self.lowest, float(block.rewards.min()))
         self.highest = max(self.highest, float(block.rewards.max()))
         with np.errstate(over="ignore"):  # rewards so large are refused by name elsewhere
@@ -111,12 +126,28 @@ class AuditTally:
         self.mean += later.mean
         self.order.merge(later.order)
         self.calibration.merge(later.calibration)
+        if self.overlap and later.overlap:
+            self.overlap.merge(later.overlap)
         if self.drift and later.drift:
             self.drift.merge(later.drift)
 
 
+class _AuditPass:
+    def __init__(self, log: BanditLog, tally: AuditTally) -> None:
+        self.tallies, self._draws = [tally], IndependentDraws(log)
+        self._empty = pickle.dumps(tally)  # a new one would read the log's first round again
+
+    def add(self, block: BanditLog) -> None:
+        self.tallies[0].add(block, self._draws.of(block))
+
+    def starting_at(self, row: int) -> Self:
+        fresh = copy(self)
+        fresh.tallies, fresh._draws = [pickle.loads(self._empty)], self._draws.starting_at(row)
+        return fresh
+
+
 class Audit:
-    """One pass over a log. `also` are shown each of its `blocks` too, which go by place.
+    """One pass over a log. `also` are shown its blocks too, which go by place.
 
     `realised` are columns that are known to be from after the action, and so are no fault.
 
@@ -142,7 +173,7 @@ class Audit:
         *,
         drift: bool = False,
         dense: bool = False,
-        also: Iterable[Callable[[BanditLog], object]] = (),
+        also: Sequence[LogPass] = (),
         realised: Sequence[str] = (),
     ) -> None:
         self.log = given = by_place(log)
@@ -153,13 +184,9 @@ class Audit:
         self._realised = [name for name in realised if name in (*log.feature_names, *described)]
         # Contexts that recur may be copies, and a unit made of them would hide that.
         copies = CopyTally(log if self.recurrence and self.recurrence.column else given)
-        tally, reader = AuditTally(log, copies, drift), IndependentDraws(log)
-        self.overlap = overlap.OverlapTally(log) if header_of(log).estimated else None
-        also = [*also, self.overlap.add] if self.overlap else also
-        for block in stream(log, dense=dense):
-            for observe in also:
-                observe(block)
-            tally.add(block, reader.of(block))
+        tally = AuditTally(log, copies, drift)
+        self.overlap = tally.overlap
+        read_through(log, [*also, _AuditPass(log, tally)], partial(stream, dense=dense))
         self._conclude(tally)
 
     def _conclude(self, tally: AuditTally) -> None:

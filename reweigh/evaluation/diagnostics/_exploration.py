@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.log import BanditLog, batch_start, header_of, rounds_of
 from reweigh.data.rounds import Rounds
 from reweigh.evaluation._weights import (
     BatchStarts,
@@ -50,9 +50,9 @@ def gammas(rounds: Rounds, n_actions: int) -> np.ndarray:
 
 
 class Exploration:
-    """γ_t, summed over the blocks of one log in order."""
+    """γ_t, summed over the blocks of one log in order, from that row on."""
 
-    def __init__(self, log: BanditLog) -> None:
+    def __init__(self, log: BanditLog, row: int = 0) -> None:
         self._rounds = len(log)
         start, stop = log.first_round, log.first_round + len(log)
         spaced = np.geomspace(start + 1, stop + 1, _WINDOWS + 1).round().astype(np.int64) - 1
@@ -61,7 +61,7 @@ class Exploration:
         self._peaks = np.zeros(len(self._edges) - 1)
         self._fit = np.zeros((3, 3))  # weighted products of 1, ln t and ln γ
         self._fit_from = max(_FIT_FROM, stop / 100)
-        self._batches, self._batch_start = BatchStarts(), start
+        self._batch, self._batch_start = None, start + batch_start(log, row)
         self.unsupported_rounds = 0
         self.forced_rounds = 0  # other actions were allowed, and none had a chance
 
@@ -74,7 +74,8 @@ class Exploration:
         self.unsupported_rounds += int(np.isinf(gamma).sum())
         self.forced_rounds += int((np.isinf(gamma) & (block.propensities == 1)).sum())
         # A logger's clock stands still within a batch.
-        opens = self._batches.of(block.batches)
+        before = block.batches[0] if self._batch is None else self._batch
+        opens, self._batch = np.diff(block.batches, prepend=before) != 0, block.batches[-1]
         starts = np.maximum.accumulate(np.where(opens, numbers, self._batch_start))
         self._batch_start = starts[-1]
         used = (starts + 1 >= self._fit_from) & np.isfinite(gamma)
@@ -83,8 +84,6 @@ class Exploration:
         self._fit += (terms / clock) @ terms.T  # 1/t gives each decade the same say
 
     def merge(self, later: Self) -> None:
-        self._batches.merge(later._batches)
-        self._batch_start = max(self._batch_start, later._batch_start)
         self._sums += later._sums
         self._peaks = np.maximum(self._peaks, later._peaks)
         self._fit += later._fit

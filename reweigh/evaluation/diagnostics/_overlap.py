@@ -41,6 +41,11 @@ class OverlapTally:
         self._offers += int((allowed.sum(axis=1) > 1).sum())
         self._choices += int((known.sum(axis=1) > 1).sum())
 
+    def merge(self, later: "OverlapTally") -> None:
+        self._counts += later._counts
+        self._offers += later._offers
+        self._choices += later._choices
+
     def result(self) -> tuple[ActionOverlap, ...]:
         return tuple(
             ActionOverlap(label, plays, known / max(allowed, 1))

@@ -6,6 +6,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from functools import partial
+from reweigh.data.log import is_long
+from reweigh.data.log import each_stretch
+from copy import copy
 from reweigh.data.columns import Columns
 from reweigh.data.extras import ROW
 from reweigh.data.log import BanditLog, header_of, rounds_of
@@ -21,6 +25,7 @@ PARTS = 8
 _BLOCK_ROWS, _BLOCK_CELLS = 65_536, 2_000_000
 _SAMPLE_ROWS, _SAMPLE_CELLS = 65_536, 4_000_000
 _RUN = 32  # rounds are sampled in runs, so that a customer's neighbouring visits stay together
+_MOST_UNITS = 2**19  # that the tests see, of a long log
 _LEVELS = 20
 _GOLDEN = (5**0.5 - 1) / 2
 _QUANTILES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
@@ -49,7 +54,7 @@ class DrawnRounds(NamedTuple):
     part: int
     rounds: Rounds
     numbers: np.ndarray  # of the rounds, in their run
-    earlier: int  # how many of the log's draws come before them
+    earlier: int  # how many draws come before them; of shared coins, those in their stretch
 
 
 def _row_size(log: BanditLog) -> float | None:
@@ -67,14 +72,21 @@ class IndependentDraws:
     Rows of means get draws in proportion to their counts, about one each on average. The tests
     then hold whether a row's rounds were assigned singly or together.
 
-    A log that has such rounds must be read from its start. Any other may be begun anywhere.
+    It may be begun at any stretch of the log.
     """
 
     def __init__(self, log: BanditLog) -> None:
         self._edges = log.first_round + part_edges(len(log))
         self._coins, self._count = BatchStarts(), 0
-        self._units = np.empty(0, dtype=np.uint64)  # sorted
         self._row_size = _row_size(log)
+        has_units = header_of(log).roles.unit is not None and not self._row_size
+        self._openings = _opening_rounds(log) if has_units else None
+
+    def starting_at(self, row: int) -> Self:
+        fresh, number = copy(self), self._edges[0] + row
+        fresh._coins = BatchStarts()
+        fresh._count = 0 if self._openings is None else int(self._openings.searchsorted(number))
+        return fresh
 
     def of(self, block: BanditLog) -> Iterator[DrawnRounds]:
         firsts = self._firsts(block)
@@ -94,15 +106,31 @@ class IndependentDraws:
         if self._row_size:  # by the golden ratio, which no rhythm of the rows falls in with
             numbers = block.first_round - self._edges[0] + np.arange(len(block))
             return numbers * _GOLDEN % 1 < 1 / self._row_size
-        if (hashes := unit_hashes(block)) is not None:
-            units, rows = np.unique(hashes, return_index=True)
-            slots = self._units.searchsorted(units)
-            new = slots == self._units.searchsorted(units, "right")
-            self._units = np.insert(self._units, slots[new], units[new])
+        if self._openings is not None:
+            inside = self._openings.searchsorted(block.first_round + np.array([0, len(block)]))
             opens = np.zeros(len(block), dtype=bool)
-            opens[rows[new]] = True
+            opens[self._openings[slice(*inside)] - block.first_round] = True
             firsts = opens if firsts is None else firsts & opens
         return firsts
+
+
+def _opening_rounds(log: BanditLog) -> np.ndarray:
+    """The number of each unit's first round, in order. Of too many, those of the lowest hashes."""
+
+    def lowest(hashes: np.ndarray, numbers: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+        hashes, firsts = np.unique(hashes, return_index=True)
+        return hashes[:most], numbers[firsts[:most]]
+
+    def of(stretch: BanditLog, most: int) -> tuple[np.ndarray, np.ndarray]:
+        hashes = np.concatenate([np.asarray(unit_hashes(block)) for block in stream(stretch)])
+        return lowest(hashes, stretch.first_round + np.arange(len(stretch)), most)
+
+    most = _MOST_UNITS if is_long(log) else len(log)
+    hashes, numbers = np.empty(0, dtype=np.uint64), np.empty(0, dtype=np.int64)
+    for theirs, own in each_stretch(log, partial(of, most=most)):
+        count = theirs.searchsorted(hashes[-1]) if len(hashes) == most else None
+        hashes, numbers = lowest(np.append(hashes, theirs[:count]), np.append(numbers, own[:count]), most)
+    return np.sort(numbers)
 
 
 class Ranges(NamedTuple):
@@ -159,7 +187,10 @@ class SampleTally:
         self._of_shares = own_shares(header_of(log).assignment) is not None
         width = len(log.feature_names) + 1 + log.n_actions * self._of_shares
         room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width + 1)
-        self._period = math.ceil(len(log) / (_row_size(log) or 1) / room) * _RUN
+        draws = len(log) / (_row_size(log) or 1)
+        if is_long(log) and header_of(log).roles.unit not in (None, ROW):
+            draws = _MOST_UNITS
+        self._period = math.ceil(draws / room) * _RUN
         self._names, self._categories = log.feature_names, log.categories
         self._kept: list[DrawnRounds] = []
 
@@ -173,8 +204,6 @@ class SampleTally:
         self._kept.append(draws._replace(rounds=slim, numbers=draws.numbers[rows]))
 
     def merge(self, later: Self) -> None:
-        if self._kept and later._kept and later._kept[0].earlier <= self._kept[-1].earlier:
-            raise ValueError("the draws of a log with units or shared coins must be read in order")
         self._kept += later._kept
 
     def result(self) -> Sample:

@@ -19,7 +19,8 @@ class ConfidenceSequence:
     """Bounds from below the means of two non-negative terms: the value, and 1 less the value.
 
     Choices without support add nothing to either term, so the bounds need no further allowance.
-    It has no `merge`, since each draw's variance is taken about the mean of all those before it.
+    Each draw's variance is taken about the mean of those before it in its stretch. Any centre that
+    is known beforehand keeps the bounds exact.
     """
 
     def __init__(self, question: Question) -> None:
@@ -40,6 +41,12 @@ class ConfidenceSequence:
         self.steps = self._advance(terms)
         if self.steps.size:
             self._sums = self.steps[:, -1:]
+
+    def merge(self, later: "ConfidenceSequence") -> None:
+        self._sums, self._batches = self.latest() + later.latest(), BatchSums(3)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"steps": np.empty((6, 0))}
 
     def latest(self) -> np.ndarray:
         """The running sums now, with the last batch taken to be complete."""

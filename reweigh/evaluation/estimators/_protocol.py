@@ -22,10 +22,10 @@ _CLICK_ROUNDS = 30  # so many rewards, all 0 or 1, are taken to be clicks
 class RewardSummary:
     """The range and the moments of the rewards so far, whatever the policy."""
 
-    def __init__(self, log: BanditLog, reward_range: Range | None, is_metric: bool = False) -> None:
+    def __init__(self, origin: float, reward_range: Range | None, is_metric: bool = False) -> None:
         self.stated_range, self.is_metric = reward_range, is_metric
         self.rounds = 0
-        self.origin = float(log[:1].rewards[0])
+        self.origin = origin
         """Sums are taken from this reward, so that a large common offset costs no digits."""
         self.low, self.high = math.inf, -math.inf
         self._clicks = reward_range is None
@@ -88,6 +88,7 @@ class Question:
     rewards: RewardSummary  # of the rounds shown so far
     predictor: RewardPredictor
     steady: bool  # whether the answer can be taken to be the same in every round
+    start: int = 0  # the first row that will be shown, if this is a later stretch of the log
 
 
 class WeightedRounds:
@@ -175,15 +176,6 @@ class Tally(Protocol):
         Returns:
             The estimate, its lower bound and its upper bound. A bound may be infinite.
         """
-        ...
-
-
-@runtime_checkable
-class Mergeable(Protocol):
-    """A tally whose stretches of a log can be counted apart. Each starts from the whole log."""
-
-    def merge(self, later: Self, /) -> None:
-        """Take in the tally of the stretch that follows, as if its blocks had been added here."""
         ...
 
 

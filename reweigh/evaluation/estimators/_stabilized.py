@@ -34,7 +34,9 @@ class StabilizedTally:
         self._residuals = ResidualTails()
         self._time = None
         if question.steady and unit is None:
-            self._time = TimeWeights(None) if growing else TimeWeights(len(log), floor_decay(log))
+            is_open = growing or question.start
+            horizon, decay = (0, 0.0) if is_open else (len(log), floor_decay(log))
+            self._time = TimeWeights(horizon, decay, question.start)
         self._draw_groups = _GROUPS_WHILE_GROWING if growing else GROUPS
         self._draws, self._coins = 0, BatchStarts()
 
@@ -63,14 +65,13 @@ class StabilizedTally:
             part.plays.add(policy, block, logger, predictions, weights)
 
     def merge(self, later: Self) -> None:
-        if self._time:
-            raise ValueError("time weights depend on all earlier rounds, so these cannot merge")
+        scale = self._time.merge(later._time) if self._time and later._time else 1.0
         self._coins.merge(later._coins)
         self._residuals.merge(later._residuals)
         for part, other in zip(self._parts, later._parts, strict=True):
             theirs = np.arange(other.scores.by_group.shape[1])
-            part.scores.merge(other.scores, self._groups(theirs, theirs))
-            part.plays.merge(other.plays)
+            part.scores.merge(other.scores, self._groups(theirs, theirs), scale)
+            part.plays.merge(other.plays, scale)
         self._draws += later._draws
 
     def interval(self, alpha: float) -> Interval:
@@ -165,12 +166,12 @@ class ScoreSums:
         rounds = block.actions, block.propensities, rewards, predictions, time_weights, groups
         _add_scores(self.by_group, self._regression, policy, *rounds)
 
-    def merge(self, later: Self, groups: np.ndarray) -> None:
-        """`groups` says where each of its groups goes, for each way to cluster."""
+    def merge(self, later: Self, groups: np.ndarray, scale: float) -> None:
+        """`groups` says where each of its groups goes, and `scale` multiplies its time weights."""
         self._make_room(groups)
         for sums, places, theirs in zip(self.by_group, groups, later.by_group, strict=True):
-            np.add.at(sums, places, theirs)
-        self._regression += later._regression
+            np.add.at(sums, places, scale * theirs)
+        self._regression += later._regression * np.append(np.ones(6), scale**2)
 
     @property
     def ess(self) -> float:
@@ -259,15 +260,36 @@ class TimeWeights:
     it would get if 1/v went on decaying as it has so far or, with the chance 1 - 1/v, as fast as
     the logger's floor does (`decay`). So a steady logger gives equal weights, and one that starves
     the policy gives h ∝ 1/v, which has the least variance. This is the two-point stick-breaking of
-    Hadad et al. (2021). With no `horizon`, h²v is constant.
+    Hadad et al. (2021). With a `horizon` of 0, h²v is 1 in every round.
+
+    A later stretch of a log is counted in that way, from the row `start`. It is then scaled to
+    the share that the rule gives all its rounds together, going by the earlier stretches alone.
     """
 
-    def __init__(self, horizon: int | None, decay: float = 0.0) -> None:
-        self._horizon, self._decay = horizon or 0, decay
+    def __init__(self, horizon: int, decay: float, start: int) -> None:
+        self._horizon, self._decay, self._start = horizon, decay, start
         self._state = np.array([0.0, 0.0, 0.0, 1.0, 0.0])
 
     def next(self, policy: np.ndarray, logger: np.ndarray, may_change: np.ndarray) -> np.ndarray:
-        return _time_weights(self._state, policy, logger, may_change, self._horizon, self._decay)
+        terms = self._horizon, self._decay, self._start
+        return _time_weights(self._state, policy, logger, may_change, *terms)
+
+    def merge(self, later: Self) -> float:
+        """Gives the factor for the later stretch's weights."""
+        seen, variance, mean_precision, budget, _ = self._state
+        rounds, self._state = later._state[0], later._state.copy()
+        if not (seen and self._horizon):
+            return 1.0
+        precision, horizon = 1 / max(variance, 1), self._horizon
+        power = min(max(precision / mean_precision, 1 - _FASTEST_DECAY), 1)
+        own, fastest = (
+            ((seen + rounds) ** each - seen**each) / (horizon**each - seen**each)
+            for each in (power, min(1 - self._decay, power))
+        )
+        spent = budget * (precision * own + (1 - precision) * fastest)
+        mean_precision += (later._state[2] - mean_precision) * rounds / (seen + rounds)
+        self._state[:4] = seen + rounds, later._state[1], mean_precision, budget - spent
+        return math.sqrt(spent / rounds)
 
 
 @compiled(error_model="numpy")
@@ -278,6 +300,7 @@ def _time_weights(
     may_change: np.ndarray,
     horizon: int,
     decay: float,
+    start: int,
 ) -> np.ndarray:
     weights = np.empty(len(logger))
     seen, variance, mean_precision = state[0], state[1], state[2]
@@ -285,7 +308,7 @@ def _time_weights(
     step = int(len(policy) > 1)
     for t in range(len(weights)):
         # An action too rare ever to be drawn harms an estimate by its absence, not by its weight.
-        floor, second_moment = 1 / (_VISIBLE_WEIGHT + seen), 0.0
+        floor, second_moment = 1 / (_VISIBLE_WEIGHT + start + seen), 0.0
         for action in range(logger.shape[1]):
             second_moment += policy[t * step, action] ** 2 / max(logger[t, action], floor)
         # Looking at round t's own context would bias the estimate, so only the first does.
@@ -344,8 +367,10 @@ class PossiblePlays:
         rounds = logger, predictions, time_weights, block.actions
         _add_plays(self._bins, policy, *rounds, block.has_probabilities)
 
-    def merge(self, later: Self) -> None:
-        self._bins += later._bins
+    def merge(self, later: Self, scale: float) -> None:
+        """`scale` multiplies its time weights."""
+        places = np.arange(len(self._bins)) + round(_BINS_AN_OCTAVE * math.log2(scale))
+        np.add.at(self._bins, places.clip(0, len(places) - 1), later._bins * [1, scale, scale])
 
     def histogram(self) -> tuple[np.ndarray, np.ndarray]:
         """A row for each bin that holds any, from the lightest, and which are of drawn plays."""
