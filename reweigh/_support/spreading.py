@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_BYTES = 200_000_000  # of a function, with all that it holds
+_MOST_BYTES = 120_000_000  # of a function, with all that it holds
 _MOST_DEATHS = 3
 _IDLE_SECONDS = 120  # after which a worker ends, as it must if its parent was killed
 # joblib starts workers with `python -m`, which would search the working folder first.
@@ -128,7 +128,9 @@ def spreading(cluster: Cluster | None = None) -> Iterator[None]:
         if cluster is not None:
             from reweigh.integrations.dask import _cluster_pool
 
-            stack.callback(_cluster.reset, _cluster.set(stack.enter_context(_cluster_pool(cluster))))
+            stack.callback(
+                _cluster.reset, _cluster.set(stack.enter_context(_cluster_pool(cluster)))
+            )
         if _cores.get() is None:
             stack.callback(_cores.reset, _cores.set(stack.enter_context(closing(_Cores()))))
         yield

@@ -32,6 +32,8 @@ EXACT_BELOW = 2**53
 CLUE = "reweigh:"
 UNIT_CLUE, TIME_CLUE, KEPT_SHARE = f"{CLUE}unit:", f"{CLUE}time:", f"{CLUE}kept"
 CAUSE_CLUE = f"{CLUE}cause:"  # a column without a role, which the actions may have followed
+# Extras that have no role, and are never stored: a policy's probabilities, and a round's stage.
+CHOICES, STAGE = f"{CLUE}choices", f"{CLUE}stage"
 ROW = f"{CLUE}row"  # the unit of rounds that share one row's mean
 
 

@@ -10,18 +10,24 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
-from functools import partial, reduce
-from reweigh.data.log import each_block, each_stretch
-from dataclasses import replace
 from reweigh._support.labels import label_text
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import key_hashes, mix
-from reweigh.data.log import BanditLog, columns_of, header_of, require_log, rounds_of
+from reweigh.data.log import (
+    BanditLog,
+    columns_of,
+    each_block,
+    each_stretch,
+    header_of,
+    require_log,
+    rounds_of,
+)
 from reweigh.data.rounds import played_actions
 from reweigh.data.units import unit_hashes
 
@@ -117,7 +123,10 @@ def sampled_lineage(sample: BanditLog, log: BanditLog) -> Lineage:
 
     def last_run(block: BanditLog) -> np.ndarray:
         """Its hash and the rows after it, unless it could be drawn again."""
-        if len(end := block[-window:]) < window or -np.log2(end.propensities).sum() < _SURPRISE_BITS:
+        if (
+            len(end := block[-window:]) < window
+            or -np.log2(end.propensities).sum() < _SURPRISE_BITS
+        ):
             return np.empty((0, 2), dtype=np.uint64)
         run = _window_hashes(_all_hashed(end, own.features)[1], window)[0]
         return np.array([[run, stop - block.first_round - len(block)]], dtype=np.uint64)

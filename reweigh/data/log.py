@@ -7,24 +7,22 @@ The methods go by label. The arrays of `rounds_of` go by place in the offer, and
 of the view that `by_place` gives, whose cost does not grow with the catalogue.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import FrozenInstanceError, replace
 from functools import partial
 from html import escape
+from itertools import pairwise
 from types import EllipsisType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from itertools import pairwise
-from reweigh._support.spreading import spread
-from reweigh.data.repeats import repeated_hashes
-from typing import TypeVar
-from bisect import bisect_left
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, as_labels, label_array, listed, refuse_repeats, shown
+from reweigh._support.spreading import spread
 from reweigh._support.validation import (
     as_vector,
     refuse_rows,
@@ -35,6 +33,7 @@ from reweigh._support.validation import (
 from reweigh.data.candidates import Candidates, Catalogue, ContextsOnOffer, whole_catalogue
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
 from reweigh.data.extras import CLUE, key_hashes, validated_extras
+from reweigh.data.repeats import repeated_hashes
 from reweigh.data.rounds import (
     Header,
     Rounds,
@@ -711,6 +710,7 @@ def _width(log: BanditLog) -> int:
     # A short text takes the room of about eight numbers.
     extras = sum(8 if column.dtype == object else 1 for column in log._sample.extras.values())
     matrices = log.has_probabilities + (log._sample.offers is not None)
+    matrices += sum(column.ndim > 1 for column in log._sample.extras.values())
     return len(log.feature_names) + extras + log._header.width * matrices
 
 

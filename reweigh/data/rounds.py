@@ -155,6 +155,9 @@ class Rounds(NamedTuple):
         extras = {name: change(column) for name, column in self.extras.items()}
         return Rounds._make([*(None if p is None else change(p) for p in self[:-1]), extras])
 
+    def without_choices(self) -> "Rounds":
+        return self._replace(extras={n: c for n, c in self.extras.items() if c.ndim == 1})
+
     def cut(self, start: int, stop: int) -> "Rounds":
         return self.take(slice(start, stop))
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from weakref import WeakKeyDictionary
 from reweigh.data.extras import CAUSE_CLUE, CLUE, KEPT_SHARE, TIME_CLUE, UNIT_CLUE, key_hashes, mix
 from reweigh.data.log import BanditLog, header_of, rounds_of, with_header
 from reweigh.data.rounds import Rounds
@@ -73,7 +73,7 @@ def find_recurrence(log: BanditLog, among: Collection[str] | None = None) -> Rec
         among = header.roles.keep
     rounds = rounds_of(sampled(log)[0])
     # Rows that were sorted by action would always seem to keep it.
-    rounds = rounds._replace(probabilities=None, masks=None, offers=None)
+    rounds = rounds.without_choices()._replace(probabilities=None, masks=None, offers=None)
     rounds = rounds.take(mix(np.arange(rounds.size, dtype=np.uint64)).argsort())
     found = [
         each

@@ -1,27 +1,29 @@
 """Logs made of other logs. They stay on disk if those do."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from reweigh.data.log import each_block, is_held, is_long, stored_log
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
 from reweigh._support.documents import fingerprint
 from reweigh._support.sampling import spread_sample
 from reweigh.data.log import (
     BanditLog,
     changed_log,
     derived_log,
+    each_block,
     header_of,
     held_log,
+    is_held,
+    is_long,
     refuse_repeated_ids,
     rounds_of,
     row_numbers,
     sample_of,
+    stored_log,
     with_header,
 )
 from reweigh.data.rounds import Header, Numbering, Rounds, RowLookup, join_rounds
@@ -101,7 +103,7 @@ def sampled(log: BanditLog, most: int = 65_536) -> tuple[BanditLog, np.ndarray]:
     size = most // _STRETCHES
     starts = np.linspace(0, len(log) - size, _STRETCHES).astype(int)
     pieces = [rounds_of(log[start : start + size]) for start in starts.tolist()]
-    slim = join_rounds([piece._replace(probabilities=None) for piece in pieces])
+    slim = join_rounds([piece.without_choices()._replace(probabilities=None) for piece in pieces])
     return held_log(header_of(log), slim), (starts[:, None] + np.arange(size)).ravel()
 
 

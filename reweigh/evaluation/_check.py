@@ -5,17 +5,17 @@ The refusals come from the very functions that raise them in `learn`, so that th
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-
 from copy import copy
+from dataclasses import replace
 from typing import Self
-from reweigh.evaluation._passes import Mergeable
+
 from reweigh._support.spreading import Cluster, spreading
 from reweigh._support.validation import real_number
-from reweigh.data.log import BanditLog, by_place, header_of, require_log
+from reweigh.data.log import BanditLog, by_place, header_of
 from reweigh.evaluation._limits import most_rounds_learned, require_learnable, require_workable
+from reweigh.evaluation._passes import Mergeable
 from reweigh.evaluation._splits import held_out
 from reweigh.evaluation._weights import PolicyTally
 from reweigh.evaluation.diagnostics._audit import ALPHA, Audit

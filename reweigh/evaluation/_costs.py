@@ -13,7 +13,6 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reweigh.data.log import each_block
 from reweigh._support.labels import Entry, Label, label_text, listed, matched
 from reweigh._support.validation import as_floats
 from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
@@ -22,6 +21,7 @@ from reweigh.data.log import (
     BanditLog,
     by_place,
     changed_log,
+    each_block,
     header_of,
     naming_rows,
     offers_of,
@@ -90,6 +90,7 @@ class ActionCosts:
 
     def net_range(self, low: float, high: float) -> tuple[float, float]:
         """Of rewards in that range, less any cost that the log shows an action to have."""
+
         def extremes(block: BanditLog) -> list[float]:
             paid = np.concatenate([np.extract(*self._cells(n, block)[::-1]) for n in names])
             return [each.reduce(paid, initial=np.nan) for each in (np.fmin, np.fmax)]

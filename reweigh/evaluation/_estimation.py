@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from copy import copy
-from reweigh.evaluation._passes import Mergeable, read_in_order, read_through
 from reweigh._support.spreading import is_on_cluster, say_done_here
-from reweigh.data.log import is_long
-from reweigh.data.log import BanditLog, header_of
+from reweigh.data.log import BanditLog, header_of, is_long
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._lift import LiftTally, Precision, PrecisionTally
 from reweigh.evaluation._limits import require_workable
 from reweigh.evaluation._missing_support import MissingSupport
+from reweigh.evaluation._passes import Mergeable, read_in_order, read_through
 from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation._sensitivity import SensitivityTally
 from reweigh.evaluation._weights import Weigher, WeightTally

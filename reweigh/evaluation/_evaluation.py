@@ -8,15 +8,21 @@ from typing import Self
 
 import numpy as np
 
-from reweigh.data.views import Marker, marked
-from reweigh.data.log import each_block
 from reweigh._support.labels import Label, listed, matched
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.lineage import is_untrained_agent, learned_from
-from reweigh.data.log import BanditLog, by_place, columns_of, header_of, held_log, rounds_of
+from reweigh.data.log import (
+    BanditLog,
+    by_place,
+    columns_of,
+    each_block,
+    header_of,
+    held_log,
+    rounds_of,
+)
 from reweigh.data.support import supported
 from reweigh.data.units import find_recurrence, with_unit
-from reweigh.data.views import only_rows
+from reweigh.data.views import Marker, marked, only_rows
 from reweigh.evaluation._costs import ActionCosts, learned_costs, with_weighed_costs
 from reweigh.evaluation._estimate import POWER, Estimate, Plan
 from reweigh.evaluation._estimation import Contrast, EstimateTally, Estimation

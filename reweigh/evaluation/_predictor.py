@@ -3,19 +3,17 @@
 The models load numba, which some methods do without, so each is imported where it is first used.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from collections.abc import Callable
-from functools import partial, reduce
 from reweigh._support.spreading import say_done_here
-from reweigh.data.log import each_stretch
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
-from reweigh.data.log import BanditLog, header_of
+from reweigh.data.log import BanditLog, each_stretch, header_of
 from reweigh.data.views import sampled, with_features
 from reweigh.evaluation._weights import at_played
 from reweigh.protocols import RewardModel

@@ -1,22 +1,27 @@
 """Parts of a log: the rounds that are held out, those of a test's period, and segments."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from reweigh.data.views import Marker, rows_in
-from reweigh.data.log import batch_start, each_block, first_row_of, is_long
-from reweigh.data.extras import mix
-from functools import partial
-from reweigh._support.sampling import spread_sample
-from collections.abc import Callable
 from reweigh._support.labels import Label, label_text
+from reweigh._support.sampling import spread_sample
 from reweigh._support.validation import real_number, whole_number
-from reweigh.data.extras import TIME_CLUE
-from reweigh.data.log import BanditLog, by_place, columns_of, header_of
+from reweigh.data.extras import TIME_CLUE, mix
+from reweigh.data.log import (
+    BanditLog,
+    batch_start,
+    by_place,
+    columns_of,
+    each_block,
+    first_row_of,
+    header_of,
+    is_long,
+)
 from reweigh.data.units import Recurrence, find_recurrence, unit_hashes
-from reweigh.data.views import only_rows, sampled
+from reweigh.data.views import Marker, only_rows, rows_in, sampled
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, is_sorted_design, like_outcomes
 from reweigh.evaluation.diagnostics._sampling import Ranges
 from reweigh.policy.matching import column_name, column_of

@@ -1,12 +1,12 @@
 """Importance weights, and what `check` and `evaluate` both count of them."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from copy import copy
 from reweigh._support.labels import Label
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, played_actions

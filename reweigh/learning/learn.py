@@ -8,11 +8,12 @@ import numpy as np
 
 from reweigh._support.documents import Document
 from reweigh._support.labels import Label, listed
+from reweigh._support.spreading import spreading
 from reweigh._support.validation import real_number, whole_number
 from reweigh.callbacks import Notifier
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
-from reweigh.data.lineage import Lineage
+from reweigh.data.lineage import Lineage, sampled_lineage
 from reweigh.data.log import (
     BanditLog,
     by_label,
@@ -27,9 +28,9 @@ from reweigh.data.log import (
 )
 from reweigh.data.offers import OfferNames
 from reweigh.data.support import supported
-from reweigh.data.views import without_features
+from reweigh.data.views import random_rounds, without_features
 from reweigh.evaluation._costs import ActionCosts, Costs, by_action, with_known_costs
-from reweigh.evaluation._limits import require_learnable
+from reweigh.evaluation._limits import most_rounds_learned, require_learnable
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.learning.choosing import NestedLearner
 from reweigh.learning.default.rounds import standardise
@@ -42,6 +43,7 @@ from reweigh.models.pairs import PairFeaturizer, Pairs, named_count
 from reweigh.policy.adapt import adapt_learner
 from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.learned import LearnedPolicy
+from reweigh.policy.matching import ready
 from reweigh.policy.scorers import Scorer
 from reweigh.policy.selectors import Page
 from reweigh.policy.support import Support
@@ -52,12 +54,17 @@ _BY_LABEL = (
     "This policy knows the actions by their labels, and not by their features, so it cannot play "
     "a new one. The learners 'auto' and 'softmax' use the features."
 )
+_SAMPLED = (
+    "The policy learned from a random sample of {:,} of its {:,} training rounds, which bounds the "
+    "memory. All of them count as seen. --max-rounds (max_rounds=) sets the sample's size."
+)
 _REALISED = (
     "The cost in {} seems to be known only after the action. So the policy does not read it, and "
     "goes by what such rounds cost on average."
 )
 
 
+@spreading()
 def learn(
     log: BanditLog,
     learner: str | Learner = "auto",
@@ -67,10 +74,11 @@ def learn(
     costs: Costs | None = None,
     max_share: Mapping[Label, float] | None = None,
     time_limit: float | None = None,
+    max_rounds: int | None = None,
     seed: int = 0,
     callbacks: Iterable[object] = (),
 ) -> LearnedPolicy:
-    """Learn a policy from every round of a log.
+    """Learn a policy from the rounds of a log.
 
     The bound on excess risk covers "is" scores with a learner that finds its class's optimum.
     The defaults usually do better and have no such bound. To know what any policy is worth,
@@ -93,6 +101,8 @@ def learn(
             learner and "softmax" can keep to it, and any other is refused.
         time_limit: Seconds, after which the default learner or a `TorchLearner` returns the best
             that it has found. Another runs to its end, and a warning says if that took longer.
+        max_rounds: Of a longer log, it learns from a random sample of so many, with a warning, and
+            the whole log counts as seen. By default a million, or from 300,000 if they are wide.
         seed: The seed of every random draw.
         callbacks: Told of the start, of each candidate or epoch, and of the end.
 
@@ -106,7 +116,9 @@ def learn(
         >>> learn(log, "tree", scores="is").predict({"age": [25, 55]}).tolist()
         [0, 1]
     """
-    recipe = PolicyRecipe(learner, scores, reference, costs, max_share, seed, time_limit)
+    recipe = PolicyRecipe(
+        learner, scores, reference, costs, max_share, seed, time_limit, max_rounds
+    )
     deadline = recipe.deadline()
     log, realised = with_known_costs(require_log(log), costs)
     return recipe.fit(log, Audit(log, realised=realised), callbacks, deadline)
@@ -123,6 +135,7 @@ class PolicyRecipe:
     max_share: Mapping[Label, float] | None = None
     seed: int = 0
     time_limit: float | None = None
+    max_rounds: int | None = None
 
     def deadline(self) -> Deadline:
         """Start the clock."""
@@ -138,7 +151,8 @@ class PolicyRecipe:
         deadline: Deadline,
     ) -> LearnedPolicy:
         """`audit` is of this log, or of one that it is a part of."""
-        whole, outcomes = as_drawn(whole, audit.recurrence), audit.outcomes
+        span, outcomes = as_drawn(whole, audit.recurrence), audit.outcomes
+        whole, reference = self._sample(span)
         learner, options = _as_learner(self.learner), _as_scores(self.scores)
         traits = None if learner is None else adapt_learner(learner)
         raw_contexts = traits is not None and traits.raw_contexts
@@ -167,7 +181,7 @@ class PolicyRecipe:
             featurizer,
             # The members of a finite class are the user's own, and read any columns that they like.
             columns_of(whole) if raw_contexts else None,
-            None if self.reference is None else Reference(self.reference, whole).on(whole),
+            None if reference is None else Reference(reference, whole).on(whole),
             {label: cost for label, cost in costs.named.items() if not isinstance(cost, str)},
             costs.at_places(log, read),
             as_limits(self.max_share, log) if self.max_share else {},
@@ -189,6 +203,7 @@ class PolicyRecipe:
         described = header.described_actions
         late = [n for n in unread if n in outcomes or n in header.roles.names]
         selection["warnings"] += [
+            *[_SAMPLED.format(len(whole), len(span))] * (len(whole) < len(span)),
             *_left_out([name for name in outcomes if name not in unread], raw_contexts),
             *[_REALISED.format(listed(late))] * bool(late),
             *featurizer.contexts.warnings,
@@ -207,7 +222,7 @@ class PolicyRecipe:
             rule,
             featurizer.knowing(problem.fixed_costs),  # a scorer takes costs off by name
             header.true_labels,
-            Lineage.of(log),
+            Lineage.of(log) if len(log) == len(span) else sampled_lineage(log, by_place(span)),
             page,
             selection,
             costs.named,
@@ -220,6 +235,20 @@ class PolicyRecipe:
             policy = policy.within(problem.limits, log)
         notifier.on_end("learn", policy)
         return policy
+
+    def rounds_learned(self, log: BanditLog) -> int:
+        """The most that it takes of a log like this one."""
+        if self.max_rounds is None:
+            return most_rounds_learned(log)
+        return whole_number("max_rounds", self.max_rounds, 1)
+
+    def _sample(self, log: BanditLog) -> tuple[BanditLog, AnyPolicy | None]:
+        """The rounds to learn from, and the reference for those."""
+        if len(log) <= (count := self.rounds_learned(log)):
+            return log, self.reference
+        sample, rows = random_rounds(log, count, whole_number("seed", self.seed))
+        reference = None if self.reference is None else ready(self.reference, by_place(log))
+        return sample, reference[rows] if isinstance(reference, np.ndarray) else reference
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
-from reweigh.data.log import header_of
 from reweigh._support.sampling import spread_sample
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.extras import mix
-from reweigh.data.log import BanditLog, batch_start, columns_of
+from reweigh.data.log import BanditLog, batch_start, columns_of, header_of
 from reweigh.data.units import unit_hashes
 from reweigh.data.views import sampled
 from reweigh.models.boosting import BoostedRidge

@@ -7,20 +7,30 @@ from functools import partial
 import numpy as np
 
 from reweigh._support.labels import Label, label_text
-from reweigh._support.validation import require_cells
+from reweigh._support.spreading import spreading
 from reweigh.callbacks import Notifier
-from reweigh.data.extras import TIME_CLUE
-from reweigh.data.log import BanditLog, by_place, header_of, offers_of, with_header
-from reweigh.data.views import only_rows
+from reweigh.data.extras import CHOICES, STAGE, TIME_CLUE
+from reweigh.data.log import (
+    STRETCH,
+    BanditLog,
+    by_place,
+    each_block,
+    header_of,
+    offers_of,
+    rounds_of,
+    with_header,
+)
+from reweigh.data.rounds import Rounds
+from reweigh.data.views import only_rows, rows_in, with_hidden
 from reweigh.evaluation._check import diagnose
 from reweigh.evaluation._costs import ActionCosts, fixed_costs, with_known_costs
 from reweigh.evaluation._curve import GainCurve, by_predicted_gain, gain_curve, predicts_gains
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._evaluation import Evaluation
 from reweigh.evaluation._judging import Judging, as_alpha, as_guardrails
-from reweigh.evaluation._limits import require_scorable
 from reweigh.evaluation._splits import randomised_stretch, rounds_to_learn, segment_column, stages
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
+from reweigh.io.ingest.spool import made_once
 from reweigh.learning.default.workers import Deadline
 from reweigh.learning.learn import PolicyRecipe, as_limits
 from reweigh.pipeline import verdict
@@ -30,12 +40,13 @@ from reweigh.pipeline.verdict import POLICY, WINS, SingleAction
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import CONSTANT, PolicyOnLog
 from reweigh.policy.overlap import first_fresh_row
-from reweigh.protocols import AnyPolicy
 
 ROLLING = "rolling"
 _STRETCHES, _EARLIER_STRETCHES = 5, 4
 _PRICED_ROUNDS = 10_000
 _BUDGET_SCALES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, np.inf)
+
+_Players = Mapping[int, Sequence[LearnedPolicy | None]]
 
 
 @dataclass(frozen=True)
@@ -80,6 +91,7 @@ class Job:
             return []
         return [cut * (n + 1) // _EARLIER_STRETCHES for n in range(_EARLIER_STRETCHES)]
 
+    @spreading()
     def run(
         self, log: BanditLog, callbacks: Sequence[object] = (), *, curves: bool = False
     ) -> Outcome:
@@ -88,9 +100,10 @@ class Job:
         log, realised = with_known_costs(log, self.recipe.costs)
         diagnosis, audit = diagnose(log, realised=realised)
         self._require_answerable(log, audit)
+        most = self.recipe.rounds_learned(log)
         if not self.cuts(len(log)):
             policy = self.recipe.fit(log, audit, callbacks, deadline)
-            return Outcome(log, policy, len(log), diagnosis)
+            return Outcome(log, policy, len(log), diagnosis, most_learned=most)
         if not (audit.in_time_order or audit.is_fixed):
             disorder = (f for f in audit.findings if f.code == "not_in_time_order")
             cause = next(disorder, "The rounds of each row lie together, and the logger changed.")
@@ -108,6 +121,7 @@ class Job:
             estimate,
             lead,
             judged.rounds,
+            most_learned=most,
             rolling=self.holdout == ROLLING,
             single=stretches.single_action(lead, judged),
             budgets=stretches.budget_curve(policy),
@@ -126,21 +140,21 @@ class Job:
 
 
 class _Stretches:
-    """A log cut into stretches, and the choices with which they have been played so far."""
+    """A log cut into stretches, and the policies that have been learned to play them."""
 
     def __init__(self, job: Job, log: BanditLog, audit: Audit, curves: bool) -> None:
         self.log = log = as_drawn(log, audit.recurrence)
         self._audit, self._recipe = audit, job.recipe
         self._judging = replace(job.judging, costs=job.recipe.costs)
         self._rolling = job.holdout == ROLLING
-        self._stage = stages(log, job.cuts(len(log)), job.recipe.seed, audit.is_sorted)
-        self._last = int(self._stage.max())
+        stage_of, count = stages(log, job.cuts(len(log)), job.recipe.seed, audit.is_sorted)
+        self._staged, self._last = with_hidden(log, STAGE, stage_of), count - 1
         self._first = 1 if self._rolling else self._last  # of those that give the figures
         # Yesterday's policy may have learned from some of the held-out rounds.
         baseline = job.judging.baseline_policy
         first_fresh = 0 if baseline is None else first_fresh_row(baseline, log)
-        self._fresh = np.arange(len(log)) >= first_fresh
-        if not self._fresh[self._stage == self._last].any():
+        self._fresh = by_place(self._staged)[first_fresh:]
+        if first_fresh and not (len(self._fresh) and len(_in_stages(self._fresh, self._last))):
             raise ValueError(
                 "the baseline learned from the held-out rounds, which would flatter it. "
                 "Give a log that goes on past its training"
@@ -152,14 +166,14 @@ class _Stretches:
             )
             self.log = with_header(log, notes=(*header_of(log).notes, note))
         self._scales = _BUDGET_SCALES if job.recipe.max_share and curves else ()
-        self._choices: dict[int, np.ndarray] = {}  # by the policy, and at each scale of its budget
-        self._policies: dict[int, LearnedPolicy] = {}
+        # For each stretch, its policy, and then that one at each scale of its budget.
+        self._policies: dict[int, list[LearnedPolicy | None]] = {}
+        self._logs: dict[int, BanditLog] = {}  # with their choices, by the first stretch
 
     def learn(self, callbacks: Sequence[object], deadline: Deadline) -> tuple[LearnedPolicy, int]:
         """The policy to write, and how many rounds it learned from."""
         if not self._rolling:
-            policy = self._play(self._last, callbacks, deadline)
-            return policy, int((self._stage < self._last).sum())
+            return self._play(self._last, callbacks, deadline)
         for number in range(1, self._last + 1):
             self._play(number, (), deadline.share(1 / (self._last + 2 - number)))
         return self._recipe.fit(self.log, self._audit, callbacks, deadline), len(self.log)
@@ -175,16 +189,16 @@ class _Stretches:
             lead = verdict.settled(lead, evaluation, judging, pooled, is_timeless)
         lead, judged = verdict.from_now_on(lead, evaluation, judging)
         if lead.verdict in WINS and (self._rolling or roles.unit or roles.clues(TIME_CLUE)):
-            choices = PolicyOnLog(policy, by_place(self.log)).on(by_place(self.log)).probabilities
-            seen = self._evaluation({POLICY: choices}, self._stage >= 0)
+            played = made_once(self._fresh, partial(_with_choices, {0: [policy]}))
+            seen = self._evaluation({POLICY: _choices(0)}, played, steady=False)
             lead = verdict.as_written(lead, seen, judging)
         return lead, judged
 
     def single_action(self, lead: Estimate, judged: Evaluation) -> SingleAction | None:
         """`lead` is the policy's over the baseline, in the evaluation `judged`."""
-        log, rows = self.log, self._stage == self._last
+        log = self.log
         costs = ActionCosts(self._recipe.costs, log)
-        training = costs.net_of_columns(only_rows(log, ~rows), costs.columns.names)
+        training = costs.net_of_columns(self._before(self._last), costs.columns.names)
         limited = as_limits(self._recipe.max_share or {}, log)
         unlimited = np.array([label not in limited for label in header_of(log).true_labels])
         found, judging = None, replace(self._judging, by=None)
@@ -194,7 +208,7 @@ class _Stretches:
             own = lead
             if over.lower < over.upper:  # or else they are one policy
                 looks = 1 if lead.verdict in WINS else 2  # this is then a second try
-                alone = self._evaluation({POLICY: name}, rows)
+                alone = self._evaluation({POLICY: name}, self._judged(self._last), True)
                 own, _ = verdict.from_now_on(verdict.lead_in(alone, judging, looks), alone, judging)
             if own.verdict != "blocked":  # nobody would ship one that breaks a guardrail
                 return SingleAction(label, over, own)
@@ -205,50 +219,52 @@ class _Stretches:
         """Its value at each scale of its limits, by the limited actions' share of the rounds."""
         if policy.budget is None or not self._scales:
             return []
-        rows = self._stage >= self._first
-        variants = range(1, 1 + len(self._scales))
-        scaled = {f"policy {n}": self._choices_from(self._first, n) for n in variants}
-        met = {name: choices for name, choices in scaled.items() if choices.any(axis=1).all()}
-        limited = (offers_of(self.log).columns_in(policy.budget.labels) >= 0)[rows]
-        shares = [choices[limited].sum() / len(choices) for choices in met.values()]
+        played, labels = self._judged(self._first), policy.budget.labels
+        variants = _playable(self._policies_from(self._first))[1:]
+        met = {f"policy {n}": _choices(n) for n in variants}
+
+        def limited(block: BanditLog) -> list[float]:
+            is_limited = offers_of(block).columns_in(labels) >= 0
+            return [(rounds_of(block).extras[name] * is_limited).sum() for name in met.values()]
+
+        shares = np.sum(each_block(played, limited), axis=0) / len(played)
         # One audit and one pass serve all the scales. Each interval holds by itself.
-        estimation = self._evaluation(met, rows).against(None).estimation()
+        estimation = self._evaluation(met, played, not self._rolling).against(None).estimation()
         return list(zip(shares, estimation.read().result(self._judging.alpha), strict=True))
 
     def gain_curve(self, judged: Evaluation) -> GainCurve | None:
         """Of the policy that played the last stretch, which its gains were not fitted to."""
-        if not predicts_gains(policy := self._policies[self._last]):
+        if not ((policy := self._policies[self._last][0]) and predicts_gains(policy)):
             return None
         last = self._played(self._last) if self._rolling else judged
+        if (early := len(rounds := last.log) - STRETCH) > 0:  # ranking takes memory for each round
+            last = last.only(lambda block: rows_in(rounds, block) >= early)
         return gain_curve(last, by_predicted_gain(last, policy))
 
-    def _play(self, number: int, callbacks: Sequence[object], deadline: Deadline) -> LearnedPolicy:
-        earlier = only_rows(self.log, self._stage < number)
-        later = by_place(only_rows(self.log, self._stage == number))
-        require_scorable(by_place(earlier))
-        shape = 1 + len(self._scales), len(later), later.n_actions
-        advice = "Hold out fewer rounds, or learn from a slice."
-        require_cells(shape[0] * shape[1], shape[2], "the policy's choices", advice)
-        policy = self._policies[number] = self._recipe.fit(
-            earlier, self._audit, callbacks, deadline
-        )
-        scaled = (_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in self._scales)
-        self._choices[number] = np.zeros(shape)
-        for matrix, variant in zip(self._choices[number], [policy, *scaled], strict=True):
-            if variant:
-                matrix[:] = PolicyOnLog(variant, later).on(later).probabilities
-        return policy
+    def _before(self, number: int) -> BanditLog:
+        return _in_stages(self._staged, 0, number)
 
-    def _choices_from(self, first: int, variant: int = 0) -> np.ndarray:
-        """In the rounds of that stretch and of the later ones."""
-        stage = self._stage[self._stage >= first]
-        matrix = np.empty((len(stage), self._choices[first].shape[2]))
-        for number in range(first, self._last + 1):
-            matrix[stage == number] = self._choices[number][variant]
-        return matrix
+    def _play(
+        self, number: int, callbacks: Sequence[object], deadline: Deadline
+    ) -> tuple[LearnedPolicy, int]:
+        earlier = self._before(number)
+        policy = self._recipe.fit(earlier, self._audit, callbacks, deadline)
+        scaled = (_rebudgeted(policy, scale, earlier[-_PRICED_ROUNDS:]) for scale in self._scales)
+        self._policies[number] = [policy, *scaled]
+        return policy, len(earlier)
+
+    def _policies_from(self, first: int) -> _Players:
+        return {number: own for number, own in self._policies.items() if number >= first}
+
+    def _judged(self, first: int) -> BanditLog:
+        """The fresh rounds of that stretch and of the later ones, with their policies' choices."""
+        if first not in self._logs:
+            play = partial(_with_choices, self._policies_from(first))
+            self._logs[first] = made_once(_in_stages(self._fresh, first), play)
+        return self._logs[first]
 
     def _played(self, first: int) -> Evaluation:
-        return self._evaluation({POLICY: self._choices_from(first)}, self._stage >= first)
+        return self._evaluation({POLICY: _choices(0)}, self._judged(first), first == self._last)
 
     def _pooled(self, deadline: Deadline) -> Evaluation:
         """With the stretches before the last played too."""
@@ -256,23 +272,47 @@ class _Stretches:
             self._play(number, (), deadline)
         return self._played(1)
 
-    def _evaluation(self, policies: Mapping[str, np.ndarray | str], rows: np.ndarray) -> Evaluation:
-        """An array has a row for each of those rounds."""
-        fresh, rows = self._fresh[rows], rows & self._fresh
-        judged = by_place(only_rows(self.log, rows))
-        aligned: dict[str, AnyPolicy] = {
-            name: each if isinstance(each, str) else judged.align(each[fresh], "log")
-            for name, each in policies.items()
-        }
-        steady = not np.ptp(self._stage[rows])  # each stretch has its own policy
-        return Evaluation(aligned, judged, self._judging, self._audit, steady)
+    def _evaluation(self, policies: Mapping[str, str], log: BanditLog, steady: bool) -> Evaluation:
+        """It is not `steady` if each stretch has its own policy."""
+        return Evaluation(policies, log, self._judging, self._audit, steady)
+
+
+def _in_stages(log: BanditLog, start: int, stop: float = np.inf) -> BanditLog:
+    def is_inside(block: BanditLog) -> np.ndarray:
+        stage = rounds_of(block).extras[STAGE]
+        return (stage >= start) & (stage < stop)
+
+    return only_rows(log, is_inside)
+
+
+def _choices(variant: int) -> str:
+    return f"{CHOICES} {variant}"
+
+
+def _playable(players: _Players) -> list[int]:
+    """The variants of the policy that every stretch has."""
+    return [n for n, each in enumerate(zip(*players.values(), strict=True)) if all(each)]
+
+
+def _with_choices(players: _Players, block: BanditLog) -> Rounds:
+    """Each round is played by the latest of the policies that are not for a later stretch."""
+    rounds, firsts = rounds_of(block), sorted(players)
+    player = np.searchsorted(firsts, rounds.extras[STAGE], "right") - 1
+    choices = {n: np.empty((len(block), block.n_actions)) for n in _playable(players)}
+    for place in np.unique(player):
+        own = only_rows(block, rows := player == place)
+        for variant, matrix in choices.items():
+            policy = players[firsts[place]][variant]
+            assert policy is not None
+            matrix[rows] = PolicyOnLog(policy, own).on(own).probabilities
+    return rounds._replace(extras={**rounds.extras, **{_choices(n): m for n, m in choices.items()}})
 
 
 def _until_the_test_ended(log: BanditLog) -> BanditLog:
     """Rounds in which all got one action could be no test of a policy."""
-    if (stretch := randomised_stretch(log)) is None or stretch[0][-1]:
+    if (stretch := randomised_stretch(log)) is None or log[-1:].propensities[0] < 1:
         return log
-    return with_header(only_rows(log, stretch[0]), warnings=(*header_of(log).warnings, stretch[1]))
+    return with_header(stretch[0], warnings=(*header_of(log).warnings, stretch[1]))
 
 
 def _rebudgeted(policy: LearnedPolicy, scale: float, log: BanditLog) -> LearnedPolicy | None:

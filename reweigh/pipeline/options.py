@@ -175,6 +175,9 @@ OPTIONS = {
     "time_limit": Option(
         Step.LEARN, "Return the best policy found by then.", "SECONDS", kind=float
     ),
+    "max_rounds": Option(
+        Step.LEARN, "Learn from a sample of so many rounds; by default up to a million.", kind=int
+    ),
     "holdout": Option(
         Step.HOLD_OUT,
         "The last share of rounds, kept for evaluation; 0 keeps none. With rolling, policies from "

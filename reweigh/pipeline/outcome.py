@@ -1,5 +1,6 @@
 """What learning and judging came to, as data, as text and as a report."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +36,7 @@ class Outcome:
     comparison: Estimate | None = None
     judged: BanditLog | None = None
     rolling: bool = False
+    most_learned: int | None = None  # of any more rounds, the policy saw a sample of this size
     single: SingleAction | None = None
     budgets: Sequence[tuple[float, Estimate]] = ()  # by the limited actions' share of the rounds
     curve: GainCurve | None = None
@@ -97,6 +99,7 @@ class Outcome:
             | {key: over[key] for key in ("value", "lower", "upper", "verdict", "sensitivity")},
             "rounds": len(self.log),
             "learned_rounds": self.learned_rounds,
+            "sampled_rounds": self._sampled,
             "evaluated_rounds": estimate.get("rounds", 0),
             "n_actions": self.log.n_actions,
             "features": list(self.policy.feature_names),
@@ -121,9 +124,10 @@ class Outcome:
         """What to ship, what was learned, what it is worth, and last of all the verdict."""
         estimate, lead, features = self.estimate, self.comparison, self.policy.feature_names
         own = self.policy.action_feature_names
+        sample = f"a random sample of {self._sampled:,} out of " if self._sampled else ""
         lines = [
             *([*self.advice(), ""] if lead else []),
-            f"Learned from {self._learned()}.",
+            f"Learned from {sample}{self._learned()}.",
             f"Features: {listed(features, 20, quote=False)}"
             + " (--json lists all)" * (len(features) > 20),
             *[f"Features of actions: {listed(own, 20, quote=False)}"] * bool(own),
@@ -174,6 +178,10 @@ class Outcome:
             recommended=self.recommended,
             against_single=self.single.policy_lead if self.single else None,
         ).write(path, command)
+
+    @property
+    def _sampled(self) -> int | None:
+        return self.most_learned if self.learned_rounds > (self.most_learned or math.inf) else None
 
     @property
     def _by_unit(self) -> bool:

@@ -1,15 +1,19 @@
 """What held-out rounds say of the policy that is written, from now on, and what to ship."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from reweigh._support.labels import Label, label_text
 from reweigh.data.extras import TIME_CLUE
-from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.log import BanditLog, each_block, each_stretch, header_of, rounds_of
 from reweigh.data.rounds import played_actions
+from reweigh.data.views import Marker, rows_in
 from reweigh.evaluation._estimate import Estimate, Lift
 from reweigh.evaluation._evaluation import Evaluation
 from reweigh.evaluation._judging import Judging, as_guardrails, guarded
@@ -148,17 +152,28 @@ def best_single_actions(
     training: BanditLog, judged: BanditLog, costs: np.ndarray, allowed: np.ndarray
 ) -> list[Label]:
     """The best few that are `allowed`, were played, and were on offer in every judged round."""
-    header, counts = header_of(judged), ActionCounts(judged)
-    for block in judged.blocks():
-        counts.add(block)
-    rounds, size = rounds_of(training), len(header.true_labels)
-    actions, weights = played_actions(header, rounds), 1 / rounds.propensities.clip(1e-12)
-    totals, squares = (np.bincount(actions, each, size) for each in (weights, weights**2))
-    allowed = allowed & (counts.allowed == len(judged)) & (totals > 0)
+    header, origin = header_of(judged), training[:1].rewards[0]
+    size = len(header.true_labels)
+
+    def offers(stretch: BanditLog) -> np.ndarray:
+        counts = ActionCounts(stretch)
+        for block in stretch.blocks():
+            counts.add(block)
+        return counts.allowed
+
+    def sums(block: BanditLog) -> np.ndarray:
+        rounds, rewards = rounds_of(block), block.rewards - origin
+        actions, weights = played_actions(header, rounds), 1 / rounds.propensities.clip(1e-12)
+        terms = weights, weights**2, weights * rewards, rewards
+        return np.array([np.bincount(actions, each, size) for each in terms])
+
+    by_stretch = each_stretch(training, lambda stretch: sum(map(sums, stretch.blocks())))
+    totals, squares, gains, earned = reduce(np.add, by_stretch)
+    allowed = allowed & (sum(each_stretch(judged, offers)) == len(judged)) & (totals > 0)
     if header.position is not None or not allowed.any():
         return []
     effective = totals**2 / np.maximum(squares, 1e-300)
-    gains = np.bincount(actions, weights * (rounds.rewards - rounds.rewards.mean()), size)
+    gains = gains - totals * earned.sum() / len(training)
     worth = gains / np.maximum(totals, 1e-300) * effective / (effective + _PRIOR_ROUNDS) - costs
     ranked = np.argsort(-worth, kind="stable")
     return [header.true_labels[action] for action in ranked[allowed[ranked]][:_TRIED]]
@@ -177,22 +192,42 @@ def recommendation(lead: Estimate, single: SingleAction | None) -> str | None:
     return POLICY
 
 
-def _latest(evaluation: Evaluation, whole: bool) -> Iterator[tuple[np.ndarray, bool]]:
+def _latest(evaluation: Evaluation, whole: bool) -> Iterator[tuple[Marker, bool]]:
     """Ever shorter ends of the rounds, and whether they are surely the latest.
 
     Any column of dates may be the time, but it may as well be a date of birth.
     """
-    log, orders = evaluation.log, []
+    log = evaluation.log
+
+    def from_row(row: int, block: BanditLog) -> np.ndarray:
+        return rows_in(log, block) >= row
+
+    def from_date(clue: str, date: int, block: BanditLog) -> np.ndarray:
+        return rounds_of(block).extras[clue] >= date
+
     if whole:
-        yield np.ones(len(log), dtype=bool), True
-    if not evaluation.audit.is_sorted:
-        orders.append((np.arange(len(log)), True))
+        yield partial(from_row, 0), True
+    cuts = [math.ceil((1 - 0.5**n) * (len(log) - 1)) for n in range(1, _WINDOWS + 1)]
+    for row in cuts if not evaluation.audit.is_sorted else ():
+        if row and len(log) - row >= _FEWEST_ROUNDS:
+            yield partial(from_row, row), True
     for clue in header_of(log).roles.clues(TIME_CLUE).values():
-        stretches = np.concatenate([rounds_of(block).extras[clue] for block in log.blocks()])
-        if (np.diff(stretches) < 0).any():
-            orders.append((stretches, False))
-    for order, is_time in orders:
-        for halvings in range(1, _WINDOWS + 1):
-            rows = order >= np.quantile(order, 1 - 0.5**halvings)
-            if _FEWEST_ROUNDS <= rows.sum() < len(log):
-                yield rows, is_time
+        before = _rounds_before_dates(log, clue)
+        for date in before.searchsorted(cuts, "right") - 1 if len(before) else ():
+            if before[date] and len(log) - before[date] >= _FEWEST_ROUNDS:
+                yield partial(from_date, clue, date), False
+
+
+def _rounds_before_dates(log: BanditLog, clue: str) -> np.ndarray:
+    """For each of the clue's stretches of time. Nothing, if the rows are in their order."""
+
+    def seen(block: BanditLog) -> tuple[Counter[int], list[int]]:
+        dates = rounds_of(block).extras[clue].astype(int)
+        ends = dates[[0, -1]].tolist() + [-1] * bool((np.diff(dates) < 0).any())
+        return Counter(dict(enumerate(np.bincount(dates).tolist()))), ends
+
+    counts, ends = zip(*each_block(log, seen), strict=True)
+    if (np.diff(np.concatenate(ends)) >= 0).all():
+        return np.empty(0)
+    total = sum(counts, Counter[int]())
+    return np.cumsum([0, *(total[date] for date in range(max(total)))])

@@ -7,6 +7,7 @@ import numpy as np
 from reweigh._support.labels import Label, label_text, listed, matched
 from reweigh._support.validation import as_distributions, as_floats, refuse_rows, rows_from
 from reweigh.data.columns import as_columns
+from reweigh.data.extras import CHOICES
 from reweigh.data.log import (
     BanditLog,
     InLogOrder,
@@ -14,6 +15,7 @@ from reweigh.data.log import (
     header_of,
     naming_rows,
     require_log,
+    rounds_of,
     sample_of,
 )
 from reweigh.data.table import Frame
@@ -57,6 +59,8 @@ class PolicyOnLog:
             given = np.asarray(policy[start : start + rows])
         elif policy == "uniform":
             return Choice(uniform(rows, n_actions, block.masks), None)
+        elif policy.startswith(CHOICES):
+            given = rounds_of(block).extras[policy]
         elif policy.startswith(CONSTANT):
             given = np.array([policy.removeprefix(CONSTANT)])
         else:
@@ -86,7 +90,8 @@ def ready(policy: AnyPolicy, log: BanditLog) -> PolicyLike | np.ndarray | str:
         return _as_rows(policy, log).view(InLogOrder)
     if policy.startswith(COLUMN):
         return COLUMN + column_name(log, policy.removeprefix(COLUMN), "of recommended actions")
-    if policy != "uniform" and not policy.startswith(CONSTANT):
+    is_chosen = policy.startswith(CHOICES) and policy in sample_of(log).extras
+    if policy != "uniform" and not (is_chosen or policy.startswith(CONSTANT)):
         raise ValueError(
             "the policies with a name are 'uniform', 'constant:LABEL' and 'column:NAME', not "
             f"{policy!r}; reweigh.load_policy opens a file"

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from reweigh._support.documents import json_safe
 from reweigh._support.files import PathLike, atomic_path, read_only, require_writable, sole_writer
+from reweigh._support.spreading import Cluster
 from reweigh._support.validation import whole_number
 from reweigh.callbacks import Callback, Notifier
 from reweigh.report.rendering import write_page
@@ -21,9 +22,6 @@ from reweigh.studies._scheduling import CELLS_FILE, Measured, measure_all
 from reweigh.studies._study import Conclusion, Study
 from reweigh.studies.built_in import BUILT_IN
 from reweigh.studies.grid._reading import grid_study, read_grid
-
-if TYPE_CHECKING:
-    from reweigh.integrations.dask import Cluster
 
 _OUTPUTS = ("results.parquet", "summary.json", "report.html")
 _MOST_WARNINGS = 10
@@ -61,7 +59,7 @@ def run_study(
     large: bool = False,
     keep_logs: bool = False,
     jobs: int | None = None,
-    cluster: "Cluster | None" = None,
+    cluster: Cluster | None = None,
     callbacks: Iterable[Callback] = (),
 ) -> StudyResult:
     """Repeat an experiment over seeds and settings.
@@ -119,7 +117,7 @@ def conduct(
     seeds: int | None,
     seed: int,
     jobs: int | None,
-    cluster: "Cluster | None",
+    cluster: Cluster | None,
     callbacks: Iterable[Callback],
     command: str,
 ) -> StudyResult:

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import joblib
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
+from reweigh._support.spreading import Cluster
 from reweigh.callbacks import CellRecord, Notifier
 from reweigh.studies._results import FORMAT_VERSION, Record, Results, Row
 from reweigh.studies._study import (
@@ -24,9 +25,6 @@ from reweigh.studies._study import (
     run_cell,
     setting_digest,
 )
-
-if TYPE_CHECKING:
-    from reweigh.integrations.dask import Cluster
 
 _SAFE_PATH = "PYTHONSAFEPATH"
 CELLS_FILE = "cells.sqlite"
@@ -45,7 +43,7 @@ def measure_all(
     seeds: range,
     folder: Path | None,
     jobs: int | None,
-    cluster: "Cluster | None",
+    cluster: Cluster | None,
     notifier: Notifier,
 ) -> Measured:
     """Run the cells that `folder` lacks. The table is in the plan's order, whoever ends first."""
@@ -98,7 +96,7 @@ def _plan(study: Study, seeds: range) -> dict[str, Cell]:
 
 
 def _finished(
-    cells: Sequence[Cell], jobs: int | None, cluster: "Cluster | None"
+    cells: Sequence[Cell], jobs: int | None, cluster: Cluster | None
 ) -> Generator[FinishedCell, None, None]:
     workers = min(jobs or joblib.cpu_count(), len(cells))
     if cluster is not None and cells:

@@ -13,17 +13,15 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
 from matplotlib.figure import Figure
 from threadpoolctl import ThreadpoolController
 
-import reweigh
 from reweigh._support.documents import fingerprint
-from reweigh._support.spreading import source_digest
 from reweigh._support.files import PathLike
+from reweigh._support.spreading import source_digest
 from reweigh.data.log import BanditLog
 from reweigh.studies._results import Record, Results, Row, is_plain
 

@@ -1,25 +1,23 @@
 """The tests that bear on every estimate. `check`, `learn` and `evaluate` all run them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
-from copy import copy, deepcopy
-from functools import partial
-import pickle
-from reweigh.data.log import each_stretch
-from reweigh.evaluation._passes import LogPass, read_through
 from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, as_columns, select_columns
 from reweigh.data.extras import CAUSE_CLUE, KEPT_SHARE, TIME_CLUE
-from reweigh.data.log import BanditLog, by_place, changed_log, header_of
+from reweigh.data.log import BanditLog, by_place, changed_log, each_stretch, header_of
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import Recurrence, find_recurrence, with_unit
 from reweigh.data.views import sampled, without_features
+from reweigh.evaluation._passes import LogPass, read_through
 from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation.diagnostics import _calibration as calibration
 from reweigh.evaluation.diagnostics import _features as features

@@ -9,7 +9,6 @@ import numpy as np
 from reweigh.data.log import BanditLog, batch_start, header_of, rounds_of
 from reweigh.data.rounds import Rounds
 from reweigh.evaluation._weights import (
-    BatchStarts,
     SupportTally,
     WeightTally,
     action_plays,

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from copy import copy
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from functools import partial
-from reweigh.data.log import is_long
-from reweigh.data.log import each_stretch
-from copy import copy
 from reweigh.data.columns import Columns
 from reweigh.data.extras import ROW
-from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.log import BanditLog, each_stretch, header_of, is_long, rounds_of
 from reweigh.data.rounds import Rounds, join_rounds
 from reweigh.data.units import unit_hashes
 from reweigh.data.views import sampled
@@ -129,7 +127,9 @@ def _opening_rounds(log: BanditLog) -> np.ndarray:
     hashes, numbers = np.empty(0, dtype=np.uint64), np.empty(0, dtype=np.int64)
     for theirs, own in each_stretch(log, partial(of, most=most)):
         count = theirs.searchsorted(hashes[-1]) if len(hashes) == most else None
-        hashes, numbers = lowest(np.append(hashes, theirs[:count]), np.append(numbers, own[:count]), most)
+        hashes, numbers = lowest(
+            np.append(hashes, theirs[:count]), np.append(numbers, own[:count]), most
+        )
     return np.sort(numbers)
 
 
@@ -198,7 +198,7 @@ class SampleTally:
         starts = np.arange(-(draws.earlier % self._period), draws.rounds.size, self._period)
         rows = (starts[:, None] + np.arange(_RUN)).ravel()
         rows = rows[(rows >= 0) & (rows < draws.rounds.size)]
-        slim = draws.rounds._replace(masks=None, regrets=None, source_rows=None)
+        slim = draws.rounds.without_choices()._replace(masks=None, regrets=None, source_rows=None)
         slim = slim if self._of_shares else slim._replace(probabilities=None)
         slim = slim.map(lambda column: column.take(rows, axis=0))
         self._kept.append(draws._replace(rounds=slim, numbers=draws.numbers[rows]))

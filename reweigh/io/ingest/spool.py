@@ -1,29 +1,46 @@
-"""Rounds gathered in memory while they are few, and in a temporary file once they are many."""
+"""Rounds that are dear to make, and too many to hold: they wait in temporary files."""
 
 import json
 import os
+import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from reweigh.data.log import BanditLog, held_log, stored_log
-from reweigh.data.rounds import Header, Rounds, read_blocks
+from reweigh._support.files import WriteError
+from reweigh._support.spreading import spread
+from reweigh.data.log import BanditLog, header_of, held_log, is_held, is_long, stored_log
+from reweigh.data.rounds import Header, Rounds, join_rounds, read_blocks
 
 _MOST_BYTES_HELD = 128_000_000
 _TEXT_BYTES = 64  # about what a short string takes
+_PIECE = 2**18  # rounds
 
 
 class Spool:
+    """Rounds gathered in memory while they are few, and in a file of this process once many."""
+
     def __init__(self) -> None:
         self._ends = [0]  # block i holds rounds _ends[i] to _ends[i + 1]
         self._blocks: list[Rounds | int] = []  # in memory, or at that place in the file
         self._bytes = 0
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, blocks: Iterable[Rounds]) -> "Spool":
+        spool = cls()
+        for rounds in blocks:
+            spool.append(rounds)
+        return spool
 
     @property
     def size(self) -> int:
@@ -38,13 +55,16 @@ class Spool:
         if self._bytes > _MOST_BYTES_HELD:
             self._blocks = [b if isinstance(b, int) else self._write(b) for b in self._blocks]
 
-    def read(self, start: int, stop: int) -> Rounds:
-        return read_blocks(self._block, self._ends, start, stop) if start < stop else self._empty
+    def read(self, start: int, stop: int, first: int = 0) -> Rounds:
+        """`first` is the number of its first round."""
+        if start >= stop:
+            return self._empty
+        return read_blocks(self._block, self._ends, start - first, stop - first)
 
-    def log(self, header: Header) -> BanditLog:
+    def log(self, header: Header, first: int = 0) -> BanditLog:
         if self._file is None:
-            return held_log(header, self.read(0, self.size))
-        return stored_log(header, self.read, self.size)
+            return held_log(header, self.read(0, self.size), first)
+        return stored_log(header, partial(self.read, first=first), self.size, first)
 
     def __reduce__(self) -> tuple[type, tuple[()], None, Iterator[Rounds]]:
         """The file dies with this process, so a copy gets the rounds, and appends them."""
@@ -55,7 +75,7 @@ class Spool:
             self._file = tempfile.TemporaryFile(prefix="reweigh-")  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         place = self._file.seek(0, os.SEEK_END)
-        rounds.map(self._write_array)
+        _write_rounds(self._file, rounds)
         return place
 
     def _block(self, number: int) -> Rounds:
@@ -64,18 +84,104 @@ class Spool:
         assert self._file is not None
         with self._lock:
             self._file.seek(block)
-            return self._empty.map(self._read_array)
+            return _read_rounds(self._file)
 
-    def _write_array(self, array: np.ndarray) -> np.ndarray:
-        assert self._file is not None
-        if array.dtype == object:
-            array = np.frombuffer(json.dumps(array.tolist()).encode(), np.uint8)
-        np.lib.format.write_array(self._file, array, allow_pickle=False)
-        return array
 
-    def _read_array(self, like: np.ndarray) -> np.ndarray:
-        assert self._file is not None
-        array = np.lib.format.read_array(self._file, allow_pickle=False)
-        return (
-            np.array(json.loads(array.tobytes()), dtype=object) if like.dtype == object else array
-        )
+class _LatestPiece(threading.local):
+    path: Path | None = None
+    spool = Spool()
+
+
+_latest = _LatestPiece()
+
+
+class Shelf:
+    """Numbered pieces of a log, in a folder that lasts as long as this object.
+
+    A copy of it, in any process that can see the folder, shares the pieces. Anywhere else it makes
+    each piece again, and keeps only the latest. So losing a worker loses nothing.
+    """
+
+    def __init__(self) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="reweigh-"))
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+
+    def stock(self, name: str, blocks: Iterable[Rounds]) -> None:
+        path = self._folder / name
+        if not os.access(self._folder, os.W_OK):
+            _latest.path, _latest.spool = None, Spool()
+            _latest.path, _latest.spool = path, Spool.of(blocks)
+            return
+        scratch, size = Path(tempfile.mkdtemp(dir=self._folder)), 0
+        for rounds in (each for each in blocks if each.size):
+            try:
+                with (scratch / str(size := size + rounds.size)).open("wb") as file:
+                    _write_rounds(file, rounds)
+            except OSError as error:
+                cause = f"{error.strerror or error}. Set TMPDIR to a folder with room for the log"
+                raise WriteError(error.errno, cause, str(self._folder)) from error
+        with suppress(OSError):  # another process has made it meanwhile
+            scratch.rename(path)
+
+    def discard(self, name: str) -> None:
+        shutil.rmtree(self._folder / name, ignore_errors=True)
+
+    def read(
+        self, name: str, make: Callable[[], Iterable[Rounds]], start: int, stop: int
+    ) -> Rounds:
+        """Those rows of a piece. `make` gives its blocks, the same each time."""
+        path = self._folder / name
+        if not (_latest.path == path or os.access(path, os.R_OK)):
+            self.stock(name, make())
+        if _latest.path == path:
+            return _latest.spool.read(start, stop)
+        ends = [0, *sorted(int(file.name) for file in path.iterdir())]
+
+        def block(number: int) -> Rounds:
+            with (path / str(ends[number + 1])).open("rb") as file:
+                return _read_rounds(file)
+
+        return read_blocks(block, ends, start, stop)
+
+
+def pieces_between(ends: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each piece that holds some of those rounds, with its own rows of them."""
+    for number in range(bisect_right(ends, start) - 1, bisect_left(ends, stop)):
+        first, last = max(start, ends[number]), min(stop, ends[number + 1])
+        if first < last:
+            yield number, first - ends[number], last - ends[number]
+
+
+def made_once(log: BanditLog, make: Callable[[BanditLog], Rounds]) -> BanditLog:
+    """The log of the rounds that `make` gives for each block, however often it is then read."""
+    if not is_long(log):
+        return Spool.of(map(make, log.blocks())).log(header_of(log), log.first_round)
+    shelf, ends, empty = Shelf(), [*range(0, len(log), _PIECE), len(log)], make(log[:1]).cut(0, 0)
+
+    def blocks(number: int) -> Iterator[Rounds]:
+        return map(make, log[ends[number] : ends[number + 1]].blocks())
+
+    def read(start: int, stop: int) -> Rounds:
+        pieces = pieces_between(ends, start - log.first_round, stop - log.first_round)
+        found = [shelf.read(str(n), partial(blocks, n), *rows) for n, *rows in pieces]
+        return join_rounds(found or [empty])
+
+    [*spread(lambda n: shelf.stock(str(n), blocks(n)), range(len(ends) - 1), not is_held(log))]
+    return stored_log(header_of(log), read, len(log), log.first_round)
+
+
+def _write_rounds(file: IO[bytes], rounds: Rounds) -> None:
+    """A line of their names and of any text, and then the other arrays."""
+    arrays = rounds.arrays()
+    texts = {n: c.tolist() if c.dtype == object else None for n, c in rounds.extras.items()}
+    file.write(json.dumps([[*arrays], texts]).encode() + b"\n")
+    for array in (*arrays.values(), *(c for c in rounds.extras.values() if c.dtype != object)):
+        np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+def _read_rounds(file: IO[bytes]) -> Rounds:
+    fields, texts = json.loads(file.readline())
+    read = partial(np.lib.format.read_array, file, allow_pickle=False)
+    arrays = {name: read() for name in fields}
+    extras = {n: read() if cells is None else np.array(cells, object) for n, cells in texts.items()}
+    return Rounds(**arrays, extras=extras)
