@@ -113,7 +113,8 @@ def _places(log: BanditLog, seed: int, is_sorted: bool) -> Callable[[BanditLog],
         salt, count = rng.integers(2**63, dtype=np.uint64), np.uint64(len(log))
 
         def drawn_rows(block: BanditLog) -> np.ndarray:
-            keys = unit_hashes(block) if has_units else mix(rows_in(log, block).astype(np.uint64))
+            if (keys := unit_hashes(block)) is None:
+                keys = mix(rows_in(log, block).astype(np.uint64))
             return (mix(keys + salt) % count).astype(np.int64)
 
         return drawn_rows

@@ -159,12 +159,13 @@ class _Stretches:
                 "the baseline learned from the held-out rounds, which would flatter it. "
                 "Give a log that goes on past its training"
             )
-        if stale := int((~self._fresh & (self._stage >= self._first)).sum()):
+        if first_fresh and (stale := len(_in_stages(self._staged[:first_fresh], self._first))):
             note = (
                 f"The baseline learned from {stale:,} of the held-out rounds, or from later ones. "
                 "Those would flatter it, and are left out."
             )
-            self.log = with_header(log, notes=(*header_of(log).notes, note))
+            notes = *header_of(log).notes, note
+            self.log, self._fresh = (with_header(each, notes=notes) for each in (log, self._fresh))
         self._scales = _BUDGET_SCALES if job.recipe.max_share and curves else ()
         # For each stretch, its policy, and then that one at each scale of its budget.
         self._policies: dict[int, list[LearnedPolicy | None]] = {}

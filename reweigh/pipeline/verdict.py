@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -168,7 +168,7 @@ def best_single_actions(
         return np.array([np.bincount(actions, each, size) for each in terms])
 
     by_stretch = each_stretch(training, lambda stretch: sum(map(sums, stretch.blocks())))
-    totals, squares, gains, earned = reduce(np.add, by_stretch)
+    totals, squares, gains, earned = np.asarray(sum(by_stretch))
     allowed = allowed & (sum(each_stretch(judged, offers)) == len(judged)) & (totals > 0)
     if header.position is not None or not allowed.any():
         return []

@@ -2,6 +2,7 @@
 
 import pickle
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from reweigh import BanditLog, read_log
 from reweigh.evaluation._evaluation import Evaluation
 from reweigh.evaluation._judging import Judging
-from reweigh.evaluation.diagnostics._audit import AuditTally
+from reweigh.evaluation.diagnostics._audit import Audit, AuditTally
 from reweigh.evaluation.diagnostics._dependence import CopyTally
 from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
 from reweigh.evaluation.diagnostics._sampling import IndependentDraws
@@ -21,8 +22,6 @@ METHODS = ["stabilized", "anytime", "dr", "dm", "ips", "snips"]
 BASELINES = [None, "logger", "greedy", "uniform"]
 COINS = {"batches": np.arange(ROUNDS) // BATCH, "shared_draws": True}
 UNITS = {"unit": np.arange(ROUNDS) * 7 % 150}
-# Between batches. Two that are equal leave an empty stretch.
-cuts = st.lists(st.integers(1, ROUNDS // BATCH - 1).map(BATCH.__mul__), min_size=1, max_size=3)
 
 
 def fixed_design(seed, chosen_only=False, features=True, **options):
@@ -39,14 +38,9 @@ def stretches(log, cuts):
     return [log[start:stop] for start, stop in pairwise([0, *sorted(cuts), len(log)])]
 
 
-def merged(evaluation, cuts):
-    whole = evaluation.estimation()
-    for stretch in stretches(evaluation.log, cuts):
-        part = evaluation.estimation()
-        for block in stretch.blocks(70):
-            part.add(block)
-        whole.merge(pickle.loads(pickle.dumps(part.tallies)))
-    return whole
+def merged(evaluation, length):
+    with mock.patch("reweigh.data.log.STRETCH", length):
+        return evaluation.estimation().read()
 
 
 def figures(estimation):
@@ -81,30 +75,30 @@ def test_results_do_not_depend_on_the_blocks(method, baseline, shared):
 @settings(max_examples=10)
 @given(
     st.integers(0, 999),
-    cuts,
+    st.integers(150, ROUNDS - 1),
     st.sampled_from(BASELINES),
     st.sampled_from([{}, UNITS]),
     st.booleans(),
 )
-def test_merged_stretches_give_the_estimate_of_one_pass(method, seed, cuts, baseline, units, lone):
+def test_merged_stretches_give_the_estimate_of_one_pass(
+    method, seed, length, baseline, units, lone
+):
     log, policy = fixed_design(seed, lone and baseline != "greedy", **units)
     judging = Judging(baseline=baseline, method=method)
     evaluation = Evaluation({"policy": policy}, log, judging, steady=False)
-    assert_alike(merged(evaluation, cuts), evaluation.estimation().read())
+    assert_alike(merged(evaluation, length), evaluation.estimation().read())
 
 
 @pytest.mark.parametrize("method", ["stabilized", "anytime", "snips"])
 @pytest.mark.parametrize("units", [{}, UNITS])
-def test_shared_coins_merge_between_batches_and_nowhere_else(method, units, monkeypatch):
+def test_rounds_that_share_a_coin_stay_in_one_stretch(method, units, monkeypatch):
     # A model that is fitted forward in time depends on all earlier stretches.
     monkeypatch.setattr(
-        "reweigh.evaluation._predictor.RewardPredictor.predict", lambda _, block: block.contexts
+        "reweigh.models.held_out.ForwardModel.predict", lambda _, block: block.contexts
     )
     log, policy = fixed_design(0, True, **COINS, **units)
     evaluation = Evaluation({"policy": policy}, log, Judging(method=method))
-    assert_alike(merged(evaluation, [10, 250]), evaluation.estimation().read())
-    with pytest.raises(ValueError, match="between two batches"):
-        merged(evaluation, [255])
+    assert_alike(merged(evaluation, 255), evaluation.estimation().read())
 
 
 def test_grouped_weights_merge():
@@ -113,26 +107,32 @@ def test_grouped_weights_merge():
     table = {"action": actions, "reward": actions / 40 + rng.normal(size=ROUNDS)}
     log = read_log(table, propensity=1 / 40, candidates=items)
     evaluation = Evaluation({"policy": "constant:39"}, log, Judging(method="offcem"))
-    assert_alike(merged(evaluation, [100, 333]), evaluation.estimation().read())
+    assert_alike(merged(evaluation, 233), evaluation.estimation().read())
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [({}, "time weights"), ({"method": "anytime", "reward_range": (0, 1)}, "in order")],
-)
-def test_what_depends_on_all_earlier_rounds_refuses_to_merge(options, reason):
+@pytest.mark.parametrize("options", [{}, {"method": "anytime"}])
+def test_a_steady_logger_gets_equal_time_weights_in_every_stretch(options):
+    log, _ = fixed_design(0)
+    evaluation = Evaluation({"policy": "constant:1"}, log, Judging(baseline="uniform", **options))
+    assert evaluation._steady
+    found, wanted = figures(merged(evaluation, 250)), figures(evaluation.estimation().read())
+    assert found[0] == pytest.approx(wanted[0], rel=0.01)
+
+
+def test_the_exact_bounds_hardly_feel_the_cuts():
     log, policy = fixed_design(0)
-    evaluation = Evaluation({"policy": policy}, log, Judging(baseline="uniform", **options))
-    with pytest.raises(ValueError, match=reason):
-        merged(evaluation, [300])
+    judging = Judging(baseline=None, method="anytime", reward_range=(0, 1))
+    evaluation = Evaluation({"policy": policy}, log, judging)
+    found, wanted = figures(merged(evaluation, 250)), figures(evaluation.estimation().read())
+    assert found[0] == pytest.approx(wanted[0], rel=0.01)
 
 
 def checked(log, parts):
     """What the checks' tallies come to, where each part is counted by tallies of its own."""
     counted = []
-    for part in parts:
-        audit, reader = AuditTally(log, CopyTally(log), drift=True), IndependentDraws(log)
-        exploration, counts = Exploration(log), ActionCounts(log)
+    for part in filter(len, parts):
+        audit, reader = AuditTally(log, CopyTally(log), len(log), drift=True), IndependentDraws(log)
+        exploration, counts = Exploration(log, part.first_round), ActionCounts(log)
         for block in part.blocks():
             audit.add(block, reader.of(block))
             exploration.add(block)
@@ -186,7 +186,8 @@ def test_merged_stretches_give_the_checks_of_one_pass(fault, seed, cuts, lone, f
     assert fault is None or any(fault in str(each) for each in found[0])
 
 
-def test_the_first_rounds_of_units_cannot_be_found_stretch_by_stretch():
+def test_a_unit_is_one_draw_however_many_stretches_it_spans():
     log, _ = fixed_design(0, **UNITS)
-    with pytest.raises(ValueError, match="in order"):
-        checked(log, stretches(log, [300]))
+    with mock.patch("reweigh.data.log.STRETCH", 100):
+        sample = Audit(log).sample
+    assert sample.numbers.tolist() == [*range(150)]

@@ -94,10 +94,11 @@ def like_outcomes(sample: Sample, n_actions: int, kept: Sequence[str]) -> list[s
 class AuditTally:
     """All that an audit counts in its pass over a log."""
 
-    def __init__(self, log: BanditLog, copies: CopyTally, drift: bool) -> None:
+    def __init__(self, log: BanditLog, copies: CopyTally, draws: float, drift: bool) -> None:
         self.overlap = overlap.OverlapTally(log) if header_of(log).estimated else None
         self.calibration = calibration.CalibrationTally(log.n_actions)
-        self.order, self.sample, self.copies = OrderTally(log.n_actions), SampleTally(log), copies
+        self.order, self.copies = OrderTally(log.n_actions), copies
+        self.sample = SampleTally(log, draws)
         self.drift = DriftTally(log) if drift else None
         self.lowest, self.highest = math.inf, -math.inf
         self._rounds, self.mean = len(log), 0.0
@@ -131,8 +132,8 @@ class AuditTally:
 
 
 class _AuditPass:
-    def __init__(self, log: BanditLog, tally: AuditTally) -> None:
-        self.tallies, self._draws = [tally], IndependentDraws(log)
+    def __init__(self, draws: IndependentDraws, tally: AuditTally) -> None:
+        self.tallies, self._draws = [tally], draws
         self._empty = pickle.dumps(tally)  # a new one would read the log's first round again
 
     def add(self, block: BanditLog) -> None:
@@ -182,9 +183,10 @@ class Audit:
         self._realised = [name for name in realised if name in (*log.feature_names, *described)]
         # Contexts that recur may be copies, and a unit made of them would hide that.
         copies = CopyTally(log if self.recurrence and self.recurrence.column else given)
-        tally = AuditTally(log, copies, drift)
+        draws = IndependentDraws(log)
+        tally = AuditTally(log, copies, draws.most, drift)
         self.overlap = tally.overlap
-        read_through(log, [*also, _AuditPass(log, tally)], partial(stream, dense=dense))
+        read_through(log, [*also, _AuditPass(draws, tally)], partial(stream, dense=dense))
         self._conclude(tally)
 
     def _conclude(self, tally: AuditTally) -> None:

@@ -79,6 +79,10 @@ class IndependentDraws:
         self._row_size = _row_size(log)
         has_units = header_of(log).roles.unit is not None and not self._row_size
         self._openings = _opening_rounds(log) if has_units else None
+        self.most = len(log) / (self._row_size or 1)
+        """There are no more draws than about so many."""
+        if self._openings is not None and is_long(log):
+            self.most = len(self._openings)
 
     def starting_at(self, row: int) -> Self:
         fresh, number = copy(self), self._edges[0] + row
@@ -183,13 +187,10 @@ class Sample(NamedTuple):
 class SampleTally:
     """Keeps every so many runs of a log's draws, whatever happened in them."""
 
-    def __init__(self, log: BanditLog) -> None:
+    def __init__(self, log: BanditLog, draws: float) -> None:
         self._of_shares = own_shares(header_of(log).assignment) is not None
         width = len(log.feature_names) + 1 + log.n_actions * self._of_shares
         room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width + 1)
-        draws = len(log) / (_row_size(log) or 1)
-        if is_long(log) and header_of(log).roles.unit not in (None, ROW):
-            draws = _MOST_UNITS
         self._period = math.ceil(draws / room) * _RUN
         self._names, self._categories = log.feature_names, log.categories
         self._kept: list[DrawnRounds] = []
