@@ -1,6 +1,7 @@
 """Raw contexts with names and categories, and how a policy finds its own among them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from numbers import Number
 from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
@@ -13,13 +14,14 @@ from reweigh._support.validation import require_cells
 from reweigh.data.table import Categorical, Frame, Table, as_cells, as_table, only_row
 
 _NUMBERS = float, int, type(None), Number, np.bool_
+_LISTS = list, tuple, set, frozenset, np.ndarray
 
 
 class Columns:
     """A table of contexts, read like a frame (`contexts["age"]`) or an array (`contexts[:, 0]`).
 
     `matrix` holds a number as it is, a category as its index in `categories[name]`, and a
-    missing value as NaN.
+    missing value as NaN. A log's contexts know its `time`, for a policy that asks for it by name.
     """
 
     def __init__(
@@ -27,10 +29,12 @@ class Columns:
         matrix: np.ndarray,
         names: Sequence[str],
         categories: Mapping[str, tuple[str, ...]] | None = None,
+        time: tuple[str, np.ndarray] | None = None,
     ) -> None:
         self.matrix = matrix
         self.names = tuple(names)
         self.categories = dict(categories or {})
+        self.time = time
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,7 +54,8 @@ class Columns:
             chosen = self.matrix[rows]
             table = np.asarray(Columns(np.atleast_2d(chosen), self.names, self.categories))
             return table[(slice(None) if chosen.ndim == 2 else 0, *columns)]
-        return Columns(self.matrix[key], self.names, self.categories)
+        time = self.time and (self.time[0], self.time[1][key])
+        return Columns(self.matrix[key], self.names, self.categories, time)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if not self.categories:
@@ -66,6 +71,14 @@ class Columns:
     def to_dict(self) -> dict[str, np.ndarray]:
         """Each column by name, ready for any data frame's constructor."""
         return {name: self._column(name) for name in self.names}
+
+    def with_time(self) -> "Columns":
+        """With the time as its last column. A date is in seconds since 1970."""
+        assert self.time is not None
+        name, times = self.time
+        if times.dtype.kind == "M":
+            times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        return Columns(np.column_stack([self.matrix, times]), [*self.names, name], self.categories)
 
     def _column(self, name: str) -> np.ndarray:
         if name not in self.names:
@@ -148,6 +161,8 @@ def select_columns(wanted: Sequence[str], contexts: Contexts) -> Columns:
     if isinstance(raw, Columns) and raw.names == wanted:
         return raw
     columns = as_columns(raw)
+    if columns.time and columns.time[0] in wanted:
+        columns = columns.with_time()
     position = {name: index for index, name in enumerate(columns.names)}
     if columns.names == default_names(len(position)) and len(position) == len(wanted):
         by_position = isinstance(raw, np.ndarray) or set(wanted) != set(position)
@@ -221,6 +236,7 @@ def _shape(value: object) -> tuple[int, ...]:
 
 
 def _from_table(table: Table) -> Columns:
+    table = {name: _with_lists_as_text(cells) for name, cells in table.items()}
     shapes = {cells.shape for cells in table.values()}
     if len(shapes) != 1 or len(next(iter(shapes))) != 1:
         raise ValueError(f"context columns must be flat and of one length, not {sorted(shapes)}")
@@ -237,6 +253,24 @@ def _from_table(table: Table) -> Columns:
             codes = {text: code for code, text in enumerate(categories[name])}
             matrix[:, position] = [np.nan if text is None else codes[text] for text in texts]
     return Columns(matrix, list(table), categories)
+
+
+def _with_lists_as_text(cells: np.ndarray) -> np.ndarray:
+    """In JSON. Lists of one length that hold fractions are no tags, and are left as they are."""
+    if cells.dtype != object:
+        return cells
+    kinds = set(map(type, cells.flat))
+    if cells.ndim == 2 and not any(issubclass(kind, float | np.floating) for kind in kinds):
+        return np.fromiter(map(_list_text, cells), dtype=object)
+    if cells.ndim > 1 or not any(issubclass(kind, _LISTS) for kind in kinds):
+        return cells
+    return np.fromiter((_list_text(c) if isinstance(c, _LISTS) else c for c in cells), dtype=object)
+
+
+def _list_text(cell: Iterable[object]) -> str:
+    texts = [label_text(item) for item in cell if item is not None]
+    ordered = sorted(texts) if isinstance(cell, Set) else texts
+    return json.dumps(ordered, ensure_ascii=False, separators=(",", ":"))
 
 
 def _holds_numbers(cells: np.ndarray) -> bool:

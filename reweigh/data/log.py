@@ -33,6 +33,7 @@ from reweigh._support.validation import (
 from reweigh.data.candidates import Candidates, Catalogue, ContextsOnOffer, whole_catalogue
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
 from reweigh.data.extras import CLUE, key_hashes, validated_extras
+from reweigh.data.kinds import Kinds, as_kinds
 from reweigh.data.repeats import repeated_hashes
 from reweigh.data.rounds import (
     Header,
@@ -86,6 +87,7 @@ class BanditLog:
         unit: Who each round was about, such as a customer.
         metrics: Further outcomes, as a dict of numeric columns.
         keep: Any other columns to carry along, as a dict.
+        kinds: What some of the features are, as for `reweigh.read_log`.
 
     Examples:
         >>> log = BanditLog(
@@ -123,6 +125,7 @@ class BanditLog:
         unit: ArrayLike | None = None,
         metrics: Mapping[str, ArrayLike] | None = None,
         keep: Mapping[str, ArrayLike] | None = None,
+        kinds: str | Kinds | None = None,
     ) -> None:
         if np.asarray(actions).dtype.kind in "US":
             raise ValueError(
@@ -151,6 +154,8 @@ class BanditLog:
         )
         roles, extras = validated_extras(rounds.size, id, time, unit, metrics, keep)
         refuse_repeats("column", [*columns.names, *roles.names])
+        if unknown := [name for name in as_kinds(kinds) if name not in columns.names]:
+            raise ValueError(f"kinds names {listed(unknown)}, which is not among the features")
         header = Header(
             labels,
             columns.names,
@@ -159,6 +164,7 @@ class BanditLog:
             isinstance(raw, Columns),
             bool(shared_draws),
             roles=roles,
+            kinds=as_kinds(kinds),
         )
         # Copies, so that the caller's arrays stay writable and cannot change the log.
         vars(self).update(vars(held_log(header, rounds.map(np.copy)._replace(extras=extras))))
@@ -462,7 +468,9 @@ def sample_of(log: BanditLog) -> Rounds:
 
 def columns_of(log: BanditLog) -> Columns:
     """The contexts by name, however they were given."""
-    return Columns(rounds_of(log).contexts, log.feature_names, log._header.categories)
+    rounds, name = rounds_of(log), log._header.roles.time
+    time = (name, rounds.extras[name]) if name and rounds.extras[name].dtype != object else None
+    return Columns(rounds.contexts, log.feature_names, log._header.categories, time)
 
 
 def offers_of(log: BanditLog) -> Candidates:

@@ -65,6 +65,7 @@ class Header:
     assignment: str | None = None  # what was said in place of logged propensities, as "shares"
     # If the propensities are estimates: by action, the least that counts as a real chance.
     least_chances: Mapping[str, float] = field(default_factory=dict)
+    kinds: Mapping[str, str] = field(default_factory=dict)  # as stated, of any features
 
     @property
     def estimated(self) -> bool:
@@ -102,6 +103,7 @@ class Header:
             notes=tuple(dict.fromkeys(note for each in headers for note in each.notes)),
             faults={subject: fault for each in headers for subject, fault in each.faults.items()},
             least_chances={a: p for each in headers for a, p in each.least_chances.items()},
+            kinds={name: kind for each in headers for name, kind in each.kinds.items()},
             count=next(filter(None, (each.count for each in headers)), None),
             assignment=self.assignment if len({h.assignment for h in headers}) == 1 else None,
             offered=next(filter(None, (each.offered for each in (self, *sources))), None),

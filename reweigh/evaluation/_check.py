@@ -13,8 +13,9 @@ from typing import Self
 
 from reweigh._support.spreading import Cluster, spreading
 from reweigh._support.validation import real_number
+from reweigh.data.kinds import kinds_of
 from reweigh.data.log import BanditLog, by_place, header_of
-from reweigh.evaluation._limits import most_rounds_learned, require_learnable, require_workable
+from reweigh.evaluation._limits import most_rounds_learned, require_dates, require_learnable, require_workable
 from reweigh.evaluation._passes import Mergeable
 from reweigh.evaluation._splits import held_out
 from reweigh.evaluation._weights import PolicyTally
@@ -87,6 +88,8 @@ def check(
         advice = "Collect more, or learn without an interval, with --holdout 0."
         with noting("to judge a policy on this log", advice, serious=len(log) > 1):
             _require_a_holdout(log, audit)
+        with noting("a date", "", serious=False):
+            require_dates(log, audit.outcomes)
         advice = "`evaluate` can still judge a policy on it."
         with noting("a log of this size", advice, serious=False):
             require_learnable(log[: most_rounds_learned(log)], audit.outcomes)
@@ -190,6 +193,8 @@ def _diagnosed(
         notes=header_of(log).notes,
         overlap=audit.overlap.result() if audit.overlap else (),
         balance=balance(log) if audit.overlap else (),
+        kinds=kinds_of(audit.sample.contexts, header_of(log).kinds),
+        action_kinds=kinds_of(catalogue.features, header_of(log).kinds) if catalogue else {},
     )
     return diagnosis, audit
 

@@ -283,7 +283,7 @@ def by_predicted_gain(evaluation: Evaluation, policy: LearnedPolicy) -> Ranks:
         gains.append(np.where(moved != 0, moved * rewards, 0).sum(axis=1))
     # Its gains may follow an outcome even where its choices do not.
     parts = filter(None, (policy.featurizer.contexts, policy.featurizer.actions))
-    read = {feature.name for part in parts for feature, _ in part.origins}
+    read = {name for part in parts for name in part.used}
     leaks = [name for name in evaluation.audit.outcomes if name in read]
     return Ranks(None, np.concatenate(gains), (), [_LEAKY.format(listed(leaks))] * bool(leaks))
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from reweigh._support.validation import LARGEST, MAX_CELLS, refuse_rows, require_cells
+from reweigh.data.kinds import MAX_LEVELS, require_readable_dates
 from reweigh.data.log import (
     BanditLog,
     by_place,
@@ -14,7 +15,6 @@ from reweigh.data.log import (
     rounds_of,
 )
 from reweigh.data.views import without_features
-from reweigh.models.featurizer import MAX_LEVELS
 
 _LEAST_PROPENSITY = 1e-100  # so that the powers of its weight stay finite
 _MAX_SLOTS = 100
@@ -55,6 +55,12 @@ def require_scorable(log: BanditLog) -> None:
     require_cells(len(log), log.n_actions, "the scores", "Learn from fewer, with --max-rounds.")
 
 
+def require_dates(log: BanditLog, left_out: Collection[str]) -> None:
+    header = header_of(without_features(log[:0], left_out))
+    own = header.catalogue.features.categories if header.catalogue else {}
+    require_readable_dates({**header.categories, **own}, header.kinds)
+
+
 def require_learnable(log: BanditLog, left_out: Collection[str]) -> None:
     """`left_out` are the features that the policy will not read."""
     log, position = by_place(log), header_of(log).position
@@ -78,7 +84,7 @@ def require_learnable(log: BanditLog, left_out: Collection[str]) -> None:
 
 
 def _encoded_width(log: BanditLog) -> int:
-    """The columns that `Featurizer.fit` would make, from a block at a time."""
+    """About the columns that `Featurizer.fit` would make, from a block at a time."""
     missing = np.zeros(len(log.feature_names), dtype=bool)
     levels = {log.feature_names.index(name): set[float]() for name in log.categories}
     for block in log.blocks():

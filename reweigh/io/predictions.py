@@ -16,12 +16,14 @@ from reweigh._support.sampling import spawn_streams
 from reweigh._support.validation import rows_named
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
+from reweigh.data.kinds import NUMBER
 from reweigh.data.lineage import Lineage
 from reweigh.data.offers import GivenCandidates, with_offers
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.candidate_table import candidates_to_predict
 from reweigh.io.ingest.feature_tables import with_features_joined
 from reweigh.io.ingest.layout import per_action_suffix
+from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.round_offers import with_list
 from reweigh.io.ingest.typed_table import Field, TypedTable, mask_field
 from reweigh.io.readers.parquet import is_parquet
@@ -29,7 +31,8 @@ from reweigh.io.readers.source_table import ColumnType, SourceTable, tidy_name
 from reweigh.io.readers.sources import format_of, open_table
 from reweigh.io.readers.vw_tables import vw_candidates, vw_contexts
 from reweigh.io.stored.log_file import open_log
-from reweigh.models.featurizer import CategoryFeature, Featurizer, NewValues, NumberFeature
+from reweigh.models.features import NumberFeature
+from reweigh.models.featurizer import Featurizer, NewValues
 from reweigh.models.pairs import PairFeaturizer
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.policy import Policy, as_top, pick
@@ -95,9 +98,10 @@ def predict_table(
         table = open_table(space, path, encoding, expected, keep_empty_rows=True)
     else:
         table = vw_contexts(space, path, format, encoding, types, policy.action_labels)
-    used = {*map(name_key, types)}
+    used, kinds = {*map(name_key, types)}, policy.featurizer.contexts.kinds
+    (table,) = with_lists_of_tags(space, [table], kinds, [*filter(None, [known.offered])])
     (table,) = with_features_joined(
-        space, [table], join or (), (unit, id), lambda name: name_key(name) in used, encoding
+        space, [table], join or (), (unit, id), lambda name: name_key(name) in used, encoding, kinds
     )
     features = _feature_fields(policy, table)
     table = with_list(table, known.offered) if known.offered else table
@@ -204,10 +208,8 @@ def _feature_fields(policy: LearnedPolicy, table: SourceTable) -> list[Field]:
 
 
 def _types(featurizer: Featurizer) -> dict[str, ColumnType]:
-    return {
-        each.name: "category" if isinstance(each, CategoryFeature) else "number"
-        for each in featurizer.features
-    }
+    kinds = featurizer.kinds.items()
+    return {name: "number" if kind.startswith(NUMBER) else "category" for name, kind in kinds}
 
 
 def _own_candidates(
@@ -225,8 +227,8 @@ def _as_the_policy_spells(
 ) -> dict[str, tuple[str, ...]]:
     """A policy learned from a frame may know 1.0 as "1", or a category with padding."""
     spelled = dict(categories)
-    for feature in policy.featurizer.contexts.features:
-        if isinstance(feature, CategoryFeature) and feature.name in categories:
+    for feature in policy.featurizer.contexts.categories.values():
+        if feature.name in categories:
             texts = categories[feature.name]
             known = matched(texts, [tidy_name(level) for level in feature.levels], any_case=False)
             spelled[feature.name] = tuple(

@@ -13,13 +13,9 @@ import sqlglot
 from sqlglot import exp
 
 from reweigh._support.labels import NUMBER_WORDS, PADDING, matched, tidy_text
-from reweigh.models.featurizer import (
-    CategoryFeature,
-    Featurizer,
-    NumberFeature,
-    level_key,
-    level_lookups,
-)
+from reweigh.models.features import CategoryFeature, NumberFeature, level_key, level_lookups
+from reweigh.models.featurizer import Featurizer
+from reweigh.models.token_features import CodeFeature
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.tree import Leaf, Node, Split, TreePolicy
 
@@ -236,7 +232,14 @@ def _above(split: Split, encoder: Featurizer, sql: SqlDialect) -> exp.Expr:
     is_flag, column = feature.flag_missing and split.feature == last, sql.column(feature.name)
     if isinstance(feature, NumberFeature):
         return _number_above(column, feature, None if is_flag else split.threshold, sql)
-    assert isinstance(feature, CategoryFeature)
+    if isinstance(feature, CodeFeature) and (is_flag or test in feature.category.levels):
+        feature = feature.category
+    if not isinstance(feature, CategoryFeature):
+        raise ValueError(
+            f"this tree asks whether {feature.sides(test, split.threshold)[1]}, which SQL would not "
+            f"answer just as `predict` does. Serve it with `predict`, or work out such a column in "
+            f"your query, and learn from that in place of {feature.name!r}"
+        )
     if is_flag or test is None:
         blank = _is_spelled(column, exactly(""), feature.levels, sql)
         return exp.or_(column.is_(exp.null()), blank)

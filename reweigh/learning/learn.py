@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -30,15 +31,17 @@ from reweigh.data.offers import OfferNames
 from reweigh.data.support import supported
 from reweigh.data.views import random_rounds, without_features
 from reweigh.evaluation._costs import ActionCosts, Costs, by_action, with_known_costs
-from reweigh.evaluation._limits import most_rounds_learned, require_learnable
+from reweigh.evaluation._limits import most_rounds_learned, require_dates, require_learnable
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.learning.choosing import NestedLearner
 from reweigh.learning.default.rounds import standardise
 from reweigh.learning.default.workers import Deadline
+from reweigh.learning.featurizing import Screen, from_now_on, showing_support
 from reweigh.learning.scores import Reference, Scores, corrected, rescale
 from reweigh.learning.softmax import SoftmaxLearner
 from reweigh.learning.task import Described, Fitting, Logged, Quota, Task, TaskLearner, fit_learner
 from reweigh.learning.tree.learner import TreeLearner
+from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, Pairs, named_count
 from reweigh.policy.adapt import adapt_learner
 from reweigh.policy.ensemble import Ensemble
@@ -49,7 +52,11 @@ from reweigh.policy.selectors import Page
 from reweigh.policy.support import Support
 from reweigh.protocols import AnyPolicy, Learner, PolicyLike
 
+if TYPE_CHECKING:
+    from reweigh.learning.default.layouts import RowLayout
+
 _FEW_ACTIONS = 50  # so many, if their features never change, a tree calls by their names
+_TREE_TOKENS, _MOST_TOKENS = 40, 500
 _BY_LABEL = (
     "This policy knows the actions by their labels, and not by their features, so it cannot play "
     "a new one. The learners 'auto' and 'softmax' use the features."
@@ -160,9 +167,16 @@ class PolicyRecipe:
         by_features = _goes_by_features(learner, header.described_actions)
         costs, drawn = ActionCosts(self.costs, whole), whole
         whole = by_place(whole) if by_features else by_label(whole)
+        require_dates(whole, outcomes)
         require_learnable(whole, outcomes)
         notifier, log = Notifier(callbacks), without_features(whole, outcomes)
         page, featurizer = _page(log, learner, self.max_share), PairFeaturizer.fit(log)
+        if not raw_contexts:
+            # An array of contexts has no place for a time.
+            with_time = header.named_contexts or not whole.feature_names
+            shown = _tokens_shown(learner, options)
+            with naming_rows(log):
+                featurizer = Screen(log, featurizer).featurizer(shown, audit.is_prior, with_time)
         # What the policy cannot weigh for itself comes off the rewards that it learns from.
         read = [
             *log.feature_names,
@@ -172,6 +186,7 @@ class PolicyRecipe:
         rewards = costs.net_of_columns(drawn, unread).rewards
         rounds, support = rounds_of(log)._replace(rewards=rewards), None
         if header.estimated:
+            featurizer = showing_support(featurizer, log)
             support = Support.fit(log, featurizer.contexts.transform(columns_of(log)))
         if support:  # a learner keeps to the actions that have it, or were played
             played = log.actions[:, None] == np.arange(log.n_actions)
@@ -217,6 +232,8 @@ class PolicyRecipe:
         if raw_contexts or not header.named_contexts:
             contexts, log = featurizer.contexts.padded(whole.feature_names), whole
             featurizer = PairFeaturizer(contexts, featurizer.known, featurizer.actions)
+        if not (isinstance(rule, Scorer) and rule.reads_tokens):
+            featurizer = featurizer.changed(Featurizer.narrowed)
         catalogue = header_of(problem.log).catalogue
         policy = LearnedPolicy(
             rule,
@@ -231,6 +248,7 @@ class PolicyRecipe:
             raw_contexts,
             support,
         )
+        policy = from_now_on(policy, log)
         if problem.limits:
             policy = policy.within(problem.limits, log)
         notifier.on_end("learn", policy)
@@ -289,7 +307,8 @@ class _Problem:
             played = np.arange(len(log)), log.actions
             paid = np.broadcast_to(self.costs, self.reference.shape)[played]
             rewards = log.n_actions * self.reference[played] * (rewards - paid)
-        return self._default(rewards, self.reference is not None, self.deadline, thorough=True)
+        layout = self._layout(self.featurizer, rewards, self.reference is not None, thorough=True)
+        return self._default(layout, self.deadline)
 
     def fit(self, learner: Learner, options: Scores | None) -> tuple[Scorer | PolicyLike, Document]:
         log, name = self.log, adapt_learner(learner).name
@@ -327,22 +346,26 @@ class _Problem:
         labels, fitting = log.action_labels, Fitting(self.seed, self.deadline, self.report)
         return Task(contexts, scores, log.masks, labels, described, quota, logged, fitting), account
 
-    def _default(
-        self, rewards: np.ndarray, net: bool, deadline: Deadline, thorough: bool
-    ) -> tuple[Ensemble, Document]:
-        """`net` says that the costs have been taken off the rewards already."""
-        from reweigh.learning.default.layouts import ByContext, ByPair  # slow to import
-        from reweigh.learning.default.learner import DefaultLearner
+    def _default(self, layout: "RowLayout", deadline: Deadline) -> tuple[Ensemble, Document]:
+        from reweigh.learning.default.learner import DefaultLearner  # slow to import
 
-        log, pairs, named = self.log, self._pairs, self.fixed_costs
+        return DefaultLearner(layout, self.seed, self.report, deadline).fit()
+
+    def _layout(
+        self, featurizer: PairFeaturizer, rewards: np.ndarray, net: bool, thorough: bool
+    ) -> "RowLayout":
+        """`net` says that the costs have been taken off the rewards already."""
+        from reweigh.learning.default.layouts import ByContext, ByPair
+
+        log, named = self.log, self.fixed_costs
+        pairs = featurizer.pairs(columns_of(log), self._offers, wide=True)
         known = self.featurizer.knowing(named).known
         costs = np.array([0.0 if net else named.get(label, 0.0) for label in known])
-        layout = (
+        return (
             ByContext(log, pairs, rewards, costs, np.zeros(1) if net else self.costs, thorough)
             if pairs.by_label
             else ByPair(log, pairs, rewards, costs)
         )
-        return DefaultLearner(layout, self.seed, self.report, deadline).fit()
 
     def _scores(self, options: Scores | None) -> tuple[np.ndarray, Logged, str]:
         """What a learner is given, g* times the scores net of costs, and what to call them."""
@@ -361,11 +384,12 @@ class _Problem:
     def _default_scores(self) -> tuple[np.ndarray, Logged, str]:
         """In standard deviations of the reward, so that its units cannot sway the learner."""
         log, (rewards, centre, scale) = self.log, standardise(self.log.rewards)
-        ensemble, selection = self._default(
-            log.rewards, False, self.deadline.share(0.5), thorough=False
-        )
+        # The reward model finds its own tokens. Those that are shown were chosen on all rounds.
+        unshown = self.featurizer.changed(lambda side: side.showing(()))
+        layout = self._layout(unshown, log.rewards, False, thorough=False)
+        ensemble, selection = self._default(layout, self.deadline.share(0.5))
         clip = len(log) ** 0.25  # it grows, so the model's bias fades as the log lengthens
-        scores, logged = corrected(ensemble.standard_means(self._pairs), log, rewards, clip)
+        scores, logged = corrected(layout.fresh_means(ensemble), log, rewards, clip)
         scores -= self.costs / scale
         if self._pairs.by_label:
             unplayed = np.bincount(log.actions, minlength=log.n_actions) == 0
@@ -396,6 +420,13 @@ def _goes_by_features(learner: Learner | None, catalogue: Catalogue | None) -> b
         return traits.takes_candidates
     nameable = catalogue.is_fixed and len(catalogue) <= _FEW_ACTIONS
     return bool(catalogue.features.names) and not (isinstance(learner, TreeLearner) and nameable)
+
+
+def _tokens_shown(learner: Learner | None, options: Scores | None) -> int | None:
+    """A tree's search is the one that slows most with each column."""
+    if learner is None and options is None:
+        return None
+    return _TREE_TOKENS if isinstance(learner, TreeLearner) else _MOST_TOKENS
 
 
 def _unplayed(log: BanditLog, options: Scores | None) -> list[str]:

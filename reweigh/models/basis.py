@@ -98,6 +98,9 @@ class Basis:
         }
 
 
+NO_RAMPS = Basis(np.empty(0, dtype=np.int64), np.empty(0), np.empty(0), np.empty(0))
+
+
 def matern(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return _matern(points, *_prepared(centres))
 

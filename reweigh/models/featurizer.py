@@ -1,158 +1,47 @@
-"""From raw contexts to the finite matrix that learners work on.
+"""From raw contexts to what learners work on: a narrow, finite matrix, and wide, sparse tokens.
 
-Each kind of column is a `Feature`. A new kind is a subclass, which `Featurizer.fit` and
-`Featurizer.from_state` choose.
+A column is encoded by one `Feature`, or by several, as a date is by one for each of its parts. A
+new kind is a subclass, which `Featurizer.fit` and `Featurizer.from_state` choose.
 """
 
 import math
-import re
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import cached_property
+from itertools import accumulate
+from numbers import Number
 from typing import Self
 
 import numpy as np
 
 from reweigh._support.documents import Document
-from reweigh._support.labels import label_text, listed, tidy_text
-from reweigh._support.validation import RowError, refuse_rows, require_cells
+from reweigh._support.labels import listed
+from reweigh._support.validation import require_cells
 from reweigh.data.columns import Columns, Contexts, select_columns
+from reweigh.data.kinds import BOTH, CATEGORY, CODE, LIST, MAX_LEVELS, NUMBER, TEXT, Kinds, kinds_of
+from reweigh.models.features import (
+    UNKNOWN,
+    CategoryFeature,
+    Feature,
+    NumberFeature,
+    Texts,
+    as_levels,
+    cell_text,
+)
+from reweigh.models.token_features import (
+    TYPES,
+    CodeFeature,
+    DateFeature,
+    Limits,
+    ListFeature,
+    TextFeature,
+    TokenFeature,
+)
+from reweigh.models.tokens import Tokens, Vocabulary, with_marks
 
-MAX_LEVELS = 100
 _FEWEST_NEW, _NEW_SHARE = 3, 0.05
-_UNKNOWN, _ABSENT = -1, -2  # in place of a level's index
-_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,15}(\.0)?")
-_Texts = Sequence[str] | None  # what a column's values are indices of, if they are not numbers
-_Lookups = tuple[dict[str, int], dict[str | float, int]]
-
-
-class Feature(ABC):
-    """How one raw column is encoded. It may arrive as numbers or as text, whatever it was."""
-
-    name: str
-    flag_missing: bool  # adds a last column, which is 1 where the value is missing
-
-    @property
-    @abstractmethod
-    def tests(self) -> Sequence[str | None]:
-        """What each of its columns but that flag tests for, or None for the number itself."""
-
-    @abstractmethod
-    def encode(self, values: np.ndarray, texts: _Texts, out: np.ndarray) -> np.ndarray:
-        """Fill those columns, which start as zeros, and say which values are missing."""
-
-    @abstractmethod
-    def encode_one(self, value: float, texts: _Texts, row: np.ndarray, start: int) -> bool:
-        """As `encode`, without the numpy calls that would take most of a decision's time."""
-
-    def state(self) -> Document:
-        """Policy files have the same fields for a number and for a category."""
-        unused = {"name": "", "levels": None, "fill": 0.0, "flag_missing": False, "unmatched": None}
-        return unused | vars(self)
-
-
-@dataclass(frozen=True)
-class NumberFeature(Feature):
-    """It stays unscaled, so that thresholds read naturally."""
-
-    name: str
-    fill: float = 0.0  # stands in for a missing number
-    flag_missing: bool = False
-
-    @classmethod
-    def fit(cls, name: str, values: np.ndarray) -> Self:
-        present = values[~np.isnan(values)]
-        median = float(np.median(present)) if len(present) else 0.0
-        return cls(name, median, len(present) < len(values))
-
-    @property
-    def tests(self) -> Sequence[str | None]:
-        return [None]
-
-    def encode(self, values: np.ndarray, texts: _Texts, out: np.ndarray) -> np.ndarray:
-        values = self._numbers(values, texts)
-        out[:, 0] = np.where(missing := np.isnan(values), self.fill, values)
-        return missing
-
-    def encode_one(self, value: float, texts: _Texts, row: np.ndarray, start: int) -> bool:
-        if texts is not None or math.isinf(value):
-            (value,) = self._numbers(np.array([value]), texts)
-        row[start] = self.fill if (missing := math.isnan(value)) else value
-        return missing
-
-    def sides(self, threshold: float) -> tuple[str, str]:
-        """In words, the rows at or below a threshold, and the others."""
-        shown = repr(float(threshold)).removesuffix(".0")
-        sides = [f"{self.name} <= {shown}", f"{self.name} > {shown}"]
-        if self.flag_missing:
-            sides[self.fill > threshold] += " or missing"
-        return sides[0], sides[1]
-
-    def _numbers(self, values: np.ndarray, texts: _Texts) -> np.ndarray:
-        if texts is not None:
-            values = values.copy()
-            for code in np.unique(codes := np.nan_to_num(values, nan=-1).astype(int)):
-                try:
-                    values[codes == code] = np.nan if code < 0 else float(texts[code])
-                except ValueError:
-                    problem = f"column {self.name!r} must be a number, not {texts[code]!r}"
-                    raise RowError(int((codes == code).argmax()), problem) from None
-        refuse_rows(np.isinf(values), lambda _: f"column {self.name!r} is infinite")
-        return values
-
-
-@dataclass(frozen=True)
-class CategoryFeature(Feature):
-    """A 0/1 column for each level. Any other value switches none of them on."""
-
-    name: str
-    levels: Sequence[str]
-    flag_missing: bool = False
-    # The share of values like those learned from that will be none of the levels, if it is known.
-    unmatched: float | None = None
-
-    @classmethod
-    def fit(cls, name: str, values: np.ndarray, texts: Sequence[str], warnings: list[str]) -> Self:
-        """It keeps the `MAX_LEVELS` most frequent, and adds to `warnings` if there are more."""
-        present = values[~np.isnan(values)]
-        codes, counts = np.unique(present.astype(int), return_counts=True)
-        kept = np.sort(codes[np.argsort(-counts, kind="stable")[:MAX_LEVELS]])
-        if len(kept) < len(codes):
-            warnings.append(
-                f"Column {name!r} has {len(codes):,} categories. The {MAX_LEVELS} most "
-                "frequent are told apart, and the rest count as one."
-            )
-        # By Good and Turing, new categories come about as often as those seen just once did.
-        # Two standard errors are added.
-        ranked = np.sort(counts)
-        once = int((ranked[-MAX_LEVELS:] == 1).sum())
-        unmatched = ranked[:-MAX_LEVELS].sum() + once + 2 * math.sqrt(2 * once)
-        share = min(float(unmatched) / max(len(present), 1), 1.0)
-        return cls(name, [texts[code] for code in kept], len(present) < len(values), share)
-
-    @property
-    def tests(self) -> Sequence[str | None]:
-        return self.levels
-
-    def encode(self, values: np.ndarray, texts: _Texts, out: np.ndarray) -> np.ndarray:
-        level = self.indices(values, texts)
-        known = np.flatnonzero(level >= 0)
-        out[known, level[known]] = 1
-        return level == _ABSENT
-
-    def encode_one(self, value: float, texts: _Texts, row: np.ndarray, start: int) -> bool:
-        if (level := _level_index(level_lookups(tuple(self.levels)), value, texts)) >= 0:
-            row[start + level] = 1
-        return level == _ABSENT
-
-    def indices(self, values: np.ndarray, texts: _Texts) -> np.ndarray:
-        """Each row's index in `levels`, or a negative number."""
-        distinct, inverse = np.unique(values, return_inverse=True)
-        lookups = level_lookups(tuple(self.levels))
-        found = [_level_index(lookups, value, texts) for value in distinct.tolist()]
-        return np.array(found, dtype=int)[inverse]
+_USUAL_LIMITS = Limits()
 
 
 class Featurizer:
@@ -161,29 +50,44 @@ class Featurizer:
     def __init__(self, features: Sequence[Feature], warnings: Sequence[str] = ()) -> None:
         self.features = tuple(features)
         self.warnings = tuple(warnings)
-        self.feature_names = tuple(feature.name for feature in features)
-        # For each encoded column: its feature, and what it tests for (None for the number itself).
+        self.feature_names = tuple(dict.fromkeys(each.name for each in features if each.is_read))
+        self._places = {name: place for place, name in enumerate(self.feature_names)}
+        # For each encoded column: its feature, and what it tests for (None for a number).
         self.origins: list[tuple[Feature, str | None]] = []
         self._spans: list[tuple[Feature, int, int]] = []  # its columns, which any flag follows
         for feature in features:
             start, tests = len(self.origins), feature.tests
             self._spans.append((feature, start, start + len(tests)))
             self.origins += [(feature, t) for t in [*tests, *["missing"] * feature.flag_missing]]
-        self.names = tuple(
-            feature.name if test is None else f"{feature.name}={test}"
-            for feature, test in self.origins
-        ) or ("constant",)
-        self._keeps_numbers = {test for _, test in self.origins} == {None} and not self.categories
+        self.names = tuple(feature.label(test) for feature, test in self.origins) or ("constant",)
+        self._keeps_numbers = bool(features) and all(
+            isinstance(each, NumberFeature) and not each.flag_missing for each in features
+        )
+        self._wide = [
+            each for each in features if isinstance(each, TokenFeature) and each.vocabulary
+        ]
+        self._has_lists = any(isinstance(each, ListFeature) for each in features)
 
     @classmethod
-    def fit(cls, columns: Columns) -> Self:
+    def fit(
+        cls, columns: Columns, stated: Kinds | None = None, limits: Limits = _USUAL_LIMITS
+    ) -> Self:
+        """Each column is of its `stated` kind, or else of the one that it looks like.
+
+        With None there are no tokens: each column is a number or a category, as it is held.
+        """
         warnings: list[str] = []
-        features = [
-            CategoryFeature.fit(name, values, columns.categories[name], warnings)
-            if name in columns.categories
-            else NumberFeature.fit(name, values)
-            for name, values in zip(columns.names, columns.matrix.T, strict=True)
-        ]
+        features: list[Feature] = []
+        kinds = {} if stated is None else kinds_of(columns, stated)
+        for name, values in zip(columns.names, columns.matrix.T, strict=True):
+            texts = columns.categories.get(name)
+            if name in kinds:
+                for kind in kinds[name].split(BOTH):
+                    features += _fitted(name, kind, values, texts, limits)
+            elif texts is None:
+                features.append(NumberFeature.fit(name, values))
+            else:
+                features.append(CategoryFeature.fit(name, values, texts, warnings))
         return cls(features, warnings)
 
     @classmethod
@@ -198,16 +102,87 @@ class Featurizer:
 
     def padded(self, names: Sequence[str]) -> "Featurizer":
         """One that takes an array with all these columns, and encodes the new ones as nothing."""
-        own = dict(zip(self.feature_names, self.features, strict=True))
-        features = [own.get(name, CategoryFeature(name, ())) for name in names]
+        places = {name: place for place, name in enumerate(names)}
+        blanks = [CategoryFeature(name, ()) for name in names if name not in self._places]
+        features = sorted([*self.features, *blanks], key=lambda f: places.get(f.name, len(names)))
+        return Featurizer(features, self.warnings)
+
+    def showing(self, tokens: Sequence[int] | np.ndarray) -> "Featurizer":
+        """With a 0/1 column for each of these tokens, by their places in the wide part."""
+        features, start = [*self.features], 0
+        for place, feature in enumerate(features):
+            if isinstance(feature, TokenFeature):
+                stop = start + len(feature.vocabulary)
+                own = sorted(int(token) - start for token in tokens if start <= token < stop)
+                features[place], start = replace(feature, shown=own), stop
+        return Featurizer(features, self.warnings)
+
+    def commonest(self, most: int = MAX_LEVELS) -> np.ndarray:
+        """So many of each feature's tokens, for where no rewards may choose them."""
+        owners, is_whole, _ = self.vocabulary
+        whole = np.flatnonzero(is_whole)
+        return whole[np.arange(len(whole)) - owners[whole].searchsorted(owners[whole]) < most]
+
+    def narrowed(self) -> "Featurizer":
+        """With the same dense part, and without the words that are not in that."""
+        features = [f.narrowed() if isinstance(f, TokenFeature) else f for f in self.features]
         return Featurizer(features, self.warnings)
 
     @property
+    def kinds(self) -> dict[str, str]:
+        """What each of its raw columns is taken for."""
+        kinds: dict[str, dict[str, None]] = {name: {} for name in self.feature_names}
+        for feature in self.features:
+            kinds.get(feature.name, {})[feature.kind] = None
+        return {name: BOTH.join(own) for name, own in kinds.items()}
+
+    @property
+    def used(self) -> set[str]:
+        """The raw columns that it makes anything of."""
+        return {feature.name for feature, _ in self.origins} | {each.name for each in self._wide}
+
+    @property
+    def times(self) -> set[str]:
+        """The log's own time, if it has that, which is none of the log's features."""
+        return {f.name for f in self.features if isinstance(f, DateFeature) and f.is_own}
+
+    @property
     def categories(self) -> dict[str, CategoryFeature]:
-        return {each.name: each for each in self.features if isinstance(each, CategoryFeature)}
+        """With the levels of its codes, but for those that are numbers too."""
+        numbers = {each.name for each in self.features if isinstance(each, NumberFeature)}
+        plain = (f.category if isinstance(f, CodeFeature) else f for f in self.features)
+        return {
+            f.name: f for f in plain if isinstance(f, CategoryFeature) and f.name not in numbers
+        }
+
+    @property
+    def shown(self) -> list[int]:
+        """The places in the wide part of the tokens that have a dense column."""
+        starts = accumulate((len(each.vocabulary) for each in self._wide), initial=0)
+        return [start + at for start, f in zip(starts, self._wide, strict=False) for at in f.shown]
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._wide)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """A token's owner is its feature's place in `features`."""
+        owners = [self.features.index(each) for each in self._wide]
+        return Vocabulary(
+            np.repeat(owners, [len(each.vocabulary) for each in self._wide]).astype(int),
+            np.concatenate([np.empty(0, bool), *(each.is_whole for each in self._wide)]),
+            [token for each in self._wide for token in each.vocabulary],
+        )
 
     def select(self, contexts: Contexts) -> Columns:
         """Its raw columns, in its order: from a frame by name, and from an array by position."""
+        if (
+            self._has_lists
+            and isinstance(contexts, Mapping)
+            and any(isinstance(value, str | Number | None) for value in contexts.values())
+        ):
+            contexts = [contexts]  # beside a single value, a list is one row's
         return select_columns(self.feature_names, contexts)
 
     def transform(self, contexts: Contexts) -> np.ndarray:
@@ -218,47 +193,81 @@ class Featurizer:
         require_cells(len(matrix), len(self.names), "the encoded contexts", "Use fewer features.")
         encoded = np.zeros((len(matrix), len(self.names)))
         if len(matrix) == 1:
-            row = encoded[0]
-            for (feature, start, stop), value in zip(self._spans, matrix[0].tolist(), strict=True):
-                absent = feature.encode_one(value, texts.get(feature.name), row, start)
+            row, cells = encoded[0], dict(zip(self.feature_names, matrix[0].tolist(), strict=True))
+            for feature, start, stop in self._spans:
+                name = feature.name
+                absent = feature.encode_one(cells.get(name, 0.0), texts.get(name), row, start)
                 if feature.flag_missing:
                     row[stop] = absent
             return encoded
-        for (feature, start, stop), values in zip(self._spans, matrix.T, strict=True):
-            missing = feature.encode(values, texts.get(feature.name), encoded[:, start:stop])
+        for feature, start, stop in self._spans:
+            missing = feature.encode(*self._column(feature, columns), encoded[:, start:stop])
             if feature.flag_missing:
                 encoded[:, stop] = missing
         return encoded
 
+    def tokens(self, contexts: Contexts) -> Tokens | None:
+        """The wide part, if there is one."""
+        if not self._wide:
+            return None
+        from scipy.sparse import block_diag, hstack
+
+        columns = self.select(contexts)
+        rows, parts = zip(*(f.factors(*self._column(f, columns)) for f in self._wide), strict=True)
+        if len(rows) == 1:
+            return Tokens(rows[0], parts[0], self.vocabulary)
+        return Tokens(hstack(rows, "csr"), block_diag(parts, "csr"), self.vocabulary)
+
+    def marked(self, contexts: Contexts) -> np.ndarray:
+        """The dense part, with columns that differ where the wide part does."""
+        return with_marks(self.transform(contexts), self.tokens(contexts))
+
     def describe_split(self, column: int, threshold: float) -> tuple[str, str]:
         """In the user's terms, the rows with `encoded[:, column] <= threshold`, and the others."""
         feature, test = self.origins[column]
-        if isinstance(feature, NumberFeature) and test is None:
-            return feature.sides(threshold)
-        return f"{feature.name} is not {test}", f"{feature.name} is {test}"
+        return feature.sides(test, threshold)
 
     def state(self) -> list[Document]:
         return [feature.state() for feature in self.features]
 
     @classmethod
     def from_state(cls, state: Sequence[Document]) -> Self:
-        return cls(
-            [
-                NumberFeature(own["name"], own["fill"], own["flag_missing"])
-                if own["levels"] is None
-                else CategoryFeature(
-                    own["name"], own["levels"], own["flag_missing"], own.get("unmatched")
-                )
-                for own in state
-            ]
-        )
+        return cls([*map(_restored, state)])
+
+    def _column(self, feature: Feature, columns: Columns) -> tuple[np.ndarray, Texts]:
+        if not feature.is_read:
+            return np.zeros(len(columns)), None
+        return columns.matrix[:, self._places[feature.name]], columns.categories.get(feature.name)
+
+
+def _fitted(
+    name: str, kind: str, values: np.ndarray, texts: Texts, limits: Limits
+) -> Iterator[Feature]:
+    if kind == NUMBER:
+        yield NumberFeature.fit(name, values, texts)
+    elif kind == CATEGORY and len(np.unique(values[~np.isnan(values)])) <= MAX_LEVELS:
+        yield CategoryFeature.fit(name, *as_levels(values, texts), [])
+    elif kind in (CATEGORY, CODE):
+        yield CodeFeature.fit(name, values, texts, limits, prefixed=kind == CODE)
+    elif kind in (TEXT, LIST):
+        yield (TextFeature if kind == TEXT else ListFeature).fit(name, values, texts, limits)
+    else:
+        yield from DateFeature.fit(name, values, texts, kind.partition(":")[2] or None)
+
+
+def _restored(state: Document) -> Feature:
+    plain = NumberFeature if state["levels"] is None else CategoryFeature
+    own = TYPES[state["type"]] if "type" in state else plain
+    return own(**{each.name: state[each.name] for each in fields(own) if each.name in state})
 
 
 class NewValues:
     """Counts the categories that a featurizer does not know, to warn when they are many."""
 
     def __init__(self, featurizer: Featurizer) -> None:
-        self._featurizer = featurizer
+        self._featurizer = Featurizer(
+            [each for each in featurizer.features if each.name not in featurizer.times]
+        )
         self._features = [each for each in featurizer.categories.values() if each.levels]
         self._present, self._new = Counter[str](), Counter[str]()
         self._examples: dict[str, list[str]] = {}
@@ -269,11 +278,11 @@ class NewValues:
             name, texts = feature.name, columns.categories.get(feature.name)
             values = columns.matrix[:, columns.names.index(name)]
             present = values[~np.isnan(values)]
-            new = present[feature.indices(present, texts) == _UNKNOWN]
+            new = present[feature.indices(present, texts) == UNKNOWN]
             self._present[name] += len(present)
             self._new[name] += len(new)
             if not self._examples.get(name):
-                self._examples[name] = [_text(value, texts) for value in np.unique(new)[:3]]
+                self._examples[name] = [cell_text(value, texts) for value in np.unique(new)[:3]]
         return self
 
     def warnings(self, subject: str = "policy") -> list[str]:
@@ -293,37 +302,3 @@ class NewValues:
                     "they are spelled as in the log that it learned from, or learn it again."
                 )
         return found
-
-
-def level_key(level: str) -> str | float:
-    """What spellings of a category share: "PARIS " is "paris", and "01234" is 1234."""
-    text = level.replace("\xa0", " ").strip(" ").lower()
-    return float(text) if _PLAIN_NUMBER.fullmatch(text) else text
-
-
-def _level_index(lookups: _Lookups, value: float, texts: _Texts) -> int:
-    """Another spelling counts if it fits only one level. A blank is missing, as in a log."""
-    if math.isnan(value):
-        return _ABSENT
-    (exact, loose), text = lookups, _text(value, texts)
-    if text not in exact and not (text := tidy_text(text)):
-        return _ABSENT
-    if text in exact:
-        return exact[text]
-    key = level_key(text)
-    if key not in loose and texts is None and value in (0, 1):  # a boolean arrives as a number
-        key = "true" if value else "false"
-    return loose.get(key, _UNKNOWN)
-
-
-def _text(value: float, texts: _Texts) -> str:
-    return label_text(value) if texts is None else texts[int(value)]
-
-
-@lru_cache(maxsize=4096)
-def level_lookups(levels: tuple[str, ...]) -> _Lookups:
-    """The levels' indices by their text, and by their key where no other level has it."""
-    keys = [level_key(level) for level in levels]
-    counts = Counter(keys)
-    loose = {key: index for index, key in enumerate(keys) if counts[key] == 1}
-    return {level: index for index, level in enumerate(levels)}, loose

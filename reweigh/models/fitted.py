@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from reweigh.models.basis import Basis
+from reweigh.models.token_layer import Crossing, TokenLayer
 
 BLOCK = 4096  # rows that are expanded at a time, so that temporaries stay in the cache
 MAX_LOGIT = 20.0  # beyond this float32 gradients turn denormal, and arithmetic slow
@@ -242,6 +243,8 @@ _TYPES: dict[str, type] = {
     "blend": Blend,
     "levelled": LevelledModel,
     "branching_trees": BranchingTrees,
+    "crossing": Crossing,
+    "token_layer": TokenLayer,
 }
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 

@@ -19,7 +19,7 @@ from reweigh._support.validation import LARGEST, refuse_rows
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts, select_columns
 from reweigh.models.basis import Scaling, nystrom_penalty
-from reweigh.models.featurizer import level_key
+from reweigh.models.features import level_key
 from reweigh.models.forecast import Forecast, require_width
 from reweigh.models.online import Batch, BatchedModel
 from reweigh.models.pairs import Pairs

@@ -1,6 +1,6 @@
 """Contexts and their offers as numbers. Fixed actions are an offer that has no features."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,9 +12,11 @@ from reweigh.data.columns import Columns
 from reweigh.data.log import BanditLog, columns_of, header_of, rounds_of
 from reweigh.data.rounds import played_actions
 from reweigh.models.featurizer import Featurizer
+from reweigh.models.token_features import Limits
+from reweigh.models.tokens import Tokens
 
 _MOST_NAMED, _FEWEST_PLAYS = 40, 20  # of the actions that get a column each
-_SAMPLE, _ROWS_AT_ONCE = 50_000, 4096
+_SAMPLE, _ROWS_AT_ONCE, _MOST_WEIGHTS = 50_000, 4096, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Pairs:
     rows: np.ndarray  # (n, S): the row of `features` in each place, or -1
     identities: np.ndarray  # (candidates,): which of the known actions it is, or -1
     in_place: bool = False  # place i holds the known action i, or nothing
+    tokens: Tokens | None = None  # the wide parts, of `contexts`
+    action_tokens: Tokens | None = None  # and of `features`
 
     @classmethod
     def fixed(cls, contexts: np.ndarray, n_actions: int, mask: np.ndarray | None) -> "Pairs":
@@ -38,11 +42,13 @@ class Pairs:
         return len(self.rows)
 
     def __getitem__(self, rounds: slice | np.ndarray) -> "Pairs":
-        contexts = self.contexts[rounds]
-        if self.rows.strides[0]:
-            return replace(self, contexts=contexts, rows=self.rows[rounds])
+        contexts, tokens = (
+            self.contexts[rounds],
+            None if self.tokens is None else self.tokens[rounds],
+        )
         shape = len(contexts), self.rows.shape[1]  # an offer that all rounds share is held once
-        return replace(self, contexts=contexts, rows=np.broadcast_to(self.rows[:1], shape))
+        rows = self.rows[rounds] if self.rows.strides[0] else np.broadcast_to(self.rows[:1], shape)
+        return replace(self, contexts=contexts, rows=rows, tokens=tokens)
 
     @property
     def mask(self) -> np.ndarray:
@@ -117,15 +123,20 @@ class PairFeaturizer:
     @classmethod
     def fit(cls, log: BanditLog) -> "PairFeaturizer":
         """A candidate is known if it was played in several situations, the commonest first."""
-        header, contexts = header_of(log), Featurizer.fit(columns_of(log))
-        if (offers := log.candidates) is None:
+        header, offers = header_of(log), log.candidates
+        # A pair has a product for each two tokens, and fixed actions a weight for each token.
+        most = min(Limits.most, _MOST_WEIGHTS // log.n_actions)
+        limits = Limits(most) if offers is None else Limits(pieces=False)
+        contexts = Featurizer.fit(columns_of(log), header.kinds, limits)
+        if offers is None:
             return cls(contexts, header.true_labels)
         used = used_rows(offers)[0]
-        actions = Featurizer.fit(offers.catalogue.features[used[:: len(used) // _SAMPLE + 1]])
+        sample = offers.catalogue.features[used[:: len(used) // _SAMPLE + 1]]
+        actions = Featurizer.fit(sample, header.kinds, replace(limits, fewest=1))
         require_cells(
             len(used), len(actions.names), "the candidates' features", "Learn from a slice."
         )
-        situations = situation_keys(log, contexts.transform(columns_of(log)))
+        situations = situation_keys(log, contexts.marked(columns_of(log)))
         played = played_actions(header, rounds_of(log))
         firsts = np.unique(situations + played.astype(np.uint64), return_index=True)[1]
         counts = np.bincount(played[firsts] if len(np.unique(situations)) > 1 else played)
@@ -137,22 +148,34 @@ class PairFeaturizer:
         known = tuple(dict.fromkeys([*self.known, *labels]))
         return self if known == self.known else PairFeaturizer(self.contexts, known, self.actions)
 
-    def pairs(self, contexts: Columns, offers: Candidates) -> Pairs:
+    def changed(self, change: Callable[[Featurizer], Featurizer]) -> "PairFeaturizer":
+        """With that change to both sides."""
+        actions = None if self.actions is None else change(self.actions)
+        return PairFeaturizer(change(self.contexts), self.known, actions)
+
+    def pairs(self, contexts: Columns, offers: Candidates, wide: bool = False) -> Pairs:
+        """With their tokens, if `wide`."""
         catalogue, encoded = offers.catalogue, self.contexts.transform(contexts)
+        tokens = self.contexts.tokens(contexts) if wide else None
         if self.actions is None:
-            return self.label_pairs(encoded, offers)
+            return self.label_pairs(encoded, offers, tokens)
         used, rows = used_rows(offers)
         with rows_named(lambda row: catalogue.place(used[row])):
-            features = self.actions.transform(
-                action_columns(self.actions, catalogue.features[used])
+            own = action_columns(self.actions, catalogue.features[used])
+            features, theirs = (
+                self.actions.transform(own),
+                self.actions.tokens(own) if wide else None,
             )
-        return Pairs(encoded, features, rows, catalogue.among(self.known)[used])
+        identities = catalogue.among(self.known)[used]
+        return Pairs(encoded, features, rows, identities, False, tokens, theirs)
 
-    def label_pairs(self, encoded: np.ndarray, offers: Candidates) -> Pairs:
+    def label_pairs(
+        self, encoded: np.ndarray, offers: Candidates, tokens: Tokens | None = None
+    ) -> Pairs:
         catalogue = offers.catalogue
         in_place = offers.in_place and catalogue.labels is self.known and catalogue.is_fixed
         features = np.empty((len(catalogue), 0))
-        return Pairs(encoded, features, offers.rows, catalogue.among(self.known), in_place)
+        return Pairs(encoded, features, offers.rows, catalogue.among(self.known), in_place, tokens)
 
 
 def action_columns(actions: Featurizer, features: Columns) -> Columns:

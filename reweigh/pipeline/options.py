@@ -294,6 +294,9 @@ OPTIONS = {
     ),
     "ignore": Option(Step.READ, "Columns that are not features.", "A,B"),
     "categorical": Option(Step.READ, "Features whose numbers are categories.", "A,B"),
+    "kinds": Option(
+        Step.READ, "What features are: number, category, code, text, list or date.", "A=KIND,B=KIND"
+    ),
     "actions": Option(Step.READ, "Every action, if some were never played.", "A,B"),
     "format": Option(_ANY_TABLE, "The file's format, if its name does not say.", "table|vw|dsjson"),
     "decimal": Option(_ANY_TABLE, "The decimal mark, where it is ambiguous.", ".|,"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reweigh._support.documents import Document
 from reweigh._support.labels import listed
+from reweigh.data.kinds import with_kinds
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._estimate import Estimate
@@ -104,6 +105,8 @@ class Outcome:
             "n_actions": self.log.n_actions,
             "features": list(self.policy.feature_names),
             "action_features": list(self.policy.action_feature_names),
+            "kinds": self.policy.kinds,
+            "action_kinds": self.policy.action_kinds,
             "chosen": self.policy.selection["chosen"],
             **{
                 key: estimate.get(key) for key in ("logged_value", "value", "lower", "upper", "ess")
@@ -122,8 +125,8 @@ class Outcome:
 
     def text(self, written: str) -> str:
         """What to ship, what was learned, what it is worth, and last of all the verdict."""
-        estimate, lead, features = self.estimate, self.comparison, self.policy.feature_names
-        own = self.policy.action_feature_names
+        estimate, lead, features = self.estimate, self.comparison, with_kinds(self.policy.kinds)
+        own = with_kinds(self.policy.action_kinds)
         sample = f"a random sample of {self._sampled:,} out of " if self._sampled else ""
         lines = [
             *([*self.advice(), ""] if lead else []),

@@ -11,11 +11,12 @@ from reweigh._support.documents import Document
 from reweigh.data.columns import Contexts
 from reweigh.models.fitted import Blend, model_from_state, model_state
 from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys
+from reweigh.models.token_layer import TokenLayer
 from reweigh.policy.scorers import Rule
 from reweigh.policy.selectors import Scored
 
 BARRED = -1e9  # the offset of an action that was never played
-_NUMBERS_AT_ONCE = 2_000_000
+_NUMBERS_AT_ONCE, _CROSSES_A_PAIR = 2_000_000, 200
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class PairColumns:
     def width(self, pairs: Pairs) -> int:
         return pairs.contexts.shape[1] + pairs.features.shape[1] + self.named + len(self.relative)
 
-    def rows(self, pairs: Pairs, rounds: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def rows(
+        self, pairs: Pairs, rounds: np.ndarray, places: np.ndarray, layer: TokenLayer | None = None
+    ) -> np.ndarray:
         own = pairs.rows[rounds, places]
         features = pairs.features[own]
         parts = [
@@ -45,11 +48,13 @@ class PairColumns:
             usual = means[:, self.relative][rounds]
             gaps = features[:, self.relative] - usual
             parts.append(np.where(np.abs(gaps) > 1e-12 * np.abs(usual), gaps, 0))
-        return np.hstack(parts)
+        rows = np.hstack(parts)
+        return rows if layer is None else layer.widen(pairs, rounds, places, rows)
 
-    def blocks(self, pairs: Pairs) -> Iterator[slice]:
+    def blocks(self, pairs: Pairs, layer: TokenLayer | None = None) -> Iterator[slice]:
         """Runs of rounds, all of whose rows can be held at once."""
-        step = _NUMBERS_AT_ONCE // self.width(pairs) // pairs.rows.shape[1] + 1
+        width = self.width(pairs) + (0 if layer is None else _CROSSES_A_PAIR)
+        step = _NUMBERS_AT_ONCE // width // pairs.rows.shape[1] + 1
         return (slice(start, start + step) for start in range(0, len(pairs), step))
 
 
@@ -93,14 +98,21 @@ class Ensemble(Rule):
     columns: PairColumns | None = None
     level: Blend | None = None  # of the context alone, which moves a round's candidates alike
     effects: np.ndarray = field(default_factory=lambda: np.zeros(1))  # beyond the features'
+    tokens: TokenLayer | None = None  # its columns end the rows that the models take
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self.tokens is not None
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.width, len(self.offsets) - 1
 
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
-        if self.columns is not None:
-            raise ValueError("this rule scores candidates: ask the policy that `learn` returned")
+        if self.columns is not None or self.tokens is not None:
+            raise ValueError(
+                "this rule reads more than a matrix: ask the policy that `learn` returned"
+            )
         return super().probabilities(contexts, mask)
 
     def score(self, pairs: Pairs) -> Scored:
@@ -118,15 +130,18 @@ class Ensemble(Rule):
     def standard_means(self, pairs: Pairs) -> np.ndarray:
         """Before costs."""
         if self.columns is None:
-            means = self.blend.means(pairs.contexts)
+            rows = pairs.contexts
+            if self.tokens and pairs.tokens is not None:
+                rows = np.hstack([rows, self.tokens.columns(pairs.tokens)])
+            means = self.blend.means(rows)
             if self.corrections:
-                self.corrections.correct(pairs.contexts, means)
+                self.corrections.correct(rows, means)
             return pairs.to_places(means, 0.0)
         means = self.effects[pairs.identities][pairs.rows]
-        for block in self.columns.blocks(pairs):
+        for block in self.columns.blocks(pairs, self.tokens):
             part = pairs[block]
             rounds, places = np.nonzero(part.mask)
-            rows = self.columns.rows(part, rounds, places)
+            rows = self.columns.rows(part, rounds, places, self.tokens)
             means[block][rounds, places] += self.blend.means(rows)[:, 0]
             if self.level:
                 firsts = np.flatnonzero(np.diff(rounds, prepend=-1))
@@ -148,6 +163,7 @@ class Ensemble(Rule):
         return super().state() | {
             "blend": model_state(self.blend),
             "level": model_state(self.level),
+            "tokens": model_state(self.tokens),
             "corrections": self.corrections and asdict(self.corrections),
             "columns": self.columns and asdict(self.columns),
         }
@@ -157,6 +173,7 @@ class Ensemble(Rule):
         parts: Document = {
             "blend": model_from_state(state["blend"]),
             "level": model_from_state(state["level"]),
+            "tokens": model_from_state(state.get("tokens")),
             "corrections": state["corrections"] and ContextCorrections(**state["corrections"]),
             "columns": state["columns"] and PairColumns(**state["columns"]),
         }

@@ -24,7 +24,8 @@ from reweigh.data.columns import Columns, Contexts
 from reweigh.data.lineage import Lineage, learned_from
 from reweigh.data.log import BanditLog, columns_of, offers_of
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
-from reweigh.models.featurizer import NewValues, NumberFeature
+from reweigh.models.features import NumberFeature
+from reweigh.models.featurizer import NewValues
 from reweigh.models.pairs import PairFeaturizer, action_columns
 from reweigh.policy.adapt import Chooser, KnowsOffers, adapt, refuse_unplayable
 from reweigh.policy.costs import ColumnCosts, NamedCosts
@@ -89,6 +90,16 @@ class LearnedPolicy(Policy, KnowsOffers):
     def action_feature_names(self) -> tuple[str, ...]:
         """The candidates' columns that it reads. If there are any, it can play new actions."""
         return () if self.featurizer.actions is None else self.featurizer.actions.feature_names
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """What it takes each of its columns for, such as "number" or "text"."""
+        return self.featurizer.contexts.kinds
+
+    @property
+    def action_kinds(self) -> dict[str, str]:
+        """Likewise for the candidates' columns."""
+        return {} if self.featurizer.actions is None else self.featurizer.actions.kinds
 
     @cached_property
     def weighed_costs(self) -> ColumnCosts:
@@ -238,7 +249,9 @@ class LearnedPolicy(Policy, KnowsOffers):
         if self.support is not None:
             offers = self._supported(self.support, columns, offers)
         if (scorer := self.scorer) is not None:
-            scores, rewards = scorer.score(self.featurizer.pairs(columns, offers))
+            scores, rewards = scorer.score(
+                self.featurizer.pairs(columns, offers, scorer.reads_tokens)
+            )
         else:
             scores, rewards = self._stated(columns, offers), None
         if self.weighed_costs.names:

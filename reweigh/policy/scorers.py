@@ -12,7 +12,8 @@ from reweigh._support.documents import Document
 from reweigh._support.labels import Label
 from reweigh._support.validation import as_floats, as_mask, refuse_rows
 from reweigh.data.columns import Columns, Contexts, as_contexts, default_names, select_columns
-from reweigh.models.featurizer import Featurizer, NumberFeature
+from reweigh.models.features import NumberFeature
+from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, Pairs
 from reweigh.policy.adapt import adapt, class_support
 from reweigh.policy.policy import Policy
@@ -34,6 +35,11 @@ class Scorer(ABC):
 
     stochastic = False
     """Whether its scores are the logits of a softmax to draw from."""
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether it needs the wide part of the features."""
+        return False
 
     @abstractmethod
     def score(self, pairs: Pairs) -> Scored:
@@ -249,7 +255,11 @@ class Criteria(Scorer):
         total = _sum(overall, used, own).removeprefix(" + ").removeprefix(" ")
         first = criterion(overall, used[0]) if len(used) == 1 else f"the highest ({total or 0})"
         labels = [first, *map(criterion, self.directions[1:], self.columns)]
-        features = featurizer.contexts.features or [NumberFeature("constant")]
+        features = (
+            featurizer.contexts.features
+            if featurizer.contexts.origins
+            else [NumberFeature("constant")]
+        )
         contexts = Featurizer([*features, *(NumberFeature(own[j]) for j in self.context_like)])
         return PairFeaturizer(contexts, labels)
 

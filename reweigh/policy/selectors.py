@@ -150,7 +150,7 @@ def _tie_breaks(rounds: Offered) -> np.ndarray:
     """Gumbel noise for each place, which depends on the context and the action alone."""
     featurizer = rounds.featurizer
     salts = mix(rounds.offers.columns_in(featurizer.known).astype(np.uint64))
-    keys = context_keys(featurizer.contexts.transform(rounds.contexts))
+    keys = context_keys(featurizer.contexts.marked(rounds.contexts))
     return -np.log(-np.log(((mix(keys[:, None] + salts) >> np.uint64(12)) + 0.5) / 2**52))
 
 

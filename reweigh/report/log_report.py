@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from reweigh._support.documents import Document
 from reweigh._support.files import PathLike, require_writable
 from reweigh._support.labels import listed
+from reweigh.data.kinds import with_kinds
 from reweigh.data.log import BanditLog, by_place, require_log
 from reweigh.evaluation import Estimate, check, evaluate
 from reweigh.evaluation._check import diagnose
@@ -129,7 +130,7 @@ class Report:
             facts=diagnosis._facts(),
             comparability=diagnosis._tables(),
             n_features=len(diagnosis.features),
-            features=listed(diagnosis.features, _FEATURES_LISTED, quote=False),
+            features=listed(with_kinds(diagnosis.kinds), _FEATURES_LISTED, quote=False),
             command=command,
         )
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from reweigh import BanditLog
 from reweigh.data.columns import as_columns
 from reweigh.evaluation import TreeLearner, compare, evaluate, learn
-from reweigh.models.featurizer import CategoryFeature, Featurizer, NewValues, NumberFeature
+from reweigh.models.features import CategoryFeature, NumberFeature
+from reweigh.models.featurizer import Featurizer, NewValues
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

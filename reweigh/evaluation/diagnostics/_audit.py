@@ -13,7 +13,7 @@ from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, as_columns, select_columns
 from reweigh.data.extras import CAUSE_CLUE, KEPT_SHARE, TIME_CLUE
-from reweigh.data.log import BanditLog, by_place, changed_log, each_stretch, header_of
+from reweigh.data.log import BanditLog, by_place, changed_log, columns_of, each_stretch, header_of, held_log
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import Recurrence, find_recurrence, with_unit
 from reweigh.data.views import sampled, without_features
@@ -33,6 +33,10 @@ from reweigh.evaluation.diagnostics._design import Holes, find_holes, is_fixed, 
 from reweigh.evaluation.diagnostics._diagnosis import Finding, number
 from reweigh.evaluation.diagnostics._drift import DriftTally, on_reward_drift
 from reweigh.evaluation.diagnostics._features import Dependent, feature_tests
+from reweigh.evaluation.diagnostics._readings import (
+    all_dependent_action_features,
+    all_feature_tests,
+)
 from reweigh.evaluation.diagnostics._sampling import (
     DrawnRounds,
     IndependentDraws,
@@ -196,8 +200,8 @@ class Audit:
         self.is_sorted = tally.order.is_sorted(header.estimated) or header.count is not None
         self.in_time_order = not self.is_sorted and disorder is None
         self.evidence = tally.calibration.result(by_stretch=not self.is_sorted)
-        dependent, telling = feature_tests(
-            self.sample, log.n_actions, self._alpha, header.unvouched
+        dependent, telling = all_feature_tests(
+            self.sample, log.n_actions, self._alpha, header.kinds, header.unvouched
         )
         dependent = [each for each in dependent if each.name not in self._realised]
         self.outcomes = tuple(
@@ -270,6 +274,13 @@ class Audit:
     @property
     def model_catalogue(self) -> Catalogue | None:
         return header_of(without_features(self._log[:1], self.outcomes)).described_actions
+
+    def is_prior(self, name: str, kind: str) -> bool:
+        """Whether a feature or the time, if it is read as that kind, is unlike an outcome."""
+        whole = columns_of(held_log(header_of(self._log), self.sample.rounds))
+        sample = self.sample._replace(contexts=select_columns([name], whole))
+        tests = all_feature_tests(sample, self._log.n_actions, self._alpha, {name: kind})
+        return not (tests.dependent or tests.telling)
 
     def inherit(self, whole: "Audit") -> None:
         """Take on what a longer log shows, and this part of it may be too short to."""
@@ -379,7 +390,9 @@ class Audit:
     def _dependent_action_features(self) -> list[Dependent]:
         if (catalogue := header_of(self._log).catalogue) is None:
             return []
-        found = features.dependent_action_features(self.sample.rounds, catalogue, self._alpha / 10)
+        found = all_dependent_action_features(
+            self.sample.rounds, catalogue, self._alpha / 10, header_of(self._log).kinds
+        )
         return [each for each in found if each.name not in self._realised]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from reweigh._support.documents import json_safe
 from reweigh._support.labels import Label, aligned, listed
+from reweigh.data.kinds import Kinds, with_kinds
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._weights import HeavyRow
 
@@ -98,6 +99,8 @@ class Diagnosis:
     notes: tuple[str, ...] = ()  # what the reader did that was to be expected
     overlap: tuple[ActionOverlap, ...] = ()  # these two, if the propensities are estimates
     balance: tuple[Balance, ...] = ()
+    kinds: Kinds = field(default_factory=dict)  # what each feature is taken for
+    action_kinds: Kinds = field(default_factory=dict)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -145,8 +148,8 @@ class Diagnosis:
         return [
             ("Rounds", f"{self.rounds:,}"),
             ("Actions", f"{self.n_actions:,}"),
-            ("Features", listed(self.features, 100, quote=False)),
-            *[("Features of actions", listed(self.action_features, 100, quote=False))]
+            ("Features", listed(with_kinds(self.kinds), 100, quote=False)),
+            *[("Features of actions", listed(with_kinds(self.action_kinds), 100, quote=False))]
             * bool(self.action_features),
             ("Mean reward", number(self.logged_value)),
             ("γ (1 is uniform)", gamma),

@@ -15,7 +15,8 @@ from scipy.special import chdtrc
 
 from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
-from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.kinds import CATEGORY, CODE, NUMBER, kinds_of
+from reweigh.data.log import BanditLog, columns_of, header_of, rounds_of
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import best_log_wealth, centred, set_by_action
 from reweigh.evaluation._weights import (
@@ -275,9 +276,9 @@ def leak_findings(log: BanditLog, explained: Collection[str]) -> Iterator[Findin
         return
     size = min(_OPENING_ROUNDS, _OPENING_VALUES // (len(log.feature_names) + 1) + 1000)
     rounds = rounds_of(log[:size])
-    said = " ".join(log.warnings)
+    kinds = kinds_of(columns_of(log[:size]), header_of(log).kinds)
     for name, values in zip(log.feature_names, rounds.contexts.T, strict=True):
-        is_new = name not in explained and f"Column {name!r} holds dates" not in said
+        is_new = name not in explained and kinds[name] in (NUMBER, CATEGORY, CODE)
         if is_new and _is_row_id(name, np.nan_to_num(values), name in header_of(log).categories):
             fault = "looks like a row id, which says nothing about a new round"
             yield Finding("row_id", f"Column {name!r} {fault}.", _ADVICE)

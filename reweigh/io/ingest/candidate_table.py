@@ -19,12 +19,14 @@ from reweigh._support.validation import require_cells
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.extras import mix
+from reweigh.data.kinds import Kinds
 from reweigh.data.log import MAX_ACTIONS
 from reweigh.data.offers import OfferNames
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.extra_columns import key_field, key_sql
 from reweigh.io.ingest.layout import Request, typed_labels
-from reweigh.io.ingest.typed_table import Field, TypedTable, read_columns
+from reweigh.io.ingest.lists import with_lists_of_tags
+from reweigh.io.ingest.typed_table import Field, TypedTable, feature_field, read_columns
 from reweigh.io.readers.source_table import Lists, SourceTable
 from reweigh.io.readers.sources import Source, as_sources, open_table
 
@@ -33,7 +35,8 @@ from reweigh.io.readers.sources import Source, as_sources, open_table
 class CandidateTable:
     catalogue: Catalogue
     columns: Sequence[str]  # all that the table has
-    warnings: Sequence[str] = ()
+    warnings: Sequence[str]
+    kinds: Kinds  # of its features, as the user stated them
     ids: np.ndarray | None = None  # sorted hashes, with a list of `offers` for each
     offers: Lists | None = None
 
@@ -61,11 +64,13 @@ def candidate_table(
         open_table(space, source, request.encoding, expected, origin="the candidates")
         for source in as_sources(sources)
     ]
+    tables = with_lists_of_tags(space, tables, request.kinds, request.named)
     action, id, features, warnings = _roles(tables[0], request)
-    as_text = {*map(name_key, request.categorical)}
+    stated = {name_key(name): kind for name, kind in request.kinds.items()}
+    kinds = {name: stated[name_key(name)] for name in features if name_key(name) in stated}
     fields = [Field(action, False, "{} IS NOT NULL", "every candidate needs its action")]
     fields += [key_field(id, "id", "candidate")] if id else []
-    fields += [Field(name, False if name_key(name) in as_text else None) for name in features]
+    fields += [feature_field(name, kinds.get(name)) for name in features]
     cells = TypedTable(space, tables, fields, decimal=request.decimal, totals=True, action=action)
     cells.require_rows(cells.count())
     if not id and (repeat := cells.first_repeat(cells.slot(action))):
@@ -93,7 +98,7 @@ def candidate_table(
     catalogue = Catalogue(
         tuple(labels), np.concatenate(rows.actions), Columns(matrix, features, categories)
     )
-    found = catalogue, tables[0].names, [*warnings, *cells.warnings]
+    found = catalogue, tables[0].names, [*warnings, *cells.warnings], kinds
     if not id:
         return CandidateTable(*found)
     return CandidateTable(*found, *_by_id(*map(np.concatenate, (keys, starts, entries))))

@@ -1,11 +1,10 @@
 """A table's id, time, unit, metrics and kept columns, in types that lose nothing."""
 
-from collections.abc import Collection
-
 import numpy as np
 
 from reweigh._support.labels import shown
 from reweigh.data.extras import CLUE, DTYPES, EXACT_BELOW, INTEGER_TEXT, LOST_DIGITS, Extras, Roles
+from reweigh.data.kinds import NUMBER, Kinds
 from reweigh.io.duck import fetched_column
 from reweigh.io.ingest.typed_table import Field, TypedTable
 
@@ -30,7 +29,7 @@ def key_sql(text: str) -> str:
     return f"(CASE WHEN contains({text}, '.') THEN {whole} ELSE {text} END)"
 
 
-def extra_fields(roles: Roles, categorical: Collection[str]) -> list[Field]:
+def extra_fields(roles: Roles, kinds: Kinds) -> list[Field]:
     named = (("id", roles.id), ("unit", roles.unit))
     keys = [key_field(name, role, "round") for role, name in named if name is not None]
     demand = "a metric must be a number or empty"
@@ -38,7 +37,9 @@ def extra_fields(roles: Roles, categorical: Collection[str]) -> list[Field]:
     others = [
         Field(name, True)
         if name.startswith(CLUE)
-        else Field(name, False if name in categorical else None, "true", with_text=True)
+        else Field(
+            name, None if kinds.get(name, NUMBER) == NUMBER else False, "true", with_text=True
+        )
         for name in (*filter(None, [roles.time]), *roles.keep)
     ]
     return keys + metrics + others

@@ -5,8 +5,10 @@ from dataclasses import replace
 from itertools import starmap
 
 from reweigh._support.labels import listed, name_key, shown
+from reweigh.data.kinds import Kinds
 from reweigh.io.duck import Workspace
 from reweigh.io.ingest.extra_columns import key_sql
+from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.typed_table import text_of
 from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.sources import Source, open_table
@@ -19,6 +21,7 @@ def with_features_joined(
     keys: Sequence[str | None],
     is_used: Callable[[str], bool],
     encoding: str,
+    kinds: Kinds,
 ) -> list[SourceTable]:
     """The same rows in the same order, with more columns.
 
@@ -30,6 +33,7 @@ def with_features_joined(
         raise ValueError("a table of features is joined on a column: name it in --unit or --id")
     for source in sources:
         table = open_table(space, source, encoding, names, origin="the table of features")
+        (table,) = with_lists_of_tags(space, [table], kinds, names)
         shared = (n for n in names if all(each.find(n) is not None for each in (table, *tables)))
         key = next(shared, names[0])
         for each in (*tables, table):

@@ -15,11 +15,12 @@ from reweigh._support.labels import (
     plain_number,
 )
 from reweigh.data.extras import CLUE, Roles
+from reweigh.data.kinds import DATE, Kinds
 from reweigh.io.duck import Workspace
 from reweigh.io.ingest.assignment import EqualChance, assignment_of, own_shares
 from reweigh.io.ingest.extra_columns import extra_fields
 from reweigh.io.ingest.numbers import text_sql
-from reweigh.io.ingest.typed_table import Field, mask_field
+from reweigh.io.ingest.typed_table import Field, feature_field, mask_field
 from reweigh.io.readers.source_table import SourceTable, tidy_name
 from reweigh.io.readers.sources import Source
 
@@ -48,7 +49,7 @@ class Request:
     roles: Roles = field(default_factory=Roles)
     features: Sequence[str] | None = None
     ignore: Sequence[str] = ()
-    categorical: Sequence[str] = ()
+    kinds: Kinds = field(default_factory=dict)
     actions: Sequence[Label] | None = None
     missing_reward: float | None = None
     offered: str | None = None
@@ -65,6 +66,18 @@ class Request:
     def header_names(self) -> list[str]:
         outcome = self.cost or self.reward or "reward"
         return [self.action or "action", outcome, self.propensity or "propensity"]
+
+    @property
+    def named(self) -> list[str]:
+        """The columns that it names, of which none may be merged into a list."""
+        single = filter(None, (self.offered, self.position))
+        return [
+            *self.header_names,
+            *self.roles.names,
+            *single,
+            *(self.features or ()),
+            *self.ignore,
+        ]
 
     def may_use(self, column: str) -> bool:
         """Whether the column can come to be a feature, or have a role."""
@@ -88,7 +101,7 @@ class TableLayout:
     probabilities: dict[str, str] = field(default_factory=dict)  # by the action's text
     masks: dict[str, str] = field(default_factory=dict)
     features: list[str] = field(default_factory=list)
-    categorical: set[str] = field(default_factory=set)
+    kinds: dict[str, str] = field(default_factory=dict)  # as the user stated them
     warnings: list[str] = field(default_factory=list)
     missing_reward: float | None = None  # what an empty cell of the outcome means
     offered: str | None = None
@@ -120,7 +133,7 @@ class TableLayout:
                 Field(name, True, "isnan({0}) OR {0} BETWEEN 0 AND 1.00001", demand, *_PERCENT)
             )
         fields += map(mask_field, self.masks.values())
-        fields += extra_fields(self.roles, self.categorical)
+        fields += extra_fields(self.roles, self.kinds)
         if self.batch:
             fields.append(
                 Field(self.batch, None, _PRESENT, "every round needs its batch's number or name")
@@ -132,7 +145,7 @@ class TableLayout:
         return fields + [
             Field(name, False, "{} IS NOT NULL", "every round needs its position")
             if name == self.position
-            else Field(name, False if name in self.categorical else None)
+            else feature_field(name, self.kinds.get(name))
             for name in self.features
         ]
 
@@ -173,7 +186,7 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
             tuple(map(table.spelled, asked.metrics)),
             tuple(map(table.spelled, asked.keep)),
         ),
-        categorical={table.spelled(name) for name in request.categorical},
+        kinds={table.spelled(name): kind for name, kind in request.kinds.items()},
         missing_reward=request.missing_reward,
         offered=request.offered and table.spelled(request.offered),
         position=request.position and table.spelled(request.position),
@@ -212,7 +225,7 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     kept = (name for name in spare if name in table.kept or name.startswith(CLUE))
     layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *kept))
     taken = {field.name for field in layout.fields()}
-    taken |= {*table.indexes} - {*(chosen or ()), *layout.categorical}
+    taken |= {*table.indexes} - {*(chosen or ()), *layout.kinds}
     layout.features = [
         n for n in (free if chosen is None else chosen) if n in free and n not in taken
     ]
@@ -229,7 +242,7 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     if request.time_format is not None:
         if not layout.roles.time:
             raise ValueError("a time format needs a column of times: name it with --time")
-        layout.categorical.add(layout.roles.time)  # keeps 05012024 as text
+        layout.kinds[layout.roles.time] = DATE  # keeps 05012024 as text
     if chosen is None:
         layout.warnings += [
             f"Column {position + 1} has no name, as a row index (a row id) often has none, so it "

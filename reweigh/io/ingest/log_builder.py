@@ -80,6 +80,8 @@ def table_log(
         notes=tuple(cells.notes),
         faults=builder.faults(),
         assignment=first.assignment,
+        kinds={name: kind for name, kind in layout.kinds.items() if name in layout.features}
+        | {**(candidates.kinds if candidates else {})},
     )
     if builder.places:
         places = np.concatenate(builder.places)

@@ -260,12 +260,7 @@ def holds_numbers(name: str, profiles: Sequence[Profile], warnings: list[str]) -
             f"Column {name!r} mixes numbers with text ({listed(list(texts), 3)}), so its values "
             "are read as categories."
         )
-    elif _mostly(_DATE.match, texts):
-        warnings.append(
-            f"Column {name!r} holds dates, which are read as categories. If they are the "
-            "rounds' times, name it with --time. Otherwise leave it out with --ignore."
-        )
-    elif _mostly(_MEASURE.fullmatch, texts):
+    elif _mostly(_MEASURE.fullmatch, texts) and not _mostly(_DATE.match, texts):
         warnings.append(
             f"Column {name!r} has values such as {shown(next(iter(texts)))}, which are read as "
             "categories. If they are amounts, remove what is not part of the number."

@@ -171,7 +171,7 @@ def _keeps_the_columns(request: Request, log: BanditLog) -> bool:
         request.action in (None, "action")
         and request.propensity in (None, "propensity", header_of(log).assignment)
         and request.reward in (None, "reward", *roles.metrics)
-        and not (request.cost or request.categorical or request.actions)
+        and not (request.cost or request.kinds or request.actions)
         and asked.single.items() <= roles.single.items()
         and request.offered in (None, header_of(log).offered)
         and request.position in (None, header_of(log).position)

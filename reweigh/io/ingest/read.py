@@ -8,6 +8,7 @@ from pathlib import Path
 
 from reweigh._support.labels import Label, as_names, split_names
 from reweigh.data.extras import Roles
+from reweigh.data.kinds import NUMBER, Kinds, as_kinds
 from reweigh.data.log import BanditLog, header_of, table_of
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.assignment import (
@@ -27,6 +28,7 @@ from reweigh.io.ingest.late_rewards.reading import read_with_rewards
 from reweigh.io.ingest.late_rewards.since import Since, Start
 from reweigh.io.ingest.late_rewards.window import RewardWindow, Window
 from reweigh.io.ingest.layout import Request, layout_of, with_stated_propensity
+from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.log_builder import table_log
 from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
 from reweigh.io.ingest.round_offers import with_offers_settled
@@ -71,6 +73,7 @@ def read_log(
     estimated: bool = False,
     join: Source | Iterable[Source] | None = None,
     since: Start | None = None,
+    kinds: str | Kinds | None = None,
 ) -> BanditLog:
     """Read anyone's log.
 
@@ -104,7 +107,7 @@ def read_log(
         actions: Every action, if some may never have been played.
         format: "table", "vw" or "dsjson", if the file does not tell.
         skip_invalid: Whether to skip and count bad rows.
-        categorical: Features whose numbers are codes.
+        categorical: Features whose kind is "category".
         decimal: "." or ",", where a file leaves that ambiguous.
         time_format: How times are written, as for `strptime`.
         hash_width: The number of columns to hash Vowpal Wabbit's features into.
@@ -127,6 +130,8 @@ def read_log(
         since: Use only the rounds from this date or time on, or from this number where the times
             are numbers. A length of time, such as "14d", is counted back from the latest round
             whose window has closed, and not from now.
+        kinds: What some features are, where their values mislead: a dict, or "query=text,zip=code".
+            The kinds are "number", "category", "code", "text", "list" and "date".
 
     Returns:
         The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`,
@@ -155,7 +160,7 @@ def read_log(
         Roles(id, time, unit, tuple(as_names(metrics)), (*as_names(keep), *filter(None, [count]))),
         None if features is None else as_names(features),
         as_names(ignore),
-        as_names(categorical),
+        as_kinds(kinds, as_names(categorical)),
         None if actions is None else split_names(actions),
         offered=offered,
         position=position,
@@ -237,6 +242,7 @@ def _from_tables(
     candidates: CandidateTable | None,
 ) -> BanditLog:
     tables = _tables(space, sources, origins, own, request)
+    tables = with_lists_of_tags(space, tables, request.kinds, request.named)
     if (slots := tables[0].slots) is not None:
         roles = replace(request.roles, unit=request.roles.unit or tables[0].page)
         request = replace(request, position=slots, roles=roles)
@@ -254,7 +260,7 @@ def _from_tables(
     tables, request, notes = aligned_tables(space, tables, own, request, shared)
     keys = request.roles.unit, request.roles.id
     tables = with_features_joined(
-        space, tables, request.join, keys, request.may_use, request.encoding
+        space, tables, request.join, keys, request.may_use, request.encoding, request.kinds
     )
     if rewards is not None:  # the other metrics come with the rewards
         metrics = tuple(n for n in request.roles.metrics if tables[0].find(n) is not None)
@@ -299,7 +305,10 @@ def _tables(
                 "and the propensity"
             )
         files = [source for source in sources if isinstance(source, Path)]
-        named = request.roles.names, request.categorical
+        named = (
+            request.roles.names,
+            [name for name, kind in request.kinds.items() if kind != NUMBER],
+        )
         return vw_tables(space, files, formats[0], encoding, request.hash_width, *named)
     expected = [*request.header_names, *filter(None, [request.position])]
     paths = [each.absolute() for each in sources if isinstance(each, Path)]

@@ -4,7 +4,6 @@ An offer is listed in a column, or found by the round's id in a table of candida
 and Vowpal Wabbit's come with a catalogue, and with each round's rows of it.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -35,6 +34,7 @@ from reweigh.data.rounds import Header, Rounds, played_actions
 from reweigh.io.ingest.candidate_table import CandidateTable
 from reweigh.io.ingest.extra_columns import key_sql
 from reweigh.io.ingest.layout import Request, TableLayout
+from reweigh.io.ingest.lists import list_columns
 from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.typed_table import TypedTable
 from reweigh.io.readers.source_table import Lists, SourceTable
@@ -43,7 +43,6 @@ Chunk = dict[str, np.ndarray]
 # Which rows have it, and for one of them the column and what is wrong.
 Problem = tuple[np.ndarray, Callable[[int], tuple[str | None, str]]]
 _UNKNOWN = -2
-_ITEM = re.compile(r"(.+)\.\d+")
 _FEWEST_ROUNDS = 10
 
 
@@ -85,7 +84,7 @@ def with_offers_settled(
         offered=None if any(table.offers for table in tables) else request.offered,
         position=next(filter(None, positions), None),
         ignore=ours(request.ignore),
-        categorical=ours(request.categorical),
+        kinds={name: request.kinds[name] for name in ours([*request.kinds])},
         features=request.features and ours(request.features),
     )
 
@@ -256,7 +255,7 @@ def _gathered(cells: TypedTable, catalogues: list[Catalogue]) -> Lists:
 
 def with_list(table: SourceTable, name: str) -> SourceTable:
     """A list that the reader spread over `name.0`, `name.1` and so on, as one column of text."""
-    items = _list_columns(table.names).get(name_key(name))
+    items = list_columns(table.names).get(name_key(name))
     if table.find(name) is not None or not items:
         if any(name_key(each).startswith(f"{name_key(name)}.0.") for each in table.names):
             raise ValueError(
@@ -291,14 +290,6 @@ def unnamed_list_warnings(header: Header, sample: Rounds) -> list[str]:
     ]
 
 
-def _list_columns(names: Sequence[str]) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for position, name in enumerate(names):
-        if item := _ITEM.fullmatch(name):
-            found.setdefault(name_key(item[1]), []).append(position)
-    return found
-
-
 def _feature_lists(header: Header, sample: Rounds) -> Iterator[tuple[str, Iterator[list[str]]]]:
     names = header.feature_names
 
@@ -308,7 +299,7 @@ def _feature_lists(header: Header, sample: Rounds) -> Iterator[tuple[str, Iterat
         )
         return [label_text(cell) if levels is None else levels[int(cell)] for levels, cell in cells]
 
-    for columns in _list_columns(names).values():
+    for columns in list_columns(names).values():
         yield names[columns[0]].rpartition(".")[0], (texts(row, columns) for row in sample.contexts)
     known = {*map(label_text, header.true_labels)}
     for name in header.categories:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import duckdb
 
 from reweigh._support.labels import listed, shown
+from reweigh.data.dates import ABBREVIATIONS
 from reweigh.data.extras import EXACT_BELOW
 from reweigh.io.ingest.typed_table import Field, TypedTable
 
@@ -16,14 +17,6 @@ _ZONED = (
     r"(Z|\s*(?:GMT|UTC)?[-+]\d\d:?\d\d)??"
     r"(?:\s*[\[(]|\s+)([a-z]{3}[\w/+ -]*?)[\])]?( \d{4})?$"
 )
-# Hours east of UTC. DuckDB takes BST for Bangladesh, and moves PST with the seasons. CST and IST
-# are left out, since each stands for several zones that are widely used.
-_ABBREVIATIONS = {
-    **{"UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3},
-    **{"MSK": 3, "SAST": 2, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11},
-    **{"NZST": 12, "NZDT": 13, "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6},
-    **{"PST": -8, "PDT": -7, "AKST": -9, "AKDT": -8, "HST": -10},
-}
 _CLOCK = r"(?:^|[T\s,]+)(?:at )?(\d\d?:\d\d.*)$"
 _CLOCKS = [
     hours + rest + suffix + zone
@@ -72,7 +65,7 @@ class Zones(NamedTuple):
             return cls(slot)
         query = "SELECT upper(name), name FROM pg_timezone_names() WHERE length(name) > 3"
         known = dict(database.execute(query).fetchall())
-        known |= {short: f"Etc/GMT{-hours:+d}" for short, hours in _ABBREVIATIONS.items()}
+        known |= {short: f"Etc/GMT{-hours:+d}" for short, hours in ABBREVIATIONS.items()}
         cases = "".join(f" WHEN '{each}' THEN '{known[each]}'" for each in names if each in known)
         return cls(
             rf"regexp_replace({slot}, '{_ZONED}', '\1\2\4')",

@@ -10,7 +10,9 @@ import numpy as np
 from reweigh._support.labels import shown, spelling_key
 from reweigh._support.validation import require_cells
 from reweigh.data.columns import Columns
+from reweigh.data.kinds import NUMBER
 from reweigh.io.duck import Workspace, in_workspace
+from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.numbers import (
     Profile,
     holds_numbers,
@@ -30,6 +32,7 @@ _CELLS_AT_ONCE = 2_000_000
 _ROWS_AT_ONCE = 61_440  # half of one of DuckDB's row groups
 _ISO_TIME = r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?"
 _SKIPPABLE_SHARE = 0.05
+_NUMBERS_ONLY = "this column holds numbers, so a cell must be a number or empty"
 
 
 @dataclass
@@ -297,8 +300,10 @@ class TypedTable:
                 )
                 if field.numeric and field.valid is None:
                     field.valid = "NOT isinf({})"
-                    field.demand = "this column holds numbers, so a cell must be a number or empty"
-                    field.advice = "If it holds categories, name it in --categorical"
+                    field.demand = _NUMBERS_ONLY
+                    field.advice = (
+                        "If it holds categories, name it in --categorical, or see --kinds"
+                    )
 
     def _load(
         self, part: int, profiles: dict[int, Profile], decimal: str | None, marks: str
@@ -367,6 +372,13 @@ def _iso_sql(text: str) -> str:
     END"""
 
 
+def feature_field(name: str, kind: str | None) -> Field:
+    """Of the kind that the user stated, if any. All but numbers are kept as they were written."""
+    if kind == NUMBER:
+        return Field(name, True, "NOT isinf({})", _NUMBERS_ONLY)
+    return Field(name, None if kind is None else False)
+
+
 def mask_field(name: str) -> Field:
     return Field(name, True, "{} IN (0, 1)", "a mask must be 1 or 0, or true or false", yes_no=True)
 
@@ -382,6 +394,7 @@ def read_columns(
 ) -> Columns:
     """Every named column of a table file or a frame. Those in `as_text` keep their text."""
     tables = [open_table(space, each, encoding or "utf-8", as_text) for each in as_sources(source)]
+    tables = with_lists_of_tags(space, tables)
     first = tables[0]
     texts = {first.spelled(name) for name in as_text if first.find(name) is not None}
     names = [name for name in first.names if name and name not in {*first.indexes} - texts]

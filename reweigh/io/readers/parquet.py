@@ -76,7 +76,7 @@ def parquet_table(
                         f"{name}.{key}", f"struct_extract_at({value}, {index})", child
                     )
             elif kind.id == "list":
-                query = f"SELECT coalesce(max(len({value})), 0) FROM {source}"
+                query = f"SELECT greatest(max(len({value})), 1) FROM {source}"
                 [(longest,)] = space.database.execute(query, parameters).fetchall()
                 require_width(str(path), longest)
                 for index in range(longest):

@@ -125,13 +125,14 @@ def _learned(state: Document) -> LearnedPolicy:
     contexts, labels = Featurizer.from_state(state["contexts"]), as_labels(state["action_labels"])
     featurizer = PairFeaturizer(contexts, labels)
     if state["actions"]:
-        features, known = state["actions"]
-        featurizer = PairFeaturizer(contexts, as_labels(known), Featurizer.from_state(features))
+        own, known = state["actions"]
+        featurizer = PairFeaturizer(contexts, as_labels(known), Featurizer.from_state(own))
+    features = tuple(name for name in contexts.feature_names if name not in contexts.times)
     return LearnedPolicy(
         state["rule"],
         featurizer,
         labels,
-        Lineage(**state["lineage"] | {"features": contexts.feature_names}),
+        Lineage(**state["lineage"] | {"features": features}),
         Page(**state["page"]) if state["page"] else state["budget"] and Budget(**state["budget"]),
         state["selection"],
         dict(state["costs"]),

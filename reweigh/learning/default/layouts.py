@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from reweigh._support.sampling import spread_sample
 from reweigh._support.validation import require_cells
 from reweigh.data.log import BanditLog
 from reweigh.data.units import unit_hashes
@@ -16,11 +17,14 @@ from reweigh.learning.default.rounds import PooledRounds, logger_chances, pool, 
 from reweigh.learning.default.search import Entry, Holdout, Search, Tuned, best_blend, steady_blend
 from reweigh.learning.default.shrinkage import action_effects, context_corrections
 from reweigh.learning.default.sparse import SparseFamily
+from reweigh.learning.default.stacking import TOKENS, Stack
 from reweigh.learning.default.trees import BranchingTreeFamily, LevelTreeFamily
 from reweigh.models import basis as bases
 from reweigh.models.basis import Basis
 from reweigh.models.fitted import BLOCK, Blend, LayeredModel, Link
 from reweigh.models.pairs import Pairs, named_count, shared, situation_keys
+from reweigh.models.token_layer import Crossing, TokenLayer
+from reweigh.models.tokens import Tokens, with_marks
 from reweigh.policy.ensemble import BARRED, Ensemble, PairColumns
 from reweigh.policy.selectors import best_allowed
 
@@ -28,12 +32,13 @@ _MIN_CONTEXTS = 12  # with fewer, nothing can be learned about contexts that wer
 _MIN_FLEXIBLE = 100  # contexts
 _MIN_SITUATIONS = 50
 _MAX_ACTIONS, _MAX_SPARSE_ACTIONS, _MAX_TREE_ACTIONS = 1000, 100, 64
+_MAX_STACKED = 32  # actions, each of whose sums of tokens is a feature
 _MAX_COLUMNS, _MAX_NETWORK_INPUTS = 4096, 1024
 _MAX_PARAMETERS = 400_000  # columns times actions
 _MAX_SEARCHED = 100_000  # contexts, for up to 40 actions
 _CENTRES = 400
 _HOPELESS = 0.98  # a plain model's risk, as a share of a competing one's, that ends the contest
-_SIMPLE = "constant", "linear", "sparse"
+_SIMPLE = "constant", "linear", "sparse", TOKENS
 _CLEAR = 1.5  # standard errors; a blend always looks a little better on the rounds that chose it
 _OFFER_SAMPLE = 32
 
@@ -49,17 +54,39 @@ class RowLayout(ABC):
     rows: np.ndarray
     """What the models read, for each round."""
 
+    tokens: Tokens | None = None
+    stack: Stack | None = None
     max_columns: int
     max_searched: int
 
-    def __init__(self, log: BanditLog, rewards: np.ndarray, costs: np.ndarray) -> None:
-        self.log, self.rewards = log, standardise(rewards)
+    def __init__(
+        self, log: BanditLog, pairs: Pairs, rewards: np.ndarray, costs: np.ndarray
+    ) -> None:
+        self.log, self._pairs, self.rewards = log, pairs, standardise(rewards)
         self._costs = costs / self.rewards.scale
         # Where the rewards were transformed, the means are no longer in any units of the user's.
         self._units = self.rewards[1:] if rewards is log.rewards else None
 
     @abstractmethod
-    def pool(self, rewards: np.ndarray) -> PooledRounds: ...
+    def pool(self, rewards: np.ndarray, rows: np.ndarray) -> PooledRounds: ...
+
+    def widen(self, stack: Stack) -> None:
+        """Let the models read the stack's columns too."""
+        assert self.tokens is not None
+        self.stack, self.rows = stack, np.hstack([self.rows, stack.columns(self.tokens)])
+
+    def fresh_means(self, ensemble: Ensemble) -> np.ndarray:
+        """Of the log's own rounds, by sums of tokens that were not fitted to them."""
+        if self.stack is None:
+            return ensemble.standard_means(self._pairs)
+        means = np.empty(self._pairs.rows.shape)
+        for rounds, layer in self.stack.unseen:
+            unseen = replace(ensemble, tokens=self._served(layer))
+            means[rounds] = unseen.standard_means(self._pairs[rounds])
+        return means
+
+    def _served(self, layer: TokenLayer) -> TokenLayer:
+        return layer
 
     @abstractmethod
     def enter(self, search: Search) -> None:
@@ -78,7 +105,7 @@ class RowLayout(ABC):
         return None
 
     def only_model(self, pooled: PooledRounds, columns: np.ndarray) -> tuple[Blend, str] | None:
-        """If there are too few rounds to compare models on: the one to use, and the reason."""
+        """If models cannot be compared on this log: the one to use, and the reason."""
         return None
 
     def level_columns(self, columns: np.ndarray) -> np.ndarray:
@@ -106,26 +133,42 @@ class ByContext(RowLayout):
         round_costs: np.ndarray,
         thorough: bool,
     ) -> None:
-        super().__init__(log, rewards, costs)
+        super().__init__(log, pairs, rewards, costs)
         self._round_costs = np.broadcast_to(round_costs / self.rewards.scale, pairs.rows.shape)
-        self.rows, self._thorough = pairs.contexts, thorough
+        self.rows, self.tokens, self._thorough = pairs.contexts, pairs.tokens, thorough
         self.max_columns = min(_MAX_COLUMNS, _MAX_PARAMETERS // log.n_actions)
         self.max_searched = _MAX_SEARCHED * 40 // max(40, log.n_actions)
         self._played = np.bincount(log.actions, minlength=log.n_actions) > 0
         self._offsets = -self._costs
         self._offsets[~self._played] += self._offsets.min() - self._offsets.max() + BARRED
-        self._across_units = self._pool(self.rewards.values, None)
+        self._across_units = self._pool(self.rewards.values, self.rows, None)
         self._chances: np.ndarray | None = None  # the logger's, unless the actions clearly compete
 
-    def pool(self, rewards: np.ndarray) -> PooledRounds:
+    def pool(self, rewards: np.ndarray, rows: np.ndarray) -> PooledRounds:
         units = _if_many(unit_hashes(self.log), _MIN_CONTEXTS)
-        if units is None and rewards is self.rewards.values:
+        if units is None and rewards is self.rewards.values and rows is self._pairs.contexts:
             return self._across_units
-        return self._pool(rewards, units)
+        return self._pool(rewards, rows, units)
 
-    def _pool(self, rewards: np.ndarray, units: np.ndarray | None) -> PooledRounds:
+    def _pool(
+        self, rewards: np.ndarray, rows: np.ndarray, units: np.ndarray | None
+    ) -> PooledRounds:
         log = self.log
-        return pool(self.rows, log.actions, rewards, log.propensities, log.n_actions, units)
+        return pool(rows, log.actions, rewards, log.propensities, log.n_actions, units)
+
+    def widen(self, stack: Stack) -> None:
+        assert self.tokens is not None
+        served = np.hstack([self.rows, stack.layer.columns(self.tokens)])
+        self._across_units = self._pool(self.rewards.values, served, None)
+        super().widen(stack)
+
+    def only_model(self, pooled: PooledRounds, columns: np.ndarray) -> tuple[Blend, str] | None:
+        if self.stack is None or self.stack.model is None or pooled.n_actions <= _MAX_STACKED:
+            return None
+        reason = (
+            f"With more than {_MAX_STACKED} actions, one linear model of the tokens was fitted."
+        )
+        return self.stack.model.entry.alone(pooled), reason
 
     def why_not_search(self, warnings: list[str]) -> str | None:
         if self._played.sum() == 1:
@@ -144,7 +187,10 @@ class ByContext(RowLayout):
         if (both := workers.result(workers.submit(partial(_plain_bases, search)))) is None:
             return
         linear, ramps = both
-        lines = [Entry("linear", partial(RidgeFamily, linear), link) for link in _links(pooled)]
+        lines = [
+            Entry("linear", partial(RidgeFamily, linear), link)
+            for link in losses.plain_links(pooled)
+        ]
         if not (plain := search.enter(lines)):
             return
         link = search.holdout.best(plain).entry.link
@@ -153,6 +199,8 @@ class ByContext(RowLayout):
         plain += search.enter([additive])
         rivals = [search.add(each) for each in workers.result(competing) or []]
         links = _likely_links(search, link, plain, rivals)
+        if self.stack and self.stack.model:
+            search.admit(self.stack.model)
         search.reweigh()
         started = []
         if link in links:
@@ -238,7 +286,8 @@ class ByContext(RowLayout):
     def ensemble(self, blend: Blend, level: Blend | None) -> Ensemble:
         corrections = context_corrections(self._across_units, blend)
         offsets = np.append(self._offsets, -np.inf)
-        return Ensemble(blend, self.rows.shape[1], offsets, self._units, corrections=corrections)
+        width, layer = self.rows.shape[1], self.stack and self.stack.layer
+        return Ensemble(blend, width, offsets, self._units, corrections=corrections, tokens=layer)
 
 
 def _plain_bases(search: Search) -> tuple[Basis, Basis]:
@@ -247,15 +296,6 @@ def _plain_bases(search: Search) -> tuple[Basis, Basis]:
         bases.linear_basis(features, columns),
         bases.additive_basis(features, columns, search.max_width),
     )
-
-
-def _links(pooled: PooledRounds) -> list[Link]:
-    """The direct link, and the bounded one where most rewards are the least or the greatest."""
-    rewards = pooled.rounds.reward
-    at_an_end = (rewards == rewards.min()) | (rewards == rewards.max())
-    if at_an_end.mean() > 0.5 and rewards.min() < 0 < rewards.max():
-        return [Link(), losses.bounded_link(rewards)]
-    return [Link()]
 
 
 def _competing(holdout: Holdout, linear: Tuned, additive: Entry) -> list[Tuned]:
@@ -294,10 +334,10 @@ class ByPair(RowLayout):
     def __init__(
         self, log: BanditLog, pairs: Pairs, rewards: np.ndarray, costs: np.ndarray
     ) -> None:
-        super().__init__(log, rewards, costs)
+        super().__init__(log, pairs, rewards, costs)
         context_like, offers_change = shared(pairs), (pairs.rows != pairs.rows[:1]).any()
         relative = np.flatnonzero(~context_like & offers_change)
-        self._pairs, self._columns = pairs, PairColumns(named_count(pairs, log.actions), relative)
+        self._columns = PairColumns(named_count(pairs, log.actions), relative)
         width = self._columns.width(pairs)
         require_cells(len(log), width, "the played pairs", "Learn from a slice.")
         self.rows = self._columns.rows(pairs, np.arange(len(log)), log.actions)
@@ -312,11 +352,33 @@ class ByPair(RowLayout):
         # What must not be both fitted and judged on: a customer, or else a context with its offer.
         self._clusters = _if_many(unit_hashes(log), _MIN_SITUATIONS)
         if self._clusters is None:
-            self._clusters = _if_many(situation_keys(log, pairs.contexts), _MIN_SITUATIONS)
+            self._clusters = _if_many(
+                situation_keys(log, with_marks(pairs.contexts, pairs.tokens)), _MIN_SITUATIONS
+            )
+        self._crossing: Crossing | None = None
+        if pairs.tokens is not None or pairs.action_tokens is not None:
+            self._crossing, self.tokens = self._crossed()
 
-    def pool(self, rewards: np.ndarray) -> PooledRounds:
+    def _crossed(self) -> tuple[Crossing, Tokens]:
+        sample, basis = self.rows[spread_sample(self.rows, BLOCK)], bases.NO_RAMPS
+        columns = np.sort(bases.varying_columns(sample))
+        if len(columns := columns[self._kinds[columns] != bilinear.RELATIVE]):
+            basis = bases.with_plain_flags(bases.linear_basis(sample, columns), sample)
+        is_left = self._kinds[columns] == bilinear.CONTEXT
+        sides = np.flatnonzero(is_left), np.flatnonzero(~is_left)
+        return Crossing.fit(basis, *sides, self._pairs, self.log.actions, self.rows)
+
+    def pool(self, rewards: np.ndarray, rows: np.ndarray) -> PooledRounds:
         one_action = np.zeros(len(rewards), dtype=int)
-        return pool(self.rows, one_action, rewards, self.log.propensities, 1, self._clusters)
+        return pool(rows, one_action, rewards, self.log.propensities, 1, self._clusters)
+
+    def widen(self, stack: Stack) -> None:
+        super().widen(stack)
+        added = np.full(self.rows.shape[1] - len(self._kinds), bilinear.RELATIVE)
+        self._kinds = np.append(self._kinds, added)
+
+    def _served(self, layer: TokenLayer) -> TokenLayer:
+        return replace(layer, crossing=self._crossing)
 
     def only_model(self, pooled: PooledRounds, columns: np.ndarray) -> tuple[Blend, str] | None:
         if (count := pooled.n_contexts) >= _MIN_FLEXIBLE:
@@ -350,12 +412,12 @@ class ByPair(RowLayout):
         """Each model's mean over the offer of each later group, or over a sample of a long one."""
         row, group, _ = search.holdout.pooled.rounds
         offers = self._pairs[row[np.unique(group, return_index=True)[1]][search.holdout.groups]]
-        means = []
-        for block in self._columns.blocks(offers):
+        means, layer = [], self.stack and self._served(self.stack.unseen[-1][1])
+        for block in self._columns.blocks(offers, layer):
             mask = (part := offers[block]).mask
             stride = mask.sum(axis=1, keepdims=True) // _OFFER_SAMPLE + 1
             rounds, places = np.nonzero(mask & (mask.cumsum(axis=1) % stride == 0))
-            rows = self._columns.rows(part, rounds, places)
+            rows = self._columns.rows(part, rounds, places, layer)
             sums = [np.bincount(rounds, each.fit.model.means(rows)[:, 0]) for each in search.tuned]
             means.append(np.column_stack(sums) / np.bincount(rounds)[:, None])
         return np.concatenate(means)
@@ -373,6 +435,7 @@ class ByPair(RowLayout):
             reward_range=[log.rewards.min(), log.rewards.max()],
             columns=self._columns,
             level=level,
+            tokens=self.stack and self._served(self.stack.layer),
             effects=action_effects(
                 pairs.identities[pairs.at(log.actions)], residuals, len(offsets)
             ),

@@ -10,14 +10,16 @@ from reweigh._support.documents import Document
 from reweigh.learning.default.layouts import RowLayout
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import CONSTANT, Holdout, Search, Tuned
+from reweigh.learning.default.stacking import stacked
 from reweigh.learning.default.workers import Deadline, Workers
 from reweigh.models.basis import varying_columns
 from reweigh.models.fitted import Blend
+from reweigh.models.tokens import Tokens
 from reweigh.policy.ensemble import Ensemble
 
 _MAX_DESIGN = 2**28  # numbers in one expanded matrix: 1 GB
 # Shares of the time that is left when each begins.
-_LEVEL_TIME, _SEARCH_TIME, _REFIT_TIME = 0.4, 0.65, 0.9
+_TOKEN_TIME, _LEVEL_TIME, _SEARCH_TIME, _REFIT_TIME = 0.7, 0.4, 0.65, 0.9
 _CLEARLY_CURVED = 2  # standard errors
 
 
@@ -57,7 +59,9 @@ class DefaultLearner:
     def _choose(self, workers: Workers) -> tuple[Blend, Blend | None, str]:
         """The blend, the level that it adds to, and the reason."""
         layout, rewards = self.layout, self.layout.rewards.values
-        pooled = layout.pool(rewards)
+        if layout.tokens is not None and rewards.any():
+            self._stack(layout.tokens, workers)
+        pooled = layout.pool(rewards, layout.rows)
         if rewards.any():
             cause = layout.why_not_search(self._warnings)
         else:
@@ -65,16 +69,28 @@ class DefaultLearner:
             self._warnings.append("Every reward is the same, so the log favours no action.")
         if cause or not len(columns := self._columns(pooled)):
             ranked = "so actions are ranked by their mean rewards, shrunk together."
-            return CONSTANT.alone(pooled), None, f"{cause or 'No feature varies'}, {ranked}"
+            idle = (
+                "No feature varies" if layout.tokens is None else "No feature tells of new contexts"
+            )
+            return CONSTANT.alone(pooled), None, f"{cause or idle}, {ranked}"
         if only := layout.only_model(pooled, columns):
             return only[0], None, only[1]
         if level := self._level(pooled, layout.level_columns(columns), workers):
-            pooled = layout.pool(rewards - level.means(layout.rows)[:, 0])
+            pooled = layout.pool(rewards - level.means(layout.rows)[:, 0], layout.rows)
         search = self._search(pooled, columns, workers, self.deadline, self._record)
         weights = layout.weights(search)
         workers.deadline = self.deadline.share(_REFIT_TIME)
         blend = search.refit(weights, pooled)
         return blend, level, _reason(blend, search)
+
+    def _stack(self, tokens: Tokens, workers: Workers) -> None:
+        layout, workers.deadline = self.layout, self.deadline.share(_TOKEN_TIME)
+
+        def pool(marks: np.ndarray) -> PooledRounds:
+            return layout.pool(layout.rewards.values, np.hstack([layout.rows, marks]))
+
+        if stack := stacked(tokens, pool, workers):
+            layout.widen(stack)
 
     def _level(self, pooled: PooledRounds, columns: np.ndarray, workers: Workers) -> Blend | None:
         """What these columns of the context say of the reward, if that is more than a line.
@@ -115,6 +131,8 @@ class DefaultLearner:
 
     def _columns(self, pooled: PooledRounds) -> np.ndarray:
         columns, most = varying_columns(self._sample(pooled).features), self.layout.max_columns
+        if stack := self.layout.stack:
+            columns = columns[columns < pooled.features.shape[1] - stack.marks]
         if len(columns) > most:
             self._warnings.append(
                 f"Of {len(columns):,} encoded features, only the {most:,} that vary in the most "

@@ -116,6 +116,15 @@ def to_slopes(
     return total
 
 
+def plain_links(pooled: PooledRounds) -> list[Link]:
+    """The direct link, and the bounded one where most rewards are the least or the greatest."""
+    rewards = pooled.rounds.reward
+    at_an_end = (rewards == rewards.min()) | (rewards == rewards.max())
+    if at_an_end.mean() > 0.5 and rewards.min() < 0 < rewards.max():
+        return [Link(), bounded_link(rewards)]
+    return [Link()]
+
+
 def bounded_link(rewards: np.ndarray) -> Link:
     """The bounded link over the range of `rewards`, which are standardised and not constant."""
     low, span = float(rewards.min()), float(np.ptp(rewards))

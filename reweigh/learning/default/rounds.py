@@ -72,6 +72,11 @@ class PooledRounds:
         """The groups of the contexts from `start` up to `stop`."""
         return slice(*np.searchsorted(self.context, [start, stop]))
 
+    def openers(self) -> np.ndarray:
+        """Each context's first round."""
+        row, group, _ = self.rounds
+        return row[np.unique(self.context[group], return_index=True)[1]]
+
     def earlier(self) -> Self:
         """The same groups, with no weight on the later contexts."""
         return replace(self, weight=self.weight * (self.context < self.later))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.shrinkage import action_means
 from reweigh.learning.default.workers import Workers
-from reweigh.models.basis import Basis
+from reweigh.models.basis import NO_RAMPS
 from reweigh.models.fitted import Blend, LayeredModel, Link, Member, Model
 from reweigh.models.ridge import least_squares_blend
 
@@ -58,9 +58,8 @@ class ConstantFamily(Family):
     def fit(
         self, pooled: PooledRounds, link: Link, penalty: float, start: Fit | None = None
     ) -> Fit:
-        nothing = Basis(np.empty(0, dtype=np.int64), np.empty(0), np.empty(0), np.empty(0))
         weights = np.empty((0, pooled.n_actions))
-        return Fit(LayeredModel(nothing, [weights], [action_means(pooled)[0]], link))
+        return Fit(LayeredModel(NO_RAMPS, [weights], [action_means(pooled)[0]], link))
 
 
 class Entry(NamedTuple):
@@ -169,6 +168,12 @@ class Search:
 
     def start(self, entries: list[Entry]) -> list[Future[Tuned]]:
         return [self.workers.submit(partial(self.holdout.tune, entry)) for entry in entries]
+
+    def admit(self, tuned: Tuned) -> None:
+        """Add one that was fitted elsewhere, on none of the later contexts."""
+        family = tuned.entry.make_family(pooled := self.holdout.pooled)
+        means = family.means(tuned.fit, slice(pooled.later, None))
+        self.add(replace(tuned, family=family, means=means))
 
     def gather(self, futures: list[Future[Tuned]]) -> list[Tuned]:
         return [self.add(each) for each in map(self.workers.result, futures) if each]

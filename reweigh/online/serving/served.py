@@ -15,7 +15,7 @@ from reweigh.data.columns import default_names
 from reweigh.data.kernel import kernel_of
 from reweigh.data.offers import GivenCandidates, OfferNames, is_table, one_offer
 from reweigh.io.stored.journal_file import NUMBER, StoredDecision, Version
-from reweigh.models.featurizer import NumberFeature
+from reweigh.models.features import NumberFeature
 from reweigh.online.serving.calls import (
     Cell,
     ContextRow,

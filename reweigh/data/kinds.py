@@ -1,0 +1,141 @@
+"""What a column is taken for: a number, a category, a code, a text, a list or a date."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from reweigh._support.labels import as_names, listed, refuse_repeats, shown
+from reweigh.data.columns import Columns
+from reweigh.data.dates import ORDERS, date_fault, from_numbers, moments, readings
+from reweigh.data.words import LIST_MARKS, UNSPACED, is_bracketed, items
+
+NUMBER, CATEGORY, CODE, TEXT, LIST, DATE = "number", "category", "code", "text", "list", "date"
+KINDS = NUMBER, CATEGORY, CODE, TEXT, LIST, DATE
+BOTH = " or "  # between two kinds, where a column is read both ways
+MAX_LEVELS = 100  # that get a column each
+FEWEST_CODES, _FEWEST_TEXTS, _FEWEST_LISTS = 20, 12, 6
+_SAMPLE, _MOSTLY = 1000, 0.8
+_UNIX_TIMES = (1e9, 2e9), (1e12, 2e12)  # from 2001 to 2033, in seconds and in milliseconds
+_LETTERS, _DIGIT = re.compile(r"\S*[^\W\d]\S*"), re.compile(r"\d")
+
+Kinds = Mapping[str, str]
+
+
+def as_kinds(given: str | Kinds | None, categorical: Sequence[str] = ()) -> dict[str, str]:
+    """From a dict, or from "query=text,zip=code". A date may have its order, as in "date:dmy"."""
+    if isinstance(given, Mapping):
+        pairs = [(str(name), kind) for name, kind in given.items()]
+    else:
+        pairs = [entry.rpartition("=")[::2] for entry in as_names(given)]
+    allowed = [*KINDS, *(f"{DATE}:{order}" for order in ORDERS)]
+    for name, kind in pairs:
+        if not (name and isinstance(kind, str) and kind.strip() in allowed):
+            raise ValueError(
+                f'kinds takes a kind for each column, as in "query=text,zip=code", not '
+                f"{shown(kind)}. The kinds are {listed(KINDS, 6)}"
+            )
+    refuse_repeats("column of kinds", (name.strip() for name, _ in pairs))
+    return dict.fromkeys(categorical, CATEGORY) | {n.strip(): kind.strip() for n, kind in pairs}
+
+
+def kinds_of(columns: Columns, stated: Kinds) -> dict[str, str]:
+    """Each column's kind: the one that was stated, or else what its values look like."""
+    return {
+        name: stated.get(name)
+        or (
+            kind_of_texts(columns.categories[name])
+            if name in columns.categories
+            else kind_of_numbers(values)
+        )
+        for name, values in zip(columns.names, columns.matrix.T, strict=True)
+    }
+
+
+def kind_of_numbers(values: np.ndarray) -> str:
+    """Whole numbers that are all large, and that recur, may be amounts or codes."""
+    if (values[:64] < 100).any() or not len(values := values[~np.isnan(values)]):
+        return NUMBER
+    least, most = values.min(), values.max()
+    is_unix = any(start < least < most < stop for start, stop in _UNIX_TIMES)
+    if not is_unix and (least < 100 or (values % 1).any()):
+        return NUMBER
+    distinct = np.unique(values)
+    if len(distinct) < FEWEST_CODES:
+        return NUMBER
+    if is_unix or (19e6 < least < most < 22e6 and np.isfinite(from_numbers(distinct)).all()):
+        return DATE
+    return NUMBER + BOTH + CODE if len(distinct) <= len(values) / 3 else NUMBER
+
+
+@lru_cache(maxsize=64)
+def kind_of_texts(levels: tuple[str, ...]) -> str:
+    """From a column's distinct values. It is a date only if every one can be read as that."""
+    if not levels:
+        return CATEGORY
+    sample, is_many = _sample(levels), len(levels) > MAX_LEVELS
+    if _look_like_dates(sample):
+        return CATEGORY if unreadable_date("", levels) else DATE
+    if _look_like_lists(sample):
+        return LIST
+    # Unspaced scripts have a word in every two characters or so, and a path in each of its parts.
+    length = np.mean(
+        [
+            len(_LETTERS.findall(cell.replace("/", " "))) + len(UNSPACED.findall(cell)) / 2
+            for cell in sample
+        ]
+    )
+    has_digits = np.mean([_DIGIT.search(cell) is not None for cell in sample]) > _MOSTLY
+    if is_many:
+        return TEXT if length >= (2.5 if has_digits else 1.5) else CODE
+    if length >= 3 and len(levels) >= _FEWEST_TEXTS:
+        return CATEGORY + BOTH + TEXT
+    is_code = has_digits and len(levels) >= FEWEST_CODES and min(map(len, sample)) >= 3
+    return CODE if is_code else CATEGORY
+
+
+def unreadable_date(name: str, levels: tuple[str, ...], order: str | None = None) -> str | None:
+    """What to say of the first of these that is no date, or is ambiguous."""
+    seconds = moments(levels, order).seconds
+    faults = (date_fault(name, levels[at], seconds[at]) for at in np.flatnonzero(np.isinf(seconds)))
+    return next(faults, None)
+
+
+def require_readable_dates(categories: Mapping[str, tuple[str, ...]], stated: Kinds) -> None:
+    """Refuse a column that is mostly dates, and would pass for a category on account of a slip."""
+    for name, levels in categories.items():
+        is_dates = name not in stated and _look_like_dates(_sample(levels))
+        if is_dates and (fault := unreadable_date(name, levels)):
+            raise ValueError(fault)
+
+
+def with_kinds(kinds: Kinds) -> list[str]:
+    """The names, each with its kind unless that is a number."""
+    return [name if kind == NUMBER else f"{name} ({kind})" for name, kind in kinds.items()]
+
+
+def _sample(levels: Sequence[str]) -> list[str]:
+    return [cell[:400] for cell in levels[:: len(levels) // _SAMPLE + 1]]
+
+
+def _look_like_dates(sample: Sequence[str]) -> bool:
+    written = (cell for cell in sample if not cell.replace(".", "", 1).isdecimal())
+    return sum(min(readings(cell)) < np.inf for cell in written) > _MOSTLY * len(sample) and any(
+        map(_DIGIT.search, sample)
+    )
+
+
+def _look_like_lists(sample: Sequence[str]) -> bool:
+    """Without brackets, the items must be short and must recur, as a sentence's clauses do not."""
+    if sum(is_bracketed(cell) and '":' not in cell for cell in sample) > _MOSTLY * len(sample):
+        return len(sample) >= _FEWEST_LISTS or any(map({"'", '"'}.intersection, sample))
+    marked = {mark: sum(mark in cell for cell in sample) for mark in LIST_MARKS}
+    if len(sample) < _FEWEST_LISTS or max(marked.values()) < len(sample) / 4:
+        return False
+    counts = Counter(item for cell in sample for item in items(cell))
+    length = sum(count * len(item.split()) for item, count in counts.items())
+    once = sum(count == 1 for count in counts.values())
+    is_barred = marked["|"] >= len(sample) / 4 and len(sample) > MAX_LEVELS
+    return length <= 2.5 * counts.total() and (is_barred or once < counts.total() / 3)

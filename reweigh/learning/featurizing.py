@@ -1,0 +1,217 @@
+"""Which of a log's possible features a learner gets, as the rounds that it learns from show.
+
+A date has several parts and a text thousands of tokens, and each column of noise costs a learner
+something. So these get a dense column only where they bear on the rewards.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from reweigh.data.columns import Columns, select_columns
+from reweigh.data.kinds import CODE, DATE, FEWEST_CODES, NUMBER, kind_of_numbers
+from reweigh.data.log import BanditLog, columns_of, header_of, offers_of
+from reweigh.data.support import supported
+from reweigh.data.views import evenly_spaced
+from reweigh.models.basis import Scaling
+from reweigh.models.featurizer import Featurizer
+from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys, named_count
+from reweigh.models.screening import bins_of, chance_of_ranges, is_rough, telling_tokens
+from reweigh.models.token_features import MISSING, TREND, CodeFeature, DateFeature, Limits
+from reweigh.policy.learned import LearnedPolicy
+
+_MOST_ROUNDS, _MOST_CELLS, _FEWEST_ROUNDS = 60_000, 3_000_000, 20
+_MOST_ADJUSTED, _MOST_SHOWN_CELLS, _COMMONEST = 64, 20_000_000, 16
+_ALPHA, _TIME_ALPHA = 0.05, 0.0005
+_PROBED, _HARDLY_ANY = 4000, 0.01
+
+IsPrior = Callable[[str, str], bool]
+"""Whether a column, if it is read as that kind, still looks as if it came before the action."""
+
+
+class Screen:
+    """A sample of a log, and what each round says of which action is the better."""
+
+    def __init__(self, log: BanditLog, featurizer: PairFeaturizer) -> None:
+        self._whole, self._featurizer = len(log), featurizer
+        cells = min(log.n_actions, 300) + len(featurizer.contexts.names) // 4
+        self._log = evenly_spaced(log, min(_MOST_ROUNDS, _MOST_CELLS // cells))
+        self._columns, self._offers = columns_of(self._log), offers_of(self._log)
+        self._stated = header_of(log).kinds
+
+    def featurizer(self, shown: int | None, is_prior: IsPrior, with_time: bool) -> PairFeaturizer:
+        """With up to so many tokens `shown`. None is for the default learner, which reads all."""
+        contexts, actions, known = (
+            self._featurizer.contexts,
+            self._featurizer.actions,
+            self._featurizer.known,
+        )
+        time, numbers = self._time() if with_time else None, self._recurring_numbers()
+        kinds = {*contexts.kinds.values(), *(actions.kinds.values() if actions else ())}
+        has_tokens = contexts.has_tokens or (actions and actions.has_tokens)
+        if len(self._log) < _FEWEST_ROUNDS or not (
+            time or numbers or DATE in kinds or (shown and has_tokens)
+        ):
+            return self._featurizer
+        pairs = self._featurizer.pairs(self._columns, self._offers)
+        left, dense = self._residuals(pairs), pairs.contexts
+        most = min(shown or 0, _MOST_SHOWN_CELLS // self._whole)
+        if actions is not None:
+            played = self._offers.catalogue.features[
+                self._offers.rows[np.arange(len(left)), self._log.actions]
+            ]
+            actions = _with_telling_dates(actions, played, left, dense)
+            if most and (tokens := actions.tokens(played)) is not None:
+                telling = telling_tokens(tokens, left, most, _ALPHA, dense)
+                actions = actions.showing(np.union1d(telling, actions.commonest(_COMMONEST)))
+            pairs = PairFeaturizer(contexts, known, actions).pairs(self._columns, self._offers)
+        effects, unweighted = self._effects(pairs, left)
+        # A model of the rewards needs what moves their level too. A policy class does not.
+        pulls = effects if shown else np.hstack([unweighted, left])
+        added = [*self._codes(numbers, dense, unweighted, is_prior)]
+        added += self._own_time(time, dense, effects, shown is None, is_prior) if time else []
+        contexts = _with_telling_dates(contexts, self._columns, pulls, dense)
+        order = {name: place for place, name in enumerate(contexts.feature_names)}
+        features = sorted([*contexts.features, *added], key=lambda f: order.get(f.name, len(order)))
+        contexts = Featurizer(features, contexts.warnings)
+        if most and (tokens := contexts.tokens(self._columns)) is not None:
+            contexts = contexts.showing(telling_tokens(tokens, effects, most, _ALPHA, dense))
+        return PairFeaturizer(contexts, known, actions)
+
+    def _residuals(self, pairs: Pairs) -> np.ndarray:
+        """Of the rewards, in one column, beyond a line in the context and each action's mean."""
+        left, actions = (
+            self._log.rewards / (np.abs(self._log.rewards).max() or 1),
+            self._log.actions,
+        )
+        if pairs.by_label:
+            left = (
+                left - (np.bincount(actions, left) / np.maximum(np.bincount(actions), 1))[actions]
+            )
+        return _beyond(left[:, None], pairs.contexts)
+
+    def _effects(self, pairs: Pairs, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each residual, times how its action differs from its offer. The first is also weighted,
+        so that its mean is the same under any logger."""
+        log, sizes = self._log, pairs.mask.sum(axis=1, keepdims=True)
+        if pairs.by_label:
+            common = np.argsort(-np.bincount(log.actions), kind="stable")[:300]
+            gaps = (log.actions[:, None] == common) - pairs.mask[:, common] / sizes
+        else:
+            pairs = pairs.widened(np.empty(0, dtype=int), named_count(pairs, log.actions))
+            gaps = pairs.features[pairs.at(log.actions)] - pairs.sums(pairs.mask / sizes)
+            gaps = gaps[:, :_MOST_ADJUSTED]
+        return left * gaps / (log.propensities[:, None] * sizes), left * gaps
+
+    def _recurring_numbers(self) -> list[str]:
+        """The columns that would be codes, if the rewards went by their values so."""
+        kinds, found = self._featurizer.contexts.kinds, []
+        for name, values in zip(self._columns.names, self._columns.matrix.T, strict=True):
+            if (
+                kinds[name] == NUMBER
+                and name not in self._stated
+                and not (values[:64] % 1 > 0).any()
+            ):
+                count = len(np.unique(values))
+                found += [name] * (
+                    FEWEST_CODES <= count <= len(values) / 10 and not (values % 1 > 0).any()
+                )
+        return found
+
+    def _codes(
+        self, names: list[str], dense: np.ndarray, pulls: np.ndarray, is_prior: IsPrior
+    ) -> list[CodeFeature]:
+        # A context that repeats would make any of its numbers look like a code.
+        keys = context_keys(dense) + self._log.actions.astype(np.uint64)
+        once = np.unique(keys, return_index=True)[1]
+        return [
+            replace(CodeFeature.fit(name, self._columns[name], None, Limits()), flag_missing=False)
+            for name in names
+            if is_rough(self._columns[name][once], pulls[once]) and is_prior(name, CODE)
+        ]
+
+    def _time(self) -> Columns | None:
+        """The log's own, if that is a date and no mere count."""
+        if self._columns.time is None:
+            return None
+        name, times = self._columns.time
+        column = select_columns([name], self._columns)
+        return column if times.dtype.kind == "M" or kind_of_numbers(column[name]) == DATE else None
+
+    def _own_time(
+        self, time: Columns, dense: np.ndarray, effects: np.ndarray, trend: bool, is_prior: IsPrior
+    ) -> list[DateFeature]:
+        """Its parts that surely change the actions' effects, beyond what the features do."""
+        (name,), values, kept = time.names, time.matrix[:, 0], []
+        effects = _beyond(effects, dense)
+        for part in DateFeature.fit(name, values, None, None):
+            numbers = part.numbers(part.seconds(values, None))
+            if part.part != MISSING and (trend or part.part != TREND):
+                kept += [replace(part, is_own=True)] * (
+                    chance_of_ranges(numbers, effects) < _TIME_ALPHA
+                )
+            if part.part == TREND:  # in a short log, it would pass for a cycle
+                effects = _beyond(effects, bins_of(numbers).toarray())
+        return kept if kept and is_prior(name, DATE) else []
+
+
+def showing_support(featurizer: PairFeaturizer, log: BanditLog) -> PairFeaturizer:
+    """With the tokens too that tell where an action lacks support, if propensities are estimates."""
+    if (tokens := (contexts := featurizer.contexts).tokens(columns_of(log))) is None:
+        return featurizer
+    telling = telling_tokens(tokens, 1.0 * supported(log), _MOST_ADJUSTED, _ALPHA)
+    return PairFeaturizer(contexts.showing(np.union1d(contexts.shown, telling)), featurizer.known)
+
+
+def from_now_on(policy: LearnedPolicy, log: BanditLog) -> LearnedPolicy:
+    """With the trend in the log's own time held at its end, as all later rounds have it.
+
+    Its cycles are held too if they hardly change what it plays, so that it does not need a time.
+    """
+    featurizer = policy.featurizer
+    if not (times := featurizer.contexts.times):
+        return policy
+    last = select_columns([*times], columns_of(log[-1:])).matrix[0]
+
+    def holding(cycles: bool) -> LearnedPolicy:
+        features = [
+            replace(each, held=float(each.seconds(last, None)[0]))
+            if isinstance(each, DateFeature) and each.is_own and (cycles or each.part == TREND)
+            else each
+            for each in featurizer.contexts.features
+        ]
+        contexts = Featurizer(features, featurizer.contexts.warnings)
+        return replace(
+            policy, featurizer=PairFeaturizer(contexts, featurizer.known, featurizer.actions)
+        )
+
+    timed, timeless, sample = holding(False), holding(True), evenly_spaced(log, _PROBED)
+    ours, theirs = (
+        each.offered(columns_of(sample), offers_of(sample)).scored().scores.argmax(axis=1)
+        for each in (timed, timeless)
+    )
+    return timed if (ours != theirs).mean() > _HARDLY_ANY else timeless
+
+
+def _with_telling_dates(
+    featurizer: Featurizer, columns: Columns, pulls: np.ndarray, dense: np.ndarray
+) -> Featurizer:
+    def tells(part: DateFeature) -> bool:
+        numbers = Featurizer([part]).transform(columns)[:, -1]
+        return chance_of_ranges(numbers, pulls, dense) < _ALPHA
+
+    features = [
+        each
+        for each in featurizer.features
+        if not isinstance(each, DateFeature) or each.part == MISSING or tells(each)
+    ]
+    return Featurizer(features, featurizer.warnings)
+
+
+def _beyond(targets: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """What a line in the first of these features leaves."""
+    features = features[:, : min(_MOST_ADJUSTED, len(features) // 10)]
+    design = np.column_stack([Scaling.fit(features).scores(features), np.ones(len(features))])
+    gram = design.T @ design + np.eye(design.shape[1])
+    return targets - design @ np.linalg.solve(gram, design.T @ targets)
