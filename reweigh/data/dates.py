@@ -46,7 +46,7 @@ _LONGEST = 80  # characters
 _EPOCH, _SERIAL_EPOCH = date(1970, 1, 1).toordinal(), 25_569
 
 
-class Moments(NamedTuple):
+class ReadDates(NamedTuple):
     seconds: np.ndarray  # since 1970
     order: str | None  # in which they were read, if that mattered
 
@@ -86,7 +86,7 @@ def from_numbers(numbers: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=16)
-def moments(cells: tuple[str, ...], usual: str | None = None) -> Moments:
+def moments(cells: tuple[str, ...], usual: str | None = None) -> ReadDates:
     """A column's cells, in the order that fits the most. The `usual` one settles a tie."""
     table = np.array([*map(readings, cells)]).reshape(-1, 3).T
     fits = np.isfinite(table).sum(axis=1)
@@ -98,7 +98,7 @@ def moments(cells: tuple[str, ...], usual: str | None = None) -> Moments:
     seconds = table[best[0]]
     differs = (table != seconds) & ~np.isnan(seconds)
     order = ORDERS[best[0]] if differs.any() and not best[1:] else None
-    return Moments(np.where(differs[best].any(axis=0), AMBIGUOUS, seconds), order)
+    return ReadDates(np.where(differs[best].any(axis=0), AMBIGUOUS, seconds), order)
 
 
 def date_fault(name: str, cell: object, seconds: float) -> str:

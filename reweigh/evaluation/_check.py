@@ -15,7 +15,12 @@ from reweigh._support.spreading import Cluster, spreading
 from reweigh._support.validation import real_number
 from reweigh.data.kinds import kinds_of
 from reweigh.data.log import BanditLog, by_place, header_of
-from reweigh.evaluation._limits import most_rounds_learned, require_dates, require_learnable, require_workable
+from reweigh.evaluation._limits import (
+    most_rounds_learned,
+    require_dates,
+    require_learnable,
+    require_workable,
+)
 from reweigh.evaluation._passes import Mergeable
 from reweigh.evaluation._splits import held_out
 from reweigh.evaluation._weights import PolicyTally

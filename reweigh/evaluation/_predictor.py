@@ -46,7 +46,7 @@ class RewardPredictor:
 
         if self.shared is not None:
             return self.shared
-        return ForwardModel(self.log, replace(self.recipe, boosted=True), row).predict
+        return ForwardModel(self.log, replace(self.recipe, boosted=True, wide=True), row).predict
 
     @cached_property
     def shared(self) -> Callable[[BanditLog], np.ndarray] | None:
@@ -60,7 +60,7 @@ class RewardPredictor:
             means = fitted_rewards(with_features(log, recipe.sample.names), self.regressor)
             return lambda block: means[block.first_round - log.first_round :][: len(block)]
         if self.is_fixed and (recipe.sample.names or self.catalogue):
-            return CrossFittedModel(log, replace(recipe, boosted=True)).predict
+            return CrossFittedModel(log, replace(recipe, boosted=True, wide=True)).predict
         return None if self.in_time_order else partial(_constant, log[:1].rewards[0])
 
     def unexplained_spread(self) -> float:
@@ -68,7 +68,9 @@ class RewardPredictor:
         from reweigh.models.held_out import CrossFittedModel
 
         sample = sampled(self.log, _PROBED_ROUNDS)[0]
-        means = CrossFittedModel(sample, replace(self.recipe, boosted=True), 2).predict(sample)
+        means = CrossFittedModel(sample, replace(self.recipe, boosted=True, wide=True), 2).predict(
+            sample
+        )
         return float(np.std(sample.rewards - at_played(means, sample)))
 
     @cached_property
@@ -76,7 +78,8 @@ class RewardPredictor:
         from reweigh.models.held_out import ModelRecipe
 
         contexts = self.contexts or Columns(np.empty((1, 0)), ())
-        return ModelRecipe(contexts, self.log.n_actions, self.regressor, 0, self.catalogue)
+        log, kinds = self.log, header_of(self.log).kinds
+        return ModelRecipe(contexts, log.n_actions, self.regressor, 0, self.catalogue, kinds=kinds)
 
     @cached_property
     def fitted(self) -> "OfflineModel":

@@ -236,9 +236,9 @@ def _above(split: Split, encoder: Featurizer, sql: SqlDialect) -> exp.Expr:
         feature = feature.category
     if not isinstance(feature, CategoryFeature):
         raise ValueError(
-            f"this tree asks whether {feature.sides(test, split.threshold)[1]}, which SQL would not "
-            f"answer just as `predict` does. Serve it with `predict`, or work out such a column in "
-            f"your query, and learn from that in place of {feature.name!r}"
+            f"this tree asks whether {feature.sides(test, split.threshold)[1]}, which SQL would "
+            "not answer just as `predict` does. Serve it with `predict`, or work out such a column "
+            f"in your query, and learn from that in place of {feature.name!r}"
         )
     if is_flag or test is None:
         blank = _is_spelled(column, exactly(""), feature.levels, sql)

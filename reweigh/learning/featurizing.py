@@ -15,6 +15,7 @@ from reweigh.data.log import BanditLog, columns_of, header_of, offers_of
 from reweigh.data.support import supported
 from reweigh.data.views import evenly_spaced
 from reweigh.models.basis import Scaling
+from reweigh.models.features import Feature
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys, named_count
 from reweigh.models.screening import bins_of, chance_of_ranges, is_rough, telling_tokens
@@ -69,7 +70,7 @@ class Screen:
         effects, unweighted = self._effects(pairs, left)
         # A model of the rewards needs what moves their level too. A policy class does not.
         pulls = effects if shown else np.hstack([unweighted, left])
-        added = [*self._codes(numbers, dense, unweighted, is_prior)]
+        added: list[Feature] = [*self._codes(numbers, dense, unweighted, is_prior)]
         added += self._own_time(time, dense, effects, shown is None, is_prior) if time else []
         contexts = _with_telling_dates(contexts, self._columns, pulls, dense)
         order = {name: place for place, name in enumerate(contexts.feature_names)}
@@ -157,7 +158,7 @@ class Screen:
 
 
 def showing_support(featurizer: PairFeaturizer, log: BanditLog) -> PairFeaturizer:
-    """With the tokens too that tell where an action lacks support, if propensities are estimates."""
+    """With the tokens too that tell where an action lacks support."""
     if (tokens := (contexts := featurizer.contexts).tokens(columns_of(log))) is None:
         return featurizer
     telling = telling_tokens(tokens, 1.0 * supported(log), _MOST_ADJUSTED, _ALPHA)

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from reweigh._support.validation import as_vector, refuse_rows, require_cells, whole_number
 from reweigh.data.candidates import label_places
 from reweigh.data.columns import Contexts
-from reweigh.data.log import BanditLog, by_label, columns_of
+from reweigh.data.log import BanditLog, by_label, columns_of, header_of
 from reweigh.learning.scores import Reference
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.regressors import fit_weighted, weight_keyword
@@ -103,7 +103,8 @@ class WeightedEstimator(BaseEstimator):
         used = weights > 0
         weights = weights[used] / weights[used].mean()
         outcomes, actions = outcomes[used], log.actions[used]
-        self._encoder = Featurizer.fit(columns_of(log))
+        encoder = Featurizer.fit(columns_of(log), header_of(log).kinds)
+        self._encoder = encoder.showing(encoder.commonest()).narrowed()
         self.action_labels_ = log.action_labels
         self.feature_names_ = self._encoder.names
         if is_classifier(self.estimator):

@@ -87,7 +87,15 @@ class Scores:
             from reweigh.models.held_out import CrossFittedModel, ForwardModel, ModelRecipe
 
             catalogue = header_of(log).described_actions
-            recipe = ModelRecipe(columns_of(log), log.n_actions, self.regressor, seed, catalogue)
+            recipe = ModelRecipe(
+                columns_of(log),
+                log.n_actions,
+                self.regressor,
+                seed,
+                catalogue,
+                kinds=header_of(log).kinds,
+                wide=True,
+            )
             is_one_batch = log.batches[0] == log.batches[-1] and not log.shared_draws
             crossed = is_one_batch and log.feature_names
             means = (CrossFittedModel if crossed else ForwardModel)(log, recipe).predict(log)

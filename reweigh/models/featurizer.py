@@ -118,9 +118,14 @@ class Featurizer:
         return Featurizer(features, self.warnings)
 
     def commonest(self, most: int = MAX_LEVELS) -> np.ndarray:
-        """So many of each feature's tokens, for where no rewards may choose them."""
+        """So many of each feature's tokens, for where no rewards may choose them.
+
+        A column that is read both ways has its dense columns already.
+        """
         owners, is_whole, _ = self.vocabulary
-        whole = np.flatnonzero(is_whole)
+        kinds = self.kinds
+        is_single = np.array([BOTH not in kinds.get(f.name, "") for f in self.features], dtype=bool)
+        whole = np.flatnonzero(is_whole & is_single[owners])
         return whole[np.arange(len(whole)) - owners[whole].searchsorted(owners[whole]) < most]
 
     def narrowed(self) -> "Featurizer":

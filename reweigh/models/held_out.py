@@ -4,15 +4,16 @@ It is fitted forward in time, or across folds where the logger did not learn.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from reweigh._support.sampling import spread_sample
 from reweigh.data.candidates import Candidates, Catalogue
-from reweigh.data.columns import Columns
+from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import mix
+from reweigh.data.kinds import DATE, NUMBER, Kinds, kinds_of
 from reweigh.data.log import BanditLog, batch_start, columns_of, header_of
 from reweigh.data.units import unit_hashes
 from reweigh.data.views import sampled
@@ -22,6 +23,8 @@ from reweigh.models.forecast import OfflineModel
 from reweigh.models.linear import ActionRidge, DesignMatrix, PairRidge
 from reweigh.models.pairs import PairFeaturizer, Pairs, used_rows
 from reweigh.models.regressors import ActionRegressors, PairRegressor
+from reweigh.models.token_features import Limits
+from reweigh.models.token_model import WithTokens
 from reweigh.protocols import RewardModel
 
 _GROWTH = 1.5  # between refits, so that all of them together see at most 3T rows
@@ -47,10 +50,14 @@ class ModelRecipe:
     seed: int = 0
     catalogue: Catalogue | None = None
     boosted: bool = False  # whether trees may add to the ridge model
+    kinds: Kinds = field(default_factory=dict)  # as the user stated them
+    # Whether the model of fixed actions may add all the tokens. If not, it has the commonest.
+    wide: bool = False
 
     def pairs(self, contexts: Columns, offers: Candidates | None = None) -> Pairs:
         if self.catalogue is None:
-            return Pairs.fixed(self._featurizer.contexts.transform(contexts), self.n_actions, None)
+            pairs = Pairs.fixed(self._featurizer.contexts.transform(contexts), self.n_actions, None)
+            return replace(pairs, tokens=self._words.tokens(contexts)) if self._words else pairs
         assert offers is not None
         if len(self.catalogue.labels) <= _MOST_NAMED:
             used, rows = used_rows(offers)
@@ -69,24 +76,50 @@ class ModelRecipe:
         assert isinstance(contexts, DesignMatrix)
         if isinstance(actions, DesignMatrix):
             return PairRidge(contexts.width, actions.width)
-        return (BoostedRidge if self.boosted else ActionRidge)(contexts.width, self.n_actions)
+        ridge = (BoostedRidge if self.boosted else ActionRidge)(contexts.width, self.n_actions)
+        return WithTokens(ridge, self.n_actions) if self._words else ridge
+
+    @cached_property
+    def _words(self) -> Featurizer | None:
+        """For the wide part, if the model has one."""
+        if not self.wide or self.regressor is not None or self.catalogue is not None:
+            return None
+        kinds = kinds_of(self.sample, self.kinds)
+        # A number that only looks like a date may be none in the rounds that were not sampled.
+        guessed = {
+            n: NUMBER for n, k in kinds.items() if k == DATE and n not in self.sample.categories
+        }
+        names = [name for name, kind in kinds.items() if kind != NUMBER]
+        limits = Limits(min(Limits.most, _MOST_GRAM_CELLS // self.n_actions), pieces=False)
+        found = Featurizer.fit(
+            select_columns(names, self.sample), {**kinds, **guessed, **self.kinds}, limits
+        )
+        return found if found.has_tokens else None
+
+    def _plain(self, sample: Columns) -> Featurizer:
+        numbers = {name: NUMBER for name in sample.names if name not in sample.categories}
+        found = Featurizer.fit(sample, numbers | {**self.kinds}, Limits(pieces=False))
+        return found.showing(() if self._words else found.commonest()).narrowed()
 
     @cached_property
     def _featurizer(self) -> PairFeaturizer:
         contexts, catalogue = self.sample[spread_sample(self.sample, _SCALING_ROWS)], self.catalogue
         if catalogue is None:
             if self.regressor is not None:
-                return PairFeaturizer(Featurizer.fit(self.sample), ())
+                return PairFeaturizer(self._plain(self.sample), ())
             width = min(math.isqrt(_MOST_GRAM_CELLS // self.n_actions), _MOST_WIDTH)
-            return PairFeaturizer(DesignMatrix(contexts, width), ())
+            return PairFeaturizer(DesignMatrix(self._plain(contexts), contexts, width), ())
         rows, labels = spread_sample(catalogue, _SCALING_ROWS), catalogue.labels
         is_named = len(labels) <= _MOST_NAMED
         features = _with_names(catalogue, rows).features if is_named else catalogue.features[rows]
+        ours, theirs = self._plain(contexts), self._plain(features)
         if self.regressor is not None:
-            return PairFeaturizer(Featurizer.fit(contexts), labels, Featurizer.fit(features))
-        room = max(_MOST_TERMS // DesignMatrix(contexts, _MOST_TERMS).width, _LEAST_ROOM)
-        actions = DesignMatrix(features, room)
-        return PairFeaturizer(DesignMatrix(contexts, _MOST_TERMS // actions.width), labels, actions)
+            return PairFeaturizer(ours, labels, theirs)
+        room = max(_MOST_TERMS // DesignMatrix(ours, contexts, _MOST_TERMS).width, _LEAST_ROOM)
+        actions = DesignMatrix(theirs, features, room)
+        return PairFeaturizer(
+            DesignMatrix(ours, contexts, _MOST_TERMS // actions.width), labels, actions
+        )
 
 
 def _with_names(catalogue: Catalogue, rows: np.ndarray) -> Catalogue:

@@ -20,12 +20,12 @@ _ROWS_AT_ONCE, _NARROW = 4096, 32
 class DesignMatrix(Featurizer):
     """Gives a constant and standard scores, which are added up in turn if there are too many.
 
-    It takes the columns of `sample`, and its scaling from those rows, never from rewards.
+    It takes the columns of `plain`, and its scaling from the rows of `sample`, never from rewards.
     """
 
-    def __init__(self, sample: Columns, max_width: int) -> None:
+    def __init__(self, plain: Featurizer, sample: Columns, max_width: int) -> None:
         room = max_width - 1
-        super().__init__(Featurizer.fit(sample).features if room > 0 else ())
+        super().__init__(plain.features if room > 0 else ())
         scaling = Scaling.fit(super().transform(sample), _REACH)
         self.width = 1 + min(len(scaling.column), room)
         crowding = max(len(scaling.column) / max(room, 1), 1)

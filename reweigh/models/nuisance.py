@@ -2,13 +2,15 @@
 
 Such a log's estimate is biased by the product of the two models' errors, so neither may underfit.
 Each grows in stages, as far as that helps it in the folds that it has not seen: a line, steps,
-products of two features, small trees, a curve in each feature, and then larger trees.
+products of two features, small trees, a curve in each feature, and then larger trees. Last come
+the tokens of any texts, lists, codes and dates.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import isotonic_regression
@@ -23,6 +25,8 @@ from reweigh.models.fitted import MAX_LOGIT, BranchingTrees
 from reweigh.models.pairs import Pairs
 from reweigh.models.regressors import ActionRegressors
 from reweigh.models.ridge import Ridge
+from reweigh.models.screening import clear_tokens
+from reweigh.models.tokens import Tokens, token_ridge
 from reweigh.models.trees import NODES, BranchGrower
 from reweigh.protocols import RewardModel
 
@@ -33,15 +37,22 @@ _MOST_RAMPS, _MOST_PAIRED, _MOST_CLEAR = 120, 8, 20
 _CLEAR = 4.5  # standard errors
 _SMALL, _MIDDLING = 3, 15  # splits
 _MOST_TREES, _PATIENCE, _STRIDE = 150, 8, 4
+_MOST_SHOWN, _ALPHA, _TOKEN_PENALTIES = 60, 0.01, 256 / 2.5 ** np.arange(10)
 _PRIOR_PLAYS, _LEAST_CHANCE = 2.0, 1e-9
 
 Terms = Callable[[np.ndarray], np.ndarray]
 Tree = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
+class Confounders(NamedTuple):
+    names: Sequence[str | None]
+    dense: np.ndarray  # the encoded features and, last, the time
+    tokens: Tokens | None
+
+
 def fitted_logger(log: BanditLog) -> np.ndarray:
     """Every action's calibrated chance in each round, by a model of the other folds."""
-    features, folds = confounders(log), _folds(log)
+    (_, features, tokens), folds = confounders(log), _folds(log)
     allowed = np.ones((len(log), log.n_actions), bool) if log.masks is None else log.masks
     if log.masks is not None:
         features = np.column_stack([features, allowed])
@@ -50,8 +61,10 @@ def fitted_logger(log: BanditLog) -> np.ndarray:
     seen = np.flatnonzero(played.any(axis=0))
     for action in seen[int(len(seen) == 2) :]:
         rows = _thinned(np.flatnonzero(allowed[:, action]))
-        model = StagedModel(features[rows], 1.0 * played[rows, action], folds[rows])
-        chances[:, action] = expit(model.held_out(features, folds))
+        model = StagedModel(
+            features[rows], tokens and tokens[rows], 1.0 * played[rows, action], folds[rows]
+        )
+        chances[:, action] = expit(model.held_out(features, tokens, folds))
     if len(seen) == 2:
         chances[:, seen[0]] = 1 - chances[:, seen[1]]
     chances = _normalised(chances, allowed)
@@ -65,7 +78,7 @@ def fitted_rewards(log: BanditLog, regressor: RewardModel | None = None) -> np.n
 
     One model serves all the actions, and each action has another for what that one leaves.
     """
-    features, folds, rewards = confounders(log), _folds(log), log.rewards
+    (_, features, tokens), folds, rewards = confounders(log), _folds(log), log.rewards
     means = np.full((len(log), log.n_actions), rewards.mean())
     if not (scale := rewards.std()) or not folds.any():
         return means
@@ -80,20 +93,30 @@ def fitted_rewards(log: BanditLog, regressor: RewardModel | None = None) -> np.n
     rows, flags = _thinned(np.arange(len(log))), np.eye(log.n_actions)[:, int(log.n_actions == 2) :]
     targets, actions = (rewards[rows] - rewards.mean()) / scale, log.actions[rows]
     start = np.zeros((folds.max() + 1, len(rows)))
-    shared = StagedModel(np.hstack([features[rows], flags[actions]]), targets, folds[rows], start)
+    flagged = np.hstack([features[rows], flags[actions]])
+    shared = StagedModel(flagged, tokens and tokens[rows], targets, folds[rows], start)
     for action, flag in enumerate(flags):
-        standard = shared.held_out(np.hstack([features, np.tile(flag, (len(log), 1))]), folds)
+        standard = shared.held_out(
+            np.hstack([features, np.tile(flag, (len(log), 1))]), tokens, folds
+        )
         if (own := actions == action).any():
-            rest = features[rows[own]], targets[own], folds[rows[own]], shared.outputs[:, own]
-            standard += StagedModel(*rest).held_out(features, folds)
+            inputs = features[rows[own]], tokens and tokens[rows[own]]
+            rest = StagedModel(*inputs, targets[own], folds[rows[own]], shared.outputs[:, own])
+            standard += rest.held_out(features, tokens, folds)
         means[:, action] += scale * standard
     return means.clip(rewards.min(), rewards.max())
 
 
-def confounders(log: BanditLog) -> np.ndarray:
-    """The encoded features and, last, the time."""
-    columns = columns_of(log)
-    return np.column_stack([Featurizer.fit(columns).transform(columns), time_ranks(log)])
+def confounders(log: BanditLog) -> Confounders:
+    """A token has a dense column if chance cannot explain its tie to the actions or the rewards."""
+    columns, header = columns_of(log), header_of(log)
+    featurizer = Featurizer.fit(columns, header.kinds)
+    if tokens := featurizer.tokens(columns):
+        common = np.argsort(-np.bincount(log.actions), kind="stable")[:_MOST_CLEAR]
+        pulls = np.column_stack([log.actions[:, None] == common, log.rewards])
+        featurizer = featurizer.showing(clear_tokens(tokens, pulls, _MOST_SHOWN, _ALPHA))
+    dense = np.column_stack([featurizer.transform(columns), time_ranks(log)])
+    return Confounders([*featurizer.names, header.roles.time], dense, tokens)
 
 
 def time_ranks(log: BanditLog) -> np.ndarray:
@@ -116,6 +139,7 @@ class StagedModel:
     def __init__(
         self,
         features: np.ndarray,
+        tokens: Tokens | None,
         targets: np.ndarray,
         folds: np.ndarray,
         start: np.ndarray | None = None,
@@ -134,8 +158,13 @@ class StagedModel:
         self._trees: list[list[Tree]] = []
         if len((scaling := Scaling.fit(features)).column):
             self._grow(scaling)
+        self._weights = np.zeros((tokens.width if tokens else 0, count))
+        for columns, own in tokens.by_owner() if tokens else ():
+            self._weights[columns] = self._add_tokens(own)
 
-    def held_out(self, features: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    def held_out(
+        self, features: np.ndarray, tokens: Tokens | None, folds: np.ndarray
+    ) -> np.ndarray:
         """Each row's output, less any start, by the model that did not see its fold."""
         outputs, folds = np.empty(len(features)), folds.clip(max=len(self._others) - 1)
         for fold, coefficients in enumerate(self._coefficients):
@@ -144,6 +173,8 @@ class StagedModel:
                 outputs[rows] = self._design(features[rows]) @ coefficients
                 if self._trees:
                     outputs[rows] += _sums([each[fold] for each in self._trees], features[rows])
+        if tokens:
+            outputs += tokens.times(self._weights)[np.arange(len(folds)), folds]
         return outputs
 
     def _grow(self, scaling: Scaling) -> None:
@@ -246,6 +277,24 @@ class StagedModel:
         self._start = self._start + best_outputs - self.outputs
         self.outputs, self._trees = best_outputs, self._trees + trees[:kept]
         return True
+
+    def _add_tokens(self, tokens: Tokens) -> np.ndarray:
+        """As `_add_terms`. Gives the tokens' weights, with a column for each fold."""
+        before, bar = self.outputs, self._deviance(self.outputs) - _WORTH
+        folds, outputs, misses = np.arange(len(before)), before, 0
+        kept = np.zeros((tokens.width, len(folds)))
+        for penalty in _TOKEN_PENALTIES * self._slopes(0, before)[1].mean():
+            residuals, weights = np.array(
+                [self._slopes(fold, outputs) for fold in folds.tolist()]
+            ).swapaxes(0, 1)
+            weights *= self._folds != folds[:, None]
+            fitted = token_ridge(tokens, (outputs - before + residuals).T, weights.T, penalty)
+            last, outputs = self._deviance(outputs), before + tokens.times(fitted).T
+            if (deviance := self._deviance(outputs)) < bar:
+                bar, self.outputs, kept = deviance, outputs, fitted
+            if (misses := misses + (deviance > last)) == 2:
+                break
+        return kept
 
     def _slopes(
         self, fold: int, outputs: np.ndarray, rows: np.ndarray | slice = slice(None)

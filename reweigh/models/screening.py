@@ -75,7 +75,7 @@ def clear_tokens(
 def telling_tokens(
     tokens: Tokens, pulls: np.ndarray, most: int, alpha: float, modifiers: np.ndarray | None = None
 ) -> np.ndarray:
-    """As `clear_tokens`, and then the likelier ones of a feature that plainly matters as a whole."""
+    """As `clear_tokens`, and then the likelier ones of a feature that plainly matters."""
     clear = clear_tokens(tokens, pulls, most, alpha, modifiers)
     gap, error = excess(tied_squares(tokens, pulls, np.arange(len(pulls)))[..., :-1].sum(axis=2))
     owners, is_whole, _ = tokens.vocabulary
@@ -111,7 +111,7 @@ def excess(squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_rough(values: np.ndarray, pulls: np.ndarray) -> bool:
-    """Whether neighbouring values differ as much as any others do, as codes do and amounts do not."""
+    """Whether neighbouring values differ as much as any others, as only a code's do."""
     _, levels, counts = np.unique(values, return_inverse=True, return_counts=True)
     flags, pulls, sizes = (
         one_a_row(levels, len(counts)).T,
@@ -136,7 +136,7 @@ def _surest(
 
 
 def _squared_scores(flags: "csr_array", pulls: np.ndarray) -> np.ndarray:
-    """A rare flag's own rounds may by chance show too little noise, so all the rounds' counts too."""
+    """A rare flag's own rounds may by chance show too little noise, so that has a floor."""
     pulls = pulls - pulls.mean(axis=0)
     squares, sizes, mean = pulls**2, abs(flags).T, flags.mean(axis=0)[:, None]
     total = squares.sum(axis=0)

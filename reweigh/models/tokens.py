@@ -1,6 +1,6 @@
 """The wide part of the features, which is never made dense, and ridge regression on it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -62,6 +62,11 @@ class Tokens:
         owners, is_whole, _ = self.vocabulary
         vocabulary = Vocabulary(owners[columns], is_whole[columns])
         return replace(self, parts=self.parts[:, columns], vocabulary=vocabulary)
+
+    def by_owner(self) -> Iterator[tuple[np.ndarray, Self]]:
+        """Each feature's columns, and those alone."""
+        for owner in np.unique(owners := self.vocabulary.owners):
+            yield (columns := np.flatnonzero(owners == owner)), self.only(columns)
 
     def in_single_precision(self) -> Self:
         return replace(self, rows=self.rows.astype("f4"), parts=self.parts.astype("f4"))

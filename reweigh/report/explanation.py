@@ -22,8 +22,11 @@ from reweigh.evaluation.diagnostics._sampling import Ranges
 from reweigh.learning.scores import Scores
 from reweigh.learning.task import Described, Task, advantages, fit_learner, inverse
 from reweigh.learning.tree.learner import TreeLearner
+from reweigh.models.features import Feature
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, named_count
+from reweigh.models.screening import chance_of_ranges, telling_tokens
+from reweigh.models.token_features import MISSING, DateFeature
 from reweigh.policy.adapt import as_policy
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import PolicyOnLog
@@ -55,8 +58,17 @@ def imitate(policy: AnyPolicy, log: BanditLog) -> Imitation | None:
     sample = sample[-max(_CELLS // sample.n_actions, 4) :]
     choices = PolicyOnLog(policy, by_place(log)).on(sample).probabilities
     featurizer, offers = _featurizer(learned, sample, by_name), offers_of(sample)
-    pairs = featurizer.pairs(columns_of(sample), offers)
+    if featurizer.actions is not None:
+        own = featurizer.actions.showing(featurizer.actions.commonest(_COLUMNS))
+        featurizer = PairFeaturizer(featurizer.contexts, featurizer.known, own)
+    pairs = featurizer.pairs(columns_of(sample), offers, wide=True)
     leanings = choices if by_name else pairs.sums(advantages(choices, pairs.mask))
+    if pairs.tokens is not None:
+        telling = telling_tokens(pairs.tokens[::2], leanings[::2], _COLUMNS, _ALPHA)
+        featurizer = PairFeaturizer(
+            featurizer.contexts.showing(telling), featurizer.known, featurizer.actions
+        )
+        pairs = featurizer.pairs(columns_of(sample), offers)
     pairs = replace(pairs, contexts=_telling(pairs.contexts, leanings))
     described = None if by_name else Described(offers, pairs, named_count(pairs, sample.actions))
     task = Task(pairs.contexts, choices, pairs.mask, described=described)
@@ -76,7 +88,11 @@ def _featurizer(policy: LearnedPolicy | None, log: BanditLog, by_name: bool) -> 
     """The policy's own where it has one, so that the tree reads no column that it does not."""
     if policy is not None and not (by_name or policy.by_label):
         return policy.featurizer
-    contexts = Featurizer.fit(columns_of(log)) if policy is None else policy.featurizer.contexts
+    contexts = (
+        Featurizer.fit(columns_of(log), header_of(log).kinds)
+        if policy is None
+        else policy.featurizer.contexts
+    )
     if by_name:
         return PairFeaturizer(contexts, log.action_labels)
     fitted = PairFeaturizer.fit(log)
@@ -112,7 +128,8 @@ def telling_features(log: BanditLog) -> list[str]:
     sample = evenly_spaced(log, min(_TESTED_ROUNDS, _CELLS // log.n_actions or 1))
     gains = advantages(Scores().matrix(sample), sample.masks)
     gains -= gains.mean(axis=0)
-    found = []
+    featurizer, found = Featurizer.fit(columns_of(sample), header_of(log).kinds), []
+    alpha = _ALPHA / len(log.feature_names)
     for name, values in zip(log.feature_names, columns_of(sample).matrix.T, strict=True):
         ranges = Ranges.of(values, log.categories.get(name))
         bins = ranges.members.shape[1]
@@ -127,9 +144,20 @@ def telling_features(log: BanditLog) -> list[str]:
             centred**2 @ squares, np.outer(centred**2 @ counts, gains.var(axis=0))
         )
         bar = -ndtri(_ALPHA / 2 / len(log.feature_names) / variance.size)
-        if ((centred @ sums) ** 2 > bar**2 * variance + 1e-12 * squares.sum()).any():
+        if ((centred @ sums) ** 2 > bar**2 * variance + 1e-12 * squares.sum()).any() or any(
+            _tells(f, sample, gains, alpha) for f in featurizer.features if f.name == name
+        ):
             found.append(name)
     return found
+
+
+def _tells(feature: Feature, log: BanditLog, gains: np.ndarray, alpha: float) -> bool:
+    """Whether its tokens do, or the part of a date that it is."""
+    alone, gains = Featurizer([feature]), gains[:, :_MOST_ACTIONS]
+    if isinstance(feature, DateFeature) and feature.part != MISSING:
+        return chance_of_ranges(alone.transform(columns_of(log))[:, 0], gains) < alpha / 4
+    tokens = alone.tokens(columns_of(log))
+    return tokens is not None and len(telling_tokens(tokens, gains, 1, alpha)) > 0
 
 
 def feature_effects(policy: AnyPolicy, log: BanditLog) -> dict[str, float]:

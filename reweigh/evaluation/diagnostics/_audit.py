@@ -13,7 +13,15 @@ from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, as_columns, select_columns
 from reweigh.data.extras import CAUSE_CLUE, KEPT_SHARE, TIME_CLUE
-from reweigh.data.log import BanditLog, by_place, changed_log, columns_of, each_stretch, header_of, held_log
+from reweigh.data.log import (
+    BanditLog,
+    by_place,
+    changed_log,
+    columns_of,
+    each_stretch,
+    header_of,
+    held_log,
+)
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import Recurrence, find_recurrence, with_unit
 from reweigh.data.views import sampled, without_features

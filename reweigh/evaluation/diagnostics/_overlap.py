@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from reweigh._support.labels import listed
-from reweigh.data.log import BanditLog, columns_of, header_of
+from reweigh.data.log import BanditLog
 from reweigh.data.support import supported
 from reweigh.data.units import centred
 from reweigh.evaluation.diagnostics._diagnosis import (
@@ -19,7 +19,6 @@ from reweigh.evaluation.diagnostics._diagnosis import (
     actions_named,
 )
 from reweigh.evaluation.diagnostics._sampling import Sample
-from reweigh.models.featurizer import Featurizer
 
 _A_RULE = 0.5  # if fewer rounds seem to have had a choice, they may be only a rule's blurred edge
 _WORTH_SAYING, _HINT = 0.01, 0.05
@@ -81,8 +80,7 @@ def balance(log: BanditLog) -> tuple[Balance, ...]:
     """For each encoded feature and the time, the largest first."""
     from reweigh.models.nuisance import confounders  # it loads numba
 
-    columns, time = confounders(log), header_of(log).roles.time
-    names = [*Featurizer.fit(columns_of(log)).names, time]
+    names, columns, _ = confounders(log)
     spread = columns.std(axis=0)
     columns = (columns - columns.mean(axis=0)) / np.where(spread > 0, spread, np.inf)
     known = supported(log)

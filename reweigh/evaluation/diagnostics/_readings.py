@@ -83,9 +83,9 @@ def all_dependent_action_features(
     columns = [*zip(parts.names, parts.matrix.T, strict=True)]
     round_of, place = np.nonzero(offers[::2] >= 0)
     is_played = place == rounds.actions[::2][round_of]
-    targets = (is_played / rounds.propensities[::2][round_of]).clip(
-        max=_HEAVIEST * offers.shape[1]
-    )[:, None]
+    targets = (is_played / rounds.propensities[::2][round_of]).clip(max=_HEAVIEST * len(offers.T))[
+        :, None
+    ]
     for name, tokens in _tokens(featurizer, table):
         columns += [
             (name, each)

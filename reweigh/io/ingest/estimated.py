@@ -6,11 +6,10 @@ import numpy as np
 
 from reweigh._support.labels import listed
 from reweigh._support.validation import require_cells
-from reweigh.data.log import BanditLog, columns_of, header_of, held_log, rounds_of
+from reweigh.data.log import BanditLog, header_of, held_log, rounds_of
 from reweigh.data.support import least_chances
 from reweigh.data.units import find_recurrence, with_unit
 from reweigh.io.ingest.clues import with_clues_settled
-from reweigh.models.featurizer import Featurizer
 
 _FEWEST_ROUNDS = 20
 _ASSUMED = "The propensities are estimates. Every result assumes no hidden cause:"
@@ -38,7 +37,6 @@ def with_estimated_propensities(log: BanditLog, fit: bool) -> BanditLog:
         header,
         least_chances=least_chances(log),
         notes=(*(each for each in header.notes if not each.startswith(_ASSUMED)), note),
-        warnings=tuple(dict.fromkeys(header.warnings + Featurizer.fit(columns_of(log)).warnings)),
     )
     return held_log(header, rounds, log.first_round)
 

@@ -22,7 +22,7 @@ def list_columns(names: Sequence[str]) -> dict[str, list[int]]:
 
 
 def with_lists_of_tags(
-    space: Workspace, tables: Sequence[SourceTable], kinds: Kinds = {}, named: Iterable[str] = ()
+    space: Workspace, tables: Sequence[SourceTable], kinds: Kinds, named: Iterable[str]
 ) -> list[SourceTable]:
     """With each such list as JSON text, unless one of its parts is `named` or has a kind."""
     lists = {name_key(name) for name, kind in kinds.items() if kind == LIST}

@@ -394,7 +394,7 @@ def read_columns(
 ) -> Columns:
     """Every named column of a table file or a frame. Those in `as_text` keep their text."""
     tables = [open_table(space, each, encoding or "utf-8", as_text) for each in as_sources(source)]
-    tables = with_lists_of_tags(space, tables)
+    tables = with_lists_of_tags(space, tables, {}, as_text)
     first = tables[0]
     texts = {first.spelled(name) for name in as_text if first.find(name) is not None}
     names = [name for name in first.names if name and name not in {*first.indexes} - texts]

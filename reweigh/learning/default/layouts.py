@@ -286,7 +286,7 @@ class ByContext(RowLayout):
     def ensemble(self, blend: Blend, level: Blend | None) -> Ensemble:
         corrections = context_corrections(self._across_units, blend)
         offsets = np.append(self._offsets, -np.inf)
-        width, layer = self.rows.shape[1], self.stack and self.stack.layer
+        width, layer = self.rows.shape[1], self.stack.layer if self.stack else None
         return Ensemble(blend, width, offsets, self._units, corrections=corrections, tokens=layer)
 
 
@@ -412,7 +412,7 @@ class ByPair(RowLayout):
         """Each model's mean over the offer of each later group, or over a sample of a long one."""
         row, group, _ = search.holdout.pooled.rounds
         offers = self._pairs[row[np.unique(group, return_index=True)[1]][search.holdout.groups]]
-        means, layer = [], self.stack and self._served(self.stack.unseen[-1][1])
+        means, layer = [], self._served(self.stack.unseen[-1][1]) if self.stack else None
         for block in self._columns.blocks(offers, layer):
             mask = (part := offers[block]).mask
             stride = mask.sum(axis=1, keepdims=True) // _OFFER_SAMPLE + 1
@@ -435,7 +435,7 @@ class ByPair(RowLayout):
             reward_range=[log.rewards.min(), log.rewards.max()],
             columns=self._columns,
             level=level,
-            tokens=self.stack and self._served(self.stack.layer),
+            tokens=self._served(self.stack.layer) if self.stack else None,
             effects=action_effects(
                 pairs.identities[pairs.at(log.actions)], residuals, len(offsets)
             ),

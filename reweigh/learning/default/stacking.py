@@ -81,7 +81,7 @@ class TokenFamily(Family):
         self._bends = np.append(bends, (self._dense**2).mean(axis=0))
 
     def penalties(self, link: Link) -> np.ndarray:
-        return 4.0 ** np.arange(0 if link.kind == "competing" else 4, -6, -1)
+        return 4.0 ** np.arange(0 if link.kind == "competing" else 4, -8, -1)
 
     def fit(
         self, pooled: PooledRounds, link: Link, penalty: float, start: Fit | None = None
@@ -140,8 +140,8 @@ def stacked(tokens: Tokens, pool: Pooling, workers: Workers) -> Stack | None:
     """None if the tokens are of no use. A feature that is only noise is left out altogether."""
     marks, none = marking(tokens.width), np.empty(0, dtype=int)
     pooled = pool(tokens.times(marks)).discounting_repeats(1.0)
-    screened = workers.submit(partial(_screened, tokens, _holdout(pooled)))
-    basis, variances, shown, plain = workers.result(screened) or (
+    screened = workers.result(workers.submit(partial(_screened, tokens, _holdout(pooled))))
+    basis, variances, shown, plain = screened or (
         NO_RAMPS,
         marks[:, :0],
         none,
@@ -239,7 +239,9 @@ class _Stacker:
             return family.fit(some, link, best.penalty, start)
 
         # A fit that began at another's end would keep a trace of the rounds that it must not see.
-        tasks = [((folds != fold) & (folds < _FOLDS), None) for fold in range(_FOLDS)]
+        tasks: list[tuple[np.ndarray, Fit | None]] = [
+            ((folds != fold) & (folds < _FOLDS), None) for fold in range(_FOLDS)
+        ]
         tasks += [(folds < _FOLDS, best.fit), (folds >= 0, best.fit)]
         futures = [workers.submit(partial(fit, *task)) for task in tasks]
         if len(fits := [*filter(None, map(workers.result, futures))]) < len(tasks):

@@ -94,7 +94,6 @@ def test_a_listed_label_may_hold_a_comma(written):
     assert log.action_labels == ("None", "free, ship", '5" screen')
 
 
-def test_a_column_of_dates_gets_one_warning(written):
+def test_a_column_of_dates_gets_no_warning(written):
     rows = "".join(f"2024-01-{day:02},a,1,1\n" for day in range(1, 29))
-    (warning,) = read_log(written("day,action,reward,propensity\n" + rows)).warnings
-    assert "holds dates" in warning
+    assert read_log(written("day,action,reward,propensity\n" + rows)).warnings == ()

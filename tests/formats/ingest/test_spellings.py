@@ -150,7 +150,6 @@ def test_stray_text_in_a_numeric_feature_is_refused_unless_it_is_categorical(wri
         (["01234", "75001"], "leading zeros"),
         (["1", "2", "3+"] * 3, "mixes numbers with text"),
         (["1,5 kg", "2,5 kg"], "amounts"),
-        (["2024-01-05", "2024-01-06"], "holds dates"),
     ],
 )
 def test_number_like_text_becomes_categories_only_with_a_warning(written, cells, said):

@@ -283,11 +283,11 @@ def _reward_cells(
     wanted = [roles.id, *outcomes]
     tables = _outcome_tables(space, source, roles.id, outcomes)
     first, warnings = tables[0], [warning for table in tables for warning in table.warnings]
-    (id,) = extra_fields(Roles(roles.id), ())
+    (id,) = extra_fields(Roles(roles.id), {})
     fields = [
         replace(id, valid=f"{{0}} IS NULL OR {id.valid}"),
         Field(source.outcome, True, "NOT isinf({})", "a reward must be a number", yes_no=True),
-        *extra_fields(Roles(metrics=tuple(outcomes[1:])), ()),
+        *extra_fields(Roles(metrics=tuple(outcomes[1:])), {}),
     ]
     time = None
     if timed and (roles.time or window.text or roles.clues(DATES)):
