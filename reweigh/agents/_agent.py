@@ -2,13 +2,15 @@
 
 import inspect
 import json
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reweigh._support.labels import Label, listed, shown
 from reweigh._support.validation import (
     RowError,
     as_floats,
@@ -29,11 +31,28 @@ from reweigh.agents._compiled import (
 )
 from reweigh.agents._loop import play_batches
 from reweigh.agents._strategies import Strategy
+from reweigh.agents._warm_start import (
+    ColumnLevels,
+    column_levels,
+    own_actions,
+    require_known_columns,
+    require_same_actions,
+    typed_columns,
+    with_own_columns,
+)
 from reweigh.data.candidates import Candidates
-from reweigh.data.columns import Columns, Contexts
+from reweigh.data.columns import Columns, Contexts, default_names
 from reweigh.data.kernel import Drawn, HasKernel, Kernel
 from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
-from reweigh.data.log import action_count
+from reweigh.data.log import (
+    BanditLog,
+    action_count,
+    columns_of,
+    header_of,
+    naming_rows,
+    require_log,
+    rounds_of,
+)
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.data.rounds import Header, Rounds
 from reweigh.data.table import Frame
@@ -41,6 +60,7 @@ from reweigh.io.legacy import upgrade_agent_state
 from reweigh.models.forecast import OnlineModel
 from reweigh.models.observations import one_hot
 from reweigh.models.pairs import Pairs
+from reweigh.policy.overlap import first_fresh_row
 
 
 class Agent(ABC):
@@ -92,6 +112,10 @@ class ModelAgent(Agent, HasKernel):
     which takes its place if the first rounds have some.
     """
 
+    # What it knows its places by, once a log or a Dict env has told it.
+    action_labels: tuple[Label, ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+
     def __init__(
         self,
         n_actions: int,
@@ -104,7 +128,9 @@ class ModelAgent(Agent, HasKernel):
         self._model, self._strategy = new_model(self.n_actions), strategy
         self._has_pair_model, self._rounds = False, 0
         self._all_allowed = np.ones((1, self.n_actions), dtype=bool)
-        self._layout: Mapping[str, Sequence[str] | None] = {}  # a Dict env's columns and levels
+        self._layout: ColumnLevels = {}
+        self._labels: tuple[Label, ...] | None = None  # from a warm start
+        self._takes_text = False  # or else categories become 0/1 columns
         self.reward_range = self._model.reward_range
         self._set_lineage(())
 
@@ -191,6 +217,67 @@ class ModelAgent(Agent, HasKernel):
             self._model, self._has_pair_model = model, offers is not None
         self._rounds += len(played)
 
+    def warm_start(
+        self,
+        log: BanditLog,
+        *,
+        action_labels: Sequence[Label] | None = None,
+        feature_names: Sequence[str] | None = None,
+    ) -> Self:
+        """Learn from an earlier log, whose rounds are then never used to judge the agent.
+
+        They count towards t, so it explores as if it had played them. From here on it knows its
+        actions and columns by the log's names, and an env or a Decider may have them in any order.
+        If anything is refused, the agent stays as it was.
+
+        Args:
+            log: The rounds, in time order. A stored log is read a block at a time.
+            action_labels: The agent's actions, if the log lacks some of them. A log's actions that
+                are only 0, 1, ... are indices into these.
+            feature_names: The columns to read, which must be known before the action. By default
+                they are the log's, without any that behaves like an outcome.
+
+        Returns:
+            The agent itself.
+
+        Examples:
+            >>> import reweigh
+            >>> log = reweigh.read_log(
+            ...     {"action": ["mail", "text"] * 50, "reward": [0, 1] * 50}, propensity="1/2"
+            ... )
+            >>> agent = reweigh.agents.BetaThompsonSampling(2, floor=0).warm_start(log)
+            >>> reweigh.Decider(agent, seed=0, action_labels=["text", "mail"]).decide({"age": 41})
+            Decision(id=0, action='text', probability=1.0)
+        """
+        described = header_of(require_log(log)).described_actions
+        on_offer = described is not None and self.takes_candidates and action_labels is None
+        has_learned = bool(self._rounds) and not on_offer  # a model of candidates knows its names
+        wanted = self.feature_names if feature_names is None else feature_names
+        if wanted is None and has_learned:
+            wanted = default_names(len(log.feature_names))
+        own = with_own_columns(log, wanted if self._reads_contexts else ())
+        if seen := first_fresh_row(self, log):
+            raise ValueError(
+                f"the agent has already learned from the first {seen:,} of these {len(log):,} "
+                f"rounds, or from later ones. Give it log[{seen}:], or start a new agent"
+            )
+        before, places = self.get_state(), None
+        try:
+            if not on_offer:
+                known = self.action_labels
+                labels, places = own_actions(log, self.n_actions, known, action_labels, has_learned)
+                self._adopt_names_of(own, labels)
+            for block in own.blocks():
+                with naming_rows(block):
+                    self._update_on(block, places)
+            self._set_lineage((*learned_from(self), Lineage.of(own)))
+        except BaseException:
+            self.set_state(before)
+            raise
+        for fault in header_of(log).faults.values():
+            warnings.warn(fault, stacklevel=2)
+        return self
+
     def get_state(self) -> dict[str, np.ndarray]:
         """Take a snapshot.
 
@@ -199,6 +286,8 @@ class ModelAgent(Agent, HasKernel):
         """
         state = {"rounds": np.array(self._rounds)} | self._model.get_state()
         state |= {"layout": np.array(json.dumps(self._layout))} if self._layout else {}
+        named = json.dumps([self._labels, self._takes_text])
+        state |= {"warm_start": np.array(named)} if self._labels else {}
         state |= {"for_candidates": np.array(True)} if self._has_pair_model else {}
         return state | runs_as_state(learned_from(self))
 
@@ -219,8 +308,11 @@ class ModelAgent(Agent, HasKernel):
             raise ValueError(f"this state does not belong to {self!r}") from error
         self._model, self._has_pair_model, self._rounds = model, bool(new_pair_model), rounds
         self._set_lineage(runs_in_state(state))
-        if "layout" in state:
-            self._adopt_layout(json.loads(str(state["layout"])))
+        if "layout" in state or self._labels:
+            self._adopt_layout(json.loads(str(state.get("layout", "{}"))))
+        if "warm_start" in state or self._labels:
+            labels, self._takes_text = json.loads(str(state.get("warm_start", "[null, false]")))
+            self.action_labels = self._labels = labels and tuple(labels)
 
     def __repr__(self) -> str:
         """With the settings that are not at their defaults, so that a new one changes no name."""
@@ -233,14 +325,43 @@ class ModelAgent(Agent, HasKernel):
         return f"{type(self).__name__}({', '.join(settings)})"
 
     def _set_lineage(self, runs: tuple[Lineage, ...]) -> None:
-        self.learned_from = runs
+        self.learned_from, self._warm_starts = runs, sum(each.is_hashed for each in runs)
+
+    @property
+    def _reads_contexts(self) -> bool:
+        return not isinstance(self._model, CompiledModel) or self._model.reads_contexts
+
+    def _adopt_names_of(self, log: BanditLog, labels: tuple[Label, ...]) -> None:
+        self.action_labels = self._labels = labels
+        if not self._layout:
+            takes_text = isinstance(self._model, OnlineModel) and self._model.takes_text
+            self._takes_text = takes_text and not header_of(log).one_hot_by_position
+            self._adopt_layout(column_levels(log, self._takes_text))
+
+    def _update_on(self, block: BanditLog, places: np.ndarray | None) -> None:
+        """`places` are those of the log's actions among its own. With None, it takes the offers."""
+        rounds, contexts = rounds_of(block), columns_of(block)
+        paid = rounds.rewards, rounds.propensities
+        if places is None:
+            self.update(contexts, rounds.actions, *paid, candidates=block.candidates)
+            return
+        refuse_rows(
+            (played := places[block.actions]) < 0,
+            lambda row: (
+                f"{shown(block.action_labels[block.actions[row]])} was played, but the agent's "
+                f"actions are {listed(self._labels or (), 10)}"
+            ),
+        )
+        self.update(contexts if self._layout else contexts.matrix, played, *paid)
 
     def _model_for(
         self, contexts: Contexts, candidates: GivenCandidates | None
     ) -> tuple[Model, Contexts, Candidates | None]:
         """With the contexts and the offers as it takes them. A new one is not yet kept."""
         if candidates is None and not self._has_pair_model:
-            if self._layout and isinstance(contexts, Mapping | Columns | Frame):
+            if self._layout and self._takes_text:
+                contexts = typed_columns(contexts, self._layout)
+            elif self._layout and isinstance(contexts, Mapping | Columns | Frame):
                 contexts = one_hot(contexts, list(self._layout), self._layout)
             return self._model, contexts, None
         contexts, offers = with_offers(contexts, candidates, OfferNames())
@@ -305,12 +426,21 @@ class ModelAgent(Agent, HasKernel):
         return own != (ModelAgent.probabilities, ModelAgent.update)
 
     def _learn_layout(self, header: Header) -> None:
-        is_blind = isinstance(self._model, CompiledModel) and not self._model.reads_contexts
-        if not is_blind and type(self).probabilities is ModelAgent.probabilities:
+        is_plain = self._reads_contexts and type(self).probabilities is ModelAgent.probabilities
+        if is_plain and not (self._labels and self._layout):
             self._adopt_layout({name: header.categories.get(name) for name in header.feature_names})
 
-    def _adopt_layout(self, layout: Mapping[str, Sequence[str] | None]) -> None:
-        self._layout, self.feature_names = layout, tuple(layout)
+    def _adopt_layout(self, layout: ColumnLevels) -> None:
+        self._layout, self.feature_names = layout, tuple(layout) or None
+
+    def _goes_by_place(self, header: Header, place: str) -> bool:
+        if self._labels is None:
+            return True
+        require_same_actions(self._labels, header.action_labels, place)
+        require_known_columns(list(self._layout), header.feature_names, place)
+        own = [(name, *(levels or ())) for name, levels in self._layout.items()]
+        given = [(name, *header.categories.get(name, ())) for name in header.feature_names]
+        return self._labels == header.action_labels and own in ([], given)
 
 
 def _outcomes(rounds: int, actions: ArrayLike, rewards: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from reweigh._support.validation import as_vector, real_number, whole_number
 from reweigh.agents import _strategies as strategies
 from reweigh.agents._agent import Model, ModelAgent
 from reweigh.agents._compiled import CompiledModel, Counts, Lines, NoModel
 from reweigh.data.lineage import Lineage
+from reweigh.data.log import BanditLog
 from reweigh.models.forecast import OnlineModel
 from reweigh.protocols import RewardModel
 
@@ -279,6 +280,18 @@ class Uniform(ModelAgent):
 
     def __init__(self, n_actions: int) -> None:
         super().__init__(n_actions, partial(CompiledModel, NoModel()), strategies.Evenly())
+
+    def warm_start(self, log: BanditLog, **names: object) -> Self:
+        """Do nothing, as it does not learn.
+
+        Args:
+            log: Not used.
+            **names: Not used.
+
+        Returns:
+            The agent itself.
+        """
+        return self
 
     def _set_lineage(self, runs: tuple[Lineage, ...]) -> None:
         """It learns nothing, so it may be judged on its own log."""

@@ -1,5 +1,7 @@
 """A fixed policy as an agent."""
 
+from typing import Self
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -7,6 +9,7 @@ from reweigh._support.validation import as_floats, as_mask, real_number
 from reweigh.agents._agent import Agent
 from reweigh.data.columns import Contexts, as_contexts
 from reweigh.data.lineage import Lineage, learned_from
+from reweigh.data.log import BanditLog
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.policy.adapt import adapt, as_policy, is_sb3
 from reweigh.policy.learned import LearnedPolicy
@@ -16,9 +19,13 @@ from reweigh.protocols import PolicyLike
 class Deployed(Agent):
     """A fixed policy that explores, so that its log can be learned from in turn.
 
+    It explores every action that is allowed, also one for which the policy's log had no support,
+    since that is how the next log gets some. It keeps to the policy's `max_share`.
+
     Args:
         policy: The policy, whose action gets 1 - ε.
-        epsilon: ε, which the other allowed actions share equally.
+        epsilon: ε, which the other allowed actions share equally. One whose `max_share` is under
+            1/K is explored less.
         n_actions: K, for a policy that has no `action_labels`.
     """
 
@@ -81,7 +88,14 @@ class Deployed(Agent):
             allowed = np.ones(given.shape, dtype=bool)
         others = allowed.sum(axis=1, keepdims=True) - 1
         epsilon = np.minimum(self.epsilon, others / (others + 1))
-        return (1 - epsilon) * given + epsilon * allowed * (1 - given) / np.maximum(others, 1)
+        weights: np.ndarray = allowed
+        if isinstance(own, LearnedPolicy) and own.budget:
+            limited = own.described(offers, len(given)).columns_in(own.budget.labels)
+            weights = (others + 1) * _evenly_within(
+                np.append(own.budget.limits, 1)[limited] * allowed
+            )
+        moved = weights - given * (weights.sum(axis=1, keepdims=True) - others)
+        return (1 - epsilon) * given + epsilon * moved / np.maximum(others, 1)
 
     def update(
         self,
@@ -101,7 +115,30 @@ class Deployed(Agent):
             candidates: Not used.
         """
 
+    def warm_start(self, log: BanditLog, **names: object) -> Self:
+        """Do nothing, as a deployed policy does not learn.
+
+        Args:
+            log: Not used.
+            **names: Not used.
+
+        Returns:
+            The agent itself.
+        """
+        return self
+
     def __repr__(self) -> str:
         learned = isinstance(self.policy, LearnedPolicy)
         name = repr(self.policy) if learned else type(self.policy).__name__
         return f"Deployed({name}, epsilon={self.epsilon})"
+
+
+def _evenly_within(limits: np.ndarray) -> np.ndarray:
+    """In each row, the most even shares that keep to these limits, and add up to 1 if they can.
+
+    Exploring mixes the policy with these shares, so the mixture keeps to the limits as both do.
+    """
+    ordered = np.sort(limits, axis=1)
+    left = 1 - (ordered.cumsum(axis=1) - ordered)
+    level = (left / np.arange(limits.shape[1], 0, -1)).max(axis=1, keepdims=True)
+    return np.minimum(limits, level)

@@ -97,7 +97,7 @@ def run(
     return Output(data, outcome.text(f"log.parquet, policy.rwp and report.html in {folder}"))
 
 
-@_command(Step.COLLECT)
+@_command(Step.COLLECT | Step.WARM_START)
 def collect(
     env: Env,
     *,

@@ -30,6 +30,8 @@ class Kernel(Protocol):
 
 
 class HasKernel(ABC):
+    _warm_starts = 0
+
     @abstractmethod
     def _kernel(self) -> Kernel | None: ...
 
@@ -38,6 +40,9 @@ class HasKernel(ABC):
 
     @abstractmethod
     def _learn_layout(self, header: Header) -> None: ...
+
+    @abstractmethod
+    def _goes_by_place(self, header: Header, place: str) -> bool: ...
 
 
 def kernel_of(agent: object) -> Kernel | None:
@@ -50,7 +55,20 @@ def steady_for(agent: object) -> int:
     return agent._steady_for() if isinstance(agent, HasKernel) else 1
 
 
+def warm_starts(agent: object) -> int:
+    """From how many logs it was warm-started, each of which may have named its places."""
+    return agent._warm_starts if isinstance(agent, HasKernel) else 0
+
+
 def learn_layout(agent: object, header: Header) -> None:
     """Tell a built-in agent what its flat vectors stand for, so that it also takes the columns."""
     if isinstance(agent, HasKernel):
         agent._learn_layout(header)
+
+
+def goes_by_place(agent: object, header: Header, place: str) -> bool:
+    """False if a warm start has left it with these actions and columns in another order.
+
+    If they are not even the same, that is refused.
+    """
+    return agent._goes_by_place(header, place) if isinstance(agent, HasKernel) else True

@@ -16,6 +16,7 @@ from typing import Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
+from reweigh._support.documents import fingerprint
 from reweigh._support.labels import label_text
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import key_hashes, mix
@@ -82,8 +83,14 @@ class Lineage:
         Returns:
             An entry for the `learned_from` of a policy or an agent.
         """
-        outcomes, rows = _all_hashed(require_log(log), log.feature_names)
-        window, telling = _telling_windows(-np.log2(log.propensities))
+        hashed = [
+            (*hashes, -np.log2(block.propensities), *_key_hashes(block))
+            for block, *hashes in _hashed(require_log(log), log.feature_names)
+        ]
+        outcomes, rows, surprise, ids, actions, units = map(
+            np.concatenate, zip(*hashed, strict=True)
+        )
+        window, telling = _telling_windows(surprise)
         starts = _spread(np.flatnonzero(telling))
         runs = _window_hashes(rows, window)[starts]
         order = np.argsort(runs, kind="stable")
@@ -93,11 +100,6 @@ class Lineage:
         singles = singles[np.argsort(outcomes[singles])]
         # By Good-Turing, a fresh outcome repeats an old one as often as old ones repeat each other.
         repeat_rate = (len(log) - len(once) + 1) / (len(log) + 2)
-        roles = header_of(log).roles
-        ids, units = (
-            _no_hashes() if name is None else key_hashes(rounds_of(log).extras[name])
-            for name in (roles.id, roles.unit)
-        )
         by_id = np.argsort(ids)
         return cls(
             log.run_id,
@@ -111,9 +113,17 @@ class Lineage:
             repeat_rate * len(singles) / max(len(once), 1),
             log.feature_names,
             ids[by_id],
-            _action_hashes(log)[by_id],
+            actions[by_id],
             np.unique(units),
         )
+
+    @property
+    def is_hashed(self) -> bool:
+        """False for the mere count that an agent keeps of a run as it plays."""
+        return self.window > 1 or len(self.singles) > 0
+
+    def has_id(self, id: int | str) -> bool:
+        return len(_find(key_hashes(np.array([str(id)], dtype=object)), self.ids)[0]) > 0
 
 
 def sampled_lineage(sample: BanditLog, log: BanditLog) -> Lineage:
@@ -185,26 +195,53 @@ def keeps_lineage(agent: object) -> TypeGuard[_TrainedAgent]:
 def add_run(agent: _TrainedAgent, run_id: str, stop: int, formerly: str | None = None) -> None:
     known = [entry for entry in agent.learned_from if isinstance(entry, Lineage)]
     stop = max([stop, *(entry.stop for entry in known if entry.run_id == run_id)])
-    others = (entry for entry in known if entry.run_id not in (run_id, formerly))
+    others = (entry for entry in known if entry.run_id not in (run_id, formerly) or entry.is_hashed)
     with suppress(AttributeError):  # a read-only one speaks for a policy that stays as it is
         agent.learned_from = (*others, Lineage(run_id, 0, stop))
 
 
 def runs_as_state(entries: Sequence[Lineage]) -> dict[str, np.ndarray]:
-    """An agent's `learned_from`, without hashes, as part of its state."""
-    runs = [(entry.run_id, entry.start, entry.stop) for entry in entries]
-    return {_STATE_KEY: np.frombuffer(json.dumps(runs).encode(), np.uint8).copy()} if runs else {}
+    """An agent's `learned_from`, as part of its state."""
+    runs, hashes = [], {}
+    for number, entry in enumerate(entries):
+        parts = vars(entry) if entry.is_hashed else {}
+        arrays = {name: part for name, part in parts.items() if isinstance(part, np.ndarray)}
+        plain = {name: parts[name] for name in ("window", "chance", "features") if parts}
+        runs.append([entry.run_id, entry.start, entry.stop, *filter(None, [plain])])
+        hashes |= {f"{_STATE_KEY}.{number}.{name}": part.copy() for name, part in arrays.items()}
+    listing = np.frombuffer(json.dumps(runs).encode(), np.uint8).copy()
+    return {_STATE_KEY: listing, **hashes} if runs else {}
 
 
 def runs_in_state(state: Mapping[str, np.ndarray]) -> tuple[Lineage, ...]:
     stored = np.asarray(state.get(_STATE_KEY, ()), dtype=np.uint8).tobytes()
-    return tuple(Lineage(*run) for run in json.loads(stored or b"[]"))
+    entries = []
+    for number, (run_id, start, stop, *plain) in enumerate(json.loads(stored or b"[]")):
+        own = f"{_STATE_KEY}.{number}."
+        arrays = {
+            key.removeprefix(own): np.array(state[key]) for key in state if key.startswith(own)
+        }
+        entries.append(Lineage(run_id, start, stop, **dict(*plain, **arrays)))
+    return tuple(entries)
+
+
+def training_name(policy: object) -> str | None:
+    """Tells apart the logs from which policies were learned, or agents were warm-started."""
+    if not (entries := [entry for entry in learned_from(policy) if entry.is_hashed]):
+        return None
+    digest = fingerprint(*runs_as_state(entries).values())
+    return f"{sum(entry.stop - entry.start for entry in entries):,} rounds ({digest})"
+
+
+def world_of(run_id: str) -> str:
+    """The half of a collected run's id that names its contexts and its noise."""
+    return run_id.partition("-")[0]
 
 
 def shares_draws(lineage: Lineage, log: BanditLog) -> bool:
     """Whether `log` is another agent's run over the same contexts and noise."""
     ours, theirs = (run_id.partition(".")[0] for run_id in (lineage.run_id, log.run_id))
-    same_seed = ours != theirs and ours.partition("-")[0] == theirs.partition("-")[0]
+    same_seed = ours != theirs and world_of(ours) == world_of(theirs)
     return (
         same_seed and log.first_round < lineage.stop and lineage.start < log.first_round + len(log)
     )
@@ -364,6 +401,16 @@ def _row_hashes(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
     even = np.array([1 / block.n_actions])
     chances = even if header_of(block).assignment else block.propensities
     return mix(mix(outcomes ^ _action_hashes(block)) ^ _number_hashes(chances))
+
+
+def _key_hashes(block: BanditLog) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of its ids, of the actions that go with those, and of its units."""
+    roles = header_of(block).roles
+    ids, units = (
+        _no_hashes() if name is None else key_hashes(rounds_of(block).extras[name])
+        for name in (roles.id, roles.unit)
+    )
+    return ids, _action_hashes(block)[: len(ids)], units
 
 
 def _action_hashes(block: BanditLog) -> np.ndarray:

@@ -68,7 +68,7 @@ class Layout:
         """Its checked distribution over the env's actions."""
         contexts, offers = self.read(chooser, observations)
         if offers is None:
-            contexts = self._named_for(chooser, observations)
+            contexts = self.named_for(chooser, observations)
         else:
             offers = offers.within(masks)
         return chooser.distribution_to_draw(contexts, masks, self.labels, offers)
@@ -77,7 +77,8 @@ class Layout:
         """The log that users get, from rounds that were recorded as the env showed them."""
         return log
 
-    def _named_for(self, chooser: Chooser, observations: np.ndarray) -> Shown:
+    def named_for(self, chooser: Chooser, observations: np.ndarray) -> Shown:
+        """The observations as named columns, if it knows those names."""
         header, wanted = self.header, chooser.feature_names
         if header.one_hot_by_position and wanted and not {*wanted} <= {*self.names}:
             return from_one_hot(observations, header)

@@ -64,6 +64,7 @@ class OnlineModel(Forecaster):
     n_features: int | None = None  # once it has been given a round
     rounds = 0  # that the forecast draws on
     takes_gaps = False  # whether a feature may be missing
+    takes_text = False  # whether it reads categories for itself
     reward_range = (-LARGEST, LARGEST)
 
     @property

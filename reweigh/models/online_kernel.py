@@ -167,7 +167,7 @@ class KernelModel(BatchedModel):
     held less the first one and over the first difference, so their units change nothing.
     """
 
-    takes_gaps = True
+    takes_gaps = takes_text = True
     _cells_a_feature = 2
     _basis_type: type[KernelBasis] = KernelBasis
 

@@ -11,18 +11,21 @@ import gymnasium
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+import reweigh
 from reweigh._support.documents import Document
 from reweigh._support.files import PathLike, require_writable, sole_writer
 from reweigh._support.labels import listed
 from reweigh._support.validation import whole_number
 from reweigh.callbacks import Callback
+from reweigh.data.candidates import label_places
 from reweigh.data.log import BanditLog, header_of, held_log, rounds_of
 from reweigh.envs._bandit_env import BanditEnv, less_costs
 from reweigh.envs._tables import TabularEnv
 from reweigh.online.collecting.run import collect_described
-from reweigh.online.collecting.sources import AnyEnv, bare_env, env_name, env_names
+from reweigh.online.collecting.sources import AnyEnv, bare_env, env_layout, env_name, env_names
 from reweigh.pipeline.catalog import make_agent, make_env
 from reweigh.pipeline.options import Options, Step
+from reweigh.policy.adapt import adapt
 from reweigh.protocols import PolicyLike
 
 if TYPE_CHECKING:
@@ -103,10 +106,31 @@ def collect_log(
     del playing["env"]
     name = playing.pop("agent")
     agent = make_agent(name, env, whole_number("seed", options["seed"]), **settings)
+    if options["warm_start"]:
+        _warm_start(agent, reweigh.read_log(options["warm_start"], since=options["since"]), env)
+    elif options["since"] is not None:
+        raise ValueError("--since picks the recent rounds of --warm-start, and none is given")
     # A user's agent does not describe itself, and a resumed run must have the same settings.
     own = {"agent_factory": name, "agent_settings": settings} if ":" in name else {}
     return collect_described(
         env, agent, out=out, callbacks=callbacks, resume=resume, settings=own, **playing
+    )
+
+
+def _warm_start(agent: object, log: BanditLog, env: AnyEnv) -> None:
+    """With the env's own actions and columns, as far as the log knows them by those names."""
+    from reweigh.agents._agent import ModelAgent
+
+    if not isinstance(agent, ModelAgent):
+        raise ValueError(
+            f"--warm-start is for the built-in agents that learn, and not a {type(agent).__name__}"
+        )
+    layout = env_layout(env)
+    is_named = label_places(log.action_labels, layout.labels).max() >= 0
+    by_label = is_named and not layout.shows_candidates(adapt(agent))
+    shared = [name for name in layout.header.feature_names if name in log.feature_names]
+    agent.warm_start(
+        log, action_labels=layout.labels if by_label else None, feature_names=shared or None
     )
 
 

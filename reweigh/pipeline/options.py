@@ -26,6 +26,7 @@ class Step(Flag):
     """A call of the library, whose arguments some options are."""
 
     COLLECT = auto()  # the env, the agent and `collect`
+    WARM_START = auto()  # the log that its agent starts from
     READ = auto()  # `read_log`
     PREDICT = auto()  # reading a table of contexts
     LEARN = auto()  # `PolicyRecipe`
@@ -38,7 +39,7 @@ class Step(Flag):
 
     NONE = 0
     JOB = LEARN | HOLD_OUT | COMPARE | LOAD
-    RUN = COLLECT | JOB
+    RUN = COLLECT | WARM_START | JOB
 
 
 class Option(NamedTuple):
@@ -131,6 +132,13 @@ OPTIONS = {
         default="epsilon-greedy",
         may_be_file=True,
         settings="beta=0.5",
+    ),
+    "warm_start": Option(
+        Step.WARM_START,
+        "A log that the agent learns from before it plays; repeatable.",
+        "LOG",
+        kind=Path,
+        repeats=True,
     ),
     "rounds": Option(Step.COLLECT, "How many rounds to play.", default=20_000, kind=int),
     "batch_size": Option(Step.COLLECT, "Rounds between the agent's updates.", default=1, kind=int),
@@ -254,7 +262,7 @@ OPTIONS = {
     ),
     "time": _column("The column to order the rows by."),
     "since": Option(
-        Step.READ,
+        Step.READ | Step.WARM_START,
         "Use only the log's rounds from then on. A length is counted back from its latest time.",
         "DATE|14d",
     ),

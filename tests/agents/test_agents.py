@@ -107,6 +107,19 @@ def test_a_deployed_policy_explores_by_epsilon():
     assert log.probabilities == pytest.approx(0.1 + 0.7 * policy.probabilities(log.contexts))
 
 
+@pytest.mark.parametrize("limits", [{0: 0.05}, {0: 0, 1: 0.3}, {0: 0.1, 1: 0.5, 2: 0.45}])
+def test_a_deployed_policy_explores_within_its_budget(limits):
+    log = reweigh.collect(gym.make("reweigh/Linear-v0", n_actions=3), Uniform(3), rounds=600)
+    policy = learn(log, "softmax", scores="is", max_share=limits)
+    check_agent(agent := Deployed(policy, epsilon=0.3))
+    own, given = (each.probabilities(log.contexts) for each in (policy, agent))
+    for action, limit in limits.items():
+        assert given[:, action].mean() <= max(limit, own[:, action].mean()) + 1e-9
+        assert given[:, action].min() == pytest.approx(0.45 * limit) or limit > 0.1
+    offered = agent.probabilities(log.contexts, candidates=[2, 0, 1])
+    assert offered == pytest.approx(given[:, [2, 0, 1]])
+
+
 def test_ridge_stays_accurate_over_ten_million_badly_scaled_rows():
     rng, agent = np.random.default_rng(0), EpsilonGreedy(1)
     scales = np.array([1e-4, 1.0, 1e6])

@@ -2,15 +2,16 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, cast
 
 import numpy as np
 
+from reweigh._support.labels import Label
 from reweigh._support.sampling import draw_actions, spawn_streams
 from reweigh._support.validation import as_distributions, refuse_rows, rows_from
-from reweigh.data.candidates import Candidates
-from reweigh.data.kernel import Drawn, kernel_of, learn_layout, steady_for
+from reweigh.data.candidates import Candidates, label_places
+from reweigh.data.kernel import Drawn, goes_by_place, kernel_of, learn_layout, steady_for
 from reweigh.data.lineage import remember
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, join_rounds
@@ -58,13 +59,16 @@ class AgentPlayer:
             require_as_many_actions(self._chooser, n_actions, env_name(env))
         if layout.header.feature_names != layout.names:
             learn_layout(agent, layout.header)
+        self._by_place = goes_by_place(agent, layout.header, env_name(env))
         env_seed, self._rng = spawn_streams(seed)
         self._source = open_source(env, env_seed)
         # Rounds played side by side cannot learn from each other, so they share a batch.
         self._batch_size = -(-batch_size // self._source.width) * self._source.width
         self._delay = delay
         self._in_bulk = isinstance(self._source, BulkSource) and not is_patched(agent)
-        self._kernel = kernel_of(agent) if self._in_bulk and not by_features else None
+        self._kernel = (
+            kernel_of(agent) if self._in_bulk and self._by_place and not by_features else None
+        )
         self._most = max(_BLOCK_CELLS // (n_actions + n_features), 1)
         if self._kernel:
             work = n_actions * (n_features**2 + 200)
@@ -226,13 +230,24 @@ class AgentPlayer:
         batch, self._learned = join_rounds(self._unlearned.take(until - self._learned)), until
         if self._chooser.updates:
             contexts, offers = self._layout.read(self._chooser, batch.contexts.copy())
+            if not self._by_place:
+                contexts = self._layout.named_for(self._chooser, batch.contexts)
             with rows_from(until - batch.size):
-                teach(self._chooser, contexts, offers, batch)
+                teach(self._chooser, contexts, offers, batch, self._layout.labels)
 
 
-def teach(agent: Chooser, contexts: Shown, offers: Candidates | None, batch: Rounds) -> None:
-    """Update an agent, with copies that it is free to change."""
-    outcomes = batch.actions.copy(), batch.rewards.copy(), batch.propensities.copy()
+def teach(
+    agent: Chooser,
+    contexts: Shown,
+    offers: Candidates | None,
+    batch: Rounds,
+    labels: Sequence[Label],
+) -> None:
+    """Update an agent, with copies that it is free to change. The batch's actions are `labels`."""
+    actions, own = batch.actions.copy(), agent.action_labels
+    if offers is None and own is not None:
+        actions = label_places(labels, own)[actions]
+    outcomes = actions, batch.rewards.copy(), batch.propensities.copy()
     update = cast(AgentLike, agent.source).update
     if offers is None:
         update(contexts, *outcomes)

@@ -15,6 +15,7 @@ from scipy import stats
 from reweigh._support.validation import real_number, rows_named, whole_number
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
+from reweigh.data.kernel import goes_by_place
 from reweigh.data.lineage import remember, replay_id
 from reweigh.data.log import (
     BanditLog,
@@ -91,6 +92,7 @@ def replay(
         log = by_place(log)
     else:  # it plays among all the labels, of which those that are not on offer are masked
         require_as_many_actions(chooser, (log := by_label(log)).n_actions, "the log")
+        goes_by_place(agent, header_of(log), "the log")
     rng = np.random.default_rng([whole_number("seed", seed), _STREAM])
     least = min(map(_least_probability, log.blocks()))
     rate = least if rate is None else real_number("rate", rate, 0, 1)
@@ -172,7 +174,7 @@ class _Replayer:
         if self._unlearned and self._agent.updates:
             batch = join_rounds(self._unlearned)
             with rows_named(self._unlearned_rows.__getitem__):
-                teach(self._agent, *self._shown(batch), batch)
+                teach(self._agent, *self._shown(batch), batch, self._header.action_labels)
         self._unlearned, self._unlearned_rows = [], []
 
     def _keep(self, rounds: Rounds) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import shutil
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,6 +16,8 @@ from reweigh._support.documents import fingerprint
 from reweigh._support.files import PathLike, require_log_path, sole_writer
 from reweigh._support.validation import require_cells, whole_number
 from reweigh.callbacks import Callback, Notifier
+from reweigh.data.kernel import warm_starts
+from reweigh.data.lineage import learned_from, training_name, world_of
 from reweigh.data.log import BanditLog, rounds_of, with_header
 from reweigh.io.stored.checkpoint import Checkpoint
 from reweigh.online.collecting.player import AgentPlayer, Player
@@ -86,6 +89,7 @@ def collect_described(
         "env": env_name(env),
         "env_settings": _plain_settings(env),
         "agent": _agent_name(agent),
+        "learned_from": training_name(agent),
         "batch_size": whole_number("batch_size", batch_size, 1),
         "delay": whole_number("delay", delay),
         "seed": whole_number("seed", seed),
@@ -103,6 +107,15 @@ def collect_described(
         raise ValueError("resume needs `out`, the file of the run to go on with")
     _require_room(rounds, len(layout.labels) + len(layout.names) + 5, path)
     run_id = _planned_id(env, config)
+    if warm_starts(agent) and any(
+        each.is_hashed and each.start < rounds and world_of(each.run_id) == world_of(run_id)
+        for each in learned_from(agent)
+    ):
+        warnings.warn(
+            "The agent was warm-started from a log of this env and seed, so it will meet the same "
+            "contexts and noise again, which flatters it. Use another seed.",
+            stacklevel=3,
+        )
     header = replace(layout.header, run_id=run_id, shared_draws=player.shared_draws)
     with nullcontext() if path is None else sole_writer(path):
         checkpoint = None if path is None else Checkpoint.start(path, header, config, resume)
@@ -153,8 +166,8 @@ def _planned_id(env: AnyEnv, config: Mapping[str, object]) -> str:
         if not (_is_plain(defaults.get(name)) and value == defaults[name])
     }
     world = fingerprint(env_name(env), settings, config["seed"])
-    # Stored runs that have no delay were named without it.
-    named = {name: value for name, value in config.items() if (name, value) != ("delay", 0)}
+    unsaid = ("delay", 0), ("learned_from", None)  # stored runs were named without these
+    named = {name: value for name, value in config.items() if (name, value) not in unsaid}
     return f"{world}-{fingerprint({**named, 'env_settings': settings})}"
 
 
@@ -166,9 +179,8 @@ def _with_final_id(env: AnyEnv, log: BanditLog) -> BanditLog:
     for block in log.blocks():
         for digest, array in zip(digests, rounds_of(block)[:4], strict=True):
             digest.update(array.tobytes())
-    world = log.run_id.partition("-")[0]
     rest = fingerprint(log.run_id, *(digest.digest() for digest in digests))
-    return with_header(log, run_id=f"{world}-{rest}")
+    return with_header(log, run_id=f"{world_of(log.run_id)}-{rest}")
 
 
 def _plain_settings(env: AnyEnv) -> dict[str, object]:

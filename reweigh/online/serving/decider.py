@@ -157,6 +157,7 @@ class Decider:
         offer = [*candidates] if isinstance(candidates, Iterator) else candidates
         given = GivenContext(context)
         with self._database.lock:
+            self._served = self._served.current()
             served, journal = self._served, self._journal
             moment, kind = self._moment(time)
             request = served.request(given, mask, offer)
@@ -217,6 +218,7 @@ class Decider:
         """
         key, measured = as_key("id", id), as_metrics(metrics)
         with self._database.lock:
+            self._served = self._served.current()
             served, journal = self._served, self._journal
             if (decision := journal.find(key)) is None:
                 raise ValueError(f"there is no decision with the id {shown(key)}")

@@ -12,8 +12,9 @@ from reweigh._support.labels import Label, as_labels, label_text, listed, name_k
 from reweigh.agents import Deployed
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import default_names
-from reweigh.data.kernel import kernel_of
+from reweigh.data.kernel import goes_by_place, kernel_of, warm_starts
 from reweigh.data.offers import GivenCandidates, OfferNames, is_table, one_offer
+from reweigh.data.rounds import Header
 from reweigh.io.stored.journal_file import NUMBER, StoredDecision, Version
 from reweigh.models.features import NumberFeature
 from reweigh.online.serving.calls import (
@@ -27,7 +28,7 @@ from reweigh.online.serving.calls import (
 )
 from reweigh.online.serving.journal import Journal
 from reweigh.online.serving.training import Trainer, learns, progress_of
-from reweigh.policy.adapt import Chooser
+from reweigh.policy.adapt import Chooser, adapt
 from reweigh.policy.learned import LearnedPolicy
 
 Offer = GivenCandidates | Iterable[Label] | None
@@ -86,7 +87,7 @@ class ServedPolicy:
         self.progress = progress_of(agent, journal.database.run_id)
         self._policy = agent.source.policy if isinstance(agent.source, Deployed) else agent.source
         self._own = Names.of(agent.action_labels, agent.feature_names)
-        self._is_compiled = kernel_of(agent.source) is not None
+        self._is_compiled, self._warm_starts = False, warm_starts(agent.source)
         self._identity, former = self.progress.identity, self.progress.identity.former
         if former and journal.has_version(former.name, former.digest):
             self._identity = former
@@ -106,6 +107,12 @@ class ServedPolicy:
     def names(self) -> Names:
         return Names(self.version.labels, self.version.features) if self.number else self._stated
 
+    def current(self) -> "ServedPolicy":
+        """An agent that is warm-started while in service is a new version from then on."""
+        if warm_starts(source := self.agent.source) == self._warm_starts:
+            return self
+        return ServedPolicy(adapt(source), self._journal, Names(None, None), self.given_name, self)
+
     def register(self, first: Names | None = None) -> None:
         """Once, with the names that are stated, the agent's, the journal's, or a `first` call's."""
         if self.number:
@@ -114,7 +121,9 @@ class ServedPolicy:
         if None in first and not journal.versions():
             return
         self.number, version = journal.register(
-            self._name, self._identity.digest, lambda name: self._version(name, first)
+            self._name,
+            self._identity.digest,
+            lambda name: self._fitting(self._version(name, first)),
         )
         if version.name != self._name:
             warnings.warn(
@@ -133,7 +142,7 @@ class ServedPolicy:
             labels, features = self._stated.completed_by(self._own)
             features = context.names if features is None else features
             labels = labels or self._numbered_actions(context, candidates, features)
-            self._use(Version(self._name, labels, features))
+            self._use(self._fitting(Version(self._name, labels, features)))
             self._ask(self._request(context, mask, candidates))  # a call that fails settles nothing
             self.register(Names(labels, features))
         return self._request(context, mask, candidates)
@@ -203,6 +212,13 @@ class ServedPolicy:
                 f"{listed(labels, 10)}. If they have changed, pass action_labels"
             )
         return Version(name, labels, features)
+
+    def _fitting(self, version: Version) -> Version:
+        """A warm-started agent must have these very actions, though it may be in another order."""
+        source, header = self.agent.source, Header(version.labels, self._own.features or (), "")
+        in_order = goes_by_place(source, header, "the Decider")
+        self._is_compiled = in_order and kernel_of(source) is not None
+        return version
 
     def _use(self, version: Version) -> None:
         """A context must have the features that the agent reads. By position, that is all."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from reweigh._support.labels import label_text
 from reweigh.agents import Deployed
-from reweigh.data.lineage import add_run, keeps_lineage
+from reweigh.data.lineage import add_run, keeps_lineage, learned_from, training_name
 from reweigh.data.offers import one_offer
 from reweigh.io.stored.archive import blamed_on
 from reweigh.io.stored.checkpoint import AgentState
@@ -36,6 +36,7 @@ class Progress:
 
     run_id: str
     identity: Identity  # as it was before it learned from the journal
+    training: str | None = None  # any warm start, which is a part of that
     learned: int = 0  # the journal's first so many settled decisions
 
 
@@ -47,9 +48,12 @@ def progress_of(agent: Chooser, run_id: str) -> Progress:
     if not learns(agent):
         return Progress(run_id, Identity.of(agent.source, None))
     known = _progress_by_agent.get(key := id(agent.source))
+    training = training_name(agent.source)
     if known is not None and known.run_id == run_id:
+        if known.training != training:
+            known.identity, known.training = Identity.of(agent.source, state_of(agent)), training
         return known
-    progress = Progress(run_id, Identity.of(agent.source, state_of(agent)))
+    progress = Progress(run_id, Identity.of(agent.source, state_of(agent)), training)
     with suppress(TypeError):  # not every object can be watched
         if known is None:
             weakref.finalize(agent.source, _progress_by_agent.pop, key, None)
@@ -88,7 +92,13 @@ class Trainer:
         self._agent, self._progress, self._journal = agent, progress, journal
         self._number, self._kinds, self._versions = number, kinds, journal.versions()
         self._version, self._by_name = self._versions[number], agent.feature_names is not None
-        self._places = {label_text(label): at for at, label in enumerate(self._version.labels)}
+        labels = agent.action_labels or self._version.labels
+        self._places = {label_text(label): at for at, label in enumerate(labels)}
+        self._warm_starts = [  # from this very journal
+            each
+            for each in learned_from(agent.source)
+            if each.is_hashed and each.run_id.startswith(progress.run_id)
+        ]
         self._traced = agent.source if keeps_lineage(agent.source) else None
         self._failed: set[int] = set()  # decisions on which the agent has raised
         self._refused: set[str] = set()  # versions whose decisions it has been warned of
@@ -124,6 +134,8 @@ class Trainer:
         else:
             action = self._places.get(label_text(theirs.labels[decision.action]))
         if action is None:  # it is none of this agent's
+            return
+        if any(each.has_id(decision.id) for each in self._warm_starts):
             return
         try:
             row = ContextRow.of(decision)

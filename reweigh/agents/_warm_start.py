@@ -1,0 +1,118 @@
+"""Which of a log's actions and columns are an agent's own. They go by name, or are refused."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from reweigh._support.labels import Label, as_labels, as_names, label_text, listed, matched
+from reweigh.data.candidates import label_places
+from reweigh.data.columns import Columns, Contexts, default_names, select_columns
+from reweigh.data.log import BanditLog, header_of
+from reweigh.data.views import with_features, without_features
+from reweigh.models.observations import one_hot
+
+ColumnLevels = Mapping[str, Sequence[str] | None]  # None for a number
+
+_MOST_LEVELS = 256  # each is a term of a line, whose cost goes by the square of its terms
+
+
+def own_actions(
+    log: BanditLog,
+    count: int,
+    known: Sequence[Label] | None,
+    stated: Sequence[Label] | None,
+    has_learned: bool,
+) -> tuple[tuple[Label, ...], np.ndarray]:
+    """The names of an agent's actions, and where each of the log's is among them, or -1."""
+    logged, numbers = log.action_labels, tuple(range(count))
+    are_numbers = (as_indices := label_places(logged, numbers)).min() >= 0
+    labels = known if stated is None else as_labels(stated)
+    if known is not None and labels != known:
+        raise ValueError(f"the agent's actions already have the labels {listed(known, 10)}")
+    if labels is None and has_learned and not are_numbers:
+        raise ValueError(
+            f"the agent has learned its actions by place, and the log's are {listed(logged, 10)}. "
+            "Say which is which, in action_labels"
+        )
+    labels = tuple(labels or (numbers if are_numbers else logged))
+    if len(labels) != count:
+        raise ValueError(
+            f"the agent has {count} actions, and not the {len(labels):,} {listed(labels, 10)}. "
+            "Name each of its own in action_labels"
+        )
+    places = label_places(logged, labels)
+    return labels, as_indices if stated and are_numbers and places.max() < 0 else places
+
+
+def with_own_columns(log: BanditLog, wanted: Sequence[str] | None) -> BanditLog:
+    """Those columns, or else all that do not behave like outcomes."""
+    if wanted is not None:
+        places = matched(names := as_names(wanted), log.feature_names)
+        if absent := [name for name in names if name not in places]:
+            raise ValueError(
+                f"the agent reads {listed(absent)}, but the log's features are "
+                f"{listed(log.feature_names, 20)}. If the agent has learned by position, say "
+                "which is which, in feature_names"
+            )
+        return with_features(log, [log.feature_names[places[name]] for name in names])
+    from reweigh.evaluation.diagnostics._audit import Audit  # slow to import
+
+    if outcomes := Audit(log).outcomes:
+        warnings.warn(
+            f"The agent leaves out {listed(outcomes, 20)}: such a column behaves like an outcome. "
+            "If it is known before the action, name it in feature_names.",
+            stacklevel=3,
+        )
+    return without_features(log, outcomes)
+
+
+def column_levels(log: BanditLog, takes_text: bool) -> ColumnLevels:
+    """Empty if the log's columns have no names of their own, and so go by position."""
+    names, levels = log.feature_names, header_of(log).categories
+    if names == default_names(len(names)) and not levels:
+        return {}
+    if takes_text:
+        return {name: () if name in levels else None for name in names}
+    if wide := [name for name in levels if len(levels[name]) > _MOST_LEVELS]:
+        raise ValueError(
+            f"this agent's model takes at most {_MOST_LEVELS} categories in a column, and "
+            f"{listed(wide)} has more. Use AutoAgent, or name the other columns in feature_names"
+        )
+    return {name: levels.get(name) for name in names}
+
+
+def typed_columns(contexts: Contexts, levels: ColumnLevels) -> Columns:
+    """Those columns, each as numbers or as text like the log's, so that 7 and "7" are one."""
+    columns = select_columns(list(levels), contexts)
+    others = [n for n, own in levels.items() if (own is None) == (n in columns.categories)]
+    if not others:
+        return columns
+    matrix, texts = columns.matrix.copy(), dict(columns.categories)
+    for name in others:
+        values = matrix[:, columns.names.index(name)]
+        if texts.pop(name, None) is not None:
+            values[:] = one_hot(columns, [name], {})[:, 0]
+        else:
+            present = ~np.isnan(values)
+            codes, values[present] = np.unique(values[present], return_inverse=True)
+            texts[name] = tuple(map(label_text, codes))
+    return Columns(matrix, columns.names, texts)
+
+
+def require_same_actions(own: Sequence[Label], labels: Sequence[Label], place: str) -> None:
+    if len(own) != len(labels) or (label_places(labels, own) < 0).any():
+        raise ValueError(
+            f"the agent was warm-started with the actions {listed(own, 10)}, but {place} has "
+            f"{listed(labels, 10)}. Give the same action_labels to both"
+        )
+
+
+def require_known_columns(own: Sequence[str], names: Sequence[str], place: str) -> None:
+    """Columns that have no names of their own go by position."""
+    by_position = tuple(names) == default_names(len(names)) and {*own}.isdisjoint(names)
+    if not by_position and (absent := [name for name in own if name not in names]):
+        raise ValueError(
+            f"the agent was warm-started with {listed(absent)}, but {place} shows only "
+            f"{listed(names, 20)}. Give warm_start the feature_names that both have"
+        )
