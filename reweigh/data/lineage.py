@@ -202,13 +202,18 @@ def add_run(agent: _TrainedAgent, run_id: str, stop: int, formerly: str | None =
 
 def runs_as_state(entries: Sequence[Lineage]) -> dict[str, np.ndarray]:
     """An agent's `learned_from`, as part of its state."""
-    runs, hashes = [], {}
-    for number, entry in enumerate(entries):
-        parts = vars(entry) if entry.is_hashed else {}
-        arrays = {name: part for name, part in parts.items() if isinstance(part, np.ndarray)}
-        plain = {name: parts[name] for name in ("window", "chance", "features") if parts}
-        runs.append([entry.run_id, entry.start, entry.stop, *filter(None, [plain])])
-        hashes |= {f"{_STATE_KEY}.{number}.{name}": part.copy() for name, part in arrays.items()}
+    runs = [
+        [each.run_id, each.start, each.stop]
+        + [{"window": each.window, "chance": each.chance, "features": each.features}]
+        * each.is_hashed
+        for each in entries
+    ]
+    hashes = {
+        f"{_STATE_KEY}.{number}.{name}": part.copy()
+        for number, entry in enumerate(entries)
+        for name, part in vars(entry).items()
+        if entry.is_hashed and isinstance(part, np.ndarray)
+    }
     listing = np.frombuffer(json.dumps(runs).encode(), np.uint8).copy()
     return {_STATE_KEY: listing, **hashes} if runs else {}
 
