@@ -179,7 +179,7 @@ class TorchLearner(RuleLearner[GraphPolicy], TaskLearner):
         if later.any():
             count = int((~later).sum())
             earlier, held_out = (
-                self._examples(task, whole.inputs, r, count) for r in (~later, later)
+                self._examples(task, whole.inputs, side, count) for side in (~later, later)
             )
             training = self._training(initial, earlier)
             epochs = training.stop_early(held_out, self.epochs, self.patience, fitting)

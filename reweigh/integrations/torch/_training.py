@@ -119,10 +119,11 @@ class Training:
         """With -inf for a forbidden action."""
         self.module.eval()
         with torch.no_grad():
-            parts = examples.inputs.split(_ROWS_AT_ONCE)
-            logits = torch.cat(
-                [self.module(part.to(self._device)).cpu() for part in parts]
-            ).double()
+            # Copies, since a module may change its input in place.
+            parts = (
+                part.to(self._device, copy=True) for part in examples.inputs.split(_ROWS_AT_ONCE)
+            )
+            logits = torch.cat([self.module(part).cpu() for part in parts]).double()
         if not logits.isfinite().all():
             raise ValueError(
                 f"{type(self.module).__name__}'s logits are not finite at epoch {self.epoch}. "
