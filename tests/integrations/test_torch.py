@@ -55,11 +55,11 @@ class Always:
 
 
 def customers(rounds, seed=0):
-    """The best action turns on a few seconds of a timestamp, and on a category."""
+    """The best action turns on the last digits of a large number, and on a category."""
     rng = np.random.default_rng(seed)
-    sent, plan = rng.uniform(-5, 5, rounds), rng.choice(["free", "pro"], rounds)
-    contexts = {"sent": 1.7e9 + sent, "plan": plan, "dose": 1e-9 * rng.normal(size=rounds)}
-    return contexts, np.where(plan == "free", 0, np.where(abs(sent) < 2.5, 1, 2))
+    meter, plan = rng.uniform(-5, 5, rounds), rng.choice(["free", "pro"], rounds)
+    contexts = {"meter": 3e10 + meter, "plan": plan, "dose": 1e-9 * rng.normal(size=rounds)}
+    return contexts, np.where(plan == "free", 0, np.where(abs(meter) < 2.5, 1, 2))
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from reweigh._support.validation import real_number, whole_number
+from reweigh.integrations.torch._descent import Descent, Examples
 from reweigh.integrations.torch._network import Conversion, InputScaling
-from reweigh.integrations.torch._training import Examples, Training
 from reweigh.learning.objectives import PenalisedRisk, PlainRisk, SelfNormalisedRisk
 from reweigh.learning.task import (
     RuleLearner,
@@ -117,7 +117,7 @@ class TorchLearner(RuleLearner[GraphPolicy], TaskLearner):
         with _seeded(task.fitting.seed if self.seed is None else self.seed, device):
             initial = self._built(inputs, scores.shape[1])
             # Untrained weights, such as a last layer of zeros, could hide a disagreement.
-            tried = self._training(initial, whole).try_out()
+            tried = self._descent(initial, whole).try_out()
             conversion = Conversion(initial, scaling, features)
             conversion.policy(tried)
             later = _held_out(features, task.logged and task.logged.units, self.holdout)
@@ -164,13 +164,13 @@ class TorchLearner(RuleLearner[GraphPolicy], TaskLearner):
             risk = SelfNormalisedRisk(risk.scores, task.logged.take(rounds))
         return Examples(inputs[rounds], None if task.mask is None else task.mask[rounds], risk)
 
-    def _training(self, initial: torch.nn.Module, examples: Examples) -> Training:
+    def _descent(self, initial: torch.nn.Module, examples: Examples) -> Descent:
         module = deepcopy(initial).to(self.device)
         optimiser = torch.optim.AdamW(
             module.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True
         )
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self.epochs)
-        return Training(module, schedule, examples, self.batch_size, self.stochastic)
+        return Descent(module, schedule, examples, self.batch_size, self.stochastic)
 
     def _trained(
         self, initial: torch.nn.Module, task: Task, whole: Examples, later: np.ndarray
@@ -181,20 +181,20 @@ class TorchLearner(RuleLearner[GraphPolicy], TaskLearner):
             earlier, held_out = (
                 self._examples(task, whole.inputs, side, count) for side in (~later, later)
             )
-            training = self._training(initial, earlier)
-            epochs = training.stop_early(held_out, self.epochs, self.patience, fitting)
-            best = training.module
+            descent = self._descent(initial, earlier)
+            epochs = descent.stop_early(held_out, self.epochs, self.patience, fitting)
+            best = descent.module
             fitting.reasons.append(
-                f"Of {training.epoch} epoch(s) on {count:,} rounds, epoch {epochs} had the least "
+                f"Of {descent.epoch} epoch(s) on {count:,} rounds, epoch {epochs} had the least "
                 f"risk on {later.sum():,} later ones, which were not trained on."
             )
         if best is None or (self.refit and fitting.deadline.left > 0):
-            training = self._training(initial, whole)
-            training.run(epochs, fitting)
+            descent = self._descent(initial, whole)
+            descent.run(epochs, fitting)
             if best is None or fitting.deadline.left > 0:
-                best = training.module
+                best = descent.module
                 fitting.reasons.append(
-                    f"The network is from {training.epoch} epoch(s) on all the rounds."
+                    f"The network is from {descent.epoch} epoch(s) on all the rounds."
                 )
         if fitting.deadline.left < 0:
             fitting.warnings.append(_CUT_SHORT)

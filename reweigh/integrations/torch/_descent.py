@@ -27,7 +27,7 @@ class Examples(NamedTuple):
 
 
 @dataclass
-class Training:
+class Descent:
     """One module on one set of rounds. Risks are reported for the policy that would be served."""
 
     module: torch.nn.Module
