@@ -153,14 +153,11 @@ def learn(
 ) -> Output:
     """Learn a policy from a log's earlier rows, and say whether it beats the logger on the rest."""
     from reweigh.pipeline.gate import Gate
-    from reweigh.pipeline.job import Job
 
     # Two runs at once would each challenge the old champion, and the weaker might be kept.
     with sole_writer(out) if require else nullcontext():
         gate = Gate.of(require, out, options)
-        if gate.is_first_night:
-            options = Options(Step.READ | Step.JOB, {**options, "baseline": "logger"})
-        job, config = Job.of(options), {"logs": [*map(str, logs)], **options.config(Step.JOB)}
+        job, config = gate.job(options), {"logs": [*map(str, logs)], **options.config(Step.JOB)}
         with following("learn", config, wandb, as_json) as (callbacks, tracker):
             log = gate.watching(_read(logs, options))
             if tracker:

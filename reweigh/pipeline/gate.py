@@ -1,15 +1,17 @@
 """`learn --require`: whether a new policy may be written, perhaps in the place of its baseline."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reweigh._support.documents import Document
 from reweigh.data.log import BanditLog, header_of, with_header
 from reweigh.evaluation._estimate import Estimate
 from reweigh.pipeline.catalog import is_champion
-from reweigh.pipeline.options import Options
+from reweigh.pipeline.job import Job
+from reweigh.pipeline.options import Options, Step
 from reweigh.pipeline.verdict import WINS
+from reweigh.policy.learned import LearnedPolicy
 
 # "ship" is what "better" is called where there are guardrails. Any other verdict is below these.
 _AT_LEAST = {"undecided": ("undecided", *WINS)} | dict.fromkeys(WINS, WINS)
@@ -40,6 +42,19 @@ class Gate:
             )
         holds_champion = is_champion(options["baseline"], out)
         return cls(required.lower(), out, holds_champion, holds_champion and not out.exists())
+
+    def job(self, options: Options) -> Job:
+        """A champion is judged on its units' later rounds too, or a shop's regulars would be lost.
+
+        That can only flatter it, and so make it harder to replace.
+        """
+        if self.is_first_night:
+            options = Options(Step.JOB, options.config(Step.JOB) | {"baseline": "logger"})
+        job = Job.of(options)
+        if not (self.holds_champion and isinstance(own := job.judging.baseline, LearnedPolicy)):
+            return job
+        own = replace(own, lineage=replace(own.lineage, units=own.lineage.units[:0]))
+        return replace(job, judging=replace(job.judging, baseline=own))
 
     def watching(self, log: BanditLog) -> BanditLog:
         """A champion is challenged night after night, so its log is judged as one that grows."""

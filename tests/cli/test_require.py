@@ -20,13 +20,15 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def logged(effect=1.0, seed=0, rounds=1200):
+def logged(effect=1.0, seed=0, rounds=1200, **roles):
     """Action 1 pays `effect` more where x is positive, and as much less elsewhere."""
     rng = np.random.default_rng(seed)
     x, actions = rng.choice([-1.0, 1.0], rounds), rng.integers(2, size=rounds)
     rewards = effect * x * (actions - 0.5) + rng.normal(0, 0.3, rounds)
     metrics = {"cost": actions * x + rng.normal(0, 0.1, rounds), "noise": rng.normal(size=rounds)}
-    log = reweigh.BanditLog({"x": x}, actions, rewards, [[0.5, 0.5]] * rounds, metrics=metrics)
+    log = reweigh.BanditLog(
+        {"x": x}, actions, rewards, [[0.5, 0.5]] * rounds, metrics=metrics, **roles
+    )
     log.save("log.parquet")
     return log
 
@@ -106,6 +108,13 @@ def test_a_champions_own_rounds_do_not_judge_it():
     found = json.loads(call(f"{NIGHTLY} --json").stdout)
     assert found["evaluated_rounds"] == 200
     assert any("learned from 100 of the held-out rounds" in note for note in found["notes"])
+
+
+def test_a_champion_that_knows_every_customer_can_be_replaced():
+    regulars = np.arange(1200) % 300
+    crown(logged(unit=regulars))
+    logged(-1, seed=1, unit=regulars)
+    assert (answer(NIGHTLY)["verdict"], choices()) == ("better", [1, 0])
 
 
 @pytest.mark.parametrize(
