@@ -23,7 +23,7 @@ from reweigh.io.stored.checkpoint import Checkpoint
 from reweigh.online.collecting.player import AgentPlayer, Player
 from reweigh.online.collecting.recorder import Recorder
 from reweigh.online.collecting.sources import AnyEnv, bare_env, env_layout, env_name, inner_env
-from reweigh.policy.adapt import is_sb3
+from reweigh.policy.adapt import adapt, is_sb3
 from reweigh.protocols import AgentLike, PolicyLike, Sb3Model
 
 
@@ -96,6 +96,8 @@ def collect_described(
         "num_envs": env.num_envs if isinstance(env, VectorEnv) else 1,
         **settings,
     }
+    if warm_starts(agent):  # one log's numbered actions can be given names in several ways
+        config["agent_actions"] = adapt(agent).action_labels
     player: Player
     if is_sb3(agent):
         from reweigh.integrations.sb3._collect import ModelPlayer
