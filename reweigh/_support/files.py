@@ -97,6 +97,12 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+def file_stamp(path: Path) -> tuple[int, int]:
+    """It changes when the file is written."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 def remove_stale_scratch(path: PathLike) -> None:
     """Delete what a killed `atomic_path` left beside `path`, folders named after it included."""
     target = Path(path).resolve()

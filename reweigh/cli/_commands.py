@@ -4,6 +4,7 @@ A command declares only its own arguments. The others are in `reweigh.pipeline.o
 """
 
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import takewhile
@@ -119,7 +120,7 @@ def collect(
     )
 
 
-@_command(Step.READ | Step.LOAD)
+@_command(Step.READ | Step.LOAD | Step.SPREAD)
 def check(
     logs: Logs,
     *,
@@ -172,7 +173,7 @@ def learn(
     return Output(outcome.summary() | gate.summary(objection), text, int(objection is not None))
 
 
-@_command(Step.READ | Step.EVALUATE | Step.LOAD)
+@_command(Step.READ | Step.EVALUATE | Step.LOAD | Step.SPREAD)
 def evaluate(logs: Logs, *, policy: Policy, rows: Rows = None, options: Options) -> Output:
     """Estimate what a policy would earn, with an interval."""
     target, asked = policy_named(policy, options["trust"]), options.arguments(Step.EVALUATE)
@@ -181,7 +182,7 @@ def evaluate(logs: Logs, *, policy: Policy, rows: Rows = None, options: Options)
     return Output(estimate.to_dict() | _about(log), str(estimate))
 
 
-@_command(Step.READ | Step.EVALUATE | Step.COMPARE | Step.LOAD)
+@_command(Step.READ | Step.EVALUATE | Step.COMPARE | Step.LOAD | Step.SPREAD)
 def compare(
     arguments: Annotated[
         list[str],
@@ -260,7 +261,7 @@ def plan(logs: Logs, *, policy: Policy, options: Options) -> Output:
     return Output(found._asdict() | _about(log) | {"notes": log.notes}, "\n".join(lines))
 
 
-@_command(Step.PREDICT | Step.LOAD)
+@_command(Step.PREDICT | Step.LOAD | Step.SPREAD)
 def predict(
     policy: Annotated[Path, typer.Argument(help="A policy file.")],
     table: Annotated[Path, typer.Argument(help="Contexts, with columns named as in the log.")],
@@ -285,12 +286,19 @@ def predict(
     loaded = reweigh.load_policy(policy, trusted=options["trust"])
     asked: Document = {"probabilities": probabilities, "seed": seed, "top": top, "values": values}
     asked |= options.arguments(Step.PREDICT)
-    predictions = predict_table(loaded, table, **asked)
+    asked["with_columns"] = as_json
     if out is not None:
-        _write(out, predictions.to_csv())
+        with atomic_path(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            return Output(predict_table(loaded, table, file.write, **asked), "")
     if as_json:
-        return Output(predictions.to_json(), "")
-    return Output({}, "" if out else predictions.to_csv())
+        return Output(predict_table(loaded, table, len, **asked), "")
+    # Nothing is printed unless every row has its answer.
+    text = tempfile.TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115
+    try:
+        return Output(predict_table(loaded, table, text.write, **asked), text)
+    except BaseException:
+        text.close()
+        raise
 
 
 @_command()

@@ -7,12 +7,13 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -20,6 +21,7 @@ from reweigh import Callback, ProgressBar
 from reweigh._support.command import report_failure
 from reweigh._support.documents import Document, json_safe
 from reweigh._support.files import WriteError, read_only, require_writable
+from reweigh._support.spreading import spreading
 from reweigh.pipeline.catalog import is_champion
 from reweigh.pipeline.options import OPTIONS, Option, Options, Step, options_of
 from reweigh.policy.overlap import OverlapError
@@ -37,7 +39,7 @@ class Output(NamedTuple):
     """What a command returns: `data` is printed with --json, and `text` without."""
 
     data: Mapping[str, object]
-    text: str
+    text: str | IO[str]  # a long one waits in a temporary file
     status: int = 0
 
 
@@ -50,8 +52,9 @@ def as_command(function: Callable[..., Output], steps: Step) -> Callable[..., No
         with _ending_plainly():
             # Whatever users' code or a library prints must not get into the result.
             with _only_to_stderr(), _sparing_inputs(given):
-                arguments = given | {"options": _options(steps, given)}
-                output = function(**{name: arguments[name] for name in own})
+                arguments = given | {"options": (options := _options(steps, given))}
+                with spreading(options.get("cluster")):
+                    output = function(**{name: arguments[name] for name in own})
             _print(json.dumps(json_safe(output.data)) if given["as_json"] else output.text)
         if output.status:
             raise typer.Exit(output.status)
@@ -168,9 +171,14 @@ def _only_to_stderr() -> Iterator[None]:
         yield
 
 
-def _print(result: str) -> None:
+def _print(result: str | IO[str]) -> None:
     try:
-        if result:
+        if not isinstance(result, str):
+            with result:
+                result.seek(0)
+                shutil.copyfileobj(result, sys.stdout)
+            sys.stdout.flush()
+        elif result:
             print(result.removesuffix("\n"), flush=True)
     except BrokenPipeError:
         sys.exit(1)  # in silence, since a reader such as `head` has all that it wants

@@ -36,6 +36,7 @@ from reweigh.data.extras import CLUE, key_hashes, validated_extras
 from reweigh.data.kinds import Kinds, as_kinds
 from reweigh.data.repeats import repeated_hashes
 from reweigh.data.rounds import (
+    FileRows,
     Header,
     Rounds,
     column_names,
@@ -562,14 +563,22 @@ def row_numbers(log: BanditLog, rows: np.ndarray) -> np.ndarray:
     return places if numbering.rows is None else numbering.rows[places]
 
 
+def files_of(log: BanditLog) -> FileRows | None:
+    """Those that `row_numbers` count through, if that is known."""
+    numbering = log._header.numbering
+    return numbering.files if numbering and numbering.run_id == log.run_id else None
+
+
 def naming_rows(log: BanditLog) -> AbstractContextManager[None]:
     """Within this, an error about a row of `log` names the row of the user's own table."""
 
     def name(row: int) -> str:
         (number,) = row_numbers(log, np.array([row]))
+        files = files_of(log)
+        place = files.place if files and len(files.names) > 1 else "row {}".format
         if (source := rounds_of(log[row : row + 1]).source_rows) is None:
-            return f"row {number}"
-        return f"row {source[0]} (round {number} in time order)"
+            return place(number)
+        return f"{place(source[0])} (round {number} in time order)"
 
     return rows_named(name)
 

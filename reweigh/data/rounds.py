@@ -27,12 +27,27 @@ class RowLookup(Protocol):
     def __getitem__(self, places: np.ndarray, /) -> np.ndarray: ...
 
 
+class FileRows(NamedTuple):
+    """Files whose rows are numbered end to end."""
+
+    names: Sequence[str]
+    starts: Sequence[int]  # and, last, the end
+
+    def locate(self, row: int) -> tuple[str, int]:
+        index = bisect_right(self.starts, row) - 1
+        return self.names[index], row - self.starts[index]
+
+    def place(self, row: int) -> str:
+        return "{}, row {}".format(*self.locate(row))
+
+
 class Numbering(NamedTuple):
     """The user's numbers for a run's rounds from `first` on: these `rows`, or else 0, 1, 2, ..."""
 
     run_id: str
     first: int
     rows: RowLookup | None = None
+    files: FileRows | None = None  # that those rows are in
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from reweigh.data.log import (
     changed_log,
     derived_log,
     each_block,
+    files_of,
     header_of,
     held_log,
     is_held,
@@ -241,7 +242,7 @@ class _Renumbered:
 def _of_part(log: BanditLog, first_row: int, rounds: np.ndarray, numbers: RowLookup) -> Header:
     """No round's new number is above its old one, so nothing learned from can pass for later."""
     run_id = part_id(log.run_id, rounds)
-    numbering = Numbering(run_id, log.first_round + first_row, numbers)
+    numbering = Numbering(run_id, log.first_round + first_row, numbers, files_of(log))
     return replace(header_of(log), run_id=run_id, numbering=numbering)
 
 

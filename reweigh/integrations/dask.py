@@ -25,6 +25,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_IN_FLIGHT = 4096
+_UNSEEN = FileNotFoundError, PermissionError
 _AHEAD = 4  # pieces for each thread, whose results may have to wait for an earlier one
 _PATIENCE = 5  # seconds between looks at how many workers there are
 
@@ -74,7 +75,15 @@ class _ClusterPool:
                     "a worker of the cluster lacks reweigh, or has another version of it. Install "
                     "this one on every worker, and start them again"
                 )
-            return spreading.run_task(task, pickle.loads(item))
+            try:
+                return spreading.run_task(task, pickle.loads(item))
+            except (OSError, ValueError) as error:
+                if not isinstance(cause := error.__cause__ or error, _UNSEEN):
+                    raise
+                raise ValueError(
+                    f"a worker of the cluster cannot open {cause.filename}: {cause.strerror}. "
+                    "Every worker must see the files at the same path, as on a shared disk"
+                ) from None
 
         with _explained(client, "piece of the work", "nothing was written, so run it again"):
             shared, futures = _submitted(client, partial(bytes, task)), deque[distributed.Future]()

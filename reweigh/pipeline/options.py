@@ -36,6 +36,7 @@ class Step(Flag):
     PLAN = auto()  # `plan`
     CURVE = auto()  # `curve`
     LOAD = auto()  # `load_policy`, for any option that names a policy file
+    SPREAD = auto()  # `spreading`, around all of a command
 
     NONE = 0
     JOB = LEARN | HOLD_OUT | COMPARE | LOAD
@@ -241,6 +242,9 @@ OPTIONS = {
     "lowest_first": Option(Step.CURVE, "Start from the lowest rank.", default=False, kind=bool),
     "shares": Option(
         Step.CURVE, "So many even steps, or the top shares.", "N|5%,20%", default="10", read=_shares
+    ),
+    "cluster": Option(
+        Step.SPREAD, "Let this Dask scheduler's workers read and count Parquet files.", "ADDRESS"
     ),
     "trust": Option(
         Step.LOAD,

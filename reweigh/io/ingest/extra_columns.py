@@ -45,6 +45,14 @@ def extra_fields(roles: Roles, kinds: Kinds) -> list[Field]:
     return keys + metrics + others
 
 
+def repeated_id_error(name: str, id: object, first: str, second: str) -> ValueError:
+    return ValueError(
+        f"{second}, column {name!r}: the id {shown(id)} appears twice, first at {first}, so one "
+        "round would be counted twice. Remove the copy. If the column says who a round is about, "
+        "name it in --unit"
+    )
+
+
 class ExtraColumns:
     """Settles each column's type over the whole table, and then reads it from each chunk."""
 
@@ -60,12 +68,7 @@ class ExtraColumns:
             else:
                 self._columns[name] = self._narrowest(name, is_key=name in (roles.id, roles.unit))
         if roles.id is not None and (repeat := cells.first_repeat(self._columns[roles.id][1])):
-            id, first, second = repeat
-            raise ValueError(
-                f"{second}, column {roles.id!r}: the id {shown(id)} appears twice, first at "
-                f"{first}, so one round would be counted twice. Remove the copy. If the column "
-                "says who a round is about, name it in --unit"
-            )
+            raise repeated_id_error(roles.id, *repeat)
 
     @property
     def selected(self) -> dict[str, str]:

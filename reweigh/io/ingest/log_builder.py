@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from scipy.special import chdtrc, xlogy
 
 from reweigh._support.labels import Label, label_text, listed, matched, shown, spelling_key
 from reweigh._support.validation import SUM_TOLERANCE
-from reweigh.data.log import MAX_ACTIONS, BanditLog
+from reweigh.data.log import MAX_ACTIONS, BanditLog, Reader
 from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
 from reweigh.io.ingest.candidate_table import CandidateTable
 from reweigh.io.ingest.extra_columns import ExtraColumns
@@ -19,7 +19,9 @@ from reweigh.io.ingest.layout import Request, TableLayout, action_labels
 from reweigh.io.ingest.round_offers import Chunk, OfferBuilder, Problem, unnamed_list_warnings
 from reweigh.io.ingest.spool import Spool
 from reweigh.io.ingest.times import TimeOrder, order_by_time
-from reweigh.io.ingest.typed_table import TypedTable
+from reweigh.io.ingest.typed_table import TypedTable, skip_warnings
+from reweigh.io.readers.parquet_parts import file_rows
+from reweigh.io.readers.source_table import SourceTable
 
 _SAMPLE_ROWS, _CELLS_AT_ONCE = 4096, 500_000
 _MOST_ROUNDING = 0.05
@@ -36,6 +38,42 @@ class _Reconciled(NamedTuple):
     renormalised: np.ndarray
 
 
+Keeper = Callable[[Iterable[Rounds]], None]
+
+
+@dataclass
+class Built:
+    """What building some rows into rounds came to. Those of a table's parts add up."""
+
+    header: Header | None  # as far as it is known before the rows are counted
+    plays: np.ndarray  # by action
+    skipped: np.ndarray
+    skips: int = 0
+    first_skip: str = ""
+    filled: int = 0
+    renormalised: int = 0
+    is_sorted: bool = False
+    moment: str | None = None  # how its times were read
+    ends: list[Rounds] = field(default_factory=list)  # the first round and the last
+    batch_cells: list[float | str] = field(default_factory=list)  # and their cells
+
+    @property
+    def size(self) -> int:
+        return int(self.plays.sum())
+
+    def followed_by(self, later: "Built") -> "Built":
+        return Built(
+            self.header,
+            self.plays + later.plays,
+            self.skipped + later.skipped,
+            self.skips + later.skips,
+            self.first_skip or later.first_skip,
+            self.filled + later.filled,
+            self.renormalised + later.renormalised,
+            self.is_sorted or later.is_sorted,
+        )
+
+
 def table_log(
     cells: TypedTable,
     layout: TableLayout,
@@ -43,34 +81,43 @@ def table_log(
     candidates: CandidateTable | None,
     warnings: list[str],
 ) -> BanditLog:
+    built = build(cells, layout, request, candidates, (spool := Spool()).extend)
+    return spool.log(header_from(built, spool.read, cells.tables, layout, warnings))
+
+
+def build(
+    cells: TypedTable,
+    layout: TableLayout,
+    request: Request,
+    candidates: CandidateTable | None,
+    keep: Keeper,
+    *,
+    is_part: bool = False,
+    may_be_empty: bool = False,
+) -> Built:
+    """`keep` is given the rounds. Those of a part always say which row each is from."""
     first, order = cells.tables[0], TimeOrder()
     if time := layout.roles.time:
         order = order_by_time(cells, time, request.time_format, layout.batch)
-    elif grouped := [name for table in cells.tables for name in table.grouped_by]:
-        warnings.append(
-            f"The rounds are in the order of their folders, by {grouped[0]!r}, and are taken "
-            "to be in time order. If the logger was learning, name a column of times in --time."
-        )
-    if order.sorted:
-        warnings.append(f"The rows were not in time order, so they were sorted by column {time!r}.")
     actions = first.actions if request.actions is None else request.actions
-    cells.require_rows(cells.count())
+    if not may_be_empty:
+        cells.require_rows(cells.count())
     extras = ExtraColumns(cells, layout.roles, order.moment)
-    builder, spool = _Builder(cells, layout, extras, actions, candidates), Spool()
-    offers = builder.offers
+    builder = _Builder(cells, layout, extras, actions, candidates)
+    offers, built = builder.offers, builder.built
     selected = {"place": "rowid"} | extras.selected | (offers.selected if offers else {})
-    if order.sorted:
-        selected["source_row"] = "source_row"
+    if order.sorted or is_part:
+        selected["source_row"] = "source_row" if order.sorted else "rowid"
     if layout.batch:
         selected[cells.slot(layout.batch)] = cells.slot(layout.batch)
-    for chunk in cells.chunks(selected, _CELLS_AT_ONCE // (offers.width if offers else 1) + 1):
-        spool.append(builder.rounds(chunk, spool.size))
-    cells.require_rows(spool.size)
-    sample = spool.read(0, min(spool.size, _SAMPLE_ROWS))
+    most = _CELLS_AT_ONCE // (offers.width if offers else 1) + 1
+    keep(builder.blocks(cells.chunks(selected, most)))
+    if not may_be_empty:
+        cells.require_rows(built.size)
     header = Header(
         builder.labels,
         tuple(layout.features),
-        content_id(sample, spool.size),
+        "",
         builder.categories,
         not first.positional,
         roles=layout.roles,
@@ -78,15 +125,15 @@ def table_log(
         position=layout.position,
         unvouched=tuple(layout.unvouched),
         notes=tuple(cells.notes),
-        faults=builder.faults(),
+        warnings=tuple(builder.warnings()),
         assignment=first.assignment,
         kinds={name: kind for name, kind in layout.kinds.items() if name in layout.features}
         | {**(candidates.kinds if candidates else {})},
     )
     if builder.places:
         places = np.concatenate(builder.places)
-        rows = np.append(np.arange(spool.size - len(places)), places)
-        header = replace(header, numbering=Numbering(header.run_id, 0, rows))
+        rows = np.append(np.arange(built.size - len(places)), places)
+        header = replace(header, numbering=Numbering("", 0, rows))
     if offers:
         header = replace(
             header,
@@ -95,13 +142,56 @@ def table_log(
             catalogue=offers.catalogue,
             offer_size=offers.size,
         )
-    warnings = [
-        *cells.skip_warnings(spool.size),
-        *warnings,
-        *builder.warnings(),
-        *unnamed_list_warnings(header, sample),
-    ]
-    return spool.log(replace(header, warnings=tuple(dict.fromkeys(warnings))))
+    built.header, built.is_sorted, built.moment = header, order.sorted, order.moment
+    built.skipped, built.skips, built.first_skip = builder.skipped(), cells.skips, cells.first_skip
+    return built
+
+
+def header_from(
+    built: Built, read: Reader, tables: Sequence[SourceTable], layout: TableLayout, said: list[str]
+) -> Header:
+    """Of the log whose rounds `read` gives. `said` are the warnings about its tables."""
+    assert built.header is not None
+    header, size, time = built.header, built.size, layout.roles.time
+    sample = read(0, min(size, _SAMPLE_ROWS))
+    warnings = [*skip_warnings(built.skips, built.first_skip, size), *said]
+    if not time and (grouped := [name for table in tables for name in table.grouped_by]):
+        warnings.append(
+            f"The rounds are in the order of their folders, by {grouped[0]!r}, and are taken "
+            "to be in time order. If the logger was learning, name a column of times in --time."
+        )
+    if built.is_sorted:
+        warnings.append(f"The rows were not in time order, so they were sorted by column {time!r}.")
+    warnings += header.warnings
+    if built.filled:
+        warnings.append(
+            f"In {built.filled:,} rows column {layout.outcome!r} is empty, and is read as "
+            f"{layout.missing_reward:g}."
+        )
+    if built.renormalised:
+        warnings.append(
+            f"In {built.renormalised:,} rows the prob_* columns were rounded, so they were "
+            "renormalised to sum to 1. A small probability that was rounded gives an inexact "
+            "weight: export more digits if you can."
+        )
+    warnings += unnamed_list_warnings(header, sample)
+    run_id, rounds = content_id(sample, size), built.plays + built.skipped
+    files = file_rows(tables) if all(table.files for table in tables) else None
+    return replace(
+        header,
+        run_id=run_id,
+        numbering=Numbering(run_id, 0, header.numbering and header.numbering.rows, files),
+        faults=uneven_skips(built.skipped, rounds, header.action_labels, "rows that are left out"),
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+
+
+def batch_steps(before: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """How far the batch's number moves on, from each cell before to the next."""
+    steps = (cells != before).astype(np.int64)
+    if cells.dtype.kind != "f":
+        return steps
+    return np.maximum(steps, (cells - before).clip(0, 2**32).astype(np.int64))
 
 
 class _Builder:
@@ -115,9 +205,9 @@ class _Builder:
         given: Sequence[Label] | None,
         candidates: CandidateTable | None,
     ) -> None:
-        self._extras, self._filled = extras, 0
+        self._extras = extras
         self.places: list[np.ndarray] = []  # of the rounds in the table, from the first skip on
-        self._cells, self._layout, self._renormalised = cells, layout, 0
+        self._cells, self._layout = cells, layout
         stated = candidates.catalogue.texts if candidates else map(label_text, given or ())
         apart = _alike([*stated] or [*(layout.probabilities or layout.masks)])
         advice = f"The limit is {MAX_ACTIONS:,}"
@@ -138,7 +228,7 @@ class _Builder:
             self._texts = [text.lower() for text in self._texts]
         self.categories = cells.categories(layout.features, merge=True)
         places = matched(seen, self._texts)
-        self._plays = np.zeros(len(self.labels))
+        self.built = Built(None, *np.zeros((2, len(self.labels))))
         if offers:
             offers.settle(self.labels, self._texts)
         self._seen, self._places = seen, np.array([places.get(text, -1) for text in seen])
@@ -159,6 +249,14 @@ class _Builder:
                 )
             by_action[places[suffix]] = name
         return by_action
+
+    def blocks(self, chunks: Iterable[Chunk]) -> Iterator[Rounds]:
+        built = self.built
+        for chunk in chunks:
+            if size := (rounds := self.rounds(chunk, built.size)).size:
+                first, last = (rounds.cut(row, row + 1).map(np.copy) for row in (0, size - 1))
+                built.ends = [(built.ends or [first])[0], last]
+                yield rounds
 
     def rounds(self, chunk: Chunk, first_round: int) -> Rounds:
         cells, layout = self._cells, self._layout
@@ -196,14 +294,14 @@ class _Builder:
             cells.skipped.update(self._texts[place] for place in places[~keep] if place >= 0)
             return self.rounds({key: values[keep] for key, values in chunk.items()}, first_round)
         if self._probabilities:
-            self._renormalised += int(fixed.renormalised.sum())
+            self.built.renormalised += int(fixed.renormalised.sum())
         assert propensities is not None
         if cells.skipped and "source_row" not in chunk:
             self.places.append(chunk["place"])
-        self._plays += np.bincount(actions, minlength=len(self._plays))
+        self.built.plays += np.bincount(actions, minlength=len(self.labels))
         outcomes = chunk[cells.slot(layout.outcome)]
         if layout.missing_reward is not None:
-            self._filled += int(np.isnan(outcomes).sum())
+            self.built.filled += int(np.isnan(outcomes).sum())
             outcomes = np.nan_to_num(outcomes, nan=layout.missing_reward)
         rounds = Rounds(
             cells.matrix(chunk, layout.features),
@@ -283,7 +381,6 @@ class _Builder:
         first = int(values[0]) if numeric and abs(values[0]) < 2**53 else 0
         last_part, last_value, last_number = self._batch or (parts[0], values[0], first)
         before = np.append(last_value, values[:-1])
-        steps = (values != before).astype(np.int64)
         if numeric:
             backwards = (values < before) & (parts == np.append(last_part, parts[:-1]))
             for row in np.flatnonzero(backwards)[:1]:
@@ -292,31 +389,20 @@ class _Builder:
                     f"{values[row]:.15g} follows batch {before[row]:.15g}, but a log is in time "
                     "order. Order the rows with --time, or name it in --features or --ignore"
                 )
-            steps = np.maximum(steps, (values - before).clip(0, 2**32).astype(np.int64))
-        numbers = last_number + steps.cumsum()
+        numbers = last_number + batch_steps(before, values).cumsum()
+        self.built.batch_cells = [(self.built.batch_cells or values)[0], values[-1]]
         self._batch = parts[-1], values[-1], int(numbers[-1])
         return numbers
 
     def warnings(self) -> list[str]:
-        warnings = [*self._warnings, *(self.offers.warnings() if self.offers else ())]
-        if self._filled:
-            warnings.append(
-                f"In {self._filled:,} rows column {self._layout.outcome!r} is empty, and is read "
-                f"as {self._layout.missing_reward:g}."
-            )
-        if self._renormalised:
-            warnings.append(
-                f"In {self._renormalised:,} rows the prob_* columns were rounded, so they were "
-                "renormalised to sum to 1. A small probability that was rounded gives an inexact "
-                "weight: export more digits if you can."
-            )
-        return warnings
+        return [*self._warnings, *(self.offers.warnings() if self.offers else ())]
 
-    def faults(self) -> dict[str, str]:
-        skipped = np.zeros(len(self._plays))
+    def skipped(self) -> np.ndarray:
+        """The rows that were left out, by action."""
+        skipped = np.zeros(len(self.labels))
         for text, place in matched(filter(None, self._cells.skipped), self._texts).items():
             skipped[place] += self._cells.skipped[text]
-        return uneven_skips(skipped, self._plays + skipped, self.labels, "rows that are left out")
+        return skipped
 
 
 def _alike(texts: Sequence[str]) -> set[str]:

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations, pairwise
+from functools import partial
+from itertools import accumulate, combinations, pairwise
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from reweigh._support.labels import name_key, refuse_repeats
+from reweigh._support.spreading import is_on_cluster, spread
 from reweigh.data.extras import key_hashes
 from reweigh.data.log import BanditLog, header_of, rounds_of, sample_of, with_header
-from reweigh.data.rounds import column_names
+from reweigh.data.rounds import FileRows, Numbering, column_names
 from reweigh.data.views import joined, with_features, without_features
 from reweigh.io.ingest.clues import with_unit_clue
 from reweigh.io.ingest.layout import Request
-from reweigh.io.readers.parquet import parquet_files
+from reweigh.io.readers.parquet import is_parquet, parquet_files
 from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.sources import Source
 from reweigh.io.stored.checkpoint import is_checkpoint
@@ -23,6 +25,7 @@ from reweigh.io.stored.journal_file import LIVE_RUN
 from reweigh.io.stored.log_file import open_log
 
 _ROUNDS_COMPARED = 256
+_MOST_BYTES_HELD = 64_000_000  # of several files together
 
 
 def with_folders_of_logs(sources: Sequence[Source]) -> list[Source]:
@@ -31,13 +34,20 @@ def with_folders_of_logs(sources: Sequence[Source]) -> list[Source]:
     for source in sources:
         is_folder = isinstance(source, Path) and source.is_dir() and not is_checkpoint(source)
         files = parquet_files(cast(Path, source)) if is_folder else []
-        opened += files if files and open_log(files[0]) is not None else [source]
+        opened += files if files and open_log(files[0], may_hold=False) is not None else [source]
     return opened
 
 
 def own_logs(sources: Sequence[object], origins: Sequence[str]) -> dict[int, BanditLog]:
     """The sources that are logs of ours, by their place."""
-    opened = [open_log(source) if isinstance(source, Path) else source for source in sources]
+    files = [s for s in sources if isinstance(s, Path) and s.is_file() and is_parquet(s)]
+    is_long = len(files) > 1 and sum(file.stat().st_size for file in files) > _MOST_BYTES_HELD
+    opening = partial(_opened, not (is_long or is_on_cluster()))
+    paths = [file.absolute() for file in files] if is_on_cluster() else files
+    found = dict(zip(files, spread(opening, paths, is_long), strict=True)) if files else {}
+    opened = [
+        (found[s] if s in found else open_log(s)) if isinstance(s, Path) else s for s in sources
+    ]
     logs = {place: log for place, log in enumerate(opened) if isinstance(log, BanditLog)}
     for one, other in combinations(logs, 2):
         by_ids = all(header_of(logs[place]).roles.id for place in (one, other))
@@ -47,6 +57,11 @@ def own_logs(sources: Sequence[object], origins: Sequence[str]) -> dict[int, Ban
                 "which would be counted twice"
             )
     return _with_deciders_apart(logs, origins)
+
+
+def _opened(may_hold: bool, path: Path) -> BanditLog | None:
+    path.stat()  # a worker that cannot see the file must not take it for a plain table
+    return open_log(path, may_hold)
 
 
 def role_columns(log: BanditLog) -> dict[str, str]:
@@ -66,6 +81,9 @@ def as_stored(
     if len({_shape(log) for log in logs}) > 1 or not _in_time_order(logs):
         return None
     log = logs[0] if len(logs) == 1 else joined(logs)
+    if logs[1:]:
+        files = FileRows(origins, [0, *accumulate(map(len, logs))])
+        log = with_header(log, numbering=Numbering(log.run_id, log.first_round, None, files))
     return log if request.reward in (None, "reward") else log.with_reward(request.reward)
 
 

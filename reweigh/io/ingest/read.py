@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from reweigh._support.labels import Label, as_names, split_names
+from reweigh._support.spreading import Cluster, say_done_here, spreading
 from reweigh.data.extras import Roles
 from reweigh.data.kinds import NUMBER, Kinds, as_kinds
 from reweigh.data.log import BanditLog, header_of, table_of
@@ -31,6 +32,7 @@ from reweigh.io.ingest.layout import Request, layout_of, with_stated_propensity
 from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.log_builder import table_log
 from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
+from reweigh.io.ingest.parts import log_by_parts
 from reweigh.io.ingest.round_offers import with_offers_settled
 from reweigh.io.ingest.several_tables import aligned_tables
 from reweigh.io.ingest.split import with_split
@@ -74,6 +76,7 @@ def read_log(
     join: Source | Iterable[Source] | None = None,
     since: Start | None = None,
     kinds: str | Kinds | None = None,
+    cluster: Cluster | None = None,
 ) -> BanditLog:
     """Read anyone's log.
 
@@ -132,6 +135,7 @@ def read_log(
             whose window has closed, and not from now.
         kinds: What some features are, where their values mislead: a dict, or "query=text,zip=code".
             The kinds are "number", "category", "code", "text", "list" and "date".
+        cluster: A Dask scheduler's address, or a client, whose workers read Parquet files in parts.
 
     Returns:
         The log. Whatever was skipped, sorted, renormalised or looks suspect is in its `warnings`,
@@ -189,17 +193,23 @@ def read_log(
     else:
         request = replace(request, missing_reward=waiting.missing_reward)
     read = partial(_one_log, request=request, rewards=apart, candidates=described)
-    sources = with_folders_of_logs(as_sources(source))
-    log = recent.applied_to(whole := read_with_rewards(sources, read, apart, waiting, recent))
-    assignment = _unsettled(log, request)
-    if isinstance(assignment, StatedSplit | OwnShares):
-        log = with_split(log, assignment, count, request.ignore)
-    log = with_count_faults(log, request.ignore) if count is None else counted(log, count, whole)
-    if isinstance(assignment, Estimated):
-        log = with_estimated_propensities(log, fit=True)
-    elif estimated and not header_of(log).estimated:
-        log = with_estimated_propensities(log, fit=False)
-    return with_clues_settled(log)
+    with spreading(cluster):
+        sources = with_folders_of_logs(as_sources(source))
+        log = recent.applied_to(whole := read_with_rewards(sources, read, apart, waiting, recent))
+        assignment = _unsettled(log, request)
+        if assignment or apart or waiting.text or count or estimated:
+            what = "Late rewards, counts and propensities that were not logged are settled"
+            say_done_here(what, "that takes all the rounds at once")
+        if isinstance(assignment, StatedSplit | OwnShares):
+            log = with_split(log, assignment, count, request.ignore)
+        log = (
+            with_count_faults(log, request.ignore) if count is None else counted(log, count, whole)
+        )
+        if isinstance(assignment, Estimated):
+            log = with_estimated_propensities(log, fit=True)
+        elif estimated and not header_of(log).estimated:
+            log = with_estimated_propensities(log, fit=False)
+        return with_clues_settled(log)
 
 
 def _unsettled(log: BanditLog, request: Request) -> Assignment | None:
@@ -267,6 +277,15 @@ def _from_tables(
         request = replace(request, roles=replace(request.roles, metrics=metrics))
     layout = layout_of(space, tables, request)
     tables = tables_with_clues(space, tables, layout)
+    warnings = [
+        w for log in own.values() if header_of(log).growing for w in header_of(log).warnings
+    ]
+    warnings += [warning for table in tables for warning in table.warnings]
+    warnings += notes + layout.warnings
+    if candidates or layout.offered or request.join or tables[0].catalogue:
+        say_done_here("The table is read", "its candidates, offers or joins need all of it")
+    elif log := log_by_parts(space, tables, layout, request, warnings):
+        return log
     cells = TypedTable(
         space,
         tables,
@@ -277,12 +296,7 @@ def _from_tables(
         action=layout.action,
         known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
     )
-    warnings = [
-        w for log in own.values() if header_of(log).growing for w in header_of(log).warnings
-    ]
-    warnings += [warning for table in tables for warning in table.warnings]
-    warnings += notes + layout.warnings + cells.warnings
-    return table_log(cells, layout, request, candidates, warnings)
+    return table_log(cells, layout, request, candidates, warnings + cells.warnings)
 
 
 def _tables(

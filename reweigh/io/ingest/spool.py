@@ -37,10 +37,12 @@ class Spool:
 
     @classmethod
     def of(cls, blocks: Iterable[Rounds]) -> "Spool":
-        spool = cls()
-        for rounds in blocks:
-            spool.append(rounds)
+        (spool := cls()).extend(blocks)
         return spool
+
+    def extend(self, blocks: Iterable[Rounds]) -> None:
+        for rounds in blocks:
+            self.append(rounds)
 
     @property
     def size(self) -> int:
@@ -68,7 +70,10 @@ class Spool:
 
     def __reduce__(self) -> tuple[type, tuple[()], None, Iterator[Rounds]]:
         """The file dies with this process, so a copy gets the rounds, and appends them."""
-        return Spool, (), None, map(self._block, range(len(self._blocks)))
+        return Spool, (), None, self.blocks()
+
+    def blocks(self) -> Iterator[Rounds]:
+        return map(self._block, range(len(self._blocks)))
 
     def _write(self, rounds: Rounds) -> int:
         if self._file is None:

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -64,10 +64,14 @@ class TypedTable:
         totals: bool = False,
         action: str | None = None,
         known_actions: Collection[str] = (),
+        load: bool = True,
+        whole: Mapping[str, Counter[str]] | None = None,
     ) -> None:
         """`skip_invalid` is None where skipping is not on offer.
 
         `totals` refuses totals rows, by their label in the first column or the column `action`.
+        Without `load`, it only settles the types in `fields` and the styles in its `tables`. If
+        these are a part of a table, `whole` has the `texts` of all of it, which give the codes.
         """
         if decimal not in (None, ".", ","):
             raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
@@ -76,23 +80,28 @@ class TypedTable:
         self.notes: list[str] = []
         self.skipped: Counter[str | None] = Counter()
         """The skipped rows, by their text in the first field."""
-        self._skip_invalid, self._skipped, self._first_skipped = skip_invalid, 0, ""
+        self._skip_invalid, self.skips, self.first_skip = skip_invalid, 0, ""
         self._slots = {field.name: f"v{index}" for index, field in enumerate(fields)}
         self._positions = [[table.require(field.name) for field in fields] for table in tables]
         if len(fields) > 200:  # DuckDB holds a block of each column at once
             self.database.execute(f"SET memory_limit = '{100 + len(fields)}MB'")
-        maybe_numeric = [index for index, field in enumerate(fields) if field.numeric is not False]
-        profiles = [
-            profiles_of(space, table, [positions[index] for index in maybe_numeric])
-            for table, positions in zip(tables, self._positions, strict=True)
-        ]
-        self._settle_kinds(profiles)
+        if any(table.styles is None for table in tables):
+            self._settle(space, decimal)
+        self._whole = whole or {}
         numbers = ["part", "line", *(self.slot(field.name) for field in fields if field.numeric)]
         self._fetched = {slot: slot for slot in numbers}
+        if not load:
+            return
         with spelled_numbers(self.database):
             for part in range(len(tables)):
-                self._load(part, profiles[part], decimal, marks_sql(tables[part], action, totals))
+                self._load(part, marks_sql(tables[part], action, totals))
         self._check_rows(known_actions)
+        for name, texts in self._whole.items():
+            counts = {"text": np.array([*texts, None], object), "n": np.array([*texts.values(), 0])}
+            self.database.register("counts", counts)
+            query = f"SELECT text::VARCHAR AS {self.slot(name)}, n FROM counts"
+            self.database.execute(f"CREATE TABLE {self._counted(name)} AS {query}")
+            self.database.unregister("counts")
 
     def slot(self, name: str) -> str:
         return self._slots[name]
@@ -118,16 +127,22 @@ class TypedTable:
     def count(self) -> int:
         return int(self.database.execute("SELECT count(*) FROM cells").fetchall()[0][0])
 
+    def texts(self, name: str) -> Counter[str]:
+        query = (
+            f"SELECT {self.slot(name)} AS text, count(*) FROM cells WHERE text NOTNULL GROUP BY 1"
+        )
+        return Counter(dict(self.database.execute(query).fetchall()))
+
     def distinct(self, name: str, limit: int, what: str, advice: str) -> list[str]:
         """A column's texts in order. From now on, `chunks` gives each as its place among them."""
-        slot = self.slot(name)
+        slot, source = self.slot(name), self._counted(name)
         # The estimate is cheap, and refuses a column of millions of ids without holding them.
-        estimate = f"SELECT approx_count_distinct({slot}) FROM cells"
+        estimate = f"SELECT approx_count_distinct({slot}) FROM {source}"
         if (
             self.count() <= 2 * limit
             or self.database.execute(estimate).fetchall()[0][0] <= 2 * limit + 100
         ):
-            texts = f"SELECT DISTINCT {slot} FROM cells WHERE {slot} IS NOT NULL ORDER BY 1"
+            texts = f"SELECT DISTINCT {slot} FROM {source} WHERE {slot} IS NOT NULL ORDER BY 1"
             self.database.execute(f"CREATE OR REPLACE TYPE levels_{slot} AS ENUM ({texts})")
             [(levels,)] = self.database.execute(
                 f"SELECT enum_range(NULL::levels_{slot})"
@@ -149,7 +164,8 @@ class TypedTable:
         loose = [text for text in texts if text not in apart]
         if len({*map(spelling_key, loose)}) == len(loose):
             return texts
-        query = f"SELECT {slot} FROM cells GROUP BY 1 ORDER BY count(*) DESC, 1 DESC"
+        source, count = self._counted(name), "sum(n)" if name in self._whole else "count(*)"
+        query = f"SELECT {slot} FROM {source} GROUP BY 1 ORDER BY {count} DESC, 1 DESC"
         usual: dict[str, str] = {}
         changes = {
             text: meant
@@ -157,11 +173,12 @@ class TypedTable:
             if text is not None and text not in apart
             if (meant := usual.setdefault(spelling_key(text), text)) != text
         }
-        self.database.execute(
-            f"UPDATE cells SET {slot} = meant FROM (SELECT unnest(?) AS typed, unnest(?) AS meant) "
-            f"WHERE {slot} = typed",
-            [[*changes], [*changes.values()]],
-        )
+        for table in {"cells", source}:
+            self.database.execute(
+                f"UPDATE {table} SET {slot} = meant "
+                f"FROM (SELECT unnest(?) AS typed, unnest(?) AS meant) WHERE {slot} = typed",
+                [[*changes], [*changes.values()]],
+            )
         typed, meant = next(iter(changes.items()))
         self.notes.append(
             f"In column {name!r}, spellings that differ only in case or spacing count as one, so "
@@ -207,8 +224,8 @@ class TypedTable:
         self, part: int, line: int, name: str | None, problem: str, rows: int = 1, among: int = 1
     ) -> None:
         """Refuse the table for this row, or count it as skipped. `rows` of `among` are bad."""
-        self._skipped += rows
-        if self._first_skipped:  # finding a line can take a pass over the file
+        self.skips += rows
+        if self.first_skip:  # finding a line can take a pass over the file
             return
         table = self.tables[part]
         written = None if name is None else table.spelled(name)
@@ -219,7 +236,7 @@ class TypedTable:
             elif self._skip_invalid is not None:
                 message += ". --skip-invalid leaves out such rows"
             raise ValueError(message)
-        self._first_skipped = message
+        self.first_skip = message
 
     def reject_where(self, problems: Sequence[tuple[str, Field | None]]) -> None:
         """Reject each row that meets one of the SQL conditions, each about its field."""
@@ -273,20 +290,31 @@ class TypedTable:
     def require_rows(self, rows: int) -> None:
         if rows:
             return
-        if self._skipped:
-            raise ValueError(f"all {self._skipped:,} rows are invalid. {self._first_skipped}")
+        if self.skips:
+            raise ValueError(f"all {self.skips:,} rows are invalid. {self.first_skip}")
         raise ValueError(
             f"{', '.join(table.origin for table in self.tables[:3])}: there are no rows"
         )
 
-    def skip_warnings(self, kept: int) -> list[str]:
-        if not self._skipped:
-            return []
-        return [
-            f"Skipped {self._skipped:,} invalid row{'s' * (self._skipped > 1)} of "
-            f"{kept + self._skipped:,}. Estimates are about the other rows. For example, "
-            f"{self._first_skipped}."
+    def _counted(self, name: str) -> str:
+        """The table that says which texts that column has."""
+        return f"texts_{self.slot(name)}" if name in self._whole else "cells"
+
+    def _settle(self, space: Workspace, decimal: str | None) -> None:
+        maybe_numeric = [at for at, field in enumerate(self.fields) if field.numeric is not False]
+        profiles = [
+            profiles_of(space, table, [positions[index] for index in maybe_numeric])
+            for table, positions in zip(self.tables, self._positions, strict=True)
         ]
+        self._settle_kinds(profiles)
+        tables = []
+        for table, positions, own in zip(self.tables, self._positions, profiles, strict=True):
+            numeric = [
+                at for field, at in zip(self.fields, positions, strict=True) if field.numeric
+            ]
+            styles = number_styles(table, {at: own[at] for at in numeric}, decimal, self.warnings)
+            tables.append(replace(table, styles=styles))
+        self.tables = tables
 
     def _settle_kinds(self, profiles: Sequence[dict[int, Profile]]) -> None:
         for index, field in enumerate(self.fields):
@@ -305,16 +333,9 @@ class TypedTable:
                         "If it holds categories, name it in --categorical, or see --kinds"
                     )
 
-    def _load(
-        self, part: int, profiles: dict[int, Profile], decimal: str | None, marks: str
-    ) -> None:
+    def _load(self, part: int, marks: str) -> None:
         table, positions = self.tables[part], self._positions[part]
-        numeric = {
-            position: profiles[position]
-            for field, position in zip(self.fields, positions, strict=True)
-            if field.numeric
-        }
-        styles, values = number_styles(table, numeric, decimal, self.warnings), []
+        styles, values = table.styles or {}, []
         parameters = {**table.parameters}
         for field, position in zip(self.fields, positions, strict=True):
             cell, kind, slot = f"c{position}", table.types[position], self.slot(field.name)
@@ -355,6 +376,13 @@ class TypedTable:
             if field.valid
         ]
         self.reject_where([("flaw IS NOT NULL", None), *checks])
+
+
+def skip_warnings(skips: int, example: str, kept: int) -> list[str]:
+    return [
+        f"Skipped {skips:,} invalid row{'s' * (skips > 1)} of {kept + skips:,}. Estimates are "
+        f"about the other rows. For example, {example}."
+    ] * bool(skips)
 
 
 def text_of(cell: str, kind: ColumnType, verbatim: bool = False) -> str:

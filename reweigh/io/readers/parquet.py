@@ -2,9 +2,8 @@
 
 import json
 import re
-from bisect import bisect_right
 from collections.abc import Collection, Iterator
-from itertools import accumulate, islice
+from itertools import islice
 from pathlib import Path
 from typing import cast
 from urllib.parse import unquote
@@ -14,11 +13,11 @@ from duckdb.sqltypes import DuckDBPyType
 
 from reweigh._support.labels import listed, name_key
 from reweigh.io.duck import Workspace, literal_path
+from reweigh.io.readers.parquet_files import LINE, SOURCE, WANTED, ParquetFiles
 from reweigh.io.readers.source_table import ColumnType, SourceTable, require_width, tidy_name
 
 _Column = tuple[str, str, ColumnType]  # with SQL for its value
 _Field = tuple[str, DuckDBPyType]
-_SOURCE = "read_parquet($files, hive_partitioning = false, union_by_name = true)"
 _NUMBERS = {"float", "double", "decimal"} | {
     sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint")
 }
@@ -63,9 +62,9 @@ def parquet_table(
     files = parquet_files(path) if path.is_dir() else [path]
     parameters: dict[str, object] = {"files": [*map(literal_path, files)]}
     try:
-        described = space.database.execute(f"FROM {_SOURCE} LIMIT 0", parameters).description
+        described = space.database.execute(f"FROM {SOURCE} LIMIT 0", parameters).description
         aliases = ", ".join(f"p{position}" for position in range(len(described)))
-        source = f"{_SOURCE} AS file({aliases})"
+        source = f"{SOURCE} AS file({aliases})"
         categoricals, indexes = _pandas_hints(space.database, files[0])
         twins = _names_alike_but_for_case(space.database, path, parameters["files"])
 
@@ -98,31 +97,25 @@ def parquet_table(
     except duckdb.Error as error:
         raise ValueError(f"{path} is not readable Parquet: {str(error).splitlines()[0]}") from error
     own = {name_key(name) for name, _, _ in columns}
-    folders = _partitions(files, root or path, expected)
+    folders, by_file = _partitions(files, root or path, expected), {}
     for name, values in folders.items():
         if name_key(name) not in own:
-            parameters[key := f"partition{len(columns)}"] = values
+            by_file[key := f"partition{len(columns)}"] = values
             value = f"(${key}::VARCHAR[])[file_index::BIGINT + 1]"
             columns.append((name, value, "category" if name in categoricals else "cell"))
     selected = "".join(f", {value} AS c{index}" for index, (_, value, _) in enumerate(columns))
-
-    def locate(row: int) -> tuple[str, int]:
-        query = "SELECT num_rows FROM parquet_file_metadata(?)"
-        sizes = space.database.execute(query, [parameters["files"]]).fetchall()
-        starts = [0, *accumulate(size for (size,) in sizes)]
-        index = bisect_right(starts, row) - 1
-        return str(files[index]), row - starts[index]
-
+    data = ParquetFiles(space.database, files, by_file)
     return SourceTable(
         str(path),
         # pandas saves an index without a name under such a one.
         ["" if name.startswith("__index_level_") else tidy_name(name) for name, _, _ in columns],
         [kind for _, _, kind in columns],
-        f"SELECT row_number() OVER () - 1 AS line, NULL::VARCHAR AS flaw{selected} FROM {source}",
-        parameters,
+        f"SELECT {LINE} AS line, NULL::VARCHAR AS flaw{selected} FROM {source} WHERE {WANTED}",
+        data.parameters(0, len(data)),
         unit="row",
         indexes=set(map(tidy_name, indexes)),
-        locate=locate,
+        locate=data.rows.locate,
+        files=data,
         grouped_by=[name for name in folders if not _TIME_NAME.search(name)],
     )
 

@@ -14,6 +14,7 @@ import numpy as np
 from reweigh._support.labels import Label, listed, name_key
 from reweigh.data.candidates import Catalogue
 from reweigh.io.duck import Workspace, literal_path
+from reweigh.io.readers.parquet_files import ParquetFiles
 
 MAX_COLUMNS = 5_000
 MAX_LINE = 16_000_000  # characters
@@ -75,6 +76,9 @@ class SourceTable:
     joined: Mapping[str, str] = field(default_factory=dict)  # the origins of others' columns
     # For a column of labels, the numbers that they stand for.
     codes: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    files: ParquetFiles | None = None  # if any stretch of the rows can be read by itself
+    # Once they are settled, the decimal mark and the currency of each column of numbers.
+    styles: Mapping[int, tuple[str, str]] | None = None
 
     def __post_init__(self) -> None:
         require_width(self.origin, len(self.names))

@@ -17,7 +17,7 @@ import duckdb
 import numpy as np
 
 from reweigh._support.documents import Document, fingerprint
-from reweigh._support.files import PathLike, atomic_path, require_log_path
+from reweigh._support.files import PathLike, atomic_path, file_stamp, require_log_path
 from reweigh._support.labels import Label, label_text
 from reweigh._support.validation import rows_from
 from reweigh.data.candidates import Candidates, Catalogue
@@ -102,10 +102,11 @@ def write_log(log: BanditLog, path: PathLike) -> None:
         _seal(scratch)
 
 
-def open_log(path: PathLike) -> BanditLog | None:
+def open_log(path: PathLike, may_hold: bool = True) -> BanditLog | None:
     """The log, or the unfinished run, that reweigh stored at `path`; None if it is neither.
 
-    A table that another tool has since edited counts as neither.
+    A table that another tool has since edited counts as neither. A short log is read into memory,
+    if it `may_hold`.
     """
     path = Path(path)
     folder = path if path.exists() else checkpoint_folder(path)
@@ -144,7 +145,7 @@ def open_log(path: PathLike) -> BanditLog | None:
             return _as_edited(path, catalogue)
         reader, start = _Reader(path, metadata, catalogue), metadata["first_round"]
         try:
-            if rows * len(columns) > 4 * _CELLS_AT_ONCE:
+            if rows * len(columns) > 4 * _CELLS_AT_ONCE or not may_hold:
                 log = stored_log(reader.header, reader, rows, start)
             else:
                 log = held_log(reader.header, reader(start, start + rows), start)
@@ -231,7 +232,7 @@ class _Reader:
     """Reads and validates any stretch of a stored log, by round number."""
 
     def __init__(self, path: Path, metadata: Document, catalogue: Catalogue | None) -> None:
-        self._path, self._stamp = path.absolute(), _stamp(path)
+        self._path, self._stamp = path.absolute(), file_stamp(path)
         header = Header.from_json(metadata["header"])
         numbering = Numbering(header.run_id, metadata["first_round"])
         self.header = replace(header, catalogue=catalogue, numbering=numbering)
@@ -247,7 +248,7 @@ class _Reader:
             " WHERE file_row_number >= ? AND file_row_number < ?"
         )
         with _read_errors(self._path), connect() as connection:
-            if _stamp(self._path) != self._stamp:
+            if file_stamp(self._path) != self._stamp:
                 raise FormatError(f"{self._path} has changed since this log was opened from it")
             where = [literal_path(self._path), first_row, first_row + rows]
             table = connection.execute(query, where).fetchnumpy()
@@ -291,11 +292,6 @@ class _Reader:
                 matrix[:, position] = np.nan
                 matrix[present, position] = [codes[cell] for cell in cells[present].tolist()]
         return matrix
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 @contextmanager

@@ -5,7 +5,8 @@ Each function gives a fault under its subject, or nothing.
 
 import numpy as np
 
-from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.log import BanditLog, header_of, is_long, rounds_of
+from reweigh.data.views import sampled
 from reweigh.io.ingest.clues import DATES
 from reweigh.io.ingest.late_rewards.since import Since
 from reweigh.io.ingest.late_rewards.window import Clock, Rewards, Settlement, latest_believed
@@ -77,7 +78,11 @@ def still_arriving_by_own_dates(log: BanditLog, since: Since) -> dict[str, str]:
     roles = header_of(log).roles
     if len(names := [*filter(None, [roles.time]), *roles.clues(DATES).values()]) < 2:
         return {}
-    blocks = [(block.rewards, rounds_of(block).extras) for block in log.blocks()]
+    if is_long(log):  # what follows takes memory for every round, and a sample clears most logs
+        some = rounds_of(sampled(log)[0])
+        if all(np.mean(np.isfinite(some.extras[n]) == (some.rewards != 0)) < 0.95 for n in names):
+            return {}
+    blocks = [(b.rewards, {n: rounds_of(b).extras[n] for n in names}) for b in log.blocks()]
     rewards = np.concatenate([paid for paid, _ in blocks])
     decided, *others = (np.concatenate([extras[name] for _, extras in blocks]) for name in names)
     if decided.dtype.kind == "M":

@@ -25,7 +25,7 @@ from reweigh.io.ingest.late_rewards.window import (
     times_of,
 )
 from reweigh.io.ingest.times import dates_sql, order_by_time
-from reweigh.io.ingest.typed_table import Field, TypedTable
+from reweigh.io.ingest.typed_table import Field, TypedTable, skip_warnings
 from reweigh.io.readers.source_table import SourceTable
 from reweigh.io.readers.sources import Source, format_of, open_table
 
@@ -255,7 +255,7 @@ def _matched(
         f"SELECT row FROM rounds WHERE id IN (SELECT {key_sql('x')} FROM unnest(?::TEXT[]) t(x))",
         [[each or "" for each in cells.skipped]],
     ).fetchnumpy()["row"]
-    warnings += cells.skip_warnings(cells.count())
+    warnings += skip_warnings(cells.skips, cells.first_skip, cells.count())
     matched = _Matched(origin, Rewards(*table.values()), decided, clock, invalid, warnings, metrics)
     if not len(matched.found.rows):
         theirs, ours = (
