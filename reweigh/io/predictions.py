@@ -4,21 +4,24 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from reweigh._support.labels import label_text, listed, matched, name_key
+from reweigh._support.labels import Label, label_text, listed, matched, name_key
 from reweigh._support.sampling import spawn_streams
+from reweigh._support.spreading import say_done_here, spread
 from reweigh._support.validation import rows_named
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
 from reweigh.data.kinds import NUMBER
 from reweigh.data.lineage import Lineage
-from reweigh.data.offers import GivenCandidates, with_offers
+from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.candidate_table import candidates_to_predict
 from reweigh.io.ingest.feature_tables import with_features_joined
@@ -27,6 +30,7 @@ from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.round_offers import with_list
 from reweigh.io.ingest.typed_table import Field, TypedTable, mask_field
 from reweigh.io.readers.parquet import is_parquet
+from reweigh.io.readers.parquet_parts import Part, cut_tables, parts_of
 from reweigh.io.readers.source_table import ColumnType, SourceTable, tidy_name
 from reweigh.io.readers.sources import format_of, open_table
 from reweigh.io.readers.vw_tables import vw_candidates, vw_contexts
@@ -44,27 +48,15 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _FORMULA = re.compile(r"[\t\n]|\s*[-=+@＝＋－＠]")
 
 
-class Predictions(NamedTuple):
-    """The columns' names, and for each block of rows the matrices that stand side by side."""
+class _Answers(NamedTuple):
+    """For some rows."""
 
     names: list[str]
-    blocks: list[list[np.ndarray]]
-
-    def to_csv(self) -> str:
-        """With labels and ids that are safe to open in a spreadsheet."""
-        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow(map(_inert, self.names))
-        for block in self.blocks:
-            writer.writerows(zip(*_text_columns(block, _inert), strict=True))
-        return text.getvalue()
-
-    def to_json(self) -> dict[str, list[str]]:
-        """The columns of the CSV, with labels and ids as they are."""
-        columns: list[list[str]] = [[] for _ in self.names]
-        for block in self.blocks:
-            for column, cells in zip(columns, _text_columns(block, str), strict=True):
-                column += cells
-        return dict(zip(self.names, columns, strict=True))
+    csv: str  # with labels and ids that are safe to open in a spreadsheet
+    columns: list[list[str]]  # with those as they are, if that was asked for
+    notes: list[str]
+    new: NewValues
+    has_values: bool
 
 
 @in_workspace
@@ -72,7 +64,9 @@ def predict_table(
     space: Workspace,
     saved: Policy,
     path: Path,
+    write: Callable[[str], object],
     *,
+    with_columns: bool = False,
     probabilities: bool = False,
     values: bool = False,
     top: int = 1,
@@ -85,8 +79,11 @@ def predict_table(
     format: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
-) -> Predictions:
-    """The actions of `saved.predict` with that seed. `allowed_<action>` columns are masks."""
+) -> dict[str, list[str]]:
+    """Write the actions of `saved.predict` with that seed as CSV, a few rows at a time.
+
+    `allowed_<action>` columns are masks. `with_columns` also gives all the rows back.
+    """
     encoding, top = encoding or "utf-8", as_top(top)
     format = format_of(path, format, encoding)
     policy = _as_learned(space, saved, path, format, encoding)
@@ -116,58 +113,144 @@ def predict_table(
     masks = _mask_columns(table, names, policy)
     key_fields = [Field(name, False, verbatim=True) for name in keys.values()]
     fields = [*features, *map(mask_field, masks.values()), *key_fields]
-    cells = TypedTable(space, [table], fields, decimal=decimal)
-    cells.require_rows(size := cells.count())
-    if policy.by_label and len(masks) == len(policy.action_labels):
-        _require_an_allowed_action(cells, [*masks.values()])
-    categories = _as_the_policy_spells(policy, cells.categories(names))
-    texts = {name: _texts(cells, column) for name, column in keys.items()}
-    notes = [*table.warnings, *cells.warnings]
-
+    settled = TypedTable(space, [table], fields, decimal=decimal, load=False)
+    notes = [*table.warnings, *settled.warnings]
     given: GivenCandidates | None
     if candidates is not None:
         given = candidates_to_predict(candidates, known, decimal, encoding)
     else:
         given = _own_candidates(policy, path, format, encoding)
-    with rows_named(partial(_place, cells, 0)):
-        _, offers = with_offers(texts or np.empty((size, 0)), given, known, policy.catalogue)
-        if not policy.by_label:
-            notes += policy.on_new_values(offers.catalogue) if offers else []
-            offers = policy.described(offers, size)
     if known.offered and known.offered not in keys and given is None:
         notes.append(f"The table has no column {known.offered!r}, so every action is on offer.")
+    shown = probabilities, values, top, id, with_columns
+    asked = _Asked(policy, settled.tables, fields, names, masks, keys, known, given, seed, *shown)
+    width = len(fields) + 2 * top + len(policy.action_labels) * probabilities
+    answers: Iterable[_Answers]
+    if not asked.has_offers and (parts := parts_of(settled.tables, width)):
+        answers = chain.from_iterable(spread(partial(_of_part, asked), parts, is_long=True))
+    else:
+        say_done_here("The table is read", "only plain Parquet files are read in parts")
+        answers = asked.answers(space, settled.tables, 0)
 
-    labels = offers.catalogue.labels if offers else policy.action_labels
-    shown = labels if probabilities else ()
-    if offers and len(shown) > _MOST_PROBABILITIES:
-        raise ValueError(f"{len(shown):,} actions are too many for a column of probabilities each")
-    step = max(_CELLS_AT_ONCE // max(offers.shape[1] if offers else len(labels), len(shown)), 1)
-    rng = None if seed is None else spawn_streams(seed)[1]
-    new, blocks, done = NewValues(policy.featurizer.contexts), [], 0
-    for chunk in _pieces(cells, step):
-        contexts = Columns(cells.matrix(chunk, names), names, categories)
-        rows = slice(done, done := done + len(contexts))
-        own = offers.take(rows) if offers else None
-        mask = _mask(policy, [*masks], cells.matrix(chunk, [*masks.values()]), own)
-        with rows_named(partial(_place, cells, rows.start)):
-            picks = pick(policy, contexts, mask, own, rng, top, values)
-        block = [picks.actions.astype(object), *[picks.values] * values]
-        if shown:
-            block.append(own.by_label(picks.probabilities) if own else picks.probabilities)
-        blocks.append(block + ([texts[id][rows, None]] if id else []))
-        new.add(policy.page.select(contexts) if policy.page else contexts)
-
+    columns: list[list[str]] = []
+    header: list[str] = []
+    new, has_values = NewValues(policy.featurizer.contexts), False
+    for each in answers:
+        if not header:
+            header, columns = each.names, [[] for _ in each.columns]
+            write(_csv([map(_inert, header)]))
+            notes += each.notes
+        write(each.csv)
+        for column, cells in zip(columns, each.columns, strict=True):
+            column += cells
+        new.merge(each.new)
+        has_values |= each.has_values
     notes += new.warnings()
-    if values and not any(np.isfinite(block[1]).any() for block in blocks):
+    if values and not has_values:
         notes.append(
             "The values are empty: only a policy of the learner 'auto' holds expected rewards."
         )
     for note in notes:
         warnings.warn(note, stacklevel=3)
-    ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
-    ranked = [kind + rank for kind in ["action", "value"][: 1 + values] for rank in ranks]
-    header = [*ranked, *(f"prob_{label_text(label)}" for label in shown), *filter(None, [id])]
-    return Predictions(header, blocks)
+    return dict(zip(header, columns, strict=False))
+
+
+@dataclass(frozen=True)
+class _Asked:
+    """All that it takes to answer any rows of a table."""
+
+    policy: LearnedPolicy
+    tables: Sequence[SourceTable]
+    fields: Sequence[Field]
+    features: Sequence[str]
+    masks: Mapping[int, str]
+    keys: Mapping[str, str]
+    known: OfferNames
+    given: GivenCandidates | None
+    seed: int | None
+    probabilities: bool
+    values: bool
+    top: int
+    id: str | None
+    with_columns: bool
+
+    @property
+    def has_offers(self) -> bool:
+        """Those of all the rows are then held at once."""
+        return self.given is not None or self.known.offered in self.keys
+
+    def answers(
+        self, space: Workspace, tables: Sequence[SourceTable], first_row: int
+    ) -> Iterator[_Answers]:
+        policy, names, masks = self.policy, self.features, self.masks
+        cells = TypedTable(space, tables, self.fields)
+        cells.require_rows(size := cells.count())
+        if policy.by_label and len(masks) == len(policy.action_labels):
+            _require_an_allowed_action(cells, [*masks.values()])
+        categories = _as_the_policy_spells(policy, cells.categories(names))
+        offers, notes = self._offers(cells, size)
+        labels = offers.catalogue.labels if offers else policy.action_labels
+        shown = labels if self.probabilities else ()
+        if offers and len(shown) > _MOST_PROBABILITIES:
+            raise ValueError(
+                f"{len(shown):,} actions are too many for a column of probabilities each"
+            )
+        places = offers.shape[1] if offers else len(labels)
+        step, header, done = (
+            max(_CELLS_AT_ONCE // max(places, len(shown)), 1),
+            self._names(shown),
+            0,
+        )
+        rng = None if self.seed is None else spawn_streams(self.seed)[1]
+        if rng:
+            cast(np.random.PCG64, rng.bit_generator).advance(first_row)  # each row has one draw
+        ids = {"id": f"coalesce({cells.slot(self.keys[self.id])}, '')"} if self.id else {}
+        for chunk in _pieces(cells, ids, step):
+            contexts = Columns(cells.matrix(chunk, names), names, categories)
+            rows = slice(done, done := done + len(contexts))
+            own = offers.take(rows) if offers else None
+            mask = _mask(policy, [*masks], cells.matrix(chunk, [*masks.values()]), own)
+            with rows_named(partial(_place, cells, rows.start)):
+                picks = pick(policy, contexts, mask, own, rng, self.top, self.values)
+            block = [picks.actions.astype(object), *[picks.values] * self.values]
+            if shown:
+                block.append(own.by_label(picks.probabilities) if own else picks.probabilities)
+            block += [np.asarray(chunk[key], dtype=object)[:, None] for key in ids]
+            new = NewValues(policy.featurizer.contexts)
+            yield _Answers(
+                header,
+                _csv(zip(*_text_columns(block, _inert), strict=True)),
+                [*_text_columns(block, str)] if self.with_columns else [],
+                notes,
+                new.add(policy.page.select(contexts) if policy.page else contexts),
+                bool(np.isfinite(picks.values).any()),
+            )
+
+    def _offers(self, cells: TypedTable, size: int) -> tuple[Candidates | None, list[str]]:
+        policy, keys = self.policy, self.keys if self.has_offers else {}
+        texts = {name: _texts(cells, column) for name, column in keys.items()}
+        with rows_named(partial(_place, cells, 0)):
+            rows = texts or np.empty((size, 0))
+            _, offers = with_offers(rows, self.given, self.known, policy.catalogue)
+            if policy.by_label:
+                return offers, []
+            notes = policy.on_new_values(offers.catalogue) if offers else []
+            return policy.described(offers, size), notes
+
+    def _names(self, shown: Sequence[Label]) -> list[str]:
+        ranks = ["", *(f"_{rank}" for rank in range(2, self.top + 1))]
+        ranked = [kind + rank for kind in ["action", "value"][: 1 + self.values] for rank in ranks]
+        return [*ranked, *(f"prob_{label_text(a)}" for a in shown), *filter(None, [self.id])]
+
+
+@in_workspace
+def _of_part(space: Workspace, asked: _Asked, part: Part) -> list[_Answers]:
+    return [*asked.answers(space, cut_tables(asked.tables, part), part.start)]
+
+
+def _csv(rows: Iterable[Iterable[str]]) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue()
 
 
 def _as_learned(
@@ -275,9 +358,11 @@ def _require_an_allowed_action(cells: TypedTable, names: Sequence[str]) -> None:
         cells.reject(0, line, None, problem)
 
 
-def _pieces(cells: TypedTable, size: int) -> Iterator[Mapping[str, np.ndarray]]:
+def _pieces(
+    cells: TypedTable, also: Mapping[str, str], size: int
+) -> Iterator[Mapping[str, np.ndarray]]:
     """Each query has a fixed cost, so one serves several pieces."""
-    for chunk in cells.chunks():
+    for chunk in cells.chunks(also):
         for start in range(0, len(chunk["line"]), size):
             yield {key: column[start : start + size] for key, column in chunk.items()}
 

@@ -290,6 +290,11 @@ class NewValues:
                 self._examples[name] = [cell_text(value, texts) for value in np.unique(new)[:3]]
         return self
 
+    def merge(self, later: Self) -> None:
+        self._present.update(later._present)
+        self._new.update(later._new)
+        self._examples = later._examples | {name: e for name, e in self._examples.items() if e}
+
     def warnings(self, subject: str = "policy") -> list[str]:
         """Where they are clearly more than the rounds that were learned from led one to expect."""
         found = []

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from loopback import local_cluster
 
 import reweigh
 from reweigh.studies import run_study
@@ -22,18 +23,6 @@ GRID = {
     "rounds": [50, 200],
     "seeds": 12,
 }
-
-
-def local_cluster(workers):
-    return distributed.LocalCluster(
-        n_workers=workers,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",  # with no dashboard, Dask still serves its health here
-        worker_dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        dashboard=False,
-    )
 
 
 class Killer(reweigh.Callback):
