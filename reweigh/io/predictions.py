@@ -30,7 +30,7 @@ from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.round_offers import with_list
 from reweigh.io.ingest.typed_table import Field, TypedTable, mask_field
 from reweigh.io.readers.parquet import is_parquet
-from reweigh.io.readers.parquet_parts import Part, cut_tables, parts_of
+from reweigh.io.readers.parquet_parts import TablePart, cut_tables, parts_of
 from reweigh.io.readers.source_table import ColumnType, SourceTable, tidy_name
 from reweigh.io.readers.sources import format_of, open_table
 from reweigh.io.readers.vw_tables import vw_candidates, vw_contexts
@@ -244,7 +244,7 @@ class _Asked:
 
 
 @in_workspace
-def _of_part(space: Workspace, asked: _Asked, part: Part) -> list[_Answers]:
+def _of_part(space: Workspace, asked: _Asked, part: TablePart) -> list[_Answers]:
     return [*asked.answers(space, cut_tables(asked.tables, part), part.start)]
 
 

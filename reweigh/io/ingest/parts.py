@@ -26,7 +26,7 @@ from reweigh.io.ingest.spool import Shelf, Spool, pieces_between
 from reweigh.io.ingest.times import order_by_time
 from reweigh.io.ingest.totals import marks_sql
 from reweigh.io.ingest.typed_table import MAX_CATEGORIES, Field, TypedTable
-from reweigh.io.readers.parquet_parts import Part, cut_tables, file_rows, parts_of
+from reweigh.io.readers.parquet_parts import TablePart, cut_tables, file_rows, parts_of
 from reweigh.io.readers.source_table import SourceTable
 
 Counts = dict[str, Counter[str]]
@@ -66,7 +66,7 @@ class _PartedTable:
     counts: Counts = field(default_factory=dict)
     shelf: Shelf = field(default_factory=Shelf)
 
-    def surveyed(self, parts: Sequence[Part]) -> Counts | None:
+    def surveyed(self, parts: Sequence[TablePart]) -> Counts | None:
         """How often each text is in each column of texts. None if a row may hold totals."""
         whole: Counts = {}
         for counts in spread(partial(_survey, self), parts, is_long=True):
@@ -78,8 +78,8 @@ class _PartedTable:
                 break
         return whole
 
-    def log(self, parts: Sequence[Part], said: list[str]) -> BanditLog:
-        found, planned = dict[Part, Built](), len(parts)
+    def log(self, parts: Sequence[TablePart], said: list[str]) -> BanditLog:
+        found, planned = dict[TablePart, Built](), len(parts)
         while waiting := [part for part in parts if part not in found]:
             found |= zip(waiting, spread(self._stocked, waiting, is_long=True), strict=True)
             before, parts = parts, self._regrouped(parts, found)
@@ -101,17 +101,19 @@ class _PartedTable:
             raise repeated_id_error(str(self.layout.roles.id), repeat[0], first, second)
         return log
 
-    def rounds(self, part: Part) -> Iterator[Rounds]:
+    def rounds(self, part: TablePart) -> Iterator[Rounds]:
         """Made again, for a worker that cannot see the shelf."""
         _build(self, part, (spool := Spool()).extend)
         return spool.blocks()
 
-    def _stocked(self, part: Part) -> Built:
+    def _stocked(self, part: TablePart) -> Built:
         built = _build(self, part, partial(self.shelf.stock, str(part)))
         # Every part has the same labels and levels, which may be many.
         return built if part.start == 0 else replace(built, header=None)
 
-    def _regrouped(self, parts: Sequence[Part], found: dict[Part, Built]) -> list[Part]:
+    def _regrouped(
+        self, parts: Sequence[TablePart], found: dict[TablePart, Built]
+    ) -> list[TablePart]:
         """With the parts that need one another as one."""
         full = [part for part in parts if found[part].size] or parts[:1]
         built = [found[part] for part in full]
@@ -132,11 +134,11 @@ class _PartedTable:
             if isinstance(before, float) and float(after) < before:  # refused within one table
                 apart[at] &= full[at + 1].start in tables
         edges = [0, *(part.start for part, own in zip(full[1:], apart, strict=True) if own)]
-        return [Part(*ends) for ends in pairwise([*edges, parts[-1].stop])]
+        return [TablePart(*ends) for ends in pairwise([*edges, parts[-1].stop])]
 
 
 @in_workspace
-def _survey(space: Workspace, table: _PartedTable, part: Part) -> Counts | None:
+def _survey(space: Workspace, table: _PartedTable, part: TablePart) -> Counts | None:
     layout, request, tables = table.layout, table.request, cut_tables(table.tables, part)
     for each in tables:
         marked = f"SELECT {marks_sql(each, layout.action, True)} FROM ({each.query})"
@@ -153,7 +155,7 @@ def _survey(space: Workspace, table: _PartedTable, part: Part) -> Counts | None:
 
 
 @in_workspace
-def _build(space: Workspace, table: _PartedTable, part: Part, keep: Keeper) -> Built:
+def _build(space: Workspace, table: _PartedTable, part: TablePart, keep: Keeper) -> Built:
     tables, skip = cut_tables(table.tables, part), table.request.skip_invalid
     cells = TypedTable(space, tables, table.fields, skip_invalid=skip, whole=table.counts)
     has_others = part.stop - part.start < file_rows(table.tables).starts[-1]
@@ -165,7 +167,11 @@ class _PartsReader:
     """Gives the log's rounds, and as an array the row of the table that each is from."""
 
     def __init__(
-        self, table: _PartedTable, parts: Sequence[Part], built: Sequence[Built], is_sorted: bool
+        self,
+        table: _PartedTable,
+        parts: Sequence[TablePart],
+        built: Sequence[Built],
+        is_sorted: bool,
     ) -> None:
         self._table, self._parts, self._is_sorted = table, parts, is_sorted
         self._ends = [0, *accumulate(each.size for each in built)]

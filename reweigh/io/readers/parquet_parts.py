@@ -14,14 +14,14 @@ _FEWEST_PARTS = 4  # that are worth starting processes for
 _ON_A_CLUSTER, _FEWEST_ROWS = 16, 1000
 
 
-class Part(NamedTuple):
+class TablePart(NamedTuple):
     """Rows of some tables, which are numbered end to end."""
 
     start: int
     stop: int
 
 
-def parts_of(tables: Sequence[SourceTable], columns: int) -> list[Part]:
+def parts_of(tables: Sequence[SourceTable], columns: int) -> list[TablePart]:
     """Whole files where they are short. None at all, if the tables are better read as they are."""
     if not all(table.files and "files" in table.parameters for table in tables):
         return []
@@ -36,10 +36,10 @@ def parts_of(tables: Sequence[SourceTable], columns: int) -> list[Part]:
             count = -(-(stop - start) // most)
             edges += [start + (stop - start) * n // count for n in range(count)]
             edges += [stop] * (count > 1)
-    return [Part(*each) for each in pairwise(sorted({*edges, ends[-1]}))]
+    return [TablePart(*each) for each in pairwise(sorted({*edges, ends[-1]}))]
 
 
-def cut_tables(tables: Sequence[SourceTable], part: Part) -> list[SourceTable]:
+def cut_tables(tables: Sequence[SourceTable], part: TablePart) -> list[SourceTable]:
     """With only those rows, which keep their places."""
     cut, first = [], 0
     for table in tables:
