@@ -104,7 +104,7 @@ def as_distributions(
     if rows == 0:
         return matrix
     totals = matrix @ np.ones(n_actions)
-    if not (matrix.min() >= 0 and np.abs(totals - 1).max() <= SUM_TOLERANCE):
+    if not (matrix.min() >= 0 and max(totals.max() - 1, 1 - totals.min()) <= SUM_TOLERANCE):
         refuse_rows(
             ~((matrix >= 0).all(axis=1) & (np.abs(totals - 1) <= SUM_TOLERANCE)),
             lambda row: (

@@ -102,9 +102,12 @@ def key_hashes(keys: np.ndarray) -> np.ndarray:
 
 def mix(values: np.ndarray) -> np.ndarray:
     """The SplitMix64 finaliser, which maps no two numbers to one."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    values = values ^ (values >> np.uint64(30))
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values
 
 
 def _text_code(text: str) -> int:

@@ -179,6 +179,8 @@ class Rounds(NamedTuple):
         return self.take(slice(start, stop))
 
     def take(self, rows: np.ndarray | slice) -> "Rounds":
+        if isinstance(rows, np.ndarray) and rows.dtype != bool:  # several times as fast as indexing
+            return self.map(lambda column: column.take(rows, axis=0))
         return self.map(lambda column: column[rows])
 
 

@@ -26,6 +26,7 @@ _NOBODY = 10  # times the rounds of the next most common value
 _RECURRING_SHARE, _MEASUREMENTS = 0.05, 16
 _KEPT = 1.25  # the mean weight of a repeated action is 1 with fresh draws, and K without
 _HEAVIEST = 30
+_GLANCE = 256  # rounds, which nearly always suffice to say no
 _EVIDENCE = 7.0  # nats
 _ALIKE, _SMOOTH = 3.0, 0.6  # standard errors, and a ratio
 
@@ -92,6 +93,8 @@ def find_recurrence(log: BanditLog, among: Collection[str] | None = None) -> Rec
 
 def set_by_action(values: np.ndarray, actions: np.ndarray) -> bool:
     """Whether each action has one value of the column, as with an offer's price."""
+    if len(values) > _GLANCE and not set_by_action(values[:_GLANCE], actions[:_GLANCE]):
+        return False
     usual = np.zeros(actions.max() + 1)
     usual[actions] = values
     return np.array_equal(usual[actions], values, equal_nan=True)
@@ -130,6 +133,8 @@ def _columns(log: BanditLog, rounds: Rounds) -> Iterator[tuple[str, np.ndarray, 
 
 def _tested(name: str | None, values: np.ndarray, keys: Keys, rounds: Rounds) -> Recurrence | None:
     distinct, counts = np.unique(values[values == values], return_counts=True)
+    if np.count_nonzero(counts > 1) < _FEWEST_UNITS:
+        return None
     if len(distinct) > _FEWEST_UNITS and counts.max() > _NOBODY * np.sort(counts)[-2]:  # "guest"
         is_guest = values == distinct[counts.argmax()]
         keys = partial(_without, keys, keys(rounds.take(np.flatnonzero(is_guest)[:1]))[0])

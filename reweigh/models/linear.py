@@ -15,6 +15,7 @@ from reweigh.models.ridge import Ridge
 
 _REACH = 10.0  # in standard deviations; one wild feature must not make one wild prediction
 _ROWS_AT_ONCE, _NARROW = 4096, 32
+_WORTH_A_CALL = 50_000  # products, for one action
 
 
 class DesignMatrix(Featurizer):
@@ -109,7 +110,7 @@ class ActionRidge(LinearModel):
         super().__init__(np.array([1.0] + [width] * (width - 1)), n_actions)
 
     def forecast(self, pairs: Pairs) -> Forecast:
-        return Forecast.of_means(pairs.contexts @ self._coefficients.T)
+        return Forecast.of_means(pairs.contexts @ self._coefficients.T.copy())
 
     def at(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The mean of one action in each context."""
@@ -120,7 +121,9 @@ class ActionRidge(LinearModel):
         return shares.T @ (rows if len(shares) > 1 else rows.sum(0, keepdims=True))
 
     def _add(self, pairs: Pairs, places: np.ndarray, targets: np.ndarray) -> None:
-        add = self._ridge.add_singly if pairs.contexts.shape[1] <= _NARROW else self._ridge.add
+        rows, width = pairs.contexts.shape
+        is_few = width <= _NARROW and rows * width**2 < _WORTH_A_CALL * len(self._coefficients)
+        add = self._ridge.add_singly if is_few or width < 4 else self._ridge.add
         add(pairs.contexts, targets, places)
 
     def _prior(self) -> np.ndarray:

@@ -42,10 +42,11 @@ class Pairs:
         return len(self.rows)
 
     def __getitem__(self, rounds: slice | np.ndarray) -> "Pairs":
-        contexts, tokens = (
-            self.contexts[rounds],
-            None if self.tokens is None else self.tokens[rounds],
-        )
+        if isinstance(rounds, np.ndarray) and rounds.dtype != bool:
+            contexts = self.contexts.take(rounds, axis=0)  # several times as fast as indexing
+        else:
+            contexts = self.contexts[rounds]
+        tokens = None if self.tokens is None else self.tokens[rounds]
         shape = len(contexts), self.rows.shape[1]  # an offer that all rounds share is held once
         rows = self.rows[rounds] if self.rows.strides[0] else np.broadcast_to(self.rows[:1], shape)
         return replace(self, contexts=contexts, rows=rows, tokens=tokens)

@@ -58,8 +58,8 @@ class Ridge:
         if weights is not None:
             roots = np.sqrt(weights)
             design, targets = design * roots[:, None], targets * roots
-        for group, own in [(0, slice(None))] if groups is None else _rows_by_group(groups):
-            rows, values = design[own], targets[own]
+        for group, own in [(0, None)] if groups is None else _rows_by_group(groups):
+            rows, values = (a if own is None else a.take(own, axis=0) for a in (design, targets))
             self.grams[group] += rows.T @ rows
             self.moments[group] += values @ rows
             self.squares[group] += values @ values

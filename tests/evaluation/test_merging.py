@@ -1,21 +1,27 @@
 """However a log is cut into blocks or stretches, its tallies give what one pass gives."""
 
 import pickle
+import subprocess
+import sys
+import textwrap
 from itertools import pairwise
 from unittest import mock
 
+import joblib
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reweigh import BanditLog, read_log
+from reweigh.data.log import columns_of
 from reweigh.evaluation._evaluation import Evaluation
 from reweigh.evaluation._judging import Judging
 from reweigh.evaluation.diagnostics._audit import Audit, AuditTally
 from reweigh.evaluation.diagnostics._dependence import CopyTally
 from reweigh.evaluation.diagnostics._exploration import ActionCounts, Exploration
 from reweigh.evaluation.diagnostics._sampling import IndependentDraws
+from reweigh.models.held_out import ForwardModel, ModelRecipe
 
 ROUNDS, BATCH = 600, 10
 METHODS = ["stabilized", "anytime", "dr", "dm", "ips", "snips"]
@@ -191,3 +197,42 @@ def test_a_unit_is_one_draw_however_many_stretches_it_spans():
     with mock.patch("reweigh.data.log.STRETCH", 100):
         sample = Audit(log).sample
     assert sample.numbers.tolist() == [*range(150)]
+
+
+def test_a_forward_model_never_sees_the_batch_that_it_scores():
+    rng, batches = np.random.default_rng(0), np.arange(ROUNDS) // 100
+    contexts, actions = rng.random((ROUNDS, 2)), rng.integers(2, size=ROUNDS)
+
+    def predicted(rewards):
+        log = BanditLog(contexts, actions, rewards, propensities=[0.5] * ROUNDS, batches=batches)
+        model = ForwardModel(log, ModelRecipe(columns_of(log), 2), start=350)
+        return model.predict(log[350:400])
+
+    found = predicted(contexts[:, 0])
+    assert found[:, 0] == pytest.approx(contexts[350:400, 0], abs=0.05)
+    np.testing.assert_array_equal(found, predicted(contexts[:, 0] + 9 * (batches >= 3)))
+
+
+def test_this_machines_cores_give_the_answer_of_a_loop(tmp_path):
+    """In a script with no guard, whose policy kills the first worker that asks it."""
+    fixed_design(0, **UNITS)[0].save(tmp_path / "log.parquet")
+    script = """
+        import os, numpy as np, reweigh
+        from reweigh.io.stored.log_file import open_log
+        reweigh.data.log.STRETCH, here = 150, os.getpid()
+        class Fatal:
+            def probabilities(self, contexts):
+                if os.getpid() != here and not os.path.exists("killed"):
+                    open("killed", "w").close()
+                    os._exit(1)
+                return np.tile([0.2, 0.3, 0.5], (len(contexts), 1))
+        for cores in "21":
+            os.environ["LOKY_MAX_CPU_COUNT"] = cores
+            log = open_log("log.parquet", may_hold=False)
+            print(round(reweigh.evaluation.evaluate(Fatal(), log, method="ips").lower, 12))
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, "script.py"]
+    spread, alone = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+    assert spread == alone
+    assert (tmp_path / "killed").exists() or joblib.cpu_count() == 1

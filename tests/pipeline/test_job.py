@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from reweigh import BanditLog
+from reweigh import BanditLog, read_log
 from reweigh.evaluation import TreeLearner
+from reweigh.io.stored.log_file import open_log
 from reweigh.learning.learn import PolicyRecipe
 from reweigh.pipeline.job import Job
+from reweigh.policy.overlap import first_fresh_row
 from reweigh.studies.built_in._awkward_logs import returning_customers
 
 
@@ -63,3 +65,25 @@ def test_the_days_that_are_needed_go_by_all_the_traffic_and_not_the_held_out_uni
     log = BanditLog(*rounds, propensities=[0.5] * n, time=times, unit=rng.integers(900, size=n))
     plan = judged(log, 0.25).comparison.plan
     assert abs(plan.rounds_needed / plan.days_needed - 240) < 1
+
+
+@pytest.mark.parametrize("units", [False, True])
+def test_a_long_stored_log_is_sampled_to_learn_and_judged_whole(tmp_path, monkeypatch, units):
+    rng, rounds = np.random.default_rng(0), 6000
+    x, actions = rng.normal(size=rounds), rng.integers(2, size=rounds)
+    table = {"x": x, "action": actions, "reward": actions * x + rng.normal(size=rounds)}
+    table |= {"propensity": np.full(rounds, 0.5), "who": rng.integers(3000, size=rounds)}
+    options = {"features": "x", "unit": "who" if units else None}
+    read_log(table, **options).save(tmp_path / "log.parquet")
+    monkeypatch.setattr("reweigh.data.log.STRETCH", 1000)
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    log = open_log(tmp_path / "log.parquet", may_hold=False)
+    outcome = Job(PolicyRecipe(TreeLearner(1), "is", max_rounds=800)).run(log)
+    summary, lead = outcome.summary(), outcome.comparison
+    assert summary["sampled_rounds"] == 800 and "a random sample of 800" in outcome.text("")
+    assert summary["learned_rounds"] + summary["evaluated_rounds"] == rounds
+    assert summary["evaluated_rounds"] == pytest.approx(1500, abs=150 * units)
+    assert lead.lower < (2 * np.pi) ** -0.5 < lead.upper and lead.verdict == "better"
+    if not units:  # all the training rounds count as seen, in any file
+        again = read_log({name: cells[1000:] for name, cells in table.items()}, **options)
+        assert [first_fresh_row(outcome.policy, each) for each in (log, again)] == [4500, 3500]

@@ -85,7 +85,7 @@ def is_sorted_design(log: BanditLog, recurrence: Recurrence | None) -> bool:
     def counted(stretch: BanditLog) -> OrderTally:
         own, draws = OrderTally(drawn.n_actions), reader.starting_at(stretch.first_round - first)
         for each in (each for block in stream(stretch) for each in draws.of(block)):
-            own.add(each.rounds)
+            own.add(each)
         return own
 
     order, first = OrderTally(drawn.n_actions), drawn.first_round
@@ -124,7 +124,7 @@ class AuditTally:
         with np.errstate(over="ignore"):  # rewards so large are refused by name elsewhere
             self.mean += float(block.rewards.sum()) / self._rounds
         for draws in independent:
-            self.order.add(draws.rounds)
+            self.order.add(draws)
             self.calibration.add(draws)
             self.sample.add(draws)
             if self.drift:

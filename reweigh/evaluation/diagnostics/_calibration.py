@@ -63,11 +63,11 @@ class CalibrationTally:
 
     def add(self, draws: DrawnRounds) -> None:
         rounds, n_actions = draws.rounds, len(self.plays)
-        self.plays += (plays := np.bincount(rounds.actions, minlength=n_actions))
+        self.plays += (plays := draws.plays)
         if rounds.probabilities is not None:
             bets = _bets_on_distributions(rounds, rounds.probabilities, plays)
         else:
-            weights = inverse(rounds.propensities) / allowed_counts(rounds, n_actions)
+            weights = draws.weights / allowed_counts(rounds, n_actions)
             bets = _bets_on_propensities(rounds, weights, n_actions)
             self._shortfall += _moments(1 / ROUNDING - weights)[:, 0]
             self._top_weight = max(self._top_weight, weights.max(initial=0))
@@ -136,7 +136,7 @@ def _bets_on_distributions(
     for kind, gains in (("flatter", flatter.clip(0, _CAP) - 1), ("sharper", sharper - 1)):
         yield kind, _moments(np.minimum(gains, gains / ROUNDING**2))
     # 1{A = a} - g(a) for each action a, apart for the rounds that played it and the others.
-    np.add.at(when_played := np.zeros(len(plays)), rounds.actions, rounds.propensities)
+    when_played = np.bincount(rounds.actions, rounds.propensities, len(plays))
     played, passed = plays - when_played, chances.sum(axis=1) - when_played
     squares = squares + plays - 2 * when_played + _SINGLE_ERROR * rounds.size
     yield "overplayed", np.stack([played / ROUNDING**2 - passed, squares])

@@ -16,12 +16,10 @@ from reweigh.data.log import BanditLog, columns_of, header_of, rounds_of
 from reweigh.data.rounds import Rounds, played_actions
 from reweigh.data.units import Recurrence, likeness, unit_hashes
 from reweigh.data.views import sampled
-from reweigh.evaluation._weights import (
-    inverse,
-)
 from reweigh.evaluation.diagnostics._diagnosis import (
     Finding,
 )
+from reweigh.evaluation.diagnostics._sampling import DrawnRounds
 
 _ORDER_ALARM = 6.0  # standard errors
 _HEAVIEST_REPEAT = 100.0
@@ -53,10 +51,11 @@ class OrderTally:
         self._first: tuple[np.ndarray, ...] = ()
         self._last: tuple[int, float] | None = None
 
-    def add(self, rounds: Rounds) -> None:
-        weights = inverse(rounds.propensities)
+    def add(self, draws: DrawnRounds) -> None:
+        rounds = draws.rounds
+        weights = draws.weights
         self._count_pairs(rounds.actions, rounds.rewards, weights)
-        self._plays += np.bincount(rounds.actions, minlength=len(self._plays))
+        self._plays += draws.plays
         # This has mean 1 too, and grows with the repeats if all propensities are too small.
         self._expected += float(weights.sum()) / len(self._plays)
         self._rounds += rounds.size
@@ -212,7 +211,8 @@ class CopyTally:
         windows = np.append(self._recent, rows)
         self._recent = windows[1 - _WINDOW :].copy()
         for level, factor in enumerate(_ODD):
-            windows = windows[: -(2**level)] * factor + windows[2**level :]
+            later, windows = windows[2**level :], windows[: -(2**level)] * factor
+            windows += later
         kept = np.flatnonzero(windows <= (2**64 - 1) // self._window_step)
         numbers = start + len(rows) - len(windows) + kept
         self._windows.append(np.stack([windows[kept], numbers.astype(np.uint64)]))
@@ -223,7 +223,8 @@ class CopyTally:
         is_uneven = len(np.unique(counts)) > 2  # unlike a grid that was filled in
         if is_uneven and len(counts) * math.log(times := np.gcd.reduce(counts)) > _EVIDENCE:
             return self._rounds - self._rounds // int(times), -1
-        windows, numbers = np.concatenate(self._windows, axis=1)
+        table = np.concatenate(self._windows, axis=1)
+        windows, numbers = table[:, np.isin(table[0], _repeated(table[0]))]
         order = windows.argsort(kind="stable")
         _, starts, sizes = np.unique(windows[order], return_index=True, return_counts=True)
         starts = starts[(sizes > 1) & (sizes <= _MOST_COPIES)]
@@ -251,13 +252,14 @@ class CopyTally:
         """For the sampled keys' rounds: the key, a hash of the row, the propensity, the number."""
         rounds, rows = rounds_of(block), np.flatnonzero(keys <= (2**64 - 1) // self._step)
         # A key that is common is of no use, and keeping all its rounds would fill memory.
-        rows = rows[np.argsort(keys[rows], kind="stable")]
-        keys, first = keys[rows], np.ones(len(rows), dtype=bool)
-        first[_MOST_COPIES + 1 :] = keys[_MOST_COPIES + 1 :] != keys[: -_MOST_COPIES - 1]
-        rows = rows[first]
+        if _repeated(keys[rows], _MOST_COPIES + 1).size:
+            rows = rows[np.argsort(keys[rows], kind="stable")]
+            own, first = keys[rows], np.ones(len(rows), dtype=bool)
+            first[_MOST_COPIES + 1 :] = own[_MOST_COPIES + 1 :] != own[: -_MOST_COPIES - 1]
+            rows = rows[first]
         numbers = (block.first_round + rows).astype(np.uint64)
         bits = rounds.propensities[rows].view(np.uint64)
-        return np.stack([keys[first], wholes[rows] + bits, bits, numbers])
+        return np.stack([keys[rows], wholes[rows] + bits, bits, numbers])
 
     def _rare_copies(self) -> tuple[int, int]:
         if not self._applies:
@@ -273,13 +275,15 @@ class _Groups:
     """Rounds that share a key, where they are few."""
 
     def __init__(self, pieces: list[np.ndarray]) -> None:
-        table = np.concatenate(pieces, axis=1)
+        every = np.concatenate(pieces, axis=1)
+        table = every[:, np.isin(every[0], _repeated(every[0]))]
         keys, wholes, chances, numbers = table[:, np.argsort(table[0], kind="stable")]
         starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))[: len(keys)]
         sizes = np.diff(starts, append=len(keys))
         same = np.minimum.reduceat(wholes, starts) == np.maximum.reduceat(wholes, starts)
         repeated = (sizes > 1) & (sizes <= _MOST_COPIES)
         self._sizes, self._same = np.bincount(sizes, minlength=_MOST_COPIES + 1), same[repeated]
+        self._sizes[1] = every.shape[1] - table.shape[1]
         self._weights = 1 / np.maximum(chances[starts[repeated]].view(np.float64), 1e-6)
         self.copies = int((sizes[repeated & same] - 1).sum())
         self.first_copy = int(numbers[starts[repeated & same] + 1].min()) if self.copies else 0
@@ -305,6 +309,12 @@ class _Groups:
         )
 
 
+def _repeated(keys: np.ndarray, times: int = 1) -> np.ndarray:
+    """Those that come more than so many times. Sorting is far quicker than finding an order."""
+    keys = np.sort(keys)
+    return keys[times:][keys[times:] == keys[:-times]]
+
+
 def _reward_keys(rewards: np.ndarray) -> np.ndarray:
     """Multiplicative hashing. It mixes only the top bits well, and those pick the sample."""
     return ~(rewards + 0.0).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
@@ -315,7 +325,9 @@ def _hashes(matrix: np.ndarray) -> np.ndarray:
     bits = matrix.view(np.uint64)
     factors = mix(np.arange(1, bits.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     # A small whole number's low bits are all 0, and a product would lose its high ones.
-    return mix(bits @ factors + bits.byteswap() @ mix(factors))
+    folded = bits >> np.uint64(32)
+    folded ^= bits
+    return mix(np.einsum("ij,j->i", folded, factors))
 
 
 def on_recurrence(recurring: Recurrence) -> Finding:

@@ -6,6 +6,7 @@ They rest on large-sample approximations, and pass over changes too small to mat
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -96,7 +97,7 @@ class DriftTally:
     @_OVERFLOW_IS_PASSED_OVER
     def add(self, draws: DrawnRounds) -> None:
         rounds, part, n_actions = draws.rounds, draws.part, len(self._labels)
-        weights, rewards = inverse(rounds.propensities), rounds.rewards - self._origin
+        weights, rewards = draws.weights, rounds.rewards - self._origin
         sums = _sums(rounds.actions, n_actions, weights, rewards)
         self._by_action[part] += sums
         if rounds.masks is not None:
@@ -162,30 +163,33 @@ class DriftTally:
         slots[actions] = np.arange(count)
         played = slots[sample.rounds.actions]
         weights, rewards = inverse(sample.rounds.propensities), sample.rounds.rewards - self._origin
+        terms = np.stack([*_terms(weights, rewards), np.ones(len(weights))])
 
-        def surest(rows: np.ndarray, groups: np.ndarray, names: list[str]) -> Shift:
-            bins = (sample.parts * (len(names) + 1) + groups)[rows]
-            sums = _sums(bins, PARTS * (len(names) + 1), weights[rows], rewards[rows])
-            offers = np.bincount(sample.parts[rows], None, PARTS)[:, None]
-            return _surest(sums.reshape(6, PARTS, -1).swapaxes(0, 1)[..., :-1], offers, names)
+        def surest(sums: np.ndarray, names: list[str]) -> Shift:
+            """Of sums by part, term and group."""
+            return _surest(sums[:, :-1, :-1], sums[:, -1].sum(axis=1, keepdims=True), names)
 
         halves = list(_halves(sample, features))
-        for feature, rows in halves:
-            shift = surest(rows, played, names[:count])
+        sides = np.array([rows for _, rows in halves], dtype=bool).reshape(-1, len(played))
+        by_side = _sums_within(sides, sample.parts, played, count + 1, terms)
+        for (feature, _), sums in zip(halves, by_side, strict=True):
+            shift = surest(sums, names[:count])
             yield shift._replace(surprise=shift.surprise - math.log(len(halves)), feature=feature)
         # A rule close to the logger's has small weights, and so little noise.
         if halves and len(self._labels) <= _ACTIONS_TESTED and sample.parts[0] == 0:
             rule = _early_favourites(sample, features, len(self._labels))
-            name = "the rule that was best at first"
-            yield surest(sample.parts > 0, rule != sample.rounds.actions, [name])
+            later, differs = sample.parts[None] > 0, rule != sample.rounds.actions
+            (sums,) = _sums_within(later, sample.parts, differs, 2, terms)
+            yield surest(sums, ["the rule that was best at first"])
 
 
 def _halves(sample: Sample, features: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
     """For the features that cut the rounds most evenly, the name and rows of each side."""
     cuts = []
-    for name, values in zip(sample.contexts.names, sample.contexts.matrix.T, strict=True):
+    for name, values in zip(sample.contexts.names, sample.contexts.matrix.T.copy(), strict=True):
         if name in features and len(present := values[~np.isnan(values)]):
-            middle = np.median(present)
+            present.sort()  # quicker than a partition
+            middle = (present[len(present) // 2] + present[(len(present) - 1) // 2]) / 2
             cuts.append((name, max(values > middle, values < middle, key=np.count_nonzero)))
     cuts.sort(key=lambda cut: -np.count_nonzero(cut[1]))
     for name, side in cuts[:_CUT_FEATURES]:
@@ -206,10 +210,23 @@ def _early_favourites(sample: Sample, features: Sequence[str], n_actions: int) -
 
 
 def _sums(groups: np.ndarray, count: int, w: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Σw, Σwy, Σwy², Σw², Σw²y and Σw²y² of each group."""
+    return np.stack([np.bincount(groups, term, count) for term in _terms(w, y)])
+
+
+def _terms(w: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
     wy = w * y
-    terms = (w, wy, wy * y, w * w, w * wy, wy * wy)
-    return np.stack([np.bincount(groups, term, count) for term in terms])
+    return w, wy, wy * y, w * w, w * wy, wy * wy
+
+
+def _sums_within(
+    sides: np.ndarray, parts: np.ndarray, groups: np.ndarray, count: int, terms: np.ndarray
+) -> np.ndarray:
+    """Over the rounds that each of the sides marks: shape (sides, parts, terms, groups)."""
+    cells = (parts * count + groups).astype(np.uint16)
+    order, ends = cells.argsort(kind="stable"), np.bincount(cells, None, PARTS * count).cumsum()
+    sides, terms = sides.take(order, axis=1), terms.take(order, axis=1)
+    sums = [sides[:, a:b].astype(float) @ terms[:, a:b].T for a, b in pairwise([0, *ends])]
+    return np.reshape(sums, (PARTS, count, len(sides), len(terms))).transpose(2, 0, 3, 1)
 
 
 def _surest(sums: np.ndarray, offers: np.ndarray, names: list[str]) -> Shift:

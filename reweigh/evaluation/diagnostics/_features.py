@@ -294,7 +294,7 @@ def leak_findings(log: BanditLog, explained: Collection[str]) -> Iterator[Findin
 
 
 def _is_row_id(name: str, values: np.ndarray, is_category: bool) -> bool:
-    if (values % 1 > 0).any() or len(np.unique(values)) < 0.95 * len(values):
+    if (values != np.floor(values)).any() or len(np.unique(values)) < 0.95 * len(values):
         return False
     steps = np.diff(values)
     counts_rows = np.ptp(values) < 1.05 * len(values) or (steps > 0).all() or (steps < 0).all()

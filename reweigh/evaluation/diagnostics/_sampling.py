@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 from copy import copy
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from reweigh.data.units import unit_hashes
 from reweigh.data.views import sampled
 from reweigh.evaluation._weights import (
     BatchStarts,
+    inverse,
 )
 from reweigh.io.ingest.assignment import own_shares
 
@@ -46,13 +48,23 @@ def rounds_in(log: BanditLog, parts: tuple[int, int]) -> str:
     return f"rounds {start:,} to {stop - 1:,}"
 
 
-class DrawnRounds(NamedTuple):
+@dataclass
+class DrawnRounds:
     """Consecutive independent rounds, from one part of a log."""
 
     part: int
     rounds: Rounds
     numbers: np.ndarray  # of the rounds, in their run
     earlier: int  # how many draws come before them; of shared coins, those in their stretch
+    n_actions: int
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return inverse(self.rounds.propensities)
+
+    @cached_property
+    def plays(self) -> np.ndarray:
+        return np.bincount(self.rounds.actions, minlength=self.n_actions)
 
 
 def _row_size(log: BanditLog) -> float | None:
@@ -91,16 +103,16 @@ class IndependentDraws:
         return fresh
 
     def of(self, block: BanditLog) -> Iterator[DrawnRounds]:
-        firsts = self._firsts(block)
+        firsts, width = self._firsts(block), block.n_actions
         cuts = (self._edges - block.first_round).clip(0, len(block))
         for part in np.flatnonzero(np.diff(cuts)).tolist():
             rows = slice(cuts[part], cuts[part + 1])
             rounds = rounds_of(block).take(rows)
-            numbers = block.first_round + np.arange(rows.start, rows.stop)
+            numbers = np.arange(block.first_round + rows.start, block.first_round + rows.stop)
             if firsts is None:
-                yield DrawnRounds(part, rounds, numbers, int(numbers[0] - self._edges[0]))
+                yield DrawnRounds(part, rounds, numbers, int(numbers[0] - self._edges[0]), width)
             elif (kept := firsts[rows]).any():
-                yield DrawnRounds(part, rounds.take(kept), numbers[kept], self._count)
+                yield DrawnRounds(part, rounds.take(kept), numbers[kept], self._count, width)
                 self._count += int(kept.sum())
 
     def _firsts(self, block: BanditLog) -> np.ndarray | None:
@@ -193,7 +205,7 @@ class SampleTally:
         room = min(_SAMPLE_ROWS, _SAMPLE_CELLS // width + 1)
         self._period = math.ceil(draws / room) * _RUN
         self._names, self._categories = log.feature_names, log.categories
-        self._kept: list[DrawnRounds] = []
+        self._kept: list[tuple[int, Rounds, np.ndarray]] = []
 
     def add(self, draws: DrawnRounds) -> None:
         starts = np.arange(-(draws.earlier % self._period), draws.rounds.size, self._period)
@@ -201,14 +213,13 @@ class SampleTally:
         rows = rows[(rows >= 0) & (rows < draws.rounds.size)]
         slim = draws.rounds.without_choices()._replace(masks=None, regrets=None, source_rows=None)
         slim = slim if self._of_shares else slim._replace(probabilities=None)
-        slim = slim.map(lambda column: column.take(rows, axis=0))
-        self._kept.append(draws._replace(rounds=slim, numbers=draws.numbers[rows]))
+        self._kept.append((draws.part, slim.take(rows), draws.numbers[rows]))
 
     def merge(self, later: Self) -> None:
         self._kept += later._kept
 
     def result(self) -> Sample:
-        parts, pieces, numbers, _ = zip(*self._kept, strict=True)
+        parts, pieces, numbers = zip(*self._kept, strict=True)
         rounds = join_rounds(pieces)
         contexts = Columns(rounds.contexts, self._names, self._categories)
         sizes = [each.size for each in pieces]

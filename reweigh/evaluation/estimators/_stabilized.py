@@ -60,7 +60,7 @@ class StabilizedTally:
                 policy = logger * np.reshape(rounds.target.mass, (-1, 1))
                 predictions = np.zeros_like(predictions)
             else:
-                policy = np.maximum(part.sign * difference, 0)
+                policy = np.maximum(part.sign * difference, 0) if rounds.other else difference
             part.scores.add(policy, block, rewards, predictions, weights, groups)
             part.plays.add(policy, block, logger, predictions, weights)
 
@@ -100,7 +100,8 @@ class StabilizedTally:
 
         They are dealt into groups in turn, which bounds memory and keeps their variance.
         """
-        dealt = (self._draws + draws) % self._draw_groups
+        numbers = self._draws + draws
+        dealt = numbers - numbers // self._draw_groups * self._draw_groups  # quicker than %
         return np.array([units] * self._by_unit + [dealt] * self._by_draw)
 
     def _unseen(self, part: "_Part", fit: "Calibrated") -> np.ndarray:
@@ -238,6 +239,7 @@ _MEMORY = 0.05  # share of the rounds so far over which the variance is averaged
 _LEAST_MEMORY = 5.0
 _FASTEST_DECAY = 0.7
 _VISIBLE_WEIGHT = 1e4
+_STEPS = 2**13  # a share is worked out again once the rounds so far, or left, change by 1 in these
 _WINDOW = 500  # rounds, at most, on which the floor is read
 
 
@@ -268,7 +270,7 @@ class TimeWeights:
 
     def __init__(self, horizon: int, decay: float, start: int) -> None:
         self._horizon, self._decay, self._start = horizon, decay, start
-        self._state = np.array([0.0, 0.0, 0.0, 1.0, 0.0])
+        self._state = np.array([0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0])
 
     def next(self, policy: np.ndarray, logger: np.ndarray, may_change: np.ndarray) -> np.ndarray:
         terms = self._horizon, self._decay, self._start
@@ -276,7 +278,7 @@ class TimeWeights:
 
     def merge(self, later: Self) -> float:
         """Gives the factor for the later stretch's weights."""
-        seen, variance, mean_precision, budget, _ = self._state
+        seen, variance, mean_precision, budget = self._state[:4]
         rounds, self._state = later._state[0], later._state.copy()
         if not (seen and self._horizon):
             return 1.0
@@ -304,7 +306,7 @@ def _time_weights(
 ) -> np.ndarray:
     weights = np.empty(len(logger))
     seen, variance, mean_precision = state[0], state[1], state[2]
-    budget, weight = state[3], state[4]
+    budget, square, share, due = state[3], state[4], state[5], state[6]
     step = int(len(policy) > 1)
     for t in range(len(weights)):
         # An action too rare ever to be drawn harms an estimate by its absence, not by its weight.
@@ -315,22 +317,21 @@ def _time_weights(
         variance = variance if seen else second_moment
         seen += 1
         precision = 1 / max(variance, 1.0)
-        mean_precision += (precision - mean_precision) / seen
+        mean_precision += (precision - mean_precision) * (1 / seen)
         if may_change[t]:
-            share = 1.0
-            if horizon:
+            if horizon and seen >= due:
+                due = seen + min(seen, horizon - seen) // _STEPS
                 # If 1/v falls like t^-β, it stands at 1 - β times its mean so far.
                 power = min(max(precision / mean_precision, 1 - _FASTEST_DECAY), 1.0)
                 share = _share(seen, horizon, power)
                 if 1 - decay < power:
                     share = precision * share + (1 - precision) * _share(seen, horizon, 1 - decay)
-                share *= budget
-            weight = np.sqrt(share * precision)
-        weights[t] = weight
-        budget = max(budget - weight * weight / precision, 0.0)
-        variance += (second_moment - variance) / max(_MEMORY * seen, _LEAST_MEMORY)
+            square = (share * budget if horizon else 1.0) * precision
+        weights[t] = np.sqrt(square)
+        budget = max(budget - square * max(variance, 1.0), 0.0)
+        variance += (second_moment - variance) * (1 / max(_MEMORY * seen, _LEAST_MEMORY))
     state[0], state[1], state[2] = seen, variance, mean_precision
-    state[3], state[4] = budget, weight
+    state[3], state[4], state[5], state[6] = budget, square, share, due
     return weights
 
 
@@ -427,14 +428,15 @@ def _add_plays(
             mass, chance = time_weights[t] * policy[t * step, action], logger[t, action]
             if mass and chance:
                 # A float's leading bits are its logarithm, near enough.
-                place = int(np.float64(mass / chance).view(np.int64) >> 49) - 1023 * _BINS_AN_OCTAVE
+                weight = mass / chance
+                place = int(np.float64(weight).view(np.int64) >> 49) - 1023 * _BINS_AN_OCTAVE
                 place = min(max(place + len(bins) // 2, 0), len(bins) - 1)
                 # An even share hides uneven chances, so a play that was drawn counts in full.
                 drawn = int(not exact and action == actions[t])
-                count = 1.0 if drawn else chance
+                count, total = (1.0, weight) if drawn else (chance, mass)
                 bins[place, drawn, 0] += count
-                bins[place, drawn, 1] += count * mass / chance
-                bins[place, drawn, 2] += count * mass / chance * predictions[t, action]
+                bins[place, drawn, 1] += total
+                bins[place, drawn, 2] += total * predictions[t, action]
 
 
 # Step 5: how far a mean can move before the log becomes too unlikely.
