@@ -1,6 +1,7 @@
 """One long log on several workers: the time, the speed-up and the most memory of any process.
 
 python benchmarks/cluster.py [--rounds N] [--workers 1 2 ...] [--dask] [COMMAND ...]
+python benchmarks/cluster.py --coverage LOGS
 
 The log is a warehouse's export, in files of a million rows: a time, a customer, two numbers, a
 city, one of three actions from a logger that explores less and less, its propensity and a click.
@@ -19,6 +20,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -98,13 +100,52 @@ def result(folder: Path, name: str) -> str:
     return f"{found['lower']:.10f} to {found['upper']:.10f}, for a true {TRUTH[name]}"
 
 
+def coverage(logs: int) -> None:
+    """Of the default interval for the worst arm, with stretches short enough for it to feel them."""
+    import reweigh
+    from reweigh.data import log as stretches
+
+    means, rounds, batch = np.array([0.5, 1.0, 1.5]), 8000, 100
+    found: dict[tuple[str, int], list[tuple[bool, float]]] = {}
+    for seed, logger in product(range(logs), ("ε-greedy", "Thompson")):
+        rng, totals, plays, rows = np.random.default_rng(seed), np.zeros(3), np.ones(3), []
+        for start in range(0, rounds, batch):
+            noise = rng.normal(size=(200, 3)) / np.sqrt(plays) * (logger == "Thompson")
+            best = np.bincount((totals / plays + noise).argmax(axis=1), minlength=3) / 200
+            floor = (start + 1) ** (-0.7 if logger == "Thompson" else -0.5)
+            chances = np.tile(floor / 3 + (1 - floor) * best, (batch, 1))
+            actions = rng.choice(3, batch, p=chances[0])
+            rewards = means[actions] + rng.normal(size=batch)
+            totals, plays = (
+                totals + np.bincount(actions, rewards, 3),
+                plays + np.bincount(actions, None, 3),
+            )
+            rows.append((actions, rewards, chances))
+        columns = map(np.concatenate, zip(*rows, strict=True))
+        log = reweigh.BanditLog(None, *columns, batches=np.arange(rounds) // batch)
+        for stretches.STRETCH in (rounds, rounds // 8):
+            each = reweigh.evaluation.evaluate("constant:0", log)
+            covers = each.lower <= means[0] <= each.upper
+            found.setdefault((logger, stretches.STRETCH), []).append(
+                (covers, each.upper - each.lower)
+            )
+    print("| Logger | Stretches | Covers | Median width |\n| --- | --- | --- | --- |")
+    for (logger, length), results in found.items():
+        covers, widths = np.transpose(results)
+        print(f"| {logger} | {rounds // length} | {covers.mean():.1%} | {np.median(widths):.2f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commands", nargs="*", help="predict needs learn before it")
     parser.add_argument("--rounds", type=int, default=100_000_000)
     parser.add_argument("--workers", type=int, nargs="+", default=range(1, os.cpu_count() + 1))
     parser.add_argument("--dask", action="store_true", help="use a cluster on this machine")
+    parser.add_argument("--coverage", type=int, metavar="LOGS")
     arguments = parser.parse_args()
+    if arguments.coverage:
+        coverage(arguments.coverage)
+        return
     print("| Command | Workers | Clock | Speed-up | CPU | Peak of any process | Result |")
     print("| --- " * 7 + "|")
     with tempfile.TemporaryDirectory() as scratch:

@@ -268,7 +268,7 @@ class TimeWeights:
     the share that the rule gives all its rounds together, going by the earlier stretches alone.
     """
 
-    def __init__(self, horizon: int, decay: float, start: int) -> None:
+    def __init__(self, horizon: int, decay: float = 0.0, start: int = 0) -> None:
         self._horizon, self._decay, self._start = horizon, decay, start
         self._state = np.array([0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0])
 

@@ -7,6 +7,7 @@ from reweigh import agents
 from reweigh.data.log import rounds_of
 from reweigh.evaluation import check, compare, evaluate
 from reweigh.evaluation.diagnostics._dependence import OrderTally
+from reweigh.evaluation.diagnostics._sampling import DrawnRounds
 from reweigh.pipeline.job import Job
 
 MEANS = [0.1, 0.5, 0.9]
@@ -17,9 +18,13 @@ def played(agent, seed=0, rounds=3000, **settings):
     return reweigh.collect(env, agent(3), rounds=rounds, seed=seed)
 
 
+def drawn(log):
+    return DrawnRounds(0, rounds_of(log), np.arange(len(log)), 0, log.n_actions)
+
+
 def order_finding(log):
     test = OrderTally(3)
-    test.add(rounds_of(log))
+    test.add(drawn(log))
     return test.result()
 
 
@@ -63,5 +68,5 @@ def test_the_sorted_export_of_a_logger_that_learned_is_named(column):
 def test_the_finding_does_not_depend_on_the_blocks(column):
     log, test = sorted_by(played(agents.EpsilonGreedy), column), OrderTally(3)
     for block in log.blocks(7):
-        test.add(rounds_of(block))
+        test.add(drawn(block))
     assert test.result() == order_finding(log) is not None
