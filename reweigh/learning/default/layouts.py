@@ -14,7 +14,15 @@ from reweigh.learning.default import bilinear, losses
 from reweigh.learning.default.linear import RidgeFamily
 from reweigh.learning.default.network import NetworkFamily
 from reweigh.learning.default.rounds import PooledRounds, logger_chances, pool, standardise
-from reweigh.learning.default.search import Entry, Holdout, Search, Tuned, best_blend, steady_blend
+from reweigh.learning.default.search import (
+    LONG_LOG,
+    Entry,
+    Holdout,
+    Search,
+    Tuned,
+    best_blend,
+    steady_blend,
+)
 from reweigh.learning.default.shrinkage import action_effects, context_corrections
 from reweigh.learning.default.sparse import SparseFamily
 from reweigh.learning.default.stacking import TOKENS, Stack
@@ -160,15 +168,25 @@ class ByContext(RowLayout):
         assert self.tokens is not None
         served = np.hstack([self.rows, stack.layer.columns(self.tokens)])
         self._across_units = self._pool(self.rewards.values, served, None)
+        if stack.model:  # it has taken its share of the time
+            self.max_searched //= 3
         super().widen(stack)
 
     def only_model(self, pooled: PooledRounds, columns: np.ndarray) -> tuple[Blend, str] | None:
-        if self.stack is None or self.stack.model is None or pooled.n_actions <= _MAX_STACKED:
+        """On a long log, the dense families add only time to a choice that tokens decide."""
+        if self.stack is None or self.stack.model is None:
             return None
-        reason = (
-            f"With more than {_MAX_STACKED} actions, one linear model of the tokens was fitted."
+        entry, is_alone = self.stack.model.entry, columns[0] >= self._pairs.contexts.shape[1]
+        competes = entry.link.kind == "competing" and pooled.n_actions > 2
+        if (
+            not (is_alone and competes and pooled.n_contexts >= LONG_LOG)
+            and pooled.n_actions <= _MAX_STACKED
+        ):
+            return None
+        return entry.alone(pooled), (
+            "Linear models of the tokens were fitted on earlier rounds and compared on later ones. "
+            f"That led to {entry.name}, which was then refitted on all rounds."
         )
-        return self.stack.model.entry.alone(pooled), reason
 
     def why_not_search(self, warnings: list[str]) -> str | None:
         if self._played.sum() == 1:

@@ -22,10 +22,11 @@ from reweigh.models.token_layer import TokenLayer
 from reweigh.models.tokens import Tokens, marking
 
 TOKENS = "tokens"
-_FEWEST_CONTEXTS, _MOST_CELLS, _MOST_CONTEXTS = 40, 2_000_000, 32_000  # that choose the model
+_FEWEST_CONTEXTS, _SAMPLED = 40, (12_000, 80_000)
+_SCREENED_CELLS, _TUNED_CELLS = 400_000, 120_000
 _MOST_COLUMNS, _MOST_RAMPS, _MOST_SHOWN = 128, 256, 16
-_ALPHA, _CLEAR = 0.02, 3.0
-_FOLDS, _STEPS, _TOLERANCE = 4, 40, 0.1
+_ALPHA, _CLEAR, _SURELY = 0.02, 3.0, 4.0
+_STEPS, _TOLERANCE, _SHARPENINGS = 40, 0.1, 2
 _FAR = 1e3  # beyond any sum
 
 Pooling = Callable[[np.ndarray], PooledRounds]
@@ -140,7 +141,9 @@ def stacked(tokens: Tokens, pool: Pooling, workers: Workers) -> Stack | None:
     """None if the tokens are of no use. A feature that is only noise is left out altogether."""
     marks, none = marking(tokens.width), np.empty(0, dtype=int)
     pooled = pool(tokens.times(marks)).discounting_repeats(1.0)
-    screened = workers.result(workers.submit(partial(_screened, tokens, _holdout(pooled))))
+    screened = workers.result(
+        workers.submit(partial(_screened, tokens, _holdout(pooled, _SCREENED_CELLS)))
+    )
     basis, variances, shown, plain = screened or (
         NO_RAMPS,
         marks[:, :0],
@@ -162,8 +165,9 @@ def stacked(tokens: Tokens, pool: Pooling, workers: Workers) -> Stack | None:
     return Stack(layer, everyone, layer.weights.shape[1]) if recurs or len(shown) else None
 
 
-def _holdout(pooled: PooledRounds) -> Holdout:
-    quarter = min(_MOST_CELLS // pooled.n_actions, _MOST_CONTEXTS) // 4
+def _holdout(pooled: PooledRounds, cells: int) -> Holdout:
+    """Of a sample that has about so many contexts times actions."""
+    quarter = int(np.clip(cells // pooled.n_actions, *_SAMPLED)) // 4
     return Holdout(pooled.sample(3 * quarter, quarter))
 
 
@@ -231,8 +235,9 @@ class _Stacker:
             return None
         family, link = self.make_family(pooled), best.entry.link
         contexts = np.arange(pooled.n_contexts)
-        dealt = np.unique(pooled.unit, return_inverse=True)[1] % _FOLDS
-        folds = np.where(contexts < pooled.later, dealt, _FOLDS)
+        count = 4 if pooled.n_contexts * pooled.n_actions <= _SCREENED_CELLS else 2  # of folds
+        dealt = np.unique(pooled.unit, return_inverse=True)[1] % count
+        folds = np.where(contexts < pooled.later, dealt, count)
 
         def fit(kept: np.ndarray, start: Fit | None) -> Fit:
             some = replace(pooled, weight=pooled.weight * kept[pooled.context])
@@ -240,33 +245,41 @@ class _Stacker:
 
         # A fit that began at another's end would keep a trace of the rounds that it must not see.
         tasks: list[tuple[np.ndarray, Fit | None]] = [
-            ((folds != fold) & (folds < _FOLDS), None) for fold in range(_FOLDS)
+            ((folds != fold) & (folds < count), None) for fold in range(count)
         ]
-        tasks += [(folds < _FOLDS, best.fit), (folds >= 0, best.fit)]
+        tasks += [(folds < count, best.fit), (folds >= 0, best.fit)]
         futures = [workers.submit(partial(fit, *task)) for task in tasks]
         if len(fits := [*filter(None, map(workers.result, futures))]) < len(tasks):
             return None
         layers, models = zip(*map(self._split, fits), strict=True)
         of_round = folds[pooled.context[pooled.rounds.group]]
-        unseen = [(np.flatnonzero(of_round == fold), layers[fold]) for fold in range(_FOLDS + 1)]
+        unseen = [(np.flatnonzero(of_round == fold), layers[fold]) for fold in range(count + 1)]
         entry = Entry(TOKENS, partial(Refitted, models[-1]), link)
         return Stack(layers[-1], unseen, 0, replace(best, entry=entry, fit=Fit(models[-2])))
 
     def _best(self, plain: Entry) -> Tuned | None:
-        holdout = _holdout(self.pooled)
+        """Where the actions clearly compete, no other link is tried."""
+        holdout = _holdout(self.pooled, _TUNED_CELLS)
         pooled, family = holdout.pooled, self.make_family(holdout.pooled)
-        tuned = [
-            holdout.tune(Entry(TOKENS, self.make_family, link), family)
-            for link in losses.plain_links(pooled)
-        ]
+
+        def tune(link: Link) -> Tuned:
+            return holdout.tune(Entry(TOKENS, self.make_family, link), family)
+
+        (direct, *others), without = losses.plain_links(pooled), holdout.tune(plain)
+        tuned = [tune(direct)]
         if pooled.n_actions > 1:
-            link = losses.first_competing_link(pooled, tuned[0].all_means())
-            tuned.append(rival := holdout.tune(tuned[0].entry._replace(link=link), family))
-            if holdout.lead(rival.means, tuned[0].means) > -2:
-                link = losses.refined_competing_link(link, pooled, rival.all_means())
-                tuned.append(holdout.tune(rival.entry._replace(link=link), family))
+            # So many weights fit any earlier reward, so only the later ones can show the noise.
+            later = pooled.take(np.arange(pooled.later, pooled.n_contexts))
+            link = losses.first_competing_link(later, tuned[0].means)
+            for _ in range(_SHARPENINGS):
+                tuned.append(rival := tune(link))
+                if holdout.lead(rival.means, without.means) < _CLEAR:
+                    break
+                link = losses.refined_competing_link(link, later, rival.means)
+        if holdout.lead(holdout.best(tuned).means, tuned[0].means) < _SURELY:
+            tuned += map(tune, others)
         best = holdout.best(tuned)
-        return best if holdout.risk(best.means) < holdout.risk(holdout.tune(plain).means) else None
+        return best if holdout.risk(best.means) < holdout.risk(without.means) else None
 
     def _split(self, fit: Fit) -> tuple[TokenLayer, LayeredModel]:
         """Its sums of tokens, and the rest of it as a model of the rows with those.
