@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 from reweigh._support.labels import MISSING, shown, tidy_text
 
 HOUR, DAY = 3600, 86_400
+UNIX_TIMES = 1e8, 7e9  # from 1973 to 2191. Other numbers of seconds are not taken for dates
 ORDERS = "dmy", "mdy", "ymd"  # in which 01/02/03 may be read
 NO_DATE, AMBIGUOUS = math.inf, -math.inf  # in place of seconds. NaN is a missing date
 MONTHS = (
@@ -33,6 +35,7 @@ _MONTH = {"sept": 9} | {
     for number, name in enumerate(MONTHS, 1)
     for spelling in (name, name[:3])
 }
+_ISO = re.compile(r"\d{4}-\d\d-\d\d($|[T ])|\d{8}T")
 _NUMBER = re.compile(r"\d+(\.\d*)?(e\+?\d+)?", re.ASCII)
 _CLOCK = re.compile(
     r"(?P<day>.+?)(?:[t\s,]+(?:at )?|(?<=\d{4}):)(?P<hour>\d\d?):(?P<minute>[0-5]\d)"
@@ -58,17 +61,18 @@ def readings(cell: str) -> tuple[float, ...]:
         return (math.nan,) * 3
     if _NUMBER.fullmatch(lower):
         return (from_number(float(lower)),) * 3
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        return _written(lower) if len(lower) <= _LONGEST else (NO_DATE,) * 3
-    return (moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(),) * 3
+    if _ISO.match(text):
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(text)
+            return (moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(),) * 3
+    return _written(lower) if len(lower) <= _LONGEST else (NO_DATE,) * 3
 
 
 def from_number(number: float) -> float:
     """From 20250301, a spreadsheet's serial number, or a Unix time in any unit."""
-    if number >= 1e8:
-        return number / 1000 ** min(int(math.log10(number) - 8) // 3, 3)
+    for unit in (1, 1e3, 1e6, 1e9):
+        if UNIX_TIMES[0] <= number / unit < UNIX_TIMES[1]:
+            return number / unit
     if 19_000_000 < number < 22_000_000 and number % 1 == 0:
         return _midnight(int(number) // 10_000, int(number) // 100 % 100, int(number) % 100)
     if 10_000 < number < 100_000:
@@ -77,15 +81,16 @@ def from_number(number: float) -> float:
 
 
 def from_numbers(numbers: np.ndarray) -> np.ndarray:
-    seconds, others = numbers.astype(float), ~((numbers >= 1e8) & (numbers < 1e11))
+    seconds, others = (
+        numbers.astype(float),
+        ~((numbers >= UNIX_TIMES[0]) & (numbers < UNIX_TIMES[1])),
+    )
     distinct, inverse = np.unique(seconds[others], return_inverse=True)
-    seconds[others] = np.fromiter(map(from_number, distinct.clip(max=1e20).tolist()), float)[
-        inverse
-    ]
+    seconds[others] = np.fromiter(map(from_number, distinct.tolist()), float)[inverse]
     return seconds
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=8)
 def moments(cells: tuple[str, ...], usual: str | None = None) -> ReadDates:
     """A column's cells, in the order that fits the most. The `usual` one settles a tie."""
     table = np.array([*map(readings, cells)]).reshape(-1, 3).T

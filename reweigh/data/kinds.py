@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -18,7 +17,7 @@ BOTH = " or "  # between two kinds, where a column is read both ways
 MAX_LEVELS = 100  # that get a column each
 FEWEST_CODES, _FEWEST_TEXTS, _FEWEST_LISTS = 20, 12, 6
 _SAMPLE, _MOSTLY = 1000, 0.8
-_UNIX_TIMES = (1e9, 2e9), (1e12, 2e12)  # from 2001 to 2033, in seconds and in milliseconds
+_RECENT = (1e9, 2e9), (1e12, 2e12)  # from 2001 to 2033, in seconds and in milliseconds
 _LETTERS, _DIGIT = re.compile(r"\S*[^\W\d]\S*"), re.compile(r"\d")
 
 Kinds = Mapping[str, str]
@@ -59,7 +58,7 @@ def kind_of_numbers(values: np.ndarray) -> str:
     if (values[:64] < 100).any() or not len(values := values[~np.isnan(values)]):
         return NUMBER
     least, most = values.min(), values.max()
-    is_unix = any(start < least < most < stop for start, stop in _UNIX_TIMES)
+    is_unix = any(start < least < most < stop for start, stop in _RECENT)
     if not is_unix and (least < 100 or (values % 1).any()):
         return NUMBER
     distinct = np.unique(values)
@@ -70,7 +69,6 @@ def kind_of_numbers(values: np.ndarray) -> str:
     return NUMBER + BOTH + CODE if len(distinct) <= len(values) / 3 else NUMBER
 
 
-@lru_cache(maxsize=64)
 def kind_of_texts(levels: tuple[str, ...]) -> str:
     """From a column's distinct values. It is a date only if every one can be read as that."""
     if not levels:
@@ -96,9 +94,9 @@ def kind_of_texts(levels: tuple[str, ...]) -> str:
     return CODE if is_code else CATEGORY
 
 
-def unreadable_date(name: str, levels: tuple[str, ...], order: str | None = None) -> str | None:
+def unreadable_date(name: str, levels: tuple[str, ...]) -> str | None:
     """What to say of the first of these that is no date, or is ambiguous."""
-    seconds = moments(levels, order).seconds
+    seconds = moments(levels, None).seconds
     faults = (date_fault(name, levels[at], seconds[at]) for at in np.flatnonzero(np.isinf(seconds)))
     return next(faults, None)
 
@@ -122,9 +120,7 @@ def _sample(levels: Sequence[str]) -> list[str]:
 
 def _look_like_dates(sample: Sequence[str]) -> bool:
     written = (cell for cell in sample if not cell.replace(".", "", 1).isdecimal())
-    return sum(min(readings(cell)) < np.inf for cell in written) > _MOSTLY * len(sample) and any(
-        map(_DIGIT.search, sample)
-    )
+    return sum(min(readings(cell)) < np.inf for cell in written) > _MOSTLY * len(sample)
 
 
 def _look_like_lists(sample: Sequence[str]) -> bool:

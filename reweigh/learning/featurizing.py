@@ -4,18 +4,20 @@ A date has several parts and a text thousands of tokens, and each column of nois
 something. So these get a dense column only where they bear on the rewards.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from reweigh.data.columns import Columns, select_columns
-from reweigh.data.kinds import CODE, DATE, FEWEST_CODES, NUMBER, kind_of_numbers
+from reweigh.data.dates import UNIX_TIMES
+from reweigh.data.kinds import BOTH, CODE, DATE, FEWEST_CODES, NUMBER, kind_of_numbers
 from reweigh.data.log import BanditLog, columns_of, header_of, offers_of
 from reweigh.data.support import supported
+from reweigh.data.units import centred
 from reweigh.data.views import evenly_spaced
 from reweigh.models.basis import Scaling
-from reweigh.models.features import Feature
+from reweigh.models.features import Feature, NumberFeature
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys, named_count
 from reweigh.models.screening import bins_of, chance_of_ranges, is_rough, telling_tokens
@@ -43,25 +45,19 @@ class Screen:
 
     def featurizer(self, shown: int | None, is_prior: IsPrior, with_time: bool) -> PairFeaturizer:
         """With up to so many tokens `shown`. None is for the default learner, which reads all."""
-        contexts, actions, known = (
-            self._featurizer.contexts,
-            self._featurizer.actions,
-            self._featurizer.known,
-        )
-        time, numbers = self._time() if with_time else None, self._recurring_numbers()
+        contexts, actions = self._featurizer.contexts, self._featurizer.actions
+        time, numbers = self._time() if with_time else None, self._doubtful_numbers(shown)
         kinds = {*contexts.kinds.values(), *(actions.kinds.values() if actions else ())}
         has_tokens = contexts.has_tokens or (actions and actions.has_tokens)
-        if len(self._log) < _FEWEST_ROUNDS or not (
-            time or numbers or DATE in kinds or (shown and has_tokens)
-        ):
+        has_choices = time or numbers or DATE in kinds or (shown and has_tokens)
+        if len(self._log) < _FEWEST_ROUNDS or not has_choices:
             return self._featurizer
         pairs = self._featurizer.pairs(self._columns, self._offers)
         left, dense = self._residuals(pairs), pairs.contexts
-        most = min(shown or 0, _MOST_SHOWN_CELLS // self._whole)
+        most, known = min(shown or 0, _MOST_SHOWN_CELLS // self._whole), self._featurizer.known
         if actions is not None:
-            played = self._offers.catalogue.features[
-                self._offers.rows[np.arange(len(left)), self._log.actions]
-            ]
+            rows = self._offers.rows[np.arange(len(left)), self._log.actions]
+            played = self._offers.catalogue.features[rows]
             actions = _with_telling_dates(actions, played, left, dense)
             if most and (tokens := actions.tokens(played)) is not None:
                 telling = telling_tokens(tokens, left, most, _ALPHA, dense)
@@ -70,11 +66,9 @@ class Screen:
         effects, unweighted = self._effects(pairs, left)
         # A model of the rewards needs what moves their level too. A policy class does not.
         pulls = effects if shown else np.hstack([unweighted, left])
-        added: list[Feature] = [*self._codes(numbers, dense, unweighted, is_prior)]
-        added += self._own_time(time, dense, effects, shown is None, is_prior) if time else []
         contexts = _with_telling_dates(contexts, self._columns, pulls, dense)
-        order = {name: place for place, name in enumerate(contexts.feature_names)}
-        features = sorted([*contexts.features, *added], key=lambda f: order.get(f.name, len(order)))
+        features = [*self._with_codes(contexts, numbers, dense, unweighted, is_prior)]
+        features += self._own_time(time, dense, effects, shown is None, is_prior) if time else []
         contexts = Featurizer(features, contexts.warnings)
         if most and (tokens := contexts.tokens(self._columns)) is not None:
             contexts = contexts.showing(telling_tokens(tokens, effects, most, _ALPHA, dense))
@@ -82,14 +76,9 @@ class Screen:
 
     def _residuals(self, pairs: Pairs) -> np.ndarray:
         """Of the rewards, in one column, beyond a line in the context and each action's mean."""
-        left, actions = (
-            self._log.rewards / (np.abs(self._log.rewards).max() or 1),
-            self._log.actions,
-        )
-        if pairs.by_label:
-            left = (
-                left - (np.bincount(actions, left) / np.maximum(np.bincount(actions), 1))[actions]
-            )
+        rewards, actions = self._log.rewards, self._log.actions
+        left = rewards / (np.abs(rewards).max() or 1)
+        left = centred(actions, left) if pairs.by_label else left
         return _beyond(left[:, None], pairs.contexts)
 
     def _effects(self, pairs: Pairs, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -105,32 +94,39 @@ class Screen:
             gaps = gaps[:, :_MOST_ADJUSTED]
         return left * gaps / (log.propensities[:, None] * sizes), left * gaps
 
-    def _recurring_numbers(self) -> list[str]:
-        """The columns that would be codes, if the rewards went by their values so."""
+    def _doubtful_numbers(self, shown: int | None) -> list[str]:
+        """The columns of whole numbers that are codes only if the rewards go by them as by codes.
+
+        The default learner judges for itself those that look like codes.
+        """
         kinds, found = self._featurizer.contexts.kinds, []
         for name, values in zip(self._columns.names, self._columns.matrix.T, strict=True):
-            if (
-                kinds[name] == NUMBER
-                and name not in self._stated
-                and not (values[:64] % 1 > 0).any()
-            ):
-                count = len(np.unique(values))
-                found += [name] * (
-                    FEWEST_CODES <= count <= len(values) / 10 and not (values % 1 > 0).any()
-                )
+            if kinds[name] == NUMBER + BOTH + CODE:
+                found += [name] * (shown is not None)
+            elif kinds[name] == NUMBER and name not in self._stated and not (values % 1 > 0).any():
+                found += [name] * (FEWEST_CODES <= len(np.unique(values)) <= len(values) / 10)
         return found
 
-    def _codes(
-        self, names: list[str], dense: np.ndarray, pulls: np.ndarray, is_prior: IsPrior
-    ) -> list[CodeFeature]:
+    def _with_codes(
+        self,
+        contexts: Featurizer,
+        names: list[str],
+        dense: np.ndarray,
+        pulls: np.ndarray,
+        is_prior: IsPrior,
+    ) -> Iterator[Feature]:
         # A context that repeats would make any of its numbers look like a code.
         keys = context_keys(dense) + self._log.actions.astype(np.uint64)
         once = np.unique(keys, return_index=True)[1]
-        return [
-            replace(CodeFeature.fit(name, self._columns[name], None, Limits()), flag_missing=False)
-            for name in names
-            if is_rough(self._columns[name][once], pulls[once]) and is_prior(name, CODE)
-        ]
+        for feature in contexts.features:
+            if (name := feature.name) not in names:
+                yield feature
+            elif isinstance(feature, NumberFeature):
+                yield feature
+                if is_rough((values := self._columns[name])[once], pulls[once]) and is_prior(
+                    name, CODE
+                ):
+                    yield replace(CodeFeature.fit(name, values, None, Limits()), flag_missing=False)
 
     def _time(self) -> Columns | None:
         """The log's own, if that is a date and no mere count."""
@@ -138,7 +134,13 @@ class Screen:
             return None
         name, times = self._columns.time
         column = select_columns([name], self._columns)
-        return column if times.dtype.kind == "M" or kind_of_numbers(column[name]) == DATE else None
+        if times.dtype.kind == "M":
+            return (
+                column
+                if ((column[name] > UNIX_TIMES[0]) & (column[name] < UNIX_TIMES[1])).all()
+                else None
+            )
+        return column if kind_of_numbers(column[name]) == DATE else None
 
     def _own_time(
         self, time: Columns, dense: np.ndarray, effects: np.ndarray, trend: bool, is_prior: IsPrior

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
+from datetime import date
 from functools import cached_property
 from itertools import accumulate
 from numbers import Number
@@ -82,8 +83,11 @@ class Featurizer:
         for name, values in zip(columns.names, columns.matrix.T, strict=True):
             texts = columns.categories.get(name)
             if name in kinds:
-                for kind in kinds[name].split(BOTH):
-                    features += _fitted(name, kind, values, texts, limits)
+                first, _, second = kinds[name].partition(BOTH)
+                features += _fitted(name, first, values, texts, limits)
+                if second:  # the first has the flag
+                    wide = (CodeFeature if second == CODE else TextFeature).fit
+                    features.append(replace(wide(name, values, texts, limits), flag_missing=False))
             elif texts is None:
                 features.append(NumberFeature.fit(name, values))
             else:
@@ -185,7 +189,7 @@ class Featurizer:
         if (
             self._has_lists
             and isinstance(contexts, Mapping)
-            and any(isinstance(value, str | Number | None) for value in contexts.values())
+            and any(isinstance(value, str | Number | date | None) for value in contexts.values())
         ):
             contexts = [contexts]  # beside a single value, a list is one row's
         return select_columns(self.feature_names, contexts)

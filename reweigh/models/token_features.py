@@ -254,7 +254,10 @@ class DateFeature(TokenFeature):
     @classmethod
     def fit(cls, name: str, values: np.ndarray, texts: Texts, order: str | None) -> Iterator[Self]:
         """A feature for each part that these dates can show."""
-        order = order or (None if texts is None else dates.moments(tuple(texts)).order)
+        found = None if texts is None else dates.moments(tuple(texts), order).order
+        if order and found not in (order, None):
+            raise ValueError(f"the dates in column {name!r} are in the order {found}, not {order}")
+        order = order or found
         try:
             seconds = cls(name, order=order).seconds(values, texts)
         except RowError as error:  # the rows may be a sample

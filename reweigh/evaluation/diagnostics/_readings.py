@@ -104,7 +104,9 @@ def _readable(columns: Columns, stated: Kinds) -> dict[str, str]:
     return {
         name: kind
         for name, kind in kinds_of(columns, stated).items()
-        if kind not in (NUMBER, CATEGORY) or len(columns.categories.get(name, ())) > MAX_LEVELS
+        if kind != NUMBER
+        if kind != CATEGORY
+        or len(np.unique(columns.matrix[:, columns.names.index(name)])) > MAX_LEVELS
     }
 
 

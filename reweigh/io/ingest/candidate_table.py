@@ -19,7 +19,6 @@ from reweigh._support.validation import require_cells
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.extras import mix
-from reweigh.data.kinds import Kinds
 from reweigh.data.log import MAX_ACTIONS
 from reweigh.data.offers import OfferNames
 from reweigh.io.duck import Workspace, in_workspace
@@ -35,8 +34,7 @@ from reweigh.io.readers.sources import Source, as_sources, open_table
 class CandidateTable:
     catalogue: Catalogue
     columns: Sequence[str]  # all that the table has
-    warnings: Sequence[str]
-    kinds: Kinds  # of its features, as the user stated them
+    warnings: Sequence[str] = ()
     ids: np.ndarray | None = None  # sorted hashes, with a list of `offers` for each
     offers: Lists | None = None
 
@@ -67,10 +65,9 @@ def candidate_table(
     tables = with_lists_of_tags(space, tables, request.kinds, request.named)
     action, id, features, warnings = _roles(tables[0], request)
     stated = {name_key(name): kind for name, kind in request.kinds.items()}
-    kinds = {name: stated[name_key(name)] for name in features if name_key(name) in stated}
     fields = [Field(action, False, "{} IS NOT NULL", "every candidate needs its action")]
     fields += [key_field(id, "id", "candidate")] if id else []
-    fields += [feature_field(name, kinds.get(name)) for name in features]
+    fields += [feature_field(name, stated.get(name_key(name))) for name in features]
     cells = TypedTable(space, tables, fields, decimal=request.decimal, totals=True, action=action)
     cells.require_rows(cells.count())
     if not id and (repeat := cells.first_repeat(cells.slot(action))):
@@ -98,7 +95,7 @@ def candidate_table(
     catalogue = Catalogue(
         tuple(labels), np.concatenate(rows.actions), Columns(matrix, features, categories)
     )
-    found = catalogue, tables[0].names, [*warnings, *cells.warnings], kinds
+    found = catalogue, tables[0].names, [*warnings, *cells.warnings]
     if not id:
         return CandidateTable(*found)
     return CandidateTable(*found, *_by_id(*map(np.concatenate, (keys, starts, entries))))

@@ -101,7 +101,7 @@ class TableLayout:
     probabilities: dict[str, str] = field(default_factory=dict)  # by the action's text
     masks: dict[str, str] = field(default_factory=dict)
     features: list[str] = field(default_factory=list)
-    kinds: dict[str, str] = field(default_factory=dict)  # as the user stated them
+    kinds: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     missing_reward: float | None = None  # what an empty cell of the outcome means
     offered: str | None = None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from reweigh._support.labels import name_key
 from reweigh.data.kinds import LIST, Kinds
@@ -60,9 +61,18 @@ def _are_tags(space: Workspace, table: SourceTable, parts: list[int]) -> bool:
 
 
 def _gathered(table: SourceTable, lists: set[str]) -> SourceTable:
-    for key in [key for key in _spread(table) if key in lists]:
-        names = [table.names[at] for at in _spread(table)[key]]
-        items = ", ".join(f"to_json(c{table.require(name)}::VARCHAR)::VARCHAR" for name in names)
-        listed = {names[0].removesuffix(".0"): f"'[' || concat_ws(',', {items}) || ']'"}
-        table = table.with_columns(listed, "string").without(names)
-    return table
+    """Each list takes the place of its first item."""
+    found = [parts for key, parts in _spread(table).items() if key in lists]
+    columns = {at: (name, table.types[at], f"c{at}") for at, name in enumerate(table.names)}
+    for first, *others in found:
+        items = ", ".join(f"to_json(c{at}::VARCHAR)::VARCHAR" for at in (first, *others))
+        name = table.names[first].removesuffix(".0")
+        columns[first] = name, "string", f"'[' || concat_ws(',', {items}) || ']'"
+        for at in others:
+            del columns[at]
+    if not found:
+        return table
+    names, types, values = zip(*columns.values(), strict=True)
+    selected = "".join(f", {value} AS c{at}" for at, value in enumerate(values))
+    query = f"SELECT line, flaw{selected} FROM ({table.query})"
+    return replace(table, names=[*names], types=[*types], query=query)

@@ -127,8 +127,6 @@ def build(
         notes=tuple(cells.notes),
         warnings=tuple(builder.warnings()),
         assignment=first.assignment,
-        kinds={name: kind for name, kind in layout.kinds.items() if name in layout.features}
-        | {**(candidates.kinds if candidates else {})},
     )
     if builder.places:
         places = np.concatenate(builder.places)

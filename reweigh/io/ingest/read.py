@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from reweigh._support.labels import Label, as_names, split_names
+from reweigh._support.labels import Label, as_names, matched, split_names
 from reweigh._support.spreading import Cluster, say_done_here, spreading
 from reweigh.data.extras import Roles
 from reweigh.data.kinds import NUMBER, Kinds, as_kinds
-from reweigh.data.log import BanditLog, header_of, table_of
+from reweigh.data.log import BanditLog, header_of, table_of, with_header
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.assignment import (
     Assignment,
@@ -238,7 +238,15 @@ def _one_log(
         if header_of(log).catalogue or not isinstance(sources[place], Path):
             sources[place] = table_of(log)
     log = _from_tables(sources, origins, own, request, rewards, candidates)
-    return inheriting(log, [*own.values()], len(own) == len(sources))
+    return inheriting(_with_kinds(log, request.kinds), [*own.values()], len(own) == len(sources))
+
+
+def _with_kinds(log: BanditLog, stated: Kinds) -> BanditLog:
+    """By the log's own spellings of its features' names, and of its candidates'."""
+    catalogue = header_of(log).catalogue
+    names = [*log.feature_names, *(catalogue.features.names if catalogue else ())]
+    kinds = {names[place]: stated[name] for name, place in matched(stated, names).items()}
+    return with_header(log, kinds=kinds)
 
 
 @in_workspace
