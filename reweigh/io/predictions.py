@@ -96,7 +96,7 @@ def predict_table(
     else:
         table = vw_contexts(space, path, format, encoding, types, policy.action_labels)
     used, kinds = {*map(name_key, types)}, policy.featurizer.contexts.kinds
-    (table,) = with_lists_of_tags(space, [table], kinds, [*filter(None, [known.offered])])
+    (table,) = with_lists_of_tags(space, [table], kinds, [*types, known.offered or ""])
     (table,) = with_features_joined(
         space, [table], join or (), (unit, id), lambda name: name_key(name) in used, encoding, kinds
     )
