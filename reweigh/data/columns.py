@@ -261,13 +261,13 @@ def _with_lists_as_text(cells: np.ndarray) -> np.ndarray:
         return cells
     kinds = set(map(type, cells.flat))
     if cells.ndim == 2 and not any(issubclass(kind, float | np.floating) for kind in kinds):
-        return np.fromiter(map(_list_text, cells), dtype=object)
+        return np.fromiter(map(list_text, cells), dtype=object)
     if cells.ndim > 1 or not any(issubclass(kind, _LISTS) for kind in kinds):
         return cells
-    return np.fromiter((_list_text(c) if isinstance(c, _LISTS) else c for c in cells), dtype=object)
+    return np.fromiter((list_text(c) if isinstance(c, _LISTS) else c for c in cells), dtype=object)
 
 
-def _list_text(cell: Iterable[object]) -> str:
+def list_text(cell: Iterable[object]) -> str:
     texts = [label_text(item) for item in cell if item is not None]
     ordered = sorted(texts) if isinstance(cell, Set) else texts
     return json.dumps(ordered, ensure_ascii=False, separators=(",", ":"))

@@ -94,6 +94,11 @@ def kind_of_texts(levels: tuple[str, ...]) -> str:
     return CODE if is_code else CATEGORY
 
 
+def is_plain(levels: tuple[str, ...]) -> bool:
+    """Whether a 0/1 column for each of these says all that there is to say of them."""
+    return len(levels) <= MAX_LEVELS and kind_of_texts(levels) in (CATEGORY, CODE)
+
+
 def unreadable_date(name: str, levels: tuple[str, ...]) -> str | None:
     """What to say of the first of these that is no date, or is ambiguous."""
     seconds = moments(levels, None).seconds

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property, wraps
 from numbers import Integral
@@ -23,14 +23,15 @@ from reweigh._support.validation import (
     require_cells,
     whole_number,
 )
-from reweigh.data.columns import default_names
+from reweigh.data.columns import Contexts, default_names
 from reweigh.data.log import action_count
 from reweigh.envs._layout import Layout, OfferLayout
+from reweigh.envs._texts import TextLayout, holds_text
 from reweigh.policy.adapt import adapt
 from reweigh.policy.matching import uniform
 from reweigh.protocols import PolicyLike, Sb3Model
 
-_TRUTH_CONTEXTS = 2**18
+_TRUTH_CONTEXTS, _TRUTH_TEXTS = 2**18, 2**15
 _POINTS = 2**16  # pairs of a context and a round, at the least, unless fewer are all of them
 _ROWS_AT_ONCE, _CELLS_AT_ONCE = 8192, 2**22
 
@@ -85,7 +86,8 @@ class BanditEnv(gymnasium.Env, ABC):
 
     A subclass writes `sample_contexts` and `mean_rewards`, and if it likes `allowed_actions` and
     `sample_rewards`. It may give any of the arguments as a class attribute instead. Every
-    subclass accepts `render_mode=None`.
+    subclass accepts `render_mode=None`. One whose contexts hold text states an `observation_space`
+    with `Text` in it. Its contexts are then an array of texts, or for a `Dict` a dict of columns.
 
     Args:
         n_actions: K. By default it is read off `mean_rewards`.
@@ -292,7 +294,7 @@ class BanditEnv(gymnasium.Env, ABC):
         self._round = draw_rounds(self, 1)
         masks = self._round.masks
         info: dict[str, object] = {} if masks is None else {"action_mask": masks[0].astype(np.int8)}
-        return self._round.contexts[0].copy(), info
+        return observation_of(self, self._round.contexts[0]), info
 
     def step(
         self, action: int | np.integer
@@ -314,7 +316,7 @@ class BanditEnv(gymnasium.Env, ABC):
         self._count_played(1)
         reward = float(played.rewards[0, index])
         info: dict[str, object] = {"regret": float(played.regrets[0, index]), "reward": reward}
-        return played.contexts[0].copy(), reward, True, False, info
+        return observation_of(self, played.contexts[0]), reward, True, False, info
 
     def action_masks(self) -> np.ndarray:
         """Give the current round's mask, under the name that sb3-contrib looks for.
@@ -335,7 +337,8 @@ class BanditEnv(gymnasium.Env, ABC):
     @cached_property
     def n_actions(self) -> int:
         """The number of actions, K."""
-        return action_count(np.shape(self._stated_means(self._example, np.zeros(2, np.int64)))[-1])
+        example = self._example if self._text_layout is None else self._as_sampled(self._example)
+        return action_count(np.shape(self._stated_means(example, np.zeros(2, np.int64)))[-1])
 
     @cached_property
     def action_labels(self) -> tuple[Label, ...]:
@@ -345,7 +348,7 @@ class BanditEnv(gymnasium.Env, ABC):
     @cached_property
     def feature_names(self) -> tuple[str, ...]:
         """The features' names."""
-        return default_names(self.n_features)
+        return self._text_layout.names if self._text_layout else default_names(self.n_features)
 
     @cached_property
     def action_space(self) -> spaces.Discrete:  # type: ignore[override]
@@ -358,16 +361,23 @@ class BanditEnv(gymnasium.Env, ABC):
         return spaces.Box(self.low, self.high, (self.n_features,), dtype=np.float64)
 
     @cached_property
+    def _text_layout(self) -> TextLayout | None:
+        """It has no actions. The default space is not asked, since that asks for an example."""
+        if inspect.getattr_static(self, "observation_space") is BanditEnv.observation_space:
+            return None
+        space = self.observation_space
+        return TextLayout((), space) if holds_text(space) else None
+
+    @cached_property
     def _example(self) -> np.ndarray:
-        return np.asarray(self.sample_contexts(2, np.random.default_rng(0)))
+        return self._as_rows(self.sample_contexts(2, np.random.default_rng(0)))
 
     @cached_property
     def _population(self) -> Population:
-        require_cells(_TRUTH_CONTEXTS, self.n_features, "the sample for the env's true values")
+        count = _TRUTH_TEXTS if self._text_layout else _TRUTH_CONTEXTS
+        require_cells(count, self.n_features, "the sample for the env's true values")
         stand_in = copy(self)
-        contexts = stand_in._contexts(
-            _TRUTH_CONTEXTS, np.random.default_rng([self.problem_seed, 1])
-        )
+        contexts = stand_in._contexts(count, np.random.default_rng([self.problem_seed, 1]))
         self._sampled_like = stand_in._sampled_like
         return equally_likely(contexts)
 
@@ -419,6 +429,8 @@ class BanditEnv(gymnasium.Env, ABC):
         if not (is_uniform or judged.has("probabilities")):
             raise ValueError(f"a policy needs a `probabilities` method, which {policy!r:.60} lacks")
         layout = self._offer_layout or Layout(self.action_labels, self.feature_names)
+        if self._text_layout:
+            layout = TextLayout(self.action_labels, self.observation_space)
 
         def earned(contexts: np.ndarray, means: np.ndarray) -> np.ndarray:
             masks = self._masks(contexts)
@@ -443,14 +455,30 @@ class BanditEnv(gymnasium.Env, ABC):
         self._rounds_since_seed += n
 
     def _contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
-        sampled = np.asarray(self.sample_contexts(n, rng))
+        sampled = self._as_rows(self.sample_contexts(n, rng))
+        if self._text_layout:
+            if len(sampled) != n:
+                raise ValueError(f"sample_contexts must return {n} contexts, not {len(sampled)}")
+            return sampled
         self._sampled_like = sampled[:0]
         contexts = sampled.reshape(len(sampled), -1)
         contexts = self._shaped("sample_contexts", contexts, n, self.n_features)
         return contexts.astype(self.observation_space.dtype, copy=False)
 
+    def _as_rows(self, contexts: Contexts) -> np.ndarray:
+        if self._text_layout:
+            return self._text_layout.rows(contexts)
+        if isinstance(contexts, Mapping) or (rows := np.asarray(contexts)).dtype.kind == "U":
+            raise ValueError(
+                f"the contexts of {type(self).__name__} are no matrix of numbers. For text, state "
+                "an observation_space with gymnasium.spaces.Text in it, alone or in a Dict"
+            )
+        return rows
+
     def _as_sampled(self, contexts: np.ndarray) -> np.ndarray:
         """Observations in the type and shape that the subclass itself gave them."""
+        if self._text_layout:
+            return cast(np.ndarray, self._text_layout.as_sampled(contexts))
         if (like := self._sampled_like) is None:
             return contexts
         dtype = like.dtype if like.dtype.kind in "biu" else contexts.dtype
@@ -491,7 +519,13 @@ def less_costs(env: BanditEnv, costs: np.ndarray) -> BanditEnv:
 
 def means_at_start(env: BanditEnv, contexts: np.ndarray) -> np.ndarray:
     """Each action's mean reward in round 0, for contexts as a log holds them."""
-    return copy(env)._means(np.asarray(contexts), np.zeros(len(contexts), dtype=np.int64))
+    return copy(env)._means(env._as_rows(contexts), np.zeros(len(contexts), dtype=np.int64))
+
+
+def observation_of(env: BanditEnv, context: np.ndarray) -> np.ndarray:
+    """As Gymnasium shows it, in a copy."""
+    texts = env._text_layout
+    return context.copy() if texts is None else cast(np.ndarray, texts.observation(context))
 
 
 def seed_rounds(env: BanditEnv, seed: int | None) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
 
 from reweigh._support.files import PathLike
@@ -23,7 +23,7 @@ from reweigh.data.log import BanditLog, changed_log, header_of, rounds_of
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.data.rounds import Header, Rounds, from_places
 from reweigh.models.featurizer import Featurizer
-from reweigh.models.observations import from_one_hot, named_after
+from reweigh.models.observations import from_one_hot, named_after, one_hot
 from reweigh.models.pairs import action_columns
 from reweigh.policy.adapt import Chooser, Shown
 from reweigh.policy.policy import Policy
@@ -54,6 +54,18 @@ class Layout:
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+    def row(self, space: Space, observation: object) -> np.ndarray:
+        """One of the env's own observations, flat."""
+        if not isinstance(space, spaces.Box):
+            observation = spaces.flatten(space, observation)
+        return np.array(observation, dtype=np.float64).ravel()
+
+    def rows_of(self, log: BanditLog) -> np.ndarray:
+        """The flat observations of rounds as they were recorded."""
+        if header_of(log).one_hot_by_position:
+            return one_hot(log.contexts, log.feature_names, log.categories)
+        return rounds_of(log).contexts
 
     def shows_candidates(self, chooser: Chooser) -> bool:
         return False

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from reweigh._support.files import PathLike
@@ -18,8 +19,10 @@ from reweigh._support.validation import (
     require_cells,
     whole_number,
 )
-from reweigh.data.columns import Columns, Contexts, as_columns
+from reweigh.data.columns import Columns, Contexts, as_columns, select_columns
+from reweigh.data.kinds import is_plain
 from reweigh.envs._bandit_env import BanditEnv, Population
+from reweigh.envs._texts import text_space
 from reweigh.models.featurizer import Featurizer
 from reweigh.protocols import PolicyLike, Sb3Model
 
@@ -59,8 +62,9 @@ class TableEnv(TabularEnv):
     `data` is a file, a frame or an array. `target` names its label column, or holds the labels.
     `payoffs` is a column name for each action, an (n, K) array, or `{class: {action: payoff}}`, in
     which a list holds equally likely payoffs. A `holdout` share of the rows is kept back, and the
-    rest are served with replacement, or once each unless `replace`. Text columns are served
-    one-hot, and a missing number as its column's median.
+    rest are served with replacement, or once each unless `replace`. A missing number is
+    served as its column's median. Categories are served one-hot, unless the table has texts, lists,
+    dates or codes: then an observation is a Dict of the columns as they are.
     """
 
     def __init__(
@@ -76,25 +80,29 @@ class TableEnv(TabularEnv):
         problem_seed: int = 0,
     ) -> None:
         columns, labels, kinds, self._outcomes = _payoff_table(data, target, payoffs)
-        encoder = Featurizer.fit(columns)
-        features = encoder.transform(columns) + 0.0  # -0.0 becomes 0.0, as rows are found by bytes
+        served = _as_served(columns)
+        features = served.matrix + 0.0  # -0.0 becomes 0.0, as rows are found by bytes
         super().__init__(
             features,
             len(labels),
             round(len(features) * real_number("holdout", holdout, 0, 1)),
             noise=noise,
             action_labels=labels,
-            feature_names=feature_names or encoder.names,
+            feature_names=feature_names or served.names,
             problem_seed=whole_number("problem_seed", problem_seed),
         )
+        cells = features
+        if served.categories:
+            self.observation_space = self._dict_space(served)  # type: ignore[assignment]
+            cells = self._as_rows(np.asarray(served))
         self._population, self._kept_back = (
-            _merge_repeats(features[rows], self._outcomes.mean(axis=2)[kinds[rows]])
+            _merge_repeats(features[rows], cells[rows], self._outcomes.mean(axis=2)[kinds[rows]])
             for rows in (self._served_rows, self._kept_rows)
         )
-        self._rows, self._kinds = features[self._served_rows], kinds[self._served_rows]
+        self._rows, self._kinds = cells[self._served_rows], kinds[self._served_rows]
         self._replace, self._by_label = bool(replace), payoffs is None and replace
         self._means_of = {
-            context.tobytes(): means
+            _key(context): means
             for part in (self._kept_back, self._population)
             for context, means in zip(part.contexts, cast(np.ndarray, part.means), strict=True)
         }
@@ -105,8 +113,8 @@ class TableEnv(TabularEnv):
     def mean_rewards(self, contexts: np.ndarray) -> np.ndarray:
         """Each action's mean payoff among the table's rows with these very features."""
         try:
-            rows = np.asarray(contexts, dtype=np.float64)
-            return np.array([self._means_of[row.tobytes()] for row in rows])
+            rows = self._as_rows(contexts).astype(self._rows.dtype, copy=False)
+            return np.array([self._means_of[_key(row)] for row in rows])
         except KeyError:
             raise ValueError("a table's rewards are known only for its own rows") from None
 
@@ -116,6 +124,15 @@ class TableEnv(TabularEnv):
         # One call draws both the label and the noise, so that bulk draws equal single ones.
         normals = rng.standard_normal((len(means), 2))
         return (ndtr(normals[:, :1]) < means) + self.noise * normals[:, 1:]
+
+    def _dict_space(self, served: Columns) -> spaces.Dict:
+        parts = [
+            text_space(served.categories[name])
+            if name in served.categories
+            else spaces.Box(low, high, (1,), np.float64)
+            for name, low, high in zip(served.names, *np.array([self.low, self.high]), strict=True)
+        ]
+        return spaces.Dict([*zip(self.feature_names, parts, strict=True)])
 
     def _draw_outcomes(
         self, rounds: np.ndarray, noise_rng: np.random.Generator
@@ -174,11 +191,29 @@ class DigitsEnv(TableEnv):
 TableVector, DigitsVector = TableEnv.vector, DigitsEnv.vector
 
 
-def _merge_repeats(features: np.ndarray, payoffs: np.ndarray) -> Population:
-    contexts, inverse, counts = np.unique(features, axis=0, return_inverse=True, return_counts=True)
-    totals = np.zeros((len(contexts), payoffs.shape[1]))
+def _as_served(table: Columns) -> Columns:
+    """Encoded, but where some column needs its tokens, all that hold text are left as they are."""
+    texts = {} if all(map(is_plain, table.categories.values())) else table.categories
+    others = select_columns([name for name in table.names if name not in texts], table)
+    encoder = Featurizer.fit(others)
+    encoded = Columns(encoder.transform(others), encoder.names)
+    if not texts:
+        return encoded
+    raw = select_columns([*texts], table)
+    names = [*raw.names, *encoded.names[: len(encoder.origins)]]
+    return Columns(np.hstack([raw.matrix, encoded.matrix])[:, : len(names)], names, texts)
+
+
+def _key(context: np.ndarray) -> tuple[object, ...] | bytes:
+    return tuple(context) if context.dtype == object else context.tobytes()
+
+
+def _merge_repeats(features: np.ndarray, cells: np.ndarray, payoffs: np.ndarray) -> Population:
+    """`features` are the `cells` as numbers."""
+    _, firsts, inverse, counts = np.unique(np.nan_to_num(features, nan=-1), True, True, True, 0)
+    totals = np.zeros((len(firsts), payoffs.shape[1]))
     np.add.at(totals, inverse.ravel(), payoffs)
-    return Population(contexts, counts / max(len(features), 1), totals / counts[:, None])
+    return Population(cells[firsts], counts / max(len(features), 1), totals / counts[:, None])
 
 
 class PayoffTable(NamedTuple):

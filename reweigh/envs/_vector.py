@@ -1,11 +1,12 @@
 """Many rounds of one bandit at a time, through Gymnasium's vector API."""
 
-from typing import Protocol, runtime_checkable
+from functools import partial
+from typing import Protocol, cast, runtime_checkable
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from reweigh._support.validation import require_cells, whole_number
 from reweigh.envs._bandit_env import (
@@ -13,6 +14,7 @@ from reweigh.envs._bandit_env import (
     PotentialOutcomes,
     count_played,
     draw_rounds,
+    observation_of,
     seed_rounds,
 )
 from reweigh.protocols import PolicyLike
@@ -77,7 +79,7 @@ class BanditVectorEnv(VectorEnv):
         played, self._rounds = self._rounds, None
         count_played(self.single_env, self.num_envs)
         cells = np.arange(self.num_envs), actions
-        contexts = played.contexts
+        contexts = self._shown(played.contexts)
         info = self._for_all(regret=played.regrets[cells], reward=played.rewards[cells])
         if self._mode == AutoresetMode.SAME_STEP:
             contexts, info = self._next_rounds(self._for_all(final_obs=contexts, final_info=info))
@@ -92,7 +94,14 @@ class BanditVectorEnv(VectorEnv):
         self._rounds = draw_rounds(self.single_env, self.num_envs)
         if self._rounds.masks is not None:
             info |= self._for_all(action_mask=self._rounds.masks.astype(np.int8))
-        return self._rounds.contexts.copy(), info
+        return self._shown(self._rounds.contexts), info
+
+    def _shown(self, contexts: np.ndarray) -> np.ndarray:
+        if contexts.dtype != object:
+            return contexts.copy()
+        space, each = self.single_observation_space, partial(observation_of, self.single_env)
+        empty = cast(np.ndarray, create_empty_array(space, self.num_envs))
+        return cast(np.ndarray, concatenate(space, [*map(each, contexts)], empty))
 
     def _for_all(self, **entries: object) -> dict[str, object]:
         """Info entries with the flags by which Gymnasium says that every env has them."""

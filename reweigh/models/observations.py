@@ -23,7 +23,7 @@ def named_after(header: Header, space: "Space") -> Header:
     unnamed = header.feature_names == default_names(len(header.feature_names))
     if not (unnamed and isinstance(space, spaces.Dict)):
         return header
-    names, levels = zip(*_columns(space, ""), strict=True)
+    names, levels = zip(*space_columns(space), strict=True)
     if len(set(names)) < len(names):
         return header
     categories = {name: own for name, own in zip(names, levels, strict=True) if own}
@@ -58,16 +58,15 @@ def one_hot(contexts: Contexts, names: Sequence[str], categories: Categories) ->
     return Featurizer.of({name: categories.get(name) for name in names}).transform(contexts)
 
 
-def _columns(space: "Space", name: str) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """Each column's name, and its levels if it is a category."""
+def space_columns(space: "Space", name: str = "") -> Iterator[tuple[str, tuple[str, ...] | None]]:
+    """Each column's name and its levels, which are None for a number and empty for a text."""
     from gymnasium import spaces
 
-    if isinstance(space, spaces.Dict):
-        for key, part in space.items():
-            yield from _columns(part, f"{name}.{key}" if name else str(key))
-    elif isinstance(space, spaces.Tuple):
-        for at, part in enumerate(space):
-            yield from _columns(part, f"{name}.{at}")
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from space_columns(part, f"{name}.{key}" if name else str(key))
+    elif isinstance(space, spaces.Text | spaces.Sequence):
+        yield name or ("text" if isinstance(space, spaces.Text) else "items"), ()
     elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         for own, start, count in zip(
@@ -75,4 +74,4 @@ def _columns(space: "Space", name: str) -> Iterator[tuple[str, tuple[str, ...]]]
         ):
             yield own, tuple(map(str, range(start, start + count)))
     else:
-        yield from ((own, ()) for own in part_names(name, spaces.flatdim(space)))
+        yield from ((own, None) for own in part_names(name, spaces.flatdim(space)))

@@ -29,6 +29,7 @@ from reweigh.data.lineage import Lineage
 from reweigh.data.log import BanditLog, with_header
 from reweigh.data.rounds import Rounds
 from reweigh.envs._layout import Layout, OfferLayout
+from reweigh.envs._texts import TextLayout
 from reweigh.integrations.sb3._callback import ShownAndPaid, StepLogger, resolved_settings
 from reweigh.integrations.sb3._draws import algorithm_of, require_floor_fits, require_known
 from reweigh.integrations.sb3._policy import as_observations, require_finite, training_of
@@ -111,6 +112,11 @@ class _LentEnv(VecEnv):
     """Any single or vector Gymnasium env as SB3's VecEnv. It keeps the last step in float64."""
 
     def __init__(self, source: Source, layout: Layout, wanted_width: int) -> None:
+        if isinstance(layout, TextLayout):
+            raise ValueError(
+                f"stable-baselines3 takes only numbers, and {env_name(source.env)} shows text. "
+                "Use AutoAgent (--agent auto), or wrap the env so that it shows numbers"
+            )
         self._attributes: dict[str, object] = {
             "render_mode": None,
             "action_labels": layout.labels,

@@ -13,11 +13,11 @@ from reweigh._support.validation import as_distributions, refuse_rows, rows_from
 from reweigh.data.candidates import Candidates, label_places
 from reweigh.data.kernel import Drawn, goes_by_place, kernel_of, learn_layout, steady_for
 from reweigh.data.lineage import remember
-from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.log import BanditLog, rounds_of
 from reweigh.data.rounds import Rounds, join_rounds
 from reweigh.envs._layout import Layout
+from reweigh.envs._texts import TextLayout
 from reweigh.io.stored.checkpoint import AgentState, Checkpoint
-from reweigh.models.observations import one_hot
 from reweigh.online.collecting.recorder import Recorder
 from reweigh.online.collecting.sources import AnyEnv, BulkSource, env_name, is_patched, open_source
 from reweigh.policy.adapt import Chooser, Shown, adapt
@@ -57,9 +57,10 @@ class AgentPlayer:
         by_features = layout.shows_candidates(self._chooser)
         if not by_features:
             require_as_many_actions(self._chooser, n_actions, env_name(env))
-        if layout.header.feature_names != layout.names:
+        self._has_text = isinstance(layout, TextLayout)
+        if self._has_text or layout.header.feature_names != layout.names:
             learn_layout(agent, layout.header)
-        self._by_place = goes_by_place(agent, layout.header, env_name(env))
+        self._by_place = goes_by_place(agent, layout.header, env_name(env)) and not self._has_text
         env_seed, self._rng = spawn_streams(seed)
         self._source = open_source(env, env_seed)
         # Rounds played side by side cannot learn from each other, so they share a batch.
@@ -147,15 +148,12 @@ class AgentPlayer:
     def _replay_env(self, log: BanditLog) -> Iterator[Rounds]:
         width = self._source.width
         for block in log.blocks(max(self._most // width, 1) * width):
-            logged, start = rounds_of(block), 0
-            if header_of(block).one_hot_by_position:
-                flat = one_hot(block.contexts, block.feature_names, block.categories)
-                logged = logged._replace(contexts=flat)
+            logged, start = rounds_of(block)._replace(contexts=self._layout.rows_of(block)), 0
             while start < logged.size:
                 contexts, _ = self._source.observe(logged.size - start)
                 part = logged.cut(start, start + len(contexts))
                 rewards, _ = self._source.act(part.actions)
-                same = np.array_equal(contexts, part.contexts, equal_nan=True)
+                same = np.array_equal(contexts, part.contexts, equal_nan=not self._has_text)
                 _require_same("env", same and np.array_equal(rewards, part.rewards))
                 start += part.size
             yield logged
@@ -205,7 +203,7 @@ class AgentPlayer:
     def _act(
         self, contexts: np.ndarray, masks: np.ndarray | None, given: np.ndarray, actions: np.ndarray
     ) -> Rounds:
-        if np.isinf(contexts).any():
+        if not self._has_text and np.isinf(contexts).any():
             infinite = np.isinf(contexts).any(axis=1)
             refuse_rows(infinite, lambda _: "the env showed an infinite context", self._played)
         rewards, regrets = self._source.act(actions)

@@ -3,11 +3,13 @@
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from reweigh.callbacks import Notifier
 from reweigh.data.log import BanditLog, held_log, rounds_of
 from reweigh.data.rounds import Header, Rounds, join_rounds
+from reweigh.envs._texts import coded
 from reweigh.io.stored.checkpoint import AgentState, Checkpoint
 from reweigh.models.observations import as_logged
 
@@ -24,6 +26,10 @@ class Recorder:
         self.header, self.notifier = header, notifier
         self._out, self._checkpoint = out, checkpoint
         self._buffer: list[BanditLog] = []
+        self._codes = {
+            name: {level: code for code, level in enumerate(levels)}
+            for name, levels in header.categories.items()
+        }
         self._saved_at = time.monotonic()
         self.snapshot: Callable[[], AgentState | None] = lambda: None
 
@@ -44,6 +50,11 @@ class Recorder:
         return self.notifier.on_rounds(block)
 
     def keep(self, rounds: Rounds) -> BanditLog:
+        if rounds.contexts.dtype == object:  # the header's levels grow with each new text
+            contexts = coded(rounds.contexts, self.header.feature_names, self._codes)
+            levels = {name: tuple(codes) for name, codes in self._codes.items()}
+            self.header = replace(self.header, categories=levels)
+            rounds = rounds._replace(contexts=contexts)
         self._buffer.append(held_log(self.header, as_logged(self.header, rounds), self.recorded))
         return self._buffer[-1]
 
@@ -86,5 +97,6 @@ class Recorder:
         # An interrupt may have come between an earlier write and the clearing of the buffer.
         saved = self._checkpoint.rounds
         if fresh := [rounds_of(block) for block in self._buffer if block.first_round >= saved]:
+            self._checkpoint.header = self.header
             self._checkpoint.append(join_rounds(fresh), agent)
         self._buffer = []

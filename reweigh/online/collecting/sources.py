@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import MethodType
 from typing import Generic, Protocol, SupportsFloat, TypeAlias, TypeVar, cast, runtime_checkable
 
@@ -24,6 +25,7 @@ from reweigh.envs._bandit_env import (
     seed_rounds,
 )
 from reweigh.envs._layout import Layout
+from reweigh.envs._texts import TextLayout, holds_text
 from reweigh.envs._vector import BanditVectorEnv
 
 AnyEnv: TypeAlias = gymnasium.Env | VectorEnv
@@ -77,7 +79,7 @@ def env_names(env: AnyEnv) -> tuple[tuple[Label, ...], tuple[str, ...]]:
     labels = inner.action_labels if isinstance(inner, _NamesActions) else ()
     names = inner.feature_names if isinstance(inner, _NamesFeatures) else ()
     first, count = int(actions.start), action_count(actions.n)
-    width = spaces.flatdim(observations)
+    width = 0 if holds_text(observations) else spaces.flatdim(observations)
     return (
         as_labels(labels) if len(labels) == count else tuple(range(first, first + count)),
         tuple(map(str, names)) if len(names) == width else default_names(width),
@@ -90,7 +92,8 @@ def env_layout(env: AnyEnv) -> Layout:
     offers = inner._offer_layout if isinstance(inner, BanditEnv) else None
     if offers is not None and own == env_spaces(inner) and not _changes_observations(env):
         return offers
-    return Layout(*env_names(env), own[0])
+    labels, names = env_names(env)
+    return TextLayout(labels, own[0]) if holds_text(own[0]) else Layout(labels, names, own[0])
 
 
 def inner_env(env: AnyEnv) -> AnyEnv:
@@ -145,7 +148,8 @@ class Source(ABC, Generic[Env]):
 
     def __init__(self, env: Env, seed: int) -> None:
         self.env = env
-        self._observations, self._actions = env_spaces(env)
+        observations, self._actions = env_spaces(env)
+        self._flat = partial(env_layout(env).row, observations)
         self._seed: int | None = seed
 
     @abstractmethod
@@ -159,11 +163,6 @@ class Source(ABC, Generic[Env]):
         seed, self._seed = self._seed, None
         return self.env.reset(seed=seed)
 
-    def _flat(self, observation: object) -> np.ndarray:
-        if not isinstance(self._observations, spaces.Box):
-            observation = spaces.flatten(self._observations, observation)
-        return np.array(observation, dtype=np.float64).ravel()
-
 
 class BulkSource(Source[BanditEnv]):
     """A built-in env, which draws many rounds at once exactly as it would one by one."""
@@ -174,7 +173,8 @@ class BulkSource(Source[BanditEnv]):
 
     def observe(self, most: int) -> Observed:
         self.drawn = draw_rounds(self.env, most)
-        return self.drawn.contexts.astype(np.float64, copy=False), self.drawn.masks
+        contexts = self.drawn.contexts
+        return contexts.astype(np.result_type(contexts, np.float64), copy=False), self.drawn.masks
 
     def act(self, actions: np.ndarray) -> Outcome:
         count_played(self.env, len(actions))
