@@ -101,7 +101,7 @@ def result(folder: Path, name: str) -> str:
 
 
 def coverage(logs: int) -> None:
-    """Of the default interval for the worst arm, with stretches short enough for it to feel them."""
+    """Of the default interval for the worst arm, in a log of one stretch and of eight."""
     import reweigh
     from reweigh.data import log as stretches
 
