@@ -1,10 +1,10 @@
 """One long log on several workers: the time, the speed-up and the most memory of any process.
 
-python benchmarks/cluster.py [--rounds N] [--workers 1 2 ...] [--dask] [COMMAND ...]
+python benchmarks/cluster.py [--rounds N] [--workers 1 2 ...] [--dask] [--timed] [COMMAND ...]
 python benchmarks/cluster.py --coverage LOGS
 
-The log is a warehouse's export, in files of a million rows: a time, a customer, two numbers, a
-city, one of three actions from a logger that explores less and less, its propensity and a click.
+The log is a warehouse's export, in files of a million rows: a customer, two numbers, a city,
+one of three actions from a logger that explores less and less, its propensity and a click.
 The commands are evaluate (the default), check, compare, learn and predict. Each million rounds need
 about 0.1 GB of temporary disk.
 """
@@ -38,7 +38,7 @@ COMMANDS = {
 TRUTH = {"evaluate": 0.15, "compare": 0.05}
 
 
-def export(folder: Path, rounds: int) -> None:
+def export(folder: Path, rounds: int, timed: bool) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -49,7 +49,6 @@ def export(folder: Path, rounds: int) -> None:
         epsilon, greedy = 0.05 + 0.6 / (1 + rows // 100_000) ** (1 / 3), 2 * (x < 0.5)
         actions = np.where(coin < epsilon, rng.integers(3, size=len(rows)), greedy)
         table = {
-            "time": np.datetime64("2025-01-01", "ms") + 25 * rows,
             "customer": rng.integers(rounds // 2, size=len(rows)),
             "x": x,
             "y": y,
@@ -58,6 +57,7 @@ def export(folder: Path, rounds: int) -> None:
             "propensity": epsilon / 3 + (1 - epsilon) * (actions == greedy),
             "reward": (luck < 0.1 + 0.1 * np.choose(actions, [x, 0, y])).astype(np.int8),
         }
+        table |= {"time": np.datetime64("2025-01-01", "ms") + 25 * rows} if timed else {}
         path = folder / f"part-{number}.parquet"
         pq.write_table(pa.table(table), path, 2**17, use_dictionary=["city", "action"])
 
@@ -141,6 +141,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=100_000_000)
     parser.add_argument("--workers", type=int, nargs="+", default=range(1, os.cpu_count() + 1))
     parser.add_argument("--dask", action="store_true", help="use a cluster on this machine")
+    parser.add_argument("--timed", action="store_true", help="give the log a column of times")
     parser.add_argument("--coverage", type=int, metavar="LOGS")
     arguments = parser.parse_args()
     if arguments.coverage:
@@ -152,7 +153,7 @@ def main() -> None:
         folder = Path(scratch)
         # In a process of its own, since a child's peak memory starts from its parent's.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            pool.submit(export, folder / "log", arguments.rounds).result()
+            pool.submit(export, folder / "log", arguments.rounds, arguments.timed).result()
         for name in arguments.commands or ["evaluate"]:
             first = None
             for count in arguments.workers:

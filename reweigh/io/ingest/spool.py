@@ -108,8 +108,12 @@ class Shelf:
     """
 
     def __init__(self) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="reweigh-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        from joblib.externals.loky.backend import resource_tracker
+
+        self._folder = Path(folder := tempfile.mkdtemp(prefix="reweigh-"))
+        resource_tracker.register(folder, "folder")  # which removes it if this process is killed
+        weakref.finalize(self, resource_tracker.unregister, folder, "folder")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
 
     def stock(self, name: str, blocks: Iterable[Rounds]) -> None:
         path = self._folder / name
