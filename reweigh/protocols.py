@@ -6,7 +6,7 @@ A context matrix is typed `Any` here, so that an implementation may declare whic
 a NumPy array, or named columns.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -198,9 +198,25 @@ class FittedClassifier(Protocol):
     def predict(self, features: Any, /) -> ArrayLike: ...
 
 
-AnyPolicy: TypeAlias = PolicyLike | Sb3Model | FittedClassifier | ArrayLike | Frame | str
+class GivesAmounts(Protocol):
+    """A regressor, say, as a policy whose actions are numbers."""
+
+    def predict(self, contexts: Any, /) -> ArrayLike: ...
+
+
+AnyPolicy: TypeAlias = (
+    PolicyLike
+    | Sb3Model
+    | FittedClassifier
+    | GivesAmounts
+    | Callable[..., ArrayLike]
+    | ArrayLike
+    | Frame
+    | str
+)
 """All that can be judged on a log: also an (n, K) matrix or frame, a label for each round, a fitted
-scikit-learn classifier, "uniform", "constant:LABEL" and "column:NAME"."""
+scikit-learn classifier, "uniform", "constant:LABEL" and "column:NAME". For a log of amounts, also
+whatever gives an amount for each round."""
 
 
 def require_reward_model(regressor: object) -> RewardModel:

@@ -434,7 +434,8 @@ def _rows_of(
 
 
 def _about(log: BanditLog) -> Document:
-    return {"rounds": len(log), "n_actions": log.n_actions, "features": list(log.feature_names)}
+    about = {"rounds": len(log), "n_actions": log.n_actions, "features": list(log.feature_names)}
+    return about | ({"action_range": list(log.action_range)} if log.action_range else {})
 
 
 def _write(path: Path, text: str) -> None:

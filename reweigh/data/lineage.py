@@ -29,7 +29,7 @@ from reweigh.data.log import (
     require_log,
     rounds_of,
 )
-from reweigh.data.rounds import played_actions
+from reweigh.data.rounds import as_written, played_actions
 from reweigh.data.units import unit_hashes
 
 _MAX_MARKS = 8192
@@ -84,7 +84,7 @@ class Lineage:
             An entry for the `learned_from` of a policy or an agent.
         """
         hashed = [
-            (*hashes, -np.log2(block.propensities), *_key_hashes(block))
+            (*hashes, -np.log2(_chances(block)), *_key_hashes(block))
             for block, *hashes in _hashed(require_log(log), log.feature_names)
         ]
         outcomes, rows, surprise, ids, actions, units = map(
@@ -284,7 +284,7 @@ def _after_known_ids(lineage: Lineage, log: BanditLog) -> int:
         return (
             block.first_round - log.first_round + int(hits[-1]) + 1 if len(hits) else 0,
             int((_action_hashes(block)[hits] != lineage.id_actions[slots]).sum()),
-            float((1 - block.propensities[hits]).sum()),
+            float((1 - _chances(block)[hits]).sum()),
         )
 
     after, redrawn, expected_redrawn = zip(*each_block(log, known), strict=True)
@@ -305,7 +305,7 @@ class _Sightings:
             same = rows[hits] == lineage.single_rows[slots]
             self.matched.update(slots[same].tolist())
             self.redrawn += int((~same).sum())
-            self.expected_redrawn += float((1 - block.propensities[hits]).sum())
+            self.expected_redrawn += float((1 - _chances(block)[hits]).sum())
             if same.any():
                 self.after_singles = seen + int(hits[same][-1]) + 1
             seen += len(rows)
@@ -352,6 +352,11 @@ def _hashed(
             block, columns if by_position else select_columns(features, columns)
         )
         yield block, outcomes, _row_hashes(block, outcomes)
+
+
+def _chances(block: BanditLog) -> np.ndarray:
+    """That each round's action would be drawn again or, for an amount, one that is near it."""
+    return np.minimum(rounds_of(block).propensities, 1)
 
 
 def _telling_windows(surprise: np.ndarray) -> tuple[int, np.ndarray]:
@@ -404,7 +409,8 @@ def _row_hashes(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
     One that was worked out from the log would differ in a longer export of it.
     """
     even = np.array([1 / block.n_actions])
-    chances = even if header_of(block).assignment else block.propensities
+    header = header_of(block)
+    chances = even if header.assignment else as_written(header, rounds_of(block)).propensities
     return mix(mix(outcomes ^ _action_hashes(block)) ^ _number_hashes(chances))
 
 
@@ -419,8 +425,10 @@ def _key_hashes(block: BanditLog) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _action_hashes(block: BanditLog) -> np.ndarray:
-    """Of each played action's label, in 32 bits."""
+    """Of each played action's label or amount, in 32 bits."""
     header = header_of(block)
+    if (amounts := rounds_of(block).amounts) is not None:
+        return _number_hashes(amounts).astype(np.uint32)
     played, inverse = np.unique(played_actions(header, rounds_of(block)), return_inverse=True)
     texts = (label_text(header.true_labels[action]).encode() for action in played)
     return np.array([zlib.crc32(text) for text in texts], dtype=np.uint32)[inverse]

@@ -4,7 +4,8 @@ Users have the methods of `BanditLog`. The package's other parts have those, and
 that follow the class, such as `header_of` and `rounds_of`. No other file touches its attributes.
 
 The methods go by label. The arrays of `rounds_of` go by place in the offer, and so do the methods
-of the view that `by_place` gives, whose cost does not grow with the catalogue.
+of the view that `by_place` gives, whose cost does not grow with the catalogue. Likewise, where the
+actions are numbers, the methods give amounts and densities, and those others places on a grid.
 """
 
 from bisect import bisect_left
@@ -30,6 +31,7 @@ from reweigh._support.validation import (
     rows_named,
     whole_number,
 )
+from reweigh.data.amounts import CELLS, STRETCHES, Grid
 from reweigh.data.candidates import Candidates, Catalogue, ContextsOnOffer, whole_catalogue
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
 from reweigh.data.extras import CLUE, key_hashes, validated_extras
@@ -39,9 +41,11 @@ from reweigh.data.rounds import (
     FileRows,
     Header,
     Rounds,
+    as_written,
     column_names,
     content_id,
     played_actions,
+    regridded,
     validated_rounds,
 )
 from reweigh.data.table import Table
@@ -89,6 +93,9 @@ class BanditLog:
         metrics: Further outcomes, as a dict of numeric columns.
         keep: Any other columns to carry along, as a dict.
         kinds: What some of the features are, as for `reweigh.read_log`.
+        action_range: The lowest and the highest amount, if the actions are numbers. `actions` are
+            then the amounts, and `propensities` their densities. Any `probabilities` are those of
+            K equal stretches of the range.
 
     Examples:
         >>> log = BanditLog(
@@ -127,6 +134,7 @@ class BanditLog:
         metrics: Mapping[str, ArrayLike] | None = None,
         keep: Mapping[str, ArrayLike] | None = None,
         kinds: str | Kinds | None = None,
+        action_range: tuple[float, float] | None = None,
     ) -> None:
         if np.asarray(actions).dtype.kind in "US":
             raise ValueError(
@@ -141,7 +149,17 @@ class BanditLog:
         if len(raw) != len(played):
             raise ValueError(f"there are {len(raw)} contexts for {len(played)} actions")
         columns = _named(raw, feature_names)
-        labels = _labels(action_labels, n_actions, played, probabilities, masks)
+        grid = None
+        if action_range is not None:
+            if not (action_labels is None and n_actions is None and masks is None):
+                raise ValueError("amounts in an action_range take no labels, n_actions or masks")
+            grid = Grid.over(
+                action_range, np.shape(probabilities)[-1] if probabilities is not None else CELLS
+            )
+            grid = grid.fitted_to(played) if probabilities is None else grid
+        labels = (
+            grid.labels if grid else _labels(action_labels, n_actions, played, probabilities, masks)
+        )
         rounds = validated_rounds(
             columns.matrix,
             actions,
@@ -152,7 +170,10 @@ class BanditLog:
             masks=masks,
             batches=batches,
             regrets=regrets,
+            grid=grid,
         )
+        if grid is not None and rounds.densities is not None:
+            grid.require_densities(played, rounds.densities)
         roles, extras = validated_extras(rounds.size, id, time, unit, metrics, keep)
         refuse_repeats("column", [*columns.names, *roles.names])
         if unknown := [name for name in as_kinds(kinds) if name not in columns.names]:
@@ -166,6 +187,7 @@ class BanditLog:
             bool(shared_draws),
             roles=roles,
             kinds=as_kinds(kinds),
+            grid=grid,
         )
         # Copies, so that the caller's arrays stay writable and cannot change the log.
         vars(self).update(vars(held_log(header, rounds.map(np.copy)._replace(extras=extras))))
@@ -191,9 +213,8 @@ class BanditLog:
 
     @property
     def actions(self) -> np.ndarray:
-        """The played actions, as indices into `action_labels`."""
-        rounds = rounds_of(self)
-        return played_actions(self._header, rounds) if _hides_places(self) else rounds.actions
+        """The played actions, as indices into `action_labels`, or else the amounts."""
+        return _as_shown(self).actions
 
     @property
     def rewards(self) -> np.ndarray:
@@ -202,8 +223,8 @@ class BanditLog:
 
     @property
     def propensities(self) -> np.ndarray:
-        """The probability that each played action had."""
-        return rounds_of(self).propensities
+        """The probability that each played action had, or the density of each amount."""
+        return _as_shown(self).propensities
 
     @property
     def probabilities(self) -> np.ndarray | None:
@@ -250,8 +271,13 @@ class BanditLog:
 
     @property
     def action_labels(self) -> tuple[Label, ...]:
-        """The actions' names."""
+        """The actions' names. For amounts they name narrow stretches, such as "12.2 to 12.65"."""
         return self._header.action_labels
+
+    @property
+    def action_range(self) -> tuple[float, float] | None:
+        """The lowest and the highest amount that could be played, if the actions are numbers."""
+        return (grid.low, grid.high) if (grid := self._header.grid) else None
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -418,8 +444,11 @@ class BanditLog:
         extras, catalogue = self._header.roles.shown, self._header.catalogue
         if catalogue is not None:
             known = f"{len(catalogue.features.names):,} features of actions, {known}"
+        actions = (
+            f"amounts {grid}" if (grid := self._header.grid) else f"{self.n_actions:,} actions"
+        )
         return (
-            f"BanditLog({len(self):,} rounds{start}, {self.n_actions:,} actions, "
+            f"BanditLog({len(self):,} rounds{start}, {actions}, "
             f"{len(self.feature_names):,} features, {known}"
             f"{f', extras {listed(extras)}' if extras else ''})"
         )
@@ -428,7 +457,7 @@ class BanditLog:
         head = self[:5]
         columns = [
             ("round", np.arange(len(head)) + self.first_round),
-            ("action", label_array(self.action_labels)[head.actions]),
+            ("action", _played(head)),
             ("reward", head.rewards),
             ("propensity", head.propensities),
             *list(head.extras.items())[:8],
@@ -478,7 +507,8 @@ def offers_of(log: BanditLog) -> Candidates:
     """Its candidates. Fixed actions are all on offer, but for those that a mask forbids."""
     if (offers := log.candidates) is not None:
         return offers
-    return whole_catalogue(Catalogue.of(log.action_labels), len(log)).within(log.masks)
+    catalogue = log._header.described_actions or Catalogue.of(log.action_labels)
+    return whole_catalogue(catalogue, len(log)).within(log.masks)
 
 
 def table_of(log: BanditLog) -> Table:
@@ -488,7 +518,8 @@ def table_of(log: BanditLog) -> Table:
         rounds = rounds._replace(masks=None, probabilities=None)
     columns: dict[str, Iterable[np.ndarray]] = {
         **{part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()},
-        "actions": [label_array(log.action_labels)[log.actions]],
+        "actions": [_played(log)],
+        "propensities": [log.propensities],
         "extras": [rounds.extras[name] for name in log._header.roles.names],
         "contexts": list(columns_of(log).to_dict().values()),
     }
@@ -539,15 +570,32 @@ def with_header(log: BanditLog, **changes: Any) -> BanditLog:
 
 def by_place(log: BanditLog) -> BanditLog:
     """The log whose actions are the places of each offer. A policy still meets it by label."""
-    if not _hides_places(require_log(log)):
+    if require_log(log)._header.grid is not None:
+        return with_header(log, shows_places=True)
+    if not _hides_places(log):
         return log
     places = tuple(f"place {place + 1} of the offer" for place in range(log._header.width))
     return with_header(log, action_labels=places)
 
 
+def by_stretch(log: BanditLog, count: int = STRETCHES) -> BanditLog:
+    """As `by_place`, but amounts are on a grid of a few wide cells, which each hold many plays."""
+    header = (log := by_place(log))._header
+    if header.grid is None or header.grid.cells <= count:
+        return log
+    wide = header.grid.coarser(count)
+    change = partial(regridded, header.grid, wide)
+    return changed_log(log, replace(header, grid=wide, action_labels=wide.labels), change)
+
+
 def by_label(log: BanditLog) -> BanditLog:
     """The log with its offers as masks over all the actions, which then have no features."""
     header = require_log(log)._header
+    if header.grid is not None:
+        raise ValueError(
+            f"this needs a set of actions, and the log's are amounts {header.grid}. `learn`, "
+            "`evaluate` and `compare` take those"
+        )
     if header.catalogue is None:
         return log
     plain = replace(header, action_labels=header.true_labels, catalogue=None, offer_size=None)
@@ -695,6 +743,18 @@ def _new_log(
 def _hides_places(log: BanditLog) -> bool:
     """Whether its methods must turn the rounds' places into actions."""
     return log._header.width != log.n_actions
+
+
+def _as_shown(log: BanditLog) -> Rounds:
+    header, rounds = log._header, rounds_of(log)
+    is_inner = header.shows_places if header.grid else not _hides_places(log)
+    return rounds if is_inner else as_written(header, rounds)
+
+
+def _played(log: BanditLog) -> np.ndarray:
+    """The labels or the amounts."""
+    amounts = rounds_of(log).amounts
+    return label_array(log.action_labels)[log.actions] if amounts is None else amounts
 
 
 def _by_label(log: BanditLog, matrix: np.ndarray | None) -> np.ndarray | None:

@@ -17,6 +17,7 @@ from reweigh._support.validation import (
     as_vector,
     refuse_rows,
 )
+from reweigh.data.amounts import Grid
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.extras import Extras, Roles
 
@@ -81,6 +82,8 @@ class Header:
     # If the propensities are estimates: by action, the least that counts as a real chance.
     least_chances: Mapping[str, float] = field(default_factory=dict)
     kinds: Mapping[str, str] = field(default_factory=dict)  # as stated, of any features
+    grid: Grid | None = None  # if the actions are amounts; `action_labels` then name its places
+    shows_places: bool = False  # whether a log's methods give those, and not amounts; not stored
 
     @property
     def estimated(self) -> bool:
@@ -104,6 +107,8 @@ class Header:
     @property
     def described_actions(self) -> Catalogue | None:
         """The catalogue, unless a model for each label serves: few actions, without features."""
+        if self.grid is not None:
+            return self.grid.catalogue
         if self.catalogue is None or not (self.offer_size or self.catalogue.features.names):
             return None
         return self.catalogue
@@ -127,7 +132,9 @@ class Header:
     def to_json(self) -> Document:
         """Without the catalogue, which is arrays."""
         stored = vars(self) | {"catalogue": None, "roles": asdict(self.roles)}
-        return {name: value for name, value in stored.items() if name != "numbering"}
+        for name in ("numbering", "shows_places", "grid"):
+            del stored[name]
+        return stored | ({"grid": self.grid.state()} if self.grid else {})
 
     @classmethod
     def from_json(cls, stored: Document) -> "Header":
@@ -138,6 +145,7 @@ class Header:
             action_labels=as_labels(stored["action_labels"]),
             categories=_with_tuples(stored["categories"]),
             roles=Roles(**_with_tuples(stored.get("roles", {}))),
+            grid=Grid.from_state(stored["grid"]) if "grid" in stored else None,
         )
 
 
@@ -156,6 +164,8 @@ class Rounds(NamedTuple):
     regrets: np.ndarray | None = None
     source_rows: np.ndarray | None = None  # where each round stood, if the reader sorted them
     offers: np.ndarray | None = None  # the catalogue's row in each place, unless that is its number
+    amounts: np.ndarray | None = None  # on a grid, what the actions and propensities stand for
+    densities: np.ndarray | None = None
     extras: Extras = {}  # noqa: RUF012
 
     @property
@@ -240,6 +250,24 @@ def played_actions(header: Header, rounds: Rounds) -> np.ndarray:
     return header.catalogue.actions[rounds.offers[np.arange(rounds.size), rounds.actions]]
 
 
+def as_written(header: Header, rounds: Rounds) -> Rounds:
+    """With the actions and the propensities that users see, and not those of places."""
+    if rounds.amounts is None or rounds.densities is None:
+        return rounds._replace(actions=played_actions(header, rounds))
+    return rounds._replace(actions=rounds.amounts, propensities=rounds.densities)
+
+
+def regridded(old: Grid, new: Grid, rounds: Rounds) -> Rounds:
+    """On a grid whose places each join some of the old ones."""
+    assert rounds.amounts is not None and rounds.densities is not None
+    places = new.places(rounds.amounts)
+    if rounds.probabilities is None:
+        return rounds._replace(actions=places, propensities=rounds.densities * new.widths[places])
+    chances = rounds.probabilities @ old.onto(new)
+    chosen = chances[np.arange(rounds.size), places]
+    return rounds._replace(actions=places, propensities=chosen, probabilities=chances)
+
+
 def column_names(header: Header, sample: Rounds) -> dict[str, list[str]]:
     """What each array's columns are called in a table. A name that is taken gets `_` appended."""
     places = [f"place_{place + 1}" for place in range(header.offer_size or 0)]
@@ -289,9 +317,17 @@ def validated_rounds(
     masks: ArrayLike | None = None,
     batches: ArrayLike | None = None,
     regrets: ArrayLike | None = None,
+    grid: Grid | None = None,
 ) -> Rounds:
-    """Rounds from loose arrays, or a ValueError that names the first bad row."""
-    rows = len(contexts)
+    """Rounds from loose arrays, or a ValueError that names the first bad row.
+
+    On a `grid`, the actions are amounts, and the propensities their densities.
+    """
+    rows, amounts, densities = len(contexts), None, None
+    if grid is not None:
+        amounts, densities = _amounts(grid, actions, propensities, rows)
+        actions = grid.places(amounts)
+        propensities = None if densities is None else densities * grid.widths[actions]
     if np.isinf(contexts).any():
         refuse_rows(
             np.isinf(contexts).any(axis=1),
@@ -312,29 +348,56 @@ def validated_rounds(
         )
     if probabilities is not None:
         probabilities = as_distributions("the log", probabilities, rows, n_actions, allowed)
+    chosen = _propensities(propensities, probabilities, played, 1 if grid is None else np.inf)
+    if grid is not None and densities is None:
+        densities = chosen / grid.widths[played]
     return Rounds(
         contexts,
         played,
         paid,
-        _propensities(propensities, probabilities, played),
+        chosen,
         _batches(batches, rows),
         probabilities,
         allowed,
         None if regrets is None else as_vector("regrets", regrets, rows),
+        amounts=amounts,
+        densities=densities,
     )
+
+
+def _amounts(
+    grid: Grid, actions: ArrayLike | None, propensities: ArrayLike | None, rows: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """And their densities, if those are given."""
+    amounts = as_vector("actions", actions, rows)
+    refuse_rows(
+        ~grid.holds(amounts), lambda row: f"the action {amounts[row]} is outside the range {grid}"
+    )
+    if propensities is None:
+        return amounts, None
+    densities = as_vector("propensities", propensities, rows)
+    refuse_rows(
+        ~((densities > 0) & np.isfinite(densities)),
+        lambda row: f"the played amount's density must be finite and above 0, not {densities[row]}",
+    )
+    refuse_rows(grid.overfills(amounts, densities), lambda row: grid.on_overfill(densities[row]))
+    return amounts, densities
 
 
 def _whole_numbers(name: str, values: ArrayLike | None, rows: int) -> np.ndarray:
     numbers = as_vector(name, values, rows)
     refuse_rows(
         ~np.isfinite(numbers) | (numbers != np.floor(numbers)),
-        lambda row: f"{name} must be whole numbers, not {numbers[row]}",
+        lambda row: (
+            f"{name} must be whole numbers, not {numbers[row]}"
+            + ". If they are amounts, give action_range (--action-range)" * (name == "actions")
+        ),
     )
     return np.asarray(values).astype(np.int64)
 
 
 def _propensities(
-    given: ArrayLike | None, probabilities: np.ndarray | None, actions: np.ndarray
+    given: ArrayLike | None, probabilities: np.ndarray | None, actions: np.ndarray, most: float
 ) -> np.ndarray:
     rows = len(actions)
     chosen = None if probabilities is None else probabilities[np.arange(rows), actions]
@@ -345,7 +408,7 @@ def _propensities(
             "had, the bandit's bias cannot be undone, and a propensity is never guessed"
         )
     refuse_rows(
-        ~((stated > 0) & (stated <= 1)),
+        ~((stated > 0) & (stated <= most)),
         lambda row: f"the propensity of the played action must be in (0, 1], not {stated[row]}",
     )
     if chosen is None:

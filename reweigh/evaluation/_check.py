@@ -171,13 +171,14 @@ def _diagnosed(
         *(() if tally.is_uniform else on_policy(tally.support, counts)),
         *on_weights(tally.weights),
         *(() if audit.overlap else on_support(log, counts, exploration)),
-        *on_holes(log, audit.holes),
+        *on_holes(log, audit.holes, audit.sample),
         *(() if audit.overlap else on_decay(log, exploration)),
         *(Finding("reader", warning) for warning in header_of(log).concerns),
     ]
     diagnosis = Diagnosis(
         rounds=len(log),
         n_actions=n_actions,
+        action_range=log.action_range,
         features=log.feature_names,
         action_features=catalogue.features.names if (catalogue := header_of(log).catalogue) else (),
         logged_value=audit.mean_reward,

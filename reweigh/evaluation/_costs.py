@@ -36,6 +36,10 @@ from reweigh.policy.costs import OTHERS, ColumnCosts, NamedCosts, cost_columns
 from reweigh.policy.learned import LearnedPolicy
 
 Costs: TypeAlias = NamedCosts | str | ArrayLike
+_NOT_FOR_AMOUNTS = (
+    "actions, but the log's are amounts, which can be neither limited nor priced one by one. A "
+    "column can hold what each round cost, as in --action-costs COLUMN"
+)
 
 
 class ActionCosts:
@@ -66,6 +70,8 @@ class ActionCosts:
             given = np.zeros(len(labels))
             given[[*numbers]] = as_floats("costs", [*numbers.values()])
         self.fixed = as_floats("costs", given)
+        if header_of(log).grid and self.fixed.any():
+            raise ValueError(f"costs are numbers for {_NOT_FOR_AMOUNTS}")
         if self.fixed.shape != (len(labels),) or not np.isfinite(self.fixed).all():
             raise ValueError(f"costs must be {len(labels)} finite numbers, one for each action")
         # Beside a column for all the others, a cost of 0 is worth naming too.
@@ -148,6 +154,8 @@ def fixed_costs(costs: Costs | None, log: BanditLog) -> np.ndarray:
 def by_action(what: str, given: Mapping[Label, Entry], log: BanditLog) -> dict[int, Entry]:
     """A dict's entries, by the indices of the log's actions and in their order."""
     labels = header_of(log).true_labels
+    if given and header_of(log).grid:
+        raise ValueError(f"{what} {_NOT_FOR_AMOUNTS}")
     places = matched(map(label_text, given), [*map(label_text, labels)] if given else [])
     for text in map(label_text, given):
         if text not in places:

@@ -278,8 +278,11 @@ def by_predicted_gain(evaluation: Evaluation, policy: LearnedPolicy) -> Ranks:
         other = uniform(len(block), block.n_actions, block.masks) if other is None else other
         moved = contrast.policy(block).matrix - other
         with naming_rows(block):
-            rewards = policy.offered(columns_of(block), offers_of(block)).scored().rewards
+            offers = None if policy.grid else offers_of(block)
+            rewards = policy.offered(columns_of(block), offers).scored().rewards
         assert rewards is not None
+        if policy.grid and (grid := header_of(block).grid):
+            moved = moved @ grid.onto(policy.grid)
         gains.append(np.where(moved != 0, moved * rewards, 0).sum(axis=1))
     # Its gains may follow an outcome even where its choices do not.
     parts = filter(None, (policy.featurizer.contexts, policy.featurizer.actions))

@@ -49,9 +49,9 @@ from reweigh.evaluation.estimators._methods import as_method
 from reweigh.evaluation.estimators._protocol import Against, Range
 from reweigh.models.featurizer import NewValues
 from reweigh.policy.learned import LearnedPolicy
-from reweigh.policy.matching import PolicyOnLog, ready
+from reweigh.policy.matching import PolicyOnLog, Ready, as_judged, ready
 from reweigh.policy.overlap import fresh_units, overlap_warnings
-from reweigh.protocols import AnyPolicy, PolicyLike, require_reward_model
+from reweigh.protocols import AnyPolicy, require_reward_model
 
 _BASELINE = "baseline"
 _PROBED_ROUNDS = 2000
@@ -265,7 +265,9 @@ class Evaluation:
         remarks = [*self._remarks.get(name, ()), *self._remarks.get(_BASELINE, ())]
         warnings = tuple(dict.fromkeys([*remarks, *estimate.warnings, *self._warnings, *doubts]))
         valid = estimate.valid and not (self.audit.blocks_verdict or self._void & {name, _BASELINE})
-        notes = tuple(self._notes)
+        sides, grid = {name, _BASELINE} & self._policies.keys(), header_of(self.log).grid
+        bands = [as_judged(self._policies[side], grid, side) for side in sorted(sides)]
+        notes = (*self._notes, *dict.fromkeys(note for own in bands for note in own))
         return replace(estimate, warnings=warnings, notes=notes, costs=self._costs, valid=valid)
 
     def only(self, rows: np.ndarray | Marker) -> Self:
@@ -322,9 +324,7 @@ class Evaluation:
                 return is_tested, [*warnings, stretch[1]]
         return fresh and is_fresh, warnings
 
-    def _policies_on(
-        self, log: BanditLog, rows: np.ndarray | Marker
-    ) -> dict[str, PolicyLike | np.ndarray | str]:
+    def _policies_on(self, log: BanditLog, rows: np.ndarray | Marker) -> dict[str, Ready]:
         return {
             name: each[marked(log, rows)] if isinstance(each, np.ndarray) else each
             for name, each in self._policies.items()

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from reweigh._support.labels import listed
-from reweigh.data.log import BanditLog, header_of
-from reweigh.evaluation._weights import ImportanceWeights, SupportTally
+from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.evaluation._weights import ImportanceWeights, SupportTally, left_over
 from reweigh.evaluation.diagnostics._design import Holes
 from reweigh.evaluation.estimators._moments import Moments
 from reweigh.evaluation.estimators._protocol import UNBOUNDED, Range
@@ -30,15 +30,22 @@ class MissingSupport:
         self._subject, self._labels, self._ranged = subject, log.action_labels, ranged
         self._holes, self._is_inferred = None if grouped else holes, not log.has_probabilities
         self.tally = SupportTally(log)
-        # Of a large catalogue, most actions go unplayed by chance.
-        by_chance = grouped or header_of(log).offer_size is not None
+        # Of a large catalogue or a grid, many actions go unplayed by chance.
+        self._on_grid = header_of(log).grid is not None
+        by_chance = grouped or header_of(log).offer_size is not None or self._on_grid
         self._unplayed = np.full(len(header_of(log).true_labels), not by_chance)
         self._gaps = Moments(2)  # of 1, and of Σ|f| - |w|, whose mean is 0 under full support
         self._least_squares = 0.0  # a lower bound on Σ E[w²]
-        self._seldom_mass = self._seldom_plays = 0.0
+        self._seldom_mass = self._seldom_plays = self._in_holes = 0.0
 
     def add(self, block: BanditLog, policy: ImportanceWeights) -> None:
-        self.tally.add(block, policy, self._holes.closed(block) if self._holes else None)
+        closed = self._holes.closed(block) if self._holes else None
+        if self._on_grid and closed is not None:
+            self._in_holes, closed = (
+                self._in_holes + float((closed * np.abs(policy.matrix)).sum()),
+                None,
+            )
+        self.tally.add(block, policy, closed)
         if block.probabilities is None:
             self._add_weights(block, policy)
         elif self._seldom_plays < _FEW_PLAYS and not (self._ranged or header_of(block).estimated):
@@ -52,16 +59,20 @@ class MissingSupport:
         self._gaps.merge(later._gaps)
         self._unplayed &= later._unplayed
         self._least_squares += later._least_squares
+        self._in_holes += later._in_holes
         self._seldom_mass += later._seldom_mass
         self._seldom_plays += later._seldom_plays
 
     def result(self, bounds: Range) -> tuple[float, list[str]]:
         """The share of the policy's choices that has no support, and the reasons."""
         share, found = self.tally.impossible, []
+        # The edge of a hole among amounts is known only roughly.
+        if (in_holes := self._in_holes / self.tally.rounds) > _ROUNDING:
+            share += in_holes
         if share > 0:
             found.append(
-                f"No support: {_percent(share)} of the {self._subject}'s choices are actions "
-                "that the logger could not play there."
+                f"No support: {_percent(share)} of the {self._subject}'s choices are "
+                f"{'amounts' if self._on_grid else 'actions'} that the logger could not play there."
             )
         if self._is_inferred:
             share = self._infer(share, found)
@@ -85,8 +96,8 @@ class MissingSupport:
         np.subtract(policy.mass, np.abs(policy.weights), out=terms[1])
         self._gaps.add(terms, block)
         unplayed = policy.mass - np.abs(policy.chosen)
-        left = np.where(block.propensities < 1, 1 - block.propensities, np.inf)
-        self._least_squares += float(unplayed @ (unplayed / np.maximum(left, 1e-4)))
+        left = left_over(rounds_of(block))
+        self._least_squares += float(unplayed @ (unplayed * (left > 0) / np.maximum(left, 1e-4)))
 
     def _infer(self, share: float, found: list[str]) -> float:
         """Add what unplayed actions and a low mean weight show to be missing."""

@@ -155,6 +155,8 @@ def randomised_stretch(log: BanditLog) -> tuple[BanditLog, str] | None:
     Those say nothing of any other action, but they are about the same kind of people. That is not
     so if a rule picked them by their contexts, and then there is no such stretch.
     """
+    if header_of(log).grid:  # a density of 1 leaves other amounts a chance
+        return None
     if log.has_masks or max(log[:1].propensities[0], log[-1:].propensities[0]) < 1:
         return None
     drawn = only_rows(log, lambda block: block.propensities < 1)

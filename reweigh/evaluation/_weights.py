@@ -8,11 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from reweigh._support.labels import Label
+from reweigh.data.amounts import POINT_BAND
 from reweigh.data.log import BanditLog, header_of, rounds_of
-from reweigh.data.rounds import Rounds, played_actions
+from reweigh.data.rounds import Rounds, as_written, played_actions
 from reweigh.data.support import supported
 from reweigh.policy.matching import PolicyOnLog
-from reweigh.policy.selectors import best_allowed
+from reweigh.policy.selectors import Band, best_allowed
 from reweigh.protocols import AnyPolicy
 
 _HEAVIEST = 5
@@ -76,6 +77,9 @@ def weigher(policy: AnyPolicy, log: BanditLog) -> Weigher:
 
 def weigh_greedy(block: BanditLog) -> ImportanceWeights:
     assert block.probabilities is not None
+    if grid := header_of(block).grid:
+        band = Band(grid, max(round(POINT_BAND * grid.cells), 1))
+        return ImportanceWeights.of(band.best(block.probabilities), block)
     return ImportanceWeights.of(best_allowed(block.probabilities, None), block)
 
 
@@ -92,6 +96,11 @@ def allowed_counts(rounds: Rounds, n_actions: int) -> np.ndarray | int:
     return n_actions if rounds.masks is None else rounds.masks.sum(axis=1)
 
 
+def left_over(rounds: Rounds) -> np.ndarray:
+    """The chance of all the other actions. Beside an amount, that is taken to be all there is."""
+    return 1 - rounds.propensities if rounds.amounts is None else np.ones(rounds.size)
+
+
 def logger_probabilities(block: BanditLog) -> np.ndarray:
     """All of g_t. Where only the played action's is logged, the others share the rest evenly.
 
@@ -101,9 +110,21 @@ def logger_probabilities(block: BanditLog) -> np.ndarray:
         return block.probabilities
     others = np.maximum(allowed_counts(rounds_of(block), block.n_actions) - 1, 1)
     allowed = np.ones(block.n_actions) if block.masks is None else block.masks
-    shared = ((1 - block.propensities) / others)[:, None] * allowed
+    shared = (left_over(rounds_of(block)) / others)[:, None] * allowed
     shared[np.arange(len(block)), block.actions] = block.propensities
     return shared
+
+
+def as_played(logger: np.ndarray, block: BanditLog) -> np.ndarray:
+    """The logger as a policy, whose weights are 1 and whose rows sum to 1.
+
+    A density may give a place more than 1, and the other places then make up for it.
+    """
+    if block.has_probabilities or header_of(block).grid is None:
+        return logger
+    rows = logger * (1 - block.propensities[:, None])
+    rows[np.arange(len(block)), block.actions] = block.propensities
+    return rows
 
 
 def at_played(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
@@ -182,8 +203,12 @@ class WeightTally:
         for _ in range(min(len(rows), _HEAVIEST)):
             row = int(rows[place := left.argmax()])
             left[place] = 0
-            label = header.true_labels[played_actions(header, rounds_of(block[row : row + 1]))[0]]
-            facts = float(block.propensities[row]), float(block.rewards[row])
+            own = as_written(header, rounds_of(block[row : row + 1]))
+            (action,), facts = (
+                own.actions.tolist(),
+                (float(own.propensities[0]), float(own.rewards[0])),
+            )
+            label = float(f"{action:.6g}") if header.grid else header.true_labels[action]
             self._heaviest.append((float(weights[row]), block.first_round + row, label, *facts))
         self._keep_heaviest()
 
@@ -235,8 +260,7 @@ class SupportTally:
             if not block.probabilities.min():
                 self._impossible += float(np.where(block.probabilities, 0, matrix).sum())
             return
-        # After a propensity of 1, nothing was left for the other actions.
-        forced = block.propensities == 1
+        forced = left_over(rounds_of(block)) == 0
         if forced.any():
             others = policy.mass - policy.unknown - np.abs(policy.chosen)
             self._impossible += float(others.sum(where=forced & (others > 1e-9)))

@@ -200,6 +200,10 @@ def case_expression(policy: object, dialect: str) -> str:
             "this tree chooses among candidates by their features, which one row does not hold. "
             "For a tree that names its actions, learn it without --candidates"
         )
+    if policy.amounts is not None:
+        raise ValueError(
+            "this tree draws an amount from a band, which the SQL would not. Use `predict`"
+        )
     if policy.support is not None:
         raise ValueError(
             "this tree is kept to where its log has support, which the SQL would not be. Serve it "

@@ -1,7 +1,7 @@
 """`learn`: from a log to a policy that can be served and judged."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -9,9 +9,11 @@ import numpy as np
 
 from reweigh._support.documents import Document
 from reweigh._support.labels import Label, listed
+from reweigh._support.sampling import spread_sample
 from reweigh._support.spreading import spreading
 from reweigh._support.validation import real_number, whole_number
 from reweigh.callbacks import Notifier
+from reweigh.data.amounts import STRETCHES
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.lineage import Lineage, sampled_lineage
@@ -19,6 +21,7 @@ from reweigh.data.log import (
     BanditLog,
     by_label,
     by_place,
+    by_stretch,
     columns_of,
     header_of,
     held_log,
@@ -29,9 +32,10 @@ from reweigh.data.log import (
 )
 from reweigh.data.offers import OfferNames
 from reweigh.data.support import supported
-from reweigh.data.views import random_rounds, without_features
+from reweigh.data.views import evenly_spaced, random_rounds, without_features
 from reweigh.evaluation._costs import ActionCosts, Costs, by_action, with_known_costs
 from reweigh.evaluation._limits import most_rounds_learned, require_dates, require_learnable
+from reweigh.evaluation._weights import at_played
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.learning.choosing import NestedLearner
 from reweigh.learning.default.rounds import standardise
@@ -44,6 +48,8 @@ from reweigh.learning.tree.learner import TreeLearner
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, Pairs, named_count
 from reweigh.policy.adapt import adapt_learner
+from reweigh.policy.amount_support import AmountSupport
+from reweigh.policy.amounts import Amounts, band_cells
 from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import ready
@@ -57,6 +63,7 @@ if TYPE_CHECKING:
 
 _FEW_ACTIONS = 50  # so many, if their features never change, a tree calls by their names
 _TREE_TOKENS, _MOST_TOKENS = 40, 500
+_BANDS_IN_SUPPORT, _WIDTH_ROUNDS = 4, 3000
 _BY_LABEL = (
     "This policy knows the actions by their labels, and not by their features, so it cannot play "
     "a new one. The learners 'auto' and 'softmax' use the features."
@@ -92,7 +99,7 @@ def learn(
     `evaluate` it on later rounds. A column that is like an outcome is left out, with a warning.
 
     If the log has `candidates`, the policy goes by the actions' features, and can play actions that
-    it has never seen.
+    it has never seen. If its actions are amounts, the policy draws one from a narrow band.
 
     Args:
         log: The rounds, in time order.
@@ -164,9 +171,10 @@ class PolicyRecipe:
         traits = None if learner is None else adapt_learner(learner)
         raw_contexts = traits is not None and traits.raw_contexts
         header, seed = header_of(whole), whole_number("seed", self.seed)
-        by_features = _goes_by_features(learner, header.described_actions)
+        grid, described = header.grid, header.catalogue and header.described_actions
+        by_features = _goes_by_features(learner, described)
         costs, drawn = ActionCosts(self.costs, whole), whole
-        whole = by_place(whole) if by_features else by_label(whole)
+        whole = by_place(whole) if by_features or grid else by_label(whole)
         require_dates(whole, outcomes)
         require_learnable(whole, outcomes)
         notifier, log = Notifier(callbacks), without_features(whole, outcomes)
@@ -174,9 +182,11 @@ class PolicyRecipe:
         if not raw_contexts:
             # An array of contexts has no place for a time.
             with_time = header.named_contexts or not whole.feature_names
-            shown = _tokens_shown(learner, options)
+            shown = _tokens_shown(learner, options) or (_TREE_TOKENS if grid else None)
             with naming_rows(log):
-                featurizer = Screen(log, featurizer).featurizer(shown, audit.is_prior, with_time)
+                featurizer = Screen(by_stretch(log), featurizer).featurizer(
+                    shown, audit.is_prior, with_time
+                )
         # What the policy cannot weigh for itself comes off the rewards that it learns from.
         read = [
             *log.feature_names,
@@ -184,13 +194,27 @@ class PolicyRecipe:
         ]
         unread = [name for name in costs.columns.names if name not in read]
         rewards = costs.net_of_columns(drawn, unread).rewards
-        rounds, support = rounds_of(log)._replace(rewards=rewards), None
-        if header.estimated:
+        support: Support | AmountSupport | None = None
+        amounts, known = None, None
+        if grid:
+            encoded, stretches = featurizer.contexts.transform(columns_of(log)), None
+            support = AmountSupport.fit(grid, rounds_of(log), encoded)
+            if learner is not None or options is not None:  # its actions are a few wide bands
+                stretches = _stretch_count(support)
+                whole, log = by_stretch(whole, stretches), by_stretch(log, stretches)
+                featurizer = PairFeaturizer(featurizer.contexts, log.action_labels)
+                support = support and replace(support, stretches=stretches)
+                known = support and support.allowed(encoded)
+            amounts = Amounts.of(grid.coarser(stretches or grid.cells), encoded)
+        elif header.estimated:
             featurizer = showing_support(featurizer, log)
             support = Support.fit(log, featurizer.contexts.transform(columns_of(log)))
-        if support:  # a learner keeps to the actions that have it, or were played
-            played = log.actions[:, None] == np.arange(log.n_actions)
-            rounds = rounds._replace(masks=supported(log) | played)
+            known = support and supported(log)
+        rounds = rounds_of(log)._replace(rewards=rewards)
+        if known is not None:  # a learner keeps to the actions that have it, or were played
+            rounds = rounds._replace(
+                masks=known | (log.actions[:, None] == np.arange(log.n_actions))
+            )
         problem = _Problem(
             held_log(header_of(log), rounds, log.first_round),
             featurizer,
@@ -198,7 +222,7 @@ class PolicyRecipe:
             columns_of(whole) if raw_contexts else None,
             None if reference is None else Reference(reference, whole).on(whole),
             {label: cost for label, cost in costs.named.items() if not isinstance(cost, str)},
-            costs.at_places(log, read),
+            np.zeros(1) if grid else costs.at_places(log, read),
             as_limits(self.max_share, log) if self.max_share else {},
             seed,
             lambda record: notifier.on_step("learn", record),
@@ -215,7 +239,6 @@ class PolicyRecipe:
         notifier.on_start("learn", None, config)
         with naming_rows(log):
             rule, selection = problem.auto() if learner is None else problem.fit(learner, options)
-        described = header.described_actions
         late = [n for n in unread if n in outcomes or n in header.roles.names]
         selection["warnings"] += [
             *[_SAMPLED.format(len(whole), len(span))] * (len(whole) < len(span)),
@@ -238,7 +261,7 @@ class PolicyRecipe:
         policy = LearnedPolicy(
             rule,
             featurizer.knowing(problem.fixed_costs),  # a scorer takes costs off by name
-            header.true_labels,
+            header_of(log).true_labels,
             Lineage.of(log) if len(log) == len(span) else sampled_lineage(log, by_place(span)),
             page,
             selection,
@@ -247,7 +270,11 @@ class PolicyRecipe:
             catalogue if catalogue is not None and catalogue.is_fixed else None,
             raw_contexts,
             support,
+            amounts,
         )
+        if amounts and learner is None:
+            cells = _band_cells(policy, by_place(drawn), rewards)
+            policy = replace(policy, amounts=replace(amounts, cells=cells))
         policy = from_now_on(policy, log)
         if problem.limits:
             policy = policy.within(problem.limits, log)
@@ -355,16 +382,20 @@ class _Problem:
         self, featurizer: PairFeaturizer, rewards: np.ndarray, net: bool, thorough: bool
     ) -> "RowLayout":
         """`net` says that the costs have been taken off the rewards already."""
+        from reweigh.learning.default.amounts import ByAmount
         from reweigh.learning.default.layouts import ByContext, ByPair
 
         log, named = self.log, self.fixed_costs
+        if grid := header_of(log).grid:
+            contexts = featurizer.contexts.transform(columns_of(log))
+            return ByAmount(log, grid, contexts, rewards, thorough)
         pairs = featurizer.pairs(columns_of(log), self._offers, wide=True)
         known = self.featurizer.knowing(named).known
         costs = np.array([0.0 if net else named.get(label, 0.0) for label in known])
         return (
             ByContext(log, pairs, rewards, costs, np.zeros(1) if net else self.costs, thorough)
             if pairs.by_label
-            else ByPair(log, pairs, rewards, costs)
+            else ByPair(log, pairs, rewards, costs, log.actions)
         )
 
     def _scores(self, options: Scores | None) -> tuple[np.ndarray, Logged, str]:
@@ -429,9 +460,28 @@ def _tokens_shown(learner: Learner | None, options: Scores | None) -> int | None
     return _TREE_TOKENS if isinstance(learner, TreeLearner) else _MOST_TOKENS
 
 
+def _stretch_count(support: AmountSupport | None) -> int:
+    """Enough that several lie within the support, however narrow that is."""
+    share = 1 - support.explained if support else 1
+    return max(STRETCHES, round(_BANDS_IN_SUPPORT / max(share, 0.01)))
+
+
+def _band_cells(policy: LearnedPolicy, log: BanditLog, rewards: np.ndarray) -> int:
+    """`rewards` are the log's, net of costs."""
+    assert policy.grid is not None
+    rewards = rewards[spread_sample(log, _WIDTH_ROUNDS)]
+    sample, scale = evenly_spaced(log, _WIDTH_ROUNDS), policy.reward_scale
+    scores, means = policy.offered(columns_of(sample), None).scored()
+    # In the scores' own units, in which the rewards have variance 1.
+    residuals = np.ones(len(sample))
+    if means is not None and scale:
+        residuals = (rewards - at_played(means, sample)) / scale
+    return band_cells(policy.grid, scores, rounds_of(sample), residuals, len(log))
+
+
 def _unplayed(log: BanditLog, options: Scores | None) -> list[str]:
     unplayed = np.flatnonzero(np.bincount(log.actions, minlength=log.n_actions) == 0)
-    if not len(unplayed):
+    if not len(unplayed) or header_of(log).grid:  # the support keeps a policy from such amounts
         return []
     labels = ", ".join(repr(log.action_labels[action]) for action in unplayed[:5])
     effect = "avoids them" if options is None else "may choose them on no evidence"

@@ -43,7 +43,7 @@ class BoostedRidge(ActionRidge):
         super().refit()
         if self._kept >= self._next_try:
             rows, actions, rewards = map(np.concatenate, zip(*self._rounds, strict=True))
-            self._trees = _boosted(rows, rewards - self.at(rows, actions))
+            self._trees = boosted_trees(rows, rewards - self.at(rows, actions))
             self._next_try = self._kept * (4 if self._trees is None else 2)
 
     def forecast(self, pairs: Pairs) -> Forecast:
@@ -53,7 +53,7 @@ class BoostedRidge(ActionRidge):
         return Forecast.of_means(means)
 
 
-def _boosted(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] | None:
+def boosted_trees(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...] | None:
     """Each tree's columns, thresholds and leaves. A fifth of the rows say when to stop."""
     if not (scale := residuals.std()) > 1e-9 * np.abs(residuals).max():
         return None

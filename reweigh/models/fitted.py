@@ -197,6 +197,41 @@ class HurdleModel:
 
 
 @dataclass(frozen=True)
+class ShiftedModel:
+    """A model whose last column, an amount, is first moved by what `shift` makes of the others."""
+
+    model: Model
+    shift: Model
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        moved = features[:, -1:] + self.shift.means(features)
+        return self.model.means(np.hstack([features[:, :-1], moved]))
+
+
+@dataclass(frozen=True)
+class ResponseCurves:
+    """From a model of a context and an amount, one of the context with an output for each place."""
+
+    model: Model
+    knots: np.ndarray  # the amounts at which it is asked
+    to_places: np.ndarray  # (knots, places)
+
+    def means(self, features: np.ndarray) -> np.ndarray:
+        means, size = np.empty((len(features), self.to_places.shape[1])), len(self.knots)
+        for first in range(0, len(features), BLOCK // size):
+            rows, model = (
+                np.pad(features[first : first + BLOCK // size], [(0, 0), (0, 1)]),
+                self.model,
+            )
+            if isinstance(model, ShiftedModel):  # one shift serves all the knots
+                rows[:, -1], model = model.shift.means(rows)[:, 0], model.model
+            asked = np.repeat(rows, size, axis=0)
+            asked[:, -1] += np.tile(self.knots, len(rows))
+            means[first : first + len(rows)] = model.means(asked).reshape(-1, size) @ self.to_places
+        return means
+
+
+@dataclass(frozen=True)
 class Member:
     name: str
     weight: float
@@ -239,6 +274,8 @@ _TYPES: dict[str, type] = {
     "level_trees": LevelTrees,
     "sparse": SparseModel,
     "hurdle": HurdleModel,
+    "shifted": ShiftedModel,
+    "response_curves": ResponseCurves,
     "member": Member,
     "blend": Blend,
     "levelled": LevelledModel,

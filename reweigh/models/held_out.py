@@ -14,7 +14,7 @@ from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import mix
 from reweigh.data.kinds import DATE, NUMBER, Kinds, kinds_of
-from reweigh.data.log import BanditLog, batch_start, columns_of, header_of
+from reweigh.data.log import BanditLog, batch_start, columns_of, header_of, offers_of
 from reweigh.data.units import unit_hashes
 from reweigh.data.views import sampled
 from reweigh.models.boosting import BoostedRidge
@@ -65,7 +65,7 @@ class ModelRecipe:
         return self._featurizer.pairs(contexts, offers)
 
     def pairs_of(self, block: BanditLog) -> Pairs:
-        return self.pairs(columns_of(block), None if self.catalogue is None else block.candidates)
+        return self.pairs(columns_of(block), None if self.catalogue is None else offers_of(block))
 
     def new_model(self) -> OfflineModel:
         if self.regressor is not None:

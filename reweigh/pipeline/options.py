@@ -310,6 +310,12 @@ OPTIONS = {
         Step.READ, "What features are: number, category, code, text, list or date.", "A=KIND,B=KIND"
     ),
     "actions": Option(Step.READ, "Every action, if some were never played.", "A,B"),
+    "action_range": Option(
+        Step.READ,
+        "The action is a number in this range, such as a price, and the propensity is its density.",
+        "LOW,HIGH",
+        read=_bounds,
+    ),
     "format": Option(_ANY_TABLE, "The file's format, if its name does not say.", "table|vw|dsjson"),
     "decimal": Option(_ANY_TABLE, "The decimal mark, where it is ambiguous.", ".|,"),
     "time_format": Option(Step.READ, "How times are written, such as %d/%m/%Y.", "PATTERN"),

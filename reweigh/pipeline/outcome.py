@@ -73,7 +73,10 @@ class Outcome:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self.comparison.notes if self.comparison else self.log.notes
+        if self.comparison is None:
+            return self.log.notes
+        of_single = self.single.policy_lead.notes if self.single else ()
+        return tuple(dict.fromkeys([*self.comparison.notes, *of_single]))
 
     @property
     def warnings(self) -> list[str]:
@@ -103,6 +106,7 @@ class Outcome:
             "sampled_rounds": self._sampled,
             "evaluated_rounds": estimate.get("rounds", 0),
             "n_actions": self.log.n_actions,
+            **({"action_range": list(self.log.action_range)} if self.log.action_range else {}),
             "features": list(self.policy.feature_names),
             "action_features": list(self.policy.action_feature_names),
             "kinds": self.policy.kinds,
@@ -136,6 +140,11 @@ class Outcome:
             *[f"Features of actions: {listed(own, 20, quote=False)}"] * bool(own),
             self.policy.selection["reason"],
             *([str(self.policy)] if self.policy.proven_optimal is not None else []),
+            *(
+                [amounts.describe()]
+                if (amounts := self.policy.amounts) and not self.policy.tree
+                else []
+            ),
             *[f"Wrote {written}."] * bool(written),
             "",
         ]

@@ -12,10 +12,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.labels import Label, as_labels, label_text, listed
-from reweigh._support.validation import SUM_TOLERANCE, as_distributions, refuse_rows, rows_from
+from reweigh._support.validation import (
+    SUM_TOLERANCE,
+    as_distributions,
+    as_floats,
+    refuse_rows,
+    rows_from,
+)
+from reweigh.data.amounts import Grid
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts, as_contexts, default_names, select_columns
 from reweigh.data.kernel import HasKernel
+from reweigh.data.lineage import Lineage, learned_from
 from reweigh.models.observations import one_hot
 from reweigh.protocols import FittedClassifier, PolicyLike, Stateful
 
@@ -86,6 +94,11 @@ class Chooser:
     def feature_names(self) -> Sequence[str] | None:
         """With None, it reads contexts by position."""
         return getattr(self.source, "feature_names", None)
+
+    @property
+    def grid(self) -> Grid | None:
+        """If it plays amounts, its columns are the places of this."""
+        return own if isinstance(own := getattr(self.source, "grid", None), Grid) else None
 
     @property
     def n_actions(self) -> int | None:
@@ -329,18 +342,57 @@ class _PredictedActions:
     def __init__(self, classifier: FittedClassifier) -> None:
         self._classifier = classifier
         self.action_labels = as_labels(classifier.classes_)
-        names = getattr(classifier, "feature_names_in_", None)
-        self.feature_names = None if names is None else tuple(map(str, names))
+        self.feature_names = _fitted_names(classifier)
 
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
-        table = as_contexts(contexts)
-        features: ArrayLike = np.asarray(table) if isinstance(table, Columns) else table
-        if self.feature_names is not None:
-            frames = import_module("pandas" if find_spec("pandas") else "polars")
-            features = frames.DataFrame(select_columns(self.feature_names, table).to_dict())
+        features = _as_fitted(contexts, self.feature_names)
         likings = 1.0 * (
             np.reshape(self._classifier.predict(features), (-1, 1)) == self._classifier.classes_
         )
         if mask is not None and hasattr(self._classifier, "predict_proba"):
             likings = np.where(mask, likings + self._classifier.predict_proba(features), -1)
         return np.eye(len(self.action_labels))[likings.argmax(axis=1)]
+
+
+class PredictedAmounts:
+    """A function of the contexts, or an object whose `predict` is one, that gives amounts."""
+
+    def __init__(self, source: object) -> None:
+        self._source, self._predict = source, getattr(source, "predict", source)
+        self._fitted_names = _fitted_names(source)
+        self._chooser = Chooser(cast(PolicyLike, source))
+
+    @staticmethod
+    def suits(given: object) -> bool:
+        is_policy = hasattr(given, "probabilities") or is_sb3(given) or isinstance(given, type)
+        return not is_policy and callable(getattr(given, "predict", given))
+
+    @property
+    def learned_from(self) -> tuple[Lineage, ...]:
+        return learned_from(self._source)
+
+    def amounts(self, contexts: Columns) -> np.ndarray:
+        shown: object = self._chooser.shown(contexts)
+        if hasattr(self._source, "__sklearn_tags__"):
+            shown = _as_fitted(contexts, self._fitted_names)
+        given = as_floats("the policy's amounts", cast(Callable[..., object], self._predict)(shown))
+        if given.shape not in ((len(contexts),), (len(contexts), 1)):
+            raise ValueError(
+                f"the policy must give an amount for each of {len(contexts):,} rows, not shape "
+                f"{given.shape}"
+            )
+        return given.ravel()
+
+
+def _fitted_names(estimator: object) -> tuple[str, ...] | None:
+    names = getattr(estimator, "feature_names_in_", None)
+    return None if names is None else tuple(map(str, names))
+
+
+def _as_fitted(contexts: Contexts, names: Sequence[str] | None) -> ArrayLike:
+    """A frame for a scikit-learn estimator that was fitted on one, and else an array."""
+    table = as_contexts(contexts)
+    if names is None:
+        return np.asarray(table) if isinstance(table, Columns) else table
+    frames = import_module("pandas" if find_spec("pandas") else "polars")
+    return frames.DataFrame(select_columns(names, table).to_dict())

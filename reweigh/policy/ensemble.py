@@ -136,6 +136,8 @@ class Ensemble(Rule):
             means = self.blend.means(rows)
             if self.corrections:
                 self.corrections.correct(rows, means)
+            if self.level:
+                means += self.level.means(rows)
             return pairs.to_places(means, 0.0)
         means = self.effects[pairs.identities][pairs.rows]
         for block in self.columns.blocks(pairs, self.tokens):

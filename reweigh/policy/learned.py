@@ -19,6 +19,7 @@ from reweigh._support.validation import (
     require_probabilities,
     rows_from,
 )
+from reweigh.data.amounts import Grid
 from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
 from reweigh.data.columns import Columns, Contexts
 from reweigh.data.lineage import Lineage, learned_from
@@ -28,6 +29,8 @@ from reweigh.models.features import NumberFeature
 from reweigh.models.featurizer import NewValues
 from reweigh.models.pairs import PairFeaturizer, action_columns
 from reweigh.policy.adapt import Chooser, KnowsOffers, adapt, refuse_unplayable
+from reweigh.policy.amount_support import AmountSupport
+from reweigh.policy.amounts import Amounts
 from reweigh.policy.costs import ColumnCosts, NamedCosts
 from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.policy import Policy
@@ -74,7 +77,18 @@ class LearnedPolicy(Policy, KnowsOffers):
     # The log's, if it reads the actions' features and those never changed. It is the default offer.
     catalogue: Catalogue | None = None
     raw_contexts: bool = False  # a finite class's member does its own encoding
-    support: Support | None = None
+    support: Support | AmountSupport | None = None
+    amounts: Amounts | None = None
+
+    @property
+    def grid(self) -> Grid | None:
+        """If it plays amounts, the places that its `probabilities` are about."""
+        return self.amounts.grid if self.amounts else None
+
+    @property
+    def action_range(self) -> tuple[float, float] | None:
+        """The lowest and the highest amount, if its actions are numbers."""
+        return (self.grid.low, self.grid.high) if self.grid else None
 
     @property
     def learned_from(self) -> tuple[Lineage, ...]:
@@ -230,6 +244,8 @@ class LearnedPolicy(Policy, KnowsOffers):
 
     @cached_property
     def _selector(self) -> Greedy:
+        if self.amounts and self.amounts.band:
+            return self.amounts.band
         if self.scorer is None:
             return self.constraint or AsStated()
         return self.constraint or (Softmax() if self.scorer.stochastic else Greedy())
@@ -262,7 +278,9 @@ class LearnedPolicy(Policy, KnowsOffers):
         mask = offers.restriction
         return Scored(scores if mask is None else np.where(mask, scores, -np.inf), rewards)
 
-    def _supported(self, support: Support, columns: Columns, offers: Candidates) -> Candidates:
+    def _supported(
+        self, support: Support | AmountSupport, columns: Columns, offers: Candidates
+    ) -> Candidates:
         """A round must have an action, so an offer in which none has support stays whole."""
         allowed = support.allowed(self.featurizer.contexts.transform(columns))
         places = offers.columns_in(self.action_labels)
@@ -317,6 +335,11 @@ class LearnedPolicy(Policy, KnowsOffers):
                 parts.append(self._selector.ranking(rounds, drawn[rows], count))
         return Ranking(*map(np.concatenate, zip(*parts, strict=True)))
 
+    def _uniforms(self, contexts: Contexts) -> np.ndarray | None:
+        if not (self.amounts and self.amounts.hashed):
+            return None
+        return self.amounts.uniforms(self.featurizer.contexts.transform(contexts))
+
     def _with_offers(
         self, contexts: Contexts, candidates: GivenCandidates | None
     ) -> tuple[Contexts, Candidates | None]:
@@ -334,12 +357,14 @@ class LearnedPolicy(Policy, KnowsOffers):
     def __str__(self) -> str:
         rule = str(self.rule) if self.scorer is None else self.scorer.describe(self.featurizer)
         kept = ["but only where the log has support for the action"] * bool(self.support)
-        return "\n".join([rule, *self._selector.describe(), *kept])
+        drawn = [self.amounts.describe()] if self.amounts else []
+        return "\n".join([rule, *self._selector.describe(), *kept, *drawn])
 
     def __repr__(self) -> str:
+        actions = f"amounts {self.grid}" if self.grid else f"{len(self.action_labels)} actions"
         return (
             f"Policy({self.selection.get('chosen', type(self.rule).__name__)}, "
-            f"{len(self.action_labels)} actions, {len(self.feature_names)} features, "
+            f"{actions}, {len(self.feature_names)} features, "
             f"learned from rounds {self.lineage.start}:{self.lineage.stop})"
         )
 

@@ -1,11 +1,13 @@
 """How a policy of any form meets a log: an object, a column, one action, or an array."""
 
 from collections.abc import Sequence, Sized
+from typing import TypeAlias
 
 import numpy as np
 
 from reweigh._support.labels import Label, label_text, listed, matched
 from reweigh._support.validation import as_distributions, as_floats, refuse_rows, rows_from
+from reweigh.data.amounts import POINT_BAND, Grid
 from reweigh.data.columns import as_columns
 from reweigh.data.extras import CHOICES
 from reweigh.data.log import (
@@ -19,10 +21,11 @@ from reweigh.data.log import (
     sample_of,
 )
 from reweigh.data.table import Frame
-from reweigh.policy.adapt import Choice, Chooser, adapt, as_policy
+from reweigh.policy.adapt import Choice, Chooser, PredictedAmounts, adapt, as_policy
 from reweigh.protocols import AnyPolicy, PolicyLike
 
 COLUMN, CONSTANT = "column:", "constant:"
+Ready: TypeAlias = PolicyLike | PredictedAmounts | np.ndarray | str
 
 
 class PolicyOnLog:
@@ -30,7 +33,7 @@ class PolicyOnLog:
 
     def __init__(self, policy: AnyPolicy, log: BanditLog) -> None:
         self._log, given = require_log(log), ready(policy, log)
-        self._policy = given if isinstance(given, np.ndarray | str) else adapt(given)
+        self._policy = adapt(given) if isinstance(given, PolicyLike) else given
 
     def on(self, block: BanditLog) -> Choice:
         """What the policy does in `block`, which is the log or a slice of it.
@@ -52,11 +55,18 @@ class PolicyOnLog:
             contexts = block.contexts if policy.feature_names is None else columns_of(block)
             if header.one_hot_by_position:
                 contexts = policy.observed_dict(contexts)
+            if header.grid and (own := policy.grid) and own != header.grid:
+                given = policy.ask(contexts, None, own.labels).probabilities
+                return Choice.of(given @ own.onto(header.grid))
             if offers and (scattered or policy.takes_candidates):
                 return policy.ask_on_offer(contexts, offers)
             return policy.ask(contexts, block.masks, block.action_labels)
-        if isinstance(policy, np.ndarray):
+        if isinstance(policy, PredictedAmounts):
+            given = policy.amounts(columns_of(block))
+        elif isinstance(policy, np.ndarray):
             given = np.asarray(policy[start : start + rows])
+        elif policy == "uniform" and header.grid:
+            return Choice(np.broadcast_to(header.grid.uniform, (rows, n_actions)), None)
         elif policy == "uniform":
             return Choice(uniform(rows, n_actions, block.masks), None)
         elif policy.startswith(CHOICES):
@@ -70,8 +80,11 @@ class PolicyOnLog:
             given = as_distributions("the policy", given, rows, width)
             if scattered is None or width == n_actions:
                 return Choice(given, None)
-            own = scattered.columns_in(header.true_labels)
-            return Choice.of(np.take_along_axis(given, own, axis=1) * (own >= 0))
+            columns = scattered.columns_in(header.true_labels)
+            return Choice.of(np.take_along_axis(given, columns, axis=1) * (columns >= 0))
+        if header.grid:
+            bands = _bands_around(given, header.grid, opening=not start)
+            return Choice.of(np.broadcast_to(bands, (rows, n_actions)))
         played = action_indices(given, header.true_labels, opening=not start)
         places = scattered.columns_in(header.true_labels) if scattered else np.arange(n_actions)
         one_hot = 1.0 * ((played[:, None] == places) & (places >= 0))
@@ -81,10 +94,12 @@ class PolicyOnLog:
         )
 
 
-def ready(policy: AnyPolicy, log: BanditLog) -> PolicyLike | np.ndarray | str:
+def ready(policy: AnyPolicy, log: BanditLog) -> Ready:
     """An object to ask, a checked name, or an array with a row or a label for each round."""
+    if header_of(log).grid and PredictedAmounts.suits(policy):
+        return PredictedAmounts(policy)
     policy = as_policy(policy)
-    if isinstance(policy, PolicyLike):
+    if isinstance(policy, PolicyLike | PredictedAmounts):
         return policy
     if not isinstance(policy, str):
         return _as_rows(policy, log).view(InLogOrder)
@@ -99,6 +114,37 @@ def ready(policy: AnyPolicy, log: BanditLog) -> PolicyLike | np.ndarray | str:
     return policy
 
 
+def as_judged(policy: Ready, grid: Grid | None, subject: str) -> list[str]:
+    """What to say where a log of amounts judges something a little other than this policy."""
+    if grid is None or (isinstance(policy, str) and not policy.startswith((CONSTANT, COLUMN))):
+        return []
+    if isinstance(policy, PolicyLike):
+        own = adapt(policy).grid or grid
+        if np.isin(np.round(grid.onto(own), 6), (0, 1)).all():
+            return []
+        return [
+            f"The {subject} was made for amounts {own}, cut up otherwise than this log's. It is "
+            f"judged as if its density were even within each {grid.length / grid.cells:.3g}."
+        ]
+    if isinstance(policy, np.ndarray) and policy.ndim == 2:
+        return []
+    if grid.step > (width := POINT_BAND * grid.length):  # so the band holds no other amount
+        return []
+    return [
+        "A single amount is all but never played, so it is judged as a uniform draw from the "
+        f"band of width {width:.3g} around it, which narrows near a bound."
+    ]
+
+
+def _bands_around(given: np.ndarray, grid: Grid, opening: bool) -> np.ndarray:
+    """A log's `opening` must have some amount within its range."""
+    amounts = as_floats("on a log of amounts, a policy's actions", given)
+    refuse_rows(np.isnan(amounts), lambda _: "the policy names no amount")
+    if opening and not grid.holds(amounts).any():
+        raise ValueError(f"the policy plays {amounts[0]:g}, but the log's amounts go {grid}")
+    return grid.around(amounts)
+
+
 def _as_rows(policy: object, log: BanditLog) -> np.ndarray:
     if not isinstance(policy, Sized) or adapt(policy).has("fit"):
         raise ValueError(
@@ -108,6 +154,8 @@ def _as_rows(policy: object, log: BanditLog) -> np.ndarray:
     labels, width = header_of(log).true_labels, header_of(log).width
     given = _columns_by_label(policy, labels) if isinstance(policy, Frame) else policy
     rows = np.asarray(given)
+    if header_of(log).grid and rows.shape == (len(log), 1):
+        rows = rows[:, 0]
     if rows.ndim != 1:
         rows = as_floats("a policy without a `probabilities` method", rows)
     if rows.shape not in ((len(log), len(labels)), (len(log), width), (len(log),)):

@@ -58,7 +58,8 @@ class Policy(ABC):
         Args:
             contexts: As for `probabilities`.
             mask: As for `probabilities`.
-            seed: The seed of the draws, which a stochastic policy needs.
+            seed: The seed of the draws, which a stochastic policy needs. Without one, a policy of
+                amounts draws by a hash of the context, if its log's contexts seldom recurred.
             candidates: The actions on offer, which may be new: a table of `action` and its
                 features, a list of labels, or such a list for each row. A table that has the
                 rounds' id column, as `contexts` then must, holds each round's own offer.
@@ -68,8 +69,8 @@ class Policy(ABC):
                 policy that has no model of the reward.
 
         Returns:
-            An action label for each context, or with `top` a row of them. With `values`, a pair:
-            those labels, and the rewards in the same shape.
+            An action label or an amount for each context, or with `top` a row of labels. With
+            `values`, a pair: those actions, and the rewards in the same shape.
         """
         contexts, offers = self._with_offers(contexts, candidates)
         draw = None if seed is None else spawn_streams(seed)[1]
@@ -92,6 +93,10 @@ class Policy(ABC):
         count: int,
     ) -> Ranking | None:
         """If it knows more than its probabilities say."""
+        return None
+
+    def _uniforms(self, contexts: Contexts) -> np.ndarray | None:
+        """If it can make its own draws, from the contexts alone."""
         return None
 
     def save(self, path: PathLike) -> None:
@@ -128,6 +133,10 @@ def pick(
 ) -> Picks:
     """The action that a policy plays, and after it those that it likes next best."""
     chooser = adapt(policy)
+    if (grid := chooser.grid) and (count > 1 or offers is not None):
+        raise ValueError(
+            "this policy draws one amount a row, so it takes neither top nor candidates"
+        )
     if offers is None:
         given = np.asarray(chooser.stated(contexts, mask))
         allowed = as_mask(mask, *given.shape)
@@ -138,8 +147,12 @@ def pick(
         given = chooser.on_offer(as_contexts(contexts), offers)
         allowed = offers.mask
     if draw is not None:
-        first = draw_actions(given, draw.random(len(given)))
-    elif (np.count_nonzero(given, axis=1) == 1).all():
+        uniforms: np.ndarray | None = draw.random(len(given))
+    else:
+        uniforms = policy._uniforms(contexts) if isinstance(policy, Policy) else None
+    if uniforms is not None:
+        first = draw_actions(given, uniforms)
+    elif grid is None and (np.count_nonzero(given, axis=1) == 1).all():
         first = given.argmax(axis=1)
     else:
         raise ValueError("this policy is stochastic, so drawing its actions needs a seed (--seed)")
@@ -149,7 +162,9 @@ def pick(
         asked = contexts, allowed, offers, first, count
         own = policy._ranking(*asked) if isinstance(policy, Policy) else None
         places, values = own or ranked(Scored(np.where(given > 0, given, -np.inf)), first, count)
-    if offers is not None:
+    if grid is not None and uniforms is not None:
+        actions = grid.draw(given, uniforms)[:, None]
+    elif offers is not None:
         rows = np.take_along_axis(offers.rows, places, axis=1)
         actions = offers.catalogue.named[offers.catalogue.actions[rows]]
     elif chooser.action_labels is not None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from reweigh._support.labels import Label, label_text, listed, name_key
 from reweigh._support.validation import refuse_rows, require_cells
+from reweigh.data.amounts import Grid
 from reweigh.data.candidates import Candidates, label_places
 from reweigh.data.columns import Columns, Contexts, as_contexts
 from reweigh.data.extras import mix
@@ -71,6 +73,34 @@ class AsStated(Greedy):
 
     def probabilities(self, rounds: Offered) -> np.ndarray:
         return np.maximum(rounds.scored().scores, 0)
+
+
+@dataclass(frozen=True)
+class Band(Greedy):
+    """Spreads its chances evenly over the run of so many cells whose mean score is highest.
+
+    No log can judge a single amount, which it never plays, but it can judge a band.
+    """
+
+    grid: Grid
+    cells: int
+
+    def probabilities(self, rounds: Offered) -> np.ndarray:
+        return self.best(rounds.scored().scores)
+
+    def best(self, scores: np.ndarray) -> np.ndarray:
+        """Where no whole band can be played, it is cut down to the places that can."""
+        is_open = scores > -np.inf
+        room = is_open @ self._bands.T
+        means = np.where(is_open, scores, 0) @ self._bands.T / room.clip(1e-9)
+        means[room < room.max(axis=1, keepdims=True) - 1e-9] = -np.inf
+        # Rounded, so that a tie goes the same way in a row alone as among others.
+        chances = self._bands[means.round(9).argmax(axis=1)] * is_open
+        return chances / chances.sum(axis=1, keepdims=True).clip(1e-9)
+
+    @cached_property
+    def _bands(self) -> np.ndarray:
+        return self.grid.bands(self.cells)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from reweigh.data.lineage import Lineage
 from reweigh.data.log import (
     BanditLog,
     by_place,
+    by_stretch,
     columns_of,
     header_of,
     held_log,
@@ -28,6 +29,7 @@ from reweigh.models.pairs import PairFeaturizer, named_count
 from reweigh.models.screening import chance_of_ranges, telling_tokens
 from reweigh.models.token_features import MISSING, DateFeature
 from reweigh.policy.adapt import as_policy
+from reweigh.policy.amounts import Amounts
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import PolicyOnLog
 from reweigh.policy.tree import Leaf, Node, TreePolicy
@@ -50,13 +52,16 @@ def imitate(policy: AnyPolicy, log: BanditLog) -> Imitation | None:
     learned = policy if isinstance(policy, LearnedPolicy) else None
     if learned and learned.tree and not (learned.page or learned.support):
         return Imitation(learned, None, _rules(*learned.tree))
-    header, sample = header_of(log), by_place(log)[-_ROWS:]
+    fine, log = by_place(log), by_stretch(log)
+    header, sample = header_of(log), log[-_ROWS:]
     # Where the actions' features change, their names say little of who gets what.
     by_name = len(header.true_labels) <= _MOST_ACTIONS and sample_of(log).offers is None
     if len(log) < 4 or not (by_name or (header.catalogue and header.catalogue.features.names)):
         return None
     sample = sample[-max(_CELLS // sample.n_actions, 4) :]
-    choices = PolicyOnLog(policy, by_place(log)).on(sample).probabilities
+    choices = PolicyOnLog(policy, fine).on(fine[-len(sample) :]).probabilities
+    if header.grid and (grid := header_of(fine).grid):
+        choices = choices @ grid.onto(header.grid)
     featurizer, offers = _featurizer(learned, sample, by_name), offers_of(sample)
     if featurizer.actions is not None:
         own = featurizer.actions.showing(featurizer.actions.commonest(_COLUMNS))
@@ -80,6 +85,7 @@ def imitate(policy: AnyPolicy, log: BanditLog) -> Imitation | None:
         best.append((float((checking.played(rule) * checking.scores).sum(axis=1).mean()), rule))
     agreement, rule = best[best[1][0] > best[0][0] + _WORTH_A_LEVEL]
     small = LearnedPolicy(rule, featurizer, header.true_labels, Lineage(log.run_id, 0, 0))
+    small.amounts = Amounts(header.grid, False) if header.grid else None
     assert small.tree is not None
     return Imitation(small, agreement, _rules(*small.tree))
 
@@ -125,6 +131,7 @@ def telling_features(log: BanditLog) -> list[str]:
 
     With any number of features that are pure noise, one is named in about 5% of logs.
     """
+    log = by_stretch(log) if log.action_range else log
     sample = evenly_spaced(log, min(_TESTED_ROUNDS, _CELLS // log.n_actions or 1))
     gains = advantages(Scores().matrix(sample), sample.masks)
     gains -= gains.mean(axis=0)

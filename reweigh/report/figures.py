@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from reweigh.data.log import BanditLog, require_log
+from reweigh.data.log import BanditLog, by_stretch, require_log
 from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._estimate import Estimate
+from reweigh.evaluation._response import DoseResponse
 from reweigh.evaluation.diagnostics._diagnosis import GammaWindow
 from reweigh.evaluation.diagnostics._exploration import Exploration
 from reweigh.evaluation.diagnostics._sampling import stream
@@ -114,7 +115,7 @@ def plot_policy(policy: AnyPolicy, log: BanditLog) -> Figure:
     Returns:
         The figure.
     """
-    profile = PolicyProfile(log, policy)
+    profile = PolicyProfile(by_stretch(log), policy)
     effects = feature_effects(policy, log)
     columns = 2 if effects else 1
     figure, axes = new_figure(1, columns, width=5.2 * columns)
@@ -304,6 +305,23 @@ def draw_effects(axes: Axes, effects: Mapping[str, float]) -> None:
     names = names[:_BARS]
     axes.barh(range(len(names)), [effects[name] for name in names], 0.6, color=GREEN)
     _bar_axes(axes, [literal(name, 22) for name in names], "Effect of shuffling")
+
+
+def draw_response(axes: Axes, response: DoseResponse) -> None:
+    values, lower, upper = np.array([(e.value, e.lower, e.upper) for e in response.points]).T
+    known = np.isfinite(upper - lower)
+    if not (response.valid and known.any()):
+        _say(axes, "This log cannot bound what any one amount earns.\nSee the warnings.")
+        return
+    values, lower, upper = np.where(known, [values, lower, upper], np.nan)
+    axes.fill_between(response.amounts, lower, upper, color=BLUE, alpha=0.2, linewidth=0)
+    axes.vlines(response.amounts, lower, upper, color=BLUE, alpha=0.3, linewidth=1)
+    axes.plot(response.amounts, values, "o-", markersize=4, color=BLUE, label="one amount for all")
+    axes.axhline(
+        response.points[0].logged_value, color=GREY, linestyle="--", lw=1.2, label="logger"
+    )
+    axes.set(xlabel="Amount", ylabel=f"Mean {literal(response.points[0].outcome)}")
+    _legend_above(axes)
 
 
 def draw_budgets(axes: Axes, budgets: Sequence[tuple[float, Estimate]], own: float) -> None:

@@ -10,14 +10,16 @@ from matplotlib.figure import Figure
 from reweigh._support.documents import Document
 from reweigh._support.files import PathLike, require_writable
 from reweigh._support.labels import listed
+from reweigh.data.amounts import STRETCHES
 from reweigh.data.kinds import with_kinds
-from reweigh.data.log import BanditLog, by_place, require_log
+from reweigh.data.log import BanditLog, by_place, header_of, require_log
 from reweigh.evaluation import Estimate, check, evaluate
 from reweigh.evaluation._check import diagnose
 from reweigh.evaluation._costs import ActionCosts, with_weighed_costs
 from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._judging import Guardrail
 from reweigh.evaluation._lift import dates_of
+from reweigh.evaluation._response import dose_response
 from reweigh.evaluation.diagnostics._diagnosis import HEAVY_COLUMNS, Diagnosis, heavy_rows, number
 from reweigh.policy.adapt import as_policy
 from reweigh.policy.learned import LearnedPolicy
@@ -120,6 +122,7 @@ class Report:
             metrics=first._table("Metric", first.metrics) if first else [],
             segments=first._table(first.by or "", first.segments) if first else [],
             curve=self.curve and self._curve(self.curve),
+            response=self._response(first),
             budgets=self._budgets(),
             warnings=warnings,
             notes=list(dict.fromkeys(notes)),
@@ -219,6 +222,10 @@ class Report:
         return [*cards, ("Judged on", f"{first.rounds:,} rounds", " to ".join(dates))]
 
     def _shares(self) -> list[tuple[str, float, float]]:
+        if grid := header_of(self.log).grid:
+            wide, profile = grid.coarser(STRETCHES), self._profile
+            own, logged = np.array([profile.shares, profile.logged_shares]) @ grid.onto(wide)
+            return [*zip(wide.labels, own, logged, strict=True)]
         order = np.argsort(-self._profile.shares, kind="stable")
         return self._profile.shares_of(order[:_ACTIONS_SHOWN])
 
@@ -240,6 +247,20 @@ class Report:
     def _curve(self, curve: GainCurve) -> Document:
         rows = curve._table() if curve.valid else []
         return {"plot": figures.plot_curve(curve), "caption": curve._caption(), "rows": rows}
+
+    def _response(self, first: Estimate | None) -> Document | None:
+        if (grid := header_of(self.log).grid) is None:
+            return None
+        found = dose_response(
+            grid, self.log, *((first.alpha, first.costs) if first else (0.05, None))
+        )
+        rows = [
+            (f"{amount:.12g}", e._number(e.value), f"{e._number(e.lower)} to {e._number(e.upper)}")
+            for amount, e in zip(found.amounts, found.points, strict=True)
+            if found.valid and np.isfinite(e.upper - e.lower)
+        ]
+        plot = _panel(figures.draw_response, found)
+        return {"plot": plot, "caption": found.caption(), "rows": rows}
 
     def _budgets(self) -> Figure | None:
         budget = self.policy.budget if isinstance(self.policy, LearnedPolicy) else None

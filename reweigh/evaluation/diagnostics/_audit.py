@@ -16,6 +16,7 @@ from reweigh.data.extras import CAUSE_CLUE, KEPT_SHARE, TIME_CLUE
 from reweigh.data.log import (
     BanditLog,
     by_place,
+    by_stretch,
     changed_log,
     columns_of,
     each_stretch,
@@ -79,7 +80,7 @@ def _unthinned(rounds: Rounds) -> Rounds:
 
 def is_sorted_design(log: BanditLog, recurrence: Recurrence | None) -> bool:
     """Whether it is a fixed design with sorted rows. Most logs are cleared without an audit."""
-    header, drawn = header_of(log), unthinned(as_drawn(by_place(log), recurrence))
+    header, drawn = header_of(log), unthinned(as_drawn(by_stretch(log), recurrence))
     reader = IndependentDraws(drawn)
 
     def counted(stretch: BanditLog) -> OrderTally:
@@ -149,6 +150,7 @@ class _AuditPass:
         self._empty = pickle.dumps(tally)  # a new one would read the log's first round again
 
     def add(self, block: BanditLog) -> None:
+        block = by_stretch(block)
         self.tallies[0].add(block, self._draws.of(block))
 
     def starting_at(self, row: int) -> Self:
@@ -189,16 +191,17 @@ class Audit:
     ) -> None:
         self.log = given = by_place(log)
         self.recurrence = find_recurrence(given)
-        self._log = log = unthinned(as_drawn(given, self.recurrence))
+        drawn = unthinned(as_drawn(given, self.recurrence))
+        self._log = log = by_stretch(drawn)  # the tests need many plays of each action
         described = catalogue.features.names if (catalogue := header_of(log).catalogue) else ()
         self._alpha = alpha
         self._realised = [name for name in realised if name in (*log.feature_names, *described)]
         # Contexts that recur may be copies, and a unit made of them would hide that.
-        copies = CopyTally(log if self.recurrence and self.recurrence.column else given)
+        copies = CopyTally(log if self.recurrence and self.recurrence.column else by_stretch(given))
         draws = IndependentDraws(log)
         tally = AuditTally(log, copies, draws.most, drift)
         self.overlap = tally.overlap
-        read_through(log, [*also, _AuditPass(draws, tally)], partial(stream, dense=dense))
+        read_through(drawn, [*also, _AuditPass(draws, tally)], partial(stream, dense=dense))
         self._conclude(tally)
 
     def _conclude(self, tally: AuditTally) -> None:
@@ -217,7 +220,7 @@ class Audit:
         )
         suspects = [*self.outcomes, *(each.name for each in dependent if each.is_outcome)]
         suspects += self._realised
-        self.holes = find_holes(log, self.sample, suspects, self.in_time_order)
+        self.holes = find_holes(self.log, self.sample, suspects, self.in_time_order)
 
         self.findings = [Finding("reader", fault, serious=True) for fault in header.faults.values()]
         if disorder and not self.is_fixed:
@@ -281,7 +284,7 @@ class Audit:
 
     @property
     def model_catalogue(self) -> Catalogue | None:
-        return header_of(without_features(self._log[:1], self.outcomes)).described_actions
+        return header_of(without_features(self.log[:1], self.outcomes)).described_actions
 
     def is_prior(self, name: str, kind: str) -> bool:
         """Whether a feature or the time, if it is read as that kind, is unlike an outcome."""
@@ -300,7 +303,11 @@ class Audit:
         self.is_fixed |= whole.is_fixed
         # A part's rounds may be numbered anew, so it keeps its own gaps among those.
         gaps = (*(gap for gap in whole.holes.gaps if gap.feature), *self.holes.gaps)
-        self.holes = Holes(self.holes.by_chance | whole.holes.by_chance, gaps)
+        self.holes = Holes(
+            self.holes.by_chance | whole.holes.by_chance,
+            gaps,
+            whole.holes.amounts or self.holes.amounts,
+        )
 
     def _on_draws(
         self, bets: calibration.CalibrationTally, dependent: list[Dependent]

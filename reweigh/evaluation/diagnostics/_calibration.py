@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from reweigh.data.amounts import WHAT_A_DENSITY_IS
 from reweigh.data.log import BanditLog
 from reweigh.data.rounds import Rounds
 from reweigh.evaluation._weights import (
@@ -42,6 +43,15 @@ _MISMATCHES = {
     "understated": "the propensities are too small for the number of actions",
     "overplayed": "action {action!r} was played more often than its probabilities say",
     "underplayed": "action {action!r} was played less often than its probabilities say",
+}
+
+
+_OF_AMOUNTS = {
+    "flatter": "unlikely amounts were played more often than their densities say",
+    "sharper": "likely amounts were played more often than their densities say",
+    "understated": "the densities are too small for the range",
+    "overplayed": "the amounts {action} were played more often than their densities say",
+    "underplayed": "the amounts {action} were played less often than their densities say",
 }
 
 
@@ -149,10 +159,14 @@ def _bets_on_propensities(
     """For any set of actions, 1{A in it}/g(A) averages at most the size of the set."""
     chosen, allowed = rounds.propensities, allowed_counts(rounds, n_actions)
     rare = (weights > 2) * weights * allowed / np.maximum(allowed - 1, 1)
+    # Only one action can have over half the chance, but a density can be that high in two places.
+    likely = (chosen > 0.5) / chosen.clip(min=0.5) / (1 if rounds.amounts is None else 2)
+    if rounds.amounts is not None:  # and it can be low nearly everywhere
+        rare = (weights > 2) * weights
     for kind, payoffs in (
         ("understated", [np.minimum(weights, _CAP), weights]),
         ("flatter", [np.minimum(rare, _CAP), rare]),
-        ("sharper", [(chosen > 0.5) / chosen.clip(min=0.5)]),
+        ("sharper", [likely]),
     ):
         yield kind, np.hstack([_moments(payoff / ROUNDING - 1) for payoff in payoffs])
     offers = rounds.size if rounds.masks is None else rounds.masks.sum(axis=0)
@@ -173,7 +187,7 @@ def treated_action(sample: Sample, log: BanditLog, alpha: float) -> int | None:
 
     That reading must leave the weights right, where the plain one does not.
     """
-    if log.n_actions != 2 or log.has_probabilities:
+    if log.n_actions != 2 or log.has_probabilities or log.action_range:
         return None
     actions, logged = sample.rounds.actions, sample.rounds.propensities
 
@@ -189,15 +203,16 @@ def treated_action(sample: Sample, log: BanditLog, alpha: float) -> int | None:
 
 def on_mismatch(log: BanditLog, evidence: Evidence, plays: np.ndarray) -> Finding:
     too_small = not log.has_probabilities and evidence.kind in ("understated", "flatter")
+    are_amounts = log.action_range is not None
     # Where some actions were seen just once, others were likely never seen, and so not listed.
-    if too_small and plays.min() == 1 and not log.has_masks:
+    if too_small and plays.min() == 1 and not (log.has_masks or are_amounts):
         return Finding(
             "unlisted_actions",
             f"The propensities are too small for {log.n_actions:,} actions. The logger seems to "
             "have had others, which the log never shows; if not, the propensities are wrong.",
-            "List all the actions, and check again.",
+            "List all the actions, and check again. If they are amounts, give --action-range.",
         )
-    what = _MISMATCHES[evidence.kind].format(
+    what = (_OF_AMOUNTS if are_amounts else _MISMATCHES)[evidence.kind].format(
         action=log.action_labels[evidence.action] if evidence.action < log.n_actions else None,
     )
     where = (
@@ -206,7 +221,9 @@ def on_mismatch(log: BanditLog, evidence: Evidence, plays: np.ndarray) -> Findin
         else f", most clearly in {rounds_in(log, evidence.parts)}"
     )
     advice = LOG_THE_TRUTH
-    if too_small:
+    if are_amounts:
+        advice += f" {WHAT_A_DENSITY_IS}. On a bound at which the logger clips, it is the chance."
+    elif too_small:
         advice += " If the logger had actions that the log does not show, list them all."
     return Finding(
         "probability_mismatch",
@@ -229,6 +246,15 @@ def on_chance_of_treatment(log: BanditLog, treated: int) -> Finding:
 
 
 def on_shortfall(log: BanditLog) -> Finding:
+    if log.action_range:
+        return Finding(
+            "weight_shortfall",
+            "The mean of 1/density falls well short of the length of the range. Either the "
+            "densities are overstated, or many amounts had no chance, by a rule that the features "
+            "do not show.",
+            f"Both bias estimates. {WHAT_A_DENSITY_IS}. {GIVE_A_FLOOR}",
+            serious=True,
+        )
     return Finding(
         "weight_shortfall",
         "The mean of 1/propensity falls well short of the number of actions. Either the "

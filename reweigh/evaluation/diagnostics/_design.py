@@ -6,10 +6,12 @@ rounds, which a log without the other actions' probabilities does not say outrig
 
 import math
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from reweigh.data.columns import select_columns
 from reweigh.data.log import BanditLog, columns_of, header_of, rounds_of
 from reweigh.data.units import set_by_action
 from reweigh.data.views import sampled
@@ -20,9 +22,12 @@ from reweigh.evaluation.diagnostics._diagnosis import (
     Finding,
     actions_named,
     labels_where,
+    named_in,
 )
 from reweigh.evaluation.diagnostics._sampling import Sample
 from reweigh.io.ingest.assignment import own_shares
+from reweigh.models.featurizer import Featurizer
+from reweigh.policy.amount_support import AmountSupport
 
 _MOST_CHANCES, _MOST_ACTIONS, _BINS = 64, 128, 200
 _ROUNDING = 0.06  # as of 0.14 for 1/7
@@ -45,9 +50,12 @@ class Holes(NamedTuple):
 
     by_chance: dict[float, np.ndarray]  # for a propensity, the share of its rounds without each
     gaps: tuple[Gap, ...] = ()
+    amounts: tuple[Featurizer, AmountSupport] | None = None
 
     def closed(self, block: BanditLog) -> np.ndarray | None:
         """An (n, K) matrix of 1 where an action had no chance, or of how likely that is."""
+        if self.amounts:
+            return _closed_amounts(*self.amounts, block)
         if not (self.by_chance or self.gaps):
             return None
         closed, chances = np.zeros((len(block), block.n_actions)), _rounded(block.propensities)
@@ -60,6 +68,11 @@ class Holes(NamedTuple):
             inside = np.isnan(values) if math.isnan(low) else (values >= low) & (values <= high)
             closed[inside, action] = 1
         return closed
+
+
+@lru_cache(maxsize=1)  # every policy that is judged asks about the same block
+def _closed_amounts(featurizer: Featurizer, support: AmountSupport, block: BanditLog) -> np.ndarray:
+    return support.closed(featurizer.transform(columns_of(block)))
 
 
 def is_fixed(log: BanditLog, sample: Sample) -> bool:
@@ -90,6 +103,11 @@ def is_fixed(log: BanditLog, sample: Sample) -> bool:
 def find_holes(
     log: BanditLog, sample: Sample, outcomes: Collection[str], is_ordered: bool
 ) -> Holes:
+    if (grid := header_of(log).grid) and not log.has_probabilities:
+        known = select_columns([n for n in log.feature_names if n not in outcomes], sample.contexts)
+        featurizer = Featurizer.fit(known, header_of(log).kinds)
+        support = AmountSupport.fit(grid, sample.rounds, featurizer.transform(known))
+        return Holes({}, (), (featurizer, support) if support and support.trees else None)
     if log.has_probabilities or log.has_masks or log.n_actions > _MOST_ACTIONS:
         return Holes({})
     propensities, actions = _rounded(sample.rounds.propensities), sample.rounds.actions
@@ -142,6 +160,8 @@ def _gaps(
 
 def shut_out_share(holes: Holes, sample: BanditLog) -> float:
     """Of all the actions in all these rounds, the share that is sure to have had no chance."""
+    if header_of(sample).grid:
+        return holes.amounts[1].explained if holes.amounts else 0.0
     closed = holes.closed(sample)
     closed = np.zeros((len(sample), 1)) if closed is None else closed == 1
     forced = rounds_of(sample).propensities == 1
@@ -172,7 +192,19 @@ def _rounded(propensities: np.ndarray) -> np.ndarray:
     return propensities.astype(np.float32).astype(float)
 
 
-def on_holes(log: BanditLog, holes: Holes) -> Iterator[Finding]:
+def on_holes(log: BanditLog, holes: Holes, sample: Sample) -> Iterator[Finding]:
+    if holes.amounts:
+        featurizer, support = holes.amounts
+        shares = support.closed(featurizer.transform(sample.contexts[: _BINS * 10])).mean(axis=0)
+        which = "some" if ((shares > 0) & (shares < 1)).any() else "all"
+        if shares.any():
+            yield Finding(
+                "no_support",
+                f"In {which} contexts there seems to have been next to no chance of "
+                f"{named_in(log, labels_where(log, shares > 0))}.",
+                "A policy that goes there cannot be evaluated, and a learned one keeps away. "
+                "Let the logger draw from the whole range in a share of the rounds.",
+            )
     closed = sum(holes.by_chance.values(), np.zeros(log.n_actions)) > 0
     closed[[gap.action for gap in holes.gaps]] = True
     if closed.any():

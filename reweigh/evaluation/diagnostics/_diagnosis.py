@@ -96,6 +96,7 @@ class Diagnosis:
     alpha: float
     findings: tuple[Finding, ...]
     action_features: tuple[str, ...] = ()
+    action_range: tuple[float, float] | None = None  # if the actions are amounts
     notes: tuple[str, ...] = ()  # what the reader did that was to be expected
     overlap: tuple[ActionOverlap, ...] = ()  # these two, if the propensities are estimates
     balance: tuple[Balance, ...] = ()
@@ -147,7 +148,9 @@ class Diagnosis:
         whose = "uniform play" if self.weights_for == "uniform" else "the policy"
         return [
             ("Rounds", f"{self.rounds:,}"),
-            ("Actions", f"{self.n_actions:,}"),
+            ("Actions", f"{self.n_actions:,}")
+            if self.action_range is None
+            else ("Amounts", "{:.12g} to {:.12g}".format(*self.action_range)),
             ("Features", listed(with_kinds(self.kinds), 100, quote=False)),
             *[("Features of actions", listed(with_kinds(self.action_kinds), 100, quote=False))]
             * bool(self.action_features),
@@ -184,6 +187,8 @@ class Diagnosis:
         return {title: rows for title, rows in tables.items() if rows[1:]}
 
     def _decay(self) -> str:
+        if self.beta is None and self.action_range and self.gamma_is_lower_bound:
+            return "not fitted: the played amounts' densities do not show the least one"
         if self.beta is None:
             return "not fitted: too few rounds or batches with a finite γ"
         fitted = f"β = {round(self.beta, 2) + 0:.2f}"
@@ -249,11 +254,20 @@ def number(value: float) -> str:
 
 
 def labels_where(log: BanditLog, marked: np.ndarray) -> tuple[Label, ...]:
+    if grid := header_of(log).grid:
+        return grid.stretches(marked)
     return tuple(header_of(log).true_labels[action] for action in np.flatnonzero(marked))
 
 
 def actions_named(labels: tuple[Label, ...]) -> str:
     return f"action{'s' * (len(labels) > 1)} {listed(labels)}"
+
+
+def named_in(log: BanditLog, labels: tuple[Label, ...]) -> str:
+    """As `actions_named`, for a log whose labels may be stretches of a range."""
+    if header_of(log).grid is None:
+        return actions_named(labels)
+    return f"the amounts {listed(labels, quote=False)}"
 
 
 def _count(count: int, noun: str) -> str:

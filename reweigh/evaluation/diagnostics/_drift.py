@@ -87,6 +87,7 @@ class DriftTally:
 
     def __init__(self, log: BanditLog) -> None:
         self._labels, self._has_masks = log.action_labels, log.has_masks
+        self._naming = "playing {}" if log.action_range else "action {!r}"
         self._origin = float(log[:1].rewards[0])  # keeps sums of squares accurate far from zero
         self._by_action = np.zeros((PARTS, 6, log.n_actions))
         self._uniform = np.zeros((PARTS, 6, 1))
@@ -141,7 +142,7 @@ class DriftTally:
         # Actions whose weights rest on the most rounds, which their rewards have no part in.
         total, _, _, squares = self._by_action.sum(axis=0)[:4]
         ranked = np.argsort(-(total**2) / np.maximum(squares, 1), kind="stable")[:_ACTIONS_TESTED]
-        names = [f"action {self._labels[action]!r}" for action in ranked]
+        names = [self._naming.format(self._labels[action]) for action in ranked]
         found = [
             _surest(self._uniform, self._sizes, ["uniform play"]),
             _surest(self._by_action[..., ranked], self._offers[:, ranked], names),

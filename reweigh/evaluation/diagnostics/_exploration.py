@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from reweigh.data.amounts import STRETCHES
 from reweigh.data.log import BanditLog, batch_start, header_of, rounds_of
 from reweigh.data.rounds import Rounds
 from reweigh.evaluation._weights import (
@@ -19,8 +20,8 @@ from reweigh.evaluation.diagnostics._diagnosis import (
     GIVE_A_FLOOR,
     Finding,
     GammaWindow,
-    actions_named,
     labels_where,
+    named_in,
     number,
 )
 
@@ -35,12 +36,13 @@ def gammas(rounds: Rounds, n_actions: int) -> np.ndarray:
     """Each round's largest g*/g_t over its allowed actions, with g* = 1/K.
 
     With only the played action's propensity p it is a lower bound: the least likely action has
-    at most p, and at most an even share of 1 - p. For ε-greedy the bound is exact.
+    at most p, and at most an even share of 1 - p. For ε-greedy the bound is exact. The least
+    density is at most the played one, and at most the uniform one.
     """
     if rounds.probabilities is None:
         others = np.asarray(allowed_counts(rounds, n_actions) - 1)
         rest = np.where(others > 0, (1 - rounds.propensities) / np.maximum(others, 1), 1)
-        least = np.minimum(rounds.propensities, rest)
+        least = np.minimum(rounds.propensities, rest if rounds.amounts is None else 1 / n_actions)
     else:
         allowed = True if rounds.masks is None else rounds.masks
         least = rounds.probabilities.min(axis=1, where=allowed, initial=1)
@@ -61,6 +63,7 @@ class Exploration:
         self._fit = np.zeros((3, 3))  # weighted products of 1, ln t and ln γ
         self._fit_from = max(_FIT_FROM, stop / 100)
         self._batch, self._batch_start = None, start + batch_start(log, row)
+        self._shows_decay = log.has_probabilities or header_of(log).grid is None
         self.unsupported_rounds = 0
         self.forced_rounds = 0  # other actions were allowed, and none had a chance
 
@@ -108,7 +111,10 @@ class Exploration:
 
     def decay(self) -> float | None:
         """β of γ_t ∝ t^β over the last 99% of the run, if the log spans enough of it."""
-        if not self._fit[0, 0] or self.unsupported_rounds > self._rounds / 2:
+        if (
+            not (self._shows_decay and self._fit[0, 0])
+            or self.unsupported_rounds > self._rounds / 2
+        ):
             return None
         moments = self._fit / self._fit[0, 0]
         time, gamma = moments[0, 1:]
@@ -159,7 +165,7 @@ class ActionCounts:
 
     def __init__(self, log: BanditLog) -> None:
         header = header_of(log)
-        self._is_sparse = header.offer_size is not None
+        self._is_sparse, self._grid = header.offer_size is not None, header.grid
         shape = 3, len(header.true_labels)
         self.allowed, self.played, self.impossible = np.zeros(shape, dtype=np.int64)
 
@@ -180,6 +186,9 @@ class ActionCounts:
     @property
     def unplayed(self) -> np.ndarray:
         """None of a large catalogue, most of which is offered too seldom to be missed."""
+        if self._grid:  # a narrow cell is missed by chance
+            wide = self._grid.onto(self._grid.coarser(STRETCHES))
+            return wide @ (self.played @ wide == 0) > 0
         return (self.allowed > 0) & (self.played == 0) & (not self._is_sparse)
 
     def _count(self, marked: np.ndarray, block: BanditLog) -> np.ndarray:
@@ -194,13 +203,14 @@ def on_support(
     if rounds and (closed or not log.has_probabilities):
         what = "the propensity is 1, so other actions have probability 0"
         if closed:
-            what = f"probability 0 goes to {'some of ' * (len(closed) > 1)}{actions_named(closed)}"
+            what = f"probability 0 goes to {'some of ' * (len(closed) > 1)}{named_in(log, closed)}"
         yield Finding(
             "no_support",
             f"In {rounds:,} of {len(log):,} rounds {what}. The log has no support there, and γ is "
             "infinite.",
-            "A policy that goes there cannot be learned or evaluated. If those actions were not "
-            f"on offer, mark them with a mask. {GIVE_A_FLOOR}",
+            "A policy that goes there cannot be learned or evaluated. "
+            + "If those actions were not on offer, mark them with a mask. " * (not log.action_range)
+            + GIVE_A_FLOOR,
             serious=exploration.forced_rounds > len(log) / 2,
         )
     elif exploration.average > max(len(log) / 10, 10):
@@ -213,7 +223,7 @@ def on_support(
     if unplayed := labels_where(log, support.unplayed):
         yield Finding(
             "unplayed_actions",
-            f"The log never plays {actions_named(unplayed)}, so it has no support there.",
+            f"The log never plays {named_in(log, unplayed)}, so it has no support there.",
             "Explore more, or keep policies to the actions that were played.",
         )
 

@@ -26,6 +26,7 @@ from reweigh.evaluation.diagnostics._calibration import ROUNDING
 from reweigh.evaluation.diagnostics._diagnosis import (
     LOG_THE_TRUTH,
     Finding,
+    named_in,
 )
 from reweigh.evaluation.diagnostics._sampling import Ranges, Sample
 
@@ -317,8 +318,9 @@ def on_dependent_features(log: BanditLog, dependent: list[Dependent]) -> Iterato
         names = listed([each.name for each in doubtful])
         yield Finding(
             "probability_mismatch",
-            "The logged probabilities do not match what was played: the play of action "
-            f"{log.action_labels[doubtful[0].action]!r} follows {names} more than they say.",
+            "The logged probabilities do not match what was played: the play of "
+            f"{named_in(log, (log.action_labels[doubtful[0].action],))} follows {names} more "
+            "than they say.",
             f"If that is recorded after the action, leave it out with --ignore. If not: "
             f"{LOG_THE_TRUTH}",
             serious=True,
@@ -362,9 +364,9 @@ def on_telling_features(names: Sequence[str]) -> Iterator[Finding]:
 def on_changing_shares(log: BanditLog, dates: Dependent) -> Finding:
     return Finding(
         "probability_mismatch",
-        "The logged probabilities do not match what was played: the share of action "
-        f"{log.action_labels[dates.action]!r} changes with the dates in {dates.name!r}, as in a "
-        "test that was ramped up.",
+        "The logged probabilities do not match what was played: the share of "
+        f"{named_in(log, (log.action_labels[dates.action],))} changes with the dates in "
+        f"{dates.name!r}, as in a test that was ramped up.",
         "Give each round the chance that held at its own time, as --propensity shares does. If "
         "those dates came after the action, name its own time with --time, or remove them.",
         serious=True,

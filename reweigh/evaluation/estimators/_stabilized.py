@@ -9,7 +9,7 @@ from reweigh._support.compiling import compiled
 from reweigh.data.extras import KEPT_SHARE
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.units import INFERRED
-from reweigh.evaluation._weights import BatchStarts, at_played
+from reweigh.evaluation._weights import BatchStarts, as_played, at_played
 from reweigh.evaluation.diagnostics._exploration import gammas
 from reweigh.evaluation.estimators._moments import GROUPS, quantile, unit_groups
 from reweigh.evaluation.estimators._protocol import UNBOUNDED, Interval, Question, WeightedRounds
@@ -57,7 +57,7 @@ class StabilizedTally:
         self._draws += int(draws[-1]) + 1
         for part in self._parts:
             if part.sign < 0 and self._against == "logger":  # its weights are 1, so Γ is Y
-                policy = logger * np.reshape(rounds.target.mass, (-1, 1))
+                policy = as_played(logger, block) * np.reshape(rounds.target.mass, (-1, 1))
                 predictions = np.zeros_like(predictions)
             else:
                 policy = np.maximum(part.sign * difference, 0) if rounds.other else difference

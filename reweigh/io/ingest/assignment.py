@@ -50,8 +50,6 @@ def assignment_of(text: str) -> Assignment | None:
         chance = float(Fraction(text))
     except (ValueError, ZeroDivisionError):
         return None
-    if not 0 < chance <= 1:
-        raise ValueError(f"a fixed propensity must be above 0 and at most 1, not {text}")
     return EqualChance(chance)
 
 

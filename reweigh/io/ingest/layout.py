@@ -1,5 +1,6 @@
 """Which column of a log table is which, and what the actions are."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,10 +15,12 @@ from reweigh._support.labels import (
     name_key,
     plain_number,
 )
+from reweigh.data.amounts import Grid
 from reweigh.data.extras import CLUE, Roles
 from reweigh.data.kinds import DATE, Kinds
 from reweigh.io.duck import Workspace
 from reweigh.io.ingest.assignment import EqualChance, assignment_of, own_shares
+from reweigh.io.ingest.densities import GIVE_THE_RANGE
 from reweigh.io.ingest.extra_columns import extra_fields
 from reweigh.io.ingest.numbers import text_sql
 from reweigh.io.ingest.typed_table import Field, feature_field, mask_field
@@ -28,6 +31,11 @@ _PER_ACTION = re.compile(r"(prob|allowed)[_\s]\s*(.+)", re.IGNORECASE | re.DOTAL
 _FIRST_ROWS, _MOST_ROWS = 1_000, 100_000
 _PRESENT = "{0} IS NOT NULL AND coalesce(isfinite(try_cast({0} AS DOUBLE)), true)"
 _PERCENT = "If these are percentages, divide them by 100", "{0} > 1 AND {0} <= 100"
+_NO_DENSITY = (
+    "A log of amounts needs the density at which each was drawn, and it is never guessed. Name its "
+    "column with --propensity or, for a uniform draw, give 1 over the range's length, as in "
+    "--propensity 1/45"
+)
 _NO_PROPENSITY = (
     "A log needs the propensity, the probability with which the logged action was chosen: without "
     "it the bandit's bias cannot be undone, and it is never guessed. Name its column with "
@@ -61,6 +69,9 @@ class Request:
     hash_width: int | None = None
     skip_invalid: bool = False
     join: Sequence[Source] = ()
+    grid: Grid | None = (
+        None  # if the actions are amounts, as far as it is known before they are read
+    )
 
     @property
     def header_names(self) -> list[str]:
@@ -109,11 +120,13 @@ class TableLayout:
     unvouched: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     unnamed: list[str] = field(default_factory=list)  # unused, and not ignored either
+    grid: Grid | None = None
+    lists_actions: bool = False  # whether the user, the format or the columns say what they are
 
     def fields(self) -> list[Field]:
         what = "cost" if self.is_cost else "reward"
         fields = [
-            Field(self.action, False, "{} IS NOT NULL", "every round needs an action"),
+            self._action_field(),
             Field(
                 self.outcome,
                 True,
@@ -124,9 +137,13 @@ class TableLayout:
                 yes_no=True,
             ),
         ]
-        if self.propensity:
+        if self.propensity and self.grid:
+            demand = "the propensity of an amount is its density, and must be a number above 0"
+            fields.append(Field(self.propensity, True, "{0} > 0 AND isfinite({0})", demand))
+        elif self.propensity:
             demand = "the propensity must be a number above 0 and at most 1"
-            fields.append(Field(self.propensity, True, "{0} > 0 AND {0} <= 1", demand, *_PERCENT))
+            advice = f"{_PERCENT[0]}. {GIVE_THE_RANGE}", "{0} > 1 AND isfinite({0})"
+            fields.append(Field(self.propensity, True, "{0} > 0 AND {0} <= 1", demand, *advice))
         for name in self.probabilities.values():
             demand = "a probability must be a number from 0 to 1"
             fields.append(
@@ -149,6 +166,13 @@ class TableLayout:
             for name in self.features
         ]
 
+    def _action_field(self) -> Field:
+        if self.grid is None:
+            return Field(self.action, False, "{} IS NOT NULL", "every round needs an action")
+        low, high = self.grid.reach
+        demand = f"the action must be a number in the range {self.grid} (--action-range)"
+        return Field(self.action, True, f"{{}} BETWEEN {low:.17e} AND {high:.17e}", demand)
+
 
 def with_stated_propensity(table: SourceTable, request: Request) -> SourceTable:
     """Where the propensity is no column but an `Assignment`, the table gains a column for it.
@@ -158,6 +182,14 @@ def with_stated_propensity(table: SourceTable, request: Request) -> SourceTable:
     name = request.propensity
     if name is None or table.find(name) is not None or not (assignment := assignment_of(name)):
         return table
+    if request.grid and not isinstance(assignment, EqualChance):
+        raise ValueError(
+            f"the densities of amounts cannot be found by --propensity {name}. Name their column "
+            f"or, for a uniform draw, give 1/{request.grid.length:g}"
+        )
+    most = math.inf if request.grid else 1
+    if isinstance(assignment, EqualChance) and not 0 < assignment.chance <= most:
+        raise ValueError(f"a fixed propensity must be above 0 and at most {most}, not {name}")
     given_roles = (*request.ignore, *(request.features or ()), *request.roles.names)
     if table.find("propensity") is not None and "propensity" not in map(name_key, given_roles):
         raise ValueError(
@@ -211,9 +243,13 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
     layout.propensity = layout.propensity or by_default("propensity")
     layout.roles = replace(layout.roles, time=layout.roles.time or by_default("time"))
     layout.batch, layout.regret = by_default("batch"), by_default("regret")
-    layout.probabilities, layout.masks = per_action_columns(
-        space, table, layout.action, spare, layout.warnings
-    )
+    if request.grid:
+        layout.grid, layout.probabilities = _columns_by_place(request.grid, spare)
+    else:
+        layout.probabilities, layout.masks = per_action_columns(
+            space, table, layout.action, spare, layout.warnings
+        )
+    layout.lists_actions = bool(request.actions or table.actions or layout.probabilities)
     if table.assignment and layout.probabilities:
         raise ValueError(
             f"{table.origin} has the actions' chances in {listed([*layout.probabilities.values()])}"
@@ -221,7 +257,8 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
         )
     if not layout.propensity and not layout.probabilities:
         hint = f"Its other columns are {listed(free, 20)}. " * bool(free)
-        raise ValueError(f"{table.origin} has no column 'propensity'. {hint}{_NO_PROPENSITY}")
+        advice = _NO_DENSITY if request.grid else _NO_PROPENSITY
+        raise ValueError(f"{table.origin} has no column 'propensity'. {hint}{advice}")
     kept = (name for name in spare if name in table.kept or name.startswith(CLUE))
     layout.roles = replace(layout.roles, keep=(*layout.roles.keep, *kept))
     taken = {field.name for field in layout.fields()}
@@ -251,6 +288,20 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
             if not name
         ][:3]
     return layout
+
+
+def _columns_by_place(grid: Grid, names: list[str]) -> tuple[Grid, dict[str, str]]:
+    """A table that was made of a log of ours may have a prob_* column for each place of a grid."""
+    columns = {suffix: name for name in names if (suffix := per_action_suffix(name, "prob"))}
+    heaps = [bound for bound in (grid.low, grid.high) if f"{bound:.12g}" in columns]
+    if cells := sum(" to " in suffix for suffix in columns):
+        own = Grid.over((grid.low, grid.high), cells, heaps)
+        if {*own.labels} <= {*columns}:
+            return own, {label: columns[label] for label in own.labels}
+        raise ValueError(
+            f"the columns {listed([*columns.values()])} do not cut up the range {grid}"
+        )
+    return grid, {}
 
 
 def _strata(table: SourceTable, layout: TableLayout) -> list[str]:

@@ -11,9 +11,11 @@ from scipy.special import chdtrc, xlogy
 
 from reweigh._support.labels import Label, label_text, listed, matched, shown, spelling_key
 from reweigh._support.validation import SUM_TOLERANCE
+from reweigh.data.amounts import STRETCHES
 from reweigh.data.log import MAX_ACTIONS, BanditLog, Reader
 from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
 from reweigh.io.ingest.candidate_table import CandidateTable
+from reweigh.io.ingest.densities import GIVE_THE_RANGE, require_densities, unranged_warnings
 from reweigh.io.ingest.extra_columns import ExtraColumns
 from reweigh.io.ingest.layout import Request, TableLayout, action_labels
 from reweigh.io.ingest.round_offers import Chunk, OfferBuilder, Problem, unnamed_list_warnings
@@ -24,6 +26,7 @@ from reweigh.io.readers.parquet_parts import file_rows
 from reweigh.io.readers.source_table import SourceTable
 
 _SAMPLE_ROWS, _CELLS_AT_ONCE = 4096, 500_000
+_GRID_ROWS = 200_000
 _MOST_ROUNDING = 0.05
 _DIGITS = range(2, 10)  # 0.5 counts as 0.50: one decimal would excuse nearly anything
 _FILL = "Fill them in or, if no reward means 0, say so with --missing-reward 0."
@@ -127,6 +130,7 @@ def build(
         notes=tuple(cells.notes),
         warnings=tuple(builder.warnings()),
         assignment=first.assignment,
+        grid=builder.grid,
     )
     if builder.places:
         places = np.concatenate(builder.places)
@@ -173,13 +177,19 @@ def header_from(
             "weight: export more digits if you can."
         )
     warnings += unnamed_list_warnings(header, sample)
-    run_id, rounds = content_id(sample, size), built.plays + built.skipped
+    counts, labels = np.array([built.skipped, built.plays + built.skipped]), header.action_labels
+    if grid := header.grid:
+        require_densities(grid, header, sample)
+        counts, labels = counts @ grid.onto(wide := grid.coarser(STRETCHES)), wide.labels
+    elif not (header.catalogue or layout.lists_actions):
+        warnings += unranged_warnings(header, sample, built.plays)
+    run_id = content_id(sample, size)
     files = file_rows(tables) if all(table.files for table in tables) else None
     return replace(
         header,
         run_id=run_id,
         numbering=Numbering(run_id, 0, header.numbering and header.numbering.rows, files),
-        faults=uneven_skips(built.skipped, rounds, header.action_labels, "rows that are left out"),
+        faults=uneven_skips(counts[0], counts[1], labels, "rows that are left out"),
         warnings=tuple(dict.fromkeys(warnings)),
     )
 
@@ -208,18 +218,25 @@ class _Builder:
         self._cells, self._layout = cells, layout
         stated = candidates.catalogue.texts if candidates else map(label_text, given or ())
         apart = _alike([*stated] or [*(layout.probabilities or layout.masks)])
-        advice = f"The limit is {MAX_ACTIONS:,}"
-        seen = cells.merged(layout.action, MAX_ACTIONS, "actions", advice, apart)
+        advice = f"The limit is {MAX_ACTIONS:,}. {GIVE_THE_RANGE}"
+        self.grid = grid = layout.grid
+        if grid and not layout.probabilities:
+            self.grid = grid = grid.fitted_to(_some_amounts(cells, layout.action))
+        seen = [] if grid else cells.merged(layout.action, MAX_ACTIONS, "actions", advice, apart)
         types = cells.types(layout.action)
         self._warnings: list[str] = []
         described = candidates or layout.offered or cells.tables[0].catalogue
         self.offers = offers = OfferBuilder(cells, layout, candidates, seen) if described else None
-        self.labels = (offers and offers.labels) or action_labels(
-            [*dict.fromkeys([*seen, *(offers.texts if offers else ())])],
-            layout,
-            given,
-            set(types),
-            self._warnings,
+        self.labels = (
+            (grid and grid.labels)
+            or (offers and offers.labels)
+            or action_labels(
+                [*dict.fromkeys([*seen, *(offers.texts if offers else ())])],
+                layout,
+                given,
+                set(types),
+                self._warnings,
+            )
         )
         self._texts = [label_text(label) for label in self.labels]
         if types == {"boolean"}:
@@ -260,11 +277,18 @@ class _Builder:
         cells, layout = self._cells, self._layout
         size = len(chunk["line"])
         problems: list[Problem] = []
-        places = self._places[chunk[cells.slot(layout.action)].astype(np.int64)]
+        played, grid = chunk[cells.slot(layout.action)], self.grid
+        places = grid.places(played) if grid else self._places[played.astype(np.int64)]
         actions, rows = np.maximum(places, 0), np.arange(size)
         problems.append((places < 0, lambda row: self._unknown_action(chunk, row)))
         masks = probabilities = None
         propensities = chunk[cells.slot(layout.propensity)] if layout.propensity else None
+        if grid and (densities := propensities) is not None:
+            overfills = grid.overfills(played, densities)
+            problems.append(
+                (overfills, lambda row: (layout.propensity, grid.on_overfill(densities[row])))
+            )
+            propensities = densities * grid.widths[places]
         if self._masks:
             masks = self._per_action(chunk, self._masks, 1) > 0
             forbidden = "this action was played, but the mask does not allow it"
@@ -289,7 +313,8 @@ class _Builder:
             name, problem = next(describe(row) for bad, describe in problems if bad[row])
             part, line = chunk["part"][row], chunk["line"][row]
             cells.reject(part, line, name, problem, int((~keep).sum()), size)
-            cells.skipped.update(self._texts[place] for place in places[~keep] if place >= 0)
+            texts = (self._texts[place] for place in places[~keep] if place >= 0)
+            cells.skipped.update(map(str, played[~keep]) if grid else texts)
             return self.rounds({key: values[keep] for key, values in chunk.items()}, first_round)
         if self._probabilities:
             self.built.renormalised += int(fixed.renormalised.sum())
@@ -313,6 +338,10 @@ class _Builder:
             chunk.get("source_row"),
             extras=self._extras.of(chunk),
         )
+        if grid:
+            logged = chunk[cells.slot(layout.propensity)] if layout.propensity else None
+            own = propensities / grid.widths[places] if logged is None else logged
+            rounds = rounds._replace(amounts=played, densities=own)
         return rounds if offered is None else with_candidates(rounds, offered.within(masks))
 
     def _per_action(self, chunk: Chunk, columns: dict[int, str], default: float) -> np.ndarray:
@@ -398,9 +427,19 @@ class _Builder:
     def skipped(self) -> np.ndarray:
         """The rows that were left out, by action."""
         skipped = np.zeros(len(self.labels))
+        if self.grid:
+            counts = {text: count for text, count in self._cells.skipped.items() if text}
+            amounts = np.array([*counts], dtype=float)
+            known = np.array([*counts.values()]) * self.grid.holds(amounts)
+            return np.bincount(self.grid.places(amounts), known, len(skipped))
         for text, place in matched(filter(None, self._cells.skipped), self._texts).items():
             skipped[place] += self._cells.skipped[text]
         return skipped
+
+
+def _some_amounts(cells: TypedTable, name: str) -> np.ndarray:
+    query = f"SELECT {cells.slot(name)} AS amount FROM cells WHERE rowid % ? = 0"
+    return cells.database.execute(query, [cells.count() // _GRID_ROWS + 1]).fetchnumpy()["amount"]
 
 
 def _alike(texts: Sequence[str]) -> set[str]:

@@ -9,8 +9,9 @@ from typing import cast
 
 import numpy as np
 
-from reweigh._support.labels import name_key, refuse_repeats
+from reweigh._support.labels import listed, name_key, refuse_repeats
 from reweigh._support.spreading import is_on_cluster, spread
+from reweigh.data.amounts import Grid
 from reweigh.data.extras import key_hashes
 from reweigh.data.log import BanditLog, header_of, rounds_of, sample_of, with_header
 from reweigh.data.rounds import FileRows, Numbering, column_names
@@ -106,6 +107,24 @@ def inheriting(log: BanditLog, sources: Sequence[BanditLog], are_all: bool) -> B
     return with_header(log, **vars(replace(header, unvouched=unvouched, faults=faults)))
 
 
+def with_stored_grid(request: Request, logs: Sequence[BanditLog]) -> Request:
+    """Read as tables, logs of amounts keep their range, and the heaps on its bounds."""
+    grids = [header_of(log).grid for log in logs]
+    stored = [*filter(None, grids)]
+    if not (grid := request.grid or next(iter(stored), None)):
+        return request
+    if len(stored) < len(grids):
+        raise ValueError("a log that was saved with a set of actions cannot be read as amounts")
+    ends, heaps = (grid.low, grid.high), sorted({heap for each in stored for heap in each.heaps})
+    differ = any((each.low, each.high) != ends for each in stored)
+    if differ and (request.grid is None or not {*heaps} <= {*ends}):
+        raise ValueError(
+            f"the amounts go {listed([*dict.fromkeys(map(str, [*stored, grid]))], quote=False)}. "
+            "Give one --action-range, which must keep any bound at which a logger clipped"
+        )
+    return replace(request, grid=Grid.over(ends, heaps=heaps))
+
+
 def with_stored_roles(request: Request, log: BanditLog, renamed: Sequence[str]) -> Request:
     """Read as a table, a log's extras keep their roles unless the user gives them others."""
     roles, asked = header_of(log).roles, request.roles
@@ -190,6 +209,7 @@ def _keeps_the_columns(request: Request, log: BanditLog) -> bool:
         and request.propensity in (None, "propensity", header_of(log).assignment)
         and request.reward in (None, "reward", *roles.metrics)
         and not (request.cost or request.kinds or request.actions)
+        and (request.grid is None or (request.grid.low, request.grid.high) == log.action_range)
         and asked.single.items() <= roles.single.items()
         and request.offered in (None, header_of(log).offered)
         and request.position in (None, header_of(log).position)
@@ -203,7 +223,7 @@ def _shape(log: BanditLog) -> tuple[object, ...]:
     types = frozenset((name, column.dtype) for name, column in sample_of(log).extras.items())
     categories = tuple(log.categories.items())
     header = header_of(log)
-    offers = header.position, id(header.catalogue)
+    offers = header.position, id(header.catalogue), header.grid
     return log.action_labels, log.feature_names, categories, header.roles, types, offers
 
 

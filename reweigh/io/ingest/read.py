@@ -8,6 +8,7 @@ from pathlib import Path
 
 from reweigh._support.labels import Label, as_names, matched, split_names
 from reweigh._support.spreading import Cluster, say_done_here, spreading
+from reweigh.data.amounts import Grid
 from reweigh.data.extras import Roles
 from reweigh.data.kinds import NUMBER, Kinds, as_kinds
 from reweigh.data.log import BanditLog, header_of, table_of, with_header
@@ -31,7 +32,13 @@ from reweigh.io.ingest.late_rewards.window import RewardWindow, Window
 from reweigh.io.ingest.layout import Request, layout_of, with_stated_propensity
 from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.log_builder import table_log
-from reweigh.io.ingest.own_logs import as_stored, inheriting, own_logs, with_folders_of_logs
+from reweigh.io.ingest.own_logs import (
+    as_stored,
+    inheriting,
+    own_logs,
+    with_folders_of_logs,
+    with_stored_grid,
+)
 from reweigh.io.ingest.parts import log_by_parts
 from reweigh.io.ingest.round_offers import with_offers_settled
 from reweigh.io.ingest.several_tables import aligned_tables
@@ -74,6 +81,7 @@ def read_log(
     count: str | None = None,
     estimated: bool = False,
     join: Source | Iterable[Source] | None = None,
+    action_range: tuple[float, float] | None = None,
     since: Start | None = None,
     kinds: str | Kinds | None = None,
     cluster: Cluster | None = None,
@@ -130,6 +138,8 @@ def read_log(
         estimated: Says that the log's propensities were fitted elsewhere, and not recorded. They
             are then treated as those of `propensity="estimate"`.
         join: Tables of further features, matched on the `unit` column, or else on the `id`.
+        action_range: The lowest and the highest amount, if the action is a number such as a price.
+            The propensity is then its density, in its own units.
         since: Use only the rounds from this date or time on, or from this number where the times
             are numbers. A length of time, such as "14d", is counted back from the latest round
             whose window has closed, and not from now.
@@ -175,6 +185,7 @@ def read_log(
         hash_width=hash_width,
         skip_invalid=bool(skip_invalid),
         join=() if join is None else as_sources(join),
+        grid=None if action_range is None else Grid.over(action_range),
     )
     if candidates is not None and actions is not None:
         raise ValueError("the candidates say what the actions are, so give no list of actions")
@@ -200,6 +211,10 @@ def read_log(
         if assignment or apart or waiting.text or count or estimated:
             what = "Late rewards, counts and propensities that were not logged are settled"
             say_done_here(what, "that takes all the rounds at once")
+        if estimated and header_of(log).grid:
+            raise ValueError(
+                "estimated densities of amounts are not supported: they must be logged"
+            )
         if isinstance(assignment, StatedSplit | OwnShares):
             log = with_split(log, assignment, count, request.ignore)
         log = (
@@ -234,6 +249,9 @@ def _one_log(
         and (log := as_stored(origins, [*own.values()], request))
     ):
         return log
+    request = with_stored_grid(request, [*own.values()])
+    if request.grid and (candidates or request.actions or request.offered or request.position):
+        raise ValueError("amounts in an action_range take no actions, candidates, offers or slots")
     for place, log in own.items():
         if header_of(log).catalogue or not isinstance(sources[place], Path):
             sources[place] = table_of(log)
@@ -292,6 +310,8 @@ def _from_tables(
     warnings += notes + layout.warnings
     if candidates or layout.offered or request.join or tables[0].catalogue:
         say_done_here("The table is read", "its candidates, offers or joins need all of it")
+    elif layout.grid:
+        say_done_here("The table is read", "its amounts must all be cut up alike")
     elif log := log_by_parts(space, tables, layout, request, warnings):
         return log
     cells = TypedTable(
@@ -331,7 +351,15 @@ def _tables(
             request.roles.names,
             [name for name, kind in request.kinds.items() if kind != NUMBER],
         )
-        return vw_tables(space, files, formats[0], encoding, request.hash_width, *named)
+        return vw_tables(
+            space,
+            files,
+            formats[0],
+            encoding,
+            request.hash_width,
+            *named,
+            ranged=bool(request.grid),
+        )
     expected = [*request.header_names, *filter(None, [request.position])]
     paths = [each.absolute() for each in sources if isinstance(each, Path)]
     root = Path(os.path.commonpath(paths)) if paths and not own else None

@@ -86,8 +86,6 @@ def dict_table(
         _obp_columns(dict(source), origin, "position" in expected) if obp else (source, None, [])
     )
     table = memory_table(space, columns, origin)
-    if "pscore" in columns:
-        _refuse_continuous(columns.get("action"), origin)
     if "pscore" in columns and "propensity" in expected:
         if table.find("propensity") is None:
             names = ["propensity" if name == "pscore" else name for name in table.names]
@@ -108,17 +106,6 @@ def dict_table(
         and all(key in (*_OBP_KEYS, *_OBP_LOGGERS) or key not in columns for key in source)
     )
     return table
-
-
-def _refuse_continuous(actions: object, origin: str) -> None:
-    """Actions that recur, such as discounts of 0.1 and 0.2, are only labels."""
-    played = np.asarray(actions, object).ravel().tolist()
-    fractions = {each for each in played if isinstance(each, float | np.floating) and each % 1 > 0}
-    if len(fractions) > max(len(played) / 2, 2):
-        raise ValueError(
-            f"{origin}: the actions are continuous, such as {min(fractions):.6g}, so 'pscore' is "
-            "a density and no probability. Only a choice among a set of actions can be read"
-        )
 
 
 def _obp_columns(

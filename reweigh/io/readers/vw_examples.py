@@ -1,10 +1,10 @@
-"""Vowpal Wabbit's examples: `--cb` lines, multi-line text, plain JSON and Personalizer's dsjson."""
+"""Vowpal Wabbit's examples: `--cb` and `ca` lines, multi-line text, plain JSON and dsjson."""
 
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice, zip_longest
 from pathlib import Path
@@ -24,7 +24,7 @@ _LINE = re.compile(
 _UNLABELLED = re.compile(r"""(\d+\s+)*('\S*\s+|[^\s|,;"]*)\|""")
 _NO_HEADER = re.compile(r"\d+\s|'\S*\s+\||[^|]*\|.*\w[:=]\S")
 _COMMENTS = "#", "//"
-_OTHER_LABELS = {"ccb": "slots", "slates": "slots", "ca": "continuous actions"}
+_OTHER_LABELS = {"ccb": "slots", "slates": "slots"}
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
 _HAS_CHANCE = re.compile(r"[^:]*:[^:]*:(?!0*\.?0*$)")
 _UNPLAYED_COSTS = (
@@ -64,6 +64,7 @@ class Example:
     remarks: list[str] = field(default_factory=list)  # warnings, with {} for how many examples
     flaw: str | None = None
     position: int | None = None  # from 1, if it is one slot of an event
+    amount: float | None = None  # of a `ca` label; `action` is then 1, and `propensity` a density
 
     @property
     def highest_action(self) -> int:
@@ -99,10 +100,11 @@ def _text_examples(path: Path, encoding: str, n_actions: int | None) -> Iterator
         if (kind := line.lstrip().partition(" ")[0]) in _OTHER_LABELS:
             raise ValueError(
                 f"{path}, line {number}: {kind!r} examples have {_OTHER_LABELS[kind]}, and are "
-                "not rounds of one action from a set. Only --cb and --cb_adf labels are read"
+                "not rounds of one action from a set. Only --cb, --cb_adf and ca labels are read"
             )
-    multi_line = _is_multi_line(list(_groups(opening)), n_actions)
-    has_eval_labels = not multi_line and _has_eval_labels(opening)
+    has_amounts = any(line.split()[:1] == ["ca"] for _, line in opening)
+    multi_line = not has_amounts and _is_multi_line(list(_groups(opening)), n_actions)
+    has_eval_labels = not (multi_line or has_amounts) and _has_eval_labels(opening)
     for group in _groups(lines()) if multi_line else ([e] for e in lines() if e[1].strip()):
         example = Example(group[0][0])
         try:
@@ -162,11 +164,25 @@ def _has_eval_labels(lines: _Lines) -> bool:
 
 def _read_labels(example: Example, labels: list[str]) -> None:
     """The labels of a one-line example. Where it names several actions, only those are allowed."""
+    if labels[:1] == ["ca"]:
+        # A label may go on with `pdf` or `chosen_action`, which are a learner's own business.
+        if labels[1:] and labels[1] not in ("pdf", "chosen_action"):
+            _read_amount(example, labels[1].split(":"))
+        return
     if costed := [label for label in labels if ":" in label]:
         label = costed[_read_played(example, costed)]
         example.action = _action(label)
     if len(labels) > bool(costed):
         example.offered = sorted({_action(label) for label in labels})
+
+
+def _read_amount(example: Example, parts: Sequence[object]) -> None:
+    if len(parts) != 3:
+        raise ValueError("a label is ca action:cost:pdf. The density is never guessed")
+    example.action = 1
+    example.amount, example.cost, example.propensity = map(
+        finite, ("action", "cost", "density"), parts
+    )
 
 
 def _read_played(example: Example, labels: list[str]) -> int:
@@ -360,8 +376,6 @@ def _example(line: int, record: _Object, usual_first: int) -> Example:
     context = event.get("c", {}) if is_event else record
     if not isinstance(context, dict) or not isinstance(actions := context.get("_multi", []), list):
         raise ValueError("the context 'c' must be an object, and its '_multi' a list of actions")
-    if "_label_ca" in event:
-        raise ValueError("events with continuous actions are not rounds of one action")
     about = set() if is_event else {*_DETAILS, "pdrop"}
     example = Example(line, list(_json_features(_without(context, about), "")))
     example.details = {
@@ -386,7 +400,9 @@ def _example(line: int, record: _Object, usual_first: int) -> Example:
     example.offered = ranked if len(ranked) >= len(actions) else list(range(1, len(actions) + 1))
     if event.get("_skiplearn"):
         return example
-    if isinstance(text := event.get("_label"), str) and not actions:
+    if isinstance(label := event.get("_label_ca"), dict):
+        _read_amount(example, [label.get(key) for key in ("action", "cost", "pdf_value")])
+    elif isinstance(text := event.get("_label"), str) and not actions:
         _read_labels(example, text.split())
     elif any(key.startswith("_label") for key in event):
         logged = [finite("probability in 'p'", p) for p in _listed(event, "p")] if is_event else []
@@ -394,6 +410,8 @@ def _example(line: int, record: _Object, usual_first: int) -> Example:
     elif own_labels:
         example.action = list(own_labels)[_read_played(example, list(own_labels.values()))]
     example.kept_share = 1 - finite("'pdrop'", event.get("pdrop", 0))
+    if example.amount is not None and example.kept_share != 1:
+        raise ValueError("events with continuous actions cannot be read with 'pdrop'")
     if not 0 < example.kept_share <= 1:
         raise ValueError(f"'pdrop' must be at least 0 and below 1, not {event['pdrop']}")
     return example

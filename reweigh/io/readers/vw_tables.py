@@ -57,6 +57,8 @@ def vw_tables(
     hash_width: int | None,
     wanted: Collection[str],
     categorical: Collection[str] = (),
+    *,
+    ranged: bool = False,
 ) -> list[SourceTable]:
     """`wanted` names columns. `Timestamp` and `EventId` are read only if they are among them."""
     if hash_width is not None and whole_number("hash_width", hash_width, 1) > 4096:
@@ -70,6 +72,13 @@ def vw_tables(
         raise ValueError(
             f"{paths[0]}: no example has a label, so there are no rounds. Such rows are for "
             "`reweigh predict`"
+        )
+    if found.continuous - {ranged}:
+        raise ValueError(
+            f"{paths[0]}: with --action-range, every label must be a continuous action (ca)"
+            if ranged
+            else f"{paths[0]} has continuous actions (ca), so give their range, Vowpal Wabbit's "
+            "--min_value and --max_value, with --action-range LOW,HIGH (action_range= in Python)"
         )
     warnings = found.warnings() + apprenticeship.warnings()
     features = found.features.columns(categorical, hash_width, "The", warnings)
@@ -94,7 +103,8 @@ def vw_tables(
     def cells(example: Example) -> list[Cell]:
         chances = dict(zip(example.offered or (), example.probabilities or (), strict=False))
         row = [
-            *(example.action, 0.0 - example.cost, example.propensity * example.kept_share),
+            example.amount if ranged else example.action,
+            *(0.0 - example.cost, example.propensity * example.kept_share),
             *[example.kept_share] * found.thinned,
             *(chances.get(action, 0) for action in logged),
             *_mask_cells(example, masked),
@@ -198,7 +208,7 @@ def _slots_column(features: Collection[str]) -> str:
 
 
 def _checked(example: Example) -> Example:
-    if example.action is None:
+    if example.action is None or example.amount is not None:
         return example
     if not 0 < example.propensity <= 1:
         flaw = f"the propensity must be above 0 and at most 1, not {example.propensity:g}"
@@ -333,6 +343,7 @@ class _Contents:
     features: FeatureTally = field(default_factory=FeatureTally)
     remarks: Counter[str] = field(default_factory=Counter)
     has_eval_actions: bool = False
+    continuous: set[bool] = field(default_factory=set)  # whether each label is
     has_slots: bool = False
     all_named: bool = True  # whether every event has its id
     n_actions: int = 0
@@ -354,6 +365,7 @@ class _Contents:
             self.action_features.add(features)
         self.remarks.update(example.remarks)
         self.has_eval_actions |= example.eval_action is not None
+        self.continuous.add(example.amount is not None)
         self.has_slots |= example.position is not None
         self.all_named &= _PAGE in example.details
         self.n_actions = max(self.n_actions, example.highest_action)

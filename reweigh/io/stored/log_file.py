@@ -35,8 +35,8 @@ from reweigh.data.rounds import (
     Header,
     Numbering,
     Rounds,
+    as_written,
     column_names,
-    played_actions,
     validated_rounds,
 )
 from reweigh.io.duck import connect, disk_errors, fetched_column, literal_path, quoted
@@ -192,7 +192,7 @@ def _digest(log: BanditLog) -> str:
 
 def _stored_values(header: Header, part: str, position: int) -> Sequence[Label] | None:
     """What a column's codes are written as, if it is a column of codes."""
-    if part == "actions":
+    if part == "actions" and header.grid is None:
         whole = all(type(label) is int and abs(label) < 2**63 for label in header.action_labels)
         return header.action_labels if whole else [*map(label_text, header.action_labels)]
     return header.categories.get(header.feature_names[position]) if part == "contexts" else None
@@ -207,8 +207,7 @@ def _copy(
 ) -> None:
     arrays: dict[str, np.ndarray] = {}
     selected, parameters = [], dict(parameters)
-    rounds = rounds_of(block)
-    rounds = rounds._replace(actions=played_actions(header_of(block), rounds))
+    rounds = as_written(header_of(block), rounds_of(block))
     columns = {part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()}
     extras = [rounds.extras[name] for name in header_of(block).roles.names]
     for part, names in layout.items():
@@ -263,7 +262,9 @@ class _Reader:
                     parts[part] = parts[part][:, 0]
             offers = self._offers(parts)
             with rows_from(first_row):
-                rounds = validated_rounds(n_actions=self.header.width, **parts)
+                rounds = validated_rounds(
+                    n_actions=self.header.width, grid=self.header.grid, **parts
+                )
             return rounds._replace(offers=offers, extras=extras)
 
     def _offers(self, parts: dict[str, np.ndarray]) -> np.ndarray | None:

@@ -16,6 +16,8 @@ from reweigh.io.legacy import upgraded_policy
 from reweigh.io.stored.archive import FormatError, blamed_on, read_archive, write_archive
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer
+from reweigh.policy.amount_support import AmountSupport
+from reweigh.policy.amounts import Amounts
 from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.graph import GraphPolicy
 from reweigh.policy.learned import LearnedPolicy
@@ -105,6 +107,7 @@ def unpack_policy(value: object, trusted: Sequence[str]) -> object:
 
 def _state_of(policy: LearnedPolicy) -> Document:
     featurizer = policy.featurizer
+    rarer = {"support": policy.support, "amounts": policy.amounts}
     return {
         "rule": policy.rule,
         "contexts": featurizer.contexts.state(),
@@ -118,7 +121,7 @@ def _state_of(policy: LearnedPolicy) -> Document:
         "names": policy.offer_names,
         "catalogue": None if policy.catalogue is None else policy.catalogue.state(),
         "raw_contexts": policy.raw_contexts,
-    } | ({"support": policy.support.state()} if policy.support else {})
+    } | {name: part.state() for name, part in rarer.items() if part}
 
 
 def _learned(state: Document) -> LearnedPolicy:
@@ -128,6 +131,8 @@ def _learned(state: Document) -> LearnedPolicy:
         own, known = state["actions"]
         featurizer = PairFeaturizer(contexts, as_labels(known), Featurizer.from_state(own))
     features = tuple(name for name in contexts.feature_names if name not in contexts.times)
+    amounts = Amounts.from_state(state["amounts"]) if "amounts" in state else None
+    support = AmountSupport if amounts else Support
     return LearnedPolicy(
         state["rule"],
         featurizer,
@@ -139,7 +144,8 @@ def _learned(state: Document) -> LearnedPolicy:
         OfferNames(*state["names"]),
         state["catalogue"] and Catalogue.from_state(state["catalogue"]),
         state["raw_contexts"],
-        Support.from_state(state["support"]) if "support" in state else None,
+        support.from_state(state["support"]) if "support" in state else None,
+        amounts,
     )
 
 

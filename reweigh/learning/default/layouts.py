@@ -350,15 +350,21 @@ class ByPair(RowLayout):
     max_columns, max_searched = 1024, 40_000
 
     def __init__(
-        self, log: BanditLog, pairs: Pairs, rewards: np.ndarray, costs: np.ndarray
+        self,
+        log: BanditLog,
+        pairs: Pairs,
+        rewards: np.ndarray,
+        costs: np.ndarray,
+        places: np.ndarray,
     ) -> None:
+        """`places` are those that were played."""
         super().__init__(log, pairs, rewards, costs)
         context_like, offers_change = shared(pairs), (pairs.rows != pairs.rows[:1]).any()
         relative = np.flatnonzero(~context_like & offers_change)
-        self._columns = PairColumns(named_count(pairs, log.actions), relative)
+        self._columns = PairColumns(named_count(pairs, places), relative)
         width = self._columns.width(pairs)
         require_cells(len(log), width, "the played pairs", "Learn from a slice.")
-        self.rows = self._columns.rows(pairs, np.arange(len(log)), log.actions)
+        self.rows = self._columns.rows(pairs, np.arange(len(log)), places)
         self._kinds = np.concatenate(
             [
                 np.full(pairs.contexts.shape[1], bilinear.CONTEXT),

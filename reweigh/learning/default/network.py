@@ -12,7 +12,6 @@ from reweigh.learning.default.workers import check_time
 from reweigh.models.basis import Basis
 from reweigh.models.fitted import LayeredModel, Link
 
-_HIDDEN = 128, 64
 _BATCH = 128
 _RATE = 0.008
 _JITTER = 0.2  # the standard deviation of noise added to the inputs, which smooths the fit
@@ -26,6 +25,8 @@ Layers = tuple[np.ndarray, np.ndarray, np.ndarray]  # a matrix each, with the bi
 class NetworkFamily(Family):
     """Trained by Adam with a falling rate, for a number of steps that grows with the data."""
 
+    hidden = 128, 64
+
     def __init__(
         self, basis: Basis, variance: float, rng: np.random.Generator, pooled: PooledRounds
     ) -> None:
@@ -34,7 +35,7 @@ class NetworkFamily(Family):
         self.averaged = 1 if pooled.n_contexts >= LONG_LOG else 2  # else the seed matters much
         self._basis, self._variance, self._rng = basis, variance, rng
         self._inputs = basis.expand(pooled.features, np.float32)
-        self._sizes = [basis.width, *_HIDDEN, pooled.n_actions]
+        self._sizes = [basis.width, *self.hidden, pooled.n_actions]
 
     def penalties(self, link: Link) -> np.ndarray:
         return np.array([1.0 if link.kind == "competing" else 6 * self._variance])
