@@ -65,7 +65,8 @@ class Grid:
 
     @classmethod
     def from_state(cls, state: Document) -> Self:
-        return cls(**state | {"edges": tuple(state["edges"]), "heaps": tuple(state["heaps"])})
+        low, high, step = state["low"], state["high"], state["step"]
+        return cls(low, high, tuple(state["edges"]), tuple(state["heaps"]), step)
 
     def fitted_to(self, amounts: np.ndarray) -> Self:
         """With the rounding and the heaps that these amounts show."""

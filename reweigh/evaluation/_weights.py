@@ -13,7 +13,7 @@ from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, as_written, played_actions
 from reweigh.data.support import supported
 from reweigh.policy.matching import PolicyOnLog
-from reweigh.policy.selectors import Band, best_allowed
+from reweigh.policy.selectors import BestBand, best_allowed
 from reweigh.protocols import AnyPolicy
 
 _HEAVIEST = 5
@@ -78,7 +78,7 @@ def weigher(policy: AnyPolicy, log: BanditLog) -> Weigher:
 def weigh_greedy(block: BanditLog) -> ImportanceWeights:
     assert block.probabilities is not None
     if grid := header_of(block).grid:
-        band = Band(grid, max(round(POINT_BAND * grid.cells), 1))
+        band = BestBand(grid, max(round(POINT_BAND * grid.cells), 1))
         return ImportanceWeights.of(band.best(block.probabilities), block)
     return ImportanceWeights.of(best_allowed(block.probabilities, None), block)
 

@@ -204,12 +204,12 @@ class PolicyRecipe:
                 whole, log = by_stretch(whole, stretches), by_stretch(log, stretches)
                 featurizer = PairFeaturizer(featurizer.contexts, log.action_labels)
                 support = support and replace(support, stretches=stretches)
-                known = support and support.allowed(encoded)
+                known = support.allowed(encoded) if support else None
             amounts = Amounts.of(grid.coarser(stretches or grid.cells), encoded)
         elif header.estimated:
             featurizer = showing_support(featurizer, log)
             support = Support.fit(log, featurizer.contexts.transform(columns_of(log)))
-            known = support and supported(log)
+            known = supported(log) if support else None
         rounds = rounds_of(log)._replace(rewards=rewards)
         if known is not None:  # a learner keeps to the actions that have it, or were played
             rounds = rounds._replace(

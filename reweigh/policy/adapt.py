@@ -364,14 +364,18 @@ class PredictedAmounts:
 
     @staticmethod
     def suits(given: object) -> bool:
-        is_policy = hasattr(given, "probabilities") or is_sb3(given) or isinstance(given, type)
+        is_policy = (
+            hasattr(given, "probabilities")
+            or is_sb3(given)
+            or isinstance(given, type | PredictedAmounts)
+        )
         return not is_policy and callable(getattr(given, "predict", given))
 
     @property
     def learned_from(self) -> tuple[Lineage, ...]:
         return learned_from(self._source)
 
-    def amounts(self, contexts: Columns) -> np.ndarray:
+    def predict(self, contexts: Columns) -> np.ndarray:
         shown: object = self._chooser.shown(contexts)
         if hasattr(self._source, "__sklearn_tags__"):
             shown = _as_fitted(contexts, self._fitted_names)

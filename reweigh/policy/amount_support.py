@@ -90,7 +90,7 @@ class AmountSupport:
         if len(rows) >= _FEWEST_ROUNDS:
             features, amounts, half = features[rows], rounds.amounts[rows], len(rows) // 2
             usual = UsualAmount.fit(features[:half], grid.shares_of(amounts[:half]))
-            search = _Search(grid, usual, features, amounts, rounds.densities[rows])
+            search = _HoleSearch(grid, usual, features, amounts, rounds.densities[rows])
             found = cls(grid, usual, search.trees(), played, search.explained())
         return found if found.trees or not found._within_reach.all() else None
 
@@ -138,7 +138,7 @@ class AmountSupport:
         return np.append(cells, np.isin(self.grid.cells + np.arange(len(self.grid.heaps)), heaps))
 
 
-class _Search:
+class _HoleSearch:
     """A row for each round's play, and for each of its probes, which are spread over the places."""
 
     def __init__(
@@ -166,7 +166,8 @@ class _Search:
         """Each is grown on what the earlier ones left, until one finds nothing."""
         from reweigh.models.trees import NODES, BranchGrower  # it loads numba
 
-        grower, trees = BranchGrower(self._rows, np.arange(self._rows.shape[1])), []
+        grower = BranchGrower(self._rows, np.arange(self._rows.shape[1]))
+        trees: list[BranchingTrees] = []
         offered = np.zeros((NODES, self._rows.shape[1]), dtype=bool)
         offered[: 2 * _SPLITS] = True
         while len(trees) < _TREES and len(own := np.flatnonzero(self._is_left & ~self._is_tested)):

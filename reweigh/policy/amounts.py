@@ -10,7 +10,7 @@ from reweigh.data.amounts import Grid
 from reweigh.data.extras import mix
 from reweigh.data.rounds import Rounds
 from reweigh.models.pairs import context_keys
-from reweigh.policy.selectors import Band
+from reweigh.policy.selectors import BestBand
 
 _WIDEST = 0.2  # of the range
 _MANY_CONTEXTS = 100  # then fixed draws move the value by a tenth of its spread within a band
@@ -35,8 +35,8 @@ class Amounts:
         return cls(grid, bool(len(contexts) ** 2 >= _MANY_CONTEXTS * (counts @ counts)))
 
     @property
-    def band(self) -> Band | None:
-        return None if self.cells is None else Band(self.grid, self.cells)
+    def band(self) -> BestBand | None:
+        return None if self.cells is None else BestBand(self.grid, self.cells)
 
     def uniforms(self, contexts: np.ndarray) -> np.ndarray:
         return (mix(context_keys(contexts)) >> np.uint64(11)) / 2**53
@@ -55,7 +55,7 @@ class Amounts:
 
     @classmethod
     def from_state(cls, state: Document) -> Self:
-        found = cls(**state | {"grid": Grid.from_state(state["grid"])})
+        found = cls(Grid.from_state(state["grid"]), state["hashed"], state["cells"])
         if found.cells is not None and found.cells not in range(1, found.grid.cells + 1):
             raise ValueError("the band does not fit in the range")
         return found
@@ -72,7 +72,7 @@ def band_cells(
     widths = np.unique(np.geomspace(1, max(_WIDEST * grid.cells, 1), 10).round().astype(int))
     known, values = np.where(scores > -np.inf, scores, 0), []
     for cells in widths:
-        chances = Band(grid, cells).best(scores)
+        chances = BestBand(grid, cells).best(scores)
         values.append(np.vdot(chances, known) / len(scores))
     weights = chances[np.arange(sample.size), sample.actions] / sample.propensities
     if not weights.any():

@@ -62,7 +62,7 @@ class PolicyOnLog:
                 return policy.ask_on_offer(contexts, offers)
             return policy.ask(contexts, block.masks, block.action_labels)
         if isinstance(policy, PredictedAmounts):
-            given = policy.amounts(columns_of(block))
+            given = policy.predict(columns_of(block))
         elif isinstance(policy, np.ndarray):
             given = np.asarray(policy[start : start + rows])
         elif policy == "uniform" and header.grid:

@@ -76,7 +76,7 @@ class AsStated(Greedy):
 
 
 @dataclass(frozen=True)
-class Band(Greedy):
+class BestBand(Greedy):
     """Spreads its chances evenly over the run of so many cells whose mean score is highest.
 
     No log can judge a single amount, which it never plays, but it can judge a band.

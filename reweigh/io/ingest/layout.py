@@ -142,7 +142,7 @@ class TableLayout:
             fields.append(Field(self.propensity, True, "{0} > 0 AND isfinite({0})", demand))
         elif self.propensity:
             demand = "the propensity must be a number above 0 and at most 1"
-            advice = f"{_PERCENT[0]}. {GIVE_THE_RANGE}", "{0} > 1 AND isfinite({0})"
+            advice = f"{GIVE_THE_RANGE}. {_PERCENT[0]}", "{0} > 1 AND isfinite({0})"
             fields.append(Field(self.propensity, True, "{0} > 0 AND {0} <= 1", demand, *advice))
         for name in self.probabilities.values():
             demand = "a probability must be a number from 0 to 1"

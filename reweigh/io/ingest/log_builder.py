@@ -283,7 +283,8 @@ class _Builder:
         problems.append((places < 0, lambda row: self._unknown_action(chunk, row)))
         masks = probabilities = None
         propensities = chunk[cells.slot(layout.propensity)] if layout.propensity else None
-        if grid and (densities := propensities) is not None:
+        densities = propensities if grid else None
+        if grid and densities is not None:
             overfills = grid.overfills(played, densities)
             problems.append(
                 (overfills, lambda row: (layout.propensity, grid.on_overfill(densities[row])))
@@ -339,8 +340,7 @@ class _Builder:
             extras=self._extras.of(chunk),
         )
         if grid:
-            logged = chunk[cells.slot(layout.propensity)] if layout.propensity else None
-            own = propensities / grid.widths[places] if logged is None else logged
+            own = propensities / grid.widths[places] if densities is None else densities
             rounds = rounds._replace(amounts=played, densities=own)
         return rounds if offered is None else with_candidates(rounds, offered.within(masks))
 

@@ -105,7 +105,8 @@ def _newton_step(sums: np.ndarray, ridge: float, share: bool) -> np.ndarray:
 class BranchingTreeFamily(_Boosting):
     """Least squares on one output, in small steps."""
 
-    counts, precision = (25, 50, 100, 170, 300, 500), np.float64
+    counts: ClassVar[tuple[int, ...]] = 25, 50, 100, 170, 300, 500
+    precision = np.float64
     _ROW_SHARE, _MOST_ROWS, _COLUMN_SHARE, _FEWEST_COLUMNS = 0.8, 20_000, 0.6, 4
 
     def __init__(self, columns: np.ndarray, rng: np.random.Generator, pooled: PooledRounds) -> None:

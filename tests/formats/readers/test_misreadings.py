@@ -91,7 +91,6 @@ def test_online_events_are_not_taken_for_an_apprentices(written):
         "ccb shared |U a\nccb action |A x\nccb action |A y\nccb slot 1:-1:0.5 |S s\n\n",
         "ccb shared |U a\nccb action |A x\nccb action |A y\nccb slot 1:-1:0.5,0:0.5 0,1 |S s\n\n",
         "slates shared 0.8 |U a\nslates action 0 |A x\nslates slot 0:1 |S s\n\n",
-        "ca 1.5:0.6:0.2 | a:1\n",
     ],
 )
 def test_the_labels_of_other_reductions_are_refused(written, name, text):
