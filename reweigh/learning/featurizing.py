@@ -27,7 +27,7 @@ from reweigh.policy.learned import LearnedPolicy
 _MOST_ROUNDS, _MOST_CELLS, _FEWEST_ROUNDS = 60_000, 3_000_000, 20
 _MOST_ADJUSTED, _MOST_SHOWN_CELLS, _COMMONEST = 64, 20_000_000, 16
 _ALPHA, _TIME_ALPHA = 0.05, 0.0005
-_PROBED, _HARDLY_ANY = 4000, 0.01
+_PROBED, _HARDLY_ANY, _LONG_CODE = 4000, 0.01, 1000
 
 IsPrior = Callable[[str, str], bool]
 """Whether a column, if it is read as that kind, still looks as if it came before the action."""
@@ -49,7 +49,9 @@ class Screen:
         time, numbers = self._time() if with_time else None, self._doubtful_numbers(shown)
         kinds = {*contexts.kinds.values(), *(actions.kinds.values() if actions else ())}
         has_tokens = contexts.has_tokens or (actions and actions.has_tokens)
-        has_choices = time or numbers or DATE in kinds or (shown and has_tokens)
+        has_choices = (
+            time or numbers or {DATE, NUMBER + BOTH + CODE} & kinds or (shown and has_tokens)
+        )
         if len(self._log) < _FEWEST_ROUNDS or not has_choices:
             return self._featurizer
         pairs = self._featurizer.pairs(self._columns, self._offers)
@@ -58,7 +60,7 @@ class Screen:
         if actions is not None:
             rows = self._offers.rows[np.arange(len(left)), self._log.actions]
             played = self._offers.catalogue.features[rows]
-            actions = _with_telling_dates(actions, played, left, dense)
+            actions = _with_telling_parts(actions, played, left, dense)
             if most and (tokens := actions.tokens(played)) is not None:
                 telling = telling_tokens(tokens, left, most, _ALPHA, dense)
                 actions = actions.showing(np.union1d(telling, actions.commonest(_COMMONEST)))
@@ -66,7 +68,7 @@ class Screen:
         effects, unweighted = self._effects(pairs, left)
         # A model of the rewards needs what moves their level too. A policy class does not.
         pulls = effects if shown else np.hstack([unweighted, left])
-        contexts = _with_telling_dates(contexts, self._columns, pulls, dense)
+        contexts = _with_telling_parts(contexts, self._columns, pulls, dense)
         features = [*self._with_codes(contexts, numbers, dense, unweighted, is_prior)]
         features += self._own_time(time, dense, effects, shown is None, is_prior) if time else []
         contexts = Featurizer(features, contexts.warnings)
@@ -197,18 +199,21 @@ def from_now_on(policy: LearnedPolicy, log: BanditLog) -> LearnedPolicy:
     return timed if (ours != theirs).mean() > _HARDLY_ANY else timeless
 
 
-def _with_telling_dates(
+def _with_telling_parts(
     featurizer: Featurizer, columns: Columns, pulls: np.ndarray, dense: np.ndarray
 ) -> Featurizer:
-    def tells(part: DateFeature) -> bool:
-        numbers = Featurizer([part]).transform(columns)[:, -1]
+    """Without the parts of dates that say nothing, or the size of a number that may be a code."""
+    kinds, features = featurizer.kinds, list[Feature]()
+
+    def tells(feature: Feature) -> bool:
+        numbers = Featurizer([feature]).transform(columns)[:, 0]
         return chance_of_ranges(numbers, pulls, dense) < _ALPHA
 
-    features = [
-        each
-        for each in featurizer.features
-        if not isinstance(each, DateFeature) or each.part == MISSING or tells(each)
-    ]
+    for each in featurizer.features:
+        if isinstance(each, NumberFeature) and BOTH in kinds[each.name] and each.fill >= _LONG_CODE:
+            features.append(replace(each, is_muted=not tells(each)))
+        elif not isinstance(each, DateFeature) or each.part == MISSING or tells(each):
+            features.append(each)
     return Featurizer(features, featurizer.warnings)
 
 

@@ -75,6 +75,7 @@ class NumberFeature(Feature):
 
     fill: float = 0.0  # stands in for a missing number
     flag_missing: bool = False
+    is_muted: bool = False  # it then has no column
 
     @classmethod
     def fit(cls, name: str, values: np.ndarray, texts: Texts = None) -> Self:
@@ -85,17 +86,19 @@ class NumberFeature(Feature):
 
     @property
     def tests(self) -> Sequence[str | None]:
-        return [None]
+        return [None] * (not self.is_muted)
 
     def encode(self, values: np.ndarray, texts: Texts, out: np.ndarray) -> np.ndarray:
         values = self._numbers(values, texts)
-        out[:, 0] = np.where(missing := np.isnan(values), self.fill, values)
+        out[:] = np.where(missing := np.isnan(values), self.fill, values)[:, None]
         return missing
 
     def encode_one(self, value: float, texts: Texts, row: np.ndarray, start: int) -> bool:
         if texts is not None or math.isinf(value):
             (value,) = self._numbers(np.array([value]), texts)
-        row[start] = self.fill if (missing := math.isnan(value)) else value
+        missing = math.isnan(value)
+        if not self.is_muted:
+            row[start] = self.fill if missing else value
         return missing
 
     def sides(self, test: str | None, threshold: float) -> tuple[str, str]:

@@ -62,7 +62,8 @@ class Featurizer:
             self.origins += [(feature, t) for t in [*tests, *["missing"] * feature.flag_missing]]
         self.names = tuple(feature.label(test) for feature, test in self.origins) or ("constant",)
         self._keeps_numbers = bool(features) and all(
-            isinstance(each, NumberFeature) and not each.flag_missing for each in features
+            isinstance(each, NumberFeature) and not (each.flag_missing or each.is_muted)
+            for each in features
         )
         self._wide = [
             each for each in features if isinstance(each, TokenFeature) and each.vocabulary

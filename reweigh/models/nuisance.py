@@ -38,6 +38,7 @@ _CLEAR = 4.5  # standard errors
 _SMALL, _MIDDLING = 3, 15  # splits
 _MOST_TREES, _PATIENCE, _STRIDE = 150, 8, 4
 _MOST_SHOWN, _ALPHA, _TOKEN_PENALTIES = 60, 0.01, 256 / 2.5 ** np.arange(10)
+_UNSHRUNK, _BACKFITS = 16, 4
 _PRIOR_PLAYS, _LEAST_CHANCE = 2.0, 1e-9
 
 Terms = Callable[[np.ndarray], np.ndarray]
@@ -282,7 +283,7 @@ class StagedModel:
         """As `_add_terms`. Gives the tokens' weights, with a column for each fold."""
         before, bar = self.outputs, self._deviance(self.outputs) - _WORTH
         folds, outputs, misses = np.arange(len(before)), before, 0
-        kept = np.zeros((tokens.width, len(folds)))
+        kept, best = np.zeros((tokens.width, len(folds))), None
         for penalty in _TOKEN_PENALTIES * self._slopes(0, before)[1].mean():
             residuals, weights = np.array(
                 [self._slopes(fold, outputs) for fold in folds.tolist()]
@@ -291,10 +292,31 @@ class StagedModel:
             fitted = token_ridge(tokens, (outputs - before + residuals).T, weights.T, penalty)
             last, outputs = self._deviance(outputs), before + tokens.times(fitted).T
             if (deviance := self._deviance(outputs)) < bar:
-                bar, self.outputs, kept = deviance, outputs, fitted
+                bar, self.outputs, kept, best = deviance, outputs, fitted, penalty
             if (misses := misses + (deviance > last)) == 2:
                 break
-        return kept
+        if best is None or self._is_logistic:
+            self._start = self._start + self.outputs - before
+            return kept
+        return self._backfit(tokens, before, weights.T, best / _UNSHRUNK)
+
+    def _backfit(
+        self, tokens: Tokens, rest: np.ndarray, weights: np.ndarray, penalty: float
+    ) -> np.ndarray:
+        """Fit the tokens and the terms in turn, so that an action keeps no credit that is theirs.
+
+        The penalty is slight: what it leaves of a rare level's reward is bias, and not mere noise.
+        """
+        design, start = self._design(self._features), self._start
+        for _ in range(_BACKFITS):
+            fitted = token_ridge(tokens, (self._targets - rest).T, weights, penalty)
+            self._start = start + tokens.times(fitted).T
+            ridges = (self._newton(design, rest, fold) for fold in range(len(rest)))
+            fits = [each.penalise(self._penalties).solve().coefficients() for each in ridges]
+            self._coefficients = np.vstack(fits)
+            rest = start + self._coefficients @ design.T
+        self.outputs = self._start + self._coefficients @ design.T
+        return fitted
 
     def _slopes(
         self, fold: int, outputs: np.ndarray, rows: np.ndarray | slice = slice(None)

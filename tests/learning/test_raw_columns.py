@@ -215,6 +215,22 @@ def test_estimated_propensities_adjust_for_a_text():
     assert check(log).balance[0].feature == "text contains 'refund'"
 
 
+def test_estimated_propensities_leave_no_bias_from_rare_codes():
+    rng, gaps = np.random.default_rng(10), []
+    for _ in range(4):
+        codes = rng.integers(300, size=ROUNDS)
+        keen = (rng.random(300) < 0.5)[codes]
+        treated = rng.random(ROUNDS) < np.where(keen, 0.7, 0.3)
+        table = {
+            "c": [f"P{c}" for c in codes],
+            "action": 1 * treated,
+            "reward": keen + rng.normal(size=ROUNDS),
+        }
+        log = read_log(table, propensity="estimate", features="c")
+        gaps.append(compare("constant:1", log, "constant:0").value)
+    assert abs(np.mean(gaps)) < 0.08  # 3 standard errors. The raw gap is 0.4
+
+
 def test_the_report_explains_a_policy_by_its_words(tmp_path):
     rng = np.random.default_rng(9)
     cells, keen = column("text", rng)

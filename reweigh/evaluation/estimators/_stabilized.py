@@ -27,8 +27,9 @@ class StabilizedTally:
         # Units that were only inferred may widen the interval, but never narrow it.
         self._by_unit = unit is not None
         self._by_draw = unit in (None, INFERRED) or log.shared_draws
+        adjusts = header_of(log).estimated
         self._parts = [
-            _Part(sign, ScoreSums(self._by_unit + self._by_draw), PossiblePlays())
+            _Part(sign, ScoreSums(self._by_unit + self._by_draw, adjusts), PossiblePlays())
             for sign in ([1] if question.against == "nothing" else [1, -1])
         ]
         self._residuals = ResidualTails()
@@ -148,9 +149,12 @@ class ScoreSums:
     Γ is linear in b and s, so they can wait until the end. The slope s is that of Y on m where
     the policy agreed with the logger, and switches off a model that predicts nothing. The
     intercept b makes the weighted residuals sum to 0, which self-normalises the estimate.
+
+    Where propensities are estimates, the model `adjusts` for what they miss, and s stays at 1.
     """
 
-    def __init__(self, clusterings: int) -> None:
+    def __init__(self, clusterings: int, adjusts: bool = False) -> None:
+        self._adjusts = adjusts
         self.by_group = np.zeros((clusterings, 0, TERMS))
         self._regression = np.zeros(7)  # Σ f(A) times 1, m, Y, m², mY and Y²; then Σ(hw)²
 
@@ -184,7 +188,7 @@ class ScoreSums:
         total, weight = sums[ONE], sums[WEIGHT]
         slope, intercept, leverage = 1.0, 0.0, 0.0  # for a policy that was never played
         if weight:
-            slope, leverage = self._slope(), sums[MASS] / weight
+            slope, leverage = 1.0 if self._adjusts else self._slope(), sums[MASS] / weight
             intercept = (sums[EARNED] - slope * sums[WEIGHTED_PREDICTION]) / weight
         value = (intercept * sums[MASS] + slope * sums[PREDICTED]) / total
         residual = np.array([-intercept, 1, -slope]) * leverage
