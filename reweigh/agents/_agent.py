@@ -41,8 +41,16 @@ from reweigh.agents._warm_start import (
     with_own_columns,
 )
 from reweigh.data.candidates import Candidates
-from reweigh.data.columns import Columns, Contexts, default_names
+from reweigh.data.columns import (
+    Columns,
+    Contexts,
+    as_contexts,
+    default_names,
+    is_one_row,
+    with_whole_lists,
+)
 from reweigh.data.kernel import Drawn, HasKernel, Kernel
+from reweigh.data.kinds import is_plain
 from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
 from reweigh.data.log import (
     BanditLog,
@@ -109,7 +117,8 @@ class ModelAgent(Agent, HasKernel):
     """A model of the rewards, and a strategy that explores by it. Its constructor is not public.
 
     `new_model` makes a model for so many fixed actions. `new_pair_model` makes one for candidates,
-    which takes its place if the first rounds have some.
+    which takes its place if the first rounds have some, as that of `new_text_model` does if they
+    have text.
     """
 
     # What it knows its places by, once a log or a Dict env has told it.
@@ -122,8 +131,10 @@ class ModelAgent(Agent, HasKernel):
         new_model: Callable[[int], Model],
         strategy: Strategy,
         new_pair_model: Callable[[], OnlineModel] | None = None,
+        new_text_model: Callable[[int], OnlineModel] | None = None,
     ) -> None:
         super().__init__(n_actions)
+        self._new_text_model = new_text_model
         self._new_model, self._new_pair_model = new_model, new_pair_model
         self._model, self._strategy = new_model(self.n_actions), strategy
         self._has_pair_model, self._rounds = False, 0
@@ -287,8 +298,11 @@ class ModelAgent(Agent, HasKernel):
         state = {"rounds": np.array(self._rounds)} | self._model.get_state()
         state |= {"layout": np.array(json.dumps(self._layout))} if self._layout else {}
         named = json.dumps([self._labels, self._takes_text])
-        state |= {"warm_start": np.array(named)} if self._labels else {}
-        state |= {"for_candidates": np.array(True)} if self._has_pair_model else {}
+        state |= {"warm_start": np.array(named)} if self._labels or self._takes_text else {}
+        if self._has_pair_model:
+            state["for_candidates"] = np.array(True)
+        elif self._new_text_model and self._model.takes_text:
+            state["for_text"] = np.array(True)
         return state | runs_as_state(learned_from(self))
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
@@ -299,8 +313,11 @@ class ModelAgent(Agent, HasKernel):
         """
         state = upgrade_agent_state(state)
         new_pair_model = self._new_pair_model if "for_candidates" in state else None
-        model = new_pair_model() if new_pair_model else self._new_model(self.n_actions)
+        new_model = self._new_text_model if "for_text" in state else self._new_model
         try:
+            if new_model is None:
+                raise ValueError("it holds another model")
+            model = new_pair_model() if new_pair_model else new_model(self.n_actions)
             model.set_state(state)
             if (rounds := int(state["rounds"])) and not model.get_state():
                 raise ValueError("it holds another model")
@@ -331,10 +348,18 @@ class ModelAgent(Agent, HasKernel):
     def _reads_contexts(self) -> bool:
         return not isinstance(self._model, CompiledModel) or self._model.reads_contexts
 
+    @property
+    def _may_change_model(self) -> bool:
+        """Whether its lines would give way to a model that reads text."""
+        return not self._rounds and self._new_text_model is not None
+
     def _adopt_names_of(self, log: BanditLog, labels: tuple[Label, ...]) -> None:
         self.action_labels = self._labels = labels
         if not self._layout:
-            takes_text = isinstance(self._model, OnlineModel) and self._model.takes_text
+            levels = header_of(log).categories.values()
+            takes_text = self._model.takes_text or (
+                self._may_change_model and not all(map(is_plain, levels))
+            )
             self._takes_text = takes_text and not header_of(log).one_hot_by_position
             self._adopt_layout(column_levels(log, self._takes_text))
 
@@ -358,11 +383,16 @@ class ModelAgent(Agent, HasKernel):
         self, contexts: Contexts, candidates: GivenCandidates | None
     ) -> tuple[Model, Contexts, Candidates | None]:
         """With the contexts and the offers as it takes them. A new one is not yet kept."""
+        if isinstance(contexts, dict) and is_one_row(contexts):
+            contexts = with_whole_lists(contexts, self._layout, is_sure=True)
         if candidates is None and not self._has_pair_model:
             if self._layout and self._takes_text:
                 contexts = typed_columns(contexts, self._layout)
             elif self._layout and isinstance(contexts, Mapping | Columns | Frame):
                 contexts = one_hot(contexts, list(self._layout), self._layout)
+            if self._may_change_model and (self._takes_text or _has_text(contexts)):
+                assert self._new_text_model is not None
+                return self._new_text_model(self.n_actions), contexts, None
             return self._model, contexts, None
         contexts, offers = with_offers(contexts, candidates, OfferNames())
         if offers is None:
@@ -426,9 +456,10 @@ class ModelAgent(Agent, HasKernel):
         return own != (ModelAgent.probabilities, ModelAgent.update)
 
     def _learn_layout(self, header: Header) -> None:
-        is_plain = self._reads_contexts and type(self).probabilities is ModelAgent.probabilities
-        if is_plain and not (self._labels and self._layout):
+        is_ours = self._reads_contexts and type(self).probabilities is ModelAgent.probabilities
+        if is_ours and not (self._labels and self._layout):
             self._adopt_layout({name: header.categories.get(name) for name in header.feature_names})
+            self._takes_text = () in header.categories.values()
 
     def _adopt_layout(self, layout: ColumnLevels) -> None:
         self._layout, self.feature_names = layout, tuple(layout) or None
@@ -441,6 +472,16 @@ class ModelAgent(Agent, HasKernel):
         own = [(name, *(levels or ())) for name, levels in self._layout.items()]
         given = [(name, *header.categories.get(name, ())) for name in header.feature_names]
         return self._labels == header.action_labels and own in ([], given)
+
+
+def _has_text(contexts: Contexts) -> bool:
+    """A line reads "41" as a number."""
+    raw = as_contexts(contexts)
+    try:
+        np.asarray(raw, dtype=np.float64)
+    except ValueError:
+        return True
+    return False
 
 
 def _outcomes(rounds: int, actions: ArrayLike, rewards: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -50,15 +50,22 @@ class _Explorer(ModelAgent):
         new_model = partial(_new_model, model, lines, self.discount, regressor, self.seed)
         new_pair_model = partial(_new_pair_model, self.discount, curved=model == "kernel")
         has_pairs = regressor is None and model != "logistic"
-        super().__init__(n_actions, new_model, strategy, new_pair_model if has_pairs else None)
+        has_lines = regressor is None and model != "kernel"
+        super().__init__(
+            n_actions,
+            new_model,
+            strategy,
+            new_pair_model if has_pairs else None,
+            partial(_new_text_model, self.discount) if has_lines else None,
+        )
 
 
 class AutoAgent(_Explorer):
     """The agent to use first. It has nothing to tune.
 
-    It takes features of any scale, text and missing values, and rewards of any kind or scale. It
-    weights actions by their inverse gaps, as `SquareCB` does, over optimistic values from the
-    "kernel" model.
+    It takes numbers of any scale, texts, dates, codes, lists and missing values, and rewards of any
+    kind or scale. It weights actions by their inverse gaps, as `SquareCB` does, over optimistic
+    values from the "kernel" model.
 
     Args:
         n_actions: The number of actions, K.
@@ -322,6 +329,12 @@ def _new_model(
     if name == "kernel":
         return KernelModel(n_actions, discount)
     return (OnlineRidge if name == "ridge" else OnlineLogistic)(n_actions, discount, lines.penalty)
+
+
+def _new_text_model(discount: float, n_actions: int) -> OnlineModel:
+    from reweigh.models.online_kernel import KernelModel
+
+    return KernelModel(n_actions, discount, curved=False)
 
 
 def _new_pair_model(discount: float, curved: bool) -> OnlineModel:

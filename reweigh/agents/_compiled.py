@@ -150,7 +150,7 @@ overload(learn, **AS_JITABLE)(lambda model, *_: model.instance_class.learn)
 class CompiledModel:
     """One of those with its state, whose size the first rounds set."""
 
-    steady_for = 1
+    steady_for, takes_text = 1, False
 
     def __init__(self, arithmetic: Arithmetic, n_actions: int) -> None:
         self.arithmetic, self._n_actions = arithmetic, n_actions

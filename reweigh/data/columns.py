@@ -1,8 +1,9 @@
 """Raw contexts with names and categories, and how a policy finds its own among them."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from datetime import date
 from numbers import Number
 from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
@@ -14,6 +15,7 @@ from reweigh._support.validation import require_cells
 from reweigh.data.table import Categorical, Frame, Table, as_cells, as_table, only_row
 
 _NUMBERS = float, int, type(None), Number, np.bool_
+_SINGLE = str, Number, date, np.generic, type(None)
 _LISTS = list, tuple, set, frozenset, np.ndarray
 
 
@@ -124,6 +126,38 @@ def flat_entries(nested: Mapping, rows: int, prefix: str = "") -> Iterator[tuple
         else:
             table = _as_array(value).reshape(rows, -1)
             yield from zip(part_names(f"{prefix}{key}", table.shape[1]), table.T, strict=True)
+
+
+def is_one_row(cells: Mapping) -> bool:
+    """Whether it has a single value, beside which a list is no column."""
+    return any(
+        is_one_row(cell) if isinstance(cell, Mapping) else isinstance(cell, _SINGLE)
+        for cell in cells.values()
+    )
+
+
+def with_whole_lists(row: Mapping, names: Container[str], is_sure: bool, prefix: str = "") -> dict:
+    """One row with each list in JSON, given the `names` of its columns as far as they are known.
+
+    Unless it `is_sure` to be one row, a list may be a column, and only texts count as its items.
+    """
+
+    def whole(name: str, cell: object) -> object:
+        if isinstance(cell, Mapping):
+            return with_whole_lists(cell, names, is_sure, f"{name}.")
+        if not isinstance(cell, _LISTS) or f"{name}.0" in names or _shape(cell)[1:]:
+            return cell
+        items = np.atleast_1d(cell).tolist() if isinstance(cell, np.ndarray) else [*cell]
+        is_list = all(isinstance(item, str) for item in items)
+        if not is_list and all(isinstance(item, str | int | np.integer) for item in items):
+            # Gymnasium shows several numbers in a tuple or an array.
+            is_list = is_sure if isinstance(cell, list) else isinstance(cell, Set) or name in names
+        is_value = len(items) == 1 and isinstance(
+            cell, np.ndarray if is_sure else list | np.ndarray
+        )
+        return list_text(cell) if is_list and not is_value else cell
+
+    return {key: whole(f"{prefix}{key}", cell) for key, cell in row.items()}
 
 
 def as_columns(contexts: Contexts) -> Columns:

@@ -36,6 +36,9 @@ class HasKernel(ABC):
     def _kernel(self) -> Kernel | None: ...
 
     @abstractmethod
+    def _overrides_methods(self) -> bool: ...
+
+    @abstractmethod
     def _steady_for(self) -> int: ...
 
     @abstractmethod
@@ -48,6 +51,11 @@ class HasKernel(ABC):
 def kernel_of(agent: object) -> Kernel | None:
     """None for an agent that must be played through its own methods."""
     return agent._kernel() if isinstance(agent, HasKernel) else None
+
+
+def is_built_in(agent: object) -> bool:
+    """Whether its answers are those of our own methods."""
+    return isinstance(agent, HasKernel) and not agent._overrides_methods()
 
 
 def steady_for(agent: object) -> int:

@@ -8,10 +8,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
-from datetime import date
 from functools import cached_property
 from itertools import accumulate
-from numbers import Number
 from typing import Self
 
 import numpy as np
@@ -19,7 +17,7 @@ import numpy as np
 from reweigh._support.documents import Document
 from reweigh._support.labels import listed
 from reweigh._support.validation import require_cells
-from reweigh.data.columns import Columns, Contexts, select_columns
+from reweigh.data.columns import Columns, Contexts, is_one_row, select_columns, with_whole_lists
 from reweigh.data.kinds import BOTH, CATEGORY, CODE, LIST, MAX_LEVELS, NUMBER, TEXT, Kinds, kinds_of
 from reweigh.models.features import (
     UNKNOWN,
@@ -187,12 +185,8 @@ class Featurizer:
 
     def select(self, contexts: Contexts) -> Columns:
         """Its raw columns, in its order: from a frame by name, and from an array by position."""
-        if (
-            self._has_lists
-            and isinstance(contexts, Mapping)
-            and any(isinstance(value, str | Number | date | None) for value in contexts.values())
-        ):
-            contexts = [contexts]  # beside a single value, a list is one row's
+        if self._has_lists and isinstance(contexts, Mapping) and is_one_row(contexts):
+            contexts = with_whole_lists(contexts, self._places, is_sure=True)
         return select_columns(self.feature_names, contexts)
 
     def transform(self, contexts: Contexts) -> np.ndarray:

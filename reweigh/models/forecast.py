@@ -91,7 +91,13 @@ class OnlineModel(Forecaster):
 def as_rows(contexts: Contexts, n_features: int | None) -> np.ndarray:
     """Numeric contexts, for a model that has learned from so many features."""
     # A fresh array is always contiguous and writable, so one compiled version serves all.
-    rows = as_floats("contexts", contexts).copy()
+    try:
+        rows = as_floats("contexts", contexts).copy()
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. An agent reads text if its model is 'kernel', as AutoAgent's is, or if it "
+            "has no regressor and its first contexts have text"
+        ) from error
     if rows.ndim != 2:
         raise ValueError(f"contexts must have shape (rounds, features), not {rows.shape}")
     require_width(n_features, rows.shape[1])

@@ -1,5 +1,6 @@
 """Agents' models that learn a batch at a time, and the two that are linear in the features."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cache
@@ -9,12 +10,12 @@ import numpy as np
 from scipy.special import expit
 from threadpoolctl import ThreadpoolController
 
+from reweigh.data.extras import mix
 from reweigh.models.forecast import Forecast, OnlineModel
 from reweigh.models.pairs import Pairs
 from reweigh.models.ridge import Ridge
 
 _WINDOW = 4096  # the latest rounds, which are kept
-_LAG, _LARGEST_BATCH = 1 / 16, 256
 _NEWTON_STEPS, _LEAST_CURVATURE = 8, 1e-3
 
 
@@ -22,6 +23,7 @@ class Batch(NamedTuple):
     rows: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
+    texts: np.ndarray | None  # of each feature, where it is text
 
 
 class BatchedModel(OnlineModel):
@@ -36,6 +38,7 @@ class BatchedModel(OnlineModel):
     def __init__(self, n_actions: int, discount: float) -> None:
         self.n_actions, self.discount = n_actions, discount
         self._window = np.empty((0, 0))  # a ring of rows, each with its action and its reward
+        self._texts: np.ndarray | None = None  # a ring beside it, once a row has had some
         self._added = 0
 
     @abstractmethod
@@ -55,27 +58,42 @@ class BatchedModel(OnlineModel):
     @abstractmethod
     def _restore(self, state: Mapping[str, np.ndarray]) -> None: ...
 
+    def _review(self, window: Batch) -> None:
+        """Sees the rounds whenever it might restart on them."""
+        return
+
     def _is_outdated(self, window: Batch) -> bool:
         """Whether to restart on these rounds, which fill the window."""
         return False
 
     @property
+    def _lag(self) -> tuple[float, int]:
+        """The share of the rounds that may wait, and their greatest number."""
+        return 1 / 16, 256
+
+    @property
     def steady_for(self) -> int:
         memory = min(self.rounds, 1 / max(1 - self.discount, 1e-9))
-        batch = min(max(int(memory * _LAG), 1), _LARGEST_BATCH)
+        share, most = self._lag
+        batch = min(max(int(memory * share), 1), most)
         stage = min(2 ** self.rounds.bit_length(), (self.rounds // _WINDOW + 1) * _WINDOW)
         return min(self.rounds + batch, stage) - self._added
 
     def add(self, pairs: Pairs, places: np.ndarray, rewards: np.ndarray) -> None:
-        table = np.column_stack([pairs.contexts, places, rewards])
+        table, texts = np.column_stack([pairs.contexts, places, rewards]), pairs.texts
         while len(table):
             if not self._added:
                 self._open_window(table[:0])
-            part, table = table[: self.steady_for], table[self.steady_for :]
-            start = self._added % _WINDOW
-            self._window[start : start + len(part)] = part
+            room, start = self.steady_for, self._added % _WINDOW
+            part, table = table[:room], table[room:]
+            span = slice(start, start + len(part))
+            self._window[span] = part
+            if texts is not None:
+                self._open_texts()[span], texts = texts[:room], texts[room:]
+            elif self._texts is not None:
+                self._texts[span] = None
             self._added += len(part)
-            if not self.steady_for:
+            if len(part) == room:
                 self.refit()
 
     def refit(self) -> None:
@@ -87,8 +105,10 @@ class BatchedModel(OnlineModel):
         with _blas().limit(limits=1):  # threads would slow it, and change its last digits
             if self.rounds:
                 self._score(batch)
-            if doubled or (stop == _WINDOW and self._is_outdated(self._between(0, stop))):
-                self._restart(self._between(0, stop))
+            if window := (doubled or stop == _WINDOW) and self._between(0, stop):
+                self._review(window)
+            if window and (doubled or self._is_outdated(window)):
+                self._restart(window)
             else:
                 self._absorb(batch)
         self.rounds = self._added
@@ -98,12 +118,17 @@ class BatchedModel(OnlineModel):
             return {}
         counts, window = np.array([self.rounds, self._added]), self._window[: self._added]
         state = {"counts": counts, "window": window} | self._fitted_state()
+        if self._texts is not None:
+            stored = json.dumps(self._texts[: self._added].tolist())
+            state["texts"] = np.frombuffer(stored.encode(), np.uint8)
         return {name: np.array(array) for name, array in state.items()}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self.rounds, self._added = map(int, state.get("counts", (0, 0)))
         if self._added:
             self._open_window(state["window"])
+            if "texts" in state:
+                self._open_texts()[: self._added] = json.loads(state["texts"].tobytes())
             with _blas().limit(limits=1):
                 self._restore({name: np.array(array) for name, array in state.items()})
 
@@ -111,9 +136,24 @@ class BatchedModel(OnlineModel):
         self._window = np.pad(table, [(0, _WINDOW - len(table)), (0, 0)])
         self.n_features = (table.shape[1] - 2) // self._cells_a_feature
 
+    def _open_texts(self) -> np.ndarray:
+        if self._texts is None:
+            self._texts = np.full((_WINDOW, self.n_features or 0), None)
+        return self._texts
+
     def _between(self, start: int, stop: int) -> Batch:
-        table = self._window[start:stop]
-        return Batch(table[:, :-2].copy(), table[:, -2].astype(int), table[:, -1].copy())
+        return self._rounds_at(slice(start, stop))
+
+    def _rounds_at(self, places: slice | np.ndarray) -> Batch:
+        table, texts = self._window[places], None if self._texts is None else self._texts[places]
+        return Batch(table[:, :-2].copy(), table[:, -2].astype(int), table[:, -1].copy(), texts)
+
+    def _revisited(self, times: int) -> Batch:
+        """So many earlier rounds for each that waits, scattered over those that still count."""
+        turns = np.arange(times * self.rounds, times * self._added, dtype=np.uint64)
+        reach = int(min(self._added, _WINDOW, 1 / max(1 - self.discount, 1e-9)))
+        ages = (mix(turns) % np.uint64(reach)).astype(int)
+        return self._rounds_at((self._added - 1 - ages) % _WINDOW)
 
 
 class OnlineRidge(BatchedModel):

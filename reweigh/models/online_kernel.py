@@ -2,11 +2,12 @@
 
 It keeps raw rows, since it must encode them anew as it sees more. A raw row has two cells a
 feature: its number, or NaN; and a code, which is 0 beside a number, -1 for a missing value, and a
-hash for text. So a row means the same whenever it was read.
+hash for text. So a row means the same whenever it was read. The texts are kept beside it, for
+their tokens.
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Self
 
@@ -18,10 +19,12 @@ from reweigh._support.sampling import spread_sample
 from reweigh._support.validation import LARGEST, refuse_rows
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts, select_columns
+from reweigh.data.words import LONGEST_TEXT
 from reweigh.models.basis import Scaling, nystrom_penalty
 from reweigh.models.features import level_key
 from reweigh.models.forecast import Forecast, require_width
 from reweigh.models.online import Batch, BatchedModel
+from reweigh.models.online_tokens import TokenStack
 from reweigh.models.pairs import Pairs
 from reweigh.models.ridge import Ridge, least_squares_blend
 
@@ -32,26 +35,33 @@ _MODELS = 6
 _RECENT, _LATEST = 500, 1000  # the rounds that the last model remembers, and that it is judged on
 _CHANGE = 8.0  # nats, by which it must improve the blend to be let in
 _FIRMNESS = 10.0  # of the penalties on the shared level, and on the lines around it
+_REVISITS = 2  # earlier rounds that the tokens learn again, for each new one
 _FEWEST_TO_FOCUS = 64  # rounds
 _NEW_LEVELS = 0.2  # the rise in a feature's share of unknown texts at which it starts afresh
 
 
-def raw_rows(columns: Columns, subject: str = "a context") -> np.ndarray:
-    numbers = np.array(columns.matrix, dtype=np.float64)
-    refuse_rows(np.isinf(numbers).any(axis=1), lambda _: f"{subject} is infinite")
-    codes = -1.0 * np.isnan(numbers)
+def raw_rows(columns: Columns, subject: str = "a context") -> tuple[np.ndarray, np.ndarray | None]:
+    """With each cell's text, if any has one."""
+    count, width = columns.shape
+    rows = np.empty((count, 2 * width))
+    rows[:, :width] = columns.matrix
+    if np.count_nonzero(infinite := np.isinf(columns.matrix)):
+        refuse_rows(infinite.any(axis=1), lambda _: f"{subject} is infinite")
+    rows[:, width:] = -1.0 * np.isnan(columns.matrix)
+    texts = np.empty((count, width), object) if columns.categories else None
     for name, levels in columns.categories.items():
         at = columns.names.index(name)
-        present = np.flatnonzero(codes[:, at] == 0)
-        used, inverse = np.unique(numbers[present, at].astype(int), return_inverse=True)
-        codes[present, at] = text_codes(levels[level] for level in used)[inverse]
-        numbers[:, at] = np.nan
-    return np.hstack([numbers, codes])
+        cells = [levels[int(each)] if each == each else None for each in rows[:, at].tolist()]
+        codes = {cell: -1 if cell is None else text_code(cell) for cell in {*cells}}
+        rows[:, at], rows[:, width + at] = np.nan, [*map(codes.get, cells)]
+        assert texts is not None
+        # The last character is kept, since it may close a list.
+        texts[:, at] = [cell and cell[:-1][:LONGEST_TEXT] + cell[-1] for cell in cells]
+    return rows, texts
 
 
-def text_codes(texts: Iterable[str]) -> np.ndarray:
-    keys = (str(level_key(text)).encode(errors="replace") for text in texts)
-    return np.array([1 + zlib.crc32(key) for key in keys], dtype=np.int64)
+def text_code(text: str) -> int:
+    return 1 + zlib.crc32(str(level_key(text)).encode(errors="replace"))
 
 
 @dataclass(frozen=True)
@@ -161,7 +171,8 @@ def _nearness(inputs: np.ndarray, points: np.ndarray) -> np.ndarray:
 class KernelModel(BatchedModel):
     """Three models for each action: a constant, a line, and a line with bumps. Two more add a
     constant or a line to a level that all actions share, which suits small effects. The last is a
-    line through recent rounds, for when rewards drift.
+    line through recent rounds, for when rewards drift. Only if `curved` has it bumps. Whatever
+    columns have tokens are stacked on their blend.
 
     Each batch is predicted before it is learned from, and those errors set the weights. Rewards are
     held less the first one and over the first difference, so their units change nothing.
@@ -171,8 +182,9 @@ class KernelModel(BatchedModel):
     _cells_a_feature = 2
     _basis_type: type[KernelBasis] = KernelBasis
 
-    def __init__(self, n_actions: int, discount: float) -> None:
+    def __init__(self, n_actions: int, discount: float, curved: bool = True) -> None:
         super().__init__(n_actions, discount)
+        self._curved, self._tokens = curved, TokenStack(n_actions, discount)
         self._names: tuple[str, ...] = ()
         self._origin = self._unit = 0.0  # a reward, and a difference between two
         # Products of the models' errors and of 1: over all rounds, and over the latest.
@@ -184,7 +196,8 @@ class KernelModel(BatchedModel):
             raw = select_columns(self._names, raw)
         columns = as_columns(raw)
         require_width(self.n_features, len(columns.names))
-        return Pairs.fixed(raw_rows(columns), self.n_actions, None)
+        rows, texts = raw_rows(columns)
+        return Pairs.fixed(rows, self.n_actions, None, texts)
 
     def adopt_names(self, contexts: Contexts, offers: Candidates | None) -> None:
         """From the first rounds on, a frame's columns are found by name."""
@@ -192,21 +205,38 @@ class KernelModel(BatchedModel):
             self._names = raw.names
 
     def forecast(self, pairs: Pairs) -> Forecast:
-        return self._blended(pairs.contexts)
+        return self._blended(pairs.contexts, pairs.texts)
 
-    def _blended(self, rows: np.ndarray) -> Forecast:
+    @property
+    def _lag(self) -> tuple[float, int]:
+        """Each round brings tokens that are new, so waiting costs more."""
+        return (1 / 32, 64) if self._tokens.is_active else super()._lag
+
+    @property
+    def _own_columns(self) -> int | None:
+        """Where those of a candidate start."""
+        return None
+
+    def _blended(self, rows: np.ndarray, texts: np.ndarray | None) -> Forecast:
         if not self._unit:
             nothing = np.zeros((len(rows), self.n_actions))
             return Forecast(nothing + self._origin, nothing, nothing + 1, 0.0)
+        plain = self._plain(rows) if self._flat is None else self._flat.repeat(len(rows), axis=1)
+        noise = self._tokens.noise if self._tokens.is_active else self._noise
+        if self._tokens.is_active:
+            self._tokens.stack_on(plain, rows, texts)
+        centres, noise = self._unit * plain[1], float(self._unit * noise)
+        return Forecast(self._origin + centres, centres, noise * plain[2], noise, self._evenness)
+
+    def _plain(self, rows: np.ndarray) -> np.ndarray:
+        """Each action's mean, the blend's, and its deviation over the noise's: (3, rows, K)."""
         design, parts = self._basis.design(rows), []
         for ridge, widths, level in self._parts(design):
             parts.append(ridge.forecast(design, widths))
             parts[-1][0] += np.reshape(level, (-1, 1))
         each = np.concatenate(parts, axis=1)  # (means and leverages, models, rows, K)
         each[1] **= 0.5
-        centres, spreads = (each * self._weights[:, None, None]).sum(axis=1)
-        centres, noise = self._unit * centres, float(self._unit * self._noise)
-        return Forecast(self._origin + centres, centres, noise * spreads, noise, self._evenness)
+        return np.concatenate([each[0, :1], (each * self._weights[:, None, None]).sum(axis=1)])
 
     def _parts(self, design: np.ndarray) -> list[tuple[Ridge, list[int], np.ndarray | float]]:
         """The models, as ridges cut to some widths, with the level that they depart from."""
@@ -230,14 +260,29 @@ class KernelModel(BatchedModel):
         self._errors[0] *= np.exp(-len(batch.rows) / memory)
         self._errors[1] *= np.exp(-len(batch.rows) / min(memory, _LATEST))
         self._errors += terms @ terms.T
+        if self._tokens:
+            new, again = map(self._in_units, (batch, self._revisited(_REVISITS)))
+            self._tokens.add(new, played[0], self._weights @ played, again, self.rounds)
+
+    def _review(self, window: Batch) -> None:
+        if not self.rounds:
+            self._origin = window.rewards[0]
+        self._tokens.review(self._in_units(window), self._own_columns)
+
+    def _in_units(self, batch: Batch) -> Batch:
+        return batch._replace(rewards=self._scaled(batch.rewards))
 
     def _is_outdated(self, batch: Batch) -> bool:
         return bool((self._basis.unknown_share(batch.rows) > self._unknown + _NEW_LEVELS).any())
 
     def _restart(self, batch: Batch) -> None:
-        if not self.rounds:
-            self._origin = batch.rewards[0]
-        self._start(self._fitted_basis(batch.rows))
+        rows, wide = (
+            batch.rows.copy(),
+            np.array(self._tokens.wide, dtype=int) + len(batch.rows.T) // 2,
+        )
+        rows[:, wide] = rows[:, wide].clip(max=0)  # their texts are left to the tokens
+        basis = self._fitted_basis(rows)
+        self._start(basis if self._curved else replace(basis, points=basis.points[:0]))
         self._absorb(batch)
         if len(batch.rows) >= _FEWEST_TO_FOCUS:
             self._start(self._basis.focused(self._lasting.departures()))
@@ -272,6 +317,8 @@ class KernelModel(BatchedModel):
         firm_slopes[1:] *= _FIRMNESS
         self._effects = self._lasting.of_residuals(self._level, firm_slopes).solve()
         self._weigh_models()
+        # With no inputs, as where the only column is a text, it says the same of every row.
+        self._flat = None if len(self._basis.cell) else self._plain(np.empty((1, 0)))
 
     def _weigh_models(self) -> None:
         count, total, squares = self._totals
@@ -295,7 +342,7 @@ class KernelModel(BatchedModel):
         state = asdict(self._basis) | {"names": np.array(self._names, dtype=str)}
         for name, ridge in (("lasting", self._lasting), ("recent", self._recent)):
             state |= {f"{name}_grams": ridge.grams, f"{name}_moments": ridge.moments}
-        state["units"] = np.array([self._origin, self._unit])
+        state |= {"units": np.array([self._origin, self._unit])} | self._tokens.get_state()
         return state | {"errors": self._errors, "totals": self._totals, "unknown": self._unknown}
 
     def _restore(self, state: Mapping[str, np.ndarray]) -> None:
@@ -305,6 +352,7 @@ class KernelModel(BatchedModel):
         self._names, (self._origin, self._unit) = tuple(map(str, state["names"])), state["units"]
         self._errors, self._totals = state["errors"], state["totals"]
         self._unknown = state["unknown"]
+        self._tokens.set_state(state)
         self._solve()
 
 

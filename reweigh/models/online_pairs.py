@@ -12,7 +12,7 @@ from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts, as_columns, select_columns
 from reweigh.models.forecast import Forecast
 from reweigh.models.online import Batch
-from reweigh.models.online_kernel import KernelBasis, KernelModel, raw_rows, text_codes
+from reweigh.models.online_kernel import KernelBasis, KernelModel, raw_rows, text_code
 from reweigh.models.pairs import Pairs, used_rows
 
 _OWN, _LABEL = "candidates.", "candidates.(action)"  # in the names of a pair's features
@@ -64,7 +64,7 @@ class PairBasis(KernelBasis):
 
 
 class PairModel(KernelModel):
-    """The kernel model, with a pair as its context and one action. Only if `curved` has it bumps.
+    """The kernel model, with a pair as its context and one action.
 
     What an action earns beyond that is remembered by its label, and shrunk by empirical Bayes.
     """
@@ -72,8 +72,7 @@ class PairModel(KernelModel):
     _basis_type = PairBasis
 
     def __init__(self, discount: float, curved: bool) -> None:
-        super().__init__(1, discount)
-        self._curved = curved
+        super().__init__(1, discount, curved)
         self._own = np.zeros((_REMEMBERED, 3))  # a label's code, its plays and its residuals' sum
         self._alike = np.zeros(2)  # the sum and the number of products of one action's residuals
 
@@ -86,9 +85,11 @@ class PairModel(KernelModel):
             shared = select_columns([n for n in self._names if not n.startswith(_OWN)], contexts)
             own = select_columns(self._names[len(shared.names) : -1], own)
         with rows_named(lambda row: catalogue.place(used[row])):
-            features = raw_rows(own, "a feature")
+            features, own_texts = raw_rows(own, "a feature")
         labels = (label_text(catalogue.labels[at]) for at in catalogue.actions[used].tolist())
-        return Pairs(raw_rows(shared), features, rows, text_codes(labels))
+        codes = np.fromiter(map(text_code, labels), np.int64)
+        raw, texts = raw_rows(shared)
+        return Pairs(raw, features, rows, codes, texts=texts, action_texts=own_texts)
 
     def adopt_names(self, contexts: Contexts, offers: Candidates | None) -> None:
         assert offers is not None
@@ -96,19 +97,23 @@ class PairModel(KernelModel):
             self._names = (*as_columns(contexts).names, *(_OWN + n for n in offers.names), _LABEL)
 
     def add(self, pairs: Pairs, places: np.ndarray, rewards: np.ndarray) -> None:
-        rows = _joined(pairs, np.arange(len(pairs)), places)
-        super().add(Pairs.fixed(rows, 1, None), np.zeros_like(places), rewards)
+        rows, texts = _joined(pairs, np.arange(len(pairs)), places)
+        super().add(Pairs.fixed(rows, 1, None, texts), np.zeros_like(places), rewards)
 
     def forecast(self, pairs: Pairs) -> Forecast:
         rounds, places = np.nonzero(pairs.mask)
         spread = np.ones((3, *pairs.rows.shape))
         for part in np.array_split(np.arange(len(rounds)), len(rounds) // _PAIRS_AT_ONCE + 1):
-            found = self._with_own_effects(_joined(pairs, rounds[part], places[part]))
+            found = self._with_own_effects(*_joined(pairs, rounds[part], places[part]))
             spread[:, rounds[part], places[part]] = np.array(found[:3])[..., 0]
         return found._replace(means=spread[0], centres=spread[1], deviations=spread[2])
 
-    def _with_own_effects(self, rows: np.ndarray) -> Forecast:
-        found = self._blended(rows)
+    @property
+    def _own_columns(self) -> int:
+        return sum(not name.startswith(_OWN) for name in self._names)
+
+    def _with_own_effects(self, rows: np.ndarray, texts: np.ndarray | None) -> Forecast:
+        found = self._blended(rows, texts)
         if not found.noise:
             return found
         key, count, total = self._own[rows[:, -1].astype(np.int64) % _REMEMBERED].T
@@ -124,7 +129,7 @@ class PairModel(KernelModel):
 
     def _score(self, batch: Batch) -> None:
         if self._unit:
-            means = self._blended(batch.rows).centres[:, 0] / self._unit
+            means = self._blended(batch.rows, batch.texts).centres[:, 0] / self._unit
             residuals = self._scaled(batch.rewards) - means
             self._own[:, 1:] *= self.discount ** len(means)
             for key, residual in zip(batch.rows[:, -1], residuals, strict=True):
@@ -140,10 +145,7 @@ class PairModel(KernelModel):
             rows = np.column_stack([rows[:, :-1], np.zeros(len(rows))])
         basis = PairBasis.fit(rows)
         is_own = np.array([name.startswith(_OWN) for name in self._names * 2])[basis.cell]
-        points = basis.points if self._curved else basis.points[:0]
-        return replace(
-            basis, points=points, left=np.flatnonzero(~is_own), right=np.flatnonzero(is_own)
-        )
+        return replace(basis, left=np.flatnonzero(~is_own), right=np.flatnonzero(is_own))
 
     def _fitted_state(self) -> dict[str, np.ndarray]:
         return super()._fitted_state() | {"own": self._own, "alike": self._alike}
@@ -158,10 +160,20 @@ def _prefixed(features: Columns) -> Columns:
     return Columns(features.matrix, [_OWN + name for name in features.names], levels)
 
 
-def _joined(pairs: Pairs, rounds: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """A raw row for each of these places, whose last feature is the action's label."""
+def _joined(
+    pairs: Pairs, rounds: np.ndarray, places: np.ndarray
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A raw row for each of these places, whose last feature is the action's label; its texts."""
     own = pairs.rows[rounds, places]
     shared, features = pairs.contexts[rounds], pairs.features[own]
     p, q = shared.shape[1] // 2, features.shape[1] // 2
     numbers = shared[:, :p], features[:, :q], np.full(len(own), np.nan)
-    return np.column_stack([*numbers, shared[:, p:], features[:, q:], pairs.identities[own]])
+    rows = np.column_stack([*numbers, shared[:, p:], features[:, q:], pairs.identities[own]])
+    if pairs.texts is None and pairs.action_texts is None:
+        return rows, None
+    texts = np.full((len(own), p + q + 1), None)
+    if pairs.texts is not None:
+        texts[:, :p] = pairs.texts[rounds]
+    if pairs.action_texts is not None:
+        texts[:, p:-1] = pairs.action_texts[own]
+    return rows, texts

@@ -30,13 +30,22 @@ class Pairs:
     in_place: bool = False  # place i holds the known action i, or nothing
     tokens: Tokens | None = None  # the wide parts, of `contexts`
     action_tokens: Tokens | None = None  # and of `features`
+    texts: np.ndarray | None = None  # for a model that finds its own tokens: each cell's, or None
+    action_texts: np.ndarray | None = None
 
     @classmethod
-    def fixed(cls, contexts: np.ndarray, n_actions: int, mask: np.ndarray | None) -> "Pairs":
+    def fixed(
+        cls,
+        contexts: np.ndarray,
+        n_actions: int,
+        mask: np.ndarray | None,
+        texts: np.ndarray | None = None,
+    ) -> "Pairs":
         actions = np.arange(n_actions)
-        rows = np.broadcast_to(actions, (len(contexts), n_actions))
+        shape = len(contexts), n_actions
+        rows = actions[None] if len(contexts) == 1 else np.broadcast_to(actions, shape)
         rows = rows if mask is None else np.where(mask, rows, NO_CANDIDATE)
-        return cls(contexts, np.empty((n_actions, 0)), rows, actions, in_place=True)
+        return cls(contexts, np.empty((n_actions, 0)), rows, actions, in_place=True, texts=texts)
 
     def __len__(self) -> int:
         return len(self.rows)

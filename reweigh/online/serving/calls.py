@@ -24,7 +24,7 @@ from reweigh._support.labels import (
     shown,
 )
 from reweigh._support.validation import LARGEST, as_mask, real_number
-from reweigh.data.columns import Columns, default_names, flat_entries
+from reweigh.data.columns import Columns, default_names, flat_entries, is_one_row, with_whole_lists
 from reweigh.data.offers import GivenCandidates, OfferNames, is_table, with_offers
 from reweigh.data.table import Frame
 from reweigh.io.stored.journal_file import DATES, NUMBER, NUMBERS, TEXT, Key, StoredDecision
@@ -197,10 +197,12 @@ class ContextRow(NamedTuple):
 class GivenContext:
     """A context's cells, by name or by position."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, features: Collection[str]) -> None:
+        """The `features` tell a list from several values, as far as they are known."""
         self._names: tuple[str, ...] | None = None
         if (table := _entries(context)) is not None:
             if not _PLAIN.issuperset(map(type, table.values())):
+                table = with_whole_lists(table, features, is_one_row(table))
                 table = dict(chain.from_iterable(map(_observed_cells, table.items())))
             self._names, cells = tuple(map(str, table)), [*table.values()]
         else:

@@ -138,7 +138,8 @@ class Decider:
 
         Args:
             context: The features, as a sequence, a dict or a frame of one row. Entries that are
-                not features become kept columns of the log.
+                not features become kept columns of the log. A value may be a number, a text, a
+                date or a list.
             mask: Which actions are allowed, as a boolean for each.
             id: A whole number or text that names this decision. Repeating a call with it gives
                 the same decision, and other content under it is refused. By default it is an
@@ -155,12 +156,12 @@ class Decider:
         key = None if id is None else as_key("id", id)
         who = None if unit is None else as_key("unit", unit)
         offer = [*candidates] if isinstance(candidates, Iterator) else candidates
-        given = GivenContext(context)
+        given = GivenContext(context, self._served.features)
         with self._database.lock:
             self._served = self._served.current()
             served, journal = self._served, self._journal
             moment, kind = self._moment(time)
-            request = served.request(given, mask, offer)
+            request = served.request(given, mask, offer, moment)
             if key is not None and (earlier := journal.find(key)):
                 return self._repeated(earlier, request, moment, who)
             window, clock = journal.window(), journal.clock()

@@ -1,6 +1,7 @@
 """An agent or a policy that is being served: its actions and features, and its answer to a call."""
 
 import json
+import time
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
@@ -12,7 +13,7 @@ from reweigh._support.labels import Label, as_labels, label_text, listed, name_k
 from reweigh.agents import Deployed
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import default_names
-from reweigh.data.kernel import goes_by_place, kernel_of, warm_starts
+from reweigh.data.kernel import goes_by_place, is_built_in, warm_starts
 from reweigh.data.offers import GivenCandidates, OfferNames, is_table, one_offer
 from reweigh.data.rounds import Header
 from reweigh.io.stored.journal_file import NUMBER, StoredDecision, Version
@@ -63,6 +64,7 @@ class Situation(NamedTuple):
     allowed: np.ndarray | None
     offered: list[Label] | list[Document] | None
     offers: Candidates | None = None  # if `offered` is a table
+    time: float | None = None  # if the caller gave one
 
     @property
     def stored_candidates(self) -> str | None:
@@ -86,8 +88,12 @@ class ServedPolicy:
         self.agent, self._journal, self.given_name = agent, journal, given_name
         self.progress = progress_of(agent, journal.database.run_id)
         self._policy = agent.source.policy if isinstance(agent.source, Deployed) else agent.source
-        self._own = Names.of(agent.action_labels, agent.feature_names)
-        self._is_compiled, self._warm_starts = False, warm_starts(agent.source)
+        # A policy may read its log's own time, which is no feature here either.
+        learned = self._policy if isinstance(self._policy, LearnedPolicy) else None
+        self._times = () if learned is None else tuple(learned.featurizer.contexts.times)
+        read = agent.feature_names and [n for n in agent.feature_names if n not in self._times]
+        self._own = Names.of(agent.action_labels, read)
+        self._is_built_in, self._warm_starts = False, warm_starts(agent.source)
         self._identity, former = self.progress.identity, self.progress.identity.former
         if former and journal.has_version(former.name, former.digest):
             self._identity = former
@@ -106,6 +112,11 @@ class ServedPolicy:
     @property
     def names(self) -> Names:
         return Names(self.version.labels, self.version.features) if self.number else self._stated
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """As far as they are known."""
+        return self.names.completed_by(self._own).features or ()
 
     def current(self) -> "ServedPolicy":
         """An agent that is warm-started while in service is a new version from then on."""
@@ -136,7 +147,9 @@ class ServedPolicy:
         if learns(self.agent):
             self.trainer = Trainer(self.agent, self.progress, journal, self.number, self._kinds)
 
-    def request(self, context: GivenContext, mask: object, candidates: Offer) -> Situation:
+    def request(
+        self, context: GivenContext, mask: object, candidates: Offer, moment: float | None
+    ) -> Situation:
         self.register()
         if not self.number:
             labels, features = self._stated.completed_by(self._own)
@@ -145,7 +158,8 @@ class ServedPolicy:
             self._use(self._fitting(Version(self._name, labels, features)))
             self._ask(self._request(context, mask, candidates))  # a call that fails settles nothing
             self.register(Names(labels, features))
-        return self._request(context, mask, candidates)
+        request = self._request(context, mask, candidates)
+        return request._replace(time=moment) if self._times else request
 
     def distribution(self, request: Situation) -> tuple[Situation, np.ndarray]:
         """g_t of shape (1, K), from all rewards so far, and the request with its settled types."""
@@ -217,7 +231,7 @@ class ServedPolicy:
         """A warm-started agent must have these very actions, though it may be in another order."""
         source, header = self.agent.source, Header(version.labels, self._own.features or (), "")
         in_order = goes_by_place(source, header, "the Decider")
-        self._is_compiled = in_order and kernel_of(source) is not None
+        self._is_built_in = in_order and is_built_in(source)
         return version
 
     def _use(self, version: Version) -> None:
@@ -246,14 +260,19 @@ class ServedPolicy:
 
     def _ask(self, request: Situation) -> np.ndarray:
         agent, offers, (_, labels, features) = self.agent, request.offers, self.version
-        shown = request.row.shown(features, self._own.features is not None or offers is not None)
+        row = request.row
+        if times := [name for name in self._times if name not in features]:
+            now = time.time() if request.time is None else request.time
+            cells = [*request.cells, *(request.kept.get(name, now) for name in times)]
+            row, _ = typed_row(cells, features := (*features, *times), self._kinds)
+        shown = row.shown(features, self._own.features is not None or offers is not None)
         if offers is not None:
             return agent.distribution_to_draw(shown, None, offers.catalogue.labels, offers)
-        if self._is_compiled and request.allowed is None:
+        if self._is_built_in and request.allowed is None:
             # The general checks would take longer than our own agents' arithmetic.
             given = np.asarray(agent.source.probabilities(shown))
-            row = given[0].tolist()
-            if len(row) == len(labels) and abs(sum(row) - 1) < 1e-13 and max(row) <= 1:
+            each = given[0].tolist()
+            if len(each) == len(labels) and abs(sum(each) - 1) < 1e-13 and max(each) <= 1:
                 return given
         return agent.distribution_to_draw(shown, request.allowed, labels)
 

@@ -113,7 +113,7 @@ def test_a_features_type_is_settled():
 def test_a_first_call_that_fails_settles_nothing():
     decider = Decider(EpsilonGreedy(2), seed=0)
     with pytest.raises(ValueError, match="numbers"):
-        decider.decide({"a": "text", "typo": 1})
+        decider.decide({"a": None, "typo": 1})
     decider.report(decider.decide({"a": 1}).id, np.True_)
     assert (decider.log().contexts.tolist(), decider.log().rewards.tolist()) == ([[1]], [1])
 
