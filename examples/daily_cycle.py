@@ -16,7 +16,7 @@ import reweigh
 from reweigh import cli
 from reweigh.agents import Deployed, Uniform
 
-OFFERS = ["nothing", "coupon", "points"]
+OFFERS, EPSILON = ["nothing", "coupon", "points"], 0.3
 CHANGE, DAY, VISITS = 15, timedelta(days=1), 300  # the first day of the new tastes
 
 
@@ -31,13 +31,13 @@ def night(decider, folder):
         return False
     if status or export(champion):
         raise RuntimeError(f"the night's job failed: see {folder / 'nights.txt'}")
-    decider.swap(Deployed(reweigh.load_policy(champion), epsilon=0.3))
+    decider.swap(Deployed(reweigh.load_policy(champion), epsilon=EPSILON))
     return True
 
 
 def export(policy):
-    """For services that do not run Python."""
-    return cli.call("export", policy, "--format", "sql", "--out", policy.with_suffix(".sql"))
+    """For services that do not run Python. They explore just as the Decider does."""
+    return cli.call("export", policy, "--epsilon", EPSILON, "--out", policy.with_suffix(".onnx"))
 
 
 def chance_of_sale(day, member, offer):

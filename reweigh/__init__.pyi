@@ -14,6 +14,7 @@ from .io.stored.policy_file import load_policy as load_policy
 from .online.collecting.run import collect as collect
 from .online.serving.decider import Decider as Decider
 from .online.serving.decider import Decision as Decision
+from .pipeline.export import export_policy as export_policy
 from .policy.policy import Policy as Policy
 
 __version__: str

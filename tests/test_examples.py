@@ -1,11 +1,12 @@
 import runpy
 from pathlib import Path
 
-import duckdb
 import pytest
+from onnx_service import Service
 from scripts import run_script, working_in
 
 import reweigh
+from reweigh.agents import Deployed
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CYCLE = EXAMPLES / "daily_cycle.py"
@@ -40,9 +41,8 @@ def test_a_month_of_nights_follows_a_change_of_tastes_and_never_ships_a_worse_po
         worth = value(shipped[day], later + 1)
     assert worth == pytest.approx(0.6)
 
-    sql, last = (tmp_path / "champion.sql").read_text(), shipped[max(shipped)]
-    rows = f"SELECT {sql} FROM (SELECT unnest(?) AS member, unnest(?) AS age)"
-    exported = duckdb.connect().execute(rows, [*people.values()]).fetchall()
-    assert [action for (action,) in exported] == last.predict(people).tolist()
+    deployed = Deployed(shipped[max(shipped)], epsilon=shop["EPSILON"])
+    _, exported = Service(tmp_path / "champion.onnx")(people)
+    assert exported == pytest.approx(deployed.probabilities(people))
     served = reweigh.read_log(tmp_path / "offers.db", missing_reward=0).extras["policy_version"]
     assert len({*served}) == 1 + len(shipped)

@@ -301,25 +301,26 @@ def predict(
         raise
 
 
-@_command()
+@_command(Step.EXPORT | Step.LOAD)
 def export(
-    policy: Annotated[Path, typer.Argument(help="A policy file that holds a tree.")],
+    policy: Annotated[Path, typer.Argument(help="A policy file.")],
     *,
-    format: Annotated[str, typer.Option(help="sql, for a CASE expression.")] = "sql",
-    dialect: Annotated[
-        str, typer.Option(help="duckdb, sqlite, postgres, mysql, bigquery, snowflake or spark.")
-    ] = "duckdb",
-    out: Annotated[Path | None, typer.Option(help="Write it here, not to the screen.")] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="onnx|sql", help="By default sql, unless --out is .onnx.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The file. SQL goes to the screen without.")
+    ] = None,
+    options: Options,
 ) -> Output:
-    """Write a tree as SQL that gives the same actions as `predict`."""
-    from reweigh.io.sql import case_expression
+    """Write a policy as an ONNX model, or as SQL, that gives the same actions as `predict`."""
+    from reweigh.pipeline.export import export_policy, model_text
 
-    if format.lower() != "sql":
-        raise ValueError(f"the only format is sql, not {format!r}")
-    text = case_expression(reweigh.load_policy(policy), dialect)
-    if out is not None:
-        _write(out, f"{text}\n")
-    return Output({"sql": text}, "" if out else text)
+    loaded = reweigh.load_policy(policy, trusted=options["trust"])
+    found = export_policy(loaded, out, format=format, **options.arguments(Step.EXPORT))
+    if out is None:
+        return Output(found, found["sql"])
+    return Output(found, "" if "sql" in found else model_text(found, out))
 
 
 @_command()
@@ -436,8 +437,3 @@ def _rows_of(
 def _about(log: BanditLog) -> Document:
     about = {"rounds": len(log), "n_actions": log.n_actions, "features": list(log.feature_names)}
     return about | ({"action_range": list(log.action_range)} if log.action_range else {})
-
-
-def _write(path: Path, text: str) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(text.encode())

@@ -155,6 +155,20 @@ def predict_table(
     return dict(zip(header, columns, strict=False))
 
 
+@in_workspace
+def read_contexts(space: Workspace, policy: LearnedPolicy, path: Path) -> Columns:
+    """All the rows of a table, in the columns that the policy reads."""
+    kinds = policy.featurizer.contexts.kinds
+    table = open_table(space, path, "utf-8", [*kinds], keep_empty_rows=True)
+    (table,) = with_lists_of_tags(space, [table], kinds, [])
+    cells = TypedTable(space, [table], fields := _feature_fields(policy, table))
+    cells.require_rows(cells.count())
+    names = [field.name for field in fields]
+    categories = cells.categories(names)
+    matrix = np.vstack([cells.matrix(chunk, names) for chunk in cells.chunks({})])
+    return Columns(matrix, names, categories)
+
+
 @dataclass(frozen=True)
 class _Asked:
     """All that it takes to answer any rows of a table."""

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Factors = tuple["csr_array", "csr_array"]  # the `rows` and the `parts` of `Tokens`
 MISSING, TREND, HOUR, WEEKDAY, DAY_OF_YEAR = "missing", "trend", "hour", "weekday", "day of year"
-_WORD_WEIGHT, _PREFIX_WEIGHT = 2.0, 0.3  # beside that of an n-gram, and that of a level
+_WORD_WEIGHT, PREFIX_WEIGHT = 2.0, 0.3  # beside that of an n-gram, and that of a level
 _SPANS = {HOUR: 0, WEEKDAY: 8 * dates.DAY, DAY_OF_YEAR: 450 * dates.DAY}  # to tell from the trend
 _LEVELS = {HOUR: [*map(str, range(24))], WEEKDAY: dates.WEEKDAYS, DAY_OF_YEAR: dates.MONTHS}
 _CYCLES = {HOUR: dates.hours, WEEKDAY: dates.weekdays, DAY_OF_YEAR: dates.days_of_year}
@@ -213,7 +213,7 @@ class CodeFeature(TokenFeature):
             for value, level in zip(distinct.tolist(), levels, strict=True)
         ]
         parts = sparse_rows(known, len(self.vocabulary))
-        parts.data[parts.indices >= self.n_levels] = _PREFIX_WEIGHT
+        parts.data[parts.indices >= self.n_levels] = PREFIX_WEIGHT
         return one_a_row(inverse, len(distinct)), parts
 
     def sides(self, test: str | None, threshold: float) -> tuple[str, str]:

@@ -35,6 +35,7 @@ class Step(Flag):
     EVALUATE = auto()  # `evaluate`
     PLAN = auto()  # `plan`
     CURVE = auto()  # `curve`
+    EXPORT = auto()  # `export_policy`
     LOAD = auto()  # `load_policy`, for any option that names a policy file
     SPREAD = auto()  # `spreading`, around all of a command
 
@@ -147,7 +148,10 @@ OPTIONS = {
         Step.COLLECT, "Rounds for which each reward is held back.", default=0, kind=int
     ),
     "seed": Option(
-        Step.COLLECT | Step.LEARN, "The seed of every random draw.", default=0, kind=int
+        Step.COLLECT | Step.LEARN | Step.EXPORT,
+        "The seed of every random draw.",
+        default=0,
+        kind=int,
     ),
     "learner": Option(
         Step.LEARN,
@@ -243,6 +247,16 @@ OPTIONS = {
     "shares": Option(
         Step.CURVE, "So many even steps, or the top shares.", "N|5%,20%", default="10", read=_shares
     ),
+    "dialect": Option(
+        Step.EXPORT, "duckdb (the default), sqlite, postgres, mysql, bigquery, snowflake or spark."
+    ),
+    "epsilon": Option(
+        Step.EXPORT, "Play another action in this share of the rounds.", default=0.0, kind=float
+    ),
+    "inputs": Option(
+        Step.EXPORT, "Optional inputs that are to be required, which Node needs.", "mask,uniform"
+    ),
+    "table": Option(Step.EXPORT, "Check the model on these contexts too.", "FILE", kind=Path),
     "cluster": Option(
         Step.SPREAD, "Let this Dask scheduler's workers read and count Parquet files.", "ADDRESS"
     ),

@@ -92,7 +92,7 @@ class AmountSupport:
             usual = UsualAmount.fit(features[:half], grid.shares_of(amounts[:half]))
             search = _HoleSearch(grid, usual, features, amounts, rounds.densities[rows])
             found = cls(grid, usual, search.trees(), played, search.explained())
-        return found if found.trees or not found._within_reach.all() else None
+        return found if found.trees or not found.within_reach.all() else None
 
     def lacking(self, features: np.ndarray) -> np.ndarray:
         """For each context and place, the share of such rounds in which it had no chance."""
@@ -112,9 +112,9 @@ class AmountSupport:
         """The places that are well within the support, or else are nearest to it."""
         from scipy.ndimage import maximum_filter1d
 
-        lack = np.maximum(self.lacking(features), ~self._within_reach)
+        lack = np.maximum(self.lacking(features), ~self.within_reach)
         if self.trees:  # halved, so that a support which is all margin still comes first
-            cells, size = lack[:, : self.grid.cells], 2 * (_MARGIN * self.grid.cells // 100) + 1
+            cells, size = lack[:, : self.grid.cells], 2 * self.margin + 1
             cells[:] = np.maximum(cells, maximum_filter1d(cells, size, axis=1) / 2)
         if self.stretches:
             lack = lack @ self.grid.coarser(self.stretches).onto(self.grid).T
@@ -131,7 +131,11 @@ class AmountSupport:
         return cls(**state | parts)
 
     @property
-    def _within_reach(self) -> np.ndarray:
+    def margin(self) -> int:
+        return _MARGIN * self.grid.cells // 100
+
+    @property
+    def within_reach(self) -> np.ndarray:
         edges, (least, most) = np.array(self.grid.edges), self.played
         heaps = self.grid.places(np.array(self.played))
         cells = (edges[1:] > least) & (edges[:-1] <= most)

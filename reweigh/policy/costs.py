@@ -27,13 +27,13 @@ class ColumnCosts:
     """Those of the `costs` that are in these columns, of the contexts or else of the candidates."""
 
     def __init__(self, costs: NamedCosts, columns: Collection[str]) -> None:
-        self._labels, entries = tuple(costs), [*costs.values(), costs.get(OTHERS)]
+        self.labels, entries = tuple(costs), [*costs.values(), costs.get(OTHERS)]
         self.names = [name for name in cost_columns(costs) if name in columns]
-        self._payers = {name: np.array([each == name for each in entries]) for name in self.names}
+        self.payers = {name: np.array([each == name for each in entries]) for name in self.names}
 
     def charged(self, name: str, offers: Candidates) -> np.ndarray:
         """The places whose cost is in that column."""
-        return self._payers[name][offers.columns_in(self._labels)] & offers.mask
+        return self.payers[name][offers.columns_in(self.labels)] & offers.mask
 
     def cells(self, name: str, contexts: Columns, offers: Candidates) -> np.ndarray:
         """What the column holds for each place, with NaN for a blank."""

@@ -138,6 +138,13 @@ class LearnedPolicy(Policy, KnowsOffers):
         return self.rule.units[1] if isinstance(self.rule, Ensemble) and self.rule.units else None
 
     @property
+    def is_stochastic(self) -> bool:
+        """Whether a built-in rule's actions are drawn."""
+        if self.budget:
+            return self.budget.stochastic
+        return self.amounts is not None or isinstance(self.selector, Softmax)
+
+    @property
     def page(self) -> Page | None:
         return self.constraint if isinstance(self.constraint, Page) else None
 
@@ -243,7 +250,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         return Offered(columns, self.described(offers, len(columns)), self._scored, self.featurizer)
 
     @cached_property
-    def _selector(self) -> Greedy:
+    def selector(self) -> Greedy:
         if self.amounts and self.amounts.band:
             return self.amounts.band
         if self.scorer is None:
@@ -259,7 +266,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         return adapt(self.rule)
 
     def _columns(self, contexts: Contexts) -> Columns:
-        return self.featurizer.contexts.select(self._selector.select(contexts))
+        return self.featurizer.contexts.select(self.selector.select(contexts))
 
     def _scored(self, columns: Columns, offers: Candidates) -> Scored:
         if self.support is not None:
@@ -312,13 +319,13 @@ class LearnedPolicy(Policy, KnowsOffers):
 
     def _selected(self, columns: Columns, offers: Candidates) -> np.ndarray:
         if len(columns) == 1:  # a live decision, for which the blocks would cost most
-            return self._selector.probabilities(
+            return self.selector.probabilities(
                 Offered(columns, offers, self._scored, self.featurizer)
             )
         given = np.empty(offers.shape)
         for rows, rounds in self._blocks(columns, offers):
             with rows_from(rows.start):
-                given[rows] = self._selector.probabilities(rounds)
+                given[rows] = self.selector.probabilities(rounds)
         return given
 
     def _ranking(
@@ -332,7 +339,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         whole, parts = self.offered(contexts, offers), []
         for rows, rounds in self._blocks(whole.contexts, whole.offers.within(mask)):
             with rows_from(rows.start):
-                parts.append(self._selector.ranking(rounds, drawn[rows], count))
+                parts.append(self.selector.ranking(rounds, drawn[rows], count))
         return Ranking(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _uniforms(self, contexts: Contexts) -> np.ndarray | None:
@@ -358,7 +365,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         rule = str(self.rule) if self.scorer is None else self.scorer.describe(self.featurizer)
         kept = ["but only where the log has support for the action"] * bool(self.support)
         drawn = [self.amounts.describe()] if self.amounts else []
-        return "\n".join([rule, *self._selector.describe(), *kept, *drawn])
+        return "\n".join([rule, *self.selector.describe(), *kept, *drawn])
 
     def __repr__(self) -> str:
         actions = f"amounts {self.grid}" if self.grid else f"{len(self.action_labels)} actions"

@@ -18,6 +18,8 @@ from reweigh.models.pairs import PairFeaturizer, context_keys
 _TEMPERATURES = 10.0 ** -np.arange(4)  # in units of the usual gap between two actions
 _BARRED = 1e6  # gaps from here on mark actions that a scorer never plays
 _SLACK = 0.002
+LEAST_ODDS = 1e-9  # beside the best action's, of any that a budget still draws
+TIED_DECIMALS = 9  # gains that differ only beyond these are tied, however their sums were rounded
 
 
 class Scored(NamedTuple):
@@ -95,7 +97,7 @@ class BestBand(Greedy):
         means = np.where(is_open, scores, 0) @ self._bands.T / room.clip(1e-9)
         means[room < room.max(axis=1, keepdims=True) - 1e-9] = -np.inf
         # Rounded, so that a tie goes the same way in a row alone as among others.
-        chances = self._bands[means.round(9).argmax(axis=1)] * is_open
+        chances = self._bands[means.round(TIED_DECIMALS).argmax(axis=1)] * is_open
         return chances / chances.sum(axis=1, keepdims=True).clip(1e-9)
 
     @cached_property
@@ -160,7 +162,7 @@ class Budget(Greedy):
         logits = self._priced(rounds).scores / self.temperature
         if not self.stochastic:
             return one_hot_best(logits + _tie_breaks(rounds))
-        return softmax(logits, least=1e-9)
+        return softmax(logits, least=LEAST_ODDS)
 
     def ranking(self, rounds: Offered, drawn: np.ndarray, count: int) -> Ranking:
         return ranked(self._priced(rounds), drawn, count)
@@ -289,7 +291,7 @@ def _filled(scores: np.ndarray) -> np.ndarray:
     playable = scores > -np.inf
     gains = scores - np.where(playable, scores, np.finfo(float).max).min(axis=2, keepdims=True)
     gains[np.arange(n_slots)[:, None] >= playable[0].sum(axis=1)] = -np.inf  # the first come first
-    gains = np.ascontiguousarray(gains.swapaxes(0, 1))
+    gains = np.ascontiguousarray(gains.swapaxes(0, 1)).round(TIED_DECIMALS)
     page, rows = np.full((n_rows, n_slots), -1), np.arange(n_rows)
     for _ in range(n_slots):
         slot, action = np.divmod(

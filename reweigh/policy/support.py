@@ -11,7 +11,7 @@ from reweigh.data.support import supported
 from reweigh.models.fitted import BranchingTrees
 
 _TREES, _STRIDE, _MOST_ROWS = 12, 12, 50_000
-_DOUBT = 0.3  # an action is barred well before it is more likely than not to lack support
+DOUBT = 0.3  # an action is barred well before it is more likely than not to lack support
 _FEWEST_ROUNDS, _LEAST_SHARE = 100, 0.01  # a hole that is under both is a thin tail, or noise
 
 
@@ -56,7 +56,7 @@ class Support:
         columns = np.column_stack([features, np.ones(len(features))])
         allowed = np.ones((len(features), self.n_actions), dtype=bool)
         for action, trees in self.holes.items():
-            allowed[:, action] = trees.means(columns)[:, 0] < _DOUBT
+            allowed[:, action] = trees.means(columns)[:, 0] < DOUBT
         return allowed
 
     def state(self) -> Document:

@@ -75,7 +75,7 @@ def test_a_tree_speaks_of_the_column_and_its_sql_is_refused(kind, question, tmp_
     assert question in str(policy)
     policy.save(path := tmp_path / "tree.rwp")
     assert question[3:].partition(" ")[0] in (refusal := call(f"export {path}").stderr)
-    assert "SQL would not answer" in " ".join(refusal.split())
+    assert "SQL would not read" in " ".join(refusal.split())
 
 
 def test_the_sql_for_a_codes_level_plays_as_the_tree_does(tmp_path):

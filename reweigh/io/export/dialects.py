@@ -1,9 +1,8 @@
-"""A learned tree as one SQL expression that makes the same choices, in any of several dialects."""
+"""Reading a raw column in SQL just as the featurizer does, in any of several dialects."""
 
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -16,8 +15,6 @@ from reweigh._support.labels import NUMBER_WORDS, PADDING, matched, tidy_text
 from reweigh.models.features import CategoryFeature, NumberFeature, level_key, level_lookups
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.token_features import CodeFeature
-from reweigh.policy.learned import LearnedPolicy
-from reweigh.policy.tree import Leaf, Node, Split, TreePolicy
 
 _MOST_DIGITS = 15
 _LAST_CASED = 0x1F000
@@ -116,12 +113,19 @@ class SqlDialect:
     is_decimal: str = ""  # whether the column is of a type that writes 3 as 3.00, if one does
     code_point: str = r"\x{{{:x}}}"  # in a regular expression
     has_booleans: bool = True
+    # The label of the highest score. Some databases copy the subject of a CASE into each branch.
+    best: str = "CASE {highest}\n{cases}END"
 
     def column(self, name: str) -> exp.Expr:
         return exp.column(name, quoted=True)
 
     def read(self, template: str, column: exp.Expr) -> exp.Expr:
         return exp.replace_placeholders(sqlglot.parse_one(template, read=self.name), x=column)
+
+    def is_among(self, text: exp.Expr, words: Sequence[str]) -> exp.Expr:
+        if self.name == "duckdb":  # which makes a join of each long IN
+            return self.matches(text.copy(), exactly(*words), padded=False)
+        return text.isin(*words)
 
     def matches(self, text: exp.Expr, pattern: Pattern, padded: bool) -> exp.Expr:
         codes = "".join(self.code_point.format(ord(each)) for each in PADDING if each not in " \0")
@@ -152,7 +156,12 @@ DIALECTS = {
     dialect.name: dialect
     for dialect in (
         # This is the default, and TRY_CAST makes it fail on SQLite and PostgreSQL.
-        SqlDialect("duckdb", "TRY_CAST(:x AS TEXT)", is_decimal="TYPEOF(:x) LIKE 'DECIMAL%'"),
+        SqlDialect(
+            "duckdb",
+            "TRY_CAST(:x AS TEXT)",
+            is_decimal="TYPEOF(:x) LIKE 'DECIMAL%'",
+            best="[{labels}][LIST_POSITION([\n  {scores}\n], {highest})]",
+        ),
         _Sqlite(
             "sqlite",
             number="IIF(TYPEOF(:x) <> 'text' OR CAST(:x AS REAL) = :x, CAST(:x AS REAL), "
@@ -185,64 +194,28 @@ DIALECTS = {
             "CAST(:x AS STRING)",
             f"COALESCE(TRY_CAST(:x AS DOUBLE), RAISE_ERROR({_NO_NUMBER} || :x))",
             is_decimal="TYPEOF(:x) LIKE 'decimal%'",
+            best="ELEMENT_AT(ARRAY({labels}), "
+            "INT(ARRAY_POSITION(ARRAY(\n  {scores}\n), {highest})))",
         ),
     )
 }
 
 
-def case_expression(policy: object, dialect: str) -> str:
-    if (sql := DIALECTS.get(dialect.lower())) is None:
-        raise ValueError(f"the dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
-    if not (isinstance(policy, LearnedPolicy) and policy.tree):
-        raise ValueError("only a tree can be written as SQL: learn one with --learner tree")
-    if not isinstance(policy.rule, TreePolicy):
-        raise ValueError(
-            "this tree chooses among candidates by their features, which one row does not hold. "
-            "For a tree that names its actions, learn it without --candidates"
-        )
-    if policy.amounts is not None:
-        raise ValueError(
-            "this tree draws an amount from a band, which the SQL would not. Use `predict`"
-        )
-    if policy.support is not None:
-        raise ValueError(
-            "this tree is kept to where its log has support, which the SQL would not be. Serve it "
-            "with `predict`, or learn it from only the rows in which every action had a chance"
-        )
-    if any(leaf.fallbacks for leaf in policy.rule.leaves):
-        warnings.warn(
-            "The tree was learned where some actions were not allowed. The SQL knows of no masks, "
-            "and gives each row's first choice.",
-            stacklevel=2,
-        )
-    numeric = all(not isinstance(label, str) for label in policy.action_labels)
-    labels = [exp.convert(x if numeric else str(x)).sql(sql.name) for x in policy.action_labels]
-    encoder, root = policy.featurizer.contexts, policy.rule.root
-
-    def case(node: Node, indent: str) -> str:
-        if isinstance(node, Leaf):
-            return labels[node.ranking[0]]
-        inner, above = indent + "  ", _above(node, encoder, sql).sql(sql.name)
-        high, low = case(node.high, inner), case(node.low, inner)
-        return f"CASE\n{inner}WHEN {above} THEN {high}\n{inner}ELSE {low}\n{indent}END"
-
-    return f"CASE WHEN TRUE THEN {case(root, '')} END" if isinstance(root, Leaf) else case(root, "")
-
-
-def _above(split: Split, encoder: Featurizer, sql: SqlDialect) -> exp.Expr:
-    """A condition that is true for the split's high side, and false or NULL for the other."""
-    feature, test = encoder.origins[split.feature]
-    last = max(place for place, (own, _) in enumerate(encoder.origins) if own is feature)
-    is_flag, column = feature.flag_missing and split.feature == last, sql.column(feature.name)
+def above(encoder: Featurizer, place: int, threshold: float, sql: SqlDialect) -> exp.Expr:
+    """A condition that is true where an encoded column is above that, and else false or NULL."""
+    feature, test = encoder.origins[place]
+    last = max(at for at, (own, _) in enumerate(encoder.origins) if own is feature)
+    is_flag, column = feature.flag_missing and place == last, sql.column(feature.name)
     if isinstance(feature, NumberFeature):
-        return _number_above(column, feature, None if is_flag else split.threshold, sql)
+        return _number_above(column, feature, None if is_flag else threshold, sql)
     if isinstance(feature, CodeFeature) and (is_flag or test in feature.category.levels):
         feature = feature.category
     if not isinstance(feature, CategoryFeature):
+        asked = f"whether {feature.sides(test, threshold)[1]}" if test else feature.label(test)
         raise ValueError(
-            f"this tree asks whether {feature.sides(test, split.threshold)[1]}, which SQL would "
-            "not answer just as `predict` does. Serve it with `predict`, or work out such a column "
-            f"in your query, and learn from that in place of {feature.name!r}"
+            f"this policy goes by {asked}, which SQL would not read just as `predict` does. Export "
+            "it with --format onnx, or work out such a column in your query, and learn from that "
+            f"in place of {feature.name!r}"
         )
     if is_flag or test is None:
         blank = _is_spelled(column, exactly(""), feature.levels, sql)
@@ -250,21 +223,35 @@ def _above(split: Split, encoder: Featurizer, sql: SqlDialect) -> exp.Expr:
     return _is_level(column, test, feature.levels, sql)
 
 
+def filled_number(feature: NumberFeature, sql: SqlDialect) -> exp.Expr:
+    values = {text: feature.fill if math.isnan(x) else x for text, x in NUMBER_WORDS.items()}
+    column = sql.column(feature.name)
+    number = sql.read(sql.number, column)
+    return _by_word(column, {text: double(x) for text, x in values.items()}, sql).else_(number)
+
+
 def _number_above(
     column: exp.Expr, feature: NumberFeature, threshold: float | None, sql: SqlDialect
 ) -> exp.Expr:
     """With no threshold, whether it is missing. The column may hold numbers, booleans or text."""
-    word = sql.read(f"COALESCE(LOWER(TRIM({sql.text})), '')", column)
-    sides: dict[bool, list[str]] = {}
+    sides = {}
     for text, value in NUMBER_WORDS.items():
         filled = feature.fill if math.isnan(value) else value
-        above = math.isnan(value) if threshold is None else filled > threshold
-        sides.setdefault(bool(above), []).append(text)
-    case = exp.case()
-    for above, texts in sides.items():
-        case = case.when(word.isin(*texts), exp.convert(above))
-    number = sql.read(sql.number, column)
-    return case.else_(number.is_(exp.null()) if threshold is None else number > _double(threshold))
+        sides[text] = exp.convert(
+            bool(math.isnan(value) if threshold is None else filled > threshold)
+        )
+    case, number = _by_word(column, sides, sql), sql.read(sql.number, column)
+    return case.else_(number.is_(exp.null()) if threshold is None else number > double(threshold))
+
+
+def _by_word(column: exp.Expr, answers: dict[str, exp.Expr], sql: SqlDialect) -> exp.Case:
+    """For the cells of a column of numbers that are words, or NULL."""
+    word, case = sql.read(f"COALESCE(LOWER(TRIM({sql.text})), '')", column), exp.case()
+    for answer in dict.fromkeys(answers.values()):
+        case = case.when(
+            sql.is_among(word, [text for text in answers if answers[text] == answer]), answer
+        )
+    return case
 
 
 def _is_level(column: exp.Expr, level: str, levels: Sequence[str], sql: SqlDialect) -> exp.Expr:
@@ -298,7 +285,7 @@ def _is_spelled(
     return exp.and_(sql.matches(text, pattern, padded=True), *unless)
 
 
-def _double(number: float) -> exp.Expr:
+def double(number: float) -> exp.Expr:
     """With an exponent, so that it is not read as a decimal and rounded."""
     written = repr(abs(float(number)))
     literal = exp.Literal(this=written if "e" in written else f"{written}e0", is_string=False)

@@ -4,7 +4,9 @@ import json
 import sqlite3
 import unicodedata
 from contextlib import closing
+from dataclasses import replace
 from decimal import Decimal
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -15,10 +17,13 @@ import sqlglot
 from command_line import call
 
 import reweigh
-from reweigh.evaluation import TreeLearner, learn
+from reweigh.evaluation import SoftmaxLearner, TreeLearner, learn
+from reweigh.models.basis import Basis
+from reweigh.models.fitted import Blend, LayeredModel, Link, Member, SparseModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are new to the policy")
 
+FIXTURES = Path(__file__).parents[1] / "formats" / "fixtures"
 REFUSALS = (duckdb.Error, sqlite3.Error, psycopg.Error)
 DIALECTS = ["duckdb", "sqlite", "postgres", "mysql", "bigquery", "snowflake", "spark"]
 NAME = 'last "x` \\ ?'
@@ -220,10 +225,88 @@ def test_names_and_labels_stay_text_in_each_dialect(dialect, by_number, by_town)
         assert set(LABELS) <= {text.name for text in parsed.find_all(sqlglot.exp.Literal)}
 
 
-def test_only_a_tree_can_be_exported_and_only_in_a_known_dialect(tmp_path, by_number):
-    log = reweigh.BanditLog(None, [0, 1] * 20, np.arange(40.0) % 3, propensities=[0.5] * 40)
-    learn(log, "softmax").save(tmp_path / "softmax.rwp")
-    assert "--learner tree" in call_with_json("export", tmp_path / "softmax.rwp").stderr
+def shoppers(count, seed):
+    rng = np.random.default_rng(seed)
+    spend = np.where(rng.random(count) < 0.1, None, rng.normal(size=count).round(3))
+    towns = rng.choice(np.array(["Paris", "007", "O'Neil", None]), count)
+    return pd.DataFrame({"spend": spend.astype(float), NAME: towns})
+
+
+def shop_log():
+    """Each action's mean reward is a line in the spend, which the town moves."""
+    table, rng = shoppers(900, 0), np.random.default_rng(1)
+    actions = rng.integers(3, size=len(table))
+    means = (actions - 1) * table.spend.fillna(0) + (actions == 1) * (table[NAME] == "Paris")
+    rewards = means + rng.normal(size=len(table))
+    chances = np.full((len(table), 3), 1 / 3)
+    labels = [*LABELS, "c"]
+    return reweigh.BanditLog(table, actions, rewards, chances, action_labels=labels)
+
+
+@pytest.fixture(scope="module")
+def linear():
+    """A softmax, the default learner's policy, and a blend with each link that SQL can hold."""
+    default, rng = learn(shop_log(), costs={"c": 0.1}), np.random.default_rng(0)
+    ramps = Basis(np.arange(5), np.full(5, -2.0), np.full(5, 1.0), np.full(5, 4.0))
+    models = [
+        *(
+            LayeredModel(ramps, [rng.normal(size=(5, 3))], [np.zeros(3)], Link(kind, -1.0, span))
+            for kind, span in (("bounded", 2.5), ("logit", 2.0), ("log", 0.01))
+        ),
+        SparseModel(
+            ramps, np.ones(5), np.array([[0, 1], [2, 0]]), rng.normal(0, 0.2, (2, 3)), Link()
+        ),
+    ]
+    linked = replace(default.rule, blend=Blend([Member("all", 1.0, models)]))
+    return learn(shop_log(), "softmax", scores="is"), default, replace(default, rule=linked)
+
+
+def test_linear_policies(database, linear):
+    new = shoppers(200, 2)
+    new.loc[::5, NAME], new.loc[1::9, NAME], new.loc[::11, "spend"] = " PARIS", "Rome", 1e6
+    database.fill("TEXT", new[NAME].astype(object).where(new[NAME].notna(), None).tolist())
+    database.connection.execute("ALTER TABLE t ADD spend DOUBLE PRECISION")
+    known = " ".join(f"WHEN {place} THEN {x!r}" for place, x in new.spend.dropna().items())
+    database.connection.execute(f"UPDATE t SET spend = CASE place {known} END")
+    for policy in linear:
+        found = database.actions(reweigh.export_policy(policy, dialect=database.dialect)["sql"])
+        assert found == policy.predict(new).tolist() and len({*found}) == 3
+
+
+def test_a_linear_policy_of_more_actions_than_a_function_takes(database):
+    rng = np.random.default_rng(0)
+    rule = SoftmaxLearner().fit(rng.normal(size=(20, 1)), rng.normal(size=(20, 130)))
+    database.fill("DOUBLE PRECISION", cells := [-3.0, 0.1, 2.0], "x0")
+    found = database.actions(reweigh.export_policy(rule, dialect=database.dialect)["sql"])
+    assert found == rule.predict(np.array(cells)[:, None]).tolist()
+
+
+@pytest.mark.parametrize("dialect", DIALECTS[3:])
+def test_linear_policies_parse_in_the_other_dialects(dialect, linear):
+    (parsed,) = sqlglot.parse(
+        reweigh.export_policy(linear[2], dialect=dialect)["sql"], read=dialect
+    )
+    assert {column.name for column in parsed.find_all(sqlglot.exp.Column)} == {NAME, "spend"}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("v1/auto", "not linear"),
+        ("v3/budget", "keeps to a budget"),
+        ("v4/amounts", "draws an amount"),
+        ("v4/criteria", "chooses among candidates"),
+        ("v4/network", "only a tree or a linear policy"),
+    ],
+)
+def test_other_policies_are_refused_by_name(name, message):
+    refusal = " ".join(call(["export", str(FIXTURES / f"{name}.rwp")]).stderr.split())
+    assert message in refusal and "--format onnx" in refusal
+
+
+def test_so_are_a_stochastic_policy_and_an_unknown_dialect(by_number):
+    with pytest.raises(ValueError, match="is stochastic"):
+        reweigh.export_policy(learn(shop_log(), SoftmaxLearner(stochastic=True), scores="is"))
     assert (
         ", ".join(DIALECTS) in call_with_json("export", by_number[0], "--dialect", "oracle").stderr
     )

@@ -1,0 +1,1 @@
+"""Policies for other languages: an ONNX graph, or an SQL expression."""
