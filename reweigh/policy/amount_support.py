@@ -7,7 +7,7 @@ usual amount there, since many loggers keep to a band that moves with the contex
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -31,7 +31,7 @@ _MOST_ROUNDS, _FEWEST_ROUNDS, _MOST_TERMS, _ROUNDS_A_TERM = 60_000, 40, 200, 30
 _PROBES = 4  # places a round, which measure a region's size
 _TREES, _SPLITS = 8, 12
 _CLEAR, _LEAST_LACK = 3.7, 0.1  # standard errors, and a share of the contexts
-_MARGIN = 2  # cells, since the edge of a band is known only roughly
+_MARGIN, _WIDEST_MARGIN, _PROBED = 0.02, 0.08, 500  # shares of the range, and contexts
 _EMPTY = 0.9
 
 
@@ -78,6 +78,7 @@ class AmountSupport:
     played: tuple[float, float]  # the least and the greatest amount
     explained: float
     stretches: int | None = None  # if `allowed` is about a grid of so many wider cells
+    margin: float = _MARGIN  # of the range, since the edge of a band is known only roughly
 
     @classmethod
     def fit(cls, grid: Grid, rounds: Rounds, features: np.ndarray) -> Self | None:
@@ -92,6 +93,7 @@ class AmountSupport:
             usual = UsualAmount.fit(features[:half], grid.shares_of(amounts[:half]))
             search = _HoleSearch(grid, usual, features, amounts, rounds.densities[rows])
             found = cls(grid, usual, search.trees(), played, search.explained())
+            found = replace(found, margin=found._margin(features[:_PROBED]))
         return found if found.trees or not found.within_reach.all() else None
 
     def lacking(self, features: np.ndarray) -> np.ndarray:
@@ -114,7 +116,7 @@ class AmountSupport:
 
         lack = np.maximum(self.lacking(features), ~self.within_reach)
         if self.trees:  # halved, so that a support which is all margin still comes first
-            cells, size = lack[:, : self.grid.cells], 2 * self.margin + 1
+            cells, size = lack[:, : self.grid.cells], 2 * self.margin_cells + 1
             cells[:] = np.maximum(cells, maximum_filter1d(cells, size, axis=1) / 2)
         if self.stretches:
             lack = lack @ self.grid.coarser(self.stretches).onto(self.grid).T
@@ -130,9 +132,15 @@ class AmountSupport:
         parts |= {"usual": UsualAmount(parts["usual"]), "grid": Grid.from_state(state["grid"])}
         return cls(**state | parts)
 
+    def _margin(self, features: np.ndarray) -> float:
+        """An edge is blurred inwards about as far as outwards, where only some contexts lack it."""
+        lack = self.lacking(features)
+        blur = float(np.mean((lack > 0) & (lack <= _EMPTY))) / 2
+        return min(_MARGIN + blur, max(float(np.mean(lack == 0)) / 4, _MARGIN), _WIDEST_MARGIN)
+
     @property
-    def margin(self) -> int:
-        return _MARGIN * self.grid.cells // 100
+    def margin_cells(self) -> int:
+        return int(self.margin * self.grid.cells + 1e-9)
 
     @property
     def within_reach(self) -> np.ndarray:

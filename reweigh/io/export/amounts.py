@@ -27,7 +27,10 @@ def _well_within(support: AmountSupport, features: Tensor) -> Tensor:
         lack = where(lack.equals(0), means(tree, rows).reshape(count, len(positions)), lack)
     lack = lack.at_least(1.0 * ~support.within_reach)
     if support.trees:
-        places, steps = np.arange(len(positions)), range(-support.margin, support.margin + 1)
+        places, steps = (
+            np.arange(len(positions)),
+            range(-support.margin_cells, support.margin_cells + 1),
+        )
         near = (
             np.where(places < grid.cells, (places + step).clip(0, grid.cells - 1), places)
             for step in steps
