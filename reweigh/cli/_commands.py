@@ -111,9 +111,11 @@ def collect(
     as_json: bool,
 ) -> Output:
     """Let an agent play an env, and write the log."""
+    from reweigh.io.stored.log_file import mean_reward
+
     with following("collect", options, wandb, as_json) as (callbacks, _):
         log = collect_log(options, env_of(options), out, callbacks, resume)
-    mean = sum(float(block.rewards.sum()) for block in log.blocks()) / len(log)
+    mean = mean_reward(log, out)
     return Output(
         {"rounds": len(log), "n_actions": log.n_actions, "logged_value": mean},
         f"Wrote {len(log):,} rounds to {out}. Their mean reward is {mean:.4g}.",

@@ -13,6 +13,7 @@ from reweigh._support.compiling import compiled
 DEPTH, _LEVEL_BINS = 5, 32
 NODES, _BRANCH_BINS, _LEAST_LEAF = 61, 255, 10
 _BRANCH_RATE, _RIDGE = 0.04, 5.0
+_ROWS_AT_ONCE = 256
 
 
 class _Grower:
@@ -194,14 +195,30 @@ def branching_sums(
     child: np.ndarray,
     value: np.ndarray,
 ) -> np.ndarray:
-    totals = np.zeros(len(rows))
-    for first in range(0, len(rows), 256):
+    """Each node in turn moves on those rows of a block that have reached it.
+
+    That tests every row at every node, but in vector instructions, which is several times as fast
+    as a walk from the root whose every branch is a guess.
+    """
+    totals, reached = np.zeros(len(rows)), np.empty(_ROWS_AT_ONCE, np.uint64)
+    by_column, is_read = np.empty((rows.shape[1], _ROWS_AT_ONCE)), np.zeros(rows.shape[1], np.bool_)
+    for read in column.ravel():
+        is_read[read] = True
+    for first in range(0, len(rows), _ROWS_AT_ONCE):
+        size = min(_ROWS_AT_ONCE, len(rows) - first)
+        for read in np.flatnonzero(is_read):
+            for row in range(size):
+                by_column[read, row] = rows[first + row, read]
         for tree in range(len(column)):
-            for row in range(first, min(first + 256, len(rows))):
-                node = 0
-                while child[tree, node]:
-                    node = child[tree, node] + (
-                        rows[row, column[tree, node]] > threshold[tree, node]
-                    )
-                totals[row] += value[tree, node]
+            reached[:size] = 0
+            for node in range(child.shape[1]):
+                if not child[tree, node]:
+                    continue
+                read, cut = np.uint64(column[tree, node]), threshold[tree, node]
+                here, low = np.uint64(node), np.uint64(child[tree, node])
+                for row in range(size):
+                    onward = low + np.uint64(by_column[read, row] > cut)
+                    reached[row] = onward if reached[row] == here else reached[row]
+            for row in range(size):
+                totals[first + row] += value[tree, reached[row]]
     return totals

@@ -208,8 +208,9 @@ class TypedTable:
         [(last,)] = self.database.execute("SELECT coalesce(max(rowid), -1) FROM cells").fetchall()
         step = min(_CELLS_AT_ONCE // (len(self.fields) + 2), _ROWS_AT_ONCE, most)
         for start in range(0, last + 1, step):
-            query = f"SELECT {selected} FROM cells WHERE rowid >= ? AND rowid < ?"
-            chunk = self.database.execute(query, [start, start + step]).fetchnumpy()
+            rows = f"rowid >= {start} AND rowid < {start + step}"
+            # `sql` gives its rows twice as fast as `execute`, which streams them.
+            chunk = self.database.sql(f"SELECT {selected} FROM cells WHERE {rows}").fetchnumpy()
             if len(chunk["line"]):
                 yield chunk
 

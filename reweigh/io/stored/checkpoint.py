@@ -52,6 +52,7 @@ class Checkpoint:
         self._config = json.loads(json.dumps(config, default=str))
         self._ends = [0]  # block i holds rounds _ends[i] to _ends[i + 1]
         self._masked, self._has_regrets = False, True
+        self._latest: dict[int, Rounds] = {}
         self.agent: AgentState | None = None
 
     @classmethod
@@ -128,7 +129,11 @@ class Checkpoint:
         return self.folder / f"rounds-{number:06d}.zip"
 
     def _block(self, number: int) -> Rounds:
-        return Rounds(**read_archive(self._block_path(number), _KIND, FORMAT_VERSION)["rounds"])
+        """The latest is kept, since a read starts in the block where the one before ended."""
+        if (rounds := self._latest.get(number)) is None:
+            stored = read_archive(self._block_path(number), _KIND, FORMAT_VERSION)
+            self._latest = {number: (rounds := Rounds(**stored["rounds"]))}
+        return rounds
 
     def _read(self, start: int, stop: int) -> Rounds:
         rounds = read_blocks(self._block, self._ends, start, stop)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 import duckdb
 import numpy as np
@@ -53,6 +53,7 @@ from reweigh.io.stored.checkpoint import Checkpoint, checkpoint_folder, is_check
 FORMAT_VERSION = 4
 _CELLS_AT_ONCE = 4_000_000  # a larger log is written, and read, in pieces
 _ROW_GROUP_CELLS = 1_000_000
+_SCRATCH = "COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 0"  # for pieces that are read once
 _BLANK = "reweigh crc32 00000000"
 _CHECKSUM_DIGITS = 8
 _CHECKSUM = re.compile(rb".*reweigh crc32 (.{8})", re.DOTALL)
@@ -70,35 +71,39 @@ def write_log(log: BanditLog, path: PathLike) -> None:
         "rounds": len(log),
         "columns": layout,
         "extra_types": {name: type_of(column) for name, column in sample.extras.items()},
-        "digest": _digest(log),
     }
     width = sum(map(len, layout.values()))
     piece = max(_CELLS_AT_ONCE // width, 1)
-    final = (
-        f"FORMAT parquet, ROW_GROUP_SIZE {max(_ROW_GROUP_CELLS // width, 2048)}, "
-        "KV_METADATA {reweigh: $metadata, checksum: $checksum}"
-    )
-    catalogue = header_of(log).catalogue
-    whole = final.replace("{reweigh", "{candidates: $candidates, reweigh") if catalogue else final
+    parquet = f"FORMAT parquet, ROW_GROUP_SIZE {max(_ROW_GROUP_CELLS // width, 2048)}"
+    catalogue, digest = header_of(log).catalogue, _Digest()
+
+    def described(scratch: Path) -> tuple[str, dict[str, object]]:
+        """The file's options and their parameters, once the digest has seen all rounds."""
+        entries = {"candidates": _packed(catalogue)} if catalogue else {}
+        entries |= {"reweigh": json.dumps(metadata | {"digest": str(digest)}), "checksum": _BLANK}
+        listed = ", ".join(f"{key}: ${key}" for key in entries)
+        return f"{parquet}, KV_METADATA {{{listed}}}", {"target": str(scratch), **entries}
+
     with (
         atomic_path(require_log_path(path)) as scratch,
         connect(threads=1) as connection,
         disk_errors(),
     ):
-        target = {"target": str(scratch), "metadata": json.dumps(metadata), "checksum": _BLANK}
-        described = {"candidates": _packed(catalogue)} if catalogue else {}
         if len(log) <= piece:
-            _copy(connection, log, layout, whole, target | described)
+            digest.add(log)
+            _copy(connection, log, layout, *described(scratch))
         else:
             # DuckDB cannot append to Parquet, so pieces are written apart and strung together.
             with tempfile.TemporaryDirectory(dir=scratch.parent, prefix=scratch.name) as folder:
                 pieces = []
                 for block in log.blocks(piece):
+                    digest.add(block)
                     name = Path(folder, f"{block.first_round}.parquet")
-                    _copy(connection, block, layout, final, target | {"target": str(name)})
+                    _copy(connection, block, layout, f"{parquet}, {_SCRATCH}", {"target": str(name)})
                     pieces.append(literal_path(name))
+                options, parameters = described(scratch)
                 query = "COPY (FROM read_parquet($pieces, hive_partitioning = false)) TO $target"
-                connection.execute(f"{query} ({whole})", target | described | {"pieces": pieces})
+                connection.execute(f"{query} ({options})", parameters | {"pieces": pieces})
         _seal(scratch)
 
 
@@ -149,12 +154,20 @@ def open_log(path: PathLike, may_hold: bool = True) -> BanditLog | None:
                 log = stored_log(reader.header, reader, rows, start)
             else:
                 log = held_log(reader.header, reader(start, start + rows), start)
-            edited = rewritten and metadata["digest"] not in (_digest(log), None)
+            edited = rewritten and metadata["digest"] not in (str(_Digest().add(log)), None)
         except FormatError:
             if not rewritten:
                 raise
             return _as_edited(path, catalogue)
         return _as_edited(path, catalogue) if edited else log
+
+
+def mean_reward(log: BanditLog, path: PathLike) -> float:
+    """Of a log that was just written there. Its `blocks` would read every column."""
+    [name] = column_names(header_of(log), sample_of(log))["rewards"]
+    query = f"SELECT avg({quoted(name)}) FROM read_parquet(?, hive_partitioning = false)"
+    with connect(threads=1) as connection:
+        return float(connection.execute(query, [literal_path(path)]).fetchall()[0][0])
 
 
 def _as_edited(path: Path, catalogue: Catalogue | None) -> BanditLog | None:
@@ -175,19 +188,27 @@ def _unpacked(text: bytes) -> Catalogue:
     return Catalogue.from_state(archive_content(io.BytesIO(base64.b64decode(text)), "catalogue", 1))
 
 
-def _digest(log: BanditLog) -> str:
+class _Digest:
     """Of the stored values in their order, whatever blocks they come in."""
-    sums: dict[str, int] = {}
-    for block in log.blocks():
-        rounds = rounds_of(block)._replace(source_rows=None)
-        extras = {f"extra {name}": column for name, column in rounds.extras.items()}
-        for name, array in (rounds.arrays() | extras).items():
-            if array.dtype == object:
-                array = np.frombuffer("".join(map("{!a},".format, array)).encode(), np.uint8)
-            elif array.dtype.kind == "f":  # neither a NaN nor a zero need keep its sign
-                array = np.where(np.isnan(array), np.nan, array + 0.0)
-            sums[name] = zlib.crc32(array.tobytes(), sums.get(name, 0))
-    return fingerprint(sorted(sums.items()))
+
+    def __init__(self) -> None:
+        self._sums: dict[str, int] = {}
+
+    def add(self, log: BanditLog) -> Self:
+        for block in log.blocks():
+            rounds = rounds_of(block)._replace(source_rows=None)
+            extras = {f"extra {name}": column for name, column in rounds.extras.items()}
+            for name, array in (rounds.arrays() | extras).items():
+                if array.dtype == object:
+                    array = np.frombuffer("".join(map("{!a},".format, array)).encode(), np.uint8)
+                elif array.dtype.kind == "f":  # neither a NaN nor a zero need keep its sign
+                    array = array + 0.0
+                    array[np.isnan(array)] = np.nan
+                self._sums[name] = zlib.crc32(array.tobytes(), self._sums.get(name, 0))
+        return self
+
+    def __str__(self) -> str:
+        return fingerprint(sorted(self._sums.items()))
 
 
 def _stored_values(header: Header, part: str, position: int) -> Sequence[Label] | None:
