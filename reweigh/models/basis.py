@@ -101,6 +101,33 @@ class Basis:
 NO_RAMPS = Basis(np.empty(0, dtype=np.int64), np.empty(0), np.empty(0), np.empty(0))
 
 
+@dataclass(frozen=True)
+class Joined:
+    """A matrix as tables side by side, each with the row of it that every row of the matrix has."""
+
+    parts: list[tuple[np.ndarray, np.ndarray]]
+
+    def __len__(self) -> int:
+        return len(self.parts[0][1])
+
+    @cached_property
+    def whole(self) -> np.ndarray:
+        return np.hstack([table.take(rows, axis=0) for table, rows in self.parts])
+
+    def take(self, kept: np.ndarray) -> np.ndarray:
+        return Joined([(table, rows[kept]) for table, rows in self.parts]).whole
+
+    def times(self, ramps: Basis, weights: np.ndarray) -> np.ndarray:
+        """`ramps.expand(self.whole) @ weights`, with each table's rows expanded only once."""
+        total, column = np.zeros((len(self), weights.shape[1])), ramps.column
+        for table, rows in self.parts:
+            if (own := (column >= 0) & (column < table.shape[1]) & weights.any(axis=1)).any():
+                some = Basis(column[own], ramps.start[own], ramps.stop[own], ramps.height[own])
+                total += (some.expand(table) @ weights[own]).take(rows, axis=0)
+            column = column - table.shape[1]
+        return total
+
+
 def matern(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return _matern(points, *_prepared(centres))
 

@@ -1,18 +1,22 @@
 """Fitted reward models, each a few plain operations on arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
 
-from reweigh.models.basis import Basis
+from reweigh.models.basis import Basis, Joined
 from reweigh.models.token_layer import Crossing, TokenLayer
 
 BLOCK = 4096  # rows that are expanded at a time, so that temporaries stay in the cache
 MAX_LOGIT = 20.0  # beyond this float32 gradients turn denormal, and arithmetic slow
 _FEW_ROWS = 16  # for which a loop over the trees costs more than their sums do
+_FEW_PAIRS = 500  # which are expanded sooner than their tables are
+
+Times = Callable[[np.ndarray], np.ndarray]
+"""Multiplies some rows, expanded in a model's basis, by a matrix."""
 
 
 class Model(Protocol):
@@ -79,12 +83,16 @@ class LayeredModel:
     def means(self, features: np.ndarray) -> np.ndarray:
         means = np.empty((len(features), len(self.biases[-1])))
         for first in range(0, len(features), BLOCK):
-            values = self.basis.expand(features[first : first + BLOCK])
-            for weights, bias in self._layers[:-1]:
-                values = np.maximum(values @ weights + bias, 0.0)
-            weights, bias = self._layers[-1]
-            means[first : first + BLOCK] = self.link.means(values @ weights + bias)
+            inputs = self.basis.expand(features[first : first + BLOCK])
+            means[first : first + BLOCK] = self.means_from(inputs.__matmul__)
         return means
+
+    def means_from(self, times: Times) -> np.ndarray:
+        (weights, bias), *later = self._layers
+        values = times(weights) + bias
+        for weights, bias in later:
+            values = np.maximum(values, 0.0) @ weights + bias
+        return self.link.means(values)
 
     @cached_property
     def _layers(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -105,9 +113,21 @@ class BilinearModel:
     paired: np.ndarray  # (left, right)
 
     def means(self, features: np.ndarray) -> np.ndarray:
-        inputs = self.basis.expand(features)
-        products = np.vecdot(inputs[:, self.left] @ self.paired, inputs[:, self.right])
-        return (self.bias + np.vecdot(inputs, self.linear) + products)[:, None]
+        return self.means_from(self.basis.expand(features).__matmul__)
+
+    def means_from(self, times: Times) -> np.ndarray:
+        products = np.vecdot(*map(times, self._factors), keepdims=True)
+        return self.bias + times(self.linear[:, None]) + products
+
+    @cached_property
+    def _factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Weights that pick out the shorter side's columns, and give what each is multiplied by."""
+        few, many, paired = self.left, self.right, self.paired
+        if len(few) > len(many):
+            few, many, paired = many, few, paired.T
+        picked, partners = np.zeros((2, len(self.linear), len(few)))
+        picked[few, np.arange(len(few))], partners[many] = 1, paired.T
+        return picked, partners
 
 
 @dataclass(frozen=True)
@@ -242,13 +262,26 @@ class Member:
 class Blend:
     members: list[Member]
 
-    def means(self, features: np.ndarray) -> np.ndarray:
+    def means(self, features: np.ndarray | Joined) -> np.ndarray:
         parts = (
-            member.weight / len(member.models) * model.means(features)
+            member.weight / len(member.models) * _means(model, features)
             for member in self.members
             for model in member.models
         )
         return sum(parts, next(parts))
+
+
+def _means(model: Model, features: np.ndarray | Joined) -> np.ndarray:
+    """A model that starts with sums of ramps has no need of the whole matrix."""
+    if not isinstance(features, Joined):
+        return model.means(features)
+    if (
+        isinstance(model, LayeredModel | BilinearModel)
+        and model.basis.centres is None
+        and len(features) > _FEW_PAIRS
+    ):
+        return model.means_from(partial(features.times, model.basis))
+    return model.means(features.whole)
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,10 @@ class Pairs:
         """Whether its identity is all that tells an action apart."""
         return not self.features.shape[1]
 
+    def within(self, mask: np.ndarray) -> "Pairs":
+        """With the places that `mask` forbids left empty."""
+        return replace(self, rows=np.where(mask, self.rows, NO_CANDIDATE))
+
     def to_places(self, by_action: np.ndarray, unknown: float) -> np.ndarray:
         """From a column for each known action to a column for each place."""
         if self.in_place:

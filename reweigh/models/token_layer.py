@@ -139,12 +139,12 @@ class TokenLayer:
         sums = tokens.times(self._weights).astype(np.float32)
         return np.hstack([tokens.flags(self.shown).toarray(), sums]) if len(self.shown) else sums
 
-    def widen(
+    def pair_columns(
         self, pairs: Pairs, rounds: np.ndarray, places: np.ndarray, rows: np.ndarray
     ) -> np.ndarray:
-        """Those pairs' dense `rows`, with its columns."""
+        """`rows` are those pairs' dense ones."""
         assert self.crossing is not None
-        return np.hstack([rows, self.columns(self.crossing.tokens(pairs, rounds, places, rows))])
+        return self.columns(self.crossing.tokens(pairs, rounds, places, rows))
 
     @cached_property
     def _weights(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from reweigh._support.documents import Document
 from reweigh.data.columns import Contexts
+from reweigh.models.basis import Joined
 from reweigh.models.fitted import Blend, model_from_state, model_state
 from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys
 from reweigh.models.token_layer import TokenLayer
@@ -34,22 +35,24 @@ class PairColumns:
 
     def rows(
         self, pairs: Pairs, rounds: np.ndarray, places: np.ndarray, layer: TokenLayer | None = None
-    ) -> np.ndarray:
-        own = pairs.rows[rounds, places]
-        features = pairs.features[own]
-        parts = [
-            pairs.contexts[rounds],
-            features,
-            pairs.identities[own, None] == np.arange(self.named),
-        ]
+    ) -> Joined:
+        own, each = pairs.rows[rounds, places], np.arange(len(rounds))
+        features, identities = pairs.features, pairs.identities
+        if len(features) > len(own):
+            features, identities, own = features[own], identities[own], each
+        named = 1.0 * (identities[:, None] == np.arange(self.named))
+        parts = [(pairs.contexts, rounds), (np.hstack([features, named]), own)]
         if len(self.relative):
-            means = pairs.sums(pairs.mask / pairs.mask.sum(axis=1, keepdims=True))
+            means = pairs.sums(pairs.mask / pairs.mask.sum(axis=1, keepdims=True))[:, self.relative]
+            features, usual = features[:, self.relative], means[:1]
+            if (means != usual).any():
+                features, usual, own = features.take(own, axis=0), means.take(rounds, axis=0), each
             # Rounding would otherwise leave a trace of a feature that the whole offer shares.
-            usual = means[:, self.relative][rounds]
-            gaps = features[:, self.relative] - usual
-            parts.append(np.where(np.abs(gaps) > 1e-12 * np.abs(usual), gaps, 0))
-        rows = np.hstack(parts)
-        return rows if layer is None else layer.widen(pairs, rounds, places, rows)
+            gaps = features - usual
+            parts.append((np.where(np.abs(gaps) > 1e-12 * np.abs(usual), gaps, 0), own))
+        if layer is not None:
+            parts.append((layer.pair_columns(pairs, rounds, places, Joined(parts).whole), each))
+        return Joined(parts)
 
     def blocks(self, pairs: Pairs, layer: TokenLayer | None = None) -> Iterator[slice]:
         """Runs of rounds, all of whose rows can be held at once."""
@@ -147,7 +150,7 @@ class Ensemble(Rule):
             means[block][rounds, places] += self.blend.means(rows)[:, 0]
             if self.level:
                 firsts = np.flatnonzero(np.diff(rounds, prepend=-1))
-                means[block][rounds[firsts]] += self.level.means(rows[firsts])
+                means[block][rounds[firsts]] += self.level.means(rows.take(firsts))
         return means
 
     def describe(self, featurizer: PairFeaturizer) -> str:

@@ -41,6 +41,7 @@ from reweigh.policy.selectors import (
     Greedy,
     Offered,
     Page,
+    Ranker,
     Ranking,
     Scored,
     Softmax,
@@ -240,14 +241,14 @@ class LearnedPolicy(Policy, KnowsOffers):
         scores = np.concatenate(
             [each.scored().scores for _, each in self._blocks(whole.contexts, whole.offers)]
         )
-        rounds = whole._replace(scorer=lambda *_: Scored(scores))
+        rounds = replace(whole, scorer=lambda _: Scored(scores))
         limits = np.array([*max_share.values()], dtype=float)
         budget = Budget.fit(rounds, tuple(max_share), limits, self.scorer.stochastic)
         return replace(self, constraint=budget)
 
     def offered(self, contexts: Contexts, offers: Candidates | None) -> Offered:
         columns = self._columns(contexts)
-        return Offered(columns, self.described(offers, len(columns)), self._scored, self.featurizer)
+        return self._offered(columns, self.described(offers, len(columns)))
 
     @cached_property
     def selector(self) -> Greedy:
@@ -268,13 +269,17 @@ class LearnedPolicy(Policy, KnowsOffers):
     def _columns(self, contexts: Contexts) -> Columns:
         return self.featurizer.contexts.select(self.selector.select(contexts))
 
-    def _scored(self, columns: Columns, offers: Candidates) -> Scored:
+    def _offered(self, columns: Columns, offers: Candidates) -> Offered:
+        wide = self.scorer is not None and self.scorer.reads_tokens
+        return Offered(columns, offers, self._scored, self.featurizer, wide)
+
+    def _scored(self, rounds: Offered) -> Scored:
+        columns, offers = rounds.contexts, rounds.offers
         if self.support is not None:
-            offers = self._supported(self.support, columns, offers)
+            offers = self._supported(self.support.allowed(rounds.pairs().contexts), offers)
         if (scorer := self.scorer) is not None:
-            scores, rewards = scorer.score(
-                self.featurizer.pairs(columns, offers, scorer.reads_tokens)
-            )
+            pairs = rounds.pairs()
+            scores, rewards = scorer.score(pairs.within(offers.mask) if self.support else pairs)
         else:
             scores, rewards = self._stated(columns, offers), None
         if self.weighed_costs.names:
@@ -285,11 +290,8 @@ class LearnedPolicy(Policy, KnowsOffers):
         mask = offers.restriction
         return Scored(scores if mask is None else np.where(mask, scores, -np.inf), rewards)
 
-    def _supported(
-        self, support: Support | AmountSupport, columns: Columns, offers: Candidates
-    ) -> Candidates:
+    def _supported(self, allowed: np.ndarray, offers: Candidates) -> Candidates:
         """A round must have an action, so an offer in which none has support stays whole."""
-        allowed = support.allowed(self.featurizer.contexts.transform(columns))
         places = offers.columns_in(self.action_labels)
         known = np.take_along_axis(allowed, places, axis=1) & (places >= 0)
         return offers.within(known | ~known.any(axis=1, keepdims=True))
@@ -311,7 +313,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         step = min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // widest + 1)
         for start in range(0, max(len(columns), 1), step):
             rows = slice(start, start + step)
-            yield rows, Offered(columns[rows], offers.take(rows), self._scored, self.featurizer)
+            yield rows, self._offered(columns[rows], offers.take(rows))
 
     def _shares(self, contexts: Contexts, offers: Candidates) -> np.ndarray:
         columns = self._columns(contexts)
@@ -319,9 +321,7 @@ class LearnedPolicy(Policy, KnowsOffers):
 
     def _selected(self, columns: Columns, offers: Candidates) -> np.ndarray:
         if len(columns) == 1:  # a live decision, for which the blocks would cost most
-            return self.selector.probabilities(
-                Offered(columns, offers, self._scored, self.featurizer)
-            )
+            return self.selector.probabilities(self._offered(columns, offers))
         given = np.empty(offers.shape)
         for rows, rounds in self._blocks(columns, offers):
             with rows_from(rows.start):
@@ -329,18 +329,23 @@ class LearnedPolicy(Policy, KnowsOffers):
         return given
 
     def _ranking(
-        self,
-        contexts: Contexts,
-        mask: np.ndarray | None,
-        offers: Candidates | None,
-        drawn: np.ndarray,
-        count: int,
-    ) -> Ranking:
-        whole, parts = self.offered(contexts, offers), []
-        for rows, rounds in self._blocks(whole.contexts, whole.offers.within(mask)):
+        self, contexts: Contexts, mask: ArrayLike | None, offers: Candidates | None
+    ) -> tuple[np.ndarray, Ranker]:
+        whole, rankers = self.offered(contexts, offers), []
+        require_probabilities(*whole.offers.shape)
+        offers = whole.offers.within(as_mask(mask, *whole.offers.shape))
+        given = np.empty(offers.shape)
+        for rows, rounds in self._blocks(whole.contexts, offers):
             with rows_from(rows.start):
-                parts.append(self.selector.ranking(rounds, drawn[rows], count))
-        return Ranking(*map(np.concatenate, zip(*parts, strict=True)))
+                given[rows], ranker = self.selector.ranking(rounds)
+            rankers.append((rows, ranker))
+        refuse_unplayable(given.sum(axis=1) == 0, offers)
+
+        def rank(drawn: np.ndarray, count: int) -> Ranking:
+            parts = (ranker(drawn[rows], count) for rows, ranker in rankers)
+            return Ranking(*map(np.concatenate, zip(*parts, strict=True)))
+
+        return given, rank
 
     def _uniforms(self, contexts: Contexts) -> np.ndarray | None:
         if not (self.amounts and self.amounts.hashed):

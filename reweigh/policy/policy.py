@@ -1,6 +1,7 @@
 """Policies: fixed maps from a context and an offer to a distribution over actions."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from reweigh.data.columns import Contexts, as_contexts
 from reweigh.data.log import MAX_ACTIONS
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.policy.adapt import adapt
-from reweigh.policy.selectors import Ranking, Scored, ranked
+from reweigh.policy.selectors import Ranker, Scored, ranked
 from reweigh.protocols import PolicyLike
 
 
@@ -85,14 +86,9 @@ class Policy(ABC):
         return with_offers(contexts, candidates, OfferNames())
 
     def _ranking(
-        self,
-        contexts: Contexts,
-        mask: np.ndarray | None,
-        offers: Candidates | None,
-        drawn: np.ndarray,
-        count: int,
-    ) -> Ranking | None:
-        """If it knows more than its probabilities say."""
+        self, contexts: Contexts, mask: ArrayLike | None, offers: Candidates | None
+    ) -> tuple[np.ndarray, Ranker] | None:
+        """Its probabilities and its ranking, if it knows more than the probabilities say."""
         return None
 
     def _uniforms(self, contexts: Contexts) -> np.ndarray | None:
@@ -137,7 +133,10 @@ def pick(
         raise ValueError(
             "this policy draws one amount a row, so it takes neither top nor candidates"
         )
-    if offers is None:
+    ranks, ranker = count > 1 or with_values, None
+    if ranks and isinstance(policy, Policy) and (own := policy._ranking(contexts, mask, offers)):
+        given, ranker = own
+    elif offers is None:
         given = np.asarray(chooser.stated(contexts, mask))
         allowed = as_mask(mask, *given.shape)
         as_distributions("the policy", given, len(given), given.shape[1], allowed)
@@ -145,7 +144,6 @@ def pick(
         require_probabilities(*offers.shape)
         offers = offers.within(as_mask(mask, *offers.shape))
         given = chooser.on_offer(as_contexts(contexts), offers)
-        allowed = offers.mask
     if draw is not None:
         uniforms: np.ndarray | None = draw.random(len(given))
     else:
@@ -158,10 +156,9 @@ def pick(
         raise ValueError("this policy is stochastic, so drawing its actions needs a seed (--seed)")
     require_cells(len(first), count, "the top actions", "Ask for fewer.")
     places, values = first[:, None], np.full((len(first), 1), np.nan)
-    if count > 1 or with_values:
-        asked = contexts, allowed, offers, first, count
-        own = policy._ranking(*asked) if isinstance(policy, Policy) else None
-        places, values = own or ranked(Scored(np.where(given > 0, given, -np.inf)), first, count)
+    if ranks:
+        ranker = ranker or partial(ranked, Scored(np.where(given > 0, given, -np.inf)))
+        places, values = ranker(first, count)
     if grid is not None and uniforms is not None:
         actions = grid.draw(given, uniforms)[:, None]
     elif offers is not None:

@@ -1,8 +1,8 @@
 """Selectors: from the scores of an offer to the chance of each place, and to a ranking."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,8 @@ from reweigh.data.amounts import Grid
 from reweigh.data.candidates import Candidates, label_places
 from reweigh.data.columns import Columns, Contexts, as_contexts
 from reweigh.data.extras import mix
-from reweigh.models.pairs import PairFeaturizer, context_keys
+from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys
+from reweigh.models.tokens import with_marks
 
 _TEMPERATURES = 10.0 ** -np.arange(4)  # in units of the usual gap between two actions
 _BARRED = 1e6  # gaps from here on mark actions that a scorer never plays
@@ -34,16 +35,30 @@ class Ranking(NamedTuple):
     rewards: np.ndarray
 
 
-class Offered(NamedTuple):
-    """Some rounds, and the means to score them. An empty place scores -inf."""
+Ranker = Callable[[np.ndarray, int], Ranking]
+"""For each round: the place that was drawn, and after it the next best, up to so many."""
+
+
+@dataclass
+class Offered:
+    """Some rounds, which are encoded and scored at most once. An empty place scores -inf."""
 
     contexts: Columns
     offers: Candidates
-    scorer: Callable[[Columns, Candidates], Scored]
+    scorer: Callable[["Offered"], Scored]
     featurizer: PairFeaturizer
+    wide: bool  # whether the scorer reads tokens
+    _pairs: Pairs | None = field(default=None, init=False)
+    _scored: Scored | None = field(default=None, init=False)
+
+    def pairs(self) -> Pairs:
+        if self._pairs is None:
+            self._pairs = self.featurizer.pairs(self.contexts, self.offers, self.wide)
+        return self._pairs
 
     def scored(self) -> Scored:
-        return self.scorer(self.contexts, self.offers)
+        self._scored = self._scored or self.scorer(self)
+        return self._scored
 
 
 class Greedy:
@@ -53,9 +68,9 @@ class Greedy:
         """A round in which nothing can be played gets zeros."""
         return one_hot_best(rounds.scored().scores)
 
-    def ranking(self, rounds: Offered, drawn: np.ndarray, count: int) -> Ranking:
-        """The place that was drawn, and after it the next best."""
-        return ranked(rounds.scored(), drawn, count)
+    def ranking(self, rounds: Offered) -> tuple[np.ndarray, Ranker]:
+        """The probabilities, and the means to rank the places once one has been drawn."""
+        return self.probabilities(rounds), partial(ranked, rounds.scored())
 
     def select(self, contexts: Contexts) -> Contexts:
         """The contexts, with any column that the selector can supply."""
@@ -164,8 +179,8 @@ class Budget(Greedy):
             return one_hot_best(logits + _tie_breaks(rounds))
         return softmax(logits, least=LEAST_ODDS)
 
-    def ranking(self, rounds: Offered, drawn: np.ndarray, count: int) -> Ranking:
-        return ranked(self._priced(rounds), drawn, count)
+    def ranking(self, rounds: Offered) -> tuple[np.ndarray, Ranker]:
+        return self.probabilities(rounds), partial(ranked, self._priced(rounds))
 
     def describe(self) -> list[str]:
         pairs = zip(self.labels, self.limits, strict=True)
@@ -180,9 +195,10 @@ class Budget(Greedy):
 
 def _tie_breaks(rounds: Offered) -> np.ndarray:
     """Gumbel noise for each place, which depends on the context and the action alone."""
-    featurizer = rounds.featurizer
+    featurizer, pairs = rounds.featurizer, rounds.pairs()
+    tokens = pairs.tokens if rounds.wide else featurizer.contexts.tokens(rounds.contexts)
     salts = mix(rounds.offers.columns_in(featurizer.known).astype(np.uint64))
-    keys = context_keys(featurizer.contexts.marked(rounds.contexts))
+    keys = context_keys(with_marks(pairs.contexts, tokens))
     return -np.log(-np.log(((mix(keys[:, None] + salts) >> np.uint64(12)) + 0.5) / 2**52))
 
 
@@ -221,18 +237,25 @@ class Page(Greedy):
     levels: Sequence[str]
 
     def probabilities(self, rounds: Offered) -> np.ndarray:
-        places = self._own_slot(rounds).places
-        return 1.0 * (places == np.arange(rounds.offers.shape[1]))
+        return self.ranking(rounds)[0]
 
-    def ranking(self, rounds: Offered, drawn: np.ndarray, count: int) -> Ranking:
+    def ranking(self, rounds: Offered) -> tuple[np.ndarray, Ranker]:
         """A list of one holds the row's own slot, and a longer one starts at the first."""
-        if count == 1:
-            return self._own_slot(rounds)
         scores, rewards = self._in_each_slot(rounds)
-        page, spare = _filled(scores), scores[-1].copy()
-        spare[np.nonzero(page >= 0)[0], page[page >= 0]] = -np.inf
-        places = np.hstack([page, best_first(spare, count)])[:, :count]
-        return _with_rewards(places, rewards, np.arange(count).clip(max=len(scores) - 1)[None])
+        rows, slots = np.arange(len(rounds.offers)), self._slots(rounds.contexts)
+        own = (page := _filled(scores))[rows, slots]
+        # With fewer actions than slots a page has gaps, but a row that is asked about needs one.
+        own = np.where(own < 0, best_first(scores[slots, rows], 1)[:, 0], own)[:, None]
+
+        def rank(drawn: np.ndarray, count: int) -> Ranking:
+            if count == 1:
+                return _with_rewards(own, rewards, slots[:, None])
+            spare = scores[-1].copy()
+            spare[np.nonzero(page >= 0)[0], page[page >= 0]] = -np.inf
+            places = np.hstack([page, best_first(spare, count)])[:, :count]
+            return _with_rewards(places, rewards, np.arange(count).clip(max=len(scores) - 1)[None])
+
+        return 1.0 * (own == np.arange(rounds.offers.shape[1])), rank
 
     def select(self, contexts: Contexts) -> Contexts:
         """Named contexts that do not say are about the first slot."""
@@ -244,14 +267,6 @@ class Page(Greedy):
             matrix, [*table.names, self.name], table.categories | {self.name: tuple(self.levels)}
         )
 
-    def _own_slot(self, rounds: Offered) -> Ranking:
-        scores, rewards = self._in_each_slot(rounds)
-        rows, slots = np.arange(len(rounds.offers)), self._slots(rounds.contexts)
-        places = _filled(scores)[rows, slots]
-        # With fewer actions than slots a page has gaps, but a row that is asked about needs one.
-        places = np.where(places < 0, best_first(scores[slots, rows], 1)[:, 0], places)
-        return _with_rewards(places[:, None], rewards, slots[:, None])
-
     def _in_each_slot(self, rounds: Offered) -> Scored:
         """With shape (slots, rounds, places)."""
         own, each = rounds.contexts, []
@@ -259,7 +274,7 @@ class Page(Greedy):
             matrix = own.matrix.copy()
             matrix[:, own.names.index(self.name)] = slot
             moved = Columns(matrix, own.names, own.categories | {self.name: tuple(self.levels)})
-            each.append(rounds.scorer(moved, rounds.offers))
+            each.append(replace(rounds, contexts=moved).scored())
         scores, rewards = zip(*each, strict=True)
         return Scored(np.array(scores), None if rewards[0] is None else np.array(rewards))
 

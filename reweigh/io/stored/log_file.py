@@ -99,7 +99,9 @@ def write_log(log: BanditLog, path: PathLike) -> None:
                 for block in log.blocks(piece):
                     digest.add(block)
                     name = Path(folder, f"{block.first_round}.parquet")
-                    _copy(connection, block, layout, f"{parquet}, {_SCRATCH}", {"target": str(name)})
+                    _copy(
+                        connection, block, layout, f"{parquet}, {_SCRATCH}", {"target": str(name)}
+                    )
                     pieces.append(literal_path(name))
                 options, parameters = described(scratch)
                 query = "COPY (FROM read_parquet($pieces, hive_partitioning = false)) TO $target"

@@ -364,7 +364,7 @@ class ByPair(RowLayout):
         self._columns = PairColumns(named_count(pairs, places), relative)
         width = self._columns.width(pairs)
         require_cells(len(log), width, "the played pairs", "Learn from a slice.")
-        self.rows = self._columns.rows(pairs, np.arange(len(log)), places)
+        self.rows = self._columns.rows(pairs, np.arange(len(log)), places).whole
         self._kinds = np.concatenate(
             [
                 np.full(pairs.contexts.shape[1], bilinear.CONTEXT),
@@ -441,7 +441,7 @@ class ByPair(RowLayout):
             mask = (part := offers[block]).mask
             stride = mask.sum(axis=1, keepdims=True) // _OFFER_SAMPLE + 1
             rounds, places = np.nonzero(mask & (mask.cumsum(axis=1) % stride == 0))
-            rows = self._columns.rows(part, rounds, places, layer)
+            rows = self._columns.rows(part, rounds, places, layer).whole
             sums = [np.bincount(rounds, each.fit.model.means(rows)[:, 0]) for each in search.tuned]
             means.append(np.column_stack(sums) / np.bincount(rounds)[:, None])
         return np.concatenate(means)
