@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from typing import Self
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-from reweigh.learning.default.losses import NO_CURVATURE, loss_of, to_slopes
+from reweigh.learning.default.losses import NO_CURVATURE, Loss, loss_of, to_slopes
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import Family, Fit
 from reweigh.learning.default.shrinkage import action_means
@@ -19,6 +21,10 @@ _ITERATIONS = 20
 _CACHED = 2**16  # numbers of the design that are used twice before the next are read
 _TOLERANCE = 0.05  # a fall in the loss, in log-likelihood units, that is not worth another step
 _MEMORY, _HALVINGS = 6, 12
+_MANY_GROUPS, _MAX_SUMMED = 25_000, 512  # groups, and columns
+
+LossAt = Callable[[np.ndarray], tuple[float, np.ndarray]]
+"""For some coefficients, with a column for each action: the loss, and its slope in them."""
 
 
 class RidgeFamily(Family):
@@ -34,6 +40,7 @@ class RidgeFamily(Family):
         self._design, self._centre, self._rotation = _design(basis, pooled.features)
         self._variance = np.einsum("ij,ij->j", self._design, self._design) / len(self._design)
         self._shared_penalty = _shared_penalty(self._design, self._variance, pooled)
+        self._squares: _SquaredError | None = None
 
     def penalties(self, link: Link) -> np.ndarray:
         penalties = 4.0 ** np.arange(1 if link.kind == "competing" else 5, -6, -1)
@@ -43,23 +50,12 @@ class RidgeFamily(Family):
         self, pooled: PooledRounds, link: Link, penalty: float, start: Fit | None = None
     ) -> Fit:
         penalties, step = self._penalties_and_steps(pooled, link, penalty)
-        loss, contexts = loss_of(pooled, link)[0], np.arange(len(self._design))
-        size = max(256, _CACHED // self._design.shape[1])
-        blocks = [
-            (self._design[first : first + size], contexts[first : first + size])
-            for first in range(0, len(self._design), size)
-            if pooled.weight[pooled.between(first, first + size)].any()
-        ]
+        loss = self._loss(pooled, link)
 
         def objective(scaled: np.ndarray) -> tuple[float, np.ndarray]:
             parameters = scaled.reshape(step.shape) * step
-            coefficients = _coefficients(parameters).astype(np.float32)
-            gradient = penalties * parameters
-            total, pull = float(np.vdot(gradient, parameters)) / 2, np.zeros_like(coefficients)
-            for design, rows in blocks:
-                outputs = design @ coefficients
-                total += to_slopes(outputs, rows, loss, NO_CURVATURE)
-                pull += design.T @ outputs
+            (total, pull), gradient = loss(_coefficients(parameters)), penalties * parameters
+            total += float(np.vdot(gradient, parameters)) / 2
             gradient[:, :-1] += pull
             gradient[:, -1] += pull.sum(axis=1)
             return total, (gradient * step).ravel()
@@ -68,6 +64,24 @@ class RidgeFamily(Family):
         steps = _ITERATIONS if start else 2 * _ITERATIONS
         parameters = minimise(objective, begun, steps, _TOLERANCE).reshape(step.shape) * step
         return Fit(self._model(_coefficients(parameters), link), parameters)
+
+    def take_over(self, sampled: Self, fit: Fit) -> Fit:
+        parameters = np.asarray(fit.parameters)
+        weights = np.dot(sampled._rotation, parameters[:-1])
+        intercepts = parameters[-1] + (self._centre - sampled._centre) @ weights
+        is_rotated = self._rotation.ndim > 0
+        own = np.linalg.solve(self._rotation, weights) if is_rotated else weights / self._rotation
+        return Fit(fit.model, np.vstack([own, intercepts]))
+
+    def _loss(self, pooled: PooledRounds, link: Link) -> LossAt:
+        """On a long log, a squared error is summed up once for all its steps and penalties."""
+        width, groups = self._design.shape[1], np.count_nonzero(pooled.weight)
+        is_long = groups >= max(_MANY_GROUPS, 4 * width * pooled.n_actions)
+        if link.kind != "direct" or not is_long or width > _MAX_SUMMED:
+            return partial(_row_by_row, self._design, pooled, loss_of(pooled, link)[0])
+        if self._squares is None or self._squares.pooled is not pooled:
+            self._squares = _SquaredError(self._design, pooled)
+        return self._squares.at
 
     def means(self, fit: Fit, contexts: slice) -> np.ndarray:
         coefficients = _coefficients(np.asarray(fit.parameters)).astype(np.float32)
@@ -94,6 +108,42 @@ class RidgeFamily(Family):
         return LayeredModel(
             self._basis, [weights], [coefficients[-1] - self._centre @ weights], link
         )
+
+
+def _row_by_row(
+    design: np.ndarray, pooled: PooledRounds, loss: Loss, coefficients: np.ndarray
+) -> tuple[float, np.ndarray]:
+    coefficients, size = coefficients.astype(np.float32), max(256, _CACHED // design.shape[1])
+    total, pull = 0.0, np.zeros_like(coefficients)
+    for first in range(0, len(design), size):
+        block = design[first : first + size]
+        if pooled.weight[pooled.starts[first] : pooled.starts[first + len(block)]].any():
+            outputs = block @ coefficients
+            total += to_slopes(outputs, np.arange(first, first + len(block)), loss, NO_CURVATURE)
+            pull += block.T @ outputs
+    return total, pull
+
+
+class _SquaredError:
+    """The direct link's loss, up to a constant, from each action's normal equations."""
+
+    def __init__(self, design: np.ndarray, pooled: PooledRounds) -> None:
+        self.pooled, width = pooled, design.shape[1]
+        self._grams = np.zeros((pooled.n_actions, width, width))
+        self._moments = np.zeros((width, pooled.n_actions))
+        for action, gram in enumerate(self._grams):
+            played = np.flatnonzero((pooled.action == action) & (pooled.weight > 0))
+            for first in range(0, len(played), BLOCK):
+                check_time()
+                own = played[first : first + BLOCK]
+                rows, roots = design[pooled.context[own]], np.sqrt(pooled.weight[own])
+                rows *= roots.astype(np.float32)[:, None]
+                gram += rows.T @ rows
+                self._moments[:, action] += (roots * pooled.reward[own]).astype(np.float32) @ rows
+
+    def at(self, coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        pull = (self._grams @ coefficients.T[:, :, None])[..., 0].T - self._moments
+        return float(np.vdot(pull - self._moments, coefficients)) / 2, pull
 
 
 def _coefficients(parameters: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -52,6 +52,10 @@ class Family(ABC):
 
     def means(self, fit: Fit, contexts: slice) -> np.ndarray:
         return fit.model.means(self._features[contexts])
+
+    def take_over(self, sampled: Self, fit: Fit) -> Fit:
+        """A fit of the same family on a sample of its contexts, as a start for its own."""
+        return Fit(fit.model)
 
 
 class ConstantFamily(Family):
@@ -224,9 +228,11 @@ class Search:
         sampled = pooled.features is not self.holdout.pooled.features
 
         def models(tuned: Tuned) -> list[Model]:
-            entry, start = tuned.entry, None if sampled else tuned.fit
-            family = entry.make_family(pooled) if sampled else tuned.family
-            fit = partial(family.fit, pooled, entry.link, tuned.penalty, start)
+            family, start = tuned.family, tuned.fit
+            if sampled:
+                family = tuned.entry.make_family(pooled)
+                start = family.take_over(tuned.family, start)
+            fit = partial(family.fit, pooled, tuned.entry.link, tuned.penalty, start)
             return [fit().model for _ in range(family.averaged)]
 
         kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]

@@ -116,6 +116,10 @@ class SparseFamily(Family):
             how_much = part("how much", Link(), amounts, weight)
         return Fit(HurdleModel(usual, whether, how_much), sums)
 
+    def take_over(self, sampled: Self, fit: Fit) -> Fit:
+        self._dictionary = sampled._dictionary.on(self._dictionary)
+        return fit
+
     def _observations(
         self, pooled: PooledRounds, outcome: np.ndarray, weight: np.ndarray
     ) -> Observations:

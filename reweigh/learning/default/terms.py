@@ -6,9 +6,10 @@ features, and slopes that depend on another feature.
 """
 
 from collections.abc import Iterator
+from copy import copy
 from functools import reduce
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -68,6 +69,12 @@ class Dictionary:
         gain = 1 / (self.stop - self.start)
         self._factors = np.c_[gain, -self.start * gain, self.shift].astype(np.float32)
         self._sample = spread_sample(inputs.T, _SAMPLE)
+
+    def on(self, other: Self) -> Self:
+        """With the same factors, for the other's contexts."""
+        moved = copy(self)
+        moved.inputs, moved._sample = other.inputs, other._sample
+        return moved
 
     def blocks(
         self,
