@@ -198,21 +198,23 @@ def compare(
     options: Options,
 ) -> Output:
     """Say whether each policy beats the logger or another baseline, with simultaneous intervals."""
+    from reweigh.evaluation._evaluation import Evaluation
+    from reweigh.evaluation._judging import Judging
+
     logs, names = _logs_and_policies(arguments)
     refuse_repeats("policy", names)
     if report is not None and len(names) > 1:
         raise ValueError("a report is about one policy: compare them one at a time for that")
     targets = {name: policy_named(name, options["trust"]) for name in names}
-    asked = options.arguments(Step.EVALUATE | Step.COMPARE)
-    judged = [*targets.values(), asked["baseline"]]
-    with _rows_of(_read(logs, options, *names), rows, judged) as log:
-        found = evaluation.compare_many(targets, log, **asked)
+    judging = Judging(**options.arguments(Step.EVALUATE | Step.COMPARE))
+    with _rows_of(_read(logs, options, *names), rows, [*targets.values(), judging.baseline]) as log:
+        judged = Evaluation({f"policy {name!r}": targets[name] for name in names}, log, judging)
+        found = dict(zip(names, judged.estimates(), strict=True))
     if report is not None:
         from reweigh.report.log_report import write_report
 
         (policy,), (lead,) = targets.values(), found.values()
-        asked = options.arguments(Step.EVALUATE) | {"costs": lead.costs}
-        value = evaluation.evaluate(policy, log, **asked)
+        (value,) = judged.against(None).asking(judging.alpha, judging.by).estimates()
         write_report(
             report, log, command=command_line(), policy=policy, estimate=value, comparisons=[lead]
         )

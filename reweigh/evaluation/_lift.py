@@ -137,13 +137,15 @@ class PrecisionTally:
         self._second_moments = np.zeros(2)  # of the difference in weights: all, and recent
 
     def add(self, rounds: WeightedRounds) -> None:
-        block, logger = rounds.log, rounds.logger
-        baseline = rounds.other.matrix if rounds.other else logger
-        gaps = rounds.difference.matrix if rounds.other else rounds.target.matrix - logger
+        block, chances = rounds.log, rounds.chances
+        policy, baseline, gaps, logger = chances[:4]
+        if baseline is None:
+            baseline, gaps = logger, policy - logger
+        totals = chances.totals(gaps)
         # In place, since a new (n, K) array costs more than the arithmetic on it.
         second = np.maximum(logger, _LEAST_CHANCE)
         np.divide(gaps, second, out=second)
-        second *= gaps
+        second *= totals
         second *= logger > 0
         early = max(self._recent_start - block.first_round, 0)
         self._second_moments += second.sum(), second[early:].sum()
@@ -152,10 +154,10 @@ class PrecisionTally:
             residuals = block.rewards - at_played(rounds.predictions, block)
         powers = np.stack([np.ones(len(block)), rewards, rewards**2, residuals, residuals**2])
         weights = rounds.difference.weights if rounds.other else rounds.weights - 1
-        split = rounds.target.matrix + baseline  # twice the chances in a split test
+        split = policy + baseline  # twice the chances in a split test
         np.divide(gaps, np.maximum(split, _LEAST_CHANCE, out=split), out=split)
         for side, part in zip(self._sides, (np.maximum, np.minimum), strict=True):
-            own = part(gaps, 0)
+            own = part(totals, 0)
             side[:2] += np.abs([2 * np.vdot(own, split), own.sum()]) * len(block) / len(own)
             side[2:] += powers @ np.abs(part(weights, 0))
 

@@ -68,10 +68,9 @@ class RewardPredictor:
         from reweigh.models.held_out import CrossFittedModel
 
         sample = sampled(self.log, _PROBED_ROUNDS)[0]
-        means = CrossFittedModel(sample, replace(self.recipe, boosted=True, wide=True), 2).predict(
-            sample
-        )
-        return float(np.std(sample.rewards - at_played(means, sample)))
+        model = CrossFittedModel(sample, replace(self.recipe, boosted=True, wide=True), 2)
+        means = [at_played(model.predict(block), block) for block in sample.blocks()]
+        return float(np.std(sample.rewards - np.concatenate(means)))
 
     @cached_property
     def recipe(self) -> "ModelRecipe":
@@ -104,4 +103,4 @@ class RewardPredictor:
 
 
 def _constant(reward: float, block: BanditLog) -> np.ndarray:
-    return np.full((len(block), block.n_actions), reward)
+    return np.broadcast_to(reward, (len(block), block.n_actions))

@@ -17,6 +17,7 @@ from reweigh.policy.selectors import BestBand, best_allowed
 from reweigh.protocols import AnyPolicy
 
 _HEAVIEST = 5
+_LONG_RUN = 32  # actions, on average
 
 
 class ImportanceWeights(NamedTuple):
@@ -127,8 +128,64 @@ def as_played(logger: np.ndarray, block: BanditLog) -> np.ndarray:
     return rows
 
 
+class Chances(NamedTuple):
+    """What the policies and the logger give each action of a block.
+
+    Among many actions, long runs may be alike to all of them. A column then stands for a run
+    without the played action, which has the last column. So the work does not grow with K.
+    """
+
+    policy: np.ndarray
+    baseline: np.ndarray | None
+    difference: np.ndarray
+    logger: np.ndarray
+    played: np.ndarray  # each round's column
+    starts: np.ndarray | None = None  # of the runs
+    sizes: np.ndarray | None = None  # the actions that each cell stands for
+
+    @classmethod
+    def of(
+        cls,
+        block: BanditLog,
+        policy: ImportanceWeights,
+        baseline: ImportanceWeights | None,
+        difference: ImportanceWeights,
+    ) -> Self:
+        ours, theirs, gaps = policy.matrix, baseline and baseline.matrix, difference.matrix
+        count, actions = block.n_actions, block.actions
+        if len(gaps) == 1 and not (block.has_probabilities or block.has_masks):
+            starts = np.flatnonzero(np.r_[True, (np.diff(ours) != 0)[0] | (np.diff(gaps) != 0)[0]])
+            if count >= _LONG_RUN * len(starts) and header_of(block).grid is None:
+                lengths, own = np.diff(starts, append=count), starts.searchsorted(actions, "right")
+                sizes = np.append(lengths, 1.0) - (np.arange(1, len(starts) + 2) == own[:, None])
+                columns = np.column_stack([np.tile(starts, (len(block), 1)), actions])
+                logger = np.outer(
+                    left_over(rounds_of(block)) / (count - 1), np.ones(sizes.shape[1])
+                )
+                logger[:, -1], last = block.propensities, np.full(len(block), len(starts))
+                theirs = None if theirs is None else theirs[0, columns]
+                return cls(ours[0, columns], theirs, gaps[0, columns], logger, last, starts, sizes)
+        return cls(ours, theirs, gaps, logger_probabilities(block), actions)
+
+    def totals(self, matrix: np.ndarray, power: float = 1.0) -> np.ndarray:
+        """From each action's value to that of all the actions of a cell."""
+        return matrix if self.sizes is None else matrix * self.sizes**power
+
+    def means(self, by_action: np.ndarray, block: BanditLog) -> np.ndarray:
+        """From an (n, K) matrix to each cell's mean."""
+        if self.starts is None or self.sizes is None:
+            return by_action
+        rows = by_action if by_action.strides[0] else by_action[:1]
+        cells, own = np.empty(self.sizes.shape), at_played(by_action, block)
+        cells[:, :-1], cells[:, -1] = np.add.reduceat(rows, self.starts, axis=1), own
+        cells[np.arange(len(block)), self.starts.searchsorted(block.actions, "right") - 1] -= own
+        return cells / np.maximum(self.sizes, 1)
+
+
 def at_played(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
     """Each round's entry of an (n, K) matrix for the action that was played."""
+    if matrix.strides[0] == 0:  # one row for all rounds
+        return matrix[0].take(block.actions)
     return matrix.take(np.arange(0, matrix.size, block.n_actions) + block.actions)
 
 

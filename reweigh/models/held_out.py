@@ -4,6 +4,7 @@ It is fitted forward in time, or across folds where the logger did not learn.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -35,6 +36,8 @@ _MOST_GRAM_CELLS, _MOST_WIDTH = 2_000_000, 256  # of the models of fixed actions
 _MOST_TERMS, _LEAST_ROOM = 400, 20  # of the model of pairs, and of its candidates' side
 _MOST_NAMED = 16  # with no more candidates than these, each also has terms of its own
 _NAME = "\0action"
+
+_Part = tuple[slice | np.ndarray, np.ndarray | float]  # some rows of a block, and their means
 
 
 @dataclass(frozen=True)
@@ -160,8 +163,7 @@ class ForwardModel:
     def predict(self, block: BanditLog) -> np.ndarray:
         """An (n, K) matrix of mean rewards. The block is then learned from."""
         pairs, batches = self._recipe.pairs_of(block), block.batches
-        predictions = np.empty((len(block), block.n_actions))
-        start = 0
+        parts, start = [], 0
         while start < len(block):
             if self._rounds >= self._next_refit and batches[start] != self._batch:
                 self._refit()
@@ -170,11 +172,11 @@ class ForwardModel:
             stop = int(batches.searchsorted(self._batch, "right"))
             for half, own in enumerate(_halves(block, start, stop)):
                 if len(own_pairs := pairs[own]):
-                    predictions[own] = self._predicted(half, own_pairs, block, own)
+                    parts.append((own, self._predicted(half, own_pairs, block, own)))
                     self._learn(half, own_pairs, block, own)
             self._rounds += stop - start
             start = stop
-        return predictions
+        return _gathered(parts, block)
 
     def _learn(self, half: int, pairs: Pairs, block: BanditLog, own: slice | np.ndarray) -> None:
         if len(pairs):
@@ -231,11 +233,12 @@ class CrossFittedModel:
         """An (n, K) matrix of mean rewards."""
         pairs = self._recipe.pairs_of(block)
         folds = self._folds(block, block.first_round - self._first_round + np.arange(len(block)))
-        predictions = np.full((len(block), block.n_actions), self._mean)
-        for fold, model in self._models.items():
+        parts = []
+        for fold in range(self._count):
             if len(own := np.flatnonzero(folds == fold)):
-                predictions[own] = _trusted_means(model, pairs[own])
-        return predictions
+                model = self._models.get(fold)
+                parts.append((own, _trusted_means(model, pairs[own]) if model else self._mean))
+        return _gathered(parts, block)
 
     def _folds(self, block: BanditLog, numbers: np.ndarray) -> np.ndarray:
         units = unit_hashes(block)
@@ -243,6 +246,21 @@ class CrossFittedModel:
         return keys % np.uint64(self._count)
 
 
+def _gathered(parts: Sequence[_Part], block: BanditLog) -> np.ndarray:
+    """One (n, K) matrix. With many actions, a copy of it costs as much as the forecast."""
+    shape, (_, first) = (len(block), block.n_actions), parts[0]
+    if isinstance(first, np.ndarray) and first.shape == shape:
+        return first
+    predictions = np.empty(shape)
+    for rows, means in parts:
+        predictions[rows] = means
+    return predictions
+
+
 def _trusted_means(model: OfflineModel, pairs: Pairs) -> np.ndarray:
     """A line that is fitted to a few rounds can extrapolate wildly."""
-    return model.forecast(pairs).means.clip(*model.fitted_range)
+    # Where a model reads only a constant, one round's forecast serves for all.
+    is_constant = isinstance(model, ActionRidge) and pairs.contexts.shape[1] == 1
+    means = model.forecast(pairs[:1] if is_constant else pairs).means
+    means.clip(*model.fitted_range, out=means)
+    return np.broadcast_to(means, pairs.rows.shape) if is_constant else means

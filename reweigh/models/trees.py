@@ -50,7 +50,8 @@ class LevelGrower(_Grower):
         bins = np.ascontiguousarray(self._bins[offered].take(rows, axis=1))
         chosen, cut = _levels(bins, moments.take(rows, axis=0), np.float32(ridge))
         own = offered[chosen]
-        leaf = (1 << np.arange(DEPTH, dtype=np.uint8)) @ (self._bins[own] > cut[:, None])
+        above = self._bins[own] > cut.astype(np.uint8)[:, None]
+        leaf = np.bitwise_or.reduce(above * (1 << np.arange(DEPTH, dtype=np.uint8))[:, None])
         return LevelTree(self.columns[own], self._cuts[own, cut], leaf, _leaf_sums(leaf, moments))
 
 
@@ -214,11 +215,11 @@ def branching_sums(
             for node in range(child.shape[1]):
                 if not child[tree, node]:
                     continue
-                read, cut = np.uint64(column[tree, node]), threshold[tree, node]
-                here, low = np.uint64(node), np.uint64(child[tree, node])
+                values, cut = by_column[column[tree, node]], threshold[tree, node]
+                here, stride = np.uint64(node), np.uint64(child[tree, node] - node)
                 for row in range(size):
-                    onward = low + np.uint64(by_column[read, row] > cut)
-                    reached[row] = onward if reached[row] == here else reached[row]
+                    is_here = np.uint64(0) - np.uint64(reached[row] == here)  # all bits, or none
+                    reached[row] += (stride + np.uint64(values[row] > cut)) & is_here
             for row in range(size):
                 totals[first + row] += value[tree, reached[row]]
     return totals

@@ -252,3 +252,14 @@ def test_open_bandit_pages_have_no_repeats(command, shared_data):
     pd.read_csv(log, nrows=500).to_csv("visitors.csv", index=False)
     pages = zip(*command("predict policy.rwp visitors.csv --top 3").values(), strict=True)
     assert {len({*items}) for items in pages} == {3}
+
+
+@pytest.mark.parametrize("own_offers", [False, True])
+def test_many_rounds_are_ranked_as_each_is_alone(shop, policy, own_offers):
+    rounds = shop.table[["id", "taste"]][:150]
+    offers = shop.by_round if own_offers else shop.catalogue
+    picks, values = policy.predict(rounds, candidates=offers, top=3, values=True)
+    for row in range(0, 150, 30):
+        pick, value = policy.predict(rounds[row : row + 1], candidates=offers, top=3, values=True)
+        assert picks[row].tolist() == pick[0].tolist()
+        assert values[row] == pytest.approx(value[0], abs=1e-9)

@@ -10,7 +10,7 @@ import numpy as np
 
 from reweigh.data.log import BanditLog
 from reweigh.evaluation._predictor import RewardPredictor
-from reweigh.evaluation._weights import ImportanceWeights, logger_probabilities
+from reweigh.evaluation._weights import Chances, ImportanceWeights
 
 Against = Literal["nothing", "logger", "greedy", "policy"]
 Range = tuple[float, float]
@@ -143,8 +143,8 @@ class WeightedRounds:
         return self.target if self.other is None else self.target.minus(self.other)
 
     @cached_property
-    def logger(self) -> np.ndarray:
-        return logger_probabilities(self.log)
+    def chances(self) -> Chances:
+        return Chances.of(self.log, self.target, self.other, self.difference)
 
 
 class Interval(NamedTuple):

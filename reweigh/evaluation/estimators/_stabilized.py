@@ -42,14 +42,18 @@ class StabilizedTally:
         self._draws, self._coins = 0, BatchStarts()
 
     def add(self, rounds: WeightedRounds) -> None:
-        block, difference, logger = rounds.log, rounds.difference.matrix, rounds.logger
+        block, chances = rounds.log, rounds.chances
+        difference, logger = map(chances.totals, (chances.difference, chances.logger))
         is_new = self._coins.of(block.batches) if block.shared_draws else np.ones(len(block), bool)
         # 1. Scores, from a reward model of other rounds.
         rewards = block.rewards - self._rewards.origin
-        predictions = rounds.predictions - self._rewards.origin
-        self._residuals.add(rewards - at_played(predictions, block))
+        predictions = chances.means(rounds.predictions, block) - self._rewards.origin
+        self._residuals.add(block.rewards - at_played(rounds.predictions, block))
         # 2. Time weights. A round also stands for those like it that the logger dropped.
-        weights = self._time.next(difference, logger, is_new) if self._time else np.ones(len(block))
+        weights = np.ones(len(block))
+        if self._time:
+            roots = chances.totals(chances.difference, 0.5)  # since they are summed as squares
+            weights = self._time.next(roots, chances.logger, is_new)
         if (kept := rounds_of(block).extras.get(KEPT_SHARE)) is not None:
             weights /= np.nan_to_num(kept, nan=1)
         # 3. Groups of rounds that are independent of one another.
@@ -62,8 +66,8 @@ class StabilizedTally:
                 predictions = np.zeros_like(predictions)
             else:
                 policy = np.maximum(part.sign * difference, 0) if rounds.other else difference
-            part.scores.add(policy, block, rewards, predictions, weights, groups)
-            part.plays.add(policy, block, logger, predictions, weights)
+            part.scores.add(policy, chances.played, block, rewards, predictions, weights, groups)
+            part.plays.add(policy, chances.played, block, logger, predictions, weights)
 
     def merge(self, later: Self) -> None:
         scale = self._time.merge(later._time) if self._time and later._time else 1.0
@@ -161,6 +165,7 @@ class ScoreSums:
     def add(
         self,
         policy: np.ndarray,
+        played: np.ndarray,
         block: BanditLog,
         rewards: np.ndarray,
         predictions: np.ndarray,
@@ -168,7 +173,7 @@ class ScoreSums:
         groups: np.ndarray,
     ) -> None:
         self._make_room(groups)
-        rounds = block.actions, block.propensities, rewards, predictions, time_weights, groups
+        rounds = played, block.propensities, rewards, predictions, time_weights, groups
         _add_scores(self.by_group, self._regression, policy, *rounds)
 
     def merge(self, later: Self, groups: np.ndarray, scale: float) -> None:
@@ -364,12 +369,13 @@ class PossiblePlays:
     def add(
         self,
         policy: np.ndarray,
+        played: np.ndarray,
         block: BanditLog,
         logger: np.ndarray,
         predictions: np.ndarray,
         time_weights: np.ndarray,
     ) -> None:
-        rounds = logger, predictions, time_weights, block.actions
+        rounds = logger, predictions, time_weights, played
         _add_plays(self._bins, policy, *rounds, block.has_probabilities)
 
     def merge(self, later: Self, scale: float) -> None:

@@ -62,7 +62,8 @@ class RidgeFamily(Family):
 
         begun = np.zeros(step.size) if start is None else (start.parameters / step).ravel()
         steps = _ITERATIONS if start else 2 * _ITERATIONS
-        parameters = minimise(objective, begun, steps, _TOLERANCE).reshape(step.shape) * step
+        tolerance = _TOLERANCE if link.kind == "direct" else _tolerance(pooled)
+        parameters = minimise(objective, begun, steps, tolerance).reshape(step.shape) * step
         return Fit(self._model(_coefficients(parameters), link), parameters)
 
     def take_over(self, sampled: Self, fit: Fit) -> Fit:
@@ -108,6 +109,11 @@ class RidgeFamily(Family):
         return LayeredModel(
             self._basis, [weights], [coefficients[-1] - self._centre @ weights], link
         )
+
+
+def _tolerance(pooled: PooledRounds) -> float:
+    """On a long log, where each step is dear, it is the same for each round."""
+    return _TOLERANCE * max(np.count_nonzero(pooled.weight) / _MANY_GROUPS, 1)
 
 
 def _row_by_row(

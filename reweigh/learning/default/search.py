@@ -20,6 +20,8 @@ LONG_LOG = 16_000  # contexts
 _PILOT = 4000, 4000  # earlier and later contexts on which dear models qualify
 _QUALIFYING = 0.3  # of the weight in a blend there
 _MIN_WEIGHT = 0.04  # a member below this costs more to store and run than it adds
+_MINOR = 0.1  # a member below this gains nothing from more rounds than a long log's sample
+_SURE = 20_000  # later groups, on which one step for the worse is no accident
 _CHUNKS, _RESAMPLES = 64, 40
 
 
@@ -117,6 +119,7 @@ class Holdout:
         family, earlier = family or entry.make_family(self.pooled), self.pooled.earlier()
         fit, tried, risks = None, [], []
         penalties, slack = family.penalties(entry.link), 1.002 + 3 / len(self.weights)
+        patience = 1 if len(self.weights) >= _SURE else 2
         for penalty in penalties[penalties <= max(earlier.weight.sum() / 4, penalties.min())]:
             fit = family.fit(earlier, entry.link, penalty, fit)
             means = family.means(fit, slice(earlier.later, None))
@@ -124,7 +127,11 @@ class Holdout:
             risks.append(self.risk(means))
             behind = len(risks) - 1 - int(np.argmin(risks))
             levelled_off = len(risks) > 2 and risks[-2] - risks[-1] < 0.002 * (risks[0] - risks[-1])
-            if risks[-1] > slack * min(risks) or behind >= 2 or (levelled_off and not behind):
+            if (
+                risks[-1] > slack * min(risks)
+                or behind >= patience
+                or (levelled_off and not behind)
+            ):
                 break
         return tried[int(np.argmin(risks))]
 
@@ -222,13 +229,16 @@ class Search:
     def refit(self, weights: np.ndarray, pooled: PooledRounds) -> Blend:
         """Those with weight, refitted on all of `pooled`, of which it may have seen a sample.
 
-        Where time runs out, the fit on the earlier contexts stands in.
+        The fit on the earlier contexts stands in where time runs out, and for a minor member of
+        a log that was sampled.
         """
         pooled = pooled.discounting_repeats(self.variance())
         sampled = pooled.features is not self.holdout.pooled.features
 
-        def models(tuned: Tuned) -> list[Model]:
+        def models(tuned: Tuned, weight: float) -> list[Model]:
             family, start = tuned.family, tuned.fit
+            if sampled and weight < _MINOR:
+                return [start.model]
             if sampled:
                 family = tuned.entry.make_family(pooled)
                 start = family.take_over(tuned.family, start)
@@ -236,11 +246,11 @@ class Search:
             return [fit().model for _ in range(family.averaged)]
 
         kept = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
-        chosen = [self.tuned[index] for index in kept]
-        futures = [self.workers.submit(partial(models, each)) for each in chosen]
+        chosen = [(self.tuned[index], float(weights[index])) for index in kept]
+        futures = [self.workers.submit(partial(models, *each)) for each in chosen]
         members = [
-            Member(each.entry.name, float(weight), self.workers.result(future) or [each.fit.model])
-            for each, weight, future in zip(chosen, weights[kept], futures, strict=True)
+            Member(each.entry.name, weight, self.workers.result(future) or [each.fit.model])
+            for (each, weight), future in zip(chosen, futures, strict=True)
         ]
         return Blend(members)
 

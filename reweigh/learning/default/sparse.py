@@ -17,6 +17,7 @@ _NEW_LEVEL_TERMS, _NEW_EFFECT_TERMS = 120, 320  # from one screening
 _LEVEL_SWEEPS, _EFFECT_SWEEPS = 60, 300
 _WARM_TURNS = "effects", "level"
 _COLD_TURNS = "level", "level", "effects", "level", *_WARM_TURNS
+_OPENING = 12_000  # groups of a long log, on which the cold turns are taken
 _NEGLIGIBLE = 0.01  # of a coefficient's standard error
 # Of a term's contribution, in standard deviations of the noise, in log odds or in log ratios.
 _SCALES = np.array([0.03, 0.08, 0.2, 0.6, 3.0])
@@ -34,6 +35,9 @@ class Observations:
     weight: np.ndarray
     surprise: np.ndarray  # (actions, groups): 1 for the action played, less each action's chance
     cluster: np.ndarray  # groups that share a number are adjacent, and may share their noise
+
+    def every(self, stride: int) -> "Observations":
+        return Observations(*(each[..., ::stride].copy() for each in vars(self).values()))
 
 
 @dataclass(frozen=True)
@@ -191,6 +195,9 @@ class SparseRegression:
 
     def fit(self, start: tuple[TermSum, TermSum] | None) -> tuple[TermSum, TermSum]:
         seen = self._seen
+        if start is None and (stride := len(seen.context) // _OPENING) > 2:
+            some = SparseRegression(self._dictionary, seen.every(stride), self._link, self._rng)
+            start = some.fit(None)
         level, effects = start or (TermSum.zero(1), TermSum.zero(len(seen.surprise)))
         if start is None:
             mean = np.average(seen.outcome, weights=seen.weight)

@@ -10,7 +10,7 @@ from reweigh.learning.default.search import best_blend
 from reweigh.learning.default.sparse import NormalEquations, posterior_means
 from reweigh.learning.default.trees import BranchingTreeFamily, LevelTreeFamily
 from reweigh.models import basis as bases
-from reweigh.models.fitted import Link
+from reweigh.models.fitted import BranchingTrees, Link
 from reweigh.models.pairs import context_keys
 
 LINKS = [
@@ -155,3 +155,36 @@ def test_contexts_without_weight_do_not_reach_a_fit(family, n_actions):
         for each in (pooled, other)
     ]
     assert np.array_equal(*found)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 600))
+def test_branching_trees_give_what_a_walk_from_each_root_gives(seed, count):
+    rng, child = np.random.default_rng(seed), np.tile([1, 0, 3, 5, 0, 0, 0], (3, 1))
+    column, (threshold, value) = rng.integers(4, size=(3, 7)), rng.normal(size=(2, 3, 7)).round(1)
+    rows, expected = rng.normal(size=(count, 4)).round(1), np.zeros(count)
+    for tree in range(3):
+        node = np.zeros(count, dtype=int)
+        for _ in range(3):
+            above = rows[np.arange(count), column[tree, node]] > threshold[tree, node]
+            node = np.where(child[tree, node], child[tree, node] + above, node)
+        expected += value[tree, node]
+    assert np.array_equal(
+        BranchingTrees(column, threshold, child, value).means(rows)[:, 0], expected
+    )
+
+
+def test_a_long_log_is_refitted_from_its_sample_to_least_squares():
+    rng, count = np.random.default_rng(0), 30_000
+    features, actions = rng.normal(5, 1, size=(count, 3)), rng.integers(2, size=count)
+    rewards = standardise(features[np.arange(count), actions] + rng.normal(size=count))[0]
+    pooled = pool(features, actions, rewards, np.full(count, 0.5), 2, None)
+    basis, sample = bases.linear_basis(features, np.arange(3)), pooled.sample(300, 100)
+    first, family = RidgeFamily(basis, sample), RidgeFamily(basis, pooled)
+    start = family.take_over(first, fit := first.fit(sample, Link(), 1e-6))
+    assert family.means(start, slice(None)) == pytest.approx(fit.model.means(features), abs=1e-4)
+    found = family.fit(pooled, Link(), 1e-6, start).model.means(features)
+    design = np.c_[features, np.ones(count)]
+    for action in range(2):
+        own = actions == action
+        expected = design @ np.linalg.lstsq(design[own], rewards[own])[0]
+        assert np.abs(found[:, action] - expected).max() < 0.01
