@@ -10,8 +10,8 @@ ROUNDS, ACTIONS = 4000, 128
 
 
 def figures(estimate):
-    plan = estimate.plan.rounds if estimate.plan else 0
-    return estimate.value, estimate.lower, estimate.upper, plan
+    planned = estimate.plan[3:6:2] if estimate.plan else ()  # the rounds that a lead needs
+    return estimate.value, estimate.lower, estimate.upper, *planned
 
 
 @pytest.mark.parametrize("features", [True, False])
