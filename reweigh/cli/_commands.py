@@ -206,8 +206,10 @@ def compare(
     if report is not None and len(names) > 1:
         raise ValueError("a report is about one policy: compare them one at a time for that")
     targets = {name: policy_named(name, options["trust"]) for name in names}
-    judging = Judging(**options.arguments(Step.EVALUATE | Step.COMPARE))
-    with _rows_of(_read(logs, options, *names), rows, [*targets.values(), judging.baseline]) as log:
+    asked = options.arguments(Step.EVALUATE | Step.COMPARE)
+    judging = Judging(**asked)
+    sides = [*targets.values(), asked["baseline"]]
+    with _rows_of(_read(logs, options, *names), rows, sides) as log:
         judged = Evaluation({f"policy {name!r}": targets[name] for name in names}, log, judging)
         found = dict(zip(names, judged.estimates(), strict=True))
     if report is not None:

@@ -99,7 +99,7 @@ class Scores:
             is_one_batch = log.batches[0] == log.batches[-1] and not log.shared_draws
             crossed = is_one_batch and log.feature_names
             means = (CrossFittedModel if crossed else ForwardModel)(log, recipe).predict(log)
-            means = np.require(means, requirements="CW")
+            means = np.require(means, requirements=["C", "W"])
         else:
             means = np.zeros((len(log), log.n_actions))
         scores, logged = corrected(means, log, log.rewards, self.clip)

@@ -116,8 +116,8 @@ class BilinearModel:
         return self.means_from(self.basis.expand(features).__matmul__)
 
     def means_from(self, times: Times) -> np.ndarray:
-        products = np.vecdot(*map(times, self._factors), keepdims=True)
-        return self.bias + times(self.linear[:, None]) + products
+        picked, partners = map(times, self._factors)
+        return self.bias + times(self.linear[:, None]) + np.vecdot(picked, partners)[:, None]
 
     @cached_property
     def _factors(self) -> tuple[np.ndarray, np.ndarray]:

@@ -146,11 +146,11 @@ class Ensemble(Rule):
         for block in self.columns.blocks(pairs, self.tokens):
             part = pairs[block]
             rounds, places = np.nonzero(part.mask)
-            rows = self.columns.rows(part, rounds, places, self.tokens)
-            means[block][rounds, places] += self.blend.means(rows)[:, 0]
+            joined = self.columns.rows(part, rounds, places, self.tokens)
+            means[block][rounds, places] += self.blend.means(joined)[:, 0]
             if self.level:
                 firsts = np.flatnonzero(np.diff(rounds, prepend=-1))
-                means[block][rounds[firsts]] += self.level.means(rows.take(firsts))
+                means[block][rounds[firsts]] += self.level.means(joined.take(firsts))
         return means
 
     def describe(self, featurizer: PairFeaturizer) -> str:
