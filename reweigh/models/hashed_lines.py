@@ -73,14 +73,15 @@ def forecast_lines(
 
 @compiled()
 def add_weighted(each: np.ndarray, weights: np.ndarray, below: np.ndarray, start: int) -> None:
-    """Into `below`, from its row `start` on. The first weight is that of the forecast there."""
+    """Into `below`, from its row `start` on. There are weights for the means and for the
+    deviations, and the first of each is that of the forecast below."""
     for row in range(each.shape[1]):
         for action in range(each.shape[3]):
             level = below[0, start + row, action]
-            mean = level + weights[0] * (below[1, start + row, action] - level)
+            mean = level + weights[0, 0] * (below[1, start + row, action] - level)
             for line in range(each.shape[2]):
-                mean += weights[1 + line] * (each[0, row, line, action] - level)
-                below[2, start + row, action] += weights[1 + line] * each[1, row, line, action]
+                mean += weights[0, 1 + line] * (each[0, row, line, action] - level)
+                below[2, start + row, action] += weights[1, 1 + line] * each[1, row, line, action]
             below[1, start + row, action] = mean
 
 

@@ -5,7 +5,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -74,9 +74,10 @@ def _tokens(part: str, order: int, cell: str) -> bytes:
     whole: Iterable[int] = ()
     pieces: Iterable[int] = ()
     if part == TEXT:
-        each = [*map(_word_hashes, words.words(cell))]
+        each = [*map(_word_hashes, found := words.words(cell))]
         whole = chain.from_iterable(own for own, _ in each)
-        pieces = chain.from_iterable(own for _, own in each)
+        neighbours = _hashes(map(" ".join, pairwise(["^", *found])))
+        pieces = chain(*(own for _, own in each), neighbours)
     elif part == LIST:
         whole = _hashes(f" {item} " for item in words.items(cell))  # as a word is spelled
     elif part == CODE:

@@ -19,6 +19,7 @@ from reweigh.models.online import Batch
 from reweigh.models.online_readings import Reading, levels_in, readings_of
 
 _PROOF = 25.0  # twice the nats by which numbers must do better as codes or dates, to count as such
+_CURIOSITY = 1.5  # the least weight of the cautious lines' deviations, all together
 _COUNTED, _ROWS_AT_ONCE = 2**17, 1024
 _FORGETTING = 256  # rounds between two discounts of the table
 _REACH, _LARGEST = 3.0, 1e15  # of a standard score, and of a reward in single precision
@@ -165,12 +166,16 @@ class TokenStack:
     def _weigh(self) -> None:
         """The doubtful terms are let in only on proof, so that plain numbers stay as they are."""
         sure = ~self._is_doubtful
-        self._weights, self.noise = self._fitted(sure)
+        weights, self.noise = self._fitted(sure)
         self.is_active = bool(sure[1:].any())
         if not sure.all():
-            weights, noise = self._fitted(np.ones(len(sure), dtype=bool))
+            with_all, noise = self._fitted(np.ones(len(sure), dtype=bool))
             if 2 * self._products[0, 0] * np.log(self.noise / noise) > _PROOF:
-                self._weights, self.noise, self.is_active = weights, noise, True
+                weights, self.noise, self.is_active = with_all, noise, True
+        # That tokens say nothing of the actions played so far does not show it of the others.
+        is_cautious = sure & (np.arange(len(sure)) % LINES == 1)
+        least = _CURIOSITY * is_cautious / max(is_cautious.sum(), 1)
+        self._weights = np.array([weights, np.maximum(weights, least)])
 
     def _fitted(self, among: np.ndarray) -> tuple[np.ndarray, float]:
         """The best weights of at least 0, and the deviation of the errors that they leave."""
