@@ -1,6 +1,7 @@
 """Agents on texts, dates, codes and lists as they come."""
 
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -99,23 +100,43 @@ def test_a_long_text_is_kept_only_as_far_as_it_is_read():
     assert agent.get_state()["texts"].nbytes < 16 * 2100
 
 
-@pytest.mark.parametrize("kind", [AutoAgent, ThompsonSampling])
-def test_a_decider_takes_each_kind_and_its_journal_teaches_a_policy(kind, tmp_path):
+def test_a_decider_takes_each_kind_and_its_journal_teaches_a_policy(tmp_path):
     rng, path = np.random.default_rng(0), tmp_path / "live.db"
     (texts, best), paid = column("text", 500, rng), []
     lists, times = (column(each, 500, rng)[0] for each in ("list", "hour"))
-    with reweigh.Decider(agent := kind(2), seed=0, journal=path) as decider:
+    with reweigh.Decider(agent := ThompsonSampling(2), seed=0, journal=path) as decider:
         for text, tags, seen, right in zip(texts, [[], ["a"], *lists], times, best, strict=False):
             decision = decider.decide({"cell": text, "tags": tags, "seen": seen})
             paid.append(decision.action == right)
             decider.report(decision.id, paid[-1])
     assert np.mean(paid[-200:]) > 0.9
-    reweigh.Decider(restarted := kind(2), seed=0, journal=path).close()
+    reweigh.Decider(restarted := ThompsonSampling(2), seed=0, journal=path).close()
     asked = {"cell": texts, "tags": lists, "seen": times}
     np.testing.assert_array_equal(restarted.probabilities(asked), agent.probabilities(asked))
     log = reweigh.read_log(path)
     assert log.contexts["tags"][:2].tolist() == ["[]", '["a"]']
     assert learn(log, TreeLearner(1)).kinds == {"cell": "text", "tags": "list", "seen": "date"}
+
+
+def test_a_saved_decider_has_the_same_tokens_in_another_process():
+    path = Path(__file__).parents[1] / "formats/fixtures/journals/texts_v3.rwd"
+    reweigh.Decider.load(path, agent := AutoAgent(2))
+    assert accuracy(agent, "text") > 0.95
+
+
+def test_a_state_from_before_tokens_goes_on_to_learn_them():
+    rounds, agent = history("text", 700), AutoAgent(2)
+    agent.update(*part(rounds, slice(100)))
+    state = agent.get_state()
+    agent.set_state({name: state[name] for name in state if not name.startswith(("token", "text"))})
+    agent.update(*part(rounds, slice(100, None)))
+    assert accuracy(agent, "text") > 0.95
+
+
+def test_a_discount_follows_a_change_in_what_the_words_mean():
+    (contexts, actions, rewards), agent = history("text", 1500), EpsilonGreedy(2, discount=0.99)
+    agent.update(contexts, actions, np.where(np.arange(1500) < 1200, 1 - rewards, rewards))
+    assert accuracy(agent, "text") > 0.9
 
 
 def test_a_decider_gives_a_policy_the_time_that_it_learned_to_read():

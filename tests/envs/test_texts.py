@@ -77,10 +77,18 @@ class Interrupting(reweigh.Callback):
             raise KeyboardInterrupt
 
 
-def table(maker=gym.make, **settings):
+def tickets_table():
     texts, desks = tickets(200, np.random.default_rng(0))
-    data = {"age": [None, *range(199)], "body": texts, "city": ["Rome", None] * 100}
-    return maker("reweigh/Table-v0", data=data | {"target": desks}, **settings)
+    return {
+        "age": [None, *range(199)],
+        "body": texts,
+        "city": ["Rome", None] * 100,
+        "target": desks,
+    }
+
+
+def table(maker=gym.make, **settings):
+    return maker("reweigh/Table-v0", data=tickets_table(), **settings)
 
 
 def same_rounds(log, other):
@@ -132,6 +140,14 @@ def test_a_resumed_run_is_the_unbroken_one(make, tmp_path, monkeypatch):
     unbroken = reweigh.collect(make(), AutoAgent(2), rounds=300, batch_size=10)
     same_rounds(reweigh.read_log(options["out"]), unbroken[:140])
     same_rounds(reweigh.collect(make(), AutoAgent(2), **options, resume=True), unbroken)
+
+
+def test_stable_baselines3_is_refused_by_name():
+    pytest.importorskip("stable_baselines3")
+    with pytest.raises(ValueError, match="takes only numbers, and reweigh/Table-v0 shows text"):
+        reweigh.studies.run_experiment(
+            {"env": "table", "env.data": tickets_table(), "agent": "ppo"}
+        )
 
 
 def test_text_needs_a_space_that_says_so():
