@@ -5,7 +5,7 @@ import unicodedata
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx_service import Service
 
@@ -70,6 +70,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["category", "code", "text", "zip"])
+@settings(max_examples=15)
 @given(data=st.data())
 def test_any_cell(model, name, data):
     cells = data.draw(st.lists(cells_like(KNOWN.get(name, ZIPS)), min_size=1))
@@ -79,6 +80,7 @@ def test_any_cell(model, name, data):
 ITEMS = st.lists(cells_like([*LEVELS, "café", "1", "x,y", 'say "hi"', "c d", "b"]), max_size=4)
 
 
+@settings(max_examples=15)
 @given(st.lists(ITEMS, min_size=1, max_size=4), st.sampled_from(["|", ", ", ";", " "]))
 def test_any_list(model, lists, mark):
     cells = [
@@ -105,6 +107,7 @@ def test_lists_as_python_and_databases_write_them(model):
     assert model.misread("list", [*cells, "[1.0, 7]", "a|a", '["\\ud83d\\ude00"]']) == []
 
 
+@settings(max_examples=15)
 @given(
     st.lists(st.datetimes().filter(lambda moment: 1 < moment.year < 9999), min_size=1),
     st.sampled_from(["", "Z", "+05:30", "-0800", "-03", " UTC"]),

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,8 @@ from reweigh.evaluation import (
     check,
     learn,
 )
+from reweigh.models.basis import Basis
+from reweigh.models.fitted import Blend, HurdleModel, LayeredModel, Link, Member
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are new to the policy")
 
@@ -136,6 +139,20 @@ def test_contexts_that_recur_get_their_corrections_bit_for_bit(tmp_path):
     actions = Service.of(policy, tmp_path)(new)[0]
     assert actions.tolist() == policy.predict(new).tolist()
     assert actions[: len(values)].tolist() == liked.tolist()
+
+
+def test_a_chance_times_an_amount(tmp_path):
+    policy, rng = reweigh.load_policy(FIXTURES / "v2" / "auto.rwp"), np.random.default_rng(0)
+    ramp, count = Basis(np.array([0]), np.array([0.0]), np.array([99.0]), np.array([9.0])), 2
+    whether, how_much = (
+        LayeredModel(ramp, [rng.normal(size=(1, count))], [np.zeros(count)], Link(kind))
+        for kind in ("logit", "log")
+    )
+    blend = Blend([Member("hurdle", 1.0, [HurdleModel(np.array([0.0, 0.1]), whether, how_much)])])
+    policy = replace(policy, rule=replace(policy.rule, blend=blend, offsets=np.zeros(count + 1)))
+    ages = {"age": np.arange(100.0), "city": [None] * 100}
+    actions = Service.of(policy, tmp_path)(ages)[0].tolist()
+    assert actions == policy.predict(ages).tolist() and len({*actions}) == 2
 
 
 def test_a_policy_with_no_columns_and_a_bare_rule(tmp_path):

@@ -251,7 +251,7 @@ def linear():
     models = [
         *(
             LayeredModel(ramps, [rng.normal(size=(5, 3))], [np.zeros(3)], Link(kind, -1.0, span))
-            for kind, span in (("bounded", 2.5), ("logit", 2.0), ("log", 0.01))
+            for kind, span in (("bounded", 2.5), ("logit", 2.0), ("log", 0.01), ("competing", 1.0))
         ),
         SparseModel(
             ramps, np.ones(5), np.array([[0, 1], [2, 0]]), rng.normal(0, 0.2, (2, 3)), Link()

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from command_line import answer
+from onnx_service import Service
 
 import reweigh
 from reweigh.agents import Deployed
@@ -99,6 +100,7 @@ def test_its_policy_is_saved_copied_and_served(log, policy, tmp_path):
     assert b"test_torch" not in loaded.rule.graph
     with pytest.raises(ValueError, match="learned from"):
         evaluate(loaded, log)
+    assert np.array_equal(Service.of(loaded, tmp_path)(contexts)[1], given)
     decider = reweigh.Decider(Deployed(loaded, epsilon=0), seed=0)
     for row in range(5):
         decision = decider.decide({name: column[row] for name, column in contexts.items()})
@@ -179,7 +181,7 @@ def test_it_stops_on_later_contexts_or_units_that_it_never_trained_on(has_units)
     assert -earned.mean() == pytest.approx(min(held_out))
 
 
-def test_it_chooses_among_candidates_and_keeps_to_a_time_limit():
+def test_it_chooses_among_candidates_and_keeps_to_a_time_limit(tmp_path):
     rng = np.random.default_rng(0)
     thrifty, offers = rng.integers(2, size=600), rng.random((600, 60)).argsort(axis=1)[:, :3]
     rewards = 100 + np.where(thrifty, -1, 1) * (offers[:, 0] - 30) / 20
@@ -193,6 +195,8 @@ def test_it_chooses_among_candidates_and_keeps_to_a_time_limit():
     policy = learn(log, learner, scores="is", time_limit=1e-3)
     offer = {"action": ["cheap", "middling", "dear"], "price": [0.5, 2, 6]}
     assert policy.predict({"thrifty": [1, 0]}, candidates=offer).tolist() == ["cheap", "dear"]
+    exported, _ = Service.of(policy, tmp_path)({"thrifty": [1, 0]})
+    assert exported.tolist() == policy.predict({"thrifty": [1, 0]}).tolist()
     assert "cut the training short" in policy.selection["warnings"][0]
 
 

@@ -28,7 +28,7 @@ class Agreement(NamedTuple):
     ties: int  # on which the two chose differently
 
 
-class _Asking(NamedTuple):
+class _CheckedRows(NamedTuple):
     """With None for what is left to the graph's defaults."""
 
     contexts: Columns
@@ -46,7 +46,7 @@ def require_agreement(
         expected = pick(served, contexts, mask, given, deepcopy(rng))
         uniforms = rng.random(len(contexts))  # the ones that it drew
         offers = interface.policy.described(given, len(contexts))
-        feeds = _feeds(interface, _Asking(contexts, given, mask), offers, uniforms)
+        feeds = _feeds(interface, _CheckedRows(contexts, given, mask), offers, uniforms)
         try:
             actions, chances = session.run(None, feeds)
         except Exception as error:  # the runtime's errors share no narrower class
@@ -79,7 +79,7 @@ def require_agreement(
 
 def _batches(
     interface: Interface, table: Columns | None, rng: np.random.Generator
-) -> Iterator[_Asking]:
+) -> Iterator[_CheckedRows]:
     """Half of the probes have masks and candidates. Other rows have those only if they must."""
     probes, size = Probes(interface, rng), len(interface.labels or ())
     count = max(min(_PROBES, _PROBED_PLACES // max(size, 1)), _FEWEST_PROBES) // 2
@@ -94,11 +94,11 @@ def _batches(
             block = contexts[start : start + step]
             offers = probes.offers(len(block)) if varied or not size else None
             mask = probes.mask(len(block), offers.shape[1] if offers else size) if varied else None
-            yield _Asking(block, offers, mask)
+            yield _CheckedRows(block, offers, mask)
 
 
 def _feeds(
-    interface: Interface, batch: _Asking, offers: Candidates, uniforms: np.ndarray
+    interface: Interface, batch: _CheckedRows, offers: Candidates, uniforms: np.ndarray
 ) -> dict[str, np.ndarray]:
     featurizer, catalogue = interface.policy.featurizer, offers.catalogue
     raw = as_inputs(featurizer.contexts, batch.contexts)

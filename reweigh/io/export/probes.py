@@ -81,6 +81,7 @@ class Probes:
             cells = _cells(feature, self._landmarks[places.get(id(feature), -1)], count, rng)
             if earlier is not None and earlier.dtype == float:  # a number that is a code too
                 cells = np.array([float(c) if c.isdecimal() else np.nan for c in cells])
+                earlier = earlier.round(3)
             columns[name] = (
                 cells if earlier is None else np.where(rng.random(count) < 0.6, cells, earlier)
             )

@@ -12,13 +12,14 @@ from reweigh.io.export.dialects import DIALECTS, SqlDialect, above, double, fill
 from reweigh.models.basis import Basis
 from reweigh.models.features import NumberFeature
 from reweigh.models.featurizer import Featurizer
-from reweigh.models.fitted import MAX_LOGIT, LayeredModel, Link, Model, SparseModel
+from reweigh.models.fitted import MAX_LOGIT, LayeredModel, Model, SparseModel
 from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.scorers import LinearPolicy
 from reweigh.policy.tree import Leaf, Node, TreePolicy
 
 _MOST_OPERANDS = 50  # of one sum or function, since databases limit those and their depth
+_MOST_RIVALS = 5  # in a softmax, which needs a line for each pair of actions
 _ADVICE = "Export it with --format onnx, or learn a policy with --learner tree or --learner softmax"
 
 
@@ -180,35 +181,42 @@ def _ensemble(rule: Ensemble, writer: _SqlWriter) -> str:
 def _means(model: Model, is_alone: bool, writer: _SqlWriter) -> list[str] | None:
     """Of a line in ramps of the columns, or in products of two, with its link."""
     if isinstance(model, SparseModel):
-
-        def product(term: int) -> str:
-            pair = model.pairs[:, term]
-            return " * ".join(writer.ramp(model.ramps, at, model.shift[at]) for at in pair)
-
-        lines = writer.lines(product, model.weights, np.zeros(model.weights.shape[1]))
+        term, weights = partial(_product, model, writer), model.weights.astype(float)
+        intercepts = np.zeros(weights.shape[1])
     elif isinstance(model, LayeredModel) and not model.weights[1:] and model.basis.centres is None:
-        lines = writer.lines(partial(writer.ramp, model.basis), model.weights[0], model.biases[0])
+        term, weights = partial(writer.ramp, model.basis), model.weights[0].astype(float)
+        intercepts = model.biases[0].astype(float)
     else:
         return None
-    if model.link.kind == "competing" and not is_alone:
-        raise ValueError(
-            f"this policy has a softmax over the actions among other terms, and so is not linear, "
-            f"as SQL needs. {_ADVICE}"
-        )
-    return [_linked(model.link, line, writer) for line in lines]
-
-
-def _linked(link: Link, line: str, writer: _SqlWriter) -> str:
-    if link.kind in ("direct", "competing"):
-        return line
+    link, actions = model.link, np.arange(len(intercepts))
+    if link.kind == "direct" or (link.kind == "competing" and is_alone):
+        return writer.lines(term, weights, intercepts)
+    if link.kind == "competing" and len(actions) > _MOST_RIVALS:
+        return None
     if link.kind == "bounded":
-        steepness, intercept = map(writer.number, link.sigmoid_scale)
-        line = f"{line} / {steepness} + {intercept}"
-    odds = f"EXP({'-' * (link.kind != 'log')}{writer.clipped(line, -MAX_LOGIT, MAX_LOGIT)})"
-    scaled = (
-        f"{writer.number(link.span)} {f'* {odds}' if link.kind == 'log' else f'/ (1 + {odds})'}"
-    )
-    return _total([writer.number(link.low), scaled])
+        steepness, intercept = link.sigmoid_scale
+        weights, intercepts = weights / steepness, intercepts / steepness + intercept
+
+    def odds(weights: np.ndarray, intercepts: np.ndarray) -> list[str]:
+        lines = writer.lines(term, weights, intercepts)
+        return [f"EXP({writer.clipped(line, -MAX_LOGIT, MAX_LOGIT)})" for line in lines]
+
+    def against(own: int) -> str:
+        rivals = actions != own
+        gaps = weights[:, rivals] - weights[:, [own]], intercepts[rivals] - intercepts[own]
+        return f"/ {_total(['1', *odds(*gaps)])}"
+
+    if link.kind == "competing":
+        shares = [*map(against, actions)]
+    elif link.kind == "log":
+        shares = [f"* {each}" for each in odds(weights, intercepts)]
+    else:
+        shares = [f"/ (1 + {each})" for each in odds(-weights, -intercepts)]
+    return [f"({writer.number(link.low)} + {writer.number(link.span)} {each})" for each in shares]
+
+
+def _product(model: SparseModel, writer: _SqlWriter, term: int) -> str:
+    return " * ".join(writer.ramp(model.ramps, at, model.shift[at]) for at in model.pairs[:, term])
 
 
 def _total(terms: Sequence[str]) -> str:

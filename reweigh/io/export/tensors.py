@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 OPSETS, _IR_VERSION = {"": 20, "ai.onnx.ml": 5}, 10  # the first with text, and trees of doubles
 _INPUT, _CONSTANT, _NETWORK = "input", "constant", "network"  # in place of an operator
+_NARROWER = {"f": ["float32"], "i": ["int32", "int16", "int8"]}
 
 Operand: TypeAlias = "Tensor | ArrayLike"
 Key = TypeVar("Key")
@@ -248,9 +249,8 @@ def tensor(value: Operand) -> Tensor:
     array = stored = np.asarray(value)
     if array.dtype.kind == "U":
         array = stored = np.asarray(value, object)
-    narrower = {"f": [np.float32], "i": [np.int32, np.int16, np.int8]}.get(array.dtype.kind, [])
     with np.errstate(over="ignore"):
-        for dtype in narrower if array.size > 64 else ():
+        for dtype in _NARROWER.get(array.dtype.kind, ()) if array.size > 64 else ():
             stored = narrow if np.array_equal(narrow := array.astype(dtype), array) else stored
     constant = Tensor(Operation(_CONSTANT, attributes={"value": stored}), stored.dtype)
     return constant.astype(array.dtype)
