@@ -97,7 +97,9 @@ def model_text(summary: Document, out: PathLike) -> str:
         ("Outputs:", summary["outputs"]),
     ):
         lines += [title, *table(ports)] if ports else []
-    return "\n".join(lines + [f"The actions are, in order, {listed(labels, 10)}."] * bool(labels))
+    if labels:
+        lines.append(f"The probabilities are of {listed(labels, 10)}.")
+    return "\n".join(lines)
 
 
 def _exportable(policy: object) -> LearnedPolicy:

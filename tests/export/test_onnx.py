@@ -150,9 +150,9 @@ def test_a_chance_times_an_amount(tmp_path):
     )
     blend = Blend([Member("hurdle", 1.0, [HurdleModel(np.array([0.0, 0.1]), whether, how_much)])])
     policy = replace(policy, rule=replace(policy.rule, blend=blend, offsets=np.zeros(count + 1)))
-    ages = {"age": np.arange(100.0), "city": [None] * 100}
-    actions = Service.of(policy, tmp_path)(ages)[0].tolist()
-    assert actions == policy.predict(ages).tolist() and len({*actions}) == 2
+    rows = dict.fromkeys(policy.feature_names, np.arange(100.0))
+    actions = Service.of(policy, tmp_path)(rows)[0].tolist()
+    assert actions == policy.predict(rows).tolist() and len({*actions}) == 2
 
 
 def test_a_policy_with_no_columns_and_a_bare_rule(tmp_path):
@@ -270,7 +270,7 @@ const cells = { float64: (c) => c ?? NaN, string: (c) => c ?? "", bool: Number }
 (async () => {
   const answers = [];
   for (const [model, columns] of requests) {
-    const session = await ort.InferenceSession.create(model, { logSeverityLevel: 3 });
+    const session = await ort.InferenceSession.create(model, { intraOpNumThreads: 1 });
     const feeds = {};
     for (const { name, type } of session.inputMetadata) {
       const rows = columns[name];

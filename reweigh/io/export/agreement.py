@@ -84,13 +84,9 @@ def _batches(
     probes, size = Probes(interface, rng), len(interface.labels or ())
     count = max(min(_PROBES, _PROBED_PLACES // max(size, 1)), _FEWEST_PROBES) // 2
     step = min(_ROWS_AT_ONCE, _PLACES_AT_ONCE // max(size, 1) + 1)
-    for contexts, varied in (
-        (probes.contexts(count), True),
-        (probes.contexts(count), False),
-        (table, False),
-    ):
-        for start in range(0, 0 if contexts is None else len(contexts), step):
-            assert contexts is not None
+    tables = [(probes.contexts(count), varied) for varied in (True, False)]
+    for contexts, varied in tables if table is None else [*tables, (table, False)]:
+        for start in range(0, len(contexts), step):
             block = contexts[start : start + step]
             offers = probes.offers(len(block)) if varied or not size else None
             mask = probes.mask(len(block), offers.shape[1] if offers else size) if varied else None
@@ -107,9 +103,8 @@ def _feeds(
     if interface.candidates and featurizer.actions:
         raw = as_inputs(featurizer.actions, catalogue.features)
         about_offers = {interface.features[name]: cells[offers.rows] for name, cells in raw.items()}
-        about_offers[interface.candidates] = interface.typed(catalogue.labels)[
-            catalogue.actions[offers.rows]
-        ]
+        labels = interface.typed(catalogue.labels)
+        about_offers[interface.candidates] = labels[catalogue.actions[offers.rows]]
     feeds |= {p: v for p, v in about_offers.items() if batch.offers or p.default is None}
     if batch.mask is not None or interface.mask.default is None or not interface.columns:
         feeds[interface.mask] = offers.within(batch.mask).mask

@@ -37,9 +37,8 @@ def policy_graph(policy: LearnedPolicy, epsilon: float, required: Collection[str
         is_hashed = policy.amounts and policy.amounts.hashed and not epsilon
         own = as_uniforms(row_keys(contexts)) if is_hashed else fresh_uniforms(contexts)
         faults = ~((given >= 0) & (given < 1) & given.size().equals(count))
-        uniforms = concatenate([given.unless(faults, "each row needs a uniform in [0, 1)"), own])[
-            :count
-        ]
+        given = given.unless(faults, "each row needs a uniform in [0, 1)")
+        uniforms = concatenate([given, own])[:count]
     if policy.grid:
         action = drawn_amounts(policy.grid, chances, uniforms)
     else:
