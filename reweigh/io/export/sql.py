@@ -207,7 +207,7 @@ def _means(model: Model, is_alone: bool, writer: _SqlWriter) -> list[str] | None
         return f"/ {_total(['1', *odds(*gaps)])}"
 
     if link.kind == "competing":
-        shares = [*map(against, actions)]
+        shares = [*map(against, actions.tolist())]
     elif link.kind == "log":
         shares = [f"* {each}" for each in odds(weights, intercepts)]
     else:
