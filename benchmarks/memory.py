@@ -26,11 +26,15 @@ def measure(folder: Path, line: str) -> None:
     print(f"| `reweigh {line}` | {seconds:.0f} s | {usage.ru_maxrss / 1024:.0f} MB |", flush=True)
 
 
+def quiet_database() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(config={"threads": 1}).execute("SET enable_progress_bar = false")
+
+
 def export(folder: Path, query: str, name: str) -> None:
     # In a process of its own, since a child's peak memory starts from its parent's.
     if not (pid := os.fork()):
         os.chdir(folder)
-        duckdb.connect(config={"threads": 1}).execute(f"COPY ({query}) TO '{name}'")
+        quiet_database().execute(f"COPY ({query}) TO '{name}'")
         os._exit(0)
     os.waitpid(pid, 0)
 
@@ -75,12 +79,6 @@ def main() -> None:
         )
         measure(folder, "check log.parquet")
         measure(folder, "evaluate log.parquet --policy uniform")
-        wide = (
-            "SELECT hash(i) % 10000 AS action, (hash(i, 1) % 50 = 0)::INT AS reward, "
-            "1e-4 AS propensity, hash(i, 2) % 100 AS x FROM range(200000) AS rounds(i)"
-        )
-        export(folder, wide, "10000-actions.csv")
-        measure(folder, "evaluate 10000-actions.csv --policy uniform")
         if arguments.csv:
             export(folder, "SELECT * EXCLUDE (regret) FROM 'log.parquet'", "log.csv")
             measure(folder, "evaluate log.csv --policy uniform")

@@ -7,6 +7,7 @@ in `target`. Each is split 70/30. An ε-greedy logger plays 20,000 rounds on the
 reward 1 for the right label plus noise, and every method is scored by accuracy on the second.
 
 Then come the campaigns of `treatments.py`, which need no data: twelve kinds, under three seeds.
+Only they are given to EconML's causal forest, which is made for a few treatments.
 """
 
 import argparse
@@ -19,7 +20,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
+from sklearn.ensemble import (
+    ExtraTreesClassifier,
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+)
 from sklearn.metrics import accuracy_score
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
@@ -95,6 +100,21 @@ def vowpal_wabbit(log: BanditLog, contexts: np.ndarray) -> np.ndarray:
     return np.array([model.predict(named(row)) - 1 for row in contexts])
 
 
+def causal_forest(log: BanditLog, contexts: np.ndarray) -> np.ndarray:
+    """EconML's, with its default forest, and boosting for the reward and for the action."""
+    from econml.dml import CausalForestDML
+
+    forest = CausalForestDML(
+        model_y=HistGradientBoostingRegressor(random_state=0),
+        model_t=HistGradientBoostingClassifier(random_state=0),
+        discrete_treatment=True,
+        n_jobs=1,
+        random_state=0,
+    )
+    effects = forest.fit(log.rewards, log.actions, X=log.contexts).const_marginal_effect(contexts)
+    return np.column_stack([np.zeros(len(contexts)), effects]).argmax(axis=1)
+
+
 def network(scores: str, log: BanditLog, contexts: np.ndarray) -> np.ndarray:
     from torch import nn
 
@@ -114,8 +134,9 @@ METHODS: dict[str, Method] = {
     "iswerm": lambda log, contexts: learn(log, "softmax", scores="is").predict(contexts),
     "dr": lambda log, contexts: learn(log, "softmax", scores="dr").predict(contexts),
     "vw": vowpal_wabbit,
+    "forest": causal_forest,
 }
-NEEDS = {"network": "onnxscript", "net-is": "onnxscript", "vw": "vowpalwabbit"}
+NEEDS = {"network": "onnxscript", "net-is": "onnxscript", "vw": "vowpalwabbit", "forest": "econml"}
 
 
 def tables(paths: list[Path], rounds: int, seed: int) -> Iterator[Problem]:
@@ -147,17 +168,18 @@ def compare_methods(title: str, problems: Iterator[Problem], methods: list[str])
     rows, times = [], []
     for problem in problems:
         rows.append([problem.floor, problem.ceiling])
+        times.append([])
         for method in methods:
             began = time.process_time()
             rows[-1].append(problem.score(METHODS[method](problem.log, problem.contexts)))
-            if method == methods[0]:
-                times.append(time.process_time() - began)
-        print_row(problem.name, [*(f"{value:.3f}" for value in rows[-1]), f"{times[-1]:.1f}"])
+            times[-1].append(time.process_time() - began)
+        print_row(problem.name, [*(f"{value:.3f}" for value in rows[-1]), f"{times[-1][0]:.1f}"])
     gains = np.array(rows) - np.array(rows)[:, :1]
     print_row("mean", [f"{value:.3f}" for value in np.mean(rows, axis=0)])
     print_row("gap closed", [f"{value:.1%}" for value in gains.mean(axis=0) / gains[:, 1].mean()])
     print_row("worst against the floor", [f"{value:+.3f}" for value in gains.min(axis=0)])
-    print(f"{methods[0]} takes {np.median(times):.1f} s at the median\n")
+    print_row("median seconds", ["", "", *(f"{value:.1f}" for value in np.median(times, axis=0))])
+    print()
 
 
 def print_row(name: str, cells: list[str]) -> None:
@@ -170,6 +192,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--rounds", type=int, default=20_000, help="on each table")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=3, help="how many, for the campaigns")
     options = parser.parse_args()
     for method, package in NEEDS.items():
         if method in options.methods and find_spec(package) is None:
@@ -178,8 +201,8 @@ def main() -> None:
     with threadpool_limits(1):
         if options.data:
             problems = tables(options.data, options.rounds, options.seed)
-            compare_methods("accuracy", problems, options.methods)
-        problems = campaigns(range(options.seed, options.seed + 3))
+            compare_methods("accuracy", problems, [m for m in options.methods if m != "forest"])
+        problems = campaigns(range(options.seed, options.seed + options.seeds))
         compare_methods("share of the gain", problems, options.methods)
 
 

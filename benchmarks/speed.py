@@ -1,66 +1,69 @@
-"""reweigh beside its peers on the same work, one thread each, and how its cost grows.
+"""reweigh beside its last release and its peers, on the same work and one thread each.
 
-python benchmarks/speed.py [collect] [trees] [intervals] [start] [growth]
+python benchmarks/speed.py [NAME ...] [--release REVISION]
 
-Each side of each row runs in a process of its own, so that its peak memory is its own. Times are
-CPU seconds, the least of a few runs after one that pays for any compilation.
+A NAME chooses the rows whose names start with it, and --list shows those. The names `start` and
+`growth` add the time of starting up, and how the cost grows. Each side of each row runs in a
+process of its own. Times are CPU time: the least of a few runs after one that pays for any
+compilation, or a single run of long work.
 """
 
 import argparse
-import math
+import contextlib
+import io
 import os
-import resource
 import subprocess
 import sys
+import tarfile
+import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from pathlib import Path
 
 import speed_collect
 import speed_growth
 import speed_intervals
+import speed_learning
+import speed_reading
 import speed_trees
+from timing import Row, Timing, measure
 
-SECTIONS = {"collect": speed_collect, "trees": speed_trees, "intervals": speed_intervals}
-
-
-def _timed(prepare: Callable[[], tuple[Callable[[], object], int]]) -> tuple[float, float]:
-    work, units = prepare()
-    work()
-    best, began = math.inf, time.process_time()
-    for _ in range(7):
-        start = time.process_time()
-        work()
-        best = min(best, time.process_time() - start)
-        if time.process_time() - began > 3:
-            break
-    return best / units, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+LAST_RELEASE = "c5096ef"
+HERE = Path(__file__).resolve().parents[1]
+SECTIONS = speed_intervals, speed_learning, speed_reading, speed_collect, speed_trees
+ROWS = [row for section in SECTIONS for row in section.ROWS]
 
 
-def measure(prepare: Callable[[], tuple[Callable[[], object], int]]) -> tuple[float, float]:
-    """Seconds for one unit of the work that `prepare` returns, and the process's peak in MB."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_timed, prepare).result()
+def unpacked(release: str) -> Path:
+    """A revision is kept under build/, so that its code is compiled only once."""
+    if Path(release, "reweigh").is_dir():
+        return Path(release).resolve()
+    git = ["git", "-C", str(HERE)]
+    commit = subprocess.check_output([*git, "rev-parse", "--verify", release], text=True).strip()
+    if not (tree := HERE / "build" / commit).exists():
+        archive = subprocess.check_output([*git, "archive", commit, "reweigh"])
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(scratch := tree.with_suffix(".part"), filter="data")
+        scratch.rename(tree)
+    return tree
 
 
-def _speed(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds > 5e-3 else f"{float(f'{1 / seconds:.3g}'):,.0f}/s"
+def shown(timing: Timing) -> str:
+    seconds, _, score = timing
+    speed = f"{seconds:.3g} s" if seconds > 5e-3 else f"{float(f'{1 / seconds:.3g}'):,.0f}/s"
+    return speed if score is None else f"{speed}, value {score:.4f}"
 
 
-def print_peers(sections: list[str]) -> None:
-    print("| Work | reweigh | Peer | Its speed | Ratio | Peak MB, ours and its |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    known = {}
-    for section in sections:
-        for work, ours, peer_name, peer in SECTIONS[section].ROWS:
-            known[peer] = known.get(peer) or measure(peer)
-            (mine, my_peak), (theirs, their_peak) = measure(ours), known[peer]
-            print(
-                f"| {work} | {_speed(mine)} | {peer_name} | {_speed(theirs)} "
-                f"| {theirs / mine:.1f}× | {my_peak:.0f}, {their_peak:.0f} |",
-                flush=True,
-            )
+def print_rows(rows: list[Row], release: Path) -> None:
+    print("| Work | Now | Peak MB | Release | Speed-up | Peer | Its speed | Our lead |")
+    print("| --- " * 8 + "|")
+    for row in rows:
+        now, then = measure(row.ours, HERE), measure(row.ours, release)
+        cells = [row.title, shown(now), f"{now.megabytes:.0f}", shown(then)]
+        cells += [f"{then.seconds / now.seconds:.1f}×", row.peer_name, "", ""]
+        if row.peer:
+            peer = measure(row.peer, HERE)
+            cells[-2:] = shown(peer), f"{peer.seconds / now.seconds:.3g}×"
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def print_start() -> None:
@@ -71,7 +74,7 @@ def print_start() -> None:
         times = []
         for _ in range(10):
             start = time.perf_counter()
-            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+            subprocess.run([sys.executable, *arguments], check=True, capture_output=True, cwd=HERE)
             times.append(time.perf_counter() - start)
         print(f"{name}: {min(times):.2f} s")
 
@@ -80,23 +83,34 @@ def print_growth() -> None:
     print("| Work | " + " | ".join(speed_growth.SIZES) + " |")
     print("| --- " * (len(speed_growth.SIZES) + 1) + "|")
     for work, cases in speed_growth.ROWS.items():
-        cells = (f"{seconds:.3g} s, {peak:.0f} MB" for seconds, peak in map(measure, cases))
+        timings = (measure(case, HERE) for case in cases)
+        cells = (f"{each.seconds:.3g} s, {each.megabytes:.0f} MB" for each in timings)
         print(f"| {work} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    everything = [*SECTIONS, "start", "growth"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(everything)}; all by default")
-    parts = parser.parse_args().parts or everything
-    for name in ("OMP", "OPENBLAS", "MKL", "NUMBA"):
-        os.environ[f"{name}_NUM_THREADS"] = "1"
-    if sections := [part for part in parts if part in SECTIONS]:
-        print_peers(sections)
-    if "start" in parts:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all the rows")
+    parser.add_argument("--release", default=LAST_RELEASE, help="a git revision, or its folder")
+    parser.add_argument("--list", action="store_true", help="show the rows' names, and stop")
+    options = parser.parse_args()
+    known = [*(row.name for row in ROWS), "start", "growth"]
+    if options.list:
+        return print("\n".join(known))
+    for name in options.names:
+        if not any(each.startswith(name) for each in known):
+            parser.error(f"no row's name starts with {name!r}; --list shows them")
+    for library in ("OMP", "OPENBLAS", "MKL", "NUMBA"):
+        os.environ[f"{library}_NUM_THREADS"] = "1"
+    if rows := [row for row in ROWS if row.name.startswith((*options.names,) or "")]:
+        release = unpacked(options.release)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            print_rows(rows, release)
+    if "start" in options.names:
         print_start()
-    if "growth" in parts:
+    if "growth" in options.names:
         print_growth()
+    return None
 
 
 if __name__ == "__main__":

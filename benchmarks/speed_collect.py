@@ -4,10 +4,12 @@ The peers are handed their contexts and rewards ready-made, Vowpal Wabbit's as t
 `collect` also pays for drawing them and for writing the log.
 """
 
+import os
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
+from timing import Row, Work
 
 import reweigh
 
@@ -31,7 +33,27 @@ def draw(probabilities: list[float], uniform: float) -> int:
 def collect(agent: str, batch_size: int, rounds: int = 300_000):
     env, agent_type = gym.make("reweigh/Linear-v0"), getattr(reweigh.agents, agent)
     options = {"rounds": rounds, "batch_size": batch_size}
-    return lambda: reweigh.collect(env, agent_type(ACTIONS), **options), rounds
+    return Work(lambda: reweigh.collect(env, agent_type(ACTIONS), **options), rounds)
+
+
+def to_file(killed_at: float = 0.0, rounds: int = 3_000_000) -> Work:
+    """A whole run, or what is left after a process was killed at that share of the rounds."""
+
+    class Kill(reweigh.Callback):
+        def on_rounds(self, block: reweigh.BanditLog) -> None:
+            if block.first_round + len(block) >= killed_at * rounds:
+                os._exit(0)
+
+    def run(count: int, **options: object) -> None:
+        env, agent = gym.make("reweigh/Linear-v0"), reweigh.agents.EpsilonGreedy(ACTIONS)
+        reweigh.collect(env, agent, rounds=count, out="run.parquet", **options)
+
+    run(1000)
+    if killed_at:
+        if not (child := os.fork()):
+            run(rounds, callbacks=[Kill()])
+        os.waitpid(child, 0)
+    return Work(partial(run, rounds, resume=True), once=True)
 
 
 def live(rounds: int = 30_000):
@@ -45,7 +67,7 @@ def live(rounds: int = 30_000):
             action = draw(given, uniform)
             agent.update(context, [action], [paid[action]], [given[action]])
 
-    return work, rounds
+    return Work(work, rounds)
 
 
 def vowpal_wabbit(rounds: int = 30_000):
@@ -63,7 +85,7 @@ def vowpal_wabbit(rounds: int = 30_000):
             model.learn(f"{action + 1}:{-paid[action]}:{given[action]} {line}")
         model.finish()
 
-    return work, rounds
+    return Work(work, rounds)
 
 
 def mabwiser(policy: str, rounds: int = 50_000):
@@ -79,21 +101,35 @@ def mabwiser(policy: str, rounds: int = 50_000):
             actions = np.array(model.predict(contexts[rows]))
             model.partial_fit(actions, rewards[rows, actions], contexts[rows])
 
-    return work, rounds
+    return Work(work, rounds)
 
 
 VW = ("Vowpal Wabbit", vowpal_wabbit)
 ROWS = [
-    ("`collect`, ε-greedy, every round", partial(collect, "EpsilonGreedy", 1), *VW),
-    ("`collect`, Thompson, every round", partial(collect, "ThompsonSampling", 1), *VW),
-    ("ε-greedy, one decision and update by its methods", live, *VW),
-    (
+    Row("file", "`collect`, 3,000,000 rounds to a file", to_file),
+    Row("resume", "The same, resumed at 60%", partial(to_file, 0.6), "A whole run", to_file),
+    Row(
+        "agent-greedy",
+        "`collect`, ε-greedy, every round",
+        partial(collect, "EpsilonGreedy", 1),
+        *VW,
+    ),
+    Row(
+        "agent-thompson",
+        "`collect`, Thompson, every round",
+        partial(collect, "ThompsonSampling", 1),
+        *VW,
+    ),
+    Row("agent-live", "ε-greedy, one decision and update by its methods", live, *VW),
+    Row(
+        "batches-greedy",
         "`collect`, ε-greedy, batches of 100",
         partial(collect, "EpsilonGreedy", 100),
         "MABWiser",
         partial(mabwiser, "LinGreedy"),
     ),
-    (
+    Row(
+        "batches-thompson",
         "`collect`, Thompson, batches of 100",
         partial(collect, "ThompsonSampling", 100),
         "MABWiser",

@@ -4,6 +4,7 @@ from functools import partial
 
 import gymnasium as gym
 import speed_trees
+from timing import Work
 
 import reweigh
 from reweigh import evaluation
@@ -19,17 +20,17 @@ SIZES = {
 def collect(agent: str, rounds: int, n_actions: int, n_features: int):
     env = gym.make("reweigh/Linear-v0", n_actions=n_actions, n_features=n_features)
     agent_type = getattr(reweigh.agents, agent)
-    return lambda: reweigh.collect(env, agent_type(n_actions), rounds=rounds), 1
+    return Work(lambda: reweigh.collect(env, agent_type(n_actions), rounds=rounds))
 
 
 def on_log(step: str, *size: int):
-    log = collect("EpsilonGreedy", *size)[0]()
+    log = collect("EpsilonGreedy", *size).run()
     steps = {
         "check": lambda: evaluation.check(log),
         "evaluate": lambda: evaluation.evaluate("uniform", log),
         "learn": lambda: evaluation.learn(log, "softmax", scores="dr"),
     }
-    return steps[step], 1
+    return Work(steps[step])
 
 
 ROWS = {

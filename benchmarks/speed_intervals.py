@@ -1,9 +1,11 @@
-"""The `ips` and `anytime` intervals on a million rounds: the rows that `speed.py` times."""
+"""Intervals on a million rounds: the rows that `speed.py` times."""
 
 from functools import partial
 from importlib import import_module
 
+import gymnasium as gym
 import numpy as np
+from timing import Row, Work
 
 import reweigh
 
@@ -18,10 +20,17 @@ def log_and_policy() -> tuple[reweigh.BanditLog, np.ndarray]:
     return log, rng.dirichlet(np.ones(ACTIONS), ROUNDS)
 
 
+def default() -> Work:
+    log = reweigh.collect(
+        gym.make("reweigh/Linear-v0"), reweigh.agents.EpsilonGreedy(5), rounds=ROUNDS
+    )
+    return Work(partial(reweigh.evaluation.evaluate, "uniform", log))
+
+
 def ours(method: str):
     log, policy = log_and_policy()
     evaluate = reweigh.evaluation.evaluate
-    return partial(evaluate, policy, log, method=method, reward_range=(0, 1)), ROUNDS
+    return Work(partial(evaluate, policy, log, method=method, reward_range=(0, 1)), ROUNDS)
 
 
 def vw_estimators(module: str):
@@ -36,11 +45,12 @@ def vw_estimators(module: str):
             interval.add_example(logged, reward, target)
         interval.get()
 
-    return work, ROUNDS
+    return Work(work, ROUNDS, once=module == "cs")
 
 
-ROWS = [
-    (
+ROWS = [Row("evaluate", "`evaluate`, a million rounds in memory", default)] + [
+    Row(
+        method,
         f"`{method}` interval, a million rounds",
         partial(ours, method),
         "vw-estimators",

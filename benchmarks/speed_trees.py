@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import numpy as np
+from timing import Row, Work
 
 THRESHOLDS = 32
 
@@ -20,7 +21,7 @@ def problem(rows: int, features: int, actions: int = 5, truth: str = "depth 2") 
 def ours(depth: int, *size):
     from reweigh.evaluation import TreeLearner
 
-    return partial(TreeLearner(depth, threads=1, time_limit=math.inf).fit, *problem(*size)), 1
+    return Work(partial(TreeLearner(depth, threads=1, time_limit=math.inf).fit, *problem(*size)))
 
 
 def pystreed(depth: int, *size):
@@ -28,11 +29,12 @@ def pystreed(depth: int, *size):
 
     X, scores = problem(*size)
     costs = scores.max(axis=1, keepdims=True) - scores
-    return lambda: Peer(max_depth=depth, n_thresholds=THRESHOLDS).fit(X, costs), 1
+    return Work(partial(Peer(max_depth=depth, n_thresholds=THRESHOLDS).fit, X, costs), once=True)
 
 
 ROWS = [
-    (
+    Row(
+        f"tree-{depth}-{n}" + "-noise" * (truth == "noise"),
         f"Exact depth-{depth} tree, n={n:,}, p={p}, K=5"
         + (f", {truth}" if truth == "noise" else ""),
         partial(ours, depth, n, p, 5, truth),
