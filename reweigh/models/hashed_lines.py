@@ -105,7 +105,9 @@ def learn_lines(
             for at in range(len(slots)):
                 for line in range(is_again, LINES):
                     x, cell = values[at] if at else _CONSTANT[line], table[slots[at], line]
-                    for action in range(width):
+                    # The first two lines change only for the played action and for all together.
+                    first = 0 if line == _CONTEST else actions[row]
+                    for action in range(first, width, 1 if line == _CONTEST else width - 1 - first):
                         prior = _OWN[line] if action < width - 1 else _SHARED[line]
                         precision = 1 + cell[1, action]
                         cell[0, action] += steps[line, action] * x * prior / precision

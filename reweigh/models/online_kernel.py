@@ -210,7 +210,7 @@ class KernelModel(BatchedModel):
     @property
     def _lag(self) -> tuple[float, int]:
         """Each round brings tokens that are new, so waiting costs more."""
-        return (1 / 32, 64) if self._tokens.is_active else super()._lag
+        return (1 / 32, 128) if self._tokens.is_active else super()._lag
 
     @property
     def _own_columns(self) -> int | None:

@@ -42,10 +42,12 @@ class Reading(NamedTuple):
 
     def tokens(self, rows: np.ndarray, texts: np.ndarray | None) -> list[bytes]:
         """For each raw row, as 32-bit numbers: how many of its tokens are whole, and then all."""
-        cells = rows[:, self.column].tolist()
-        if texts is not None:
-            cells = [text or cell for text, cell in zip(texts[:, self.column], cells, strict=True)]
-        return [_tokens(self.part, self.order, label_text(c) if c == c else "") for c in cells]
+        numbers = rows[:, self.column].tolist()
+        cells = [None] * len(rows) if texts is None else texts[:, self.column].tolist()
+        return [
+            _tokens(self.part, self.order, cell or (label_text(number) if number == number else ""))
+            for cell, number in zip(cells, numbers, strict=True)
+        ]
 
 
 def readings_of(rows: np.ndarray, texts: np.ndarray | None) -> Iterator[Reading]:

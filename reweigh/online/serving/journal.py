@@ -316,6 +316,10 @@ class Journal:
     def _settle_reported(self, reward: StoredReward) -> None:
         """Settle the rewards near this one, unless they may be the successes alone."""
         database = self.database
+        all_reported = not self._window.text and reward.number == reward.follows
+        if all_reported and self._varied and database.last_number("settled") == reward.number - 1:
+            database.insert("settled", (reward.number, reward.decision, reward.reward))
+            return  # it is the only one that waits, so its neighbours need not be read
         [(count, first, last, low, high)] = database.rows(_AROUND, (reward.decision,))
         differs = "SELECT 1 FROM settled WHERE number = 1 AND reward != ?"
         if not self._varied and (low < high or database.rows(differs, (low,))):
@@ -330,7 +334,6 @@ class Journal:
             number = database.last_number("settled") + 1
             while self._settle_between(number, number):
                 number += 1
-        all_reported = not self._window.text and reward.number == reward.follows
         if all_reported and database.last_number("settled") < reward.number:
             self._settle_between(1, reward.number)
 
