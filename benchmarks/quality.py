@@ -7,7 +7,7 @@ in `target`. Each is split 70/30. An ε-greedy logger plays 20,000 rounds on the
 reward 1 for the right label plus noise, and every method is scored by accuracy on the second.
 
 Then come the campaigns of `treatments.py`, which need no data: twelve kinds, under three seeds.
-Only they are given to EconML's causal forest, which is made for a few treatments.
+Only they are given to EconML's causal forest, which is slow, and runs if --methods names it.
 """
 
 import argparse
@@ -189,7 +189,7 @@ def print_row(name: str, cells: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=table_paths, default=[], metavar="DIR")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS][:-1])
     parser.add_argument("--rounds", type=int, default=20_000, help="on each table")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=3, help="how many, for the campaigns")
