@@ -271,6 +271,7 @@ class PolicyRecipe:
             raw_contexts,
             support,
             amounts,
+            drawn.has_masks,
         )
         if amounts and learner is None:
             cells = _band_cells(policy, by_place(drawn), rewards)

@@ -80,6 +80,7 @@ class LearnedPolicy(Policy, KnowsOffers):
     raw_contexts: bool = False  # a finite class's member does its own encoding
     support: Support | AmountSupport | None = None
     amounts: Amounts | None = None
+    offers_vary: bool = False  # whether its log's did, so that a service must send each round's
 
     @property
     def grid(self) -> Grid | None:

@@ -285,6 +285,19 @@ const cells = { float64: (c) => c ?? NaN, string: (c) => c ?? "", bool: Number }
 """
 
 
+def test_a_policy_from_a_log_with_masks_cannot_be_served_without_one(tmp_path):
+    masks = MASK | (LOG.actions[:400, None] == np.arange(3))
+    log = log_of(customers(900, 0))[:400]
+    chances = masks / masks.sum(axis=1, keepdims=True)
+    masked = reweigh.BanditLog(log.contexts, log.actions, log.rewards, chances, masks=masks)
+    learn(masked, "tree", scores="is").save(tmp_path / "masked.rwp")
+    policy = reweigh.load_policy(tmp_path / "masked.rwp")
+    service = Service.of(policy, tmp_path)
+    assert service(NEW, mask=MASK)[0].tolist() == policy.predict(NEW, MASK).tolist()
+    with pytest.raises(ValueError, match="mask"):
+        service(NEW)
+
+
 def test_a_service_in_node(tree, tmp_path):
     finds = ["node", "-e", "require.resolve('onnxruntime-node')"]
     if not shutil.which("node") or subprocess.run(finds, capture_output=True).returncode:

@@ -54,10 +54,12 @@ class Interface:
                 about = f"each candidate's {_about(featurizer.actions.kinds[name], dtype)}"
                 unset = None if catalogue is None else np.empty((0, 0), dtype)
                 self.features[name] = self._add(name, dtype, ("n", "S"), about, unset)
-            offer = None if catalogue is None else self.typed(catalogue.labels)[None]
+            is_whole = catalogue is not None and not policy.offers_vary
+            offer = self.typed(self.labels or ())[None] if is_whole else None
             about = "the labels of the actions on offer"
             self.candidates = self._add("candidates", self.label_type, ("n", "S"), about, offer)
-        everything = np.ones((1, 1 if takes_offers else int(places)), bool)
+        size = 1 if takes_offers else int(places)
+        everything = None if policy.offers_vary else np.ones((1, size), bool)
         self.mask = self._add("mask", _FLAG, ("n", places), "which actions are allowed", everything)
         about = "a draw from [0, 1), which decides the action"
         self.uniform = self._add("uniform", _NUMBER, ("n",), about, np.empty(0)) if draws else None

@@ -121,6 +121,7 @@ def _state_of(policy: LearnedPolicy) -> Document:
         "names": policy.offer_names,
         "catalogue": None if policy.catalogue is None else policy.catalogue.state(),
         "raw_contexts": policy.raw_contexts,
+        "offers_vary": policy.offers_vary,
     } | {name: part.state() for name, part in rarer.items() if part}
 
 
@@ -146,6 +147,7 @@ def _learned(state: Document) -> LearnedPolicy:
         state["raw_contexts"],
         support.from_state(state["support"]) if "support" in state else None,
         amounts,
+        state.get("offers_vary", False),
     )
 
 
