@@ -69,6 +69,9 @@ class PolicyLike(Protocol):
 
     If it takes a keyword `candidates`, and there are some, it is given a `CandidatesLike` and
     answers with a column for each place. An agent's `update` must then take that keyword too.
+
+    With an attribute `action_range`, it plays amounts: its columns are `n_actions` equal cells of
+    that range, or 100, and the amount is uniform within one. `update` gets amounts and densities.
     """
 
     def probabilities(self, contexts: Any, /) -> ArrayLike:

@@ -30,16 +30,18 @@ from reweigh.agents._compiled import (
     play_rows,
 )
 from reweigh.agents._loop import play_batches
-from reweigh.agents._strategies import Strategy
+from reweigh.agents._strategies import NormalSampling, Strategy
 from reweigh.agents._warm_start import (
     ColumnLevels,
     column_levels,
     own_actions,
     require_known_columns,
     require_same_actions,
+    require_same_kind,
     typed_columns,
     with_own_columns,
 )
+from reweigh.data.amounts import CELLS, Grid
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import (
     Columns,
@@ -68,6 +70,7 @@ from reweigh.io.legacy import upgrade_agent_state
 from reweigh.models.forecast import OnlineModel
 from reweigh.models.observations import one_hot
 from reweigh.models.pairs import Pairs
+from reweigh.policy.adapt import adapt
 from reweigh.policy.overlap import first_fresh_row
 
 
@@ -78,11 +81,37 @@ class Agent(ABC):
     Without them, resuming a run replays its log through `update`.
 
     Args:
-        n_actions: The number of actions, K.
+        n_actions: The number of actions, K. For amounts it counts the cells, 100 by default.
+        action_range: The lowest and the highest amount, if the action is a number. g_t is then the
+            chance of each of K equal cells, within which the amount is uniform.
     """
 
-    def __init__(self, n_actions: int) -> None:
-        self.n_actions = action_count(n_actions)
+    action_range: tuple[float, float] | None = None
+    grid: Grid | None = None
+
+    def __init__(
+        self, n_actions: int | None = None, *, action_range: tuple[float, float] | None = None
+    ) -> None:
+        if n_actions is None and action_range is None:
+            raise ValueError(
+                f"{type(self).__name__} needs n_actions or, if the action is a number, action_range"
+            )
+        self.n_actions = action_count(CELLS if n_actions is None else n_actions)
+        if action_range is not None:
+            self.grid = Grid.over(action_range, self.n_actions)
+            self.action_range = self.grid.ends
+
+    def density(self, contexts: Contexts, amounts: ArrayLike) -> np.ndarray:
+        """Give the present g_t of an agent that plays amounts. Calling this changes nothing.
+
+        Args:
+            contexts: A row for each round.
+            amounts: One for each row. A single amount or row goes with all the others.
+
+        Returns:
+            The exact density of each amount, in its own units. It is 0 outside the range.
+        """
+        return adapt(self).density(contexts, amounts)
 
     @abstractmethod
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
@@ -104,9 +133,9 @@ class Agent(ABC):
 
         Args:
             contexts: A row for each round.
-            actions: The index of each played action.
+            actions: The index of each played action, or the amount.
             rewards: What each round paid.
-            propensities: The probability that each played action had.
+            propensities: The probability that each played action had, or the amount's density.
         """
 
 
@@ -127,13 +156,16 @@ class ModelAgent(Agent, HasKernel):
 
     def __init__(
         self,
-        n_actions: int,
+        n_actions: int | None,
         new_model: Callable[[int], Model],
         strategy: Strategy,
         new_pair_model: Callable[[], OnlineModel] | None = None,
         new_text_model: Callable[[int], OnlineModel] | None = None,
+        action_range: tuple[float, float] | None = None,
     ) -> None:
-        super().__init__(n_actions)
+        if n_actions is not None and action_range is not None:
+            raise ValueError("action_range takes the place of n_actions: give only one of them")
+        super().__init__(n_actions, action_range=action_range)
         self._new_text_model = new_text_model
         self._new_model, self._new_pair_model = new_model, new_pair_model
         self._model, self._strategy = new_model(self.n_actions), strategy
@@ -186,8 +218,12 @@ class ModelAgent(Agent, HasKernel):
             pairs = model.encode(contexts, offers.within(as_mask(mask, *offers.shape)))
             allowed = pairs.mask
             refuse_rows(~allowed.any(axis=1), lambda _: "the mask allows no candidate")
+        strategy = self._strategy
+        if isinstance(strategy, NormalSampling) and (best := model.best_chances(pairs)) is not None:
+            floor = strategy.floor * (model.rounds + 1) ** -strategy.floor_decay
+            return (1 - floor) * best + floor / self.n_actions
         out = np.empty((len(pairs), allowed.shape[1]))
-        explore_rows(self._strategy, model.forecast(pairs), model.rounds + 1, allowed, out)
+        explore_rows(strategy, model.forecast(pairs), model.rounds + 1, allowed, out)
         return out
 
     def update(
@@ -202,12 +238,14 @@ class ModelAgent(Agent, HasKernel):
 
         Args:
             contexts: A row for each round.
-            actions: The index of each played action, or its place among the candidates.
+            actions: The index of each played action, its place among the candidates, or the amount.
             rewards: What each round paid.
             propensities: Not used.
             candidates: Those that `probabilities` was given.
         """
         model, contexts, offers = self._model_for(contexts, candidates)
+        if self.grid is not None:
+            actions = _cells_of(self.grid, actions)
         if isinstance(model, CompiledModel):
             rows, state = model.read(contexts)
             played, paid = _outcomes(len(rows), actions, rewards)
@@ -260,7 +298,8 @@ class ModelAgent(Agent, HasKernel):
             >>> reweigh.Decider(agent, seed=0, action_labels=["text", "mail"]).decide({"age": 41})
             Decision(id=0, action='text', probability=1.0)
         """
-        described = header_of(require_log(log)).described_actions
+        require_same_kind(self.grid, header_of(require_log(log)).grid, action_labels)
+        described = header_of(log).described_actions
         on_offer = described is not None and self.takes_candidates and action_labels is None
         has_learned = bool(self._rounds) and not on_offer  # a model of candidates knows its names
         wanted = self.feature_names if feature_names is None else feature_names
@@ -274,7 +313,9 @@ class ModelAgent(Agent, HasKernel):
             )
         before, places = self.get_state(), None
         try:
-            if not on_offer:
+            if self.grid is not None:
+                self._adopt_names_of(own, self.grid.labels)
+            elif not on_offer:
                 known = self.action_labels
                 labels, places = own_actions(log, self.n_actions, known, action_labels, has_learned)
                 self._adopt_names_of(own, labels)
@@ -296,6 +337,7 @@ class ModelAgent(Agent, HasKernel):
             All that the agent has learned, and from which runs, as plain arrays.
         """
         state = {"rounds": np.array(self._rounds)} | self._model.get_state()
+        state |= {"action_range": np.array(self.action_range)} if self.action_range else {}
         state |= {"layout": np.array(json.dumps(self._layout))} if self._layout else {}
         named = json.dumps([self._labels, self._takes_text])
         state |= {"warm_start": np.array(named)} if self._labels or self._takes_text else {}
@@ -315,7 +357,7 @@ class ModelAgent(Agent, HasKernel):
         new_pair_model = self._new_pair_model if "for_candidates" in state else None
         new_model = self._new_text_model if "for_text" in state else self._new_model
         try:
-            if new_model is None:
+            if new_model is None or (*state.get("action_range", ()),) != (self.action_range or ()):
                 raise ValueError("it holds another model")
             model = new_pair_model() if new_pair_model else new_model(self.n_actions)
             model.set_state(state)
@@ -333,7 +375,7 @@ class ModelAgent(Agent, HasKernel):
 
     def __repr__(self) -> str:
         """With the settings that are not at their defaults, so that a new one changes no name."""
-        own = vars(self)
+        own = vars(self) | ({"n_actions": None} if self.grid else {})
         settings = [
             f"{name}={own[name]!r}"
             for name, parameter in inspect.signature(type(self)).parameters.items()
@@ -366,7 +408,10 @@ class ModelAgent(Agent, HasKernel):
     def _update_on(self, block: BanditLog, places: np.ndarray | None) -> None:
         """`places` are those of the log's actions among its own. With None, it takes the offers."""
         rounds, contexts = rounds_of(block), columns_of(block)
-        paid = rounds.rewards, rounds.propensities
+        paid = rounds.rewards, block.propensities
+        if rounds.amounts is not None:
+            self.update(contexts if self._layout else contexts.matrix, rounds.amounts, *paid)
+            return
         if places is None:
             self.update(contexts, rounds.actions, *paid, candidates=block.candidates)
             return
@@ -394,6 +439,8 @@ class ModelAgent(Agent, HasKernel):
                 assert self._new_text_model is not None
                 return self._new_text_model(self.n_actions), contexts, None
             return self._model, contexts, None
+        if self.grid is not None:
+            raise ValueError(f"{self!r} plays amounts, so it cannot take candidates")
         contexts, offers = with_offers(contexts, candidates, OfferNames())
         if offers is None:
             raise ValueError(f"{self!r} has learned from candidates, so it must be given some")
@@ -406,6 +453,8 @@ class ModelAgent(Agent, HasKernel):
 
     def _allowed(self, mask: ArrayLike | None, rounds: int) -> np.ndarray:
         require_probabilities(rounds, self.n_actions)
+        if self.grid is not None and mask is not None:
+            raise ValueError(f"{self!r} plays amounts, which take no mask")
         allowed = as_mask(mask, rounds, self.n_actions)
         return self._all_allowed if allowed is None else allowed
 
@@ -428,7 +477,7 @@ class ModelAgent(Agent, HasKernel):
 
     def _kernel(self) -> Kernel | None:
         is_compiled = isinstance(self._model, CompiledModel) and not self._overrides_methods()
-        return self._play if is_compiled else None
+        return self._play if is_compiled and self.grid is None else None
 
     def _play(
         self, drawn: Drawn, earlier: Sequence[Rounds], batch_size: int, wait: int
@@ -492,6 +541,14 @@ def _outcomes(rounds: int, actions: ArrayLike, rewards: ArrayLike) -> tuple[np.n
             f"not shapes {played.shape} and {paid.shape}"
         )
     return played, paid
+
+
+def _cells_of(grid: Grid, actions: ArrayLike) -> np.ndarray:
+    amounts = as_floats("actions", actions).ravel()
+    refuse_rows(
+        ~grid.holds(amounts), lambda row: f"the action {amounts[row]} is outside the range {grid}"
+    )
+    return grid.places(amounts)
 
 
 def _only(offers: Candidates, places: np.ndarray) -> Candidates:

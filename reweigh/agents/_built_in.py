@@ -1,5 +1,6 @@
 """The built-in agents. Each declares a model and a strategy."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal, Self, TypeAlias
@@ -8,12 +9,14 @@ from reweigh._support.validation import as_vector, real_number, whole_number
 from reweigh.agents import _strategies as strategies
 from reweigh.agents._agent import Model, ModelAgent
 from reweigh.agents._compiled import CompiledModel, Counts, Lines, NoModel
+from reweigh.data.amounts import CELLS
 from reweigh.data.lineage import Lineage
 from reweigh.data.log import BanditLog
 from reweigh.models.forecast import OnlineModel
 from reweigh.protocols import RewardModel
 
 ModelName: TypeAlias = Literal["ridge", "logistic", "kernel"]
+Range: TypeAlias = tuple[float, float] | None
 _AUTO_GAMMA = 4.0
 _OPTIMISTIC_GAMMA, _OPTIMISM = 64.0, 1.2  # the second is in posterior deviations
 
@@ -23,7 +26,8 @@ class _Explorer(ModelAgent):
 
     def __init__(
         self,
-        n_actions: int,
+        n_actions: int | None,
+        action_range: Range,
         strategy: strategies.Strategy,
         model: ModelName,
         penalty: float = 1.0,
@@ -46,6 +50,15 @@ class _Explorer(ModelAgent):
         self.penalty = real_number("penalty", penalty, 0, strict=True)
         self.model, self.discount = model, float(discount)
         self.regressor, self.seed = regressor, whole_number("seed", seed)
+        if action_range is not None:
+            if model == "logistic" or regressor is not None or penalty != 1:
+                raise ValueError(
+                    "the model of amounts is 'ridge' or 'kernel', with no regressor, and it finds "
+                    "its own penalty"
+                )
+            new_curves = partial(_new_curve_model, self.discount, model == "kernel")
+            super().__init__(n_actions, new_curves, strategy, action_range=action_range)
+            return
         lines = Lines(self.penalty, noise, with_deviations)
         new_model = partial(_new_model, model, lines, self.discount, regressor, self.seed)
         new_pair_model = partial(_new_pair_model, self.discount, curved=model == "kernel")
@@ -69,6 +82,7 @@ class AutoAgent(_Explorer):
 
     Args:
         n_actions: The number of actions, K.
+        action_range: In its place, the lowest and the highest amount, if the action is a number.
         floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
             It is up to four times that while the rewards vary by less than a quarter of their mean.
         floor_decay: How fast that share falls.
@@ -81,12 +95,19 @@ class AutoAgent(_Explorer):
         [[1.0, 0.0]]
     """
 
-    def __init__(self, n_actions: int, *, floor: float = 1.0, floor_decay: float = 0.5) -> None:
+    def __init__(
+        self,
+        n_actions: int | None = None,
+        *,
+        action_range: Range = None,
+        floor: float = 1.0,
+        floor_decay: float = 0.5,
+    ) -> None:
         self.floor, self.floor_decay = _floor(floor, floor_decay)
         strategy = strategies.OptimisticGaps(
             _OPTIMISTIC_GAMMA, _OPTIMISM, self.floor, self.floor_decay
         )
-        super().__init__(n_actions, strategy, "kernel")
+        super().__init__(n_actions, action_range, strategy, "kernel")
 
 
 class EpsilonGreedy(_Explorer):
@@ -97,6 +118,7 @@ class EpsilonGreedy(_Explorer):
 
     Args:
         n_actions: The number of actions, K.
+        action_range: In its place, the lowest and the highest amount, if the action is a number.
         beta: How fast exploration decays.
         epsilon: A constant to use in place of t^-β.
         penalty: The penalty of a linear model, on the intercept too.
@@ -116,8 +138,9 @@ class EpsilonGreedy(_Explorer):
 
     def __init__(
         self,
-        n_actions: int,
+        n_actions: int | None = None,
         *,
+        action_range: Range = None,
         beta: float = 1 / 3,
         epsilon: float | None = None,
         penalty: float = 1.0,
@@ -132,7 +155,9 @@ class EpsilonGreedy(_Explorer):
             strategy = strategies.DecayingEpsilon(epsilon=1.0, decay=self.beta)
         else:
             strategy = strategies.DecayingEpsilon(self.epsilon, decay=0.0)
-        super().__init__(n_actions, strategy, model, penalty, discount, regressor, seed)
+        super().__init__(
+            n_actions, action_range, strategy, model, penalty, discount, regressor, seed
+        )
 
 
 class ThompsonSampling(_Explorer):
@@ -143,6 +168,7 @@ class ThompsonSampling(_Explorer):
 
     Args:
         n_actions: The number of actions, K.
+        action_range: In its place, the lowest and the highest amount, if the action is a number.
         floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
         floor_decay: How fast that share falls.
         penalty: Coefficients have the prior N(0, σ²/penalty).
@@ -157,8 +183,9 @@ class ThompsonSampling(_Explorer):
 
     def __init__(
         self,
-        n_actions: int,
+        n_actions: int | None = None,
         *,
+        action_range: Range = None,
         floor: float = 1.0,
         floor_decay: float = 0.5,
         penalty: float = 1.0,
@@ -173,7 +200,12 @@ class ThompsonSampling(_Explorer):
         strategy = strategies.NormalSampling(self.floor, self.floor_decay)
         options = model, penalty, discount, regressor, seed
         super().__init__(
-            n_actions, strategy, *options, noise=self.noise or 0.0, with_deviations=True
+            n_actions,
+            action_range,
+            strategy,
+            *options,
+            noise=self.noise or 0.0,
+            with_deviations=True,
         )
         if self.noise is not None and not isinstance(self._model, CompiledModel):
             raise ValueError("noise is a setting of plain ridge: the other models find their own")
@@ -184,8 +216,10 @@ class SquareCB(_Explorer):
 
     Args:
         n_actions: The number of actions, K.
+        action_range: In its place, the lowest and the highest amount, if the action is a number.
         gamma: An action predicted to pay Δ less than the best gets 1 / (K + gamma·√t·Δ), so this
             is in units of one over the reward. "auto" is 4·√K over the residuals' deviation.
+            For amounts, K is 1 and that is the density over the uniform one.
         floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
         floor_decay: How fast that share falls.
         penalty: The penalty of a linear model, on the intercept too.
@@ -198,8 +232,9 @@ class SquareCB(_Explorer):
 
     def __init__(
         self,
-        n_actions: int,
+        n_actions: int | None = None,
         *,
+        action_range: Range = None,
         gamma: float | Literal["auto"] = 1.0,
         floor: float = 0.0,
         floor_decay: float = 0.5,
@@ -213,9 +248,11 @@ class SquareCB(_Explorer):
         rate = _AUTO_GAMMA if is_auto else real_number("gamma, unless 'auto',", gamma, 0)
         self.gamma = gamma if is_auto else rate
         self.floor, self.floor_decay = _floor(floor, floor_decay)
+        if action_range is not None:  # so that what it pays does not grow with the number of cells
+            rate *= CELLS**0.5 if is_auto else CELLS
         strategy = strategies.InverseGaps(rate, is_auto, self.floor, self.floor_decay)
         options = model, penalty, discount, regressor, seed
-        super().__init__(n_actions, strategy, *options, noise=0.0 if is_auto else 1.0)
+        super().__init__(n_actions, action_range, strategy, *options, noise=0.0 if is_auto else 1.0)
 
 
 class LinUCB(_Explorer):
@@ -225,6 +262,7 @@ class LinUCB(_Explorer):
 
     Args:
         n_actions: The number of actions, K.
+        action_range: In its place, the lowest and the highest amount, if the action is a number.
         alpha: How many standard errors to add, for noise of variance 1. Among candidates, they
             are for the noise that the model has found.
         floor: With `floor_decay`, the share floor·t^-floor_decay of each round that is uniform.
@@ -234,8 +272,9 @@ class LinUCB(_Explorer):
 
     def __init__(
         self,
-        n_actions: int,
+        n_actions: int | None = None,
         *,
+        action_range: Range = None,
         alpha: float = 1.0,
         floor: float = 1.0,
         floor_decay: float = 1 / 3,
@@ -244,7 +283,7 @@ class LinUCB(_Explorer):
         self.alpha = real_number("alpha", alpha, 0)
         self.floor, self.floor_decay = _floor(floor, floor_decay)
         strategy = strategies.UpperBound(self.alpha, self.floor, self.floor_decay)
-        super().__init__(n_actions, strategy, "ridge", penalty, with_deviations=True)
+        super().__init__(n_actions, action_range, strategy, "ridge", penalty, with_deviations=True)
 
 
 class BetaThompsonSampling(ModelAgent):
@@ -279,14 +318,16 @@ class Uniform(ModelAgent):
 
     Args:
         n_actions: The number of actions, K.
+        action_range: In its place, the lowest and the highest amount, if the action is a number.
 
     Examples:
         >>> Uniform(3).probabilities([[0.0]], mask=[True, False, True]).tolist()
         [[0.5, 0.0, 0.5]]
     """
 
-    def __init__(self, n_actions: int) -> None:
-        super().__init__(n_actions, partial(CompiledModel, NoModel()), strategies.Evenly())
+    def __init__(self, n_actions: int | None = None, *, action_range: Range = None) -> None:
+        new_model = partial(CompiledModel, NoModel())
+        super().__init__(n_actions, new_model, strategies.Evenly(), action_range=action_range)
 
     def warm_start(self, log: BanditLog, **names: object) -> Self:
         """Do nothing, as it does not learn.
@@ -302,6 +343,9 @@ class Uniform(ModelAgent):
 
     def _set_lineage(self, runs: tuple[Lineage, ...]) -> None:
         """It learns nothing, so it may be judged on its own log."""
+
+    def _steady_for(self) -> int:
+        return 1 if self._overrides_methods() else sys.maxsize
 
 
 def _floor(floor: float, floor_decay: float) -> tuple[float, float]:
@@ -335,6 +379,12 @@ def _new_text_model(discount: float, n_actions: int) -> OnlineModel:
     from reweigh.models.online_kernel import KernelModel
 
     return KernelModel(n_actions, discount, curved=False)
+
+
+def _new_curve_model(discount: float, curved: bool, cells: int) -> OnlineModel:
+    from reweigh.models.online_curves import CurveModel
+
+    return CurveModel(discount, curved)
 
 
 def _new_pair_model(discount: float, curved: bool) -> OnlineModel:

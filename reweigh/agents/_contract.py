@@ -43,16 +43,20 @@ def check_agent(
         raise ValueError(f"{name} must have both get_state and set_state, or neither")
     rng = np.random.default_rng(seed)
     n_features = n_features or own.n_features or len(own.feature_names or range(3))
-    n_actions = n_actions or own.n_actions
+    n_actions = len(own.grid.widths) if own.grid else n_actions or own.n_actions
     player = copy.deepcopy(agent)
     for size in _BATCH_SIZES:
         contexts = rng.standard_normal((size, n_features))
         n_actions = n_actions or int(np.shape(player.probabilities(contexts.copy()))[-1])
         given = _check_probabilities(player, contexts, n_actions)
-        _check_mask(player, contexts, n_actions, rng)
-        actions = draw_actions(given, rng.random(size))
-        rewards = rng.integers(2, size=size).astype(float)
-        player.update(contexts, actions, rewards, given[np.arange(size), actions])
+        if own.grid is None:
+            _check_mask(player, contexts, n_actions, rng)
+            actions = draw_actions(given, rng.random(size))
+            propensities = given[np.arange(size), actions]
+        else:
+            actions = own.grid.draw(given, rng.random(size))
+            propensities = own.grid.densities(given, actions)
+        player.update(contexts, actions, rng.integers(2, size=size).astype(float), propensities)
     if isinstance(agent, Stateful):
         _check_state(cast(StatefulAgent, player), copy.deepcopy(agent), contexts)
 

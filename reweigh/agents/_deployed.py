@@ -25,7 +25,7 @@ class Deployed(Agent):
     Args:
         policy: The policy, whose action gets 1 - ε.
         epsilon: ε, which the other allowed actions share equally. One whose `max_share` is under
-            1/K is explored less.
+            1/K is explored less. For amounts, it is the share of draws that are uniform.
         n_actions: K, for a policy that has no `action_labels`.
     """
 
@@ -36,6 +36,9 @@ class Deployed(Agent):
         self.epsilon = real_number("epsilon", epsilon, 0, 1)
         own = adapt(self.policy)
         self.action_labels, self.feature_names = own.action_labels, own.feature_names
+        if own.grid is not None:
+            self.grid, self.action_range = own.grid.finer, own.grid.ends
+            self.action_labels = self.grid.labels
         if self.action_labels is not None:
             n_actions = len(self.action_labels)
         if n_actions is None:
@@ -50,7 +53,7 @@ class Deployed(Agent):
     @property
     def takes_candidates(self) -> bool:
         """Whether its policy can be told of them."""
-        return adapt(self.policy).takes_candidates
+        return self.grid is None and adapt(self.policy).takes_candidates
 
     def probabilities(
         self,
@@ -69,6 +72,11 @@ class Deployed(Agent):
             An (n, K) matrix of distributions, or one with a column for each candidate.
         """
         own = self.policy
+        if self.grid is not None:
+            if mask is not None or candidates is not None:
+                raise ValueError(f"{self!r} plays amounts, which take no mask or candidates")
+            given = adapt(own).distribution_on(self.grid, as_contexts(contexts))
+            return (1 - self.epsilon) * given + self.epsilon * self.grid.uniform
         known = (
             (own.offer_names, own.catalogue)
             if isinstance(own, LearnedPolicy)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from reweigh._support.labels import Label, as_labels, as_names, label_text, listed, matched
+from reweigh.data.amounts import Grid
 from reweigh.data.candidates import label_places
 from reweigh.data.columns import Columns, Contexts, default_names, select_columns
 from reweigh.data.log import BanditLog, header_of
@@ -98,6 +99,17 @@ def typed_columns(contexts: Contexts, levels: ColumnLevels) -> Columns:
             codes, values[present] = np.unique(values[present], return_inverse=True)
             texts[name] = tuple(map(label_text, codes))
     return Columns(matrix, columns.names, texts)
+
+
+def require_same_kind(own: Grid | None, logged: Grid | None, labels: object) -> None:
+    if own is None and logged is not None:
+        raise ValueError(
+            f"the log's actions are amounts {logged}, so make the agent with an action_range"
+        )
+    if own is not None and (logged is None or labels is not None):
+        raise ValueError(
+            f"the agent plays amounts {own}, which have no labels. Read its log with action_range"
+        )
 
 
 def require_same_actions(own: Sequence[Label], labels: Sequence[Label], place: str) -> None:

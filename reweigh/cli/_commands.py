@@ -116,8 +116,9 @@ def collect(
     with following("collect", options, wandb, as_json) as (callbacks, _):
         log = collect_log(options, env_of(options), out, callbacks, resume)
     mean = mean_reward(log, out)
+    amounts = {"action_range": list(log.action_range)} if log.action_range else {}
     return Output(
-        {"rounds": len(log), "n_actions": log.n_actions, "logged_value": mean},
+        {"rounds": len(log), "n_actions": log.n_actions, "logged_value": mean, **amounts},
         f"Wrote {len(log):,} rounds to {out}. Their mean reward is {mean:.4g}.",
     )
 

@@ -8,15 +8,16 @@ is not the place's chance, and it can pass 1.
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from reweigh._support.documents import Document
 from reweigh._support.sampling import draw_actions
-from reweigh._support.validation import real_number
+from reweigh._support.validation import as_floats, real_number, refuse_rows
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
 
@@ -80,21 +81,41 @@ class Grid:
             hits = np.count_nonzero(self._is_at(amounts, bound))
             if bound in self.heaps or hits >= _FEWEST_IN_HEAP * (1 + bool(step)) + beside:
                 heaps.append(bound)
+        return replace(self, heaps=tuple(heaps))._on_steps(step, origin)
+
+    def _on_steps(self, step: float, origin: float) -> Self:
         if not step:
-            return replace(self, heaps=tuple(heaps))
+            return self
         # The first and the last amount of the cells, counted in steps from the origin.
-        inward = [1e-3 if bound in heaps else -1e-3 for bound in (self.low, self.high)]
+        inward = [1e-3 if bound in self.heaps else -1e-3 for bound in (self.low, self.high)]
         first = math.ceil((self.low - origin) / step + inward[0])
         last = math.floor((self.high - origin) / step - inward[1])
         cuts = np.ceil((np.array(self.edges[1:-1]) - origin) / step - 1e-3).clip(first, last + 1)
         edges = origin + step * (np.unique([first, *cuts, last + 1]) - 0.5)
         edges = edges.clip(self.low, self.high)
-        return replace(self, edges=tuple(edges.tolist()), heaps=tuple(heaps), step=step)
+        return replace(self, edges=tuple(edges.tolist()), step=step)
 
     def coarser(self, count: int) -> Self:
         """With its cells joined into at most so many."""
         kept = np.unique(np.linspace(0, self.cells, count + 1).round().astype(int))
         return replace(self, edges=tuple(self.edges[edge] for edge in kept))
+
+    @cached_property
+    def finer(self) -> "Grid":
+        """With its cells cut into about as many as usual, each within one of its own."""
+        for cells in (CELLS, self.cells * max(CELLS // self.cells, 1)):
+            fine = Grid.over(self.ends, cells, self.heaps)
+            if (fine := fine._on_steps(self.step, self.edges[1] + self.step / 2)).refines(self):
+                return self if fine.cells == self.cells else fine
+        return self
+
+    def refines(self, other: "Grid") -> bool:
+        """Whether none of its places is split between two of the other's."""
+        return bool(np.isin(np.round(self.onto(other), 6), (0, 1)).all())
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        return self.low, self.high
 
     @property
     def length(self) -> float:
@@ -168,6 +189,7 @@ class Grid:
             chances[places >= self.cells] = np.eye(len(self.widths))[places[places >= self.cells]]
         return chances * self.holds(amounts)[:, None]
 
+    @lru_cache(maxsize=16)  # noqa: B019
     def onto(self, other: "Grid") -> np.ndarray:
         """For each of its places, the share that lies in each of the other's."""
         starts, stops = np.array(self.edges[:-1]), np.array(self.edges[1:])
@@ -182,8 +204,32 @@ class Grid:
         beyond = cumulative[rows, places] - uniforms * cumulative[:, -1]
         # Never quite on an edge, where rounding could move it into the next place.
         offsets = (0.5 - beyond / probabilities[rows, places]) * (1 - 1e-6)
-        drawn = self.centres[places] + offsets * self.widths[places]
-        return np.where(places < self.cells, self._rounded(drawn), self.centres[places])
+        return self.at(places, offsets)
+
+    def at(self, places: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """The amounts that lie so far from the middles of these places, in their widths."""
+        amounts = self.centres[places] + offsets * self.widths[places]
+        return np.where(places < self.cells, self._rounded(amounts), self.centres[places])
+
+    def play(
+        self, probabilities: np.ndarray, uniforms: np.ndarray, dtype: DTypeLike = np.float64
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The places and the amounts of `draw`, as numbers of that type that are still in them."""
+        places = draw_actions(probabilities, uniforms)
+        amounts = self.draw(probabilities, uniforms).astype(dtype).astype(np.float64)
+        if (moved := self.places(amounts) != places).any():
+            amounts[moved] = self.at(places[moved], np.zeros(1)).astype(dtype)
+        return places, amounts
+
+    def densities(self, probabilities: np.ndarray, amounts: ArrayLike) -> np.ndarray:
+        """Of each row at its amount, or on a heap its chance. One row or amount serves all."""
+        given = as_floats("amounts", amounts).ravel()
+        if 1 not in (len(given), len(probabilities)) and len(given) != len(probabilities):
+            raise ValueError(f"{len(given):,} amounts do not fit {len(probabilities):,} contexts")
+        refuse_rows(np.isnan(given), lambda _: "the amount is missing")
+        places = self.places(given)
+        chances = probabilities[np.arange(len(probabilities)), places]
+        return chances / self.widths[places] * self.holds(given)
 
     def tidy(self, amount: float) -> float:
         """A nearby amount that can be played, with few digits."""

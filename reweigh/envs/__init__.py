@@ -7,6 +7,7 @@ from reweigh.envs._bandit_env import BanditEnv
 __all__ = ["BanditEnv"]
 
 _NAMES = {
+    "_amounts": ["Dose", "Pricing"],
     "_offers": ["Catalogue", "Offers"],
     "_synthetic": ["Drift", "Linear", "Logistic", "Margin", "MultiArmed", "Quadratic", "Wheel"],
     "_tables": ["Digits", "Table"],

@@ -23,15 +23,18 @@ from reweigh._support.validation import (
     require_cells,
     whole_number,
 )
-from reweigh.data.columns import Contexts, default_names
+from reweigh.data.amounts import Grid
+from reweigh.data.columns import Columns, Contexts, default_names
 from reweigh.data.log import action_count
-from reweigh.envs._layout import Layout, OfferLayout
+from reweigh.envs._layout import Layout, OfferLayout, grid_to_play
 from reweigh.envs._texts import TextLayout, holds_text
-from reweigh.policy.adapt import adapt
+from reweigh.policy.adapt import PredictedAmounts, adapt
 from reweigh.policy.matching import uniform
 from reweigh.protocols import PolicyLike, Sb3Model
 
-_TRUTH_CONTEXTS, _TRUTH_TEXTS = 2**18, 2**15
+_TRUTH_CONTEXTS, _TRUTH_FEWER = 2**18, 2**15  # the second for texts and for amounts
+_NODES = np.array([-1, 1]) / 12**0.5  # Gauss's, for the mean over a cell
+_ZOOMS, _ZOOM = 3, np.linspace(-1, 1, 21)
 _POINTS = 2**16  # pairs of a context and a round, at the least, unless fewer are all of them
 _ROWS_AT_ONCE, _CELLS_AT_ONCE = 8192, 2**22
 
@@ -56,8 +59,8 @@ class PotentialOutcomes(NamedTuple):
 
     contexts: np.ndarray
     masks: np.ndarray | None
-    rewards: np.ndarray  # (n, K)
-    regrets: np.ndarray  # (n, K)
+    rewards: np.ndarray  # (n, K); amounts have no columns, since each is paid when it is played
+    regrets: np.ndarray
 
 
 def _accepting_render_mode(constructor: Constructor) -> Constructor:
@@ -89,9 +92,13 @@ class BanditEnv(gymnasium.Env, ABC):
     subclass accepts `render_mode=None`. One whose contexts hold text states an `observation_space`
     with `Text` in it. Its contexts are then an array of texts, or for a `Dict` a dict of columns.
 
+    With an `action_range`, the action is a number. `mean_rewards(contexts, amounts)` then gives a
+    mean for each row, and `sample_rewards` may take the `amounts` as its third argument.
+
     Args:
         n_actions: K. By default it is read off `mean_rewards`.
         n_features: The length of a context. By default it is read off `sample_contexts`.
+        action_range: In place of `n_actions`, the lowest and the highest amount.
         low: The least value of each feature, for the observation space.
         high: The greatest.
         noise: The standard deviation of the rewards around their means.
@@ -110,6 +117,7 @@ class BanditEnv(gymnasium.Env, ABC):
         (2, 0.5, 0.75)
     """
 
+    action_range: tuple[float, float] | None = None
     noise: float = 0.0
     problem_seed: int = 0
     low: float | np.ndarray = -1e30
@@ -134,6 +142,7 @@ class BanditEnv(gymnasium.Env, ABC):
         n_actions: int | None = None,
         n_features: int | None = None,
         *,
+        action_range: tuple[float, float] | None = None,
         low: float | np.ndarray | None = None,
         high: float | np.ndarray | None = None,
         noise: float | None = None,
@@ -141,6 +150,10 @@ class BanditEnv(gymnasium.Env, ABC):
         feature_names: Sequence[str] | None = None,
         problem_seed: int | None = None,
     ) -> None:
+        if action_range is not None:
+            self.action_range = Grid.over(action_range).ends
+        if self.action_range is not None and (n_actions, action_labels) != (None, None):
+            raise ValueError("amounts in an action_range take no n_actions or action_labels")
         if n_actions is not None:
             self.n_actions = action_count(n_actions)
         if n_features is not None:
@@ -175,7 +188,7 @@ class BanditEnv(gymnasium.Env, ABC):
     def mean_rewards(self, contexts: np.ndarray) -> np.ndarray:
         """Give each action's expected reward.
 
-        An env that drifts takes a second argument, `rounds`: an array with the number of each
+        An env that drifts takes a further argument, `rounds`: an array with the number of each
         row's round, counted from 0 at the last seeded `reset`.
 
         Args:
@@ -195,7 +208,18 @@ class BanditEnv(gymnasium.Env, ABC):
         Returns:
             A matrix of the same shape. By default it is the means plus Gaussian `noise`.
         """
-        return means + self.noise * rng.standard_normal((len(means), 1))
+        return means + self.noise * rng.standard_normal((len(means), 1)[: means.ndim])
+
+    def best_amounts(self, contexts: np.ndarray) -> np.ndarray | None:
+        """Give the optimum, if the action is a number and the env does not drift.
+
+        Args:
+            contexts: Rows as `sample_contexts` gives them.
+
+        Returns:
+            The best amount for each row. With None, a search on ever finer grids finds it.
+        """
+        return None
 
     def allowed_actions(self, contexts: np.ndarray) -> np.ndarray | None:
         """Say which actions may be played.
@@ -238,7 +262,8 @@ class BanditEnv(gymnasium.Env, ABC):
         """Measure a policy's true mean reward on the contexts that are served.
 
         Args:
-            policy: A policy, an agent, a stable-baselines3 model, or "uniform".
+            policy: A policy, an agent, a stable-baselines3 model, or "uniform". For amounts it
+                may also be a function or a regressor, whose very amounts are then played.
             rounds: For an env that `drifts`, the round to judge it in, or those to average over,
                 such as `range(1500, 2000)`. They count from 0, as the rows of a log from
                 `collect` do, and may lie in the future. By default they are all that have been
@@ -261,7 +286,10 @@ class BanditEnv(gymnasium.Env, ABC):
             fixed policy may reach it. A log's regrets are measured against the same actions.
         """
         return self._true_average(
-            self._population, rounds, lambda contexts, means: _best(means, self._masks(contexts))
+            self._population,
+            rounds,
+            lambda contexts, means: _best(means, self._masks(contexts)),
+            self._grid and self._optima,
         )
 
     @property
@@ -276,7 +304,7 @@ class BanditEnv(gymnasium.Env, ABC):
     @cached_property
     def drifts(self) -> bool:
         """Whether the means depend on the round, because `mean_rewards` takes `rounds`."""
-        return _takes_rounds(self.mean_rewards)
+        return _takes(self.mean_rewards, "rounds", 1 if self._grid is None else 2)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, object] | None = None
@@ -296,26 +324,26 @@ class BanditEnv(gymnasium.Env, ABC):
         info: dict[str, object] = {} if masks is None else {"action_mask": masks[0].astype(np.int8)}
         return observation_of(self, self._round.contexts[0]), info
 
-    def step(
-        self, action: int | np.integer
-    ) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
+    def step(self, action: ArrayLike) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         """Play the round.
 
         Args:
-            action: An index from 0 to K - 1.
+            action: An index from 0 to K - 1, or an amount.
 
         Returns:
             The same context, the reward, True, False, and an info with `regret` and `reward`.
         """
         if self._round is None:
             raise gymnasium.error.ResetNeeded("a round is one episode: call reset before each step")
-        index = int(action)
-        if index != action or not 0 <= index < self.n_actions:
+        if self._grid is not None:
+            chosen = as_amounts_in(self._grid, action, 1)
+        elif (index := int(cast(int, action))) == action and 0 <= index < self.n_actions:
+            chosen = np.array([index])
+        else:
             raise ValueError(f"the action must be from 0 to {self.n_actions - 1}, not {action!r}")
         played, self._round = self._round, None
-        self._count_played(1)
-        reward = float(played.rewards[0, index])
-        info: dict[str, object] = {"regret": float(played.regrets[0, index]), "reward": reward}
+        reward, regret = (each.item() for each in pay(self, played, chosen))
+        info: dict[str, object] = {"regret": regret, "reward": reward}
         return observation_of(self, played.contexts[0]), reward, True, False, info
 
     def action_masks(self) -> np.ndarray:
@@ -336,14 +364,16 @@ class BanditEnv(gymnasium.Env, ABC):
 
     @cached_property
     def n_actions(self) -> int:
-        """The number of actions, K."""
+        """The number of actions, K, or of the cells in a range of amounts."""
+        if self._grid is not None:
+            return self._grid.cells
         example = self._example if self._text_layout is None else self._as_sampled(self._example)
         return action_count(np.shape(self._stated_means(example, np.zeros(2, np.int64)))[-1])
 
     @cached_property
     def action_labels(self) -> tuple[Label, ...]:
         """The actions' names."""
-        return tuple(range(self.n_actions))
+        return self._grid.labels if self._grid else tuple(range(self.n_actions))
 
     @cached_property
     def feature_names(self) -> tuple[str, ...]:
@@ -351,14 +381,20 @@ class BanditEnv(gymnasium.Env, ABC):
         return self._text_layout.names if self._text_layout else default_names(self.n_features)
 
     @cached_property
-    def action_space(self) -> spaces.Discrete:  # type: ignore[override]
-        """The indices from 0 to K - 1."""
+    def action_space(self) -> spaces.Discrete | spaces.Box:  # type: ignore[override]
+        """The indices from 0 to K - 1, or one number in the `action_range`."""
+        if self._grid is not None:
+            return spaces.Box(*self._grid.ends, (1,), np.float64)
         return spaces.Discrete(self.n_actions)
 
     @cached_property
     def observation_space(self) -> spaces.Box:  # type: ignore[override]
         """Contexts, between `low` and `high`."""
         return spaces.Box(self.low, self.high, (self.n_features,), dtype=np.float64)
+
+    @cached_property
+    def _grid(self) -> Grid | None:
+        return None if self.action_range is None else Grid.over(self.action_range)
 
     @cached_property
     def _text_layout(self) -> TextLayout | None:
@@ -374,7 +410,7 @@ class BanditEnv(gymnasium.Env, ABC):
 
     @cached_property
     def _population(self) -> Population:
-        count = _TRUTH_TEXTS if self._text_layout else _TRUTH_CONTEXTS
+        count = _TRUTH_FEWER if self._text_layout or self._grid else _TRUTH_CONTEXTS
         require_cells(count, self.n_features, "the sample for the env's true values")
         stand_in = copy(self)
         contexts = stand_in._contexts(count, np.random.default_rng([self.problem_seed, 1]))
@@ -386,7 +422,9 @@ class BanditEnv(gymnasium.Env, ABC):
         population: Population,
         rounds: RoundNumbers | None,
         measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        tried: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
     ) -> float:
+        """For amounts, the means are at those that are `tried` in some contexts and rounds."""
         numbers = self._rounds_asked(rounds)
         if not self.drifts:
             numbers = range(1)
@@ -395,7 +433,10 @@ class BanditEnv(gymnasium.Env, ABC):
         for rows, at in _paired_with_rounds(len(population.shares), numbers, self.n_actions):
             contexts, known = population.contexts[rows], population.means
             # A copy is asked, so that an env which counts its calls does not count these.
-            means = copy(self)._means(contexts, at) if known is None else known[rows]
+            if tried is not None:
+                means = copy(self)._means_at(contexts, tried(contexts, at), at)
+            else:
+                means = copy(self)._means(contexts, at) if known is None else known[rows]
             values.append(measure(contexts, means - self._action_costs))
             shares.append(population.shares[rows])
         return float(np.average(np.concatenate(values), weights=np.concatenate(shares)))
@@ -426,11 +467,20 @@ class BanditEnv(gymnasium.Env, ABC):
         rounds: RoundNumbers | None = None,
     ) -> float:
         judged, is_uniform = adapt(policy), isinstance(policy, str) and policy == "uniform"
-        if not (is_uniform or judged.has("probabilities")):
-            raise ValueError(f"a policy needs a `probabilities` method, which {policy!r:.60} lacks")
         layout = self._offer_layout or Layout(self.action_labels, self.feature_names)
         if self._text_layout:
             layout = TextLayout(self.action_labels, self.observation_space)
+        if self._grid is not None and PredictedAmounts.suits(policy):
+            return self._value_of_amounts(population, PredictedAmounts(policy), layout, rounds)
+        if not (is_uniform or judged.has("probabilities")):
+            raise ValueError(f"a policy needs a `probabilities` method, which {policy!r:.60} lacks")
+        grid = self._grid if is_uniform else grid_to_play(judged, self._grid, type(self).__name__)
+        layout = layout.on_grid(grid)
+
+        def nodes(contexts: np.ndarray, _: np.ndarray) -> np.ndarray:
+            assert grid is not None
+            amounts = grid.at(np.arange(len(grid.widths)), _NODES[:, None]).ravel()
+            return np.broadcast_to(amounts, (len(contexts), len(amounts)))
 
         def earned(contexts: np.ndarray, means: np.ndarray) -> np.ndarray:
             masks = self._masks(contexts)
@@ -438,15 +488,69 @@ class BanditEnv(gymnasium.Env, ABC):
                 given = uniform(len(contexts), self.n_actions, masks)
             else:
                 given = layout.ask(judged, contexts, masks)
+            if grid is not None:
+                means = means.reshape(len(means), len(_NODES), -1).mean(axis=1)
             return np.asarray((given * means).sum(axis=1))
 
-        return self._true_average(population, rounds, earned)
+        return self._true_average(population, rounds, earned, grid and nodes)
+
+    def _value_of_amounts(
+        self,
+        population: Population,
+        policy: PredictedAmounts,
+        layout: Layout,
+        rounds: RoundNumbers | None,
+    ) -> float:
+        def predicted(contexts: np.ndarray, _: np.ndarray) -> np.ndarray:
+            assert self._grid is not None
+            shown = layout.named_for(adapt(policy), contexts)
+            columns = shown if isinstance(shown, Columns) else Columns(shown, layout.names)
+            return as_amounts_in(self._grid, policy.predict(columns), len(contexts))[:, None]
+
+        return self._true_average(population, rounds, lambda _, means: means[:, 0], predicted)
+
+    def _optima(self, contexts: np.ndarray, rounds: np.ndarray) -> np.ndarray:
+        """The best amounts, as a column."""
+        grid = cast(Grid, self._grid)
+        if (stated := self.best_amounts(self._as_sampled(contexts))) is not None:
+            return self._shaped("best_amounts", stated, len(contexts))[:, None]
+        tried, reach = np.tile(grid.edges, (len(contexts), 1)), grid.widths[0]
+        for _ in range(1 + _ZOOMS):
+            places = copy(self)._means_at(contexts, tried, rounds).argmax(axis=1, keepdims=True)
+            best = np.take_along_axis(tried, places, axis=1)
+            tried, reach = (best + reach * _ZOOM).clip(*grid.ends), reach / 10
+        return best
+
+    def _means_at(
+        self, contexts: np.ndarray, amounts: np.ndarray, rounds: np.ndarray
+    ) -> np.ndarray:
+        """Of several amounts for each context."""
+        means, step = np.empty(amounts.shape), max(_ROWS_AT_ONCE // len(contexts), 1)
+        for start in range(0, amounts.shape[1], step):
+            count = (own := amounts[:, start : start + step]).shape[1]
+            shown = self._as_sampled(contexts.repeat(count, axis=0))
+            stated = self._stated_means(shown, rounds.repeat(count), own.flatten())
+            found = self._shaped("mean_rewards", stated, own.size)
+            means[:, start : start + step] = found.reshape(own.shape)
+        return means
+
+    def _amounts_paid(self, means: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+        assert self._noise_rng is not None
+        more = (amounts.copy(),) if self._samples_by_amount else ()
+        sampled = self.sample_rewards(means.copy(), self._noise_rng, *more)
+        return self._shaped("sample_rewards", sampled, len(means))
+
+    @cached_property
+    def _samples_by_amount(self) -> bool:
+        return _takes(self.sample_rewards, "amounts", 2)
 
     def _draw_outcomes(
         self, rounds: np.ndarray, noise_rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """These rounds' contexts, and every action's mean and reward."""
         contexts = self._contexts(len(rounds), self.np_random)
+        if self._grid is not None:
+            return contexts, *np.empty((2, len(rounds), 0))  # type: ignore[return-value]
         means = self._means(contexts, rounds)
         sampled = self.sample_rewards(means, noise_rng)
         return contexts, means, self._shaped("sample_rewards", sampled, len(rounds), self.n_actions)
@@ -484,8 +588,10 @@ class BanditEnv(gymnasium.Env, ABC):
         dtype = like.dtype if like.dtype.kind in "biu" else contexts.dtype
         return contexts.astype(dtype, copy=False).reshape(len(contexts), *like.shape[1:])
 
-    def _stated_means(self, contexts: np.ndarray, rounds: np.ndarray) -> np.ndarray:
-        return self.mean_rewards(*((contexts, rounds) if self.drifts else (contexts,)))
+    def _stated_means(
+        self, contexts: np.ndarray, rounds: np.ndarray, *amounts: np.ndarray
+    ) -> np.ndarray:
+        return self.mean_rewards(contexts, *amounts, *[rounds] * self.drifts)
 
     def _means(self, contexts: np.ndarray, rounds: np.ndarray) -> np.ndarray:
         means = self._stated_means(self._as_sampled(contexts), rounds)
@@ -493,14 +599,15 @@ class BanditEnv(gymnasium.Env, ABC):
 
     def _masks(self, contexts: np.ndarray) -> np.ndarray | None:
         allowed = self.allowed_actions(self._as_sampled(contexts))
+        if allowed is not None and self._grid is not None:
+            raise ValueError(f"the action of {type(self).__name__} is a number, which has no mask")
         return as_mask(allowed, len(contexts), self.n_actions)
 
-    def _shaped(self, method: str, values: ArrayLike, rows: int, columns: int) -> np.ndarray:
+    def _shaped(self, method: str, values: ArrayLike, *shape: int) -> np.ndarray:
         matrix = as_floats(f"the result of {method}", values)
-        if matrix.shape != (rows, columns):
+        if matrix.shape != shape:
             raise ValueError(
-                f"{type(self).__name__}.{method} must return shape ({rows}, {columns}), "
-                f"not {matrix.shape}"
+                f"{type(self).__name__}.{method} must return shape {shape}, not {matrix.shape}"
             )
         return matrix
 
@@ -522,6 +629,18 @@ def means_at_start(env: BanditEnv, contexts: np.ndarray) -> np.ndarray:
     return copy(env)._means(env._as_rows(contexts), np.zeros(len(contexts), dtype=np.int64))
 
 
+def best_at_start(env: BanditEnv, contexts: np.ndarray) -> np.ndarray:
+    """Likewise the best amounts."""
+    return env._optima(env._as_rows(contexts), np.zeros(len(contexts), dtype=np.int64))[:, 0]
+
+
+def as_amounts_in(grid: Grid, actions: ArrayLike, count: int) -> np.ndarray:
+    amounts = as_floats("the action", actions).ravel()
+    if len(amounts) != count or not grid.holds(amounts).all():
+        raise ValueError(f"each action must be one number {grid}, not {actions!r:.200}")
+    return amounts
+
+
 def observation_of(env: BanditEnv, context: np.ndarray) -> np.ndarray:
     """As Gymnasium shows it, in a copy."""
     texts = env._text_layout
@@ -536,19 +655,34 @@ def seed_rounds(env: BanditEnv, seed: int | None) -> None:
 
 
 def draw_rounds(env: BanditEnv, n: int) -> PotentialOutcomes:
-    """The next rounds. They count only once `count_played` is told."""
+    """The next rounds. They count only once they are paid."""
     assert env._noise_rng is not None
     contexts, means, rewards = env._draw_outcomes(
         env._rounds_since_seed + np.arange(n), env._noise_rng
     )
     masks = env._masks(contexts)
+    if env._grid is not None:
+        return PotentialOutcomes(contexts, masks, rewards, means)
     if not env._rounds_since_seed:
         env._opening_round = contexts[:1].copy(), means[:1].copy()
     return PotentialOutcomes(contexts, masks, rewards, _best(means, masks)[:, None] - means)
 
 
-def count_played(env: BanditEnv, n: int) -> None:
-    env._count_played(n)
+def pay(
+    env: BanditEnv, drawn: PotentialOutcomes, actions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rewards and the regrets of playing those rounds, which then count."""
+    rows = np.arange(len(actions))
+    if env._grid is None:
+        cells = rows * env.n_actions + actions
+        rewards, regrets = drawn.rewards.take(cells), drawn.regrets.take(cells)
+    else:
+        contexts, rounds = drawn.contexts, env._rounds_since_seed + rows
+        tried = np.column_stack([actions, env._optima(contexts, rounds)])
+        means, best = env._means_at(contexts, tried, rounds).T
+        rewards, regrets = env._amounts_paid(means, actions), np.maximum(best - means, 0)
+    env._count_played(len(actions))
+    return rewards, regrets
 
 
 def _best(means: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
@@ -557,12 +691,12 @@ def _best(means: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     return np.ascontiguousarray(allowed.T).max(axis=0)
 
 
-def _takes_rounds(mean_rewards: Callable[..., object]) -> bool:
-    """Whether it has a second argument that it needs, or one called `rounds`."""
+def _takes(method: Callable[..., object], name: str, place: int) -> bool:
+    """Whether it has an argument in that place that it needs, or that has this name."""
     return any(
         each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
-        and (each.default is each.empty or each.name == "rounds")
-        for each in list(inspect.signature(mean_rewards).parameters.values())[1:2]
+        and (each.default is each.empty or each.name == name)
+        for each in list(inspect.signature(method).parameters.values())[place : place + 1]
     )
 
 

@@ -6,8 +6,10 @@ Everything that plays an env, or logs one, goes through its layout. Fixed action
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -16,6 +18,7 @@ from numpy.typing import ArrayLike
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, label_text, listed
 from reweigh._support.validation import as_mask, refuse_rows, require_cells
+from reweigh.data.amounts import Grid
 from reweigh.data.candidates import NO_CANDIDATE, Candidates, Catalogue, label_places, offer_size
 from reweigh.data.columns import Columns, Contexts, as_contexts
 from reweigh.data.lineage import Lineage, learned_from
@@ -28,6 +31,7 @@ from reweigh.models.pairs import action_columns
 from reweigh.policy.adapt import Chooser, Shown
 from reweigh.policy.policy import Policy
 
+_FEWEST_IN_CELL = 8  # numbers of the type of a Box
 _UNIT = 2.0**-40  # of an item's number in an observation: exact, and too small to sway a network
 
 
@@ -55,6 +59,15 @@ class Layout:
     def __hash__(self) -> int:
         return hash(self._key)
 
+    def on_grid(self, grid: Grid | None) -> Self:
+        """With its places as the actions, if there is one."""
+        if grid is None:
+            return self
+        own = copy(self)
+        own.labels = grid.labels
+        own.header = replace(self.header, action_labels=grid.labels, grid=grid)
+        return own
+
     def row(self, space: Space, observation: object) -> np.ndarray:
         """One of the env's own observations, flat."""
         if not isinstance(space, spaces.Box):
@@ -78,6 +91,8 @@ class Layout:
         self, chooser: Chooser, observations: np.ndarray, masks: np.ndarray | None
     ) -> np.ndarray:
         """Its checked distribution over the env's actions."""
+        if self.header.grid is not None:
+            return chooser.distribution_on(self.header.grid, self.named_for(chooser, observations))
         contexts, offers = self.read(chooser, observations)
         if offers is None:
             contexts = self.named_for(chooser, observations)
@@ -262,6 +277,47 @@ class ByPlace(Policy):
 
     def __repr__(self) -> str:
         return repr(self._policy)
+
+
+def grid_of(space: Space, owner: str) -> Grid | None:
+    """None for a set of actions. Any space but that, or a range of one number, is refused."""
+    if isinstance(space, spaces.Discrete):
+        return None
+    if not isinstance(space, spaces.Box) or space.low.size != 1:
+        several = isinstance(space, spaces.Box)
+        raise ValueError(
+            f"{owner} must have a Discrete action space, or a Box of one number, not {space}"
+            + ". An action of several numbers is not supported" * several
+        )
+    if not space.is_bounded() or space.low.dtype.kind != "f":
+        raise ValueError(
+            f"the Box of {owner}'s action must have finite bounds and a floating type, unlike "
+            f"{space}. Whole numbers go in a Discrete space"
+        )
+    # As they were written: 0.1, and not its nearest neighbour in single precision.
+    ends = space.low.flat[0], space.high.flat[0]
+    grid = Grid.over([float(str(end) if end.dtype == np.float32 else end) for end in ends])
+    if _FEWEST_IN_CELL * np.spacing(np.abs(ends).max()) > grid.widths[0]:
+        raise ValueError(
+            f"{space.dtype} is too coarse for the range {grid} of {owner}: use float64"
+        )
+    return grid
+
+
+def grid_to_play(chooser: Chooser, grid: Grid | None, place: str) -> Grid | None:
+    """Where it is to play on `grid`, that of its log. It may keep to a part of the range."""
+    own = chooser.grid
+    if own is None and grid is not None:
+        raise ValueError(
+            f"the action of {place} is a number {grid}, but {chooser.name} plays a set of "
+            f"actions. Give it action_range=({grid.low:g}, {grid.high:g})"
+        )
+    if own is not None and not (grid and grid.holds(np.array(own.ends)).all()):
+        raise ValueError(
+            f"{chooser.name} plays amounts {own}, but {place} has "
+            + (f"those {grid}" if grid else "a set of actions, and no action_range")
+        )
+    return own and own.finer
 
 
 def _natural(label: Label) -> tuple[list[str | int], str]:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from reweigh._support.validation import as_vector, real_number, require_cells, whole_number
 from reweigh.envs._bandit_env import BanditEnv, Population, equally_likely
 
-_LOG2_TRUTH_POINTS = 16
+_LOG2_TRUTH_POINTS, _LOG2_FOR_AMOUNTS = 16, 14
 _SAFE, _ORDINARY, _JACKPOT = 1.2, 1.0, 50.0  # what the wheel's arms pay
 
 
@@ -34,10 +34,9 @@ class SyntheticEnv(BanditEnv):
 
         if type(self).sample_contexts is not SyntheticEnv.sample_contexts:
             return super()._population
-        require_cells(
-            2**_LOG2_TRUTH_POINTS, self.n_features, "the sample for the env's true values"
-        )
-        points = qmc.Sobol(self.n_features, rng=self.problem_seed).random_base2(_LOG2_TRUTH_POINTS)
+        power = _LOG2_FOR_AMOUNTS if self.action_range else _LOG2_TRUTH_POINTS
+        require_cells(2**power, self.n_features, "the sample for the env's true values")
+        points = qmc.Sobol(self.n_features, rng=self.problem_seed).random_base2(power)
         return equally_likely(self._from_uniforms(points))
 
 

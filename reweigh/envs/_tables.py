@@ -4,7 +4,8 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from copy import copy
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -19,6 +20,7 @@ from reweigh._support.validation import (
     require_cells,
     whole_number,
 )
+from reweigh.data.amounts import Grid
 from reweigh.data.columns import Columns, Contexts, as_columns, select_columns
 from reweigh.data.kinds import is_plain
 from reweigh.envs._bandit_env import BanditEnv, Population
@@ -29,6 +31,9 @@ from reweigh.protocols import PolicyLike, Sb3Model
 LabelledData: TypeAlias = PathLike | Contexts | tuple[Contexts, ArrayLike]
 ByClass: TypeAlias = Mapping[Label, Mapping[Label, float | Sequence[float]]]
 Payoffs: TypeAlias = str | Sequence[str] | ArrayLike | ByClass
+AmountRange: TypeAlias = tuple[float, float] | Literal["target"]
+
+_MOST_FRACTIONS = 20  # among classes
 
 
 class TabularEnv(BanditEnv):
@@ -37,7 +42,7 @@ class TabularEnv(BanditEnv):
     _kept_back: Population
 
     def __init__(
-        self, observations: np.ndarray, n_actions: int, holdout_rows: int, **settings: Any
+        self, observations: np.ndarray, n_actions: int | None, holdout_rows: int, **settings: Any
     ) -> None:
         count, width = observations.shape
         if holdout_rows >= count:
@@ -65,6 +70,9 @@ class TableEnv(TabularEnv):
     rest are served with replacement, or once each unless `replace`. A missing number is
     served as its column's median. Categories are served one-hot, unless the table has texts, lists,
     dates or codes: then an observation is a Dict of the columns as they are.
+
+    With an `action_range`, or "target" for the target's own, the action is a number. It pays minus
+    its distance to the target, as a share of the range. Many fractions in the target imply that.
     """
 
     def __init__(
@@ -73,21 +81,24 @@ class TableEnv(TabularEnv):
         target: str | ArrayLike = "target",
         *,
         payoffs: Payoffs | None = None,
+        action_range: AmountRange | None = None,
         replace: bool = True,
         holdout: float = 0.25,
         noise: float = 0.0,
         feature_names: Sequence[str] | None = None,
         problem_seed: int = 0,
     ) -> None:
-        columns, labels, kinds, self._outcomes = _payoff_table(data, target, payoffs)
+        table = _payoff_table(data, target, payoffs, action_range)
+        columns, labels, kinds, self._outcomes, ends = table
         served = _as_served(columns)
         features = served.matrix + 0.0  # -0.0 becomes 0.0, as rows are found by bytes
         super().__init__(
             features,
-            len(labels),
+            None if ends else len(labels),
             round(len(features) * real_number("holdout", holdout, 0, 1)),
             noise=noise,
-            action_labels=labels,
+            action_range=ends,
+            action_labels=None if ends else labels,
             feature_names=feature_names or served.names,
             problem_seed=whole_number("problem_seed", problem_seed),
         )
@@ -95,26 +106,51 @@ class TableEnv(TabularEnv):
         if served.categories:
             self.observation_space = self._dict_space(served)  # type: ignore[assignment]
             cells = self._as_rows(np.asarray(served))
+        payoffs_of, merged = self._outcomes.mean(axis=2), _with_targets if ends else _merge_repeats
         self._population, self._kept_back = (
-            _merge_repeats(features[rows], cells[rows], self._outcomes.mean(axis=2)[kinds[rows]])
+            merged(features[rows], cells[rows], payoffs_of[kinds[rows]])
             for rows in (self._served_rows, self._kept_rows)
         )
         self._rows, self._kinds = cells[self._served_rows], kinds[self._served_rows]
-        self._replace, self._by_label = bool(replace), payoffs is None and replace
-        self._means_of = {
-            _key(context): means
-            for part in (self._kept_back, self._population)
-            for context, means in zip(part.contexts, cast(np.ndarray, part.means), strict=True)
-        }
+        self._replace, self._by_label = bool(replace), payoffs is None and replace and not ends
+        self._known = _by_context(self._kept_back) | _by_context(self._population)
+
+    def holdout_value(self, policy: PolicyLike | Sb3Model | str) -> float:
+        kept = copy(self)  # a context that is also served has other targets here
+        kept._known = _by_context(self._kept_back)
+        return TabularEnv.holdout_value(kept, policy)
 
     def sample_contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
         return self._rows[rng.integers(len(self._rows), size=n)]
 
-    def mean_rewards(self, contexts: np.ndarray) -> np.ndarray:
-        """Each action's mean payoff among the table's rows with these very features."""
+    def mean_rewards(self, contexts: np.ndarray, amounts: ArrayLike | None = None) -> np.ndarray:
+        """Each action's mean payoff, or an amount's, among the rows with these very features."""
+        if self.action_range is None:
+            return np.array(self._looked_up(contexts))
+        column = as_floats("amounts", amounts).reshape(-1, 1)
+        return self._means_at(contexts, column, np.zeros(1))[:, 0]
+
+    def best_amounts(self, contexts: np.ndarray) -> np.ndarray:
+        medians = [targets[len(targets) // 2] for targets in self._looked_up(contexts)]
+        return np.clip(medians, *cast(Grid, self._grid).ends)
+
+    def _means_at(
+        self, contexts: np.ndarray, amounts: np.ndarray, rounds: np.ndarray
+    ) -> np.ndarray:
+        pairs = zip(amounts, self._looked_up(contexts), strict=True)
+        distances = [np.abs(own[:, None] - each).sum(axis=1) / len(each) for own, each in pairs]
+        return -np.array(distances) / cast(Grid, self._grid).length
+
+    def _amounts_paid(self, means: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+        assert self._noise_rng is not None and self._grid is not None
+        noise = self.noise * self._noise_rng.standard_normal(len(amounts))
+        return noise - np.abs(amounts - self._targets_due) / self._grid.length
+
+    def _looked_up(self, contexts: np.ndarray) -> list[np.ndarray]:
+        """For each, the actions' means, or its rows' targets in order."""
         try:
             rows = self._as_rows(contexts).astype(self._rows.dtype, copy=False)
-            return np.array([self._means_of[_key(row)] for row in rows])
+            return [self._known[_key(row)] for row in rows]
         except KeyError:
             raise ValueError("a table's rewards are known only for its own rows") from None
 
@@ -141,7 +177,11 @@ class TableEnv(TabularEnv):
             return super()._draw_outcomes(rounds, noise_rng)
         from scipy.special import ndtr
 
-        rows, normals = self._next_rows(rounds), noise_rng.standard_normal((len(rounds), 2))
+        rows = self._next_rows(rounds)
+        if self.action_range is not None:
+            self._targets_due = self._outcomes[self._kinds[rows], 0, 0]
+            return self._rows[rows], np.empty((len(rows), 0)), np.empty((len(rows), 0))
+        normals = noise_rng.standard_normal((len(rounds), 2))
         choices = self._outcomes.shape[2]
         outcome = np.minimum(ndtr(normals[:, 0]) * choices, choices - 1).astype(int)
         rewards = self._outcomes[self._kinds[rows], :, outcome] + self.noise * normals[:, 1:]
@@ -208,6 +248,18 @@ def _key(context: np.ndarray) -> tuple[object, ...] | bytes:
     return tuple(context) if context.dtype == object else context.tobytes()
 
 
+def _by_context(part: Population) -> dict[tuple[object, ...] | bytes, np.ndarray]:
+    return dict(zip(map(_key, part.contexts), cast(np.ndarray, part.means), strict=True))
+
+
+def _with_targets(features: np.ndarray, cells: np.ndarray, targets: np.ndarray) -> Population:
+    """As `_merge_repeats`, with each context's targets in place of its means."""
+    _, firsts, inverse, counts = np.unique(np.nan_to_num(features, nan=-1), True, True, True, 0)
+    ordered = targets[np.lexsort([targets[:, 0], inverse.ravel()]), 0]
+    each = np.fromiter(np.split(ordered, counts.cumsum()), object, len(counts))
+    return Population(cells[firsts], counts / max(len(features), 1), each)
+
+
 def _merge_repeats(features: np.ndarray, cells: np.ndarray, payoffs: np.ndarray) -> Population:
     """`features` are the `cells` as numbers."""
     _, firsts, inverse, counts = np.unique(np.nan_to_num(features, nan=-1), True, True, True, 0)
@@ -217,16 +269,23 @@ def _merge_repeats(features: np.ndarray, cells: np.ndarray, payoffs: np.ndarray)
 
 
 class PayoffTable(NamedTuple):
-    """Action a pays one of the equally likely `outcomes[kinds[row], a]`."""
+    """Action a pays one of the equally likely `outcomes[kinds[row], a]`.
+
+    For amounts in an `action_range`, the only outcome is the target.
+    """
 
     features: Columns
     actions: Sequence[Label]
     kinds: np.ndarray
     outcomes: np.ndarray
+    action_range: tuple[float, float] | None = None
 
 
 def _payoff_table(
-    data: LabelledData | None, target: str | ArrayLike, payoffs: Payoffs | None
+    data: LabelledData | None,
+    target: str | ArrayLike,
+    payoffs: Payoffs | None,
+    action_range: AmountRange | None,
 ) -> PayoffTable:
     if data is None:
         raise ValueError(
@@ -235,6 +294,8 @@ def _payoff_table(
     if isinstance(data, tuple):
         data, target = cast(tuple[Contexts, ArrayLike], data)
     table = read_table(data)
+    if payoffs is not None and action_range is not None:
+        raise ValueError("amounts in an action_range are paid by the target, and take no payoffs")
     if payoffs is not None and not isinstance(payoffs, Mapping):
         return _by_row(table, payoffs)
     table, classes, kinds = _split_target(table, target)
@@ -242,7 +303,16 @@ def _payoff_table(
         actions, kinds, outcomes = _by_class(classes, kinds, payoffs)
         require_cells(len(table), len(actions), "the table's rewards")
         return PayoffTable(table, actions, kinds, outcomes)
-    require_cells(len(table), len(classes), "the table's rewards", "Is the target a class?")
+    if action_range is not None or sum(type(each) is float for each in classes) > _MOST_FRACTIONS:
+        targets = as_floats("the target of amounts", classes)
+        refuse_rows(np.isinf(targets[kinds]), lambda _: "the target is infinite")
+        is_own = action_range is None or (
+            isinstance(action_range, str) and action_range == "target"
+        )
+        ends = (targets.min(), targets.max()) if is_own else cast(Sequence[float], action_range)
+        return PayoffTable(table, (), kinds, targets[:, None, None], Grid.over(ends).ends)
+    advice = 'If the target is an amount, give action_range="target".'
+    require_cells(len(table), len(classes), "the table's rewards", advice)
     return PayoffTable(table, classes, kinds, np.eye(len(classes))[..., None])
 
 

@@ -12,9 +12,10 @@ from reweigh._support.validation import require_cells, whole_number
 from reweigh.envs._bandit_env import (
     BanditEnv,
     PotentialOutcomes,
-    count_played,
+    as_amounts_in,
     draw_rounds,
     observation_of,
+    pay,
     seed_rounds,
 )
 from reweigh.protocols import PolicyLike
@@ -42,7 +43,7 @@ class BanditVectorEnv(VectorEnv):
         self.observation_space = batch_space(env.observation_space, num_envs)
         self.action_labels, self.feature_names = env.action_labels, env.feature_names
         self.value, self.optimal_value_in = env.value, env.optimal_value_in
-        self.drifts = env.drifts
+        self.drifts, self.action_range = env.drifts, env.action_range
         if isinstance(env, _HasHoldout):
             self.holdout_value = env.holdout_value
         self.single_env = env
@@ -74,16 +75,17 @@ class BanditVectorEnv(VectorEnv):
                 raise gymnasium.error.ResetNeeded("no round has been started: call reset first")
             contexts, info = self._next_rounds({})
             return contexts, np.zeros(self.num_envs), ~every, ~every, info
-        if not self.action_space.contains(np.asarray(actions)):
+        if (grid := self.single_env._grid) is not None:
+            actions = as_amounts_in(grid, actions, self.num_envs)
+        elif not self.action_space.contains(np.asarray(actions)):
             raise ValueError(f"the actions must lie in {self.action_space}, not {actions!r}")
         played, self._rounds = self._rounds, None
-        count_played(self.single_env, self.num_envs)
-        cells = np.arange(self.num_envs), actions
+        rewards, regrets = pay(self.single_env, played, np.asarray(actions))
         contexts = self._shown(played.contexts)
-        info = self._for_all(regret=played.regrets[cells], reward=played.rewards[cells])
+        info = self._for_all(regret=regrets, reward=rewards.copy())
         if self._mode == AutoresetMode.SAME_STEP:
             contexts, info = self._next_rounds(self._for_all(final_obs=contexts, final_info=info))
-        return contexts, played.rewards[cells], every, ~every, info
+        return contexts, rewards, every, ~every, info
 
     def action_masks(self) -> np.ndarray:
         if self._rounds is None or self._rounds.masks is None:

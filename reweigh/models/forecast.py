@@ -76,6 +76,10 @@ class OnlineModel(Forecaster):
         """With no `offers`, each of its own actions is on offer."""
         return Pairs.fixed(as_rows(contexts, self.n_features), self.n_actions, None)
 
+    def best_chances(self, pairs: Pairs) -> np.ndarray | None:
+        """Each action's chance of being the best, if their posteriors are not independent."""
+        return None
+
     def adopt_names(self, contexts: Contexts, offers: Candidates | None) -> None:
         """Sees the columns of each update, before its rounds are added."""
         return

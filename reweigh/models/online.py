@@ -15,7 +15,7 @@ from reweigh.models.forecast import Forecast, OnlineModel
 from reweigh.models.pairs import Pairs
 from reweigh.models.ridge import Ridge
 
-_WINDOW = 4096  # the latest rounds, which are kept
+WINDOW = 4096  # the latest rounds, which are kept
 _NEWTON_STEPS, _LEAST_CURVATURE = 8, 1e-3
 
 
@@ -76,7 +76,7 @@ class BatchedModel(OnlineModel):
         memory = min(self.rounds, 1 / max(1 - self.discount, 1e-9))
         share, most = self._lag
         batch = min(max(int(memory * share), 1), most)
-        stage = min(2 ** self.rounds.bit_length(), (self.rounds // _WINDOW + 1) * _WINDOW)
+        stage = min(2 ** self.rounds.bit_length(), (self.rounds // WINDOW + 1) * WINDOW)
         return min(self.rounds + batch, stage) - self._added
 
     def add(self, pairs: Pairs, places: np.ndarray, rewards: np.ndarray) -> None:
@@ -84,7 +84,7 @@ class BatchedModel(OnlineModel):
         while len(table):
             if not self._added:
                 self._open_window(table[:0])
-            room, start = self.steady_for, self._added % _WINDOW
+            room, start = self.steady_for, self._added % WINDOW
             part, table = table[:room], table[room:]
             span = slice(start, start + len(part))
             self._window[span] = part
@@ -99,13 +99,13 @@ class BatchedModel(OnlineModel):
     def refit(self) -> None:
         if self._added == self.rounds:
             return
-        stop = (self._added - 1) % _WINDOW + 1
-        batch = self._between(self.rounds % _WINDOW, stop)
-        doubled = self._added <= _WINDOW and self._added.bit_count() == 1
+        stop = (self._added - 1) % WINDOW + 1
+        batch = self._between(self.rounds % WINDOW, stop)
+        doubled = self._added <= WINDOW and self._added.bit_count() == 1
         with _blas().limit(limits=1):  # threads would slow it, and change its last digits
             if self.rounds:
                 self._score(batch)
-            if window := (doubled or stop == _WINDOW) and self._between(0, stop):
+            if window := (doubled or stop == WINDOW) and self._between(0, stop):
                 self._review(window)
             if window and (doubled or self._is_outdated(window)):
                 self._restart(window)
@@ -133,12 +133,12 @@ class BatchedModel(OnlineModel):
                 self._restore({name: np.array(array) for name, array in state.items()})
 
     def _open_window(self, table: np.ndarray) -> None:
-        self._window = np.pad(table, [(0, _WINDOW - len(table)), (0, 0)])
+        self._window = np.pad(table, [(0, WINDOW - len(table)), (0, 0)])
         self.n_features = (table.shape[1] - 2) // self._cells_a_feature
 
     def _open_texts(self) -> np.ndarray:
         if self._texts is None:
-            self._texts = np.full((_WINDOW, self.n_features or 0), None)
+            self._texts = np.full((WINDOW, self.n_features or 0), None)
         return self._texts
 
     def _between(self, start: int, stop: int) -> Batch:
@@ -151,9 +151,9 @@ class BatchedModel(OnlineModel):
     def _revisited(self, times: int) -> Batch:
         """So many earlier rounds for each that waits, scattered over those that still count."""
         turns = np.arange(times * self.rounds, times * self._added, dtype=np.uint64)
-        reach = int(min(self._added, _WINDOW, 1 / max(1 - self.discount, 1e-9)))
+        reach = int(min(self._added, WINDOW, 1 / max(1 - self.discount, 1e-9)))
         ages = (mix(turns) % np.uint64(reach)).astype(int)
-        return self._rounds_at((self._added - 1 - ages) % _WINDOW)
+        return self._rounds_at((self._added - 1 - ages) % WINDOW)
 
 
 class OnlineRidge(BatchedModel):

@@ -36,7 +36,7 @@ _RECENT, _LATEST = 500, 1000  # the rounds that the last model remembers, and th
 _CHANGE = 8.0  # nats, by which it must improve the blend to be let in
 _FIRMNESS = 10.0  # of the penalties on the shared level, and on the lines around it
 _REVISITS = 2  # earlier rounds that the tokens learn again, for each new one
-_FEWEST_TO_FOCUS = 64  # rounds
+FEWEST_TO_FOCUS = 64  # rounds
 _NEW_LEVELS = 0.2  # the rise in a feature's share of unknown texts at which it starts afresh
 
 
@@ -168,27 +168,14 @@ def _nearness(inputs: np.ndarray, points: np.ndarray) -> np.ndarray:
     return out
 
 
-class KernelModel(BatchedModel):
-    """Three models for each action: a constant, a line, and a line with bumps. Two more add a
-    constant or a line to a level that all actions share, which suits small effects. The last is a
-    line through recent rounds, for when rewards drift. Only if `curved` has it bumps. Whatever
-    columns have tokens are stacked on their blend.
-
-    Each batch is predicted before it is learned from, and those errors set the weights. Rewards are
-    held less the first one and over the first difference, so their units change nothing.
-    """
+class RawModel(BatchedModel):
+    """A model that keeps raw rows, and fits a basis to them whenever it starts afresh."""
 
     takes_gaps = takes_text = True
     _cells_a_feature = 2
-    _basis_type: type[KernelBasis] = KernelBasis
-
-    def __init__(self, n_actions: int, discount: float, curved: bool = True) -> None:
-        super().__init__(n_actions, discount)
-        self._curved, self._tokens = curved, TokenStack(n_actions, discount)
-        self._names: tuple[str, ...] = ()
-        self._origin = self._unit = 0.0  # a reward, and a difference between two
-        # Products of the models' errors and of 1: over all rounds, and over the latest.
-        self._errors = np.zeros((2, _MODELS + 1, _MODELS + 1))
+    _names: tuple[str, ...] = ()
+    _basis: KernelBasis
+    _unknown: np.ndarray  # the basis's `unknown_share` of the rows that it was fitted to
 
     def encode(self, contexts: Contexts, offers: Candidates | None) -> Pairs:
         raw = as_contexts(contexts)
@@ -203,6 +190,29 @@ class KernelModel(BatchedModel):
         """From the first rounds on, a frame's columns are found by name."""
         if not self._added and isinstance(raw := as_contexts(contexts), Columns):
             self._names = raw.names
+
+    def _is_outdated(self, window: Batch) -> bool:
+        return bool((self._basis.unknown_share(window.rows) > self._unknown + _NEW_LEVELS).any())
+
+
+class KernelModel(RawModel):
+    """Three models for each action: a constant, a line, and a line with bumps. Two more add a
+    constant or a line to a level that all actions share, which suits small effects. The last is a
+    line through recent rounds, for when rewards drift. Only if `curved` has it bumps. Whatever
+    columns have tokens are stacked on their blend.
+
+    Each batch is predicted before it is learned from, and those errors set the weights. Rewards are
+    held less the first one and over the first difference, so their units change nothing.
+    """
+
+    _basis_type: type[KernelBasis] = KernelBasis
+
+    def __init__(self, n_actions: int, discount: float, curved: bool = True) -> None:
+        super().__init__(n_actions, discount)
+        self._curved, self._tokens = curved, TokenStack(n_actions, discount)
+        self._origin = self._unit = 0.0  # a reward, and a difference between two
+        # Products of the models' errors and of 1: over all rounds, and over the latest.
+        self._errors = np.zeros((2, _MODELS + 1, _MODELS + 1))
 
     def forecast(self, pairs: Pairs) -> Forecast:
         return self._blended(pairs.contexts, pairs.texts)
@@ -272,9 +282,6 @@ class KernelModel(BatchedModel):
     def _in_units(self, batch: Batch) -> Batch:
         return batch._replace(rewards=self._scaled(batch.rewards))
 
-    def _is_outdated(self, batch: Batch) -> bool:
-        return bool((self._basis.unknown_share(batch.rows) > self._unknown + _NEW_LEVELS).any())
-
     def _restart(self, batch: Batch) -> None:
         rows, wide = (
             batch.rows.copy(),
@@ -284,7 +291,7 @@ class KernelModel(BatchedModel):
         basis = self._fitted_basis(rows)
         self._start(basis if self._curved else replace(basis, points=basis.points[:0]))
         self._absorb(batch)
-        if len(batch.rows) >= _FEWEST_TO_FOCUS:
+        if len(batch.rows) >= FEWEST_TO_FOCUS:
             self._start(self._basis.focused(self._lasting.departures()))
             self._absorb(batch)
         self._unknown = self._basis.unknown_share(batch.rows)

@@ -4,7 +4,7 @@ from itertools import pairwise
 from typing import Self
 
 import numpy as np
-from scipy.linalg.lapack import dpotrf, dpotri, dtrtrs
+from scipy.linalg.lapack import dpotrf, dpotri, dtrtri, dtrtrs
 
 from reweigh._support.compiling import compiled
 from reweigh._support.validation import require_cells
@@ -144,6 +144,10 @@ class Ridge:
     def variances(self) -> np.ndarray:
         """Each coefficient's posterior variance, for noise of variance 1: (groups, width)."""
         return np.array([dpotri(root.T)[0].diagonal() for root in self._roots])
+
+    def covariance_root(self) -> np.ndarray:
+        """R, where RR' is the first group's posterior covariance for noise of variance 1."""
+        return dtrtri(self._roots[0].T)[0]
 
     def residual_squares(self) -> np.ndarray:
         """Each group's weighted sum of squared residuals."""

@@ -16,7 +16,7 @@ import gymnasium
 import numpy as np
 
 import reweigh
-from reweigh.online.collecting.sources import AnyEnv, env_spaces
+from reweigh.online.collecting.sources import AnyEnv, env_grid, env_names, env_spaces
 from reweigh.policy.adapt import adapt_learner
 from reweigh.policy.matching import COLUMN, CONSTANT
 from reweigh.protocols import AgentLike, AnyPolicy, Learner, Sb3Model
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Made = TypeVar("Made")
 Factory = Callable[..., Any]
 
-SB3_AGENTS = ("ppo", "a2c", "dqn", "maskable-ppo")
+SB3_AGENTS = ("ppo", "a2c", "dqn", "sac", "maskable-ppo")
 
 
 def agent_classes() -> dict[str, Callable[..., AgentLike]]:
@@ -86,9 +86,17 @@ def make_agent(
     maker: str | Factory, env: AnyEnv, seed: int, /, **settings: object
 ) -> AgentLike | Sb3Model:
     """One of ours or of stable-baselines3's, a policy file to deploy, a class, or a factory."""
-    name, n_actions = name_of(maker), int(env_spaces(env)[1].n)
+    name, grid = name_of(maker), env_grid(env)
+
+    def of_class(kind: Factory, **drawn: object) -> AgentLike:
+        if grid is None:
+            return build(name, kind, len(env_names(env)[0]), **drawn | settings)
+        if "action_range" not in keywords_of(kind):
+            raise ValueError(f"{name!r} takes no action_range, so it cannot play amounts {grid}")
+        return build(name, kind, **{"action_range": grid.ends} | drawn | settings)
+
     if isinstance(maker, type):
-        return build(name, maker, n_actions, **_seeds_for(maker, seed) | settings)
+        return of_class(maker, **_seeds_for(maker, seed))
     if not isinstance(maker, str):
         return build(name, maker, env, seed, **settings)
     if name in SB3_AGENTS:
@@ -97,7 +105,7 @@ def make_agent(
         return make_model(name, env, seed, **settings)
     if name in (ours := agent_classes()):
         drawn = {"seed": seed} if "regressor" in settings else {}  # nothing else of theirs draws
-        return build(name, ours[name], n_actions, **drawn | settings)
+        return of_class(ours[name], **drawn)
     if name.endswith(".rwp"):
         policy = reweigh.load_policy(name, trusted=cast(Sequence[str], settings.pop("trust", ())))
         return build(name, reweigh.agents.Deployed, policy, **settings)

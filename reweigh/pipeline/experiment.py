@@ -127,7 +127,7 @@ def _warm_start(agent: object, log: BanditLog, env: AnyEnv) -> None:
         )
     layout = env_layout(env)
     is_named = label_places(log.action_labels, layout.labels).max() >= 0
-    by_label = is_named and not layout.shows_candidates(adapt(agent))
+    by_label = is_named and not (layout.header.grid or layout.shows_candidates(adapt(agent)))
     shared = [name for name in layout.header.feature_names if name in log.feature_names]
     agent.warm_start(
         log, action_labels=layout.labels if by_label else None, feature_names=shared or None

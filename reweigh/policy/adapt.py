@@ -19,7 +19,7 @@ from reweigh._support.validation import (
     refuse_rows,
     rows_from,
 )
-from reweigh.data.amounts import Grid
+from reweigh.data.amounts import CELLS, Grid
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns, Contexts, as_contexts, default_names, select_columns
 from reweigh.data.kernel import HasKernel
@@ -95,10 +95,13 @@ class Chooser:
         """With None, it reads contexts by position."""
         return getattr(self.source, "feature_names", None)
 
-    @property
+    @cached_property
     def grid(self) -> Grid | None:
         """If it plays amounts, its columns are the places of this."""
-        return own if isinstance(own := getattr(self.source, "grid", None), Grid) else None
+        if isinstance(own := getattr(self.source, "grid", None), Grid):
+            return own
+        ends = getattr(self.source, "action_range", None)
+        return None if ends is None else Grid.over(ends, self.n_actions or CELLS)
 
     @property
     def n_actions(self) -> int | None:
@@ -257,6 +260,20 @@ class Chooser:
         totals = given.sum(axis=1, keepdims=True)
         # float32 rows miss 1 a little, and the log must hold what is really drawn from.
         return np.where(np.abs(totals - 1) > 1e-12, given / totals, np.minimum(given, 1))
+
+    def distribution_on(self, grid: Grid, contexts: Shown) -> np.ndarray:
+        """As `distribution_to_draw`, for a grid that refines its own."""
+        own = cast(Grid, self.grid)
+        given = self.distribution_to_draw(contexts, None, own.labels)
+        if own is grid or own == grid:
+            return given
+        wider = grid.onto(own).argmax(axis=1)
+        return given[:, wider] * (grid.widths / np.bincount(wider, grid.widths)[wider])
+
+    def density(self, contexts: Contexts, amounts: ArrayLike) -> np.ndarray:
+        if self.grid is None:
+            raise ValueError(f"this {self.name} plays a set of actions, which have no density")
+        return self.grid.densities(np.asarray(self.stated(contexts, None)), amounts)
 
     def _checked(self, contexts: Shown, mask: np.ndarray | None, n_actions: int) -> np.ndarray:
         given = self.stated(self.shown(contexts), mask)

@@ -120,7 +120,7 @@ def as_judged(policy: Ready, grid: Grid | None, subject: str) -> list[str]:
         return []
     if isinstance(policy, PolicyLike):
         own = adapt(policy).grid or grid
-        if np.isin(np.round(grid.onto(own), 6), (0, 1)).all():
+        if grid.refines(own):
             return []
         return [
             f"The {subject} was made for amounts {own}, cut up otherwise than this log's. It is "

@@ -80,6 +80,18 @@ class Policy(ABC):
         found = [each[:, 0] if top is None else each for each in (picks.actions, picks.values)]
         return tuple(found) if values else found[0]
 
+    def density(self, contexts: Contexts, amounts: ArrayLike) -> np.ndarray:
+        """Say how a policy of amounts draws.
+
+        Args:
+            contexts: As for `probabilities`.
+            amounts: One for each row. A single amount or row goes with all the others.
+
+        Returns:
+            The density of each amount, or on a bound with a chance of its own, that chance.
+        """
+        return adapt(self).density(contexts, amounts)
+
     def _with_offers(
         self, contexts: Contexts, candidates: GivenCandidates | None
     ) -> tuple[Contexts, Candidates | None]:

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 import gymnasium
 import numpy as np
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import (
     BaseCallback,
@@ -30,10 +30,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from reweigh._support.validation import real_number, refuse_rows
 from reweigh.callbacks import Callback, Notifier
+from reweigh.data.amounts import Grid
 from reweigh.data.log import BanditLog, held_log
 from reweigh.data.rounds import Rounds, join_rounds
+from reweigh.integrations.sb3._amounts import with_bounds
 from reweigh.integrations.sb3._draws import (
     algorithm_of,
+    amounts_drawn_from,
     epsilon_greedy_drawn_from,
     impose_floor,
     lift_floor,
@@ -60,6 +63,8 @@ ShownAndPaid = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # contexts, rew
 class StepLogger(BaseCallback):
     """Turns each step into rounds, and hands those to `_deliver` in blocks."""
 
+    _grid: Grid | None  # of the log, if the action is a number
+
     def __init__(self, floor: float | None, notifier: Notifier) -> None:
         super().__init__()
         self._floor = 0.0 if floor is None else real_number("floor", floor, 0, 1)
@@ -73,6 +78,11 @@ class StepLogger(BaseCallback):
     @abstractmethod
     def _outcome(self) -> ShownAndPaid:
         """What the env showed and paid in the step just played."""
+
+    def _amounts(self) -> np.ndarray:
+        """Those that the env was given in that step."""
+        played = self.locals["actions" if isinstance(self.model, SAC) else "clipped_actions"]
+        return np.array(played, dtype=np.float64).ravel()
 
     @abstractmethod
     def _keep(self, rounds: Rounds) -> Rounds:
@@ -99,6 +109,7 @@ class StepLogger(BaseCallback):
         self._go_first(self.locals["callback"])
         if isinstance(self.model, DQN):
             require_steady_values(self.model)
+        if isinstance(self.model, DQN | SAC):
             # SB3 gives this space the env's own seed, which ties random actions to the contexts.
             space = self.model.action_space
             space.seed(int(space.np_random.integers(2**62)))
@@ -136,6 +147,24 @@ class StepLogger(BaseCallback):
 
     def _record_step(self) -> None:
         self._require_unbroken_play()
+        drawn = self._drawn_actions() if self._grid is None else self._drawn_amounts(self._grid)
+        contexts, rewards, regrets = self._outcome()
+        refuse_rows(
+            ~np.isfinite(rewards),
+            lambda row: f"the env paid {rewards[row]}, not a finite reward",
+            self._played,
+        )
+        batches = np.full(len(rewards), self._batch)
+        rounds = drawn(contexts, rewards=rewards, batches=batches, regrets=regrets)
+        self._unsent.append(self._keep(rounds))
+        self._played += self._unsent[-1].size
+        self._hand_over()
+        look = self._next_look(self._sent) or math.inf
+        if self._played - self._sent >= look or time.monotonic() > self._sent_at + _BLOCK_SECONDS:
+            self._send()
+        self._hand_back()
+
+    def _drawn_actions(self) -> "partial[Rounds]":
         model, actions = self.model, np.array(self.locals["actions"], dtype=np.int64).ravel()
         if (masks := self.locals.get("action_masks")) is not None:
             masks = np.array(masks, dtype=bool).reshape(len(actions), -1)
@@ -145,23 +174,25 @@ class StepLogger(BaseCallback):
                 self._batch += 1  # one coin serves a step's envs, so each step is a batch
         else:
             given = softmax_drawn_from(model, actions, masks, self.locals["log_probs"])
-        contexts, rewards, regrets = self._outcome()
-        refuse_rows(
-            ~np.isfinite(rewards),
-            lambda row: f"the env paid {rewards[row]}, not a finite reward",
-            self._played,
+        return partial(
+            Rounds,
+            actions=actions,
+            propensities=given[np.arange(len(actions)), actions],
+            probabilities=given,
+            masks=None if masks is None or masks.all() else masks,
         )
-        masks = None if masks is None or masks.all() else masks
-        propensities = given[np.arange(len(actions)), actions]
-        batches = np.full(len(actions), self._batch)
-        rounds = Rounds(contexts, actions, rewards, propensities, batches, given, masks, regrets)
-        self._unsent.append(self._keep(rounds))
-        self._played += self._unsent[-1].size
-        self._hand_over()
-        look = self._next_look(self._sent) or math.inf
-        if self._played - self._sent >= look or time.monotonic() > self._sent_at + _BLOCK_SECONDS:
-            self._send()
-        self._hand_back()
+
+    def _drawn_amounts(self, grid: Grid) -> "partial[Rounds]":
+        """Without the cells' chances, which would say that a draw is uniform within each."""
+        law, amounts = amounts_drawn_from(self.model, grid), self._amounts()
+        places, densities = grid.places(amounts), law.densities(amounts)
+        return partial(
+            Rounds,
+            actions=places,
+            propensities=densities * grid.widths[places],
+            amounts=amounts,
+            densities=densities,
+        )
 
     def _require_unbroken_play(self) -> None:
         if self.locals["env"] is not self._env:
@@ -225,7 +256,7 @@ class StepLogger(BaseCallback):
 
 
 class LogCallback(StepLogger):
-    """Pass it to `learn` of PPO, A2C, DQN or MaskablePPO; `log` then holds every round played.
+    """Pass it to `learn` of PPO, A2C, DQN, SAC or MaskablePPO; `log` then holds every round played.
 
     The log has raw contexts and rewards, also under VecNormalize, and the very distribution that
     each action was drawn from. Further calls of `learn` add to it.
@@ -233,6 +264,7 @@ class LogCallback(StepLogger):
     Args:
         floor: The least probability of each allowed action while `learn` runs, at most 1/K.
             Without one, a confident model leaves a log that says little of other actions.
+            If the action is a number, it is the share of draws that are uniform over the range.
         callbacks: reweigh's own, such as a tracker, which follow the rounds as in `collect`.
 
     Examples:
@@ -280,7 +312,11 @@ class LogCallback(StepLogger):
 
     def _follow(self, model: BaseAlgorithm) -> None:
         """The next rounds are this model's."""
-        fresh = PlayedRounds(layout_of(self._env), isinstance(model, DQN) and model.n_envs > 1)
+        layout = layout_of(self._env)
+        self._grid = with_bounds(layout.header.grid, model)
+        fresh = PlayedRounds(
+            layout.on_grid(self._grid), isinstance(model, DQN) and model.n_envs > 1
+        )
         if not self._played:
             self._rounds = fresh
         elif (fresh.layout, fresh.header) != (self._rounds.layout, self._rounds.header):

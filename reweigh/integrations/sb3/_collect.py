@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
-from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.logger import Logger
@@ -25,13 +25,20 @@ from torch.nn import ReLU
 from reweigh._support.documents import fingerprint
 from reweigh._support.sampling import spawn_streams
 from reweigh._support.validation import missing_extra, real_number, whole_number
+from reweigh.data.amounts import Grid
 from reweigh.data.lineage import Lineage
 from reweigh.data.log import BanditLog, with_header
 from reweigh.data.rounds import Rounds
 from reweigh.envs._layout import Layout, OfferLayout
 from reweigh.envs._texts import TextLayout
+from reweigh.integrations.sb3._amounts import with_bounds
 from reweigh.integrations.sb3._callback import ShownAndPaid, StepLogger, resolved_settings
-from reweigh.integrations.sb3._draws import algorithm_of, require_floor_fits, require_known
+from reweigh.integrations.sb3._draws import (
+    algorithm_of,
+    floored_actions,
+    require_floor_fits,
+    require_known,
+)
 from reweigh.integrations.sb3._policy import as_observations, require_finite, training_of
 from reweigh.online.collecting.recorder import Recorder
 from reweigh.online.collecting.sources import (
@@ -47,6 +54,7 @@ from reweigh.online.collecting.sources import (
 _EXPLORED_SHARE = 0.05  # the default floor, times the number of actions
 _SIDE_BY_SIDE = 16  # an on-policy model stands still during a rollout, so this only saves time
 _LEAST = {"learning_starts": 0, "verbose": 0, "gradient_steps": -1, "sde_sample_freq": -1}
+_FOR_SAC, _FOR_CLIPPED = {"net_arch": [64, 64]}, {"log_std_init": -0.7}
 _SHARES = ("exploration_", "gamma", "gae_lambda", "tau")
 
 
@@ -78,8 +86,10 @@ class ModelPlayer:
             )
         require_known(model)
         env_seed, self._rng = spawn_streams(seed)
-        self._model, self._layout, self._training = model, layout, training_of(model)
-        self._env = _LentEnv(open_source(env, env_seed), layout, model.n_envs)
+        self._model, self._training, grid = model, training_of(model), layout.header.grid
+        self.layout = layout.on_grid(with_bounds(grid, model))
+        rescales = grid is not None and grid == self._training.rescaled_to
+        self._env = _LentEnv(open_source(env, env_seed), self.layout, model.n_envs, rescales)
         # DQN tosses one coin for all the envs of a step.
         self.shared_draws = isinstance(model, DQN) and self._env.num_envs > 1
 
@@ -105,13 +115,16 @@ class ModelPlayer:
         # still tells the logs that repeat these contexts and this noise.
         own = f"{planned_id.partition('-')[0]}-{fingerprint(log.propensities)}"
         self._training.collected.append(Lineage.of(with_header(log, run_id=own)))
-        self._training.lent, self._training.lent_at = self._layout, self._model.start_time
+        self._training.lent, self._training.lent_at = self.layout, self._model.start_time
 
 
 class _LentEnv(VecEnv):
-    """Any single or vector Gymnasium env as SB3's VecEnv. It keeps the last step in float64."""
+    """Any single or vector Gymnasium env as SB3's VecEnv. It keeps the last step in float64.
 
-    def __init__(self, source: Source, layout: Layout, wanted_width: int) -> None:
+    If it `rescales`, an amount is chosen from -1 to 1, which is where a fresh network plays.
+    """
+
+    def __init__(self, source: Source, layout: Layout, wanted_width: int, rescales: bool) -> None:
         if isinstance(layout, TextLayout):
             raise ValueError(
                 f"stable-baselines3 takes only numbers, and {env_name(source.env)} shows text. "
@@ -126,7 +139,11 @@ class _LentEnv(VecEnv):
         }
         # Only a built-in env can show any number of rounds at once.
         width = wanted_width if isinstance(source, BulkSource) else source.width
-        super().__init__(width, env_spaces(source.env)[0], spaces.Discrete(len(layout.labels)))
+        self.grid: Grid | None = layout.header.grid
+        self._rescaled_to, own = self.grid if rescales else None, source.actions
+        actions = spaces.Discrete(len(layout.labels)) if self.grid is None else own
+        actions = spaces.Box(-1, 1, (1,)) if self._rescaled_to else actions
+        super().__init__(width, env_spaces(source.env)[0], actions)
         self.name, self._source = env_name(source.env), source
         self._rounds = 0
 
@@ -136,10 +153,13 @@ class _LentEnv(VecEnv):
         return as_observations(self.observation_space, self._contexts)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions = actions
+        self.actions = actions if self.grid is None else actions.astype(np.float64).ravel()
+        if (grid := self._rescaled_to) is not None:
+            amounts = np.interp(self.actions, (-1, 1), grid.ends)
+            self.actions = amounts.astype(self._source.actions.dtype).astype(np.float64)
 
     def step_wait(self) -> VecEnvStepReturn:
-        rewards, regrets = self._source.act(self._actions)
+        rewards, regrets = self._source.act(self.actions)
         self.played = self._contexts, self._masks, rewards, regrets
         self._rounds += self.num_envs
         infos = [{"episode": {"r": reward, "l": 1}} for reward in rewards.tolist()]
@@ -177,6 +197,7 @@ class _Collector(StepLogger):
     def __init__(self, env: _LentEnv, rounds: int, recorder: Recorder, floor: float | None) -> None:
         super().__init__(floor, recorder.notifier)
         self._lent, self._rounds, self._recorder = env, rounds, recorder
+        self._grid = env.grid
 
     def close(self) -> None:
         """SB3 does not end a call of `learn` that raised."""
@@ -200,6 +221,9 @@ class _Collector(StepLogger):
             )
         return contexts, rewards, regrets
 
+    def _amounts(self) -> np.ndarray:
+        return self._lent.actions
+
     def _keep(self, rounds: Rounds) -> Rounds:
         return rounds.cut(0, self._rounds - self._played)
 
@@ -210,7 +234,7 @@ class _Collector(StepLogger):
 @contextlib.contextmanager
 def _lending(model: BaseAlgorithm, env: _LentEnv) -> Iterator[None]:
     """Put `env` in the place of the model's own, under the same running normalisation."""
-    buffer = "replay_buffer" if isinstance(model, DQN) else "rollout_buffer"
+    buffer = "replay_buffer" if isinstance(model, DQN | SAC) else "rollout_buffer"
     own = {key: getattr(model, key) for key in ("env", "n_envs", "_vec_normalize_env", buffer)}
     try:
         try:
@@ -259,11 +283,12 @@ def make_model(name: str, env: AnyEnv, seed: int, /, **settings: object) -> Base
     if every and (own := settings.keys() & {"n_steps", "train_freq"}):
         raise ValueError(f"{min(own)} also sets the rounds between updates: give only one of them")
     side_by_side = 1 if algorithm is DQN else math.gcd(every or 0, _SIDE_BY_SIDE)
-    played = _LentEnv(open_source(env, env_seed), env_layout(env), asked or side_by_side)
+    layout = env_layout(env)
+    played = _LentEnv(open_source(env, env_seed), layout, asked or side_by_side, rescales=True)
     if asked not in (None, width := played.num_envs):
         kind = "vector env" if isinstance(env, VectorEnv) else "env"
         raise ValueError(f"n_envs must be {width} for the {kind} {env_name(env)}, not {asked}")
-    space, n_actions = played.observation_space, int(played.action_space.n)
+    space, n_actions = played.observation_space, floored_actions(played.action_space)
     floor = real_number("floor", settings.pop("floor", _EXPLORED_SHARE / n_actions) or 0, 0, 1)
     require_floor_fits(floor, n_actions)
     if settings.pop("normalize", True):
@@ -271,9 +296,11 @@ def make_model(name: str, env: AnyEnv, seed: int, /, **settings: object) -> Base
         played = VecNormalize(played, norm_obs=numbers, gamma=0.0)
     policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
     chosen = {"policy": policy, "device": "cpu", **_defaults(algorithm, width, every), **settings}
+    clips = layout.header.grid is not None and algorithm in (PPO, A2C)
     # A fresh tanh network is an odd function, and stays blind to rewards that are even in x.
     chosen["policy_kwargs"] = {
         "activation_fn": ReLU,
+        **(_FOR_SAC if algorithm is SAC else _FOR_CLIPPED if clips else {}),
         **cast(dict, settings.get("policy_kwargs") or {}),
     }
     try:
@@ -283,13 +310,13 @@ def make_model(name: str, env: AnyEnv, seed: int, /, **settings: object) -> Base
         raise ValueError(f"cannot make {name!r} for {env_name(env)}: {error}") from error
     if not (model.verbose or model.tensorboard_log):
         model.set_logger(Logger(None, []))  # the default one leaves a temporary folder behind
-    training_of(model).floor = floor
+    training_of(model).floor, training_of(model).rescaled_to = floor, layout.header.grid
     return model
 
 
 def _algorithm(name: str) -> type[BaseAlgorithm]:
     if name != "maskable-ppo":
-        return {"ppo": PPO, "a2c": A2C, "dqn": DQN}[name]
+        return {"ppo": PPO, "a2c": A2C, "dqn": DQN, "sac": SAC}[name]
     try:
         from sb3_contrib import MaskablePPO
     except ImportError as error:
@@ -299,7 +326,8 @@ def _algorithm(name: str) -> type[BaseAlgorithm]:
 
 def _defaults(algorithm: type[BaseAlgorithm], width: int, every: int | None) -> dict[str, object]:
     """Nothing follows a round, so nothing is discounted, and updates can come often."""
-    if algorithm is DQN:
+    if algorithm in (DQN, SAC):
+        own = {"exploration_fraction": 0.2} if algorithm is DQN else {"ent_coef": "auto_0.1"}
         return {
             "gamma": 0.0,
             "learning_rate": 2e-3,
@@ -307,7 +335,7 @@ def _defaults(algorithm: type[BaseAlgorithm], width: int, every: int | None) -> 
             "buffer_size": 100_000,
             "batch_size": 128,
             "train_freq": -(-every // width) if every else max(16 // width, 1),
-            "exploration_fraction": 0.2,
+            **own,
         }
     n_steps = -(-(every or (32 if algorithm is A2C else 256)) // width)
     normalize = n_steps * width > 1  # one round has no spread to scale by

@@ -8,12 +8,17 @@ from typing import ClassVar, Self
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.sac.policies import Actor, SACPolicy
+
+from reweigh.data.amounts import Grid
+from reweigh.envs._layout import grid_of
+from reweigh.integrations.sb3._amounts import AmountLaw, FlooredNormal, acting_network, normal_of
 
 _DRAWING_METHODS = (
     "forward",
@@ -22,6 +27,8 @@ _DRAWING_METHODS = (
     "get_distribution",
     "evaluate_actions",
     "_get_action_dist_from_latent",
+    "get_action_dist_params",
+    "unscale_action",
 )
 _TOLERANCE = 1e-3
 _FORBIDDEN = -1e8  # the logit that sb3-contrib gives a masked action
@@ -35,7 +42,7 @@ def algorithm_of(model: BaseAlgorithm) -> type[BaseAlgorithm]:
 
 def require_known(model: BaseAlgorithm) -> None:
     """Refuse a model that may draw its actions in a way of its own."""
-    policy_types = {PPO: ActorCriticPolicy, A2C: ActorCriticPolicy, DQN: DQNPolicy}
+    policy_types = {PPO: ActorCriticPolicy, A2C: ActorCriticPolicy, DQN: DQNPolicy, SAC: SACPolicy}
     if "sb3_contrib" in sys.modules:
         from sb3_contrib import MaskablePPO
         from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
@@ -44,22 +51,30 @@ def require_known(model: BaseAlgorithm) -> None:
     name = algorithm_of(model).__name__
     if (policy_type := policy_types.get(algorithm_of(model))) is None:
         raise ValueError(
-            f"{name} is not supported: probabilities are exact only for PPO, A2C, DQN and "
+            f"{name} is not supported: probabilities are exact only for PPO, A2C, DQN, SAC and "
             "MaskablePPO themselves. Any other algorithm, a subclass too, may draw its actions "
             "differently, and a propensity is never guessed"
         )
-    if not isinstance(model.action_space, spaces.Discrete) or model.action_space.start:
+    if grid_of(model.action_space, name) is None and model.action_space.start:
         raise ValueError(
             f"{name} needs a Discrete action space that starts at 0, not {model.action_space}"
         )
+    if model.use_sde or model.action_noise is not None:
+        raise ValueError(
+            f"{'use_sde (gSDE)' if model.use_sde else 'action_noise'} is not supported: the exact "
+            f"density of {name}'s action is known only without it. A floor explores in its place"
+        )
+    networks = [(model.policy, policy_type)]
+    networks += [(model.policy.actor, Actor)] if isinstance(model, SAC) else []
     replaced = [
         f"{name}.{method}" for method in ("predict", "_sample_action") if method in vars(model)
     ]
     replaced += [
-        f"{type(model.policy).__name__}.{method}"
+        f"{type(network).__name__}.{method}"
+        for network, usual in networks
         for method in _DRAWING_METHODS
-        if method in vars(model.policy)
-        or getattr(type(model.policy), method, None) is not getattr(policy_type, method, None)
+        if method in vars(network)
+        or getattr(type(network), method, None) is not getattr(usual, method, None)
     ]
     if replaced:
         raise ValueError(
@@ -106,11 +121,29 @@ def epsilon_greedy_drawn_from(model: DQN) -> np.ndarray:
     return given
 
 
+def amounts_drawn_from(model: BaseAlgorithm, grid: Grid) -> AmountLaw:
+    """The law of the step just played, checked against the normal that the model drew from."""
+    if isinstance(model, SAC) and model.num_timesteps - model.n_envs < model.learning_starts:
+        return AmountLaw(grid, model.action_space, np.ones((model.n_envs, 2)), 1.0)
+    network = acting_network(model)
+    used = network.action_dist.distribution
+    normal = normal_of(network, network.obs_to_tensor(model._last_obs)[0])
+    if not torch.allclose(normal, torch.hstack([used.loc, used.scale])):
+        raise _noisy_network(model)
+    floor = model.floor if isinstance(model, _Floored) else 0.0
+    return AmountLaw(grid, model.action_space, normal.cpu().numpy().astype(np.float64), floor)
+
+
 def _noisy_network(model: BaseAlgorithm) -> ValueError:
     return ValueError(
         f"the network of this {algorithm_of(model).__name__} answers differently when asked twice "
         "about one context, so the probabilities of its actions are unknown"
     )
+
+
+def floored_actions(space: spaces.Space) -> int:
+    """How many each get the floor. The whole range of an amount counts as one."""
+    return int(space.n) if isinstance(space, spaces.Discrete) else 1
 
 
 def require_floor_fits(floor: float, n_actions: int) -> None:
@@ -125,7 +158,7 @@ def impose_floor(model: BaseAlgorithm, floor: float) -> None:
     """For the present call of `learn`."""
     if isinstance(model, _Floored):
         raise ValueError("this model already has a floor: give only one LogCallback a floor")
-    require_floor_fits(floor, int(model.action_space.n))
+    require_floor_fits(floor, floored_actions(model.action_space))
     own = type(model)
     model.__class__ = type(own.__name__, (_Floored, own), {"algorithm": own, "floor": floor})
 
@@ -163,7 +196,13 @@ class _Floored(BaseAlgorithm):
             return self.algorithm.dump_logs(self, *arguments, **options)
 
     def _sample_action(self, *arguments: object, **options: object) -> object:
-        """DQN's draw. Q-learning is off-policy, so more exploration needs no correction."""
+        """DQN and SAC are off-policy, so more exploration needs no correction."""
+        if isinstance(self, SAC):
+            actions, scaled = self.algorithm._sample_action(self, *arguments, **options)
+            for row in np.flatnonzero(self.action_space.np_random.random(self.n_envs) < self.floor):
+                actions[row] = self.action_space.sample()
+                scaled[row] = self.policy.scale_action(actions[row])
+            return actions, scaled
         own: float = self.exploration_rate
         self.exploration_rate: float = _floored_epsilon(self)
         try:
@@ -173,9 +212,11 @@ class _Floored(BaseAlgorithm):
 
     @contextmanager
     def _in_force(self) -> Iterator[None]:
-        own = None if isinstance(self, DQN) else self.policy.action_dist
+        own = None if isinstance(self, DQN | SAC) else self.policy.action_dist
         try:
-            if own is not None:
+            if own is not None and isinstance(self.action_space, spaces.Box):
+                self.policy.action_dist = FlooredNormal(self.action_space, self.floor)
+            elif own is not None:
                 self.policy.action_dist = FlooredDistribution(int(self.action_space.n), self.floor)
             yield
         except BaseException:

@@ -13,9 +13,9 @@ import torch
 from gymnasium import ObservationWrapper, spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from numpy.typing import ArrayLike
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.distributions import CategoricalDistribution
+from stable_baselines3.common.distributions import make_proba_distribution
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, VecTransposeImage
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
@@ -23,11 +23,13 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs
 from reweigh._support.files import PathLike
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.validation import as_mask, refuse_rows
+from reweigh.data.amounts import Grid
 from reweigh.data.columns import Columns, Contexts, as_contexts, default_names, select_columns
 from reweigh.data.lineage import Lineage
 from reweigh.data.log import BanditLog, held_log, rounds_of
 from reweigh.data.rounds import Header, Rounds, content_id, join_rounds
-from reweigh.envs._layout import ByPlace, Layout, OfferLayout
+from reweigh.envs._layout import ByPlace, Layout, OfferLayout, grid_of
+from reweigh.integrations.sb3._amounts import AmountLaw, acting_network, normal_of, with_bounds
 from reweigh.integrations.sb3._draws import algorithm_of, require_known
 from reweigh.models.observations import as_logged, one_hot
 from reweigh.policy.policy import Policy
@@ -50,9 +52,10 @@ def as_policy(
     other training, or of any before `model.save`, nothing is known.
 
     Args:
-        model: PPO, A2C, DQN or MaskablePPO.
+        model: PPO, A2C, DQN, SAC or MaskablePPO.
         deterministic: Whether to play the best allowed action, as `model.predict` can. Otherwise
-            the policy has the model's own distribution, without any floor.
+            the policy has the model's own distribution, without any floor. A single amount is
+            played, as it is judged, as a uniform draw from a narrow band around it.
         vec_normalize: For a model that was loaded without its env, the statistics that it was
             trained under, or False to say that there were none.
         observation_space: For such a model, the env's own space. It tells how an image's numbers
@@ -83,6 +86,8 @@ def as_policy(
 
 
 class ModelPolicy(Policy):
+    grid: Grid | None = None
+
     def __init__(
         self,
         model: BaseAlgorithm,
@@ -91,9 +96,16 @@ class ModelPolicy(Policy):
         space: spaces.Space,
     ) -> None:
         env = model.get_env()
-        self._name, self._n_actions = algorithm_of(model).__name__, int(model.action_space.n)
-        self._space = space
+        self._name, self._space, self._actions = (
+            algorithm_of(model).__name__,
+            space,
+            _unseeded(model.action_space),
+        )
         self.action_labels, self.feature_names = (None, None) if env is None else _stated_names(env)
+        own = training_of(model).rescaled_to or grid_of(model.action_space, self._name)
+        if (grid := with_bounds(own, model)) is not None:
+            self.grid, self.action_range, self.action_labels = grid, grid.ends, grid.labels
+        self._n_actions = len(grid.labels) if grid else int(model.action_space.n)
         names = self.feature_names or default_names(spaces.flatdim(space))
         self._layout = Layout(range(self._n_actions), names, space)
         self._deterministic = deterministic
@@ -101,19 +113,25 @@ class ModelPolicy(Policy):
         self._normalizer = copy.deepcopy(normalizer)  # the statistics, and not the env
         self.learned_from = training_of(model).lineages()
         # The live distribution holds part of a gradient's graph, which cannot be copied.
-        stand_ins: dict[int, object] = {id(model.policy.optimizer): None}
+        network = acting_network(model)
+        stand_ins: dict[int, object] = {id(network.optimizer): None}
         if self._epsilon is None:
-            stand_ins[id(model.policy.action_dist)] = CategoricalDistribution(self._n_actions)
-        self._network = copy.deepcopy(model.policy, stand_ins)
+            stand_ins[id(network.action_dist)] = make_proba_distribution(self._actions)
+        self._network = copy.deepcopy(network, stand_ins)
         self._network.set_training_mode(False)
 
     def probabilities(self, contexts: Contexts, mask: ArrayLike | None = None) -> np.ndarray:
         rows = self._rows(contexts)
         allowed = as_mask(mask, len(rows), self._n_actions)
-        values = np.empty((len(rows), self._n_actions))
+        values = np.empty((len(rows), 2 if self.grid else self._n_actions))
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
             values[part] = self._values(rows[part])
+        if self.grid is not None:
+            if mask is not None:
+                raise ValueError(f"this {self._name} plays amounts, which take no mask")
+            law = AmountLaw(self.grid, self._actions, values)
+            return self.grid.around(law.modes()) if self._deterministic else law.chances()
         if self._deterministic:
             return best_allowed(values, allowed)
         allowed = np.ones(values.shape, dtype=bool) if allowed is None else allowed
@@ -128,7 +146,8 @@ class ModelPolicy(Policy):
 
     def __repr__(self) -> str:
         kind = "deterministic" if self._deterministic else "stochastic"
-        return f"Policy({self._name}, {kind}, {self._n_actions} actions)"
+        actions = f"amounts {self.grid}" if self.grid else f"{self._n_actions} actions"
+        return f"Policy({self._name}, {kind}, {actions})"
 
     def _rows(self, contexts: Contexts) -> np.ndarray:
         names, observed = self._layout.names, self._layout.header
@@ -146,7 +165,7 @@ class ModelPolicy(Policy):
         return columns.matrix
 
     def _values(self, rows: np.ndarray) -> np.ndarray:
-        """Q-values or logits."""
+        """Q-values, logits, or the mean and the deviation of a normal."""
         observations = as_observations(self._space, rows)
         if self._normalizer is not None:
             observations = self._normalizer.normalize_obs(observations)
@@ -155,10 +174,20 @@ class ModelPolicy(Policy):
         with torch.no_grad():
             if self._epsilon is not None:
                 return self._network.q_net(tensor).cpu().numpy()
-            logits = self._network.get_distribution(tensor).distribution.logits
+            if self.grid is None:
+                values = self._network.get_distribution(tensor).distribution.logits
+            else:
+                values = normal_of(self._network, tensor)
         # That object keeps its last answer, and what a policy holds names it in a Decider.
-        self._network.action_dist = CategoricalDistribution(self._n_actions)
-        return logits.cpu().numpy()
+        self._network.action_dist = make_proba_distribution(self._actions)
+        return values.cpu().numpy()
+
+
+def _unseeded(space: spaces.Space) -> spaces.Space:
+    """Without its generator, whose state is no part of a policy."""
+    if isinstance(space, spaces.Box):
+        return spaces.Box(space.low, space.high, dtype=space.dtype)
+    return spaces.Discrete(space.n)
 
 
 def _former_space(model: BaseAlgorithm) -> spaces.Space:
@@ -185,7 +214,7 @@ def _untransposed(space: spaces.Space, seen: VecEnvObs | None) -> spaces.Space:
 
 
 def _warn_of_lost_normalisation(model: BaseAlgorithm) -> None:
-    if not isinstance(model, DQN):
+    if not isinstance(model, DQN | SAC):
         doubt = model._last_original_obs is not None and "was"
     else:  # it keeps an original observation in any case
         unscaled = model.get_env() is not None or not _may_be_scaled(model._last_obs)
@@ -259,6 +288,7 @@ class Training:
     lent: Layout | None = None  # of the env that `collect` last lent it
     lent_at: float = 0  # the model's `start_time` then, which each call of `learn` sets
     floor: float | None = None  # in `collect`, for a model that was made by name
+    rescaled_to: Grid | None = None  # what the -1 to 1 of such a model stands for
 
     def lineages(self) -> tuple[Lineage, ...]:
         return *self.collected, *(each.lineage() for each in self.callback_logs if each)
@@ -280,8 +310,8 @@ def training_of(model: BaseAlgorithm) -> Training:
 
 def layout_of(env: VecEnv) -> Layout:
     """Its offers can be read only if all its envs have the same ones, and show them unchanged."""
-    space, n_actions = raw_space(env), int(env.action_space.n)
-    width = spaces.flatdim(space)
+    space, grid = raw_space(env), grid_of(env.action_space, "the model's env")
+    width, n_actions = spaces.flatdim(space), spaces.flatdim(env.action_space)
     first, *others = env.get_attr("_offer_layout") if env.has_attr("_offer_layout") else [None]
     if (
         first is not None
@@ -291,14 +321,14 @@ def layout_of(env: VecEnv) -> Layout:
     ):
         return first
     labels, names = _stated_names(env)
-    return Layout(labels or range(n_actions), names or default_names(width), space)
+    return Layout(labels or range(n_actions), names or default_names(width), space).on_grid(grid)
 
 
 def _stated_names(env: VecEnv) -> tuple[tuple[Label, ...] | None, tuple[str, ...] | None]:
     """The env's action labels and feature names, where it has ones that fit its spaces."""
     labels, names = _stated(env, "action_labels"), _stated(env, "feature_names")
     return (
-        as_labels(labels) if len(labels) == env.action_space.n else None,
+        as_labels(labels) if len(labels) == spaces.flatdim(env.action_space) else None,
         tuple(map(str, names)) if len(names) == spaces.flatdim(raw_space(env)) else None,
     )
 

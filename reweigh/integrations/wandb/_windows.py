@@ -74,7 +74,8 @@ class Windows:
         gamma = _gammas(part, n_actions)
         self._round += part.size
         self._reward += float(part.rewards.sum())
-        self._least = min(self._least, float(part.propensities.min()))
+        stated = part.propensities if part.densities is None else part.densities
+        self._least = min(self._least, float(stated.min()))
         self._gamma += float(gamma.sum())
         self._gamma_max = max(self._gamma_max, float(gamma.max()))
         if self._regret is None or part.regrets is None:

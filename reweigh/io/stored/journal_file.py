@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh._support.labels import Label, as_labels
+from reweigh.data.amounts import Grid
 from reweigh.io.stored.archive import FormatError, require_version
 
 FORMAT_VERSION = 3
@@ -57,10 +58,19 @@ class Version(NamedTuple):
     name: str
     labels: tuple[Label, ...]
     features: tuple[str, ...]
+    grid: Grid | None = None  # if it plays amounts; the labels then name its places
+
+    @property
+    def stored(self) -> tuple[str, str, str]:
+        actions = self.grid.state() if self.grid else self.labels
+        return self.name, json.dumps(actions), json.dumps(self.features)
 
     @classmethod
     def from_row(cls, row: tuple) -> "Version":
-        return cls(row[1], as_labels(json.loads(row[2])), tuple(json.loads(row[3])))
+        actions, features = json.loads(row[2]), tuple(json.loads(row[3]))
+        if isinstance(actions, dict):
+            return cls(row[1], (grid := Grid.from_state(actions)).labels, features, grid)
+        return cls(row[1], as_labels(actions), features)
 
 
 class StoredDecision(NamedTuple):
@@ -74,7 +84,7 @@ class StoredDecision(NamedTuple):
     kept: str | None
     mask: bytes | None
     candidates: str | None
-    action: int
+    action: float  # a place, or an amount; SQLite keeps any whole number as an integer
     probabilities: bytes
     learned: int | None
     clock: int | None  # microseconds since 1970
@@ -88,9 +98,12 @@ class StoredDecision(NamedTuple):
         """Of candidates. The action and the probabilities then go by its rows."""
         return self.candidates is not None and self.candidates.startswith(DESCRIBED)
 
-    @property
-    def propensity(self) -> float:
-        return float(np.frombuffer(self.probabilities, "<f8")[self.action])
+    def propensity(self, version: Version) -> float:
+        """Or the amount's density."""
+        chances = np.frombuffer(self.probabilities, "<f8")
+        if version.grid is None:
+            return float(chances[int(self.action)])
+        return version.grid.densities(chances[None], self.action).item()
 
 
 class StoredReward(NamedTuple):

@@ -14,8 +14,8 @@ from reweigh.data.candidates import Candidates, label_places
 from reweigh.data.kernel import Drawn, goes_by_place, kernel_of, learn_layout, steady_for
 from reweigh.data.lineage import remember
 from reweigh.data.log import BanditLog, rounds_of
-from reweigh.data.rounds import Rounds, join_rounds
-from reweigh.envs._layout import Layout
+from reweigh.data.rounds import Rounds, as_written, join_rounds
+from reweigh.envs._layout import Layout, grid_to_play
 from reweigh.envs._texts import TextLayout
 from reweigh.io.stored.checkpoint import AgentState, Checkpoint
 from reweigh.online.collecting.recorder import Recorder
@@ -33,6 +33,7 @@ class Player(Protocol):
     """What `collect` asks of an agent in an env, or of a stable-baselines3 model."""
 
     shared_draws: bool
+    layout: Layout  # with the places that it plays
 
     def play(self, rounds: int, recorder: Recorder, config: Mapping[str, object]) -> None:
         """Announce the run, and play until so many are recorded or a callback says stop."""
@@ -49,13 +50,15 @@ class AgentPlayer:
     def __init__(
         self, env: AnyEnv, agent: object, layout: Layout, batch_size: int, seed: int, delay: int
     ) -> None:
-        self._agent, self._chooser, self._layout = agent, adapt(agent), layout
-        name, n_actions, n_features = type(agent).__name__, len(layout.labels), len(layout.names)
+        self._agent, self._chooser, name = agent, adapt(agent), type(agent).__name__
         for method in ["probabilities"] + ["update"] * (not isinstance(agent, Policy)):
             if not self._chooser.has(method):
                 raise ValueError(f"{name} is not an agent: it has no `{method}` method")
+        self._grid = grid_to_play(self._chooser, layout.header.grid, env_name(env))
+        self.layout = layout = layout.on_grid(self._grid)
+        n_actions, n_features = len(layout.labels), len(layout.names)
         by_features = layout.shows_candidates(self._chooser)
-        if not by_features:
+        if not (by_features or self._grid):
             require_as_many_actions(self._chooser, n_actions, env_name(env))
         self._has_text = isinstance(layout, TextLayout)
         if self._has_text or layout.header.feature_names != layout.names:
@@ -148,11 +151,11 @@ class AgentPlayer:
     def _replay_env(self, log: BanditLog) -> Iterator[Rounds]:
         width = self._source.width
         for block in log.blocks(max(self._most // width, 1) * width):
-            logged, start = rounds_of(block)._replace(contexts=self._layout.rows_of(block)), 0
+            logged, start = rounds_of(block)._replace(contexts=self.layout.rows_of(block)), 0
             while start < logged.size:
                 contexts, _ = self._source.observe(logged.size - start)
                 part = logged.cut(start, start + len(contexts))
-                rewards, _ = self._source.act(part.actions)
+                rewards, _ = self._source.act(as_written(self.layout.header, part).actions)
                 same = np.array_equal(contexts, part.contexts, equal_nan=not self._has_text)
                 _require_same("env", same and np.array_equal(rewards, part.rewards))
                 start += part.size
@@ -186,9 +189,13 @@ class AgentPlayer:
     def _play_plainly(self, most: int) -> None:
         contexts, masks = self._observe(most)
         given = self._ask(contexts, masks)
-        rounds = self._act(
-            contexts, masks, given, draw_actions(given, self._rng.random(len(given)))
-        )
+        uniforms = self._rng.random(len(given))
+        if self._grid is None:
+            rounds = self._act(contexts, masks, given, draw_actions(given, uniforms))
+        else:
+            places, amounts = self._grid.play(given, uniforms, self._source.actions.dtype)
+            rounds = self._act(contexts, masks, given, places, amounts)
+            rounds = rounds._replace(densities=rounds.propensities / self._grid.widths[places])
         self._unsent.append(rounds)
         self._advance(rounds)
 
@@ -198,15 +205,20 @@ class AgentPlayer:
 
     def _ask(self, contexts: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         with rows_from(self._played):
-            return self._layout.ask(self._chooser, contexts, masks)
+            return self.layout.ask(self._chooser, contexts, masks)
 
     def _act(
-        self, contexts: np.ndarray, masks: np.ndarray | None, given: np.ndarray, actions: np.ndarray
+        self,
+        contexts: np.ndarray,
+        masks: np.ndarray | None,
+        given: np.ndarray,
+        actions: np.ndarray,
+        amounts: np.ndarray | None = None,
     ) -> Rounds:
         if not self._has_text and np.isinf(contexts).any():
             infinite = np.isinf(contexts).any(axis=1)
             refuse_rows(infinite, lambda _: "the env showed an infinite context", self._played)
-        rewards, regrets = self._source.act(actions)
+        rewards, regrets = self._source.act(actions if amounts is None else amounts)
         refuse_rows(
             ~np.isfinite(rewards),
             lambda row: f"{env_name(self._source.env)} paid {rewards[row]}, not a finite reward",
@@ -215,7 +227,17 @@ class AgentPlayer:
         rows = np.arange(len(actions))
         propensities = given.take(rows * given.shape[1] + actions)
         batches = (self._played + rows) // self._batch_size
-        return Rounds(contexts, actions, rewards, propensities, batches, given, masks, regrets)
+        return Rounds(
+            contexts,
+            actions,
+            rewards,
+            propensities,
+            batches,
+            given,
+            masks,
+            regrets,
+            amounts=amounts,
+        )
 
     def _advance(self, rounds: Rounds) -> None:
         self._unlearned.add(rounds)
@@ -227,11 +249,11 @@ class AgentPlayer:
             return
         batch, self._learned = join_rounds(self._unlearned.take(until - self._learned)), until
         if self._chooser.updates:
-            contexts, offers = self._layout.read(self._chooser, batch.contexts.copy())
+            contexts, offers = self.layout.read(self._chooser, batch.contexts.copy())
             if not self._by_place:
-                contexts = self._layout.named_for(self._chooser, batch.contexts)
+                contexts = self.layout.named_for(self._chooser, batch.contexts)
             with rows_from(until - batch.size):
-                teach(self._chooser, contexts, offers, batch, self._layout.labels)
+                teach(self._chooser, contexts, offers, batch, self.layout.labels)
 
 
 def teach(
@@ -243,9 +265,12 @@ def teach(
 ) -> None:
     """Update an agent, with copies that it is free to change. The batch's actions are `labels`."""
     actions, own = batch.actions.copy(), agent.action_labels
-    if offers is None and own is not None:
+    propensities = batch.propensities
+    if batch.amounts is not None and batch.densities is not None:
+        actions, propensities = batch.amounts.copy(), batch.densities
+    elif offers is None and own is not None:
         actions = label_places(labels, own)[actions]
-    outcomes = actions, batch.rewards.copy(), batch.propensities.copy()
+    outcomes = actions, batch.rewards.copy(), propensities.copy()
     update = cast(AgentLike, agent.source).update
     if offers is None:
         update(contexts, *outcomes)
@@ -275,7 +300,7 @@ class _Backlog:
 
     def add(self, rounds: Rounds) -> None:
         if rounds.size:
-            self._parts.append(Rounds(*rounds[:5]))  # without the (n, K) arrays
+            self._parts.append(rounds._replace(probabilities=None, masks=None, regrets=None))
 
     def take(self, most: int) -> list[Rounds]:
         """The oldest rounds, in parts."""

@@ -83,6 +83,11 @@ def replay(
             "replay takes an agent, with `probabilities` and `update`, which "
             f"{type(agent).__name__} lacks"
         )
+    if header_of(log).grid or chooser.grid:
+        raise ValueError(
+            "replay needs a set of actions, and not amounts, of which it would keep too few "
+            "rounds. Warm-start the agent on the earlier rounds, and `evaluate` it on the later"
+        )
     if header_of(log).estimated:
         raise ValueError(
             "replay keeps each round by its propensity alone, so it needs true ones, and this "

@@ -42,7 +42,8 @@ def collect(
     """Let an agent play an env. Each action is drawn from the very vector that is logged.
 
     Args:
-        env: A Gymnasium env or vector env with discrete actions, whose episodes last one round.
+        env: A Gymnasium env or vector env whose episodes last one round. Its actions are
+            Discrete, or a Box of one number.
         agent: An agent, which is updated in place; a stable-baselines3 model; or a fixed policy.
         rounds: How many rounds to play.
         batch_size: The rounds between updates. With a vector env, it is rounded up to whole steps.
@@ -105,6 +106,7 @@ def collect_described(
         player = ModelPlayer(env, agent, layout, batch_size, seed, delay, resume)
     else:
         player = AgentPlayer(env, agent, layout, batch_size, seed, delay)
+    layout = player.layout
     if resume and path is None:
         raise ValueError("resume needs `out`, the file of the run to go on with")
     _require_room(rounds, len(layout.labels) + len(layout.names) + 5, path)

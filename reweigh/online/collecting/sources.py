@@ -15,16 +15,17 @@ from gymnasium.wrappers import FlattenObservation, OrderEnforcing, PassiveEnvChe
 
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.validation import as_mask
+from reweigh.data.amounts import Grid
 from reweigh.data.columns import default_names
 from reweigh.data.log import action_count
 from reweigh.envs._bandit_env import (
     BanditEnv,
-    count_played,
     draw_rounds,
     draws_in_bulk,
+    pay,
     seed_rounds,
 )
-from reweigh.envs._layout import Layout
+from reweigh.envs._layout import Layout, grid_of
 from reweigh.envs._texts import TextLayout, holds_text
 from reweigh.envs._vector import BanditVectorEnv
 
@@ -59,7 +60,7 @@ def env_name(env: AnyEnv) -> str:
     return str(spec.id) if spec is not None else type(env.unwrapped).__name__
 
 
-def env_spaces(env: AnyEnv) -> tuple[spaces.Space, spaces.Discrete]:
+def env_spaces(env: AnyEnv) -> tuple[spaces.Space, spaces.Discrete | spaces.Box]:
     """One round's observation and action spaces."""
     if isinstance(env, VectorEnv):
         observations, actions = env.single_observation_space, env.single_action_space
@@ -67,9 +68,13 @@ def env_spaces(env: AnyEnv) -> tuple[spaces.Space, spaces.Discrete]:
         observations, actions = env.observation_space, env.action_space
     else:
         raise ValueError(f"a Gymnasium env or vector env is needed, not {env!r}")
-    if not isinstance(actions, spaces.Discrete):
-        raise ValueError(f"{env_name(env)} must have a Discrete action space, not {actions}")
-    return observations, actions
+    grid_of(actions, env_name(env))
+    return observations, cast(spaces.Discrete | spaces.Box, actions)
+
+
+def env_grid(env: AnyEnv) -> Grid | None:
+    """If its action is a number."""
+    return grid_of(env_spaces(env)[1], env_name(env))
 
 
 def env_names(env: AnyEnv) -> tuple[tuple[Label, ...], tuple[str, ...]]:
@@ -78,10 +83,13 @@ def env_names(env: AnyEnv) -> tuple[tuple[Label, ...], tuple[str, ...]]:
     inner = env.unwrapped
     labels = inner.action_labels if isinstance(inner, _NamesActions) else ()
     names = inner.feature_names if isinstance(inner, _NamesFeatures) else ()
-    first, count = int(actions.start), action_count(actions.n)
+    if isinstance(actions, spaces.Box):
+        labels = cast(Grid, env_grid(env)).labels
+    elif len(labels) != action_count(actions.n):
+        labels = range(int(actions.start), int(actions.start + actions.n))
     width = 0 if holds_text(observations) else spaces.flatdim(observations)
     return (
-        as_labels(labels) if len(labels) == count else tuple(range(first, first + count)),
+        as_labels(labels),
         tuple(map(str, names)) if len(names) == width else default_names(width),
     )
 
@@ -93,7 +101,8 @@ def env_layout(env: AnyEnv) -> Layout:
     if offers is not None and own == env_spaces(inner) and not _changes_observations(env):
         return offers
     labels, names = env_names(env)
-    return TextLayout(labels, own[0]) if holds_text(own[0]) else Layout(labels, names, own[0])
+    layout = TextLayout(labels, own[0]) if holds_text(own[0]) else Layout(labels, names, own[0])
+    return layout.on_grid(env_grid(env))
 
 
 def inner_env(env: AnyEnv) -> AnyEnv:
@@ -148,8 +157,8 @@ class Source(ABC, Generic[Env]):
 
     def __init__(self, env: Env, seed: int) -> None:
         self.env = env
-        observations, self._actions = env_spaces(env)
-        self._flat = partial(env_layout(env).row, observations)
+        (observations, self.actions), layout = env_spaces(env), env_layout(env)
+        self._flat, self._n_actions = partial(layout.row, observations), len(layout.labels)
         self._seed: int | None = seed
 
     @abstractmethod
@@ -157,7 +166,20 @@ class Source(ABC, Generic[Env]):
         """The next rounds: at least one, and at most `most`."""
 
     @abstractmethod
-    def act(self, actions: np.ndarray) -> Outcome: ...
+    def act(self, actions: np.ndarray) -> Outcome:
+        """They are indices from 0, or amounts."""
+
+    def _as_taken(self, actions: np.ndarray) -> np.ndarray:
+        if isinstance(self.actions, spaces.Discrete):
+            return actions + self.actions.start
+        return actions.astype(self.actions.dtype).reshape(len(actions), *self.actions.shape)
+
+    def _mask(self, stated: object) -> np.ndarray | None:
+        if isinstance(self.actions, spaces.Discrete):
+            return as_mask(stated, self.width, self._n_actions)
+        if stated is not None and not np.all(np.asarray(stated)):
+            raise ValueError(f"the action of {env_name(self.env)} is a number, which has no mask")
+        return None
 
     def _reset(self) -> tuple[object, Info]:
         seed, self._seed = self._seed, None
@@ -177,9 +199,7 @@ class BulkSource(Source[BanditEnv]):
         return contexts.astype(np.result_type(contexts, np.float64), copy=False), self.drawn.masks
 
     def act(self, actions: np.ndarray) -> Outcome:
-        count_played(self.env, len(actions))
-        cells = np.arange(len(actions)) * self.env.n_actions + actions
-        return self.drawn.rewards.take(cells), self.drawn.regrets.take(cells)
+        return pay(self.env, self.drawn, actions)
 
 
 class SingleSource(Source[gymnasium.Env]):
@@ -197,12 +217,12 @@ class SingleSource(Source[gymnasium.Env]):
         mask = info.get("action_mask")
         if mask is None and self._ask_mask is not None:
             mask = self._ask_mask()
-        return self._flat(observation)[None], as_mask(mask, 1, int(self._actions.n))
+        return self._flat(observation)[None], self._mask(mask)
 
     def act(self, actions: np.ndarray) -> Outcome:
-        _, reward, terminated, truncated, info = self.env.step(
-            int(actions[0] + self._actions.start)
-        )
+        taken = self._as_taken(actions)[0, ...]
+        action = taken if isinstance(self.actions, spaces.Box) else int(taken)
+        _, reward, terminated, truncated, info = self.env.step(action)
         if not (terminated or truncated):
             raise multi_step_error(env_name(self.env))
         regret = stated_regret(info, reward)
@@ -221,18 +241,16 @@ class VectorSource(Source[VectorEnv]):
         # Resetting by hand avoids the fake step that NEXT_STEP spends on it.
         observations, info = self._next or self._reset()
         rows = [self._flat(each) for each in iterate(self.env.observation_space, observations)]
-        self._allowed = as_mask(self._stated_masks(info), self.width, int(self._actions.n))
+        self._allowed = self._mask(self._stated_masks(info))
         return np.array(rows[:most]), None if self._allowed is None else self._allowed[:most]
 
     def act(self, actions: np.ndarray) -> Outcome:
         # A last, short step still needs an allowed action for each env, though none is logged.
         padded = (
-            np.zeros(self.width, int) if self._allowed is None else self._allowed.argmax(axis=1)
+            np.resize(actions, self.width) if self._allowed is None else self._allowed.argmax(1)
         )
         padded[: len(actions)] = actions
-        observations, rewards, terminated, truncated, info = self.env.step(
-            padded + self._actions.start
-        )
+        observations, rewards, terminated, truncated, info = self.env.step(self._as_taken(padded))
         if not np.logical_or(terminated, truncated).all():
             raise multi_step_error(env_name(self.env))
         self._next = (observations, info) if self._resets_itself else None
@@ -244,7 +262,7 @@ class VectorSource(Source[VectorEnv]):
     def _stated_masks(self, info: Info) -> object:
         infos = _per_env(info, self.width)
         if any("action_mask" in each for each in infos):
-            return [each.get("action_mask", np.ones(self._actions.n)) for each in infos]
+            return [each.get("action_mask", np.ones(self._n_actions)) for each in infos]
         inner = self.env.unwrapped
         if isinstance(inner, _CallsEach) and all(inner.call("has_wrapper_attr", "action_masks")):
             masks = np.array(inner.call("action_masks"))

@@ -24,7 +24,7 @@ from reweigh.io.ingest.late_rewards.window import RewardWindow, Window, only_usa
 from reweigh.io.legacy import upgraded_decider
 from reweigh.io.stored.archive import blamed_on, read_archive, write_archive
 from reweigh.io.stored.journal_database import JournalDatabase
-from reweigh.io.stored.journal_file import DATES, NUMBERS, Key, StoredDecision
+from reweigh.io.stored.journal_file import DATES, NUMBERS, Key, StoredDecision, Version
 from reweigh.online.serving.calls import (
     Context,
     GivenContext,
@@ -52,8 +52,8 @@ class Decision(NamedTuple):
 
     Attributes:
         id: What to report the reward under.
-        action: The label of the action to take.
-        probability: The chance that this action had.
+        action: The label of the action to take, or the amount.
+        probability: The chance that this action had, or the amount's density.
     """
 
     id: Key
@@ -174,7 +174,7 @@ class Decider:
                 _require_time(kind, settled, window)
             if self._process != os.getpid():
                 self._begin_session()
-            action = draw_action(chances[0], self._rng.random())
+            action = _drawn(served.version, chances, self._rng.random())
             stored = StoredDecision(
                 number=0,
                 id=journal.next_id() if key is None else key,
@@ -195,9 +195,8 @@ class Decider:
                 if key is not None:  # another process was quicker with the same id
                     return self._repeated(earlier, request, moment, who)
                 stored = stored._replace(id=journal.next_id())  # a caller has used this one
-            return Decision(
-                stored.id, request.label(action, served.version), float(chances[0, action])
-            )
+            version = served.version
+            return Decision(stored.id, request.label(action, version), stored.propensity(version))
 
     def report(
         self,
@@ -396,7 +395,17 @@ class Decider:
             raise ValueError(
                 f"the id {shown(earlier.id)} already names a decision that differs in its {other}"
             )
-        return Decision(earlier.id, request.label(earlier.action, version), earlier.propensity)
+        return Decision(
+            earlier.id, request.label(earlier.action, version), earlier.propensity(version)
+        )
+
+
+def _drawn(version: Version, chances: np.ndarray, uniform: float) -> float:
+    """The action, as it is stored."""
+    if version.grid is None:
+        return draw_action(chances[0], uniform)
+    amount = version.grid.play(chances, np.array([uniform]))[1].item()
+    return int(amount) if amount.is_integer() and abs(amount) < 2**63 else amount
 
 
 def _stream(seed: int | None, *key: int) -> np.random.Generator:

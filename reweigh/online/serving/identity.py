@@ -12,6 +12,7 @@ import numpy as np
 
 from reweigh._support.documents import fingerprint
 from reweigh.agents import Deployed
+from reweigh.data.amounts import Grid
 from reweigh.io.legacy import former_agent
 from reweigh.io.stored.policy_file import pack_policy
 from reweigh.policy.learned import LearnedPolicy
@@ -81,6 +82,8 @@ class _Walk:
             with suppress(ValueError):
                 if '"$kind": "skops"' not in json.dumps(packed := pack_policy(value), default=str):
                     return packed
+        if isinstance(value, Grid):  # without what it has cached
+            return value.state()
         if isinstance(value, list):
             return [*map(self.contents, value)]
         if type(value) is dict:

@@ -154,7 +154,7 @@ class Journal:
         with database.transaction():
             digests = {row[-1] for row in database.select("versions", "WHERE name = ?", name)}
             version = choose(name if digests <= {None, digest} else f"{name}-{digest[:8]}")
-            stored = version.name, json.dumps(version.labels), json.dumps(version.features)
+            stored = version.stored
             same = "WHERE (name, action_labels, feature_names) = (?, ?, ?)"
             found = database.select("versions", same, *stored)
             number = found[0][0] if found else database.last_number("versions") + 1

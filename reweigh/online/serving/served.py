@@ -70,8 +70,10 @@ class Situation(NamedTuple):
     def stored_candidates(self) -> str | None:
         return None if self.offered is None else json.dumps(self.offered)
 
-    def label(self, action: int, version: Version) -> Label:
-        return (version.labels if self.offers is None else self.offers.catalogue.labels)[action]
+    def label(self, action: float, version: Version) -> Label:
+        """Or the amount."""
+        labels = version.labels if self.offers is None else self.offers.catalogue.labels
+        return float(action) if version.grid else labels[int(action)]
 
 
 class ServedPolicy:
@@ -92,7 +94,10 @@ class ServedPolicy:
         learned = self._policy if isinstance(self._policy, LearnedPolicy) else None
         self._times = () if learned is None else tuple(learned.featurizer.contexts.times)
         read = agent.feature_names and [n for n in agent.feature_names if n not in self._times]
-        self._own = Names.of(agent.action_labels, read)
+        self._grid = grid = agent.grid and agent.grid.finer
+        if grid and stated.labels not in (None, grid.labels):
+            raise ValueError(f"{agent.name} plays amounts {grid}, which take no action_labels")
+        self._own = Names.of(grid.labels if grid else agent.action_labels, read)
         self._is_built_in, self._warm_starts = False, warm_starts(agent.source)
         self._identity, former = self.progress.identity, self.progress.identity.former
         if former and journal.has_version(former.name, former.digest):
@@ -155,7 +160,7 @@ class ServedPolicy:
             labels, features = self._stated.completed_by(self._own)
             features = context.names if features is None else features
             labels = labels or self._numbered_actions(context, candidates, features)
-            self._use(self._fitting(Version(self._name, labels, features)))
+            self._use(self._fitting(Version(self._name, labels, features, self._grid)))
             self._ask(self._request(context, mask, candidates))  # a call that fails settles nothing
             self.register(Names(labels, features))
         request = self._request(context, mask, candidates)
@@ -198,13 +203,20 @@ class ServedPolicy:
         """What is unsaid stays in its place, so that masks and lists mean what they did."""
         if not (versions := [*self._journal.versions().values()]):
             assert first.labels is not None and first.features is not None
-            return Version(name, first.labels, first.features)
+            return Version(name, first.labels, first.features, self._grid)
         own, stated = self._own, self._stated
         namesakes = [version for version in versions if version.name == name]
-        _, labels, features = self._replaced or (namesakes or versions)[-1]
+        _, labels, features, grid = self._replaced or (namesakes or versions)[-1]
+        if (grid and grid.ends) != (self._grid and self._grid.ends):
+            so_far, now = (f"amounts {g}" if g else "a set of actions" for g in (grid, self._grid))
+            raise ValueError(
+                f"the decisions so far are among {so_far}, and {self.agent.name} plays {now}. "
+                "Another bandit needs another journal"
+            )
         if namesakes:  # an agent that knows them only by place gets back those that it had
             labels = namesakes[-1].labels if own.labels is None else labels
             features = namesakes[-1].features if own.features is None else features
+        labels = self._grid.labels if self._grid else labels
         # Decisions with tables of candidates name their own actions, so the labels stay.
         by_table = self._journal.has_tables()
         own_labels = () if by_table else own.labels or ()
@@ -225,7 +237,7 @@ class ServedPolicy:
                 f"this {self.agent.name} has {count} actions, but they are "
                 f"{listed(labels, 10)}. If they have changed, pass action_labels"
             )
-        return Version(name, labels, features)
+        return Version(name, labels, features, self._grid)
 
     def _fitting(self, version: Version) -> Version:
         """A warm-started agent must have these very actions, though it may be in another order."""
@@ -243,6 +255,8 @@ class ServedPolicy:
                 self._needed = tuple(name for name in version.features if name_key(name) in read)
 
     def _request(self, context: GivenContext, mask: object, candidates: Offer) -> Situation:
+        if self._grid and not (mask is None and candidates is None):
+            raise ValueError(f"{self.agent.name} plays amounts, which take no mask or candidates")
         cells, kept = context.split(self.version.features, self._needed)
         row, kinds = typed_row(cells, self.version.features, self._kinds)
         table = None
@@ -259,7 +273,7 @@ class ServedPolicy:
         )
 
     def _ask(self, request: Situation) -> np.ndarray:
-        agent, offers, (_, labels, features) = self.agent, request.offers, self.version
+        agent, offers, (_, labels, features, grid) = self.agent, request.offers, self.version
         row = request.row
         if times := [name for name in self._times if name not in features]:
             now = time.time() if request.time is None else request.time
@@ -274,6 +288,8 @@ class ServedPolicy:
             each = given[0].tolist()
             if len(each) == len(labels) and abs(sum(each) - 1) < 1e-13 and max(each) <= 1:
                 return given
+        if grid is not None:
+            return agent.distribution_on(grid, shown)
         return agent.distribution_to_draw(shown, request.allowed, labels)
 
     def _numbered_actions(

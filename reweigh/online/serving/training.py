@@ -128,11 +128,13 @@ class Trainer:
         if decision.version not in self._versions:
             self._versions = self._journal.versions()
         theirs, options = self._versions[decision.version], {}
-        if decision.has_table:
+        if theirs.grid is not None:
+            action: float | None = float(decision.action)
+        elif decision.has_table:
             action = decision.action if agent.takes_candidates else None
             options["candidates"] = one_offer(json.loads(str(decision.candidates)))
         else:
-            action = self._places.get(label_text(theirs.labels[decision.action]))
+            action = self._places.get(label_text(theirs.labels[int(decision.action)]))
         if action is None:  # it is none of this agent's
             return
         if any(each.has_id(decision.id) for each in self._warm_starts):
@@ -147,7 +149,7 @@ class Trainer:
                 agent.shown(context) if decision.has_table else context,
                 np.array([action]),
                 np.array([reward]),
-                np.array([decision.propensity]),
+                np.array([decision.propensity(theirs)]),
                 **options,
             )
         except ValueError as error:

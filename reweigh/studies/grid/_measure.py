@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from reweigh._support.labels import label_text
 from reweigh._support.validation import as_mask
+from reweigh.data.amounts import Grid
 from reweigh.data.log import BanditLog
-from reweigh.envs._bandit_env import BanditEnv, means_at_start
+from reweigh.envs._bandit_env import BanditEnv, as_amounts_in, best_at_start, means_at_start
 from reweigh.evaluation import evaluate
 from reweigh.evaluation._costs import ActionCosts, fixed_costs
 from reweigh.evaluation.diagnostics._audit import Audit
@@ -111,6 +112,11 @@ class GridEntry(NamedTuple):
 
 
 def _target_named(name: str, env: BanditEnv, /, trust: Sequence[str] = ()) -> AnyPolicy:
+    if env.action_range and name == "optimal":
+        return _BandAround(env.action_range, partial(best_at_start, env))
+    if env.action_range and name.startswith(CONSTANT):
+        amount = as_amounts_in(Grid.over(env.action_range), name.removeprefix(CONSTANT), 1)
+        return _BandAround(env.action_range, lambda contexts: amount.repeat(len(contexts)))
     if name == "optimal":
         return _OptimalPolicy(env)
     if name.startswith(CONSTANT):
@@ -127,6 +133,18 @@ class _OptimalPolicy:
     def probabilities(self, contexts: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
         means = means_at_start(self._env, contexts)
         return best_allowed(means, as_mask(mask, *means.shape))
+
+
+class _BandAround:
+    """An amount for each context, as a log judges it."""
+
+    def __init__(
+        self, action_range: tuple[float, float], amounts: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        self.grid, self._amounts = Grid.over(action_range), amounts
+
+    def probabilities(self, contexts: np.ndarray) -> np.ndarray:
+        return self.grid.around(self._amounts(contexts))
 
 
 class _OneAction:

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from reweigh._support.labels import label_text, name_key
 from reweigh._support.validation import rows_from
+from reweigh.data.amounts import Grid
 from reweigh.data.candidates import Candidates, offer_size, padded
 from reweigh.data.extras import DTYPES, EXACT_BELOW, Roles
 from reweigh.data.log import BanditLog, header_of, with_header
@@ -185,7 +186,7 @@ class _Cells(NamedTuple):
     context: Sequence[bytes]
     texts: Sequence[str | None]
     mask: Sequence[bytes | None]
-    action: Sequence[int]
+    action: Sequence[float]
     chances: Sequence[bytes]
     kept: Sequence[str | None]
 
@@ -202,7 +203,10 @@ class _DecisionReader:
         stored = database.execute("SELECT * FROM versions ORDER BY number")
         self._versions = {row[0]: Version.from_row(row) for row in stored if row[0] in used}
         versions = self._versions.values()
-        self._labels = {label_text(label): label for each in versions for label in each.labels}
+        self._grids = {each.grid for each in versions if each.grid}
+        self._grid = _shared(self._grids)
+        labels = self._grid.labels if self._grid else [a for each in versions for a in each.labels]
+        self._labels = {label_text(label): label for label in labels}
         self._features = _places(name for each in versions for name in each.features)
         self._codes = self._category_codes()
         described = f"candidates LIKE '{DESCRIBED}%'"
@@ -257,6 +261,7 @@ class _DecisionReader:
             warnings=tuple(notes),
             growing=True,
             roles=roles,
+            grid=self._grid,
         )
         if (offers := self._offers) is None:
             return header
@@ -272,13 +277,19 @@ class _DecisionReader:
     def _rounds(self, cells: _Cells, batches: np.ndarray) -> Rounds:
         """From each version's own places to the log's."""
         size, places = len(batches), _places(self._labels)
-        contexts, actions = np.full((size, len(self._features)), np.nan), np.array(cells.action)
+        contexts = np.full((size, len(self._features)), np.nan)
+        actions, densities = np.array(cells.action, float if self._grid else int), np.empty(size)
         chances, allowed = np.zeros((size, self._width)), np.zeros((size, self._width), bool)
         for number in set(cells.version):
             version = self._versions[number]
             rows = [row for row, each in enumerate(cells.version) if each == number]
             features = [self._features[name] for name in version.features]
             _fill(contexts, rows, features, (cells.context[row] for row in rows))
+            if version.grid is not None:
+                stated = np.array([np.frombuffer(cells.chances[row], "<f8") for row in rows])
+                densities[rows] = version.grid.densities(stated, actions[rows])
+                chances[rows] = stated if len(self._grids) == 1 else 0
+                continue
             own = [places[label_text(label)] for label in version.labels]
             own = [*range(self._width)] if self._offers else own
             padding, everything = 8 * len(own), b"\1" * len(own)
@@ -294,9 +305,11 @@ class _DecisionReader:
             actions,
             np.zeros(size),
             self._width,
-            probabilities=chances,
-            masks=allowed if self._masked else None,
+            probabilities=chances if len(self._grids) < 2 else None,
+            propensities=densities if self._grid else None,
+            masks=allowed if self._masked and not self._grid else None,
             batches=batches,
+            grid=self._grid,
         )
         if self._offers:
             rounds = from_places(rounds, self._offers.of(cells.number), self._offers.size)
@@ -363,6 +376,12 @@ class _DecisionReader:
             name += "_"
         self._taken.add(name_key(name))
         return name
+
+
+def _shared(grids: Collection[Grid]) -> Grid | None:
+    """Versions that cut the range up differently have only their densities in common."""
+    first, heaps = next(iter(grids), None), sorted({heap for each in grids for heap in each.heaps})
+    return Grid.over(first.ends, heaps=heaps) if first and len(grids) > 1 else first
 
 
 def _batches(learned: np.ndarray, versions: np.ndarray) -> np.ndarray:
