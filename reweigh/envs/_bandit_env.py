@@ -289,7 +289,7 @@ class BanditEnv(gymnasium.Env, ABC):
             self._population,
             rounds,
             lambda contexts, means: _best(means, self._masks(contexts)),
-            self._grid and self._optima,
+            self._optima if self._grid else None,
         )
 
     @property
@@ -451,7 +451,7 @@ class BanditEnv(gymnasium.Env, ABC):
         if self._opening_round is None:
             return
         context, means = self._opening_round
-        now = copy(self)._means(context, np.zeros(1, dtype=np.int64))
+        now = self._means_at_start(context)
         if not np.allclose(now, means, rtol=1e-5, atol=1e-5 * np.abs(means).max(), equal_nan=True):
             warnings.warn(
                 f"the mean rewards of {type(self).__name__} have changed since its first round, "
@@ -459,6 +459,13 @@ class BanditEnv(gymnasium.Env, ABC):
                 "an env that drifts must write mean_rewards(self, contexts, rounds)",
                 stacklevel=4,
             )
+
+    def _means_at_start(self, contexts: np.ndarray) -> np.ndarray:
+        """Of each action, or in the middle of each cell."""
+        rounds, grid = np.zeros(len(contexts), dtype=np.int64), self._grid
+        if grid is None:
+            return copy(self)._means(contexts, rounds)
+        return copy(self)._means_at(contexts, np.tile(grid.centres, (len(contexts), 1)), rounds)
 
     def _value_on(
         self,
@@ -492,7 +499,7 @@ class BanditEnv(gymnasium.Env, ABC):
                 means = means.reshape(len(means), len(_NODES), -1).mean(axis=1)
             return np.asarray((given * means).sum(axis=1))
 
-        return self._true_average(population, rounds, earned, grid and nodes)
+        return self._true_average(population, rounds, earned, nodes if grid else None)
 
     def _value_of_amounts(
         self,
@@ -550,7 +557,7 @@ class BanditEnv(gymnasium.Env, ABC):
         """These rounds' contexts, and every action's mean and reward."""
         contexts = self._contexts(len(rounds), self.np_random)
         if self._grid is not None:
-            return contexts, *np.empty((2, len(rounds), 0))  # type: ignore[return-value]
+            return contexts, np.empty((len(rounds), 0)), np.empty((len(rounds), 0))
         means = self._means(contexts, rounds)
         sampled = self.sample_rewards(means, noise_rng)
         return contexts, means, self._shaped("sample_rewards", sampled, len(rounds), self.n_actions)
@@ -626,7 +633,7 @@ def less_costs(env: BanditEnv, costs: np.ndarray) -> BanditEnv:
 
 def means_at_start(env: BanditEnv, contexts: np.ndarray) -> np.ndarray:
     """Each action's mean reward in round 0, for contexts as a log holds them."""
-    return copy(env)._means(env._as_rows(contexts), np.zeros(len(contexts), dtype=np.int64))
+    return env._means_at_start(env._as_rows(contexts))
 
 
 def best_at_start(env: BanditEnv, contexts: np.ndarray) -> np.ndarray:
@@ -661,11 +668,11 @@ def draw_rounds(env: BanditEnv, n: int) -> PotentialOutcomes:
         env._rounds_since_seed + np.arange(n), env._noise_rng
     )
     masks = env._masks(contexts)
-    if env._grid is not None:
-        return PotentialOutcomes(contexts, masks, rewards, means)
     if not env._rounds_since_seed:
-        env._opening_round = contexts[:1].copy(), means[:1].copy()
-    return PotentialOutcomes(contexts, masks, rewards, _best(means, masks)[:, None] - means)
+        opening = env._means_at_start(contexts[:1]) if env._grid else means[:1].copy()
+        env._opening_round = contexts[:1].copy(), opening
+    regrets = means if env._grid else _best(means, masks)[:, None] - means
+    return PotentialOutcomes(contexts, masks, rewards, regrets)
 
 
 def pay(

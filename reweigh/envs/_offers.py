@@ -154,6 +154,7 @@ class CatalogueEnv(BanditEnv):
         population: Population,
         rounds: RoundNumbers | None,
         measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        tried: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
     ) -> float:
         """Over offers from what was on sale in those rounds."""
         asked = self._rounds_asked(rounds)

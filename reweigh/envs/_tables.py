@@ -117,7 +117,7 @@ class TableEnv(TabularEnv):
 
     def holdout_value(self, policy: PolicyLike | Sb3Model | str) -> float:
         kept = copy(self)  # a context that is also served has other targets here
-        kept._known = _by_context(self._kept_back)
+        kept._known = self._known | _by_context(self._kept_back)
         return TabularEnv.holdout_value(kept, policy)
 
     def sample_contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:

@@ -282,7 +282,7 @@ def test_a_deployed_policy_keeps_to_whole_amounts_and_explores():
     deployed = Deployed(policy := learn(log, "tree"), epsilon=0.3)
     live = Decider(deployed, seed=0)
     made = [live.decide([0.9]) for _ in range(400)]
-    ids, amounts, densities = np.array(made).T
+    _, amounts, densities = np.array(made).T
     assert not (amounts % 1).any()
     assert densities == pytest.approx(0.7 * policy.density([[0.9]], amounts) + 0.3 / 45)
     assert np.mean(densities < 0.01) == pytest.approx(0.27, abs=0.08)

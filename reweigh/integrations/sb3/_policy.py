@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -130,7 +130,7 @@ class ModelPolicy(Policy):
         if self.grid is not None:
             if mask is not None:
                 raise ValueError(f"this {self._name} plays amounts, which take no mask")
-            law = AmountLaw(self.grid, self._actions, values)
+            law = AmountLaw(self.grid, cast(spaces.Box, self._actions), values)
             return self.grid.around(law.modes()) if self._deterministic else law.chances()
         if self._deterministic:
             return best_allowed(values, allowed)
@@ -187,7 +187,7 @@ def _unseeded(space: spaces.Space) -> spaces.Space:
     """Without its generator, whose state is no part of a policy."""
     if isinstance(space, spaces.Box):
         return spaces.Box(space.low, space.high, dtype=space.dtype)
-    return spaces.Discrete(space.n)
+    return spaces.Discrete(spaces.flatdim(space))
 
 
 def _former_space(model: BaseAlgorithm) -> spaces.Space:

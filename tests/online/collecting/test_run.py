@@ -139,7 +139,7 @@ def test_any_gymnasium_env_with_one_round_episodes_will_do():
     [
         (lambda: gym.make("CartPole-v1"), Uniform(2), "CartPole-v1 is a multi-step env"),
         (lambda: gym.make_vec("CartPole-v1", 2), Uniform(2), "CartPole.* is a multi-step env"),
-        (lambda: gym.make("Pendulum-v1"), Uniform(2), "Discrete action space"),
+        (lambda: gym.make("Pendulum-v1"), Uniform(2), "is a number from -2 to 2"),
         (linear, Plain((0.5, 0.5, 0.5)), "row 0: the probabilities of Plain are not"),
         (linear, Plain((np.nan, 0.5, 0.5)), "not a distribution"),
         (linear, Plain((0.5, 0.5)), r"Plain must have shape \(1, 3\)"),
