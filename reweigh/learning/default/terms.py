@@ -68,12 +68,12 @@ class Dictionary:
         ]
         gain = 1 / (self.stop - self.start)
         self._factors = np.c_[gain, -self.start * gain, self.shift].astype(np.float32)
-        self._sample = spread_sample(inputs.T, _SAMPLE)
+        self._probed = spread_sample(inputs.T, _SAMPLE)
 
     def on(self, other: Self) -> Self:
         """With the same factors, for the other's contexts."""
         moved = copy(self)
-        moved.inputs, moved._sample = other.inputs, other._sample
+        moved.inputs, moved._probed = other.inputs, other._probed
         return moved
 
     def blocks(
@@ -198,7 +198,7 @@ class Dictionary:
         return found.take(np.sort(order[rank < limit])[:count])
 
     def _sampled(self, terms: Terms) -> np.ndarray:
-        return np.hstack([values for _, values in self.blocks(terms, self._sample)])
+        return np.hstack([values for _, values in self.blocks(terms, self._probed)])
 
 
 def _alone(factors: np.ndarray) -> Terms:
