@@ -63,6 +63,7 @@ def _last_resort(
     if status := report_failure(error):
         sys.exit(status)
     sys.__excepthook__(kind, error, trace)
+    sys.exit(70)  # Python's own 1 would pass for a requirement that is not met
 
 
 def _remember_interrupts() -> None:

@@ -38,6 +38,7 @@ from reweigh.agents._warm_start import (
     require_known_columns,
     require_same_actions,
     require_same_kind,
+    suits_a_line,
     typed_columns,
     with_own_columns,
 )
@@ -52,7 +53,6 @@ from reweigh.data.columns import (
     with_whole_lists,
 )
 from reweigh.data.kernel import Drawn, HasKernel, Kernel
-from reweigh.data.kinds import is_plain
 from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
 from reweigh.data.log import (
     BanditLog,
@@ -398,9 +398,8 @@ class ModelAgent(Agent, HasKernel):
     def _adopt_names_of(self, log: BanditLog, labels: tuple[Label, ...]) -> None:
         self.action_labels = self._labels = labels
         if not self._layout:
-            levels = header_of(log).categories.values()
             takes_text = self._model.takes_text or (
-                self._may_change_model and not all(map(is_plain, levels))
+                self._may_change_model and not suits_a_line(log)
             )
             self._takes_text = takes_text and not header_of(log).one_hot_by_position
             self._adopt_layout(column_levels(log, self._takes_text))

@@ -9,7 +9,8 @@ from reweigh._support.labels import Label, as_labels, as_names, label_text, list
 from reweigh.data.amounts import Grid
 from reweigh.data.candidates import label_places
 from reweigh.data.columns import Columns, Contexts, default_names, select_columns
-from reweigh.data.log import BanditLog, header_of
+from reweigh.data.kinds import is_plain
+from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.views import with_features, without_features
 from reweigh.models.observations import one_hot
 
@@ -66,6 +67,14 @@ def with_own_columns(log: BanditLog, wanted: Sequence[str] | None) -> BanditLog:
             stacklevel=3,
         )
     return without_features(log, outcomes)
+
+
+def suits_a_line(log: BanditLog) -> bool:
+    """Whether its features are a few categories, and numbers that are never missing."""
+    levels = header_of(log).categories
+    numbers = [name not in levels for name in log.feature_names]
+    gaps = (np.isnan(rounds_of(block).contexts[:, numbers]).any() for block in log.blocks())
+    return all(map(is_plain, levels.values())) and not any(gaps)
 
 
 def column_levels(log: BanditLog, takes_text: bool) -> ColumnLevels:

@@ -167,13 +167,15 @@ def learn(
             if tracker:
                 tracker.add_log(log)
             outcome = job.run(log, callbacks, curves=report is not None)
-        if report is not None:  # first, so that `out` changes only if the command succeeds
+        objection = gate.objection(outcome.comparison)
+        written = " and ".join(map(str, filter(None, [objection is None and out, report])))
+        text = "\n".join([outcome.text(written), *gate.sentences(objection)])
+        data = outcome.summary() | gate.summary(objection)
+        if report is not None:
             outcome.write_report(report, command_line())
-        if (objection := gate.objection(outcome.comparison)) is None:
+        if objection is None:  # last, so that `out` changes only if the command succeeds
             outcome.policy.save(out)
-    written = " and ".join(map(str, filter(None, [objection is None and out, report])))
-    text = "\n".join([outcome.text(written), *gate.sentences(objection)])
-    return Output(outcome.summary() | gate.summary(objection), text, int(objection is not None))
+    return Output(data, text, int(objection is not None))
 
 
 @_command(Step.READ | Step.EVALUATE | Step.LOAD | Step.SPREAD)

@@ -191,7 +191,7 @@ class ContextsOnOffer(Columns):
     """A log's contexts, which remember their rounds' candidates."""
 
     def __init__(self, contexts: Columns, candidates: Candidates) -> None:
-        super().__init__(contexts.matrix, contexts.names, contexts.categories, contexts.time)
+        super().__init__(contexts.matrix, contexts.names, contexts.categories, contexts.extras)
         self.candidates = candidates
 
     def __getitem__(self, key: Any) -> Any:

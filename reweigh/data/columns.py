@@ -23,7 +23,8 @@ class Columns:
     """A table of contexts, read like a frame (`contexts["age"]`) or an array (`contexts[:, 0]`).
 
     `matrix` holds a number as it is, a category as its index in `categories[name]`, and a
-    missing value as NaN. A log's contexts know its `time`, for a policy that asks for it by name.
+    missing value as NaN. A log's contexts have its time and its kept texts as `extras`, for a
+    policy that asks for one by name.
     """
 
     def __init__(
@@ -31,12 +32,12 @@ class Columns:
         matrix: np.ndarray,
         names: Sequence[str],
         categories: Mapping[str, tuple[str, ...]] | None = None,
-        time: tuple[str, np.ndarray] | None = None,
+        extras: Mapping[str, np.ndarray] = {},
     ) -> None:
         self.matrix = matrix
         self.names = tuple(names)
         self.categories = dict(categories or {})
-        self.time = time
+        self.extras = extras
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,8 +57,8 @@ class Columns:
             chosen = self.matrix[rows]
             table = np.asarray(Columns(np.atleast_2d(chosen), self.names, self.categories))
             return table[(slice(None) if chosen.ndim == 2 else 0, *columns)]
-        time = self.time and (self.time[0], self.time[1][key])
-        return Columns(self.matrix[key], self.names, self.categories, time)
+        extras = {name: cells[key] for name, cells in self.extras.items()}
+        return Columns(self.matrix[key], self.names, self.categories, extras)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if not self.categories:
@@ -74,13 +75,13 @@ class Columns:
         """Each column by name, ready for any data frame's constructor."""
         return {name: self._column(name) for name in self.names}
 
-    def with_time(self) -> "Columns":
-        """With the time as its last column. A date is in seconds since 1970."""
-        assert self.time is not None
-        name, times = self.time
-        if times.dtype.kind == "M":
-            times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-        return Columns(np.column_stack([self.matrix, times]), [*self.names, name], self.categories)
+    def with_extra(self, name: str) -> "Columns":
+        """With that one as its last column. A date is in seconds since 1970."""
+        if (cells := self.extras[name]).dtype.kind == "M":
+            cells = (cells - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        own = _from_table({name: cells})
+        matrix, categories = np.hstack([self.matrix, own.matrix]), self.categories | own.categories
+        return Columns(matrix, [*self.names, name], categories, self.extras)
 
     def _column(self, name: str) -> np.ndarray:
         if name not in self.names:
@@ -195,8 +196,9 @@ def select_columns(wanted: Sequence[str], contexts: Contexts) -> Columns:
     if isinstance(raw, Columns) and raw.names == wanted:
         return raw
     columns = as_columns(raw)
-    if columns.time and columns.time[0] in wanted:
-        columns = columns.with_time()
+    for name in columns.extras:
+        if name in wanted and name not in columns.names:
+            columns = columns.with_extra(name)
     position = {name: index for index, name in enumerate(columns.names)}
     if columns.names == default_names(len(position)) and len(position) == len(wanted):
         by_position = isinstance(raw, np.ndarray) or set(wanted) != set(position)

@@ -99,6 +99,11 @@ def is_plain(levels: tuple[str, ...]) -> bool:
     return len(levels) <= MAX_LEVELS and kind_of_texts(levels) in (CATEGORY, CODE)
 
 
+def has_clocks(texts: Sequence[str]) -> bool:
+    """Whether they look like dates with a time of day."""
+    return any(":" in cell for cell in _sample(texts)) and _look_like_dates(_sample(texts))
+
+
 def unreadable_date(name: str, levels: tuple[str, ...]) -> str | None:
     """What to say of the first of these that is no date, or is ambiguous."""
     seconds = moments(levels, None).seconds

@@ -20,6 +20,7 @@ from reweigh._support.documents import fingerprint
 from reweigh._support.labels import label_text
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import key_hashes, mix
+from reweigh.data.kinds import has_clocks
 from reweigh.data.log import (
     BanditLog,
     columns_of,
@@ -83,9 +84,12 @@ class Lineage:
         Returns:
             An entry for the `learned_from` of a policy or an agent.
         """
+        # A longer export of these rounds may have its times of day rounded as it is read.
+        levels = require_log(log).categories
+        features = tuple(name for name in log.feature_names if not has_clocks(levels.get(name, ())))
         hashed = [
             (*hashes, -np.log2(_chances(block)), *_key_hashes(block))
-            for block, *hashes in _hashed(require_log(log), log.feature_names)
+            for block, *hashes in _hashed(log, features)
         ]
         outcomes, rows, surprise, ids, actions, units = map(
             np.concatenate, zip(*hashed, strict=True)
@@ -111,7 +115,7 @@ class Lineage:
             outcomes[singles],
             rows[singles],
             repeat_rate * len(singles) / max(len(once), 1),
-            log.feature_names,
+            features,
             ids[by_id],
             actions[by_id],
             np.unique(units),
@@ -129,20 +133,18 @@ class Lineage:
 def sampled_lineage(sample: BanditLog, log: BanditLog) -> Lineage:
     """All of `log` counts as seen. Its ids and units are known only if the sample has them."""
     own = Lineage.of(sample)
-    window = own.window
+    window, stop = own.window, log.first_round + len(log)
 
-    def last_run(block: BanditLog) -> np.ndarray:
-        """Its hash and the rows after it, unless it could be drawn again."""
-        if (
-            len(end := block[-window:]) < window
-            or -np.log2(end.propensities).sum() < _SURPRISE_BITS
-        ):
-            return np.empty((0, 2), dtype=np.uint64)
-        run = _window_hashes(_all_hashed(end, own.features)[1], window)[0]
-        return np.array([[run, stop - block.first_round - len(block)]], dtype=np.uint64)
+    def some_runs(block: BanditLog) -> np.ndarray:
+        """Their hashes, and the rows after each. A block's last rows have one, if any can."""
+        starts = np.flatnonzero(_are_telling(-np.log2(_chances(block)), window))
+        starts = starts[:: -(len(log) // _MAX_MARKS + 1)][::-1]
+        runs = _window_hashes(_all_hashed(block, own.features)[1], window)[starts]
+        return np.column_stack(
+            [runs, (stop - block.first_round - window - starts).astype(np.uint64)]
+        )
 
-    stop = log.first_round + len(log)
-    marks = _spread(np.concatenate(each_block(log, last_run)))
+    marks = _spread(np.concatenate(each_block(log, some_runs)))
     runs, after = marks[marks[:, 0].argsort(kind="stable")].T
     own = replace(own, run_id=log.run_id, start=log.first_round, stop=stop)
     return replace(own, runs=runs.copy(), rows_after=after.astype(np.int64))
@@ -361,13 +363,16 @@ def _chances(block: BanditLog) -> np.ndarray:
 
 def _telling_windows(surprise: np.ndarray) -> tuple[int, np.ndarray]:
     """The shortest window in which most runs of rows are too improbable to recur, and which are."""
-    bits = np.concatenate([[0], np.cumsum(surprise)])
     for window in _WINDOWS:
         window = min(window, len(surprise))
-        telling = bits[window:] - bits[:-window] >= _SURPRISE_BITS
-        if telling.mean() > 0.5:
+        if (telling := _are_telling(surprise, window)).mean() > 0.5:
             break
     return window, telling
+
+
+def _are_telling(surprise: np.ndarray, window: int) -> np.ndarray:
+    bits = np.concatenate([[0], np.cumsum(surprise)])
+    return bits[window:] - bits[:-window] >= _SURPRISE_BITS
 
 
 def _spread(indices: np.ndarray) -> np.ndarray:

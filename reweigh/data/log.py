@@ -498,9 +498,11 @@ def sample_of(log: BanditLog) -> Rounds:
 
 def columns_of(log: BanditLog) -> Columns:
     """The contexts by name, however they were given."""
-    rounds, name = rounds_of(log), log._header.roles.time
-    time = (name, rounds.extras[name]) if name and rounds.extras[name].dtype != object else None
-    return Columns(rounds.contexts, log.feature_names, log._header.categories, time)
+    rounds, roles = rounds_of(log), log._header.roles
+    extras = {n: rounds.extras[n] for n in roles.keep if rounds.extras[n].dtype.kind in "OM"}
+    if roles.time and rounds.extras[roles.time].dtype != object:
+        extras[roles.time] = rounds.extras[roles.time]
+    return Columns(rounds.contexts, log.feature_names, log._header.categories, extras)
 
 
 def offers_of(log: BanditLog) -> Candidates:

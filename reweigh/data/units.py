@@ -80,13 +80,13 @@ def find_recurrence(log: BanditLog, among: Collection[str] | None = None) -> Rec
         each
         for name, values, keys in _columns(log, rounds)
         if name != header.count and (among is None or name in among)
-        if (each := _tested(name.removeprefix(UNIT_CLUE), values, keys, rounds))
+        if (each := _tested(name.removeprefix(UNIT_CLUE), values, keys, rounds, len(log)))
         if each.keeps_action or name not in header.roles.clues(TIME_CLUE)
     ]
     if among is None and not any(each.keeps_action for each in found):
         free = [not set_by_action(values, rounds.actions) for values in rounds.contexts.T]
         keys = partial(_context_keys, np.flatnonzero(free))
-        whole = _tested(None, keys(rounds), keys, rounds) if any(free) else None
+        whole = _tested(None, keys(rounds), keys, rounds, len(log)) if any(free) else None
         found += [whole] if whole and whole.keeps_action else []
     return max(found, key=lambda each: each[2:], default=None)
 
@@ -131,7 +131,10 @@ def _columns(log: BanditLog, rounds: Rounds) -> Iterator[tuple[str, np.ndarray, 
                 yield name, values, keys
 
 
-def _tested(name: str | None, values: np.ndarray, keys: Keys, rounds: Rounds) -> Recurrence | None:
+def _tested(
+    name: str | None, values: np.ndarray, keys: Keys, rounds: Rounds, among: int
+) -> Recurrence | None:
+    """`rounds` are a sample from `among` so many, and so show fewer of a unit's other rounds."""
     distinct, counts = np.unique(values[values == values], return_counts=True)
     if np.count_nonzero(counts > 1) < _FEWEST_UNITS:
         return None
@@ -142,7 +145,7 @@ def _tested(name: str | None, values: np.ndarray, keys: Keys, rounds: Rounds) ->
     order = np.argsort(values, kind="stable")[: np.count_nonzero(values == values)]
     again = values[order][1:] == values[order][:-1]
     recurring = np.count_nonzero(np.diff(again, prepend=False) & again)
-    if recurring < _FEWEST_UNITS or again.mean() < _RECURRING_SHARE:
+    if recurring < _FEWEST_UNITS or again.mean() < _RECURRING_SHARE * rounds.size / among:
         return None
     units, actions = np.append(0, np.cumsum(~again)), rounds.actions[order]
     if set_by_action(units, actions):

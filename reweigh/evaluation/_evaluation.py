@@ -341,7 +341,7 @@ class Evaluation:
                 "after the action. Learn it again without that."
             )
         if isinstance(policy, LearnedPolicy):
-            new = NewValues(policy.featurizer.contexts).add(self.audit.sample.contexts)
+            new = NewValues(policy.featurizer.contexts).add(self.audit.columns)
             remarks += new.warnings(name)
             remarks += policy.on_new_values(header_of(self.rounds).catalogue, name)
 

@@ -25,6 +25,7 @@ from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.candidate_table import candidates_to_predict
 from reweigh.io.ingest.feature_tables import with_features_joined
+from reweigh.io.ingest.late_rewards.since import Since, Start
 from reweigh.io.ingest.layout import per_action_suffix
 from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.round_offers import with_list
@@ -79,6 +80,9 @@ def predict_table(
     format: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    since: Start | None = None,
+    time: str | None = None,
+    time_format: str | None = None,
 ) -> dict[str, list[str]]:
     """Write the actions of `saved.predict` with that seed as CSV, a few rows at a time.
 
@@ -91,10 +95,11 @@ def predict_table(
     known = known._replace(id=id or known.id, offered=offered or known.offered)
     types = _types(policy.featurizer.contexts)
     if format == "table":
-        expected = [*types, *filter(None, [unit, id])]
+        expected = [*types, *filter(None, [unit, id, time])]
         table = open_table(space, path, encoding, expected, keep_empty_rows=True)
     else:
         table = vw_contexts(space, path, format, encoding, types, policy.action_labels)
+    table = Since.of(since, time_format).rows_of(space, table, time, time_format)
     used, kinds = {*map(name_key, types)}, policy.featurizer.contexts.kinds
     (table,) = with_lists_of_tags(space, [table], kinds, [*types, known.offered or ""])
     (table,) = with_features_joined(
@@ -120,6 +125,8 @@ def predict_table(
         given = candidates_to_predict(candidates, known, decimal, encoding)
     else:
         given = _own_candidates(policy, path, format, encoding)
+        if given is not None and since is not None:
+            raise ValueError("since cannot cut a file that holds its own candidates: leave it out")
     if known.offered and known.offered not in keys and given is None:
         notes.append(f"The table has no column {known.offered!r}, so every action is on offer.")
     shown = probabilities, values, top, id, with_columns
@@ -201,7 +208,6 @@ class _Asked:
         cells.require_rows(size := cells.count())
         if policy.by_label and len(masks) == len(policy.action_labels):
             _require_an_allowed_action(cells, [*masks.values()])
-        categories = _as_the_policy_spells(policy, cells.categories(names))
         offers, notes = self._offers(cells, size)
         labels = offers.catalogue.labels if offers else policy.action_labels
         shown = labels if self.probabilities else ()
@@ -219,7 +225,7 @@ class _Asked:
         if rng:
             cast(np.random.PCG64, rng.bit_generator).advance(first_row)  # each row has one draw
         ids = {"id": f"coalesce({cells.slot(self.keys[self.id])}, '')"} if self.id else {}
-        for chunk in _pieces(cells, ids, step):
+        for chunk, categories in self._pieces(cells, ids, step):
             contexts = Columns(cells.matrix(chunk, names), names, categories)
             rows = slice(done, done := done + len(contexts))
             own = offers.take(rows) if offers else None
@@ -239,6 +245,16 @@ class _Asked:
                 new.add(policy.page.select(contexts) if policy.page else contexts),
                 bool(np.isfinite(picks.values).any()),
             )
+
+    def _pieces(
+        self, cells: TypedTable, also: Mapping[str, str], size: int
+    ) -> Iterator[tuple[Mapping[str, np.ndarray], Mapping[str, tuple[str, ...]]]]:
+        """Each with its categories. A query has a fixed cost, so one serves several pieces."""
+        for written in cells.slabs(self.features):
+            categories = _as_the_policy_spells(self.policy, written)
+            for chunk in cells.chunks(also):
+                for start in range(0, len(chunk["line"]), size):
+                    yield {key: own[start : start + size] for key, own in chunk.items()}, categories
 
     def _offers(self, cells: TypedTable, size: int) -> tuple[Candidates | None, list[str]]:
         policy, keys = self.policy, self.keys if self.has_offers else {}
@@ -370,15 +386,6 @@ def _require_an_allowed_action(cells: TypedTable, names: Sequence[str]) -> None:
     for (line,) in cells.database.execute(query).fetchall():
         problem = f"the columns {listed(names)} allow none of the policy's actions"
         cells.reject(0, line, None, problem)
-
-
-def _pieces(
-    cells: TypedTable, also: Mapping[str, str], size: int
-) -> Iterator[Mapping[str, np.ndarray]]:
-    """Each query has a fixed cost, so one serves several pieces."""
-    for chunk in cells.chunks(also):
-        for start in range(0, len(chunk["line"]), size):
-            yield {key: column[start : start + size] for key, column in chunk.items()}
 
 
 def _texts(cells: TypedTable, name: str) -> np.ndarray:

@@ -132,9 +132,9 @@ class Screen:
 
     def _time(self) -> Columns | None:
         """The log's own, if that is a date and no mere count."""
-        if self._columns.time is None:
+        name = header_of(self._log).roles.time
+        if name is None or (times := self._columns.extras.get(name)) is None:
             return None
-        name, times = self._columns.time
         column = select_columns([name], self._columns)
         if times.dtype.kind == "M":
             return (

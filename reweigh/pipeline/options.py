@@ -278,10 +278,10 @@ OPTIONS = {
     "estimated": Option(
         Step.READ, "The propensities were fitted elsewhere, not recorded.", default=False, kind=bool
     ),
-    "time": _column("The column to order the rows by."),
+    "time": _column("The column of times, which orders a log's rows.", _ANY_TABLE),
     "since": Option(
-        Step.READ | Step.WARM_START,
-        "Use only the log's rounds from then on. A length is counted back from its latest time.",
+        _ANY_TABLE | Step.WARM_START,
+        "Use only the rounds from then on. A length is counted back from their latest time.",
         "DATE|14d",
     ),
     "id": _column("The column that names each round; none may appear twice.", _ANY_TABLE),
@@ -332,7 +332,7 @@ OPTIONS = {
     ),
     "format": Option(_ANY_TABLE, "The file's format, if its name does not say.", "table|vw|dsjson"),
     "decimal": Option(_ANY_TABLE, "The decimal mark, where it is ambiguous.", ".|,"),
-    "time_format": Option(Step.READ, "How times are written, such as %d/%m/%Y.", "PATTERN"),
+    "time_format": Option(_ANY_TABLE, "How times are written, such as %d/%m/%Y.", "PATTERN"),
     "encoding": Option(_ANY_TABLE, "The text encoding, if not UTF-8.", "NAME"),
     "hash_width": Option(Step.READ, "Columns to hash sparse features to.", kind=int),
     "skip_invalid": Option(

@@ -312,3 +312,13 @@ def test_the_command_line(tmp_path, monkeypatch):
         ("--warm-start old.parquet --agent policy.rwp --out new.parquet", "not a Deployed"),
     ]:
         assert message in call(f"collect {line} {options}").stderr
+
+
+def test_a_linear_agent_starts_from_a_log_with_missing_numbers():
+    rng = np.random.default_rng(0)
+    age, actions = np.where(rng.random(600) < 0.3, np.nan, rng.normal(size=600)), np.arange(600) % 2
+    log = reweigh.BanditLog(
+        {"age": age}, actions, 1.0 * (actions == np.isnan(age)), [[0.5] * 2] * 600
+    )
+    agent = reweigh.agents.EpsilonGreedy(2).warm_start(log)
+    assert agent.probabilities({"age": [0.3, None]}).argmax(axis=1).tolist() == [0, 1]

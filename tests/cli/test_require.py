@@ -102,6 +102,21 @@ def test_a_champion_is_crowned_kept_and_replaced(folder):
     ]
 
 
+@pytest.mark.parametrize("out", ["link.rwp", "elsewhere/../champion.rwp"])
+def test_a_champion_is_replaced_by_any_of_its_names_and_outlasts_a_crash(out, monkeypatch):
+    old = crown(logged(-1.0, seed=1))
+    logged()
+    Path("link.rwp").symlink_to("champion.rwp")
+    Path("elsewhere").mkdir()
+    line = f"{LEARN} --baseline champion.rwp --out {out} --require better"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("reweigh.pipeline.outcome.Outcome.summary", lambda _: 1 / 0)
+        call(line)
+    assert Path("champion.rwp").read_bytes() == old
+    assert answer(line)["written"] and Path("link.rwp").is_symlink()
+    assert reweigh.load_policy("champion.rwp").predict({"x": [-1, 1]}).tolist() == [0, 1]
+
+
 def test_a_champions_own_rounds_do_not_judge_it():
     log = logged()
     crown(log[:1000])

@@ -113,6 +113,17 @@ def test_parts_make_the_log_that_one_reading_makes(cluster, tmp_path, case):
     np.testing.assert_equal(rounds_of(parted)._asdict(), rounds_of(whole)._asdict())
 
 
+def test_parts_find_the_crowded_columns_that_one_reading_finds(cluster, tmp_path):
+    path = written(
+        tmp_path, export() | {"who": np.char.add("c", (np.arange(ROWS) // 5).astype(str))}
+    )
+    with mock.patch("reweigh.io.ingest.crowded.MAX_CATEGORIES", 2000):
+        whole, parted = read_log(path), read_log(path, cluster=cluster)
+    assert {"id", "who"} <= parted.extras.keys()
+    assert header_of(parted) == header_of(whole)
+    np.testing.assert_equal(rounds_of(parted)._asdict(), rounds_of(whole)._asdict())
+
+
 def test_a_worker_that_shares_no_disk_reads_its_parts_again(cluster, folder, tmp_path):
     with mock.patch("tempfile.tempdir", str(tmp_path)):
         log = read_log(folder, id="id", cluster=cluster)

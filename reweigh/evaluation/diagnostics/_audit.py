@@ -286,10 +286,14 @@ class Audit:
     def model_catalogue(self) -> Catalogue | None:
         return header_of(without_features(self.log[:1], self.outcomes)).described_actions
 
+    @property
+    def columns(self) -> Columns:
+        """The sample's contexts, with all else that a policy may ask for by name."""
+        return columns_of(held_log(header_of(self._log), self.sample.rounds))
+
     def is_prior(self, name: str, kind: str) -> bool:
         """Whether a feature or the time, if it is read as that kind, is unlike an outcome."""
-        whole = columns_of(held_log(header_of(self._log), self.sample.rounds))
-        sample = self.sample._replace(contexts=select_columns([name], whole))
+        sample = self.sample._replace(contexts=select_columns([name], self.columns))
         tests = all_feature_tests(sample, self._log.n_actions, self._alpha, {name: kind})
         return not (tests.dependent or tests.telling)
 

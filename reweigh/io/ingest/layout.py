@@ -120,6 +120,7 @@ class TableLayout:
     unvouched: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     unnamed: list[str] = field(default_factory=list)  # unused, and not ignored either
+    crowded: dict[str, str] = field(default_factory=dict)  # what became of each such feature
     grid: Grid | None = None
     lists_actions: bool = False  # whether the user, the format or the columns say what they are
 

@@ -19,6 +19,7 @@ from reweigh._support.spreading import is_on_cluster, say_done_here, spread
 from reweigh.data.log import BanditLog, first_repeated_id, stored_log
 from reweigh.data.rounds import Numbering, Rounds, join_rounds
 from reweigh.io.duck import Workspace, in_workspace
+from reweigh.io.ingest.crowded import require_room
 from reweigh.io.ingest.extra_columns import repeated_id_error
 from reweigh.io.ingest.layout import Request, TableLayout
 from reweigh.io.ingest.log_builder import Built, Keeper, batch_steps, build, header_from
@@ -74,7 +75,10 @@ class _PartedTable:
                 return None
             for name, texts in counts.items():
                 whole.setdefault(name, Counter()).update(texts)
-            if max(map(len, whole.values())) > MAX_CATEGORIES:  # enough for every part to refuse
+            require_room(self.layout, {name: len(texts) for name, texts in whole.items()})
+            if (
+                max(map(len, whole.values()), default=0) > MAX_CATEGORIES
+            ):  # enough for every part to refuse
                 break
         return whole
 

@@ -23,13 +23,20 @@ from reweigh.io.ingest.assignment import (
 from reweigh.io.ingest.candidate_table import CandidateTable, candidate_table
 from reweigh.io.ingest.clues import tables_with_clues, with_clues_settled
 from reweigh.io.ingest.counts import counted, with_count_faults
+from reweigh.io.ingest.crowded import (
+    Crowded,
+    crowded_warnings,
+    may_be_crowded,
+    require_room,
+    with_room,
+)
 from reweigh.io.ingest.estimated import with_estimated_propensities
 from reweigh.io.ingest.feature_tables import with_features_joined
 from reweigh.io.ingest.late_rewards.join import RewardTable
 from reweigh.io.ingest.late_rewards.reading import read_with_rewards
 from reweigh.io.ingest.late_rewards.since import Since, Start
 from reweigh.io.ingest.late_rewards.window import RewardWindow, Window
-from reweigh.io.ingest.layout import Request, layout_of, with_stated_propensity
+from reweigh.io.ingest.layout import Request, TableLayout, layout_of, with_stated_propensity
 from reweigh.io.ingest.lists import with_lists_of_tags
 from reweigh.io.ingest.log_builder import table_log
 from reweigh.io.ingest.own_logs import (
@@ -308,6 +315,22 @@ def _from_tables(
     ]
     warnings += [warning for table in tables for warning in table.warnings]
     warnings += notes + layout.warnings
+    while True:
+        try:
+            said = warnings + crowded_warnings(layout)
+            return _built(space, tables, layout, request, candidates, said)
+        except Crowded as crowded:
+            tables = with_room(space, tables, layout, crowded.names)
+
+
+def _built(
+    space: Workspace,
+    tables: list[SourceTable],
+    layout: TableLayout,
+    request: Request,
+    candidates: CandidateTable | None,
+    warnings: list[str],
+) -> BanditLog:
     if candidates or layout.offered or request.join or tables[0].catalogue:
         say_done_here("The table is read", "its candidates, offers or joins need all of it")
     elif layout.grid:
@@ -324,6 +347,9 @@ def _from_tables(
         action=layout.action,
         known_actions=[*map(str, request.actions or ()), *layout.probabilities, *layout.masks],
     )
+    if may_be_crowded(cells.count()):
+        texts = (name for name in layout.features if not cells.is_numeric(name))
+        require_room(layout, {name: cells.levels(name) for name in texts})
     return table_log(cells, layout, request, candidates, warnings + cells.warnings)
 
 

@@ -28,6 +28,7 @@ from reweigh.io.readers.sources import Source, as_sources, open_table
 from reweigh.io.readers.workbooks import coding
 
 MAX_CATEGORIES = 1_000_000  # over all of a table's columns
+SLAB_ROWS = 245_760  # two of DuckDB's row groups
 _CELLS_AT_ONCE = 2_000_000
 _ROWS_AT_ONCE = 61_440  # half of one of DuckDB's row groups
 _ISO_TIME = r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?"
@@ -88,6 +89,7 @@ class TypedTable:
         if any(table.styles is None for table in tables):
             self._settle(space, decimal)
         self._whole = whole or {}
+        self._slab: range | None = None
         numbers = ["part", "line", *(self.slot(field.name) for field in fields if field.numeric)]
         self._fetched = {slot: slot for slot in numbers}
         if not load:
@@ -132,6 +134,12 @@ class TypedTable:
             f"SELECT {self.slot(name)} AS text, count(*) FROM cells WHERE text NOTNULL GROUP BY 1"
         )
         return Counter(dict(self.database.execute(query).fetchall()))
+
+    def levels(self, name: str) -> int:
+        """How many different texts that column has."""
+        slot = self.slot(name)
+        query = f"SELECT count(DISTINCT hash({slot})) FROM cells WHERE {slot} NOTNULL"
+        return int(self.database.execute(query).fetchall()[0][0])
 
     def distinct(self, name: str, limit: int, what: str, advice: str) -> list[str]:
         """A column's texts in order. From now on, `chunks` gives each as its place among them."""
@@ -190,12 +198,25 @@ class TypedTable:
         """Spellings are not to be merged for a policy, which may tell them apart."""
         found: dict[str, tuple[str, ...]] = {}
         levels = self.merged if merge else self.distinct
-        advice = f"The limit is {MAX_CATEGORIES:,} a table: leave ids and dates out with --ignore"
+        advice = (
+            f"The limit is {MAX_CATEGORIES:,} a table: leave it out of --features, or --ignore it"
+        )
         for field in self.fields:
             if not field.numeric and field.name in names:
                 left = MAX_CATEGORIES - sum(map(len, found.values()))
                 found[field.name] = tuple(levels(field.name, left, "categories", advice))
         return found
+
+    def slabs(self, names: Sequence[str]) -> Iterator[dict[str, tuple[str, ...]]]:
+        """The categories of a stretch of rows at a time, to which `chunks` meanwhile keeps.
+
+        So the whole table may have any number of them.
+        """
+        texts = [name for name in names if not self.is_numeric(name)]
+        for start in range(0, self._end(), SLAB_ROWS):
+            self._slab = range(start, start + SLAB_ROWS)
+            yield {name: tuple(self.distinct(name, SLAB_ROWS, "categories", "")) for name in texts}
+        self._slab = None
 
     def chunks(
         self, also: Mapping[str, str] = {}, most: int = _ROWS_AT_ONCE
@@ -205,10 +226,10 @@ class TypedTable:
         `also` has SQL for further columns.
         """
         selected = ", ".join(f"{sql} AS {key}" for key, sql in {**self._fetched, **also}.items())
-        [(last,)] = self.database.execute("SELECT coalesce(max(rowid), -1) FROM cells").fetchall()
+        wanted = self._slab or range(self._end())
         step = min(_CELLS_AT_ONCE // (len(self.fields) + 2), _ROWS_AT_ONCE, most)
-        for start in range(0, last + 1, step):
-            rows = f"rowid >= {start} AND rowid < {start + step}"
+        for start in wanted[::step]:
+            rows = f"rowid >= {start} AND rowid < {min(start + step, wanted.stop)}"
             # `sql` gives its rows twice as fast as `execute`, which streams them.
             chunk = self.database.sql(f"SELECT {selected} FROM cells WHERE {rows}").fetchnumpy()
             if len(chunk["line"]):
@@ -297,8 +318,14 @@ class TypedTable:
             f"{', '.join(table.origin for table in self.tables[:3])}: there are no rows"
         )
 
+    def _end(self) -> int:
+        query = "SELECT coalesce(max(rowid) + 1, 0) FROM cells"
+        return int(self.database.execute(query).fetchall()[0][0])
+
     def _counted(self, name: str) -> str:
         """The table that says which texts that column has."""
+        if slab := self._slab:
+            return f"(FROM cells WHERE rowid >= {slab.start} AND rowid < {slab.stop})"
         return f"texts_{self.slot(name)}" if name in self._whole else "cells"
 
     def _settle(self, space: Workspace, decimal: str | None) -> None:
@@ -360,7 +387,7 @@ class TypedTable:
             elif field.with_text:
                 values.append(f", {_iso_sql(slot)} AS {self.iso_slot(field.name)}")
         self.database.execute(
-            f"{'INSERT INTO cells' if part else 'CREATE TABLE cells AS'} "
+            f"{'INSERT INTO cells' if part else 'CREATE OR REPLACE TABLE cells AS'} "
             f"SELECT {part} AS part, line, {marks}{''.join(values)} FROM ({table.query})",
             parameters,
         )

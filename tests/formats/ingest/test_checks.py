@@ -225,12 +225,6 @@ def test_a_large_log_stays_on_disk_and_holds_the_same_rounds(monkeypatch):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_too_many_categories_are_refused(monkeypatch):
-    monkeypatch.setattr("reweigh.io.ingest.typed_table.MAX_CATEGORIES", 2)
-    with pytest.raises(ValueError, match="'id' has too many categories.*--ignore"):
-        read_log({"id": list("abc"), "action": [0] * 3, "reward": [0] * 3, "propensity": [1] * 3})
-
-
 def test_subtotals_are_refused_even_where_they_could_be_rounds(written):
     path = written(with_actions("a", "Subtotal", "b", "Subtotal", "TOTAL (2 rows)"))
     with pytest.raises(ValueError, match="line 3: this is a totals row"):

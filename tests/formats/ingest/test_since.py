@@ -76,6 +76,18 @@ def test_unix_times_take_dates_and_lengths_and_a_wrong_clock_is_not_the_latest_t
     assert "1d before the log's latest time, 2025-03-30 22:00:00" in recent.notes[-1]
 
 
+@pytest.mark.parametrize("since", ["2d", "2025-03-28T23:00"])
+def test_predict_answers_the_recent_rows_in_the_tables_order(month, tmp_path, since):
+    (policy := stump(month)).save(tmp_path / "p.rwp")
+    table = pd.DataFrame(hourly(row=np.arange(720))).sample(frac=1, random_state=0)
+    table.rename(columns={"time": "seen"}).to_csv(tmp_path / "t.csv", index=False)
+    ending = call(f"predict {tmp_path}/p.rwp {tmp_path}/t.csv --id row --time seen --since {since}")
+    recent = table[table.row >= 671]
+    pairs = zip(policy.predict(recent), recent.row, strict=True)
+    assert ending.stdout.split() == ["action,row", *(f"{a},{row}" for a, row in pairs)]
+    assert "671 of 720 are earlier" in ending.stderr
+
+
 def test_what_cannot_be_meant_is_refused(month):
     untimed = hourly()
     untimed["sent"] = untimed.pop("time")

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
 from typing import Self
 
@@ -10,16 +10,22 @@ import numpy as np
 
 from reweigh._support.labels import listed
 from reweigh._support.validation import real_number
-from reweigh.data.extras import TIME_CLUE
+from reweigh.data.extras import TIME_CLUE, Roles
 from reweigh.data.log import BanditLog, header_of, with_header
+from reweigh.io.duck import Workspace
 from reweigh.io.ingest.clues import DATES
+from reweigh.io.ingest.extra_columns import extra_fields
 from reweigh.io.ingest.late_rewards.window import (
+    AMBIGUOUS_DATES,
     Clock,
     RewardWindow,
     Window,
     latest_believed,
     times_of,
 )
+from reweigh.io.ingest.times import order_by_time
+from reweigh.io.ingest.typed_table import TypedTable
+from reweigh.io.readers.source_table import SourceTable
 
 Start = Window | date | np.datetime64
 
@@ -72,6 +78,31 @@ class Since:
         )
         return with_header(log[first:], notes=(*header_of(log).notes, note))
 
+    def rows_of(
+        self, space: Workspace, table: SourceTable, time: str | None, time_format: str | None
+    ) -> SourceTable:
+        """A table's recent rows, in its own order, and with a warning of how many are left out."""
+        if self.text is None:
+            return table
+        name = table.spelled(time or "time", "since needs a column of times: name it in --time")
+        cells = TypedTable(space, [table], extra_fields(Roles(time=name), {}))
+        cells.require_rows(size := cells.count())
+        moment = order_by_time(cells, name, time_format, None).moment
+        if moment is None and not cells.is_numeric(name):
+            raise ValueError(f"the dates in column {name!r} {AMBIGUOUS_DATES}")
+        value = f"round(1e6 * ({moment}))" if moment else cells.slot(name)
+        ends = f"SELECT {value} AS t FROM cells WHERE rowid = 0 OR rowid >= {size - _LATEST_ROUNDS}"
+        times = space.database.execute(ends).fetchnumpy()["t"]
+        cutoff, start = self._within(times, Clock.of(moment is not None, latest_believed(times)))
+        recent = f"CREATE TABLE recent AS SELECT line FROM cells WHERE {value} >= ?"
+        [(count,)] = space.database.execute(recent, [cutoff]).fetchall()
+        warning = (
+            f"Only the rows since {start} are answered: {size - count:,} of {size:,} are earlier, "
+            "and are left out. --id says which row each answer is for."
+        )
+        query = f"FROM ({table.query}) WHERE line IN (FROM recent) ORDER BY line"
+        return replace(table, query=query, files=None, warnings=[*table.warnings, warning])
+
     def _found(self, log: BanditLog) -> tuple[int, str]:
         """The first recent row, and the cutoff in words. It reads little of a stored log."""
         if (roles := header_of(log).roles).time is None:
@@ -85,12 +116,17 @@ class Since:
             return float(times_of(log[row : row + 1])[0][0])
 
         times, clock = times_of(log[-_LATEST_ROUNDS:])
-        cutoff, start = self._cutoff(np.append(time_of(0), times), clock)
+        cutoff, start = self._within(np.append(time_of(0), times), clock)
+        return bisect_left(range(len(log)), cutoff, key=time_of), start
+
+    def _within(self, times: np.ndarray, clock: Clock) -> tuple[float, str]:
+        """The cutoff, and that in words. `times` are the first one and the latest."""
+        cutoff, start = self._cutoff(times, clock)
         if cutoff > times[-1]:
             raise ValueError(
                 f"no round is left since {start}: the log ends at {clock.shown(times[-1])}"
             )
-        return bisect_left(range(len(log)), cutoff, key=time_of), start
+        return cutoff, start
 
     def _cutoff(self, times: np.ndarray, clock: Clock) -> tuple[float, str]:
         if self.number is not None and not clock.dated:
