@@ -20,7 +20,7 @@ from reweigh._support.documents import Document
 from reweigh._support.files import atomic_path, sole_writer
 from reweigh._support.labels import as_names, name_key, refuse_repeats
 from reweigh.cli._invocation import Output, as_command, command_line, following
-from reweigh.data.log import BanditLog
+from reweigh.data.log import BanditLog, header_of
 from reweigh.pipeline.catalog import policy_named
 from reweigh.pipeline.experiment import collect_log, env_of, simulate
 from reweigh.pipeline.options import OPTIONS, Options, Step
@@ -398,7 +398,20 @@ def _read(logs: Sequence[Path], options: Options, *policies: str | None) -> Band
     for role, columns in implied.items():
         if new := [name for name in dict.fromkeys(columns) if name_key(name) not in taken]:
             reading[role] = [*as_names(reading[role]), *new]
-    return with_weighed_costs(reweigh.read_log(logs, **reading), saved)
+    log = reweigh.read_log(logs, **reading)
+    if reading["features"] is None and (ids := _ids_needed(saved, log)):
+        log = reweigh.read_log(logs, **reading | {"keep": [*as_names(reading["keep"]), *ids]})
+    return with_weighed_costs(log, saved)
+
+
+def _ids_needed(policies: Sequence[AnyPolicy], log: BanditLog) -> list[str]:
+    """The columns that these read, and that had too many values to be features of this log."""
+    from reweigh.io.ingest.crowded import may_be_crowded
+
+    known = {*map(name_key, (*log.feature_names, *header_of(log).roles.names))}
+    read = (name for p in policies if isinstance(p, LearnedPolicy) for name in p.feature_names)
+    absent = dict.fromkeys(name for name in read if name_key(name) not in known)
+    return [*absent] if may_be_crowded(len(log)) else []
 
 
 def _cost_columns(options: Options, policies: Sequence[AnyPolicy]) -> list[str]:

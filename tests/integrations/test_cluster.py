@@ -119,7 +119,7 @@ def test_parts_find_the_crowded_columns_that_one_reading_finds(cluster, tmp_path
     )
     with mock.patch("reweigh.io.ingest.crowded.MAX_CATEGORIES", 2000):
         whole, parted = read_log(path), read_log(path, cluster=cluster)
-    assert {"id", "who"} <= parted.extras.keys()
+    assert parted.feature_names == ("x", "city", "customer", "day")
     assert header_of(parted) == header_of(whole)
     np.testing.assert_equal(rounds_of(parted)._asdict(), rounds_of(whole)._asdict())
 

@@ -1,13 +1,13 @@
 """Columns of text with more values than features can have, as a long export's ids and times do.
 
 Times are cut to the half hour, which keeps all that is read of a date. Any other such column is
-carried along as a kept one, so it may still be the unit, and a policy that reads it still can.
+left unused, and so may still turn out to be the unit.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reweigh.data.kinds import CODE, has_clocks
+from reweigh.data.kinds import has_clocks
 from reweigh.io.duck import Workspace
 from reweigh.io.ingest.layout import TableLayout
 from reweigh.io.ingest.typed_table import MAX_CATEGORIES
@@ -16,7 +16,7 @@ from reweigh.io.readers.source_table import SourceTable
 _CROWD = 5  # a column is crowded if so many like it would pass the limit
 _SAMPLE_ROWS = 500
 _CLOCK = r"((?:^|[T\s,]|\d{{4}}:)\d\d?):[{}]\d(:\d\d([.,]\d+)?)?"
-_ROUNDED, _KEPT, _STAYS = "rounded", "kept", "stays"
+_ROUNDED, _UNUSED, _STAYS = "rounded", "unused", "stays"
 
 
 class Crowded(Exception):
@@ -53,24 +53,21 @@ def with_room(
         elif name in layout.unvouched and name not in layout.kinds:
             layout.features.remove(name)
             layout.unvouched.remove(name)
-            layout.kinds[name], layout.crowded[name] = CODE, _KEPT  # as it was written
+            layout.unused = [own for own in tables[0].names if own in (name, *layout.unused)]
+            layout.crowded[name] = _UNUSED
         else:
             layout.crowded[name] = _STAYS
-    others = (name for name in layout.roles.keep if name not in _kept(layout))
-    layout.roles = replace(layout.roles, keep=(*others, *_kept(layout)))
     return [*tables]
 
 
 def crowded_warnings(layout: TableLayout) -> list[str]:
     return [
         f"Column {name!r} has over {MAX_CATEGORIES // _CROWD:,} different values, like an id, so "
-        "it is no feature. If it names a round or a customer, say so in --id or --unit."
-        for name in _kept(layout)
+        "it is no feature. If it names a round or a customer, say so in --id or --unit. With "
+        "--keep (keep=), a policy that needs it can still read it."
+        for name in layout.unused
+        if name in layout.crowded
     ]
-
-
-def _kept(layout: TableLayout) -> list[str]:
-    return sorted(name for name, fate in layout.crowded.items() if fate == _KEPT)
 
 
 def _first_texts(space: Workspace, table: SourceTable, name: str) -> list[str]:

@@ -309,7 +309,6 @@ def _from_tables(
         metrics = tuple(n for n in request.roles.metrics if tables[0].find(n) is not None)
         request = replace(request, roles=replace(request.roles, metrics=metrics))
     layout = layout_of(space, tables, request)
-    tables = tables_with_clues(space, tables, layout)
     warnings = [
         w for log in own.values() if header_of(log).growing for w in header_of(log).warnings
     ]
@@ -318,7 +317,8 @@ def _from_tables(
     while True:
         try:
             said = warnings + crowded_warnings(layout)
-            return _built(space, tables, layout, request, candidates, said)
+            clued = tables_with_clues(space, tables, tried := replace(layout))
+            return _built(space, clued, tried, request, candidates, said)
         except Crowded as crowded:
             tables = with_room(space, tables, layout, crowded.names)
 

@@ -131,7 +131,7 @@ def _learned(state: Document) -> LearnedPolicy:
     if state["actions"]:
         own, known = state["actions"]
         featurizer = PairFeaturizer(contexts, as_labels(known), Featurizer.from_state(own))
-    features = tuple(name for name in contexts.feature_names if name not in contexts.times)
+    features = tuple(state["lineage"].get("features", contexts.feature_names))
     amounts = Amounts.from_state(state["amounts"]) if "amounts" in state else None
     support = AmountSupport if amounts else Support
     return LearnedPolicy(

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
-from command_line import call
+from command_line import answer, call
 
 from reweigh import BanditLog, read_log
 from reweigh.evaluation import TreeLearner, evaluate, learn
@@ -51,11 +51,10 @@ def policy(export):
     return learn(read_log(export[:800]), TreeLearner(2), scores="is")
 
 
-def test_ids_are_kept_and_times_stay_features(export):
+def test_ids_are_left_out_and_times_stay_features(export):
     with as_if_long():
         log = read_log(export)
     assert log.feature_names == ("seen", "x")
-    assert log.extras["event"].tolist() == export.event.tolist()
     assert (pd.to_datetime(log.contexts["seen"]) == export.seen.dt.floor("30min")).all()
     assert sum("is no feature" in warning for warning in log.warnings) == 2
 
@@ -79,15 +78,16 @@ def test_a_feature_that_was_asked_for_is_never_left_out(export):
         read_log(export, features="event,x")
 
 
-def test_a_policy_from_a_short_export_is_judged_alike_on_a_long_one(export, policy):
+def test_a_policy_from_a_short_export_is_judged_alike_on_a_long_one(export, policy, tmp_path):
     assert "customer starts with" in str(policy)
+    policy.save(tmp_path / "p.rwp")
+    export.to_parquet(tmp_path / "t.parquet")
+    line = f"evaluate {tmp_path}/t.parquet --policy {tmp_path}/p.rwp --method ips"
     with as_if_long():
-        long = read_log(export)
-    with pytest.raises(OverlapError) as refusal:
-        evaluate(policy, long)
-    assert refusal.value.first_fresh == 800
-    found, wanted = (evaluate(policy, log[800:], method="ips") for log in (long, read_log(export)))
-    assert found.value == pytest.approx(wanted.value)
+        assert "Use --rows 800:1500" in call(line).stderr
+        found = answer(f"{line} --rows 800:")
+    assert found["features"] == ["seen", "x"]
+    assert found["value"] == pytest.approx(answer(f"{line} --rows 800:")["value"])
 
 
 def test_a_policy_from_a_long_export_knows_its_rounds_in_a_short_one(export):
