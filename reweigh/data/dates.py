@@ -15,6 +15,7 @@ from reweigh._support.labels import MISSING, shown, tidy_text
 
 HOUR, DAY = 3600, 86_400
 UNIX_TIMES = 1e8, 7e9  # from 1973 to 2191. Other numbers of seconds are not taken for dates
+UNIX_UNITS = 1, 1e3, 1e6, 1e9  # in a second
 ORDERS = "dmy", "mdy", "ymd"  # in which 01/02/03 may be read
 NO_DATE, AMBIGUOUS = math.inf, -math.inf  # in place of seconds. NaN is a missing date
 MONTHS = (
@@ -46,7 +47,7 @@ _CLOCK = re.compile(
 _ORNAMENT = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b")
 _FIELD = re.compile(r"[^-/.,\s年月日]+")
 _LONGEST = 80  # characters
-_EPOCH, _SERIAL_EPOCH = date(1970, 1, 1).toordinal(), 25_569
+_EPOCH, SERIAL_EPOCH = date(1970, 1, 1).toordinal(), 25_569
 
 
 class ReadDates(NamedTuple):
@@ -70,13 +71,13 @@ def readings(cell: str) -> tuple[float, ...]:
 
 def from_number(number: float) -> float:
     """From 20250301, a spreadsheet's serial number, or a Unix time in any unit."""
-    for unit in (1, 1e3, 1e6, 1e9):
+    for unit in UNIX_UNITS:
         if UNIX_TIMES[0] <= number / unit < UNIX_TIMES[1]:
             return number / unit
     if 19_000_000 < number < 22_000_000 and number % 1 == 0:
         return _midnight(int(number) // 10_000, int(number) // 100 % 100, int(number) % 100)
     if 10_000 < number < 100_000:
-        return float(round((number - _SERIAL_EPOCH) * DAY))
+        return float(round((number - SERIAL_EPOCH) * DAY))
     return number if math.isnan(number) else NO_DATE
 
 
@@ -115,7 +116,7 @@ def date_fault(name: str, cell: object, seconds: float) -> str:
         )
     return (
         f"column {name!r} holds dates, and {shown(cell)} cannot be read as one. Correct or empty "
-        f"that cell, or read the log with --kinds {name}=category"
+        "such cells"
     )
 
 

@@ -2,13 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from reweigh._support.labels import as_names, listed, refuse_repeats, shown
+from reweigh._support.labels import as_names, listed, refuse_repeats, shown, tidy_text
 from reweigh.data.columns import Columns
-from reweigh.data.dates import ORDERS, date_fault, from_numbers, moments, readings
+from reweigh.data.dates import (
+    AMBIGUOUS,
+    NO_DATE,
+    ORDERS,
+    date_fault,
+    from_numbers,
+    moments,
+    readings,
+)
 from reweigh.data.words import LIST_MARKS, UNSPACED, is_bracketed, items
 
 NUMBER, CATEGORY, CODE, TEXT, LIST, DATE = "number", "category", "code", "text", "list", "date"
@@ -16,7 +24,7 @@ KINDS = NUMBER, CATEGORY, CODE, TEXT, LIST, DATE
 BOTH = " or "  # between two kinds, where a column is read both ways
 MAX_LEVELS = 100  # that get a column each
 FEWEST_CODES, _FEWEST_TEXTS, _FEWEST_LISTS = 20, 12, 6
-_SAMPLE, _MOSTLY = 1000, 0.8
+_SAMPLE, _MOSTLY, _MOST_SLIPS = 1000, 0.8, 10
 _RECENT = (1e9, 2e9), (1e12, 2e12)  # from 2001 to 2033, in seconds and in milliseconds
 _LETTERS, _DIGIT = re.compile(r"\S*[^\W\d]\S*"), re.compile(r"\d")
 
@@ -54,7 +62,7 @@ def kinds_of(columns: Columns, stated: Kinds) -> dict[str, str]:
 
 
 def kind_of_numbers(values: np.ndarray) -> str:
-    """Whole numbers that are all large, and that recur, may be amounts or codes."""
+    """Always a number, since a revenue can look like a Unix time, and a price like a code."""
     if (values[:64] < 100).any() or not len(values := values[~np.isnan(values)]):
         return NUMBER
     least, most = values.min(), values.max()
@@ -65,17 +73,17 @@ def kind_of_numbers(values: np.ndarray) -> str:
     if len(distinct) < FEWEST_CODES:
         return NUMBER
     if is_unix or (19e6 < least < most < 22e6 and np.isfinite(from_numbers(distinct)).all()):
-        return DATE
+        return NUMBER + BOTH + DATE
     return NUMBER + BOTH + CODE if len(distinct) <= len(values) / 3 else NUMBER
 
 
 def kind_of_texts(levels: tuple[str, ...]) -> str:
-    """From a column's distinct values. It is a date only if every one can be read as that."""
+    """From a column's distinct values. It is a date only if all but a few slips can be read so."""
     if not levels:
         return CATEGORY
     sample, is_many = _sample(levels), len(levels) > MAX_LEVELS
     if _look_like_dates(sample):
-        return CATEGORY if unreadable_date("", levels) else DATE
+        return CATEGORY if _unread_date("", levels) else DATE
     if _look_like_lists(sample):
         return LIST
     # Unspaced scripts have a word in every two characters or so, and a path in each of its parts.
@@ -104,19 +112,30 @@ def has_clocks(texts: Sequence[str]) -> bool:
     return any(":" in cell for cell in _sample(texts)) and _look_like_dates(_sample(texts))
 
 
-def unreadable_date(name: str, levels: tuple[str, ...]) -> str | None:
-    """What to say of the first of these that is no date, or is ambiguous."""
-    seconds = moments(levels, None).seconds
-    faults = (date_fault(name, levels[at], seconds[at]) for at in np.flatnonzero(np.isinf(seconds)))
-    return next(faults, None)
+def slips(levels: tuple[str, ...], order: str | None = None) -> list[str]:
+    """The cells among dates that are none, such as "unknown", if there are only a few such."""
+    found = np.flatnonzero(moments(levels, order).seconds == NO_DATE)
+    is_few = len(found) <= min(_MOST_SLIPS, len(levels) / 2)
+    return [tidy_text(levels[at]) for at in found] if is_few else []
 
 
-def require_readable_dates(categories: Mapping[str, tuple[str, ...]], stated: Kinds) -> None:
-    """Refuse a column that is mostly dates, and would pass for a category on account of a slip."""
+def date_warnings(categories: Mapping[str, tuple[str, ...]], stated: Kinds) -> Iterator[str]:
+    """Of the columns that are mostly dates, and cannot be read wholly as such."""
     for name, levels in categories.items():
-        is_dates = name not in stated and _look_like_dates(_sample(levels))
-        if is_dates and (fault := unreadable_date(name, levels)):
-            raise ValueError(fault)
+        kind, _, order = stated.get(name, "").partition(":")
+        if kind != DATE and (kind or not _look_like_dates(_sample(levels))):
+            continue
+        if not kind and (fault := _unread_date(name, levels)):
+            yield f"Column {name!r} is taken for a category, since {fault}."
+        elif cells := slips(levels, order or None):
+            yield f"Column {name!r} holds dates, and these count as missing: {listed(cells)}."
+
+
+def _unread_date(name: str, levels: tuple[str, ...]) -> str | None:
+    """What to say of the first of these that is ambiguous, or is no date and no mere slip."""
+    seconds = moments(levels, None).seconds
+    unread = np.flatnonzero(seconds == AMBIGUOUS if slips(levels) else np.isinf(seconds))
+    return next((date_fault(name, levels[at], seconds[at]) for at in unread), None)
 
 
 def with_kinds(kinds: Kinds) -> list[str]:

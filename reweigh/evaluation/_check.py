@@ -17,7 +17,7 @@ from reweigh.data.kinds import kinds_of
 from reweigh.data.log import BanditLog, by_place, header_of
 from reweigh.evaluation._limits import (
     most_rounds_learned,
-    require_dates,
+    on_unread_dates,
     require_learnable,
     require_workable,
 )
@@ -93,12 +93,11 @@ def check(
         advice = "Collect more, or learn without an interval, with --holdout 0."
         with noting("to judge a policy on this log", advice, serious=len(log) > 1):
             _require_a_holdout(log, audit)
-        with noting("a date", "", serious=False):
-            require_dates(log, audit.outcomes)
         advice = "`evaluate` can still judge a policy on it."
         with noting("a log of this size", advice, serious=False):
             require_learnable(log[: most_rounds_learned(log)], audit.outcomes)
-    found = sorted([*refusals, *diagnosis.findings], key=lambda each: not each.serious)
+    dates = [Finding("unread_date", message) for message in on_unread_dates(log, audit.outcomes)]
+    found = sorted([*refusals, *diagnosis.findings, *dates], key=lambda each: not each.serious)
     return replace(diagnosis, findings=tuple(found))
 
 

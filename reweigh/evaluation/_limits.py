@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from reweigh._support.validation import LARGEST, MAX_CELLS, refuse_rows, require_cells
-from reweigh.data.kinds import MAX_LEVELS, require_readable_dates
+from reweigh.data.kinds import MAX_LEVELS, date_warnings
 from reweigh.data.log import (
     BanditLog,
     by_place,
@@ -55,10 +55,10 @@ def require_scorable(log: BanditLog) -> None:
     require_cells(len(log), log.n_actions, "the scores", "Learn from fewer, with --max-rounds.")
 
 
-def require_dates(log: BanditLog, left_out: Collection[str]) -> None:
+def on_unread_dates(log: BanditLog, left_out: Collection[str]) -> list[str]:
     header = header_of(without_features(log[:0], left_out))
     own = header.catalogue.features.categories if header.catalogue else {}
-    require_readable_dates({**header.categories, **own}, header.kinds)
+    return [*date_warnings({**header.categories, **own}, header.kinds)]
 
 
 def require_learnable(log: BanditLog, left_out: Collection[str]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.dates import UNIX_TIMES
-from reweigh.data.kinds import BOTH, CODE, DATE, FEWEST_CODES, NUMBER, kind_of_numbers
+from reweigh.data.kinds import BOTH, CODE, DATE, FEWEST_CODES, MAX_LEVELS, NUMBER, kind_of_numbers
 from reweigh.data.log import BanditLog, columns_of, header_of, offers_of
 from reweigh.data.support import supported
 from reweigh.data.units import centred
@@ -20,17 +20,31 @@ from reweigh.models.basis import Scaling
 from reweigh.models.features import Feature, NumberFeature
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, Pairs, context_keys, named_count
-from reweigh.models.screening import bins_of, chance_of_ranges, is_rough, telling_tokens
-from reweigh.models.token_features import MISSING, TREND, CodeFeature, DateFeature, Limits
+from reweigh.models.screening import (
+    bins_of,
+    chance_of_ranges,
+    chance_together,
+    is_rough,
+    telling_tokens,
+)
+from reweigh.models.token_features import (
+    MISSING,
+    TREND,
+    CodeFeature,
+    DateFeature,
+    Limits,
+    ListFeature,
+)
+from reweigh.models.tokens import Tokens
 from reweigh.policy.learned import LearnedPolicy
 
 _MOST_ROUNDS, _MOST_CELLS, _FEWEST_ROUNDS = 60_000, 3_000_000, 20
 _MOST_ADJUSTED, _MOST_SHOWN_CELLS, _COMMONEST = 64, 20_000_000, 16
-_ALPHA, _TIME_ALPHA = 0.05, 0.0005
-_PROBED, _HARDLY_ANY, _LONG_CODE = 4000, 0.01, 1000
+_ALPHA, _SET_ALPHA, _TIME_ALPHA = 0.05, 0.01, 0.0005
+_PROBED, _HARDLY_ANY = 4000, 0.01
 
-IsPrior = Callable[[str, str], bool]
-"""Whether a column, if it is read as that kind, still looks as if it came before the action."""
+IsPrior = Callable[[str], bool]
+"""Whether the parts of the log's time, which has this name, look as if they preceded the action."""
 
 
 class Screen:
@@ -49,9 +63,8 @@ class Screen:
         time, numbers = self._time() if with_time else None, self._doubtful_numbers(shown)
         kinds = {*contexts.kinds.values(), *(actions.kinds.values() if actions else ())}
         has_tokens = contexts.has_tokens or (actions and actions.has_tokens)
-        has_choices = (
-            time or numbers or {DATE, NUMBER + BOTH + CODE} & kinds or (shown and has_tokens)
-        )
+        has_choices = time or numbers or any(kind.endswith(DATE) for kind in kinds)
+        has_choices = has_choices or (shown and has_tokens) or _few_tokens(contexts)
         if len(self._log) < _FEWEST_ROUNDS or not has_choices:
             return self._featurizer
         pairs = self._featurizer.pairs(self._columns, self._offers)
@@ -69,11 +82,14 @@ class Screen:
         # A model of the rewards needs what moves their level too. A policy class does not.
         pulls = effects if shown else np.hstack([unweighted, left])
         contexts = _with_telling_parts(contexts, self._columns, pulls, dense)
-        features = [*self._with_codes(contexts, numbers, dense, unweighted, is_prior)]
+        features = [*self._with_codes(contexts, numbers, dense, unweighted)]
         features += self._own_time(time, dense, effects, shown is None, is_prior) if time else []
         contexts = Featurizer(features, contexts.warnings)
-        if most and (tokens := contexts.tokens(self._columns)) is not None:
-            contexts = contexts.showing(telling_tokens(tokens, effects, most, _ALPHA, dense))
+        few = _few_tokens(contexts)
+        if (most or few) and (tokens := contexts.tokens(self._columns)) is not None:
+            chosen = _telling_sets(tokens, few, pulls, dense)
+            chosen += [telling_tokens(tokens, effects, most, _ALPHA, dense)] if most else []
+            contexts = contexts.showing(np.unique([t for each in chosen for t in each]))
         return PairFeaturizer(contexts, known, actions)
 
     def _residuals(self, pairs: Pairs) -> np.ndarray:
@@ -110,12 +126,7 @@ class Screen:
         return found
 
     def _with_codes(
-        self,
-        contexts: Featurizer,
-        names: list[str],
-        dense: np.ndarray,
-        pulls: np.ndarray,
-        is_prior: IsPrior,
+        self, contexts: Featurizer, names: list[str], dense: np.ndarray, pulls: np.ndarray
     ) -> Iterator[Feature]:
         # A context that repeats would make any of its numbers look like a code.
         keys = context_keys(dense) + self._log.actions.astype(np.uint64)
@@ -125,9 +136,7 @@ class Screen:
                 yield feature
             elif isinstance(feature, NumberFeature):
                 yield feature
-                if is_rough((values := self._columns[name])[once], pulls[once]) and is_prior(
-                    name, CODE
-                ):
+                if is_rough((values := self._columns[name])[once], pulls[once]):
                     yield replace(CodeFeature.fit(name, values, None, Limits()), flag_missing=False)
 
     def _time(self) -> Columns | None:
@@ -142,7 +151,7 @@ class Screen:
                 if ((column[name] > UNIX_TIMES[0]) & (column[name] < UNIX_TIMES[1])).all()
                 else None
             )
-        return column if kind_of_numbers(column[name]) == DATE else None
+        return column if kind_of_numbers(column[name]).endswith(DATE) else None
 
     def _own_time(
         self, time: Columns, dense: np.ndarray, effects: np.ndarray, trend: bool, is_prior: IsPrior
@@ -154,11 +163,11 @@ class Screen:
             numbers = part.numbers(part.seconds(values, None))
             if part.part != MISSING and (trend or part.part != TREND):
                 kept += [replace(part, is_own=True)] * (
-                    chance_of_ranges(numbers, effects) < _TIME_ALPHA
+                    chance_of_ranges(numbers, effects, dense) < _TIME_ALPHA
                 )
             if part.part == TREND:  # in a short log, it would pass for a cycle
                 effects = _beyond(effects, bins_of(numbers).toarray())
-        return kept if kept and is_prior(name, DATE) else []
+        return kept if kept and is_prior(name) else []
 
 
 def showing_support(featurizer: PairFeaturizer, log: BanditLog) -> PairFeaturizer:
@@ -202,19 +211,36 @@ def from_now_on(policy: LearnedPolicy, log: BanditLog) -> LearnedPolicy:
 def _with_telling_parts(
     featurizer: Featurizer, columns: Columns, pulls: np.ndarray, dense: np.ndarray
 ) -> Featurizer:
-    """Without the parts of dates that say nothing, or the size of a number that may be a code."""
-    kinds, features = featurizer.kinds, list[Feature]()
+    """Without the parts of dates that say nothing."""
 
-    def tells(feature: Feature) -> bool:
-        numbers = Featurizer([feature]).transform(columns)[:, 0]
+    def tells(part: DateFeature) -> bool:
+        numbers = Featurizer([part]).transform(columns)[:, 0]
         return chance_of_ranges(numbers, pulls, dense) < _ALPHA
 
-    for each in featurizer.features:
-        if isinstance(each, NumberFeature) and BOTH in kinds[each.name] and each.fill >= _LONG_CODE:
-            features.append(replace(each, is_muted=not tells(each)))
-        elif not isinstance(each, DateFeature) or each.part == MISSING or tells(each):
-            features.append(each)
-    return Featurizer(features, featurizer.warnings)
+    kept = [
+        each
+        for each in featurizer.features
+        if not isinstance(each, DateFeature) or each.part == MISSING or tells(each)
+    ]
+    return Featurizer(kept, featurizer.warnings)
+
+
+def _few_tokens(featurizer: Featurizer) -> list[np.ndarray]:
+    """A code's levels or a list's items, for each that has no more than a category may have."""
+    found, kinds = [], featurizer.kinds
+    for place, each in enumerate(featurizer.features):
+        if isinstance(each, CodeFeature | ListFeature) and BOTH not in kinds[each.name]:
+            own = np.flatnonzero(featurizer.vocabulary.owners == place)
+            found.append(own[: each.n_levels] if isinstance(each, CodeFeature) else own)
+    return [each for each in found if 0 < len(each) <= MAX_LEVELS]
+
+
+def _telling_sets(
+    tokens: Tokens, sets: list[np.ndarray], pulls: np.ndarray, dense: np.ndarray
+) -> list[np.ndarray]:
+    """Those that bear on the pulls, by themselves, with a feature, or with each other."""
+    modifiers = np.hstack([dense, *(tokens.flags(each[:_COMMONEST]).toarray() for each in sets)])
+    return [s for s in sets if chance_together(tokens.flags(s), pulls, modifiers) < _SET_ALPHA]
 
 
 def _beyond(targets: np.ndarray, features: np.ndarray) -> np.ndarray:

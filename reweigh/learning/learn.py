@@ -34,7 +34,7 @@ from reweigh.data.offers import OfferNames
 from reweigh.data.support import supported
 from reweigh.data.views import evenly_spaced, random_rounds, without_features
 from reweigh.evaluation._costs import ActionCosts, Costs, by_action, with_known_costs
-from reweigh.evaluation._limits import most_rounds_learned, require_dates, require_learnable
+from reweigh.evaluation._limits import most_rounds_learned, on_unread_dates, require_learnable
 from reweigh.evaluation._weights import at_played
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn
 from reweigh.learning.choosing import NestedLearner
@@ -175,7 +175,6 @@ class PolicyRecipe:
         by_features = _goes_by_features(learner, described)
         costs, drawn = ActionCosts(self.costs, whole), whole
         whole = by_place(whole) if by_features or grid else by_label(whole)
-        require_dates(whole, outcomes)
         require_learnable(whole, outcomes)
         notifier, log = Notifier(callbacks), without_features(whole, outcomes)
         page, featurizer = _page(log, learner, self.max_share), PairFeaturizer.fit(log)
@@ -244,6 +243,7 @@ class PolicyRecipe:
             *[_SAMPLED.format(len(whole), len(span))] * (len(whole) < len(span)),
             *_left_out([name for name in outcomes if name not in unread], raw_contexts),
             *[_REALISED.format(listed(late))] * bool(late),
+            *on_unread_dates(whole, outcomes),
             *featurizer.contexts.warnings,
             *(
                 _unplayed(log, options)

@@ -101,6 +101,11 @@ class Basis:
 NO_RAMPS = Basis(np.empty(0, dtype=np.int64), np.empty(0), np.empty(0), np.empty(0))
 
 
+def side_by_side(*parts: Basis) -> Basis:
+    columns = zip(*((p.column, p.start, p.stop, p.height) for p in parts), strict=True)
+    return Basis(*map(np.concatenate, columns))
+
+
 @dataclass(frozen=True)
 class Joined:
     """A matrix as tables side by side, each with the row of it that every row of the matrix has."""

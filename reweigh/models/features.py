@@ -75,7 +75,6 @@ class NumberFeature(Feature):
 
     fill: float = 0.0  # stands in for a missing number
     flag_missing: bool = False
-    is_muted: bool = False  # it then has no column
 
     @classmethod
     def fit(cls, name: str, values: np.ndarray, texts: Texts = None) -> Self:
@@ -86,7 +85,7 @@ class NumberFeature(Feature):
 
     @property
     def tests(self) -> Sequence[str | None]:
-        return [None] * (not self.is_muted)
+        return [None]
 
     def encode(self, values: np.ndarray, texts: Texts, out: np.ndarray) -> np.ndarray:
         values = self._numbers(values, texts)
@@ -97,8 +96,7 @@ class NumberFeature(Feature):
         if texts is not None or math.isinf(value):
             (value,) = self._numbers(np.array([value]), texts)
         missing = math.isnan(value)
-        if not self.is_muted:
-            row[start] = self.fill if missing else value
+        row[start] = self.fill if missing else value
         return missing
 
     def sides(self, test: str | None, threshold: float) -> tuple[str, str]:

@@ -18,7 +18,18 @@ from reweigh._support.documents import Document
 from reweigh._support.labels import listed
 from reweigh._support.validation import require_cells
 from reweigh.data.columns import Columns, Contexts, is_one_row, select_columns, with_whole_lists
-from reweigh.data.kinds import BOTH, CATEGORY, CODE, LIST, MAX_LEVELS, NUMBER, TEXT, Kinds, kinds_of
+from reweigh.data.kinds import (
+    BOTH,
+    CATEGORY,
+    CODE,
+    DATE,
+    LIST,
+    MAX_LEVELS,
+    NUMBER,
+    TEXT,
+    Kinds,
+    kinds_of,
+)
 from reweigh.models.features import (
     UNKNOWN,
     CategoryFeature,
@@ -29,6 +40,7 @@ from reweigh.models.features import (
     cell_text,
 )
 from reweigh.models.token_features import (
+    TREND,
     TYPES,
     CodeFeature,
     DateFeature,
@@ -60,8 +72,7 @@ class Featurizer:
             self.origins += [(feature, t) for t in [*tests, *["missing"] * feature.flag_missing]]
         self.names = tuple(feature.label(test) for feature, test in self.origins) or ("constant",)
         self._keeps_numbers = bool(features) and all(
-            isinstance(each, NumberFeature) and not (each.flag_missing or each.is_muted)
-            for each in features
+            isinstance(each, NumberFeature) and not each.flag_missing for each in features
         )
         self._wide = [
             each for each in features if isinstance(each, TokenFeature) and each.vocabulary
@@ -84,9 +95,7 @@ class Featurizer:
             if name in kinds:
                 first, _, second = kinds[name].partition(BOTH)
                 features += _fitted(name, first, values, texts, limits)
-                if second:  # the first has the flag
-                    wide = (CodeFeature if second == CODE else TextFeature).fit
-                    features.append(replace(wide(name, values, texts, limits), flag_missing=False))
+                features += _besides(name, second, values, texts, limits) if second else ()
             elif texts is None:
                 features.append(NumberFeature.fit(name, values))
             else:
@@ -257,6 +266,20 @@ def _fitted(
         yield (TextFeature if kind == TEXT else ListFeature).fit(name, values, texts, limits)
     else:
         yield from DateFeature.fit(name, values, texts, kind.partition(":")[2] or None)
+
+
+def _besides(
+    name: str, kind: str, values: np.ndarray, texts: Texts, limits: Limits
+) -> Iterator[Feature]:
+    """A column's second reading. The first has the flag, and a number is its own trend."""
+    if kind == DATE:
+        parts = DateFeature.fit(name, values, texts, None)
+        yield from (
+            replace(p, flag_missing=False, is_doubtful=True) for p in parts if p.part != TREND
+        )
+    else:
+        wide = (CodeFeature if kind == CODE else TextFeature).fit(name, values, texts, limits)
+        yield replace(wide, flag_missing=False)
 
 
 def _restored(state: Document) -> Feature:

@@ -14,7 +14,7 @@ from reweigh._support.sampling import spread_sample
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import mix
-from reweigh.data.kinds import DATE, NUMBER, Kinds, kinds_of
+from reweigh.data.kinds import NUMBER, Kinds, kinds_of
 from reweigh.data.log import BanditLog, batch_start, columns_of, header_of, offers_of
 from reweigh.data.units import unit_hashes
 from reweigh.data.views import sampled
@@ -88,15 +88,9 @@ class ModelRecipe:
         if not self.wide or self.regressor is not None or self.catalogue is not None:
             return None
         kinds = kinds_of(self.sample, self.kinds)
-        # A number that only looks like a date may be none in the rounds that were not sampled.
-        guessed = {
-            n: NUMBER for n, k in kinds.items() if k == DATE and n not in self.sample.categories
-        }
         names = [name for name, kind in kinds.items() if kind != NUMBER]
         limits = Limits(min(Limits.most, _MOST_GRAM_CELLS // self.n_actions), pieces=False)
-        found = Featurizer.fit(
-            select_columns(names, self.sample), {**kinds, **guessed, **self.kinds}, limits
-        )
+        found = Featurizer.fit(select_columns(names, self.sample), kinds, limits)
         return found if found.has_tokens else None
 
     def _plain(self, sample: Columns) -> Featurizer:

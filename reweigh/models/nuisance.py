@@ -25,7 +25,7 @@ from reweigh.models.fitted import MAX_LOGIT, BranchingTrees
 from reweigh.models.pairs import Pairs
 from reweigh.models.regressors import ActionRegressors
 from reweigh.models.ridge import Ridge
-from reweigh.models.screening import clear_tokens
+from reweigh.models.screening import clear_steps, clear_tokens
 from reweigh.models.tokens import Tokens, token_ridge
 from reweigh.models.trees import NODES, BranchGrower
 from reweigh.protocols import RewardModel
@@ -181,7 +181,10 @@ class StagedModel:
     def _grow(self, scaling: Scaling) -> None:
         features = self._features
         slopes = self._add_terms(scaling.scores, 0.0)
-        if steps := self._clear_steps(scaling.column):
+        # All folds choose the next two kinds of term, so only such as chance cannot explain.
+        if steps := clear_steps(
+            features, scaling.column, np.multiply(*self._slopes(0, self.outputs))
+        ):
             self._add_terms(partial(_steps, steps), _WORTH)
         if len(clear := self._clear_products(scaling)):
             self._add_terms(partial(_products, scaling, clear, (0.5, 2)), _WORTH)
@@ -193,21 +196,6 @@ class StagedModel:
             self._add_terms(additive_basis(features, numbers, _MOST_RAMPS).expand, _WORTH)
         if self._add_trees(grower, _MIDDLING):
             self._add_trees(grower, NODES)
-
-    # All folds choose the next two kinds of term, so only such as chance cannot explain.
-
-    def _clear_steps(self, columns: np.ndarray) -> dict[int, float]:
-        """By column, a threshold at which the targets jump, as they do at a rule's."""
-        errors, steps = np.multiply(*self._slopes(0, self.outputs)), {}
-        shares = np.arange(1, len(errors)) / len(errors)
-        spreads = np.sqrt(errors @ errors * (shares * (1 - shares)).clip(0.05) + 1e-12)
-        for column in columns.tolist():
-            values = self._features[order := self._features[:, column].argsort(), column]
-            jumps = np.abs((errors - errors.mean())[order].cumsum()[:-1]) / spreads
-            jumps *= values[1:] > values[:-1]
-            if jumps[best := jumps.argmax()] > _CLEAR:
-                steps[column] = values[best]
-        return steps
 
     def _clear_products(self, scaling: Scaling) -> np.ndarray:
         """Pairs of columns whose product goes with the errors."""

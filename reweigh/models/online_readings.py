@@ -59,7 +59,7 @@ def readings_of(rows: np.ndarray, texts: np.ndarray | None) -> Iterator[Reading]
             kind = kind_of_texts(levels)
         elif (kind := kind_of_numbers(numbers)) == NUMBER:
             continue
-        if kind == DATE:
+        if kind.endswith(DATE):
             order = dates.ORDERS.index(dates.moments(levels, None).order or dates.ORDERS[0])
             yield from (Reading(column, part, order, not levels) for part in _DATE_PARTS)
         else:

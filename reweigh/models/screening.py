@@ -4,6 +4,7 @@ Each takes `pulls`: a row for each round, and columns whose means do not depend 
 of no use, such as residuals.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,8 +17,8 @@ from reweigh.models.tokens import Tokens, one_a_row
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_MOST_PRODUCTS, _FLIPS, _BINS = 120, 24, 12
-_PLAINLY = 4.0  # standard errors
+_PRODUCTS_AT_ONCE, _MOST_WORK, _FLIPS, _BINS = 120, 100_000_000, 24, 12
+_PLAINLY, _CLEAR_STEP = 4.0, 4.5  # standard errors
 
 
 def chances(
@@ -27,14 +28,20 @@ def chances(
 
     A tie may also be one that turns on a column of `modifiers`.
     """
-    found = chdtrc(1, _squared_scores(flags, pulls).max(axis=1)) * pulls.shape[1]
-    if modifiers is None:
-        return found
-    scores = Scaling.fit(modifiers).scores(modifiers)[:, : _MOST_PRODUCTS // pulls.shape[1]]
-    if not scores.size:
-        return found
-    products = (pulls[:, :, None] * scores[:, None]).reshape(len(pulls), -1)
-    return 2 * np.minimum(found, chances(flags, products))
+    return _least_chance(lambda squares: chdtrc(1, squares.max(axis=1)), flags, pulls, modifiers)
+
+
+def chance_together(
+    flags: "csr_array", pulls: np.ndarray, modifiers: np.ndarray | None = None
+) -> float:
+    """Likewise for all the columns at once, if they hardly overlap. So weak ties add up."""
+
+    def chance(squares: np.ndarray) -> np.ndarray:
+        return np.minimum(
+            chdtrc(len(squares), squares.sum(axis=0).max()), len(squares) * chdtrc(1, squares.max())
+        )
+
+    return 2 * float(_least_chance(chance, flags, pulls, modifiers))
 
 
 def chance_of_ranges(
@@ -110,6 +117,19 @@ def excess(squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return squares[0] - usual, squares[1:].std(axis=0, ddof=1) + 1e-4 * np.abs(usual) + 1e-9
 
 
+def clear_steps(features: np.ndarray, columns: np.ndarray, errors: np.ndarray) -> dict[int, float]:
+    """By column, a threshold at which a model's errors jump, as they do at a rule's."""
+    shares, steps = np.arange(1, len(errors)) / len(errors), {}
+    spreads = np.sqrt(errors @ errors * (shares * (1 - shares)).clip(0.05) + 1e-12)
+    for column in columns.tolist():
+        values = features[order := features[:, column].argsort(), column]
+        jumps = np.abs((errors - errors.mean())[order].cumsum()[:-1]) / spreads
+        jumps *= values[1:] > values[:-1]
+        if jumps[best := jumps.argmax()] > _CLEAR_STEP:
+            steps[column] = values[best]
+    return steps
+
+
 def is_rough(values: np.ndarray, pulls: np.ndarray) -> bool:
     """Whether neighbouring values differ as much as any others, as only a code's do."""
     _, levels, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -126,6 +146,34 @@ def is_rough(values: np.ndarray, pulls: np.ndarray) -> bool:
     return bool(
         surprise > _PLAINLY and steps.mean() - 1 > 0.6 * ((means**2 / variances).mean() - 1)
     )
+
+
+def _least_chance(
+    chance: Callable[[np.ndarray], np.ndarray],
+    flags: "csr_array",
+    pulls: np.ndarray,
+    modifiers: np.ndarray | None,
+) -> np.ndarray:
+    """`chance` is that of the best column of some squared scores, as if it were the only one."""
+    count = pulls.shape[1]
+    plain = chance(_squared_scores(flags, pulls)) * count
+    if modifiers is None:
+        return plain
+    most = max(_PRODUCTS_AT_ONCE, _MOST_WORK // (flags.nnz + 10 * len(pulls))) // count
+    scores, step = (
+        Scaling.fit(modifiers).scores(modifiers)[:, :most],
+        _PRODUCTS_AT_ONCE // count + 1,
+    )
+    if not scores.size:
+        return plain
+    blocks = (
+        pulls[:, :, None] * scores[:, None, at : at + step]
+        for at in range(0, scores.shape[1], step)
+    )
+    found = np.min(
+        [chance(_squared_scores(flags, each.reshape(len(pulls), -1))) for each in blocks], axis=0
+    )
+    return 2 * np.minimum(plain, found * count * scores.shape[1])
 
 
 def _surest(

@@ -18,7 +18,7 @@ from reweigh._support.documents import Document
 from reweigh._support.labels import tidy_text
 from reweigh._support.validation import RowError, refuse_rows
 from reweigh.data import dates, words
-from reweigh.data.kinds import CATEGORY, CODE, DATE, LIST, TEXT
+from reweigh.data.kinds import CATEGORY, CODE, DATE, LIST, TEXT, slips
 from reweigh.models.features import CategoryFeature, Feature, Texts, as_levels, cell_text
 from reweigh.models.tokens import one_a_row, sparse_rows
 
@@ -250,6 +250,8 @@ class DateFeature(TokenFeature):
     bounds: Sequence[float] = (0.0, 0.0)
     is_own: bool = False  # whether it is the time of the round, and not one of the log's features
     held: float | None = None  # a moment that stands in for the column
+    slips: Sequence[str] = ()  # cells of the log that were no dates, and count as missing
+    is_doubtful: bool = False  # whether the column holds numbers, any of which may be no date
 
     @classmethod
     def fit(cls, name: str, values: np.ndarray, texts: Texts, order: str | None) -> Iterator[Self]:
@@ -258,12 +260,13 @@ class DateFeature(TokenFeature):
         if order and found not in (order, None):
             raise ValueError(f"the dates in column {name!r} are in the order {found}, not {order}")
         order = order or found
+        plain = cls(name, order=order, slips=slips(tuple(texts), order) if texts else ())
         try:
-            seconds = cls(name, order=order).seconds(values, texts)
+            seconds = plain.seconds(values, texts)
         except RowError as error:  # the rows may be a sample
             raise ValueError(error.problem) from None
         seconds = seconds[~np.isnan(seconds)]
-        yield cls(name, flag_missing=len(seconds) < len(values), order=order)
+        yield replace(plain, flag_missing=len(seconds) < len(values) or bool(plain.slips))
         if not len(seconds):
             return
         span = np.ptp(np.quantile(seconds, [0.01, 0.99]))
@@ -271,7 +274,9 @@ class DateFeature(TokenFeature):
         bounds = float(seconds.min() // step), float(seconds.max() // step)
         parts = [TREND, *(part for part, least in _SPANS.items() if span > least)]
         for part in parts:
-            feature = cls(name, _LEVELS.get(part, ()), False, (), part, order, 0.0, step, bounds)
+            feature = replace(
+                plain, vocabulary=_LEVELS.get(part, ()), part=part, step=step, bounds=bounds
+            )
             if np.ptp(numbers := feature.numbers(seconds)):
                 yield replace(feature, fill=float(np.median(numbers)))
 
@@ -290,7 +295,11 @@ class DateFeature(TokenFeature):
             seconds = dates.from_numbers(values)
         else:
             table = np.append(dates.moments(tuple(texts), self.order).seconds, np.nan)
+            for at in np.flatnonzero(table == dates.NO_DATE):
+                table[at] = np.nan if tidy_text(texts[at]) in self.slips else dates.NO_DATE
             seconds = table[np.nan_to_num(values, nan=-1).astype(int)]
+        if self.is_doubtful:
+            return np.where(np.isinf(seconds), np.nan, seconds)
         refuse_rows(
             np.isinf(seconds),
             lambda row: dates.date_fault(self.name, cell_text(values[row], texts), seconds[row]),

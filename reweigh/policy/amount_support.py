@@ -16,7 +16,7 @@ from reweigh._support.documents import Document
 from reweigh.data.amounts import Grid
 from reweigh.data.extras import mix
 from reweigh.data.rounds import Rounds
-from reweigh.models.basis import additive_basis, linear_basis, varying_columns
+from reweigh.models.basis import Basis, additive_basis, linear_basis, side_by_side, varying_columns
 from reweigh.models.fitted import (
     BranchingTrees,
     LayeredModel,
@@ -31,7 +31,8 @@ _MOST_ROUNDS, _FEWEST_ROUNDS, _MOST_TERMS, _ROUNDS_A_TERM = 60_000, 40, 200, 30
 _PROBES = 4  # places a round, which measure a region's size
 _TREES, _SPLITS = 8, 12
 _CLEAR, _LEAST_LACK = 3.7, 0.1  # standard errors, and a share of the contexts
-_MARGIN, _WIDEST_MARGIN, _PROBED = 0.02, 0.08, 500  # shares of the range, and contexts
+_MARGIN, _WIDEST_MARGIN = 0.02, 0.35  # shares of the range, and of the support
+_PROBED, _NEARLY_ALL = 3000, 0.998
 _EMPTY = 0.9
 
 
@@ -44,17 +45,31 @@ class UsualAmount(NamedTuple):
     def fit(cls, features: np.ndarray, shares: np.ndarray) -> "UsualAmount":
         from reweigh.models.boosting import boosted_trees  # these load numba
         from reweigh.models.ridge import Ridge
+        from reweigh.models.screening import clear_steps
 
         room = min(_MOST_TERMS, len(shares) // _ROUNDS_A_TERM + 1)
         if not len(columns := np.sort(varying_columns(features)[:_MOST_TERMS])):
             return cls([])
         parts: list[Model] = []
-        for basis in (linear_basis(features, columns), additive_basis(features, columns, room)):
+
+        def add(basis: Basis, shares: np.ndarray) -> np.ndarray:
             design = np.column_stack([basis.expand(features), np.ones(len(shares))])
             ridge = Ridge(np.append(np.ones(basis.width), 0)).add(design, shares)
             weights = ridge.solve().coefficients().T
             parts.append(LayeredModel(basis, [weights[:-1]], [weights[-1]], Link()))
-            shares = shares - design @ weights[:, 0]
+            return shares - design @ weights[:, 0]
+
+        straight, curves = (
+            add(linear_basis(features, columns), shares),
+            [additive_basis(features, columns, room)],
+        )
+        if steps := clear_steps(features, columns, straight):
+            below = np.array([*steps.values()])
+            jumps = Basis(
+                np.array([*steps]), below, np.nextafter(below, np.inf), np.ones(len(steps))
+            )
+            curves += [linear_basis(features, columns), jumps]
+        shares = add(side_by_side(*curves), straight)
         rows = np.column_stack([np.ones(len(shares)), features[:, columns]])
         if trees := boosted_trees(rows, shares):
             column, threshold, leaves = trees
@@ -93,7 +108,10 @@ class AmountSupport:
             usual = UsualAmount.fit(features[:half], grid.shares_of(amounts[:half]))
             search = _HoleSearch(grid, usual, features, amounts, rounds.densities[rows])
             found = cls(grid, usual, search.trees(), played, search.explained())
-            found = replace(found, margin=found._margin(features[:_PROBED]))
+            if found.trees:
+                unseen = rounds.take(rows[half:][:_PROBED])
+                margin = found._margin(features[half:][:_PROBED], unseen, search.supported())
+                found = replace(found, margin=margin)
         return found if found.trees or not found.within_reach.all() else None
 
     def lacking(self, features: np.ndarray) -> np.ndarray:
@@ -132,11 +150,20 @@ class AmountSupport:
         parts |= {"usual": UsualAmount(parts["usual"]), "grid": Grid.from_state(state["grid"])}
         return cls(**state | parts)
 
-    def _margin(self, features: np.ndarray) -> float:
-        """An edge is blurred inwards about as far as outwards, where only some contexts lack it."""
-        lack = self.lacking(features)
-        blur = float(np.mean((lack > 0) & (lack <= _EMPTY))) / 2
-        return min(_MARGIN + blur, max(float(np.mean(lack == 0)) / 4, _MARGIN), _WIDEST_MARGIN)
+    def _margin(self, features: np.ndarray, unseen: Rounds, supported: float) -> float:
+        """The true edge strays inwards as far as outwards, and there the plays show how far.
+
+        That counts from where the edge lies on average, which is where the open places are as many
+        as the `supported` ones.
+        """
+        assert unseen.amounts is not None and unseen.densities is not None
+        is_open = (self.lacking(features) == 0) & self.within_reach
+        gaps = np.abs(_positions(self.grid) - self.grid.shares_of(unseen.amounts)[:, None])
+        # A rare play beyond the edge is from the tail of a law, and is no sign of a stray edge.
+        usual = is_open.any(axis=1) & (unseen.densities >= np.median(unseen.densities) / 2)
+        overhangs = np.append(np.where(is_open, gaps, np.inf).min(axis=1)[usual], 0)
+        margin = np.quantile(overhangs, _NEARLY_ALL) + is_open.mean() - supported
+        return float(max(min(margin + _MARGIN / 2, _WIDEST_MARGIN * is_open.mean()), _MARGIN))
 
     @property
     def margin_cells(self) -> int:
@@ -199,6 +226,10 @@ class _HoleSearch:
             return 0.0
         missing = np.where(self._is_play, -self._weights, self._weights) @ ~self._is_left
         return max(float(missing / self._is_play.sum()), 0.0)
+
+    def supported(self) -> float:
+        """The share of all contexts and amounts that the plays' weights add up to."""
+        return float(self._weights[self._is_play].mean())
 
     def _lack(self, leaves: np.ndarray, count: int) -> np.ndarray:
         tested = self._weights * (self._is_tested & self._is_left)

@@ -36,7 +36,11 @@ COLUMNS = {
         *([spell(t) for t in TAGS] for spell in (json.dumps, repr, "|".join, ", ".join)),
         [[*range(n % 4, 5)] for n in NUMBERS],
     ],
-    "date": [DAYS, [f"{day:%d %b %Y}" for day in DAYS], [1_700_000_000 + 999 * n for n in NUMBERS]],
+    "date": [DAYS, [f"{day:%d %b %Y}" for day in DAYS]],
+    "number or date": [
+        [1_700_000_000 + 999 * n for n in NUMBERS],
+        [int(f"{d:%Y%m%d}") for d in DAYS],
+    ],
 }
 
 
@@ -127,25 +131,24 @@ def test_words_keep_their_marks_in_any_script():
     assert word_tokens("退款") == [" 退款 ", "退", "款", "退款"]
 
 
-@pytest.mark.parametrize(
-    ("cells", "said"),
-    [
-        ([*(f"{day:%Y-%m-%d}" for day in DAYS[1:]), "2024-02-30"], "'2024-02-30' cannot be read"),
-        (
-            [f"0{1 + n % 9}/0{1 + n % 7}/2024" for n in NUMBERS],
-            "'01/02/2024' in column 'x' is ambiguous",
-        ),
-    ],
-)
-def test_a_date_in_doubt_is_refused_by_name(cells, said):
-    log = read_log(table_with(cells))
-    assert any(said in warning for warning in check(log).warnings)
-    with pytest.raises(ValueError, match=said):
-        learn(log)
-    kind = "date:dmy" if "ambiguous" in said else "category"
-    assert learn(read_log(table_with(cells), kinds={"x": kind})).kinds == {
-        "x": kind[:8].partition(":")[0]
-    }
+def test_dates_in_an_unknown_order_are_a_category_until_that_is_stated():
+    table = table_with([f"0{1 + n % 9}/0{1 + n % 7}/2024" for n in NUMBERS])
+    policy, said = learn(log := read_log(table)), "'01/02/2024' in column 'x' is ambiguous"
+    assert said in " ".join(check(log).warnings) and said in " ".join(policy.selection["warnings"])
+    assert policy.kinds == {"x": "category"}
+    assert learn(read_log(table, kinds="x=date:dmy")).kinds == {"x": "date"}
+
+
+def test_a_slip_among_dates_counts_as_missing_and_is_named():
+    table = table_with([*(f"{day:%Y-%m-%d}" for day in DAYS[2:]), "0000-00-00", "unknown"])
+    table["reward"] = 1 * (table["action"] == (np.array(table["x"]) > "2024-06"))
+    policy = learn((log := read_log(table))[:200])
+    for warnings in (check(log).warnings, policy.selection["warnings"]):
+        assert "count as missing: '0000-00-00'" in " ".join(warnings)
+    played, values = policy.predict(
+        {"x": ["2024-02-01", "2024-10-01", "unknown", None]}, values=True
+    )
+    assert (played[:2].tolist(), values[2]) == ([0, 1], values[3])
 
 
 @pytest.fixture(scope="module")

@@ -118,6 +118,15 @@ def test_any_date(model, moments, zone):
     assert model.misread("date", [*cells, "NaT", "n/a", "20240229", "1709251199000"]) == []
 
 
+def test_numbers_that_may_be_dates_and_slips_among_dates(tmp_path):
+    stamps = (1.7e9 + 3_000_001.5 * np.arange(30)).tolist()
+    model = Revealing(tmp_path, {}, n=stamps, d=[*DATES[:29].tolist(), "n.a. (old)"])
+    assert model.policy.kinds == {"n": "number or date", "d": "date"}
+    others = [0.0, -3.0, 45_000.6, 20240229.0, 20230229.0, 20240229.5, 5e7, 1.7e12 + 1, 1.7e18, 9e9]
+    assert model.misread("n", [*stamps, *others]) == []
+    assert model.misread("d", ["n.a. (old)", " n.a. (old)", "2024-02-29"]) == []
+
+
 def test_long_texts_are_cut_where_the_featurizer_cuts_them(model):
     cells = ["refund " * 292 + "please", "e\u0301 " * 1023 + "paris", "x" * 2100, "退款，" * 800]
     assert model.misread("text", [*cells, "a " * 1100 + "x" * 2200]) == []

@@ -106,6 +106,38 @@ def test_the_default_learner_combines_a_column_with_a_number(kind, tmp_path):
     assert ((played == "offer") == keen[3000:]).mean() > 0.93
 
 
+@pytest.mark.parametrize("kind", ["offset", "revenue", "price", "shop", "tags", "time"])
+def test_a_guess_at_a_kind_loses_nothing_that_shows_only_with_other_columns(kind):
+    rng = np.random.default_rng(11)
+    share, (x, y) = rng.random(3000), rng.choice([-1, 1], (2, 3000))
+    is_high, noise = share > 0.5, rng.normal(size=3000)
+    cells, keen = {
+        "offset": (1.7e9 + 5 * share, is_high),
+        "revenue": (1e9 + 1e9 * share, is_high ^ (x * y > 0)),
+        "price": (1000 + 100 * (200 * share).round(), is_high ^ (x * y > 0)),
+        "shop": ([f"S{int(each * 30):03}" for each in share], (share * 30 % 2 < 1) ^ (x > 0)),
+        "tags": (
+            [
+                ["a"] * int(a) + ["b"] * int(b > 0) + [*rng.choice([*"cde"], 1)]
+                for a, b in zip(is_high, noise, strict=True)
+            ],
+            is_high ^ (noise > 0),
+        ),
+        "time": (
+            START + 997 * np.arange(3000),
+            (997 * np.arange(3000) % 86_400 < 43_200) ^ (x > 0),
+        ),
+    }[kind]
+    table = split(rng, keen, **{kind: cells}, x=x, y=y, z=rng.normal(size=3000))
+    policy = learn((log := read_log(table))[:2500])
+    assert ((policy.predict(log[2500:].contexts) == "offer") == keen[2500:]).mean() > 0.85
+    if kind == "revenue":
+        assert policy.predict({kind: [0, 3e9], "x": [1, 1], "y": [1, 1], "z": [0, 0]}).tolist() == [
+            "offer",
+            "none",
+        ]
+
+
 def test_columns_of_noise_change_nothing():
     rng = np.random.default_rng(2)
     x = rng.normal(size=ROUNDS)
@@ -169,7 +201,7 @@ def test_a_policy_needs_the_logs_time_only_for_a_cycle_that_it_gains_from(what):
         assert compare(policy, log[1500:]).verdict == "better"
 
 
-@pytest.mark.parametrize("leak", ["reason", "rare word", "code", "hour"])
+@pytest.mark.parametrize("leak", ["reason", "rare word", "code", "status", "hour"])
 def test_a_column_that_was_written_afterwards_gives_no_win(leak, tmp_path):
     rng = np.random.default_rng(6)
     offered, sold, some = rng.random((3, ROUNDS)) < [[0.5], [0.3], [0.3]]
@@ -178,6 +210,7 @@ def test_a_column_that_was_written_afterwards_gives_no_win(leak, tmp_path):
         "reason": [f"{filler(rng)} {'good' if each else 'bad'}{rng.integers(30)}" for each in sold],
         "rare word": [filler(rng) + " redeemed" * int(each) for each in both & some],
         "code": [f"{'QR'[int(each)]}{rng.integers(10**6)}" for each in both],
+        "status": 2 * rng.integers(8, size=ROUNDS) + (sold ^ offered),
         "hour": START
         + 86_400 * rng.integers(99, size=ROUNDS)
         + 3600 * np.where(both, 3, rng.integers(4, 24, ROUNDS)),

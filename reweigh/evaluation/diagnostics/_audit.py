@@ -13,6 +13,7 @@ from reweigh._support.labels import listed
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, as_columns, select_columns
 from reweigh.data.extras import CAUSE_CLUE, KEPT_SHARE, TIME_CLUE
+from reweigh.data.kinds import DATE
 from reweigh.data.log import (
     BanditLog,
     by_place,
@@ -291,10 +292,10 @@ class Audit:
         """The sample's contexts, with all else that a policy may ask for by name."""
         return columns_of(held_log(header_of(self._log), self.sample.rounds))
 
-    def is_prior(self, name: str, kind: str) -> bool:
-        """Whether a feature or the time, if it is read as that kind, is unlike an outcome."""
+    def is_prior(self, name: str) -> bool:
+        """Whether the log's time, if it is read as a date, is unlike an outcome."""
         sample = self.sample._replace(contexts=select_columns([name], self.columns))
-        tests = all_feature_tests(sample, self._log.n_actions, self._alpha, {name: kind})
+        tests = all_feature_tests(sample, self._log.n_actions, self._alpha, {name: DATE})
         return not (tests.dependent or tests.telling)
 
     def inherit(self, whole: "Audit") -> None:

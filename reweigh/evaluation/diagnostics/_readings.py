@@ -13,7 +13,7 @@ import numpy as np
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import mix
-from reweigh.data.kinds import CATEGORY, MAX_LEVELS, NUMBER, Kinds, kinds_of
+from reweigh.data.kinds import CATEGORY, CODE, MAX_LEVELS, NUMBER, Kinds, kinds_of
 from reweigh.data.rounds import Rounds
 from reweigh.evaluation.diagnostics._features import (
     Dependent,
@@ -23,12 +23,12 @@ from reweigh.evaluation.diagnostics._features import (
 )
 from reweigh.evaluation.diagnostics._sampling import Sample
 from reweigh.models.featurizer import Featurizer
-from reweigh.models.screening import chances
+from reweigh.models.screening import chance_together, chances, is_rough
 from reweigh.models.token_features import MISSING, DateFeature
-from reweigh.models.tokens import Tokens, token_ridge
+from reweigh.models.tokens import Tokens, one_a_row, token_ridge
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_CANDIDATES = 40, 24_000, 50_000
-_ACTIONS, _SUREST, _HEAVIEST = 3, 2, 10.0
+_ACTIONS, _SUREST, _HEAVIEST, _HINT = 3, 2, 10.0, 0.1
 
 
 def all_feature_tests(
@@ -36,16 +36,18 @@ def all_feature_tests(
 ) -> FeatureTests:
     """`feature_tests`, of the columns as they are and as they can be read."""
     tests = [feature_tests(sample, n_actions, alpha, unvouched)]
-    readable = _readable(sample.contexts, stated)
-    if readable and sample.rounds.size >= _FEWEST_ROUNDS:
-        order = mix(np.arange(1, sample.rounds.size + 1, dtype=np.uint64)).argsort()[:_MOST_ROUNDS]
-        found, tested = np.sort(order[::2]), np.sort(order[1::2])
+    order = mix(np.arange(1, sample.rounds.size + 1, dtype=np.uint64)).argsort()[:_MOST_ROUNDS]
+    found, tested, readable = np.sort(order[::2]), np.sort(order[1::2]), {}
+    if sample.rounds.size >= _FEWEST_ROUNDS:
+        targets = _targets(sample.rounds.take(found))
+        readable = _like_codes(sample.contexts[found], targets) | _readable(sample.contexts, stated)
+    if readable:
         featurizer = Featurizer.fit(select_columns([*readable], sample.contexts[order]), readable)
         if (parts := _date_parts(featurizer, sample.contexts)).names:
             tests.append(
                 feature_tests(sample._replace(contexts=parts), n_actions, alpha, unvouched)
             )
-        targets, columns = _targets(sample.rounds.take(found)), []
+        columns = []
         for name, tokens in _tokens(featurizer, sample.contexts[np.append(found, tested)]):
             columns += [
                 (name, each)
@@ -108,6 +110,17 @@ def _readable(columns: Columns, stated: Kinds) -> dict[str, str]:
         if kind != CATEGORY
         or len(np.unique(columns.matrix[:, columns.names.index(name)])) > MAX_LEVELS
     }
+
+
+def _like_codes(columns: Columns, targets: np.ndarray) -> dict[str, str]:
+    """The numbers whose single values may say what their ranges do not, as a status's do."""
+    found = {}
+    for name, values in zip(columns.names, columns.matrix.T, strict=True):
+        if name not in columns.categories and 2 < len(seen := np.unique(values)) <= len(values) / 3:
+            levels = one_a_row(seen.searchsorted(values), len(seen))
+            if chance_together(levels, targets[:, 1:]) < _HINT or is_rough(values, targets[:, :1]):
+                found[name] = CODE
+    return found
 
 
 def _date_parts(featurizer: Featurizer, contexts: Columns) -> Columns:

@@ -130,10 +130,12 @@ class TextColumn:
             found.append(items.plain_number().lookup(known))
         return concatenate(owners), concatenate(found)
 
-    def seconds(self) -> tuple[Tensor, Tensor]:
+    def seconds(self, slips: Sequence[str] = ()) -> tuple[Tensor, Tensor]:
         """Since 1970, without any that are part of a minute, and which are missing."""
         text, texts = self.cells.tidy.take(self.own), self.texts
-        missing = texts.matches(_padded(f"(?i:{'|'.join(map(literal, (*MISSING, 'nat')))})"))
+        missing = texts.matches(
+            _padded(f"(?i:{'|'.join(map(literal, (*MISSING, 'nat', *slips)))})")
+        )
         is_iso, is_unix = texts.matches(_padded(ISO_DATE)), texts.matches(_padded(_UNIX_TIME))
         is_digit, is_sign = text.test(str.isdecimal), text.among("+-") & (text.position > 10)
         clock = _digits(text.where(is_digit & ~text.follows(is_sign)), np.arange(12))
@@ -144,10 +146,8 @@ class TextColumn:
         )
         east = (zone * np.array([600, 60, 10, 1])).sum(1)
         east = where(text.has(is_sign & text.among("-")), -east, east)
-        months, starts = year * 12 + month - 1, tensor(_MONTH_STARTS)
-        start, stop = starts[months % _CYCLE_MONTHS], starts[months % _CYCLE_MONTHS + 1]
-        days = months // _CYCLE_MONTHS * _CYCLE_DAYS + _FIRST_DAY + start + day - 1
-        is_iso &= (year > 0) & (month > 0) & (month <= 12) & (day > 0) & (day <= stop - start)
+        days, is_day = _days(year, month, day)
+        is_iso &= is_day
         unix = (clock[:, :10] * _tens(10)[::-1]).sum(1)
         seconds = where(is_unix, unix, days * dates.DAY + (hour * 60 + minute - east) * 60)
         problem = f"a date in column {self.name!r} is not written as 2025-03-31T14:00:00Z"
@@ -180,12 +180,38 @@ def as_text(numbers: Tensor, name: str) -> Tensor:
     return where(numbers.is_nan(), "", text)
 
 
+def seconds_from_numbers(numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """As `dates.from_number`, in whole seconds, and which are missing or no date."""
+    numbers = where(numbers.is_nan(), 0, numbers).clip(0, 1e19)
+    whole, (first, last) = numbers.at_most(1e8).astype(int), dates.UNIX_TIMES
+    days, is_day = _days(whole // 10_000, whole // 100 % 100, whole % 100)
+    is_day &= (whole > 19_000_000) & (whole < 22_000_000) & numbers.equals(whole.astype(float))
+    serial = ((numbers - dates.SERIAL_EPOCH) * dates.DAY).apply("Round")
+    is_serial = (numbers > 10_000) & (numbers < 100_000)
+    seconds, is_date = (
+        where(is_serial, serial, (days * dates.DAY).astype(float)),
+        is_day | is_serial,
+    )
+    for unit in dates.UNIX_UNITS:
+        is_unix = (numbers / unit >= first) & (numbers / unit < last)
+        seconds, is_date = where(is_unix, numbers / unit, seconds), is_date | is_unix
+    return seconds.astype(int), ~is_date
+
+
 def days_of_year(seconds: Tensor) -> Tensor:
     """As `dates.days_of_year`."""
     day, starts = (seconds // dates.DAY - _FIRST_DAY) % _CYCLE_DAYS, tensor(_MONTH_STARTS)
     month = day * _CYCLE_MONTHS // _CYCLE_DAYS  # give or take one
     month += (day >= starts[month + 1]).astype(int) - (day < starts[month])
     return month % 12 * 31 + day - starts[month]
+
+
+def _days(year: Tensor, month: Tensor, day: Tensor) -> tuple[Tensor, Tensor]:
+    """Since 1970, and whether there is such a day."""
+    months, starts = year * 12 + month - 1, tensor(_MONTH_STARTS)
+    start, stop = starts[months % _CYCLE_MONTHS], starts[months % _CYCLE_MONTHS + 1]
+    days = months // _CYCLE_MONTHS * _CYCLE_DAYS + _FIRST_DAY + start + day - 1
+    return days, (year > 0) & (month > 0) & (month <= 12) & (day > 0) & (day <= stop - start)
 
 
 def _padded(pattern: str) -> str:

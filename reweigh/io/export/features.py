@@ -9,7 +9,13 @@ import numpy as np
 from reweigh.data import dates, words
 from reweigh.data.kinds import NUMBER
 from reweigh.io.export.alphabet import Alphabet
-from reweigh.io.export.cells import TextColumn, as_text, days_of_year, text_columns
+from reweigh.io.export.cells import (
+    TextColumn,
+    as_text,
+    days_of_year,
+    seconds_from_numbers,
+    text_columns,
+)
 from reweigh.io.export.characters import prefix_keys
 from reweigh.io.export.sparse import SparseTensor, TokenTensors
 from reweigh.io.export.tensors import Tensor, arange, concatenate, tensor, where
@@ -49,7 +55,11 @@ class EncodedColumns:
 
     @cached_property
     def texts(self) -> dict[str, TextColumn]:
-        features = [f for f in self._others if f.is_read]
+        features = [
+            f
+            for f in self._others
+            if f.is_read and not (isinstance(f, DateFeature) and f.is_doubtful)
+        ]
         columns = {f.name: self.raw[f.name] for f in features}
         columns |= {n: as_text(c, n) for n, c in columns.items() if c.dtype != object}
         in_parts = any(isinstance(f, TextFeature) or f.kind == parts_of.CODE for f in features)
@@ -202,9 +212,11 @@ def _date_tokens(feature: DateFeature, table: EncodedColumns) -> TokenTensors:
 
 def _date_part(feature: DateFeature, table: EncodedColumns) -> tuple[Tensor, Tensor]:
     """As its `numbers`, and which rows are missing."""
-    if feature.held is None:
+    if feature.is_doubtful:
+        seconds, missing = seconds_from_numbers(table.raw[feature.name])
+    elif feature.held is None:
         column = table.texts[feature.name]
-        seconds, missing = (each[column.rows] for each in column.seconds())
+        seconds, missing = (each[column.rows] for each in column.seconds(feature.slips))
     else:
         seconds, missing = (tensor(x).broadcast(table.count) for x in (int(feature.held), False))
     numbers = {

@@ -75,7 +75,7 @@ class Probes:
             id(f): start + at for at, (f, test) in enumerate(featurizer.origins) if test is None
         }
         for feature in featurizer.features:
-            if not feature.is_read:
+            if not feature.is_read or (isinstance(feature, DateFeature) and feature.is_doubtful):
                 continue
             name, earlier = feature.name, columns.get(feature.name)
             cells = _cells(feature, self._landmarks[places.get(id(feature), -1)], count, rng)

@@ -86,7 +86,7 @@ class ByAmount(ByPair):
             return super()._bilinear(pooled, columns)
         lines = [bases.linear_basis(pooled.features, columns[:-1])] if len(columns) > 1 else []
         kinds = np.repeat([bilinear.CONTEXT, bilinear.FEATURE], [len(columns) - 1, _PIECES])
-        basis = _side_by_side(*lines, _ramps(amount, _PIECES, 2.0))
+        basis = bases.side_by_side(*lines, _ramps(amount, _PIECES, 2.0))
         return Entry("bilinear", partial(bilinear.BilinearFamily, basis, kinds))
 
     def ensemble(self, blend: Blend, level: Blend | None) -> Ensemble:
@@ -220,7 +220,7 @@ def _inputs(line: BilinearModel, features: np.ndarray, amount: int) -> list[Basi
     straight, bent = _ramps(amount, 1, _REACH), _ramps(amount, _PIECES, 2.0)
     columns, sample = line.basis.column[:-_PIECES], features[:: len(features) // 2000 + 1]
     if not len(columns):
-        return [straight, _side_by_side(straight, bent)]
+        return [straight, bases.side_by_side(straight, bent)]
     relevance = np.abs(line.linear[:-_PIECES]) + 1e-9
     swings = np.cumsum(2 * np.pad(line.paired, [(0, 0), (1, 0)]), axis=1).std(axis=1)
     relevance[line.left] = np.hypot(relevance[line.left], swings)
@@ -229,7 +229,7 @@ def _inputs(line: BilinearModel, features: np.ndarray, amount: int) -> list[Basi
     if len(columns) <= _MOST_BENT:
         curves = bases.additive_basis(features, columns, _MOST_INPUTS)
         inputs.append([lines, _doubled(bases.stretched(curves, relevance**0.5, sample)), straight])
-    return [_side_by_side(*parts) for parts in inputs]
+    return [bases.side_by_side(*parts) for parts in inputs]
 
 
 def _ramps(column: int, count: int, height: float) -> Basis:
@@ -239,8 +239,3 @@ def _ramps(column: int, count: int, height: float) -> Basis:
 
 def _doubled(basis: Basis) -> Basis:
     return replace(basis, height=2 * basis.height)
-
-
-def _side_by_side(*parts: Basis) -> Basis:
-    columns = zip(*((p.column, p.start, p.stop, p.height) for p in parts), strict=True)
-    return Basis(*map(np.concatenate, columns))
