@@ -14,6 +14,7 @@ from reweigh.evaluation.estimators._protocol import UNBOUNDED, Range
 
 _ALARM = 4.5  # standard errors
 _ROUNDING = 0.02  # a mean weight may be off by this much if propensities were rounded
+_BLUR = 0.05  # of the range of amounts
 _SELDOM, _FEW_PLAYS, _THIN_SHARE = 0.1, 3, 0.005
 
 
@@ -36,15 +37,14 @@ class MissingSupport:
         self._unplayed = np.full(len(header_of(log).true_labels), not by_chance)
         self._gaps = Moments(2)  # of 1, and of Σ|f| - |w|, whose mean is 0 under full support
         self._least_squares = 0.0  # a lower bound on Σ E[w²]
-        self._seldom_mass = self._seldom_plays = self._in_holes = 0.0
+        self._seldom_mass = self._seldom_plays = self._in_holes = self._deep_in_holes = 0.0
 
     def add(self, block: BanditLog, policy: ImportanceWeights) -> None:
         closed = self._holes.closed(block) if self._holes else None
         if self._on_grid and closed is not None:
-            self._in_holes, closed = (
-                self._in_holes + float((closed * np.abs(policy.matrix)).sum()),
-                None,
-            )
+            self._in_holes += float((closed * np.abs(policy.matrix)).sum())
+            self._deep_in_holes += float((_deep(closed) * np.abs(policy.matrix)).sum())
+            closed = None
         self.tally.add(block, policy, closed)
         if block.probabilities is None:
             self._add_weights(block, policy)
@@ -60,6 +60,7 @@ class MissingSupport:
         self._unplayed &= later._unplayed
         self._least_squares += later._least_squares
         self._in_holes += later._in_holes
+        self._deep_in_holes += later._deep_in_holes
         self._seldom_mass += later._seldom_mass
         self._seldom_plays += later._seldom_plays
 
@@ -67,7 +68,8 @@ class MissingSupport:
         """The share of the policy's choices that has no support, and the reasons."""
         share, found = self.tally.impossible, []
         # The edge of a hole among amounts is known only roughly.
-        if (in_holes := self._in_holes / self.tally.rounds) > _ROUNDING:
+        in_holes = self._in_holes / self.tally.rounds
+        if in_holes > _ROUNDING or self._deep_in_holes > _THIN_SHARE * self.tally.rounds:
             share += in_holes
         if share > 0:
             found.append(
@@ -129,6 +131,13 @@ class MissingSupport:
                 "propensities give. Check how they were logged and whether rows were filtered."
             )
         return share
+
+
+def _deep(closed: np.ndarray) -> np.ndarray:
+    """The places that lie well past the edge of the support."""
+    from scipy.ndimage import minimum_filter1d
+
+    return minimum_filter1d(closed, 2 * int(_BLUR * closed.shape[1]) + 1, axis=1)
 
 
 def _percent(share: float) -> str:

@@ -41,7 +41,7 @@ from reweigh.policy.learned import LearnedPolicy
 _MOST_ROUNDS, _MOST_CELLS, _FEWEST_ROUNDS = 60_000, 3_000_000, 20
 _MOST_ADJUSTED, _MOST_SHOWN_CELLS, _COMMONEST = 64, 20_000_000, 16
 _ALPHA, _SET_ALPHA, _TIME_ALPHA = 0.05, 0.01, 0.0005
-_PROBED, _HARDLY_ANY = 4000, 0.01
+_PROBED, _HARDLY_ANY, _WAVES = 4000, 0.01, 4
 
 IsPrior = Callable[[str], bool]
 """Whether the parts of the log's time, which has this name, look as if they preceded the action."""
@@ -103,7 +103,10 @@ class Screen:
         """Each residual, times how its action differs from its offer. The first is also weighted,
         so that its mean is the same under any logger."""
         log, sizes = self._log, pairs.mask.sum(axis=1, keepdims=True)
-        if pairs.by_label:
+        if grid := header_of(log).grid:  # a few slow waves, since neighbouring amounts earn alike
+            waves = np.cos(np.pi * np.outer(grid.shares_of(grid.centres), np.arange(1, _WAVES + 1)))
+            gaps = waves[log.actions] - waves.mean(axis=0)
+        elif pairs.by_label:
             common = np.argsort(-np.bincount(log.actions), kind="stable")[:300]
             gaps = (log.actions[:, None] == common) - pairs.mask[:, common] / sizes
         else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,7 +48,7 @@ from reweigh.learning.tree.learner import TreeLearner
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.pairs import PairFeaturizer, Pairs, named_count
 from reweigh.policy.adapt import adapt_learner
-from reweigh.policy.amount_support import AmountSupport
+from reweigh.policy.amount_support import AmountSupport, showing_placement
 from reweigh.policy.amounts import Amounts, band_cells
 from reweigh.policy.ensemble import Ensemble
 from reweigh.policy.learned import LearnedPolicy
@@ -181,7 +181,7 @@ class PolicyRecipe:
         if not raw_contexts:
             # An array of contexts has no place for a time.
             with_time = header.named_contexts or not whole.feature_names
-            shown = _tokens_shown(learner, options) or (_TREE_TOKENS if grid else None)
+            shown = _tokens_shown(learner, options)
             with naming_rows(log):
                 featurizer = Screen(by_stretch(log), featurizer).featurizer(
                     shown, audit.is_prior, with_time
@@ -196,6 +196,9 @@ class PolicyRecipe:
         support: Support | AmountSupport | None = None
         amounts, known = None, None
         if grid:
+            featurizer = featurizer.changed(
+                partial(showing_placement, columns_of(log), rounds_of(log))
+            )
             encoded, stretches = featurizer.contexts.transform(columns_of(log)), None
             support = AmountSupport.fit(grid, rounds_of(log), encoded)
             if learner is not None or options is not None:  # its actions are a few wide bands
@@ -387,10 +390,9 @@ class _Problem:
         from reweigh.learning.default.layouts import ByContext, ByPair
 
         log, named = self.log, self.fixed_costs
-        if grid := header_of(log).grid:
-            contexts = featurizer.contexts.transform(columns_of(log))
-            return ByAmount(log, grid, contexts, rewards, thorough)
         pairs = featurizer.pairs(columns_of(log), self._offers, wide=True)
+        if grid := header_of(log).grid:
+            return ByAmount(log, grid, pairs, rewards, thorough, self.deadline)
         known = self.featurizer.knowing(named).known
         costs = np.array([0.0 if net else named.get(label, 0.0) for label in known])
         return (

@@ -14,9 +14,11 @@ import numpy as np
 
 from reweigh._support.documents import Document
 from reweigh.data.amounts import Grid
+from reweigh.data.columns import Columns
 from reweigh.data.extras import mix
 from reweigh.data.rounds import Rounds
 from reweigh.models.basis import Basis, additive_basis, linear_basis, side_by_side, varying_columns
+from reweigh.models.featurizer import Featurizer
 from reweigh.models.fitted import (
     BranchingTrees,
     LayeredModel,
@@ -33,7 +35,22 @@ _TREES, _SPLITS = 8, 12
 _CLEAR, _LEAST_LACK = 3.7, 0.1  # standard errors, and a share of the contexts
 _MARGIN, _WIDEST_MARGIN = 0.02, 0.35  # shares of the range, and of the support
 _PROBED, _NEARLY_ALL = 3000, 0.998
-_EMPTY = 0.9
+_EMPTY, _ALPHA = 0.9, 0.01
+
+
+def showing_placement(contexts: Columns, rounds: Rounds, featurizer: Featurizer) -> Featurizer:
+    """With the tokens too that the logger's amounts follow, as prices follow a product's code."""
+    from reweigh.models.screening import telling_tokens
+
+    if rounds.amounts is None or (tokens := featurizer.tokens(contexts)) is None:
+        return featurizer
+    telling = telling_tokens(
+        tokens,
+        (rounds.amounts - rounds.amounts.mean())[:, None] / (rounds.amounts.std() or 1),
+        _MOST_TERMS,
+        _ALPHA,
+    )
+    return featurizer.showing(np.union1d(featurizer.shown, telling))
 
 
 class UsualAmount(NamedTuple):

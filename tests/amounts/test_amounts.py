@@ -244,6 +244,32 @@ def test_no_policy_leaves_the_band_of_a_logger_that_never_explores(learner, scor
     assert [finding.code for finding in check(log).findings] == ["no_support"]
 
 
+def test_a_few_choices_far_from_the_support_leave_no_interval():
+    def policy(contexts):
+        return np.where(contexts["x"] > 2.2, 49, band_start(contexts["z"], 12) + 6)
+
+    assert np.isinf(evaluate(policy, ranged(table(2500, 12))).upper)
+
+
+def test_a_code_with_many_levels_sets_the_amount_and_another_the_loggers_band():
+    rng, count = np.random.default_rng(0), 1500
+    shop, product = rng.integers(150, size=count), rng.integers(25, size=count)
+    best, low = np.where(shop % 2, 22, 33), np.where(product % 2, 5, 20)
+    amounts = low + 30 * rng.random(count)
+    contexts = {"shop": [f"S{k}" for k in shop], "product": [f"P{k:03}" for k in product]}
+    rewards = 0.1 * rng.normal(size=count) - np.abs(amounts - best) / 10
+    log = ranged(contexts | {"action": amounts, "reward": rewards}, propensity="1/30")
+    drawn = learn(log).predict(contexts, seed=0)
+    assert np.abs(drawn - best).mean() < 3.5  # any one amount is 5.5 off
+    assert ((drawn >= low) & (drawn <= low + 30)).all()
+
+
+def test_an_outcome_that_rises_slowly_with_the_amount_is_found():
+    columns = table(3000)
+    columns["complaint"] = np.random.default_rng(1).random(3000) < columns["action"] / 200
+    assert [finding.code for finding in check(ranged(columns)).findings] == ["feature_after_action"]
+
+
 def test_from_the_command_line(tmp_path):
     columns = table(1200)
     columns["reward"] = mean_reward(0, columns["action"]) + 0.05 * columns["z"][::-1]

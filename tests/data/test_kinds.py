@@ -205,6 +205,13 @@ def test_every_spelling_is_served_alike(served, tmp_path):
             assert policy.predict(one, values=True)[1] == pytest.approx(expected[row])
 
 
+def test_lists_that_are_all_empty_are_served(served, tmp_path):
+    row = {"seen": "2024-01-02T03:00", "tags": [], "zip": 1001}
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    served[0].save(saved := tmp_path / "policy.rwp")
+    assert call(f"predict {saved} {path}").stdout.split() == ["action", "1"]
+
+
 @pytest.mark.parametrize(
     ("cell", "said"), [("soon", "'soon' cannot be read"), ("01/02/2024", "ambiguous")]
 )

@@ -215,6 +215,7 @@ class Audit:
         dependent, telling = all_feature_tests(
             self.sample, log.n_actions, self._alpha, header.kinds, header.unvouched
         )
+        dependent += [d for d in self._on_halves() if d.name not in [e.name for e in dependent]]
         dependent = [each for each in dependent if each.name not in self._realised]
         self.outcomes = tuple(
             name for name in telling if name in header.unvouched and name not in self._realised
@@ -391,6 +392,20 @@ class Audit:
         return [
             d.name for d in dependent if not (d.is_harmless or (d.name in telling and d.is_loose))
         ]
+
+    def _on_halves(self) -> list[Dependent]:
+        """A column that rises with the amount shows far better by halves than by stretches."""
+        header, rounds = header_of(self._log), self.sample.rounds
+        if header.grid is None or rounds.amounts is None:
+            return []
+        half = 1 * (header.grid.centres > np.median(rounds.amounts))
+        halves = rounds._replace(
+            actions=half[rounds.actions],
+            propensities=rounds.propensities * np.bincount(half)[half[rounds.actions]],
+        )
+        sample = self.sample._replace(rounds=halves)
+        found = all_feature_tests(sample, 2, self._alpha, header.kinds, header.unvouched).dependent
+        return [each._replace(action=int(np.argmax(half == each.action))) for each in found]
 
     def _dependent_dates(self) -> list[Dependent]:
         """Any column of dates may be the time. The log's own is tested if row order cannot be."""

@@ -27,7 +27,7 @@ from reweigh.evaluation.diagnostics._diagnosis import (
 from reweigh.evaluation.diagnostics._sampling import Sample
 from reweigh.io.ingest.assignment import own_shares
 from reweigh.models.featurizer import Featurizer
-from reweigh.policy.amount_support import AmountSupport
+from reweigh.policy.amount_support import AmountSupport, showing_placement
 
 _MOST_CHANCES, _MOST_ACTIONS, _BINS = 64, 128, 200
 _ROUNDING = 0.06  # as of 0.14 for 1/7
@@ -106,6 +106,7 @@ def find_holes(
     if (grid := header_of(log).grid) and not log.has_probabilities:
         known = select_columns([n for n in log.feature_names if n not in outcomes], sample.contexts)
         featurizer = Featurizer.fit(known, header_of(log).kinds)
+        featurizer = showing_placement(known, sample.rounds, featurizer).narrowed()
         support = AmountSupport.fit(grid, sample.rounds, featurizer.transform(known))
         return Holes({}, (), (featurizer, support) if support and support.trees else None)
     if log.has_probabilities or log.has_masks or log.n_actions > _MOST_ACTIONS:

@@ -6,7 +6,7 @@ from reweigh.data.amounts import WHAT_A_DENSITY_IS, Grid
 from reweigh.data.columns import Columns
 from reweigh.data.rounds import Header, Rounds
 from reweigh.models.featurizer import Featurizer
-from reweigh.policy.amount_support import UsualAmount
+from reweigh.policy.amount_support import UsualAmount, showing_placement
 
 GIVE_THE_RANGE = (
     "If the action is a number on a continuous scale, such as a price, give its range with "
@@ -54,9 +54,8 @@ def require_densities(grid: Grid, header: Header, sample: Rounds) -> None:
     if _OVERSTATED * claimed >= _spread(shares) * grid.length:
         return
     columns = Columns(sample.contexts, header.feature_names, header.categories)
-    features = np.column_stack(
-        [Featurizer.fit(columns, header.kinds).transform(columns), np.arange(sample.size)]
-    )
+    featurizer = showing_placement(columns, sample, Featurizer.fit(columns, header.kinds))
+    features = np.column_stack([featurizer.transform(columns), np.arange(sample.size)])
     spread = _spread(shares - UsualAmount.fit(features, shares).of(features)) * grid.length
     if _OVERSTATED * claimed < spread:
         raise ValueError(

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,9 @@ def json_table(space: Workspace, path: Path, encoding: str) -> SourceTable:
                 yield number, (), record
                 continue
             cells: list[object] = [None] * len(positions)
-            for name, value in flattened(record):
+            # An empty list has no items, but its column is not absent.
+            empty = ((f"{key}.0", None) for key, value in record.items() if value == [])
+            for name, value in chain(flattened(record), empty):
                 if name not in positions:
                     positions[name], columns[name] = len(cells), "value"
                     cells.append(None)

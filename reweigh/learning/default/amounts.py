@@ -8,15 +8,16 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 from reweigh.data.amounts import CELLS, Grid
-from reweigh.data.log import BanditLog, rounds_of
+from reweigh.data.log import BanditLog, by_stretch, rounds_of
 from reweigh.learning.default import bilinear
-from reweigh.learning.default.layouts import ByPair
+from reweigh.learning.default.layouts import ByContext, ByPair
 from reweigh.learning.default.linear import RidgeFamily
 from reweigh.learning.default.network import NetworkFamily
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import Entry, Family, Fit, Search
+from reweigh.learning.default.stacking import Stack, stacked
 from reweigh.learning.default.trees import BranchingTreeFamily
-from reweigh.learning.default.workers import check_time
+from reweigh.learning.default.workers import Deadline, Workers, check_time
 from reweigh.models import basis as bases
 from reweigh.models.basis import Basis
 from reweigh.models.fitted import (
@@ -30,24 +31,38 @@ from reweigh.models.fitted import (
     ShiftedModel,
 )
 from reweigh.models.pairs import Pairs
+from reweigh.models.tokens import Tokens
 from reweigh.models.trees import NODES, BranchGrower
 from reweigh.policy.ensemble import Ensemble
 
 _KNOTS = np.linspace(0, 1, 25)  # at which the models are asked; a spline gives the rest
 _PIECES = 8  # of a curve in the amount that is linear between its bends
 _REACH = 16.0  # of the amount as a network's input, so that it can bend sharply
+_TOKEN_STRETCHES, _TOKEN_TIME = 4, 0.4
 _FEWEST_FLEXIBLE, _MOST_INPUTS, _MOST_BENT = 300, 1024, 40
 
 
 class ByAmount(ByPair):
     """A row is a context, and last how far along the range its amount lay.
 
-    To `ByPair`, every round has the knots on offer. The scorer has an output for each place.
+    To `ByPair`, every round has the knots on offer, and any sums of tokens are part of the context.
+    The scorer has an output for each place.
     """
 
     def __init__(
-        self, log: BanditLog, grid: Grid, contexts: np.ndarray, rewards: np.ndarray, thorough: bool
+        self,
+        log: BanditLog,
+        grid: Grid,
+        given: Pairs,
+        rewards: np.ndarray,
+        thorough: bool,
+        deadline: Deadline,
     ) -> None:
+        contexts, self._layer = given.contexts, None
+        if given.tokens is not None and (
+            stack := _stack(log, given, given.tokens, rewards, deadline)
+        ):
+            contexts, self._layer = np.hstack([contexts, stack.columns(given.tokens)]), stack.layer
         amounts, count = rounds_of(log).amounts, len(_KNOTS)
         assert amounts is not None
         offers = np.broadcast_to(np.arange(count), (len(log), count))
@@ -59,7 +74,8 @@ class ByAmount(ByPair):
         self.rows[:, -1], self._grid, self._thorough = shares, grid, thorough
 
     def fresh_means(self, ensemble: Ensemble) -> np.ndarray:
-        return ensemble.standard_means(Pairs.fixed(self._pairs.contexts, self.log.n_actions, None))
+        pairs = Pairs.fixed(self._pairs.contexts, self.log.n_actions, None)
+        return replace(ensemble, tokens=None).standard_means(pairs)
 
     def enter(self, search: Search) -> None:
         pooled, columns, amount = search.holdout.pooled, search.columns, self.rows.shape[1] - 1
@@ -107,6 +123,7 @@ class ByAmount(ByPair):
             self._units,
             reward_range=[rewards.min(), rewards.max()],
             level=level,
+            tokens=self._layer,
         )
 
 
@@ -213,6 +230,27 @@ class ShiftedFamily(Family):
         offered = self._rng.random((NODES, width)) < max(self._COLUMN_SHARE, 4 / width)
         *splits, value = self._grower.grow(rows, residuals / slopes, weights, offered)
         return *splits, self._STRIDE * value
+
+
+def _stack(
+    log: BanditLog, pairs: Pairs, tokens: Tokens, rewards: np.ndarray, deadline: Deadline
+) -> Stack | None:
+    """What the tokens say of each of a few stretches, from which the curves are then learned."""
+    wide, none = by_stretch(log, _TOKEN_STRETCHES), np.zeros(1)
+    layout = ByContext(
+        wide,
+        Pairs.fixed(pairs.contexts, wide.n_actions, None),
+        rewards,
+        np.zeros(wide.n_actions),
+        none,
+        False,
+    )
+    with Workers(deadline.share(_TOKEN_TIME)) as workers:
+        stack = stacked(tokens, layout.pool_with, workers) if layout.rewards.values.any() else None
+    if stack is None or stack.model:
+        return stack
+    layer = replace(stack.layer, weights=stack.layer.weights[:, :0])  # nothing is known by heart
+    return Stack(layer, [(np.arange(len(log)), layer)]) if len(layer.shown) else None
 
 
 def _inputs(line: BilinearModel, features: np.ndarray, amount: int) -> list[Basis]:

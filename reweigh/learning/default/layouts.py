@@ -78,6 +78,10 @@ class RowLayout(ABC):
     @abstractmethod
     def pool(self, rewards: np.ndarray, rows: np.ndarray) -> PooledRounds: ...
 
+    def pool_with(self, marks: np.ndarray) -> PooledRounds:
+        """With these further columns, which tell contexts apart."""
+        return self.pool(self.rewards.values, np.hstack([self.rows, marks]))
+
     def widen(self, stack: Stack) -> None:
         """Let the models read the stack's columns too."""
         assert self.tokens is not None

@@ -85,11 +85,7 @@ class DefaultLearner:
 
     def _stack(self, tokens: Tokens, workers: Workers) -> None:
         layout, workers.deadline = self.layout, self.deadline.share(_TOKEN_TIME)
-
-        def pool(marks: np.ndarray) -> PooledRounds:
-            return layout.pool(layout.rewards.values, np.hstack([layout.rows, marks]))
-
-        if stack := stacked(tokens, pool, workers):
+        if stack := stacked(tokens, layout.pool_with, workers):
             layout.widen(stack)
 
     def _level(self, pooled: PooledRounds, columns: np.ndarray, workers: Workers) -> Blend | None:
