@@ -42,8 +42,8 @@ class MissingSupport:
     def add(self, block: BanditLog, policy: ImportanceWeights) -> None:
         closed = self._holes.closed(block) if self._holes else None
         if self._on_grid and closed is not None:
-            self._in_holes += float((closed * np.abs(policy.matrix)).sum())
-            self._deep_in_holes += float((_deep(closed) * np.abs(policy.matrix)).sum())
+            self._in_holes += _unplayed_mass(closed, block, policy)
+            self._deep_in_holes += _unplayed_mass(_deep(closed), block, policy)
             closed = None
         self.tally.add(block, policy, closed)
         if block.probabilities is None:
@@ -68,9 +68,9 @@ class MissingSupport:
         """The share of the policy's choices that has no support, and the reasons."""
         share, found = self.tally.impossible, []
         # The edge of a hole among amounts is known only roughly.
-        in_holes = self._in_holes / self.tally.rounds
-        if in_holes > _ROUNDING or self._deep_in_holes > _THIN_SHARE * self.tally.rounds:
-            share += in_holes
+        in_holes, deep = self._in_holes / self.tally.rounds, self._deep_in_holes / self.tally.rounds
+        if in_holes > _ROUNDING or deep > _THIN_SHARE:
+            share += max(in_holes, deep)
         if share > 0:
             found.append(
                 f"No support: {_percent(share)} of the {self._subject}'s choices are "
@@ -131,6 +131,12 @@ class MissingSupport:
                 "propensities give. Check how they were logged and whether rows were filtered."
             )
         return share
+
+
+def _unplayed_mass(closed: np.ndarray, block: BanditLog, policy: ImportanceWeights) -> float:
+    """The policy's in these places, less what plays there show to have had support after all."""
+    played = closed[np.arange(len(block)), block.actions]
+    return float((closed * np.abs(policy.matrix)).sum() - played @ np.abs(policy.weights))
 
 
 def _deep(closed: np.ndarray) -> np.ndarray:

@@ -63,8 +63,8 @@ class Screen:
         time, numbers = self._time() if with_time else None, self._doubtful_numbers(shown)
         kinds = {*contexts.kinds.values(), *(actions.kinds.values() if actions else ())}
         has_tokens = contexts.has_tokens or (actions and actions.has_tokens)
-        has_choices = time or numbers or any(kind.endswith(DATE) for kind in kinds)
-        has_choices = has_choices or (shown and has_tokens) or _few_tokens(contexts)
+        has_dates = time or any(kind.endswith(DATE) for kind in kinds)
+        has_choices = has_dates or numbers or (shown and has_tokens) or _few_tokens(contexts)
         if len(self._log) < _FEWEST_ROUNDS or not has_choices:
             return self._featurizer
         pairs = self._featurizer.pairs(self._columns, self._offers)

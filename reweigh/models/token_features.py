@@ -295,7 +295,7 @@ class DateFeature(TokenFeature):
             seconds = dates.from_numbers(values)
         else:
             table = np.append(dates.moments(tuple(texts), self.order).seconds, np.nan)
-            for at in np.flatnonzero(table == dates.NO_DATE):
+            for at in np.flatnonzero(table == dates.NO_DATE).tolist():
                 table[at] = np.nan if tidy_text(texts[at]) in self.slips else dates.NO_DATE
             seconds = table[np.nan_to_num(values, nan=-1).astype(int)]
         if self.is_doubtful:
