@@ -149,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=["loss", "coverage"])
     parser.add_argument("--data", type=Path, default=Path(), metavar="DIR")
-    parser.add_argument("--agents", nargs="+", default=["auto", "thompson", "epsilon-greedy"])
+    parser.add_argument("--agents", nargs="*", default=["auto", "thompson", "epsilon-greedy"])
     parser.add_argument("--without-cats", action="store_true")
     parser.add_argument("--noise", type=float, default=0.0, help="of a table's rewards")
     parser.add_argument("--seed", type=int, default=0)

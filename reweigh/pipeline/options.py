@@ -130,7 +130,7 @@ OPTIONS = {
     "agent": Option(
         Step.COLLECT,
         "auto, epsilon-greedy, thompson, beta-thompson, uniform, squarecb, linucb, ppo, a2c, dqn, "
-        "maskable-ppo, a policy file to deploy, or module:factory.",
+        "sac, maskable-ppo, a policy file to deploy, or module:factory.",
         default="epsilon-greedy",
         may_be_file=True,
         settings="beta=0.5",

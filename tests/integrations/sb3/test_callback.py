@@ -279,7 +279,7 @@ def test_what_cannot_be_logged_exactly_is_refused_by_name():
         (small(PPO, Shop(), **noisy), "answers differently"),
         (small(DQN, Shop(), **noisy), "answers differently"),
         (small(PPO, gym.make("CartPole-v1")), "CartPole-v1 is a multi-step env"),
-        (small(PPO, gym.make("Pendulum-v1")), "Discrete action space"),
+        (small(PPO, gym.make("Pendulum-v1")), "multi-step"),
     ]:
         with pytest.raises(ValueError, match=named):
             logged(model, 8)
