@@ -126,19 +126,29 @@ class AgentPlayer:
         return -(-informed // self._batch_size) * self._batch_size
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        """The env plays the logged actions again. The agent goes on from its snapshot, if any."""
+        """The env draws the logged rounds again. The agent goes on from its snapshot, if any."""
         log, learned = checkpoint.log(), 0
         if checkpoint.agent is not None:
             cast(Stateful, self._agent).set_state(checkpoint.agent.arrays)
             self._chooser = adapt(self._agent)  # its state says whether it plays candidates
             learned = checkpoint.agent.rounds
         self._learned, first_informed = learned, learned + self._delay if learned else 0
-        for logged in self._replay_env(log):
+        if isinstance(self._source, BulkSource) and self._grid is None:
+            # Its draws ignore the actions, so the last block that was learned from is proof enough.
+            while self._played + 2 * self._most <= learned:
+                self._source.observe(self._most)
+                self._source.act(np.zeros(self._most, dtype=int))
+                self._rng.random(self._most)
+                self._played += self._most
+        for logged in self._replay_env(log[self._played :]):
             self._rng.random(logged.size)
             start = max(learned - self._played, 0)
             self._played += min(start, logged.size)
             while start < logged.size:
-                part = logged.cut(start, start + self._batch_size - self._played % self._batch_size)
+                stop = self._played - self._played % self._batch_size + self._batch_size
+                if self._kernel and self._played > first_informed:  # it learns alike however cut
+                    stop = max(stop, len(log) - 1 - (len(log) - 1) % self._batch_size)
+                part = logged.cut(start, start + stop - self._played)
                 is_last = self._played + part.size == len(log)
                 if self._played == first_informed or (is_last and self._played > first_informed):
                     again = self._ask(part.contexts, part.masks)

@@ -72,6 +72,27 @@ def test_a_snapshot_taken_within_a_batch_resumes(make, tmp_path, monkeypatch):
     assert_same_log(resumed, reweigh.collect(env, ThompsonSampling(5), **options | {"out": None}))
 
 
+@pytest.mark.parametrize("snapshot_at", [0, 720])
+def test_a_long_run_resumes_without_reading_its_early_rounds(snapshot_at, tmp_path, monkeypatch):
+    class Stop(reweigh.Callback):
+        every = 90
+
+        def on_rounds(self, block):
+            seconds = 0 if block.first_round < snapshot_at else 1e9
+            monkeypatch.setattr("reweigh.online.collecting.recorder._CHECKPOINT_SECONDS", seconds)
+            if block.first_round >= 900:
+                raise KeyboardInterrupt
+
+    def run(**options):
+        env, agent = gym.make("reweigh/Drift-v0", period=100), EpsilonGreedy(5)
+        return reweigh.collect(env, agent, rounds=1100, batch_size=7, delay=3, **options)
+
+    monkeypatch.setattr("reweigh.online.collecting.player._BLOCK_CELLS", 1500)
+    with pytest.raises(KeyboardInterrupt):
+        run(out=tmp_path / "log.parquet", callbacks=[Stop()])
+    assert_same_log(run(out=tmp_path / "log.parquet", resume=True), run())
+
+
 def test_without_a_file_the_rounds_are_on_the_exception():
     with pytest.raises(RuntimeError) as failure:
         reweigh.collect(Failing(42), EpsilonGreedy(3), rounds=100)
