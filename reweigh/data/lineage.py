@@ -126,8 +126,9 @@ class Lineage:
         """False for the mere count that an agent keeps of a run as it plays."""
         return self.window > 1 or len(self.singles) > 0
 
-    def has_id(self, id: int | str) -> bool:
-        return len(_find(key_hashes(np.array([str(id)], dtype=object)), self.ids)[0]) > 0
+
+def has_id(lineage: Lineage, id: int | str) -> bool:
+    return len(_find(key_hashes(np.array([str(id)], dtype=object)), lineage.ids)[0]) > 0
 
 
 def sampled_lineage(sample: BanditLog, log: BanditLog) -> Lineage:

@@ -13,7 +13,7 @@ import numpy as np
 
 from reweigh._support.labels import label_text
 from reweigh.agents import Deployed
-from reweigh.data.lineage import add_run, keeps_lineage, learned_from, training_name
+from reweigh.data.lineage import add_run, has_id, keeps_lineage, learned_from, training_name
 from reweigh.data.offers import one_offer
 from reweigh.io.stored.archive import blamed_on
 from reweigh.io.stored.checkpoint import AgentState
@@ -137,7 +137,7 @@ class Trainer:
             action = self._places.get(label_text(theirs.labels[int(decision.action)]))
         if action is None:  # it is none of this agent's
             return
-        if any(each.has_id(decision.id) for each in self._warm_starts):
+        if any(has_id(each, decision.id) for each in self._warm_starts):
             return
         try:
             row = ContextRow.of(decision)
