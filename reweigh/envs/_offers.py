@@ -35,7 +35,8 @@ from reweigh.envs._bandit_env import (
     equally_likely,
 )
 from reweigh.envs._layout import OfferLayout
-from reweigh.envs._tables import TabularEnv, distinct_labels, read_table, take_column
+from reweigh.envs._payoffs import distinct_labels, read_table, take_column
+from reweigh.envs._tables import TabularEnv
 from reweigh.models.featurizer import Featurizer
 
 _REACH = math.sqrt(3)

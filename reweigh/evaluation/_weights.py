@@ -261,10 +261,7 @@ class WeightTally:
             row = int(rows[place := left.argmax()])
             left[place] = 0
             own = as_written(header, rounds_of(block[row : row + 1]))
-            (action,), facts = (
-                own.actions.tolist(),
-                (float(own.propensities[0]), float(own.rewards[0])),
-            )
+            action, facts = own.actions.item(), (own.propensities.item(), own.rewards.item())
             label = float(f"{action:.6g}") if header.grid else header.true_labels[action]
             self._heaviest.append((float(weights[row]), block.first_round + row, label, *facts))
         self._keep_heaviest()

@@ -167,6 +167,11 @@ class BranchingTrees:
     child: np.ndarray
     value: np.ndarray
 
+    @classmethod
+    def of(cls, *trees: Sequence[np.ndarray]) -> "BranchingTrees":
+        """Each is its row of those four arrays."""
+        return cls(*map(np.array, zip(*trees, strict=True)))
+
     def __post_init__(self) -> None:
         # Compiled code does not check its indices, and these may come from a file.
         nodes = np.arange(self.child.shape[1])
@@ -239,11 +244,8 @@ class ResponseCurves:
     def means(self, features: np.ndarray) -> np.ndarray:
         means, size = np.empty((len(features), self.to_places.shape[1])), len(self.knots)
         for first in range(0, len(features), BLOCK // size):
-            rows, model = (
-                np.pad(features[first : first + BLOCK // size], [(0, 0), (0, 1)]),
-                self.model,
-            )
-            if isinstance(model, ShiftedModel):  # one shift serves all the knots
+            rows = np.pad(features[first : first + BLOCK // size], [(0, 0), (0, 1)])
+            if isinstance(model := self.model, ShiftedModel):  # one shift serves all the knots
                 rows[:, -1], model = model.shift.means(rows)[:, 0], model.model
             asked = np.repeat(rows, size, axis=0)
             asked[:, -1] += np.tile(self.knots, len(rows))

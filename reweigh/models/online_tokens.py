@@ -114,10 +114,8 @@ class TokenStack:
         self._readings = [Reading(*each) for each in readings]
         self._terms = [(tuple(first), tuple(second)) for first, second in terms]
         self._open()
-        self._table[state["token_slots"]], self._counts = (
-            state["token_table"],
-            state["token_counts"],
-        )
+        self._table[state["token_slots"]] = state["token_table"]
+        self._counts = state["token_counts"]
         self._products, self._range = state["token_products"], state["token_range"]
         self._scaling = state["token_scaling"]
         self._lay_out()
@@ -151,10 +149,8 @@ class TokenStack:
 
     def _learn(self, bags: Bags, batch: Batch, first_term: int, is_again: bool = False) -> None:
         rewards = batch.rewards.clip(-_LARGEST, _LARGEST)
-        low, high = self._range[:] = (
-            rewards.min(initial=self._range[0]),
-            rewards.max(initial=self._range[1]),
-        )
+        low, high = rewards.min(initial=self._range[0]), rewards.max(initial=self._range[1])
+        self._range[:] = low, high
         # While all are alike, none is known to be a success.
         shares = (rewards - low) / (high - low or 1)
         lines.learn_lines(self._table, bags, first_term, batch.actions, rewards, shares, is_again)

@@ -176,10 +176,8 @@ class PairFeaturizer:
         used, rows = used_rows(offers)
         with rows_named(lambda row: catalogue.place(used[row])):
             own = action_columns(self.actions, catalogue.features[used])
-            features, theirs = (
-                self.actions.transform(own),
-                self.actions.tokens(own) if wide else None,
-            )
+            features = self.actions.transform(own)
+            theirs = self.actions.tokens(own) if wide else None
         identities = catalogue.among(self.known)[used]
         return Pairs(encoded, features, rows, identities, False, tokens, theirs)
 

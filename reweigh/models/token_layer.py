@@ -52,18 +52,13 @@ class Crossing:
         """With the products that recur among the played pairs, and those pairs' tokens."""
         crossing, rounds = cls(basis, left, right, _twins(pairs)), np.arange(len(rows))
         some = rounds[:: (step := len(rows) // _SAMPLE + 1)]
-        while crossing.reach > 1:
-            if (
-                step * len(crossing._entries(pairs, some, places[some], rows[some]).row)
-                <= _MOST_ENTRIES
-            ):
-                break
+        sample = pairs, some, places[some], rows[some]
+        while crossing.reach > 1 and step * len(crossing._entries(*sample).row) > _MOST_ENTRIES:
             crossing = replace(crossing, reach=crossing.reach // 2)
         entries = crossing._entries(pairs, rounds, places, rows)
         keys, counts = np.unique(entries.key, return_counts=True)
-        often = np.argsort(-counts, kind="stable")[
-            : min((counts >= _FEWEST_ROUNDS).sum(), _MOST_CROSSES)
-        ]
+        kept = min((counts >= _FEWEST_ROUNDS).sum(), _MOST_CROSSES)
+        often = np.argsort(-counts, kind="stable")[:kept]
         crossing = replace(crossing, keys=np.union1d(keys[often], [0]))
         return crossing, crossing._tokens(entries, len(rows), crossing._vocabulary(pairs))
 

@@ -36,7 +36,8 @@ from reweigh.learning.learn import PolicyRecipe, as_limits
 from reweigh.pipeline import verdict
 from reweigh.pipeline.options import Options, Step
 from reweigh.pipeline.outcome import Outcome
-from reweigh.pipeline.verdict import POLICY, WINS, SingleAction
+from reweigh.pipeline.single_action import SingleAction, best_single_actions
+from reweigh.pipeline.verdict import POLICY, WINS
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import CONSTANT, PolicyOnLog
 from reweigh.policy.overlap import first_fresh_row
@@ -203,7 +204,7 @@ class _Stretches:
         limited = as_limits(self._recipe.max_share or {}, log)
         unlimited = np.array([label not in limited for label in header_of(log).true_labels])
         found, judging = None, replace(self._judging, by=None)
-        for label in verdict.best_single_actions(training, judged.log, costs.fixed, unlimited):
+        for label in best_single_actions(training, judged.log, costs.fixed, unlimited):
             name = CONSTANT + label_text(label)
             (over,) = judged.against(name).asking(judging.alpha).estimates()
             own = lead

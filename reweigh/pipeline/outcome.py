@@ -12,7 +12,8 @@ from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation.diagnostics._diagnosis import Diagnosis
-from reweigh.pipeline.verdict import POLICY, SingleAction, recommendation
+from reweigh.pipeline.single_action import SingleAction, recommendation
+from reweigh.pipeline.verdict import POLICY
 from reweigh.policy.learned import LearnedPolicy
 
 _TRUTHS = {

@@ -90,7 +90,7 @@ class LearnedPolicy(Policy, KnowsOffers):
     @property
     def action_range(self) -> tuple[float, float] | None:
         """The lowest and the highest amount, if its actions are numbers."""
-        return (self.grid.low, self.grid.high) if self.grid else None
+        return self.grid.ends if self.grid else None
 
     @property
     def learned_from(self) -> tuple[Lineage, ...]:

@@ -44,10 +44,8 @@ class Support:
             for _ in range(_TREES):
                 *splits, value = grower.grow(rows, left, np.ones(len(rows)), offered)
                 trees.append([*splits, _STRIDE * value])
-                left -= BranchingTrees(*(each[None] for each in trees[-1])).means(columns[rows])[
-                    :, 0
-                ]
-            holes[action] = BranchingTrees(*map(np.array, zip(*trees, strict=True)))
+                left -= BranchingTrees.of(trees[-1]).means(columns[rows])[:, 0]
+            holes[action] = BranchingTrees.of(*trees)
         found = cls(holes, log.n_actions)
         return None if found.allowed(features).all() else found
 

@@ -26,7 +26,7 @@ from reweigh._support.documents import fingerprint
 from reweigh._support.sampling import spawn_streams
 from reweigh._support.validation import missing_extra, real_number, whole_number
 from reweigh.data.amounts import Grid
-from reweigh.data.lineage import Lineage
+from reweigh.data.lineage import Lineage, world_of
 from reweigh.data.log import BanditLog, with_header
 from reweigh.data.rounds import Rounds
 from reweigh.envs._layout import Layout, OfferLayout
@@ -113,7 +113,7 @@ class ModelPlayer:
     def remember(self, log: BanditLog, planned_id: str) -> None:
         # The run's id says nothing of the weights, so other runs may have it too. Its first half
         # still tells the logs that repeat these contexts and this noise.
-        own = f"{planned_id.partition('-')[0]}-{fingerprint(log.propensities)}"
+        own = f"{world_of(planned_id)}-{fingerprint(log.propensities)}"
         self._training.collected.append(Lineage.of(with_header(log, run_id=own)))
         self._training.lent, self._training.lent_at = self.layout, self._model.start_time
 

@@ -96,11 +96,9 @@ class ModelPolicy(Policy):
         space: spaces.Space,
     ) -> None:
         env = model.get_env()
-        self._name, self._space, self._actions = (
-            algorithm_of(model).__name__,
-            space,
-            _unseeded(model.action_space),
-        )
+        self._name = algorithm_of(model).__name__
+        self._space = space
+        self._actions = _unseeded(model.action_space)
         self.action_labels, self.feature_names = (None, None) if env is None else _stated_names(env)
         own = training_of(model).rescaled_to or grid_of(model.action_space, self._name)
         if (grid := with_bounds(own, model)) is not None:

@@ -27,13 +27,10 @@ def _well_within(support: AmountSupport, features: Tensor) -> Tensor:
         lack = where(lack.equals(0), means(tree, rows).reshape(count, len(positions)), lack)
     lack = lack.at_least(1.0 * ~support.within_reach)
     if support.trees:
-        places, steps = (
-            np.arange(len(positions)),
-            range(-support.margin_cells, support.margin_cells + 1),
-        )
+        places, margin = np.arange(len(positions)), support.margin_cells
         near = (
             np.where(places < grid.cells, (places + step).clip(0, grid.cells - 1), places)
-            for step in steps
+            for step in range(-margin, margin + 1)
         )
         lack = lack.at_least(reduce(Tensor.at_least, (lack[:, each] for each in near)) / 2)
     if support.stretches:

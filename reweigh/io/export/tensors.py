@@ -217,10 +217,8 @@ class Tensor:
         """What each value has in `places`, or -1."""
         if not places:
             return tensor(-1).apply("Expand", self.shape)
-        keys, values = (
-            np.array([*places], self.dtype),
-            np.array([*places.values()], np.int64),
-        )
+        keys = np.array([*places], self.dtype)
+        values = np.array([*places.values()], np.int64)
         tables = {"keys_tensor": keys, "values_tensor": values, "default_tensor": np.array([-1])}
         return self.apply("LabelEncoder", dtype=int, **tables)
 

@@ -13,6 +13,7 @@ from reweigh._support.labels import listed, name_key, refuse_repeats
 from reweigh._support.spreading import is_on_cluster, spread
 from reweigh.data.amounts import Grid
 from reweigh.data.extras import key_hashes
+from reweigh.data.lineage import world_of
 from reweigh.data.log import BanditLog, header_of, rounds_of, sample_of, with_header
 from reweigh.data.rounds import FileRows, Numbering, column_names
 from reweigh.data.views import joined, with_features, without_features
@@ -115,14 +116,14 @@ def with_stored_grid(request: Request, logs: Sequence[BanditLog]) -> Request:
         return request
     if len(stored) < len(grids):
         raise ValueError("a log that was saved with a set of actions cannot be read as amounts")
-    ends, heaps = (grid.low, grid.high), sorted({heap for each in stored for heap in each.heaps})
-    differ = any((each.low, each.high) != ends for each in stored)
-    if differ and (request.grid is None or not {*heaps} <= {*ends}):
+    heaps = sorted({heap for each in stored for heap in each.heaps})
+    differ = any(each.ends != grid.ends for each in stored)
+    if differ and (request.grid is None or not {*heaps} <= {*grid.ends}):
         raise ValueError(
             f"the amounts go {listed([*dict.fromkeys(map(str, [*stored, grid]))], quote=False)}. "
             "Give one --action-range, which must keep any bound at which a logger clipped"
         )
-    return replace(request, grid=Grid.over(ends, heaps=heaps))
+    return replace(request, grid=Grid.over(grid.ends, heaps=heaps))
 
 
 def with_stored_roles(request: Request, log: BanditLog, renamed: Sequence[str]) -> Request:
@@ -187,7 +188,7 @@ def _shared_round(one: BanditLog, other: BanditLog) -> int | None:
     """Runs on one seed are told apart by their rounds too, since the ids of two may differ."""
     start = max(one.first_round, other.first_round)
     stop = min(log.first_round + len(log) for log in (one, other))
-    if start >= stop or one.run_id.partition("-")[0] != other.run_id.partition("-")[0]:
+    if start >= stop or world_of(one.run_id) != world_of(other.run_id):
         return None
     if one.run_id == other.run_id:
         return start
@@ -209,7 +210,7 @@ def _keeps_the_columns(request: Request, log: BanditLog) -> bool:
         and request.propensity in (None, "propensity", header_of(log).assignment)
         and request.reward in (None, "reward", *roles.metrics)
         and not (request.cost or request.kinds or request.actions)
-        and (request.grid is None or (request.grid.low, request.grid.high) == log.action_range)
+        and (request.grid is None or request.grid.ends == log.action_range)
         and asked.single.items() <= roles.single.items()
         and request.offered in (None, header_of(log).offered)
         and request.position in (None, header_of(log).position)

@@ -54,7 +54,7 @@ class RidgeFamily(Family):
 
         def objective(scaled: np.ndarray) -> tuple[float, np.ndarray]:
             parameters = scaled.reshape(step.shape) * step
-            (total, pull), gradient = loss(_coefficients(parameters)), penalties * parameters
+            (total, pull), gradient = loss(with_shared(parameters)), penalties * parameters
             total += float(np.vdot(gradient, parameters)) / 2
             gradient[:, :-1] += pull
             gradient[:, -1] += pull.sum(axis=1)
@@ -64,7 +64,7 @@ class RidgeFamily(Family):
         steps = _ITERATIONS if start else 2 * _ITERATIONS
         tolerance = _TOLERANCE if link.kind == "direct" else _tolerance(pooled)
         parameters = minimise(objective, begun, steps, tolerance).reshape(step.shape) * step
-        return Fit(self._model(_coefficients(parameters), link), parameters)
+        return Fit(self._model(with_shared(parameters), link), parameters)
 
     def take_over(self, sampled: Self, fit: Fit) -> Fit:
         parameters = np.asarray(fit.parameters)
@@ -85,7 +85,7 @@ class RidgeFamily(Family):
         return self._squares.at
 
     def means(self, fit: Fit, contexts: slice) -> np.ndarray:
-        coefficients = _coefficients(np.asarray(fit.parameters)).astype(np.float32)
+        coefficients = with_shared(np.asarray(fit.parameters)).astype(np.float32)
         assert isinstance(fit.model, LayeredModel)
         return fit.model.link.means(self._design[contexts] @ coefficients)
 
@@ -152,7 +152,8 @@ class _SquaredError:
         return float(np.vdot(pull - self._moments, coefficients)) / 2, pull
 
 
-def _coefficients(parameters: np.ndarray) -> np.ndarray:
+def with_shared(parameters: np.ndarray) -> np.ndarray:
+    """Each action's coefficients: its own column, plus the last, which all actions share."""
     return parameters[:, :-1] + parameters[:, -1:]
 
 

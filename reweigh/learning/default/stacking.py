@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from reweigh.learning.default import losses
-from reweigh.learning.default.linear import RidgeFamily, minimise
+from reweigh.learning.default.linear import RidgeFamily, minimise, with_shared
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import CONSTANT, Entry, Family, Fit, Holdout, Tuned
 from reweigh.learning.default.workers import Workers
@@ -88,15 +88,13 @@ class TokenFamily(Family):
         self, pooled: PooledRounds, link: Link, penalty: float, start: Fit | None = None
     ) -> Fit:
         penalties, step = self._penalties_and_steps(pooled, link, penalty)
-        loss, contexts = (
-            losses.loss_of(pooled, link)[0],
-            np.unique(pooled.context[pooled.weight > 0]),
-        )
+        loss = losses.loss_of(pooled, link)[0]
+        contexts = np.unique(pooled.context[pooled.weight > 0])
         tokens, dense, width = self._tokens[contexts], self._dense[contexts], self._tokens.width
 
         def objective(scaled: np.ndarray) -> tuple[float, np.ndarray]:
             parameters = scaled.reshape(step.shape) * step
-            weights, gradient = _weights(parameters), penalties * parameters
+            weights, gradient = with_shared(parameters), penalties * parameters
             total = float(np.vdot(gradient, parameters)) / 2
             outputs = tokens.times(weights[:width]) + dense @ weights[width:]
             total += losses.to_slopes(outputs, contexts, loss, losses.NO_CURVATURE)
@@ -106,26 +104,23 @@ class TokenFamily(Family):
             return total, (gradient * step).ravel()
 
         begun = np.zeros_like(step) if start is None else start.parameters / step
-        parameters = (
-            minimise(objective, begun.ravel(), _STEPS, _TOLERANCE).reshape(step.shape) * step
-        )
-        slopes = _weights(parameters)[width:-1] / self._spread
-        bias = _weights(parameters)[-1] - self._centre @ slopes
+        scaled = minimise(objective, begun.ravel(), _STEPS, _TOLERANCE)
+        weights = with_shared(parameters := scaled.reshape(step.shape) * step)
+        slopes = weights[width:-1] / self._spread
+        bias = weights[-1] - self._centre @ slopes
         return Fit(LayeredModel(self._basis, [slopes], [bias], link), parameters)
 
     def means(self, fit: Fit, contexts: slice) -> np.ndarray:
         assert isinstance(fit.model, LayeredModel)
-        weights, width = _weights(np.asarray(fit.parameters)), self._tokens.width
+        weights, width = with_shared(np.asarray(fit.parameters)), self._tokens.width
         outputs = self._tokens[contexts].times(weights[:width])
         return fit.model.link.means(outputs + self._dense[contexts] @ weights[width:])
 
     def _penalties_and_steps(
         self, pooled: PooledRounds, link: Link, penalty: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        played, width = (
-            np.bincount(pooled.action, pooled.weight, pooled.n_actions),
-            self._tokens.width,
-        )
+        played = np.bincount(pooled.action, pooled.weight, pooled.n_actions)
+        width = self._tokens.width
         variances = np.ones((len(self._bends), pooled.n_actions + 1))
         variances[:width], curvature = self._variances, np.append(played, played.sum())
         if link.kind == "competing":  # a shared part would move nothing
@@ -144,12 +139,7 @@ def stacked(tokens: Tokens, pool: Pooling, workers: Workers) -> Stack | None:
     screened = workers.result(
         workers.submit(partial(_screened, tokens, _holdout(pooled, _SCREENED_CELLS)))
     )
-    basis, variances, shown, plain = screened or (
-        NO_RAMPS,
-        marks[:, :0],
-        none,
-        CONSTANT,
-    )
+    basis, variances, shown, plain = screened or (NO_RAMPS, marks[:, :0], none, CONSTANT)
     if len(used := np.flatnonzero(variances.any(axis=1))):
         if len(used) < tokens.width:  # so that noise does not make repeats look like new contexts
             kept = np.isin(np.arange(tokens.width), [*used, *shown])
@@ -183,10 +173,8 @@ def _screened(
         basis = additive_basis(dense, columns, _MOST_RAMPS)
         plain = Entry("additive", partial(RidgeFamily, basis))
     own, tokens = pooled.between(0, pooled.later), tokens[pooled.openers()[: pooled.later]]
-    played, pulls = (
-        (pooled.context[own], pooled.action[own]),
-        np.zeros((pooled.later, pooled.n_actions)),
-    )
+    played = pooled.context[own], pooled.action[own]
+    pulls = np.zeros((pooled.later, pooled.n_actions))
     pulls[played] = pooled.weight[own] * (
         pooled.reward[own] - holdout.tune(plain).all_means()[played]
     )
@@ -289,13 +277,11 @@ class _Stacker:
         model, count = fit.model, self.pooled.n_actions
         assert isinstance(model, LayeredModel)
         weights, adding = np.zeros((self.width, count), np.float32), np.eye(count)
-        weights[self.used] = _weights(np.asarray(fit.parameters))[: len(self.used)]
+        weights[self.used] = with_shared(np.asarray(fit.parameters))[: len(self.used)]
         if count > 1 and model.link.kind != "competing":
             level = weights.mean(axis=1, keepdims=True)
-            weights, adding = (
-                np.hstack([weights - level, level]),
-                np.vstack([adding, np.ones(count)]),
-            )
+            weights = np.hstack([weights - level, level])
+            adding = np.vstack([adding, np.ones(count)])
         first, far = self.pooled.features.shape[1] - 2 + len(self.shown), np.full(len(adding), _FAR)
         own = model.basis
         basis = Basis(
@@ -306,7 +292,3 @@ class _Stacker:
         )
         rest = replace(model, basis=basis, weights=[np.vstack([model.weights[0], adding])])
         return TokenLayer(weights, self.shown), rest
-
-
-def _weights(parameters: np.ndarray) -> np.ndarray:
-    return parameters[:, :-1] + parameters[:, -1:]

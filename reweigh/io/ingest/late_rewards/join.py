@@ -9,6 +9,7 @@ import numpy as np
 from reweigh._support.labels import listed, name_key, shown
 from reweigh.data.extras import Roles
 from reweigh.data.log import BanditLog, header_of, with_header
+from reweigh.data.views import rows_in
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.clues import DATES
 from reweigh.io.ingest.extra_columns import extra_fields, key_sql
@@ -386,8 +387,9 @@ def _time_sql(
 def _load_ids(space: Workspace, log: BanditLog, id: str) -> None:
     space.database.execute("CREATE TABLE rounds (row BIGINT, id VARCHAR)")
     for block in log.blocks():
-        rows = block.first_round - log.first_round + np.arange(len(block))
-        space.database.register("block", {"row": rows, "id": block.extras[id].copy()})
+        space.database.register(
+            "block", {"row": rows_in(log, block), "id": block.extras[id].copy()}
+        )
         space.database.execute(
             f"INSERT INTO rounds SELECT row, {key_sql('id::VARCHAR')} FROM block"
         )
