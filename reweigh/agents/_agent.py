@@ -245,7 +245,7 @@ class ModelAgent(Agent, HasKernel):
         """
         model, contexts, offers = self._model_for(contexts, candidates)
         if self.grid is not None:
-            actions = _cells_of(self.grid, actions)
+            actions = self.grid.places(self.grid.checked(as_floats("actions", actions).ravel()))
         if isinstance(model, CompiledModel):
             rows, state = model.read(contexts)
             played, paid = _outcomes(len(rows), actions, rewards)
@@ -540,14 +540,6 @@ def _outcomes(rounds: int, actions: ArrayLike, rewards: ArrayLike) -> tuple[np.n
             f"not shapes {played.shape} and {paid.shape}"
         )
     return played, paid
-
-
-def _cells_of(grid: Grid, actions: ArrayLike) -> np.ndarray:
-    amounts = as_floats("actions", actions).ravel()
-    refuse_rows(
-        ~grid.holds(amounts), lambda row: f"the action {amounts[row]} is outside the range {grid}"
-    )
-    return grid.places(amounts)
 
 
 def _only(offers: Candidates, places: np.ndarray) -> Candidates:

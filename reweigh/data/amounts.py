@@ -75,7 +75,7 @@ class Grid:
         inner = amounts[~(self._is_at(amounts, self.low) | self._is_at(amounts, self.high))]
         step, origin = _rounding(inner, self.length)
         heaps = []
-        for bound in (self.low, self.high):
+        for bound in self.ends:
             # Rounding alone leaves about half as many on a bound as on each amount beside it.
             beside = np.count_nonzero(np.abs(inner - bound) < 3.5 * (step or self._slack))
             hits = np.count_nonzero(self._is_at(amounts, bound))
@@ -87,7 +87,7 @@ class Grid:
         if not step:
             return self
         # The first and the last amount of the cells, counted in steps from the origin.
-        inward = [1e-3 if bound in self.heaps else -1e-3 for bound in (self.low, self.high)]
+        inward = [1e-3 if bound in self.heaps else -1e-3 for bound in self.ends]
         first = math.ceil((self.low - origin) / step + inward[0])
         last = math.floor((self.high - origin) / step - inward[1])
         cuts = np.ceil((np.array(self.edges[1:-1]) - origin) / step - 1e-3).clip(first, last + 1)
@@ -161,6 +161,13 @@ class Grid:
 
     def holds(self, amounts: np.ndarray) -> np.ndarray:
         return (amounts >= self.reach[0]) & (amounts <= self.reach[1])
+
+    def checked(self, amounts: np.ndarray) -> np.ndarray:
+        refuse_rows(
+            ~self.holds(amounts),
+            lambda row: f"the action {amounts[row]} is outside the range {self}",
+        )
+        return amounts
 
     def places(self, amounts: np.ndarray) -> np.ndarray:
         places = np.searchsorted(self.edges[1:-1], amounts, "right")

@@ -1,14 +1,9 @@
-"""Which rounds a policy or an agent has learned from, and how they are known again.
-
-The hashes know a round in another file, whatever its column order or number format. Policy files
-store them, so they must never change.
-"""
+"""Which rounds a policy or an agent has learned from, and how they are known again."""
 
 import json
 import math
 import re
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -17,27 +12,23 @@ from typing import Protocol, TypeGuard, runtime_checkable
 import numpy as np
 
 from reweigh._support.documents import fingerprint
-from reweigh._support.labels import label_text
-from reweigh.data.columns import Columns, select_columns
-from reweigh.data.extras import key_hashes, mix
+from reweigh.data.extras import key_hashes
 from reweigh.data.kinds import has_clocks
 from reweigh.data.log import (
     BanditLog,
-    columns_of,
     each_block,
     each_stretch,
     header_of,
     require_log,
     rounds_of,
 )
-from reweigh.data.rounds import as_written, played_actions
+from reweigh.data.round_hashes import action_hashes, all_hashed, hashed_blocks, window_hashes
 from reweigh.data.units import unit_hashes
 
 _MAX_MARKS = 8192
 _WINDOWS = tuple(2**power for power in range(3, 13))
 _SURPRISE_BITS = 48.0
 _STATE_KEY = "learned_from"
-_DROPPED_BITS = np.uint64(44)  # leaves two or three digits, which survive rounding in an export
 
 
 def _no_hashes() -> np.ndarray:
@@ -89,14 +80,14 @@ class Lineage:
         features = tuple(name for name in log.feature_names if not has_clocks(levels.get(name, ())))
         hashed = [
             (*hashes, -np.log2(_chances(block)), *_key_hashes(block))
-            for block, *hashes in _hashed(log, features)
+            for block, *hashes in hashed_blocks(log, features)
         ]
         outcomes, rows, surprise, ids, actions, units = map(
             np.concatenate, zip(*hashed, strict=True)
         )
         window, telling = _telling_windows(surprise)
         starts = _spread(np.flatnonzero(telling))
-        runs = _window_hashes(rows, window)[starts]
+        runs = window_hashes(rows, window)[starts]
         order = np.argsort(runs, kind="stable")
         _, first, counts = np.unique(outcomes, return_index=True, return_counts=True)
         once = np.sort(first[counts == 1])
@@ -140,7 +131,7 @@ def sampled_lineage(sample: BanditLog, log: BanditLog) -> Lineage:
         """Their hashes, and the rows after each. A block's last rows have one, if any can."""
         starts = np.flatnonzero(_are_telling(-np.log2(_chances(block)), window))
         starts = starts[:: -(len(log) // _MAX_MARKS + 1)][::-1]
-        runs = _window_hashes(_all_hashed(block, own.features)[1], window)[starts]
+        runs = window_hashes(all_hashed(block, own.features)[1], window)[starts]
         return np.column_stack(
             [runs, (stop - block.first_round - window - starts).astype(np.uint64)]
         )
@@ -286,7 +277,7 @@ def _after_known_ids(lineage: Lineage, log: BanditLog) -> int:
         hits, slots = _find(key_hashes(block.extras[name]), lineage.ids)
         return (
             block.first_round - log.first_round + int(hits[-1]) + 1 if len(hits) else 0,
-            int((_action_hashes(block)[hits] != lineage.id_actions[slots]).sum()),
+            int((action_hashes(block)[hits] != lineage.id_actions[slots]).sum()),
             float((1 - _chances(block)[hits]).sum()),
         )
 
@@ -302,8 +293,8 @@ class _Sightings:
         self.after_runs = self.after_singles = self.redrawn = 0
         self.expected_redrawn, self.matched = 0.0, set[int]()
         seen = stretch.first_round - log.first_round
-        recent = _all_hashed(log[max(seen - lineage.window, 0) : seen], lineage.features)[1]
-        for block, outcomes, rows in _hashed(stretch, lineage.features):
+        recent = all_hashed(log[max(seen - lineage.window, 0) : seen], lineage.features)[1]
+        for block, outcomes, rows in hashed_blocks(stretch, lineage.features):
             hits, slots = _find(outcomes, lineage.singles)
             same = rows[hits] == lineage.single_rows[slots]
             self.matched.update(slots[same].tolist())
@@ -313,7 +304,7 @@ class _Sightings:
                 self.after_singles = seen + int(hits[same][-1]) + 1
             seen += len(rows)
             recent = np.concatenate([recent[-lineage.window :], rows])
-            windows = _window_hashes(recent, lineage.window)
+            windows = window_hashes(recent, lineage.window)
             hits, slots = _find(windows, lineage.runs)
             if len(hits):
                 end = seen - (len(windows) - 1 - hits[-1])
@@ -336,25 +327,6 @@ def _after_known_hashes(lineage: Lineage, log: BanditLog) -> int:
     copied = found.redrawn <= found.expected_redrawn / 10
     copied = copied and _beyond_chance(len(found.matched), 5 * lineage.chance * len(log))
     return min(found.after_runs or found.after_singles * copied, len(log))
-
-
-def _all_hashed(log: BanditLog, features: Sequence[str]) -> np.ndarray:
-    """A row for the outcomes, and one for the whole rounds."""
-    hashed = [np.stack(hashes) for _, *hashes in _hashed(log, features)]
-    return np.hstack([np.empty((2, 0), dtype=np.uint64), *hashed])
-
-
-def _hashed(
-    log: BanditLog, features: Sequence[str]
-) -> Iterator[tuple[BanditLog, np.ndarray, np.ndarray]]:
-    # A model without feature names takes as many columns under any names.
-    by_position = len(features) == len(log.feature_names) and not {*features} & {*log.feature_names}
-    for block in log.blocks():
-        columns = columns_of(block)
-        outcomes = _outcome_hashes(
-            block, columns if by_position else select_columns(features, columns)
-        )
-        yield block, outcomes, _row_hashes(block, outcomes)
 
 
 def _chances(block: BanditLog) -> np.ndarray:
@@ -396,30 +368,6 @@ def _beyond_chance(count: int, expected: float) -> bool:
     return count > expected and count * math.log(count / expected) - count + expected > 20
 
 
-def _outcome_hashes(block: BanditLog, contexts: Columns) -> np.ndarray:
-    """Of what the world gave in each round: its context and its reward."""
-    total = mix(_number_hashes(block.rewards))
-    for name, values in zip(contexts.names, contexts.matrix.T, strict=True):
-        if name in contexts.categories:
-            codes, inverse = np.unique(np.nan_to_num(values, nan=-1), return_inverse=True)
-            levels = contexts.categories[name]
-            total += _text_hashes("nan" if c < 0 else levels[int(c)] for c in codes)[inverse]
-        else:
-            total += _number_hashes(values)
-    return total
-
-
-def _row_hashes(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
-    """Of each whole round: its outcome, its action and its propensity, if that was logged.
-
-    One that was worked out from the log would differ in a longer export of it.
-    """
-    even = np.array([1 / block.n_actions])
-    header = header_of(block)
-    chances = even if header.assignment else as_written(header, rounds_of(block)).propensities
-    return mix(mix(outcomes ^ _action_hashes(block)) ^ _number_hashes(chances))
-
-
 def _key_hashes(block: BanditLog) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Of its ids, of the actions that go with those, and of its units."""
     roles = header_of(block).roles
@@ -427,44 +375,4 @@ def _key_hashes(block: BanditLog) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         _no_hashes() if name is None else key_hashes(rounds_of(block).extras[name])
         for name in (roles.id, roles.unit)
     )
-    return ids, _action_hashes(block)[: len(ids)], units
-
-
-def _action_hashes(block: BanditLog) -> np.ndarray:
-    """Of each played action's label or amount, in 32 bits."""
-    header = header_of(block)
-    if (amounts := rounds_of(block).amounts) is not None:
-        return _number_hashes(amounts).astype(np.uint32)
-    played, inverse = np.unique(played_actions(header, rounds_of(block)), return_inverse=True)
-    texts = (label_text(header.true_labels[action]).encode() for action in played)
-    return np.array([zlib.crc32(text) for text in texts], dtype=np.uint32)[inverse]
-
-
-def _window_hashes(rows: np.ndarray, window: int) -> np.ndarray:
-    """Of each run of `window` rows, built by joining ever longer runs."""
-    width = 1
-    while width < window:
-        step = min(width, window - width)
-        rows = mix(rows[:-step]) ^ rows[step:]
-        width += step
-    return rows
-
-
-def _number_hashes(values: np.ndarray) -> np.ndarray:
-    bits = np.where(np.isnan(values), np.inf, values + 0.0).view(np.uint64)
-    # Bins are offset by a third, so that no round decimal or binary number lies on an edge.
-    offset = (np.uint64(1) << _DROPPED_BITS) // np.uint64(3)
-    return mix(((bits + offset) >> _DROPPED_BITS) + np.uint64(1))
-
-
-def _text_hashes(texts: Iterable[str]) -> np.ndarray:
-    """Text that is a number hashes as that number, since another reading may take it as one."""
-    numbers, checksums = [], []
-    for text in texts:
-        try:
-            numbers.append(float(text))
-            checksums.append(0)
-        except ValueError:
-            numbers.append(0.0)
-            checksums.append(zlib.crc32(text.encode()))
-    return _number_hashes(np.array(numbers)) ^ mix(np.array(checksums, dtype=np.uint64))
+    return ids, action_hashes(block)[: len(ids)], units

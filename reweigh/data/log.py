@@ -277,7 +277,7 @@ class BanditLog:
     @property
     def action_range(self) -> tuple[float, float] | None:
         """The lowest and the highest amount that could be played, if the actions are numbers."""
-        return (grid.low, grid.high) if (grid := self._header.grid) else None
+        return grid.ends if (grid := self._header.grid) else None
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -656,8 +656,8 @@ def each_stretch(log: BanditLog, function: Callable[[BanditLog], Found]) -> Iter
 
 def each_block(log: BanditLog, function: Callable[[BanditLog], Found]) -> list[Found]:
     """What it gives for each block, which must be small."""
-    by_stretch = each_stretch(log, lambda stretch: [*map(function, stretch.blocks())])
-    return [found for stretch in by_stretch for found in stretch]
+    stretches = each_stretch(log, lambda stretch: [*map(function, stretch.blocks())])
+    return [found for stretch in stretches for found in stretch]
 
 
 def batch_start(log: BanditLog, row: int) -> int:

@@ -1,7 +1,7 @@
 """What a log is made of: a header, and blocks of rounds as plain arrays."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import NamedTuple, Protocol
 
@@ -210,6 +210,14 @@ def join_rounds(blocks: Sequence[Rounds]) -> Rounds:
     return Rounds._make([*joined, columns])
 
 
+def pieces_between(ends: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """Each piece that holds some of those rounds, with its own rows of them."""
+    for number in range(bisect_right(ends, start) - 1, bisect_left(ends, stop)):
+        first, last = max(start, ends[number]), min(stop, ends[number + 1])
+        if first < last:
+            yield number, first - ends[number], last - ends[number]
+
+
 def read_blocks(
     block: Callable[[int], Rounds], ends: Sequence[int], start: int, stop: int
 ) -> Rounds:
@@ -369,10 +377,7 @@ def _amounts(
     grid: Grid, actions: ArrayLike | None, propensities: ArrayLike | None, rows: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """And their densities, if those are given."""
-    amounts = as_vector("actions", actions, rows)
-    refuse_rows(
-        ~grid.holds(amounts), lambda row: f"the action {amounts[row]} is outside the range {grid}"
-    )
+    amounts = grid.checked(as_vector("actions", actions, rows))
     if propensities is None:
         return amounts, None
     densities = as_vector("propensities", propensities, rows)

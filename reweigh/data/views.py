@@ -1,6 +1,5 @@
 """Logs made of other logs. They stay on disk if those do."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,7 +26,7 @@ from reweigh.data.log import (
     stored_log,
     with_header,
 )
-from reweigh.data.rounds import Header, Numbering, Rounds, RowLookup, join_rounds
+from reweigh.data.rounds import Header, Numbering, Rounds, RowLookup, join_rounds, pieces_between
 
 ONLY_PROPENSITIES = (
     "Only some files hold every action's probability, so only propensities are used."
@@ -298,7 +297,7 @@ def _read_joined(
 ) -> Rounds:
     """`empty` has the arrays that every piece must have."""
     pieces = [empty]
-    for at in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
-        rounds = rounds_of(logs[at][max(start - starts[at], 0) : stop - starts[at]])
+    for at, first, last in pieces_between(starts, start, stop):
+        rounds = rounds_of(logs[at][first:last])
         pieces.append(rounds._replace(batches=rounds.batches + shifts[at]))
     return join_rounds(pieces)

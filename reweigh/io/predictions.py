@@ -216,11 +216,8 @@ class _Asked:
                 f"{len(shown):,} actions are too many for a column of probabilities each"
             )
         places = offers.shape[1] if offers else len(labels)
-        step, header, done = (
-            max(_CELLS_AT_ONCE // max(places, len(shown)), 1),
-            self._names(shown),
-            0,
-        )
+        step = max(_CELLS_AT_ONCE // max(places, len(shown)), 1)
+        header, done = self._names(shown), 0
         rng = None if self.seed is None else spawn_streams(self.seed)[1]
         if rng:
             cast(np.random.PCG64, rng.bit_generator).advance(first_row)  # each row has one draw

@@ -69,9 +69,7 @@ class Request:
     hash_width: int | None = None
     skip_invalid: bool = False
     join: Sequence[Source] = ()
-    grid: Grid | None = (
-        None  # if the actions are amounts, as far as it is known before they are read
-    )
+    grid: Grid | None = None  # of any amounts, as far as it is known before they are read
 
     @property
     def header_names(self) -> list[str]:
@@ -190,7 +188,8 @@ def with_stated_propensity(table: SourceTable, request: Request) -> SourceTable:
         )
     most = math.inf if request.grid else 1
     if isinstance(assignment, EqualChance) and not 0 < assignment.chance <= most:
-        raise ValueError(f"a fixed propensity must be above 0 and at most {most}, not {name}")
+        limit = "" if request.grid else " and at most 1"
+        raise ValueError(f"a fixed propensity must be above 0{limit}, not {name}")
     given_roles = (*request.ignore, *(request.features or ()), *request.roles.names)
     if table.find("propensity") is not None and "propensity" not in map(name_key, given_roles):
         raise ValueError(
@@ -294,9 +293,9 @@ def layout_of(space: Workspace, tables: Sequence[SourceTable], request: Request)
 def _columns_by_place(grid: Grid, names: list[str]) -> tuple[Grid, dict[str, str]]:
     """A table that was made of a log of ours may have a prob_* column for each place of a grid."""
     columns = {suffix: name for name in names if (suffix := per_action_suffix(name, "prob"))}
-    heaps = [bound for bound in (grid.low, grid.high) if f"{bound:.12g}" in columns]
+    heaps = [bound for bound in grid.ends if f"{bound:.12g}" in columns]
     if cells := sum(" to " in suffix for suffix in columns):
-        own = Grid.over((grid.low, grid.high), cells, heaps)
+        own = Grid.over(grid.ends, cells, heaps)
         if {*own.labels} <= {*columns}:
             return own, {label: columns[label] for label in own.labels}
         raise ValueError(

@@ -17,13 +17,13 @@ import numpy as np
 
 from reweigh._support.spreading import is_on_cluster, say_done_here, spread
 from reweigh.data.log import BanditLog, first_repeated_id, stored_log
-from reweigh.data.rounds import Numbering, Rounds, join_rounds
+from reweigh.data.rounds import Numbering, Rounds, join_rounds, pieces_between
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.crowded import require_room
 from reweigh.io.ingest.extra_columns import repeated_id_error
 from reweigh.io.ingest.layout import Request, TableLayout
 from reweigh.io.ingest.log_builder import Built, Keeper, batch_steps, build, header_from
-from reweigh.io.ingest.spool import Shelf, Spool, pieces_between
+from reweigh.io.ingest.spool import Shelf, Spool
 from reweigh.io.ingest.times import order_by_time
 from reweigh.io.ingest.totals import marks_sql
 from reweigh.io.ingest.typed_table import MAX_CATEGORIES, Field, TypedTable

@@ -373,19 +373,9 @@ def _tables(
                 "and the propensity"
             )
         files = [source for source in sources if isinstance(source, Path)]
-        named = (
-            request.roles.names,
-            [name for name, kind in request.kinds.items() if kind != NUMBER],
-        )
-        return vw_tables(
-            space,
-            files,
-            formats[0],
-            encoding,
-            request.hash_width,
-            *named,
-            ranged=bool(request.grid),
-        )
+        texts = [name for name, kind in request.kinds.items() if kind != NUMBER]
+        asked = request.hash_width, request.roles.names, texts
+        return vw_tables(space, files, formats[0], encoding, *asked, ranged=bool(request.grid))
     expected = [*request.header_names, *filter(None, [request.position])]
     paths = [each.absolute() for each in sources if isinstance(each, Path)]
     root = Path(os.path.commonpath(paths)) if paths and not own else None

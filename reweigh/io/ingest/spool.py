@@ -6,8 +6,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ import numpy as np
 from reweigh._support.files import WriteError
 from reweigh._support.spreading import spread
 from reweigh.data.log import BanditLog, header_of, held_log, is_held, is_long, stored_log
-from reweigh.data.rounds import Header, Rounds, join_rounds, read_blocks
+from reweigh.data.rounds import Header, Rounds, join_rounds, pieces_between, read_blocks
 
 _MOST_BYTES_HELD = 128_000_000
 _TEXT_BYTES = 64  # about what a short string takes
@@ -151,14 +150,6 @@ class Shelf:
                 return _read_rounds(file)
 
         return read_blocks(block, ends, start, stop)
-
-
-def pieces_between(ends: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """Each piece that holds some of those rounds, with its own rows of them."""
-    for number in range(bisect_right(ends, start) - 1, bisect_left(ends, stop)):
-        first, last = max(start, ends[number]), min(stop, ends[number + 1])
-        if first < last:
-            yield number, first - ends[number], last - ends[number]
 
 
 def made_once(log: BanditLog, make: Callable[[BanditLog], Rounds]) -> BanditLog:
