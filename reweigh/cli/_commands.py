@@ -400,7 +400,8 @@ def _read(logs: Sequence[Path], options: Options, *policies: str | None) -> Band
             reading[role] = [*as_names(reading[role]), *new]
     log = reweigh.read_log(logs, **reading)
     if reading["features"] is None and (ids := _ids_needed(saved, log)):
-        log = reweigh.read_log(logs, **reading | {"keep": [*as_names(reading["keep"]), *ids]})
+        reading["keep"] = [*as_names(reading["keep"]), *ids]
+        log = reweigh.read_log(logs, **reading)
     return with_weighed_costs(log, saved)
 
 

@@ -7,19 +7,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
+from stubs import Interrupt
 
 import reweigh
 from reweigh.agents import AutoAgent, EpsilonGreedy, LinUCB, SquareCB, ThompsonSampling
 
 FIXTURES = Path(__file__).parents[1] / "formats" / "fixtures"
 pytestmark = pytest.mark.filterwarnings("error:.*name of another policy")
-
-
-class Interrupting(reweigh.Callback):
-    every = 50
-
-    def on_rounds(self, block):
-        raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize(
@@ -51,7 +45,7 @@ def test_a_checkpoint_resumes_with_the_same_settings_alone(make, stored, tmp_pat
         then.setattr("reweigh.online.collecting.recorder._CHECKPOINT_SECONDS", -1)
         unbroken = reweigh.collect(env, make(), rounds=100, batch_size=10)
         with pytest.raises(KeyboardInterrupt):
-            reweigh.collect(env, make(), **options, callbacks=[Interrupting()])
+            reweigh.collect(env, make(), **options, callbacks=[Interrupt(50)])
     with pytest.raises(ValueError, match=r"cannot resume: .* was made with agent"):
         reweigh.collect(env, kind(10, penalty=2), **options, resume=True)
     resumed = reweigh.collect(env, make(), **options, resume=True)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from overlap import first_fresh_row
 from sklearn.linear_model import Ridge
+from stubs import Interrupt
 
 import reweigh
 from reweigh.agents import (
@@ -229,13 +230,6 @@ def test_a_stored_log_is_read_a_block_at_a_time(tmp_path, monkeypatch):
     np.testing.assert_equal(agent.get_state(), whole)
 
 
-class Interrupt(reweigh.Callback):
-    every = 20
-
-    def on_rounds(self, block):
-        raise KeyboardInterrupt
-
-
 def test_a_warm_start_is_a_part_of_the_run(tmp_path):
     env, log, out = (
         gym.make("reweigh/Logistic-v0", n_actions=3),
@@ -247,7 +241,7 @@ def test_a_warm_start_is_a_part_of_the_run(tmp_path):
     assert runs[0].run_id == runs[1].run_id
     assert len({run.run_id for run in runs}) == 3
     with pytest.raises(KeyboardInterrupt):
-        play(LinUCB(3).warm_start(log), out=out, callbacks=[Interrupt()])
+        play(LinUCB(3).warm_start(log), out=out, callbacks=[Interrupt(20)])
     with pytest.raises(ValueError, match="made with learned_from 300 rounds"):
         play(LinUCB(3), out=out, resume=True)
     resumed = play(agent := LinUCB(3).warm_start(log), out=out, resume=True)

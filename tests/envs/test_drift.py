@@ -1,14 +1,10 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from stubs import Always
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, Uniform
-
-
-class First:
-    def probabilities(self, contexts):
-        return np.tile([1.0, 0.0], (len(contexts), 1))
 
 
 class Swap(reweigh.BanditEnv):
@@ -25,13 +21,15 @@ class Swap(reweigh.BanditEnv):
 def test_values_are_about_the_rounds_asked_or_else_those_played(make):
     env = make()
     assert env.drifts
-    assert env.value(First()) == env.optimal_value == 1
+    assert env.value(Always(1, 0)) == env.optimal_value == 1
     for _ in range(2):
         log = reweigh.collect(env, Uniform(2), rounds=100)
         np.testing.assert_array_equal(log.rewards, log.actions == (np.arange(100) >= 30))
         np.testing.assert_array_equal(log.regrets, 1 - log.rewards)
-        assert env.value(First()) == pytest.approx(0.3, abs=1e-4)
-    values = [env.value(First(), rounds) for rounds in (29, 30, range(20, 60), [0, 0, 0, 10**9])]
+        assert env.value(Always(1, 0)) == pytest.approx(0.3, abs=1e-4)
+    values = [
+        env.value(Always(1, 0), rounds) for rounds in (29, 30, range(20, 60), [0, 0, 0, 10**9])
+    ]
     assert values == pytest.approx([1, 0, 0.25, 0.75])
     assert env.optimal_value_in(range(10**12)) == 1
 
@@ -55,11 +53,11 @@ def test_an_env_with_its_own_clock_is_not_disturbed_by_asking():
             return super().mean_rewards(contexts, np.full(len(contexts), self.t))
 
     asked, left = Counting(2, 1), Counting(2, 1)
-    assert asked.optimal_value == asked.value(First()) == 1
+    assert asked.optimal_value == asked.value(Always(1, 0)) == 1
     logs = [reweigh.collect(env, Uniform(2), rounds=100) for env in (asked, left)]
     np.testing.assert_array_equal(logs[0].rewards, logs[1].rewards)
     with pytest.warns(UserWarning, match="present state alone"):
-        assert asked.value(First()) == left.value(First()) == 0
+        assert asked.value(Always(1, 0)) == left.value(Always(1, 0)) == 0
 
 
 @pytest.mark.parametrize("change", ["switch", "slide"])

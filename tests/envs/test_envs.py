@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnasium.utils.env_checker import check_env
+from stubs import Always
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, Uniform
@@ -16,14 +17,6 @@ NAMES += ["Drift"]
 
 def make(name, maker=gym.make, **settings):
     return maker(f"reweigh/{name}-v0", **(TABLE if name == "Table" else {}) | settings)
-
-
-class Always:
-    def __init__(self, action, n_actions):
-        self.row = np.eye(n_actions)[action]
-
-    def probabilities(self, contexts):
-        return np.tile(self.row, (len(contexts), 1))
 
 
 class Shop(reweigh.BanditEnv):
@@ -85,7 +78,7 @@ def test_value_and_optimum_match_what_is_played(name):
 )
 def test_truth_equals_hand_worked_values(name, settings, first_arm, optimum):
     env = make(name, **settings).unwrapped
-    assert env.value(Always(0, env.n_actions)) == pytest.approx(first_arm, abs=1e-3)
+    assert env.value(Always(*np.eye(env.n_actions)[0])) == pytest.approx(first_arm, abs=1e-3)
     assert env.optimal_value == pytest.approx(optimum, abs=1e-3)
 
 
@@ -142,7 +135,7 @@ def test_kept_back_rows_are_never_served():
     served = set(reweigh.collect(env, Uniform(2), rounds=2000).contexts[:, 0])
     kept_back = np.array(sorted(set(rows[:, 0]) - served))
     assert len(kept_back) == 10
-    assert env.unwrapped.holdout_value(Always(1, 2)) == pytest.approx((kept_back % 2).mean())
+    assert env.unwrapped.holdout_value(Always(0, 1)) == pytest.approx((kept_back % 2).mean())
 
 
 def test_a_table_from_a_file_equals_the_frame(tmp_path):

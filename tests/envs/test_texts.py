@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
+from stubs import Interrupt
 
 import reweigh
 from reweigh.agents import AutoAgent, Uniform
@@ -69,14 +70,6 @@ class Reader:
         desks_of(contexts[self.column])
 
 
-class Interrupting(reweigh.Callback):
-    every = 70
-
-    def on_rounds(self, block):
-        if block.first_round:
-            raise KeyboardInterrupt
-
-
 def tickets_table():
     texts, desks = tickets(200, np.random.default_rng(0))
     return {
@@ -136,7 +129,7 @@ def test_a_resumed_run_is_the_unbroken_one(make, tmp_path, monkeypatch):
     monkeypatch.setattr("reweigh.online.collecting.recorder._CHECKPOINT_SECONDS", -1)
     options = {"rounds": 300, "batch_size": 10, "out": tmp_path / "log.parquet"}
     with pytest.raises(KeyboardInterrupt):
-        reweigh.collect(make(), AutoAgent(2), **options, callbacks=[Interrupting()])
+        reweigh.collect(make(), AutoAgent(2), **options, callbacks=[Interrupt(70, start=1)])
     unbroken = reweigh.collect(make(), AutoAgent(2), rounds=300, batch_size=10)
     same_rounds(reweigh.read_log(options["out"]), unbroken[:140])
     same_rounds(reweigh.collect(make(), AutoAgent(2), **options, resume=True), unbroken)

@@ -15,6 +15,7 @@ from command_line import answer, call
 from onnx_service import Service
 from scipy.stats import chisquare
 from sklearn.linear_model import LogisticRegression
+from stubs import Always
 
 import reweigh
 from reweigh.agents import Deployed
@@ -230,17 +231,12 @@ def test_a_row_that_predict_refuses_stops_the_run(tree, change, message, tmp_pat
         Service.of(tree, tmp_path)(NEW[:1], **change)
 
 
-class Always:
-    def probabilities(self, contexts, mask=None):
-        return np.eye(3)[[0] * len(contexts)]
-
-
 def test_what_cannot_be_exported_is_refused_by_name_and_writes_nothing(tree, tmp_path, monkeypatch):
     (out := tmp_path / "policy.onnx").write_text("as it was")
     classifier = learn(LOG, ClassifierLearner(LogisticRegression(tol=1)), scores="is")
     for policy, options, message in (
         (classifier, {}, r"scikit-learn classifier \(LogisticRegression\)"),
-        (learn(LOG, FiniteLearner([Always()]), scores="is"), {}, "your own Always"),
+        (learn(LOG, FiniteLearner([Always(1, 0, 0)]), scores="is"), {}, "your own Always"),
         (Deployed(tree), {}, "pass the policy itself with epsilon="),
         (tree, {"inputs": "masks"}, "no input 'masks'"),
         (tree, {"format": "sql", "epsilon": 0.1}, "--epsilon is for --format onnx"),

@@ -18,6 +18,7 @@ from reweigh.studies import run_study
 
 pytest.importorskip("onnxscript")
 import torch
+from stubs import Always
 from torch import nn
 
 from reweigh.integrations.torch import TorchLearner
@@ -45,14 +46,6 @@ class Residual(nn.Module):
 class Records(list):
     def on_step(self, stage, record):
         self.append(record)
-
-
-class Always:
-    def __init__(self, *chances):
-        self.chances = chances
-
-    def probabilities(self, contexts, mask=None):
-        return np.tile(self.chances, (len(contexts), 1))
 
 
 def customers(rounds, seed=0):

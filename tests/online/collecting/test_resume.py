@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from command_line import call
+from stubs import Interrupt
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, ThompsonSampling
@@ -31,14 +32,6 @@ class Stateless:
     def __init__(self, n_actions):
         inner = ThompsonSampling(n_actions)
         self.probabilities, self.update = inner.probabilities, inner.update
-
-
-class Interrupt(reweigh.Callback):
-    every = 90
-
-    def on_rounds(self, block):
-        if block.first_round >= 200:
-            raise KeyboardInterrupt
 
 
 def assert_same_log(a, b):
@@ -67,7 +60,7 @@ def test_a_snapshot_taken_within_a_batch_resumes(make, tmp_path, monkeypatch):
     options = {"rounds": 501, "batch_size": 32, "out": tmp_path / "log.parquet"}
     env, agent = make("reweigh/Linear-v0"), ThompsonSampling(5)
     with pytest.raises(KeyboardInterrupt):
-        reweigh.collect(env, agent, **options, callbacks=[Interrupt()])
+        reweigh.collect(env, agent, **options, callbacks=[Interrupt(90, start=200)])
     resumed = reweigh.collect(env, agent, **options, resume=True)
     assert_same_log(resumed, reweigh.collect(env, ThompsonSampling(5), **options | {"out": None}))
 
