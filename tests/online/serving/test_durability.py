@@ -173,7 +173,7 @@ def test_nothing_can_be_written_during_a_checkpoint(path, monkeypatch):
 
 
 def test_the_documented_backup_ends_under_steady_writes(path, tmp_path):
-    manual = (Path(__file__).parents[3] / "docs" / "collecting.md").read_text("utf-8")
+    manual = (Path(__file__).parents[3] / "docs" / "serving.md").read_text("utf-8")
     assert """sqlite3 live.db "VACUUM INTO 'copy.db'\"""" in manual
     serve(decider := opened(path), 200)
     with closing(sqlite3.connect(path)) as database:
