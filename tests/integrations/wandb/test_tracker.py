@@ -123,6 +123,16 @@ def assert_windows_match(saved, log):
     assert saved.summary["collect/cumulative_regret"] == pytest.approx(log.regrets.sum())
 
 
+def test_a_run_of_amounts_is_recorded_in_densities():
+    env, agent = gym.make("reweigh/Dose-v0"), EpsilonGreedy(action_range=(0, 100))
+    with wandb.init(project="p") as run:
+        log = reweigh.collect(env, agent, rounds=100, callbacks=[WandbTracker(run)])
+    (saved,) = saved_runs()
+    assert min(saved.column("collect/min_propensity")) == pytest.approx(log.propensities.min())
+    assert saved.summary["collect/cumulative_regret"] == pytest.approx(log.regrets.sum())
+    assert reweigh.read_log(saved.file("log").rename("log.parquet")).action_range == (0, 100)
+
+
 def test_a_whole_job_is_recorded():
     with wandb.init(project="p", config={"mine": 1}) as run:
         tracker = WandbTracker(run)
