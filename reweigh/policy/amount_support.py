@@ -35,6 +35,7 @@ _TREES, _SPLITS = 8, 12
 _CLEAR, _LEAST_LACK = 3.7, 0.1  # standard errors, and a share of the contexts
 _MARGIN, _WIDEST_MARGIN = 0.02, 0.35  # shares of the range, and of the support
 _PROBED, _NEARLY_ALL = 3000, 0.998
+_FARTHEST = 2.0  # an edge strays so many times as far as plays, of which few fall at its very end
 _EMPTY, _ALPHA = 0.9, 0.01
 
 
@@ -170,8 +171,7 @@ class AmountSupport:
     def _margin(self, features: np.ndarray, unseen: Rounds, supported: float) -> float:
         """The true edge strays inwards as far as outwards, and there the plays show how far.
 
-        That counts from where the edge lies on average, which is where the open places are as many
-        as the `supported` ones.
+        On average it lies where the open places would be as many as the `supported` ones.
         """
         assert unseen.amounts is not None and unseen.densities is not None
         is_open = (self.lacking(features) == 0) & self.within_reach
@@ -179,8 +179,9 @@ class AmountSupport:
         # A rare play beyond the edge is from the tail of a law, and is no sign of a stray edge.
         usual = is_open.any(axis=1) & (unseen.densities >= np.median(unseen.densities) / 2)
         overhangs = np.append(np.where(is_open, gaps, np.inf).min(axis=1)[usual], 0)
-        margin = np.quantile(overhangs, _NEARLY_ALL) + is_open.mean() - supported
-        return float(max(min(margin + _MARGIN / 2, _WIDEST_MARGIN * is_open.mean()), _MARGIN))
+        spare = (is_open.mean() - supported) / 2  # from the average edge to that of the open places
+        margin = _FARTHEST * (np.quantile(overhangs, _NEARLY_ALL) + spare) + spare + _MARGIN / 4
+        return float(max(min(margin, _WIDEST_MARGIN * is_open.mean()), _MARGIN))
 
     @property
     def margin_cells(self) -> int:

@@ -281,3 +281,12 @@ def test_stored_policies_play_as_they_did(name):
         pytest.approx(stored["values"]),
     )
     assert check(read_log(FIXTURES / "kinds.parquet")).kinds == {"c": "code"}
+
+
+def test_a_stored_policy_keeps_its_doubtful_dates_and_its_slips():
+    night, evening = 1_700_006_400, 1_700_006_400 + 18 * 3600
+    contexts = {
+        "seen": [night, evening, evening],
+        "signup": ["2024-03-15", "2024-03-15", "unknown"],
+    }
+    assert load_policy(FIXTURES / "dates.rwp").predict(contexts).tolist() == [1, 0, 1]
