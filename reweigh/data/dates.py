@@ -82,10 +82,8 @@ def from_number(number: float) -> float:
 
 
 def from_numbers(numbers: np.ndarray) -> np.ndarray:
-    seconds, others = (
-        numbers.astype(float),
-        ~((numbers >= UNIX_TIMES[0]) & (numbers < UNIX_TIMES[1])),
-    )
+    seconds = numbers.astype(float)
+    others = ~((numbers >= UNIX_TIMES[0]) & (numbers < UNIX_TIMES[1]))
     distinct, inverse = np.unique(seconds[others], return_inverse=True)
     seconds[others] = np.fromiter(map(from_number, distinct.tolist()), float)[inverse]
     return seconds

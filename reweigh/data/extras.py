@@ -110,6 +110,11 @@ def mix(values: np.ndarray) -> np.ndarray:
     return values
 
 
+def fixed_lots(count: int) -> np.ndarray:
+    """So many numbers of 64 bits, which look random and are always the same."""
+    return mix(np.arange(1, count + 1, dtype=np.uint64))
+
+
 def _text_code(text: str) -> int:
     if _is_integer(text) and -(2**63) <= int(text) < 2**63:
         return int(text) % 2**64

@@ -84,7 +84,7 @@ class Screen:
         contexts = _with_telling_parts(contexts, self._columns, pulls, dense)
         features = [*self._with_codes(contexts, numbers, dense, unweighted)]
         features += self._own_time(time, dense, effects, shown is None, is_prior) if time else []
-        contexts = Featurizer(features, contexts.warnings)
+        contexts = Featurizer(features)
         few = _few_tokens(contexts)
         if (most or few) and (tokens := contexts.tokens(self._columns)) is not None:
             chosen = _telling_sets(tokens, few, pulls, dense)
@@ -149,11 +149,8 @@ class Screen:
             return None
         column = select_columns([name], self._columns)
         if times.dtype.kind == "M":
-            return (
-                column
-                if ((column[name] > UNIX_TIMES[0]) & (column[name] < UNIX_TIMES[1])).all()
-                else None
-            )
+            is_recent = (column[name] > UNIX_TIMES[0]) & (column[name] < UNIX_TIMES[1])
+            return column if is_recent.all() else None
         return column if kind_of_numbers(column[name]).endswith(DATE) else None
 
     def _own_time(
@@ -198,10 +195,7 @@ def from_now_on(policy: LearnedPolicy, log: BanditLog) -> LearnedPolicy:
             else each
             for each in featurizer.contexts.features
         ]
-        contexts = Featurizer(features, featurizer.contexts.warnings)
-        return replace(
-            policy, featurizer=PairFeaturizer(contexts, featurizer.known, featurizer.actions)
-        )
+        return replace(policy, featurizer=featurizer.with_contexts(Featurizer(features)))
 
     timed, timeless, sample = holding(False), holding(True), evenly_spaced(log, _PROBED)
     ours, theirs = (
@@ -225,7 +219,7 @@ def _with_telling_parts(
         for each in featurizer.features
         if not isinstance(each, DateFeature) or each.part == MISSING or tells(each)
     ]
-    return Featurizer(kept, featurizer.warnings)
+    return Featurizer(kept)
 
 
 def _few_tokens(featurizer: Featurizer) -> list[np.ndarray]:

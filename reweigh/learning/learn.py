@@ -247,12 +247,7 @@ class PolicyRecipe:
             *_left_out([name for name in outcomes if name not in unread], raw_contexts),
             *[_REALISED.format(listed(late))] * bool(late),
             *on_unread_dates(whole, outcomes),
-            *featurizer.contexts.warnings,
-            *(
-                _unplayed(log, options)
-                if featurizer.actions is None
-                else featurizer.actions.warnings
-            ),
+            *(_unplayed(log, options) if featurizer.actions is None else ()),
             *[_BY_LABEL] * bool(described and described.features.names and not by_features),
         ]
         if raw_contexts or not header.named_contexts:

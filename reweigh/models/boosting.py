@@ -3,7 +3,7 @@
 import numpy as np
 
 from reweigh._support.compiling import compiled
-from reweigh.data.extras import mix
+from reweigh.data.extras import fixed_lots
 from reweigh.models.forecast import Forecast
 from reweigh.models.linear import ActionRidge
 from reweigh.models.pairs import Pairs
@@ -57,7 +57,7 @@ def boosted_trees(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, 
     """Each tree's columns, thresholds and leaves. A fifth of the rows say when to stop."""
     if not (scale := residuals.std()) > 1e-9 * np.abs(residuals).max():
         return None
-    left, lots = residuals / scale, mix(np.arange(1, len(rows) + 1, dtype=np.uint64))
+    left, lots = residuals / scale, fixed_lots(len(rows))
     # A customer's rounds stay on one side, or else learning them by heart would seem to pay.
     keys = (rows * np.sqrt(np.arange(2, rows.shape[1] + 2) + np.pi)).sum(axis=1)
     _, firsts, context = np.unique(keys, return_index=True, return_inverse=True)

@@ -133,16 +133,11 @@ class CategoryFeature(Feature):
     unmatched: float | None = None
 
     @classmethod
-    def fit(cls, name: str, values: np.ndarray, texts: Sequence[str], warnings: list[str]) -> Self:
-        """It keeps the `MAX_LEVELS` most frequent, and adds to `warnings` if there are more."""
+    def fit(cls, name: str, values: np.ndarray, texts: Sequence[str]) -> Self:
+        """It keeps the `MAX_LEVELS` most frequent."""
         present = values[~np.isnan(values)]
         codes, counts = np.unique(present.astype(int), return_counts=True)
         kept = np.sort(codes[np.argsort(-counts, kind="stable")[:MAX_LEVELS]])
-        if len(kept) < len(codes):
-            warnings.append(
-                f"Column {name!r} has {len(codes):,} categories. The {MAX_LEVELS} most "
-                "frequent are told apart, and the rest count as one."
-            )
         # By Good and Turing, new categories come about as often as those seen just once did.
         # Two standard errors are added.
         ranked = np.sort(counts)

@@ -58,9 +58,8 @@ _USUAL_LIMITS = Limits()
 class Featurizer:
     """The columns of its features, side by side."""
 
-    def __init__(self, features: Sequence[Feature], warnings: Sequence[str] = ()) -> None:
+    def __init__(self, features: Sequence[Feature]) -> None:
         self.features = tuple(features)
-        self.warnings = tuple(warnings)
         self.feature_names = tuple(dict.fromkeys(each.name for each in features if each.is_read))
         self._places = {name: place for place, name in enumerate(self.feature_names)}
         # For each encoded column: its feature, and what it tests for (None for a number).
@@ -87,7 +86,6 @@ class Featurizer:
 
         With None there are no tokens: each column is a number or a category, as it is held.
         """
-        warnings: list[str] = []
         features: list[Feature] = []
         kinds = {} if stated is None else kinds_of(columns, stated)
         for name, values in zip(columns.names, columns.matrix.T, strict=True):
@@ -99,8 +97,8 @@ class Featurizer:
             elif texts is None:
                 features.append(NumberFeature.fit(name, values))
             else:
-                features.append(CategoryFeature.fit(name, values, texts, warnings))
-        return cls(features, warnings)
+                features.append(CategoryFeature.fit(name, values, texts))
+        return cls(features)
 
     @classmethod
     def of(cls, levels: Mapping[str, Sequence[str] | None]) -> Self:
@@ -117,7 +115,7 @@ class Featurizer:
         places = {name: place for place, name in enumerate(names)}
         blanks = [CategoryFeature(name, ()) for name in names if name not in self._places]
         features = sorted([*self.features, *blanks], key=lambda f: places.get(f.name, len(names)))
-        return Featurizer(features, self.warnings)
+        return Featurizer(features)
 
     def showing(self, tokens: Sequence[int] | np.ndarray) -> "Featurizer":
         """With a 0/1 column for each of these tokens, by their places in the wide part."""
@@ -127,7 +125,7 @@ class Featurizer:
                 stop = start + len(feature.vocabulary)
                 own = sorted(int(token) - start for token in tokens if start <= token < stop)
                 features[place], start = replace(feature, shown=own), stop
-        return Featurizer(features, self.warnings)
+        return Featurizer(features)
 
     def commonest(self, most: int = MAX_LEVELS) -> np.ndarray:
         """So many of each feature's tokens, for where no rewards may choose them.
@@ -142,8 +140,9 @@ class Featurizer:
 
     def narrowed(self) -> "Featurizer":
         """With the same dense part, and without the words that are not in that."""
-        features = [f.narrowed() if isinstance(f, TokenFeature) else f for f in self.features]
-        return Featurizer(features, self.warnings)
+        return Featurizer(
+            [f.narrowed() if isinstance(f, TokenFeature) else f for f in self.features]
+        )
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -259,7 +258,7 @@ def _fitted(
     if kind == NUMBER:
         yield NumberFeature.fit(name, values, texts)
     elif kind == CATEGORY and len(np.unique(values[~np.isnan(values)])) <= MAX_LEVELS:
-        yield CategoryFeature.fit(name, *as_levels(values, texts), [])
+        yield CategoryFeature.fit(name, *as_levels(values, texts))
     elif kind in (CATEGORY, CODE):
         yield CodeFeature.fit(name, values, texts, limits, prefixed=kind == CODE)
     elif kind in (TEXT, LIST):

@@ -16,7 +16,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 from scipy.special import expit, logit
 
-from reweigh.data.extras import mix
+from reweigh.data.extras import fixed_lots, mix
 from reweigh.data.log import BanditLog, columns_of, header_of
 from reweigh.data.units import unit_hashes
 from reweigh.models.basis import Scaling, additive_basis, two_valued
@@ -173,7 +173,8 @@ class StagedModel:
             for rows in np.array_split(own, len(own) // _ROWS_A_TREE + 1):
                 outputs[rows] = self._design(features[rows]) @ coefficients
                 if self._trees:
-                    outputs[rows] += _sums([each[fold] for each in self._trees], features[rows])
+                    trees = BranchingTrees.of(*(each[fold] for each in self._trees))
+                    outputs[rows] += trees.means(features[rows])[:, 0]
         if tokens:
             outputs += tokens.times(self._weights)[np.arange(len(folds)), folds]
         return outputs
@@ -246,7 +247,7 @@ class StagedModel:
         offered = np.zeros((NODES, len(grower.columns)), dtype=bool)
         offered[:splits] = True
         outputs, trees, kept = self.outputs.copy(), list[list[Tree]](), 0
-        lots = mix(np.arange(1, len(self._targets) + 1, dtype=np.uint64))
+        lots = fixed_lots(len(self._targets))
         best = first = self._deviance(outputs)
         best_outputs = self.outputs
         while len(trees) < min(kept + _PATIENCE, _MOST_TREES):
@@ -257,7 +258,7 @@ class StagedModel:
                 residuals, weights = self._slopes(fold, outputs, rows)
                 column, threshold, child, value = grower.grow(rows, residuals, weights, offered)
                 step.append((column, threshold, child, _STRIDE * value))
-                outputs[fold] += _sums(step[-1:], self._features)
+                outputs[fold] += BranchingTrees.of(step[-1]).means(self._features)[:, 0]
             trees.append(step)
             if (deviance := self._deviance(outputs)) < best - _WORTH / 10:
                 best, best_outputs, kept = deviance, outputs.copy(), len(trees)
@@ -342,10 +343,6 @@ def _products(
     bounded = [np.tanh(each * scores) for each in steepness]
     lefts, rights = ([each.take(side, axis=1) for each in bounded] for side in places.T)
     return np.hstack([left * right for left in lefts for right in rights])
-
-
-def _sums(trees: list[Tree], features: np.ndarray) -> np.ndarray:
-    return BranchingTrees(*map(np.array, zip(*trees, strict=True))).means(features)[:, 0]
 
 
 def _folds(log: BanditLog) -> np.ndarray:

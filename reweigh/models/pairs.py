@@ -162,6 +162,9 @@ class PairFeaturizer:
         known = tuple(dict.fromkeys([*self.known, *labels]))
         return self if known == self.known else PairFeaturizer(self.contexts, known, self.actions)
 
+    def with_contexts(self, contexts: Featurizer) -> "PairFeaturizer":
+        return PairFeaturizer(contexts, self.known, self.actions)
+
     def changed(self, change: Callable[[Featurizer], Featurizer]) -> "PairFeaturizer":
         """With that change to both sides."""
         actions = None if self.actions is None else change(self.actions)

@@ -98,10 +98,8 @@ def tied_squares(tokens: Tokens, pulls: np.ndarray, clusters: np.ndarray) -> np.
     have a random sign there. So many weak ties show, though none would by itself.
     """
     owners, tokens = tokens.vocabulary.owners, tokens.in_single_precision()
-    by_owner, bits = (
-        one_a_row(owners, owners.max() + 1).T,
-        mix(clusters.astype(np.uint64) + np.uint64(1)),
-    )
+    by_owner = one_a_row(owners, owners.max() + 1).T
+    bits = mix(clusters.astype(np.uint64) + np.uint64(1))
     centre, found = tokens.sums(np.full((len(pulls), 1), 1 / len(pulls), "f4")), []
     for flip in range(_FLIPS + 1):
         signs = 1 - 2 * (bits >> np.uint64(flip) & np.uint64(flip > 0)).astype("f4")
@@ -133,11 +131,9 @@ def clear_steps(features: np.ndarray, columns: np.ndarray, errors: np.ndarray) -
 def is_rough(values: np.ndarray, pulls: np.ndarray) -> bool:
     """Whether neighbouring values differ as much as any others, as only a code's do."""
     _, levels, counts = np.unique(values, return_inverse=True, return_counts=True)
-    flags, pulls, sizes = (
-        one_a_row(levels, len(counts)).T,
-        pulls - pulls.mean(axis=0),
-        counts[:, None],
-    )
+    flags = one_a_row(levels, len(counts)).T
+    pulls = pulls - pulls.mean(axis=0)
+    sizes = counts[:, None]
     means = flags @ pulls / sizes
     variances = np.maximum(flags @ pulls**2 / sizes, pulls.var(axis=0) + 1e-12) / sizes
     steps = np.diff(means, axis=0) ** 2 / (variances[1:] + variances[:-1])
@@ -160,10 +156,8 @@ def _least_chance(
     if modifiers is None:
         return plain
     most = max(_PRODUCTS_AT_ONCE, _MOST_WORK // (flags.nnz + 10 * len(pulls))) // count
-    scores, step = (
-        Scaling.fit(modifiers).scores(modifiers)[:, :most],
-        _PRODUCTS_AT_ONCE // count + 1,
-    )
+    scores = Scaling.fit(modifiers).scores(modifiers)[:, :most]
+    step = _PRODUCTS_AT_ONCE // count + 1
     if not scores.size:
         return plain
     blocks = (

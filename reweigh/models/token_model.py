@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from reweigh.data.extras import mix
+from reweigh.data.extras import fixed_lots
 from reweigh.models.forecast import Forecast, OfflineModel
 from reweigh.models.pairs import Pairs
 from reweigh.models.tokens import Tokens, one_a_row, token_ridge
@@ -64,7 +64,7 @@ def _joined(blocks: list[Tokens]) -> Tokens:
 
 def _tuned(tokens: Tokens, left: np.ndarray, members: np.ndarray) -> np.ndarray:
     """A ridge for each group's `members`, or zeros. A quarter of the rows choose the penalty."""
-    is_held = mix(np.arange(1, len(left) + 1, dtype=np.uint64)) % np.uint64(4) == 0
+    is_held = fixed_lots(len(left)) % np.uint64(4) == 0
     held, fitted, targets = tokens[is_held], 1.0 * (members & ~is_held[:, None]), left[:, None]
     errors = [float(left[is_held] @ left[is_held])]
     for penalty in _PENALTIES:

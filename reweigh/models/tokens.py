@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from reweigh.data.extras import mix
+from reweigh.data.extras import fixed_lots
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -74,7 +74,7 @@ class Tokens:
 
 def marking(width: int) -> np.ndarray:
     """Weights that give different sums for rounds with different tokens."""
-    return (mix(np.arange(1, 2 * width + 1, dtype=np.uint64)) / 2**64).reshape(width, 2)
+    return (fixed_lots(2 * width) / 2**64).reshape(width, 2)
 
 
 def with_marks(dense: np.ndarray, tokens: Tokens | None) -> np.ndarray:

@@ -70,9 +70,7 @@ def imitate(policy: AnyPolicy, log: BanditLog) -> Imitation | None:
     leanings = choices if by_name else pairs.sums(advantages(choices, pairs.mask))
     if pairs.tokens is not None:
         telling = telling_tokens(pairs.tokens[::2], leanings[::2], _COLUMNS, _ALPHA)
-        featurizer = PairFeaturizer(
-            featurizer.contexts.showing(telling), featurizer.known, featurizer.actions
-        )
+        featurizer = featurizer.with_contexts(featurizer.contexts.showing(telling))
         pairs = featurizer.pairs(columns_of(sample), offers)
     pairs = replace(pairs, contexts=_telling(pairs.contexts, leanings))
     described = None if by_name else Described(offers, pairs, named_count(pairs, sample.actions))
@@ -101,8 +99,7 @@ def _featurizer(policy: LearnedPolicy | None, log: BanditLog, by_name: bool) -> 
     )
     if by_name:
         return PairFeaturizer(contexts, log.action_labels)
-    fitted = PairFeaturizer.fit(log)
-    return PairFeaturizer(contexts, fitted.known, fitted.actions)
+    return PairFeaturizer.fit(log).with_contexts(contexts)
 
 
 def _telling(contexts: np.ndarray, choices: np.ndarray) -> np.ndarray:

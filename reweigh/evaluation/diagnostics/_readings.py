@@ -12,7 +12,7 @@ import numpy as np
 
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, select_columns
-from reweigh.data.extras import mix
+from reweigh.data.extras import fixed_lots
 from reweigh.data.kinds import CATEGORY, CODE, MAX_LEVELS, NUMBER, Kinds, kinds_of
 from reweigh.data.rounds import Rounds
 from reweigh.evaluation.diagnostics._features import (
@@ -36,7 +36,7 @@ def all_feature_tests(
 ) -> FeatureTests:
     """`feature_tests`, of the columns as they are and as they can be read."""
     tests = [feature_tests(sample, n_actions, alpha, unvouched)]
-    order = mix(np.arange(1, sample.rounds.size + 1, dtype=np.uint64)).argsort()[:_MOST_ROUNDS]
+    order = fixed_lots(sample.rounds.size).argsort()[:_MOST_ROUNDS]
     found, tested, readable = np.sort(order[::2]), np.sort(order[1::2]), {}
     if sample.rounds.size >= _FEWEST_ROUNDS:
         targets = _targets(sample.rounds.take(found))
@@ -49,10 +49,8 @@ def all_feature_tests(
             )
         columns = []
         for name, tokens in _tokens(featurizer, sample.contexts[np.append(found, tested)]):
-            columns += [
-                (name, each)
-                for each in _summaries(tokens[: len(found)], targets, tokens[len(found) :]).T
-            ]
+            summaries = _summaries(tokens[: len(found)], targets, tokens[len(found) :])
+            columns += [(name, each) for each in summaries.T]
         if columns:
             half = Sample(
                 sample.rounds.take(tested),
@@ -85,14 +83,10 @@ def all_dependent_action_features(
     columns = [*zip(parts.names, parts.matrix.T, strict=True)]
     round_of, place = np.nonzero(offers[::2] >= 0)
     is_played = place == rounds.actions[::2][round_of]
-    targets = (is_played / rounds.propensities[::2][round_of]).clip(max=_HEAVIEST * len(offers.T))[
-        :, None
-    ]
+    weights = (is_played / rounds.propensities[::2][round_of]).clip(max=_HEAVIEST * len(offers.T))
     for name, tokens in _tokens(featurizer, table):
-        columns += [
-            (name, each)
-            for each in _summaries(tokens[offers[::2][round_of, place]], targets, tokens).T
-        ]
+        summaries = _summaries(tokens[offers[::2][round_of, place]], weights[:, None], tokens)
+        columns += [(name, each) for each in summaries.T]
     if columns:
         read = replace(catalogue, actions=catalogue.actions[used[1:]], features=_table(columns))
         dependent += dependent_action_features(
@@ -149,10 +143,8 @@ def _targets(rounds: Rounds) -> np.ndarray:
 
 def _summaries(known: Tokens, targets: np.ndarray, others: Tokens) -> np.ndarray:
     """For the `others`: a prediction of each target, and the tokens that go most surely with it."""
-    targets, flags = (
-        targets - targets.mean(axis=0),
-        known.flags(whole := np.flatnonzero(known.vocabulary.is_whole)),
-    )
+    whole = np.flatnonzero(known.vocabulary.is_whole)
+    targets, flags = targets - targets.mean(axis=0), known.flags(whole)
     sums = others.times(token_ridge(known, targets, np.ones((len(known), 1)), 1.0))
     surest = [
         whole[chances(flags, target[:, None]).argsort(kind="stable")[:_SUREST]]

@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass
 from functools import singledispatch
 
@@ -28,7 +28,6 @@ _SPELLINGS = (
     *(str.upper, str.lower, str.title, " {}\t".format, "0{}".format, "{}.0".format),
     lambda text: unicodedata.normalize("NFD", text),
 )
-Landmarks = Mapping[int, Sequence[float]]
 
 
 class Probes:
@@ -178,10 +177,8 @@ def _texts(
 def _lists(
     feature: ListFeature, landmarks: Sequence[float], count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    marks, groups = (
-        _chosen(["", "|", ", ", ";", " "], count, rng),
-        _groups(feature.vocabulary, count, rng),
-    )
+    marks = _chosen(["", "|", ", ", ";", " "], count, rng)
+    groups = _groups(feature.vocabulary, count, rng)
     cells = (
         mark.join(filter(str.isalnum, group)) if mark else json.dumps(group)
         for mark, group in zip(marks, groups, strict=True)

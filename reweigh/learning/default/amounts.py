@@ -26,7 +26,6 @@ from reweigh.models.fitted import (
     BranchingTrees,
     Link,
     Member,
-    Model,
     ResponseCurves,
     ShiftedModel,
 )
@@ -66,12 +65,9 @@ class ByAmount(ByPair):
         amounts, count = rounds_of(log).amounts, len(_KNOTS)
         assert amounts is not None
         offers = np.broadcast_to(np.arange(count), (len(log), count))
-        pairs, shares = (
-            Pairs(contexts, _KNOTS[:, None], offers, np.full(count, -1)),
-            grid.shares_of(amounts),
-        )
+        pairs = Pairs(contexts, _KNOTS[:, None], offers, np.full(count, -1))
         super().__init__(log, pairs, rewards, np.empty(0), np.zeros(len(log), dtype=int))
-        self.rows[:, -1], self._grid, self._thorough = shares, grid, thorough
+        self.rows[:, -1], self._grid, self._thorough = grid.shares_of(amounts), grid, thorough
 
     def fresh_means(self, ensemble: Ensemble) -> np.ndarray:
         pairs = Pairs.fixed(self._pairs.contexts, self.log.n_actions, None)
@@ -107,7 +103,7 @@ class ByAmount(ByPair):
 
     def ensemble(self, blend: Blend, level: Blend | None) -> Ensemble:
         grid, rewards = self._grid, self.log.rewards
-        fine = Grid.over((grid.low, grid.high), 4 * CELLS, grid.heaps)
+        fine = Grid.over(grid.ends, 4 * CELLS, grid.heaps)
         spline = CubicSpline(_KNOTS, np.eye(len(_KNOTS)), bc_type="natural")
         to_places = (grid.onto(fine) @ spline(fine.shares_of(fine.centres))).T
         members = [
@@ -187,13 +183,8 @@ class ShiftedFamily(Family):
             models = [
                 each.fit(pooled, link, each.penalties(link)[0]).model for each in self._networks
             ]
-            begun = _Shifting(
-                pooled,
-                Blend([Member("", 1.0, models)]),
-                np.empty(0),
-                [],
-                np.zeros(pooled.n_contexts),
-            )
+            networks = Blend([Member("", 1.0, models)])
+            begun = _Shifting(pooled, networks, np.empty(0), [], np.zeros(pooled.n_contexts))
         if not count:
             return Fit(begun.networks, begun)
         if not begun.trees:
@@ -203,12 +194,8 @@ class ShiftedFamily(Family):
         while len(trees) < count:
             check_time()
             trees.append(self._tree(pooled, begun.curves, shifts))
-            shifts += BranchingTrees(*(part[None] for part in trees[-1])).means(self._features)[
-                :, 0
-            ]
-        model: Model = ShiftedModel(
-            begun.networks, BranchingTrees(*map(np.array, zip(*trees, strict=True)))
-        )
+            shifts += BranchingTrees.of(trees[-1]).means(self._features)[:, 0]
+        model = ShiftedModel(begun.networks, BranchingTrees.of(*trees))
         return Fit(model, begun._replace(trees=trees, shifts=shifts))
 
     def _tree(
@@ -236,15 +223,9 @@ def _stack(
     log: BanditLog, pairs: Pairs, tokens: Tokens, rewards: np.ndarray, deadline: Deadline
 ) -> Stack | None:
     """What the tokens say of each of a few stretches, from which the curves are then learned."""
-    wide, none = by_stretch(log, _TOKEN_STRETCHES), np.zeros(1)
-    layout = ByContext(
-        wide,
-        Pairs.fixed(pairs.contexts, wide.n_actions, None),
-        rewards,
-        np.zeros(wide.n_actions),
-        none,
-        False,
-    )
+    wide = by_stretch(log, _TOKEN_STRETCHES)
+    fixed, costs = Pairs.fixed(pairs.contexts, wide.n_actions, None), np.zeros(wide.n_actions)
+    layout = ByContext(wide, fixed, rewards, costs, np.zeros(1), thorough=False)
     with Workers(deadline.share(_TOKEN_TIME)) as workers:
         stack = stacked(tokens, layout.pool_with, workers) if layout.rewards.values.any() else None
     if stack is None or stack.model:

@@ -15,7 +15,7 @@ from reweigh.learning.default.linear import RidgeFamily, minimise, with_shared
 from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import CONSTANT, Entry, Family, Fit, Holdout, Tuned
 from reweigh.learning.default.workers import Workers
-from reweigh.models.basis import NO_RAMPS, Basis, additive_basis, varying_columns
+from reweigh.models.basis import NO_RAMPS, Basis, additive_basis, side_by_side, varying_columns
 from reweigh.models.fitted import LayeredModel, Link, Model
 from reweigh.models.screening import clear_tokens, excess, tied_squares
 from reweigh.models.token_layer import TokenLayer
@@ -283,12 +283,6 @@ class _Stacker:
             weights = np.hstack([weights - level, level])
             adding = np.vstack([adding, np.ones(count)])
         first, far = self.pooled.features.shape[1] - 2 + len(self.shown), np.full(len(adding), _FAR)
-        own = model.basis
-        basis = Basis(
-            np.append(own.column, first + np.arange(len(far))),
-            np.append(own.start, -far),
-            np.append(own.stop, far),
-            np.append(own.height, 2 * far),
-        )
+        basis = side_by_side(model.basis, Basis(first + np.arange(len(far)), -far, far, 2 * far))
         rest = replace(model, basis=basis, weights=[np.vstack([model.weights[0], adding])])
         return TokenLayer(weights, self.shown), rest
