@@ -15,7 +15,7 @@ import numpy as np
 from reweigh._support.documents import Document
 from reweigh.data.amounts import Grid
 from reweigh.data.columns import Columns
-from reweigh.data.extras import mix
+from reweigh.data.extras import fixed_lots
 from reweigh.data.rounds import Rounds
 from reweigh.models.basis import Basis, additive_basis, linear_basis, side_by_side, varying_columns
 from reweigh.models.featurizer import Featurizer
@@ -118,7 +118,7 @@ class AmountSupport:
         """From rounds with their encoded contexts. None if they show no lack anywhere."""
         assert rounds.amounts is not None and rounds.densities is not None
         # In a random order, so that the halves are alike however the rows were sorted.
-        rows = mix(np.arange(1, rounds.size + 1, dtype=np.uint64)).argsort()[:_MOST_ROUNDS]
+        rows = fixed_lots(rounds.size).argsort()[:_MOST_ROUNDS]
         played = float(rounds.amounts.min()), float(rounds.amounts.max())
         found = cls(grid, UsualAmount([]), [], played, 0.0)
         if len(rows) >= _FEWEST_ROUNDS:
