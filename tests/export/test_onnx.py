@@ -191,6 +191,12 @@ def test_an_amount_is_the_one_that_predict_draws_and_exploring_is_as_deployed(tm
     assert Service.of(policy, tmp_path)(new)[0] == pytest.approx(policy.predict(new))
     chances = Service.of(policy, tmp_path, epsilon=0.2)(new)[1]
     assert chances == pytest.approx(Deployed(policy, epsilon=0.2).probabilities(new))
+    tree = learn(reweigh.read_log(FIXTURES / "v4" / "amounts.parquet"), "tree", scores="is")
+    amounts, chances = Service.of(tree, tmp_path, epsilon=0.2)(new)
+    edges = np.array(reweigh.export_policy(tree, tmp_path / "tree.onnx")["edges"])
+    cells = edges[1:-1].searchsorted(amounts)
+    densities = chances[np.arange(len(cells)), cells] / np.diff(edges)[cells]
+    assert densities == pytest.approx(Deployed(tree, epsilon=0.2).density(new, amounts))
 
 
 def test_draws_follow_the_callers_uniforms_or_else_never_repeat(tree, tmp_path):

@@ -13,6 +13,7 @@ from reweigh.data.columns import Columns
 from reweigh.io.export.assembly import PolicyGraph
 from reweigh.io.export.interface import Interface, as_inputs
 from reweigh.io.export.probes import Probes
+from reweigh.policy.adapt import adapt
 from reweigh.policy.graph import open_session
 from reweigh.policy.policy import pick
 from reweigh.protocols import PolicyLike
@@ -51,12 +52,14 @@ def require_agreement(
             actions, chances = session.run(None, feeds)
         except Exception as error:  # the runtime's errors share no narrower class
             raise _failure(f"it refused rows that `predict` takes: {error}") from error
+        stated = expected.probabilities
         if grid := interface.policy.grid:
-            wanted = grid.draw(expected.probabilities, uniforms)
+            stated = stated @ (adapt(served).grid or grid).onto(grid)  # `Deployed` cuts it finer
+            wanted = grid.draw(stated, uniforms)
             agrees = np.abs(actions - wanted) <= _CLOSE * grid.length
         else:
             agrees = actions == (wanted := interface.typed(expected.actions[:, 0]))
-        gaps = chances - expected.probabilities
+        gaps = chances - stated
         differs = ~(agrees & (np.abs(gaps) <= _CLOSE).all(axis=1))
         for row in np.flatnonzero(differs).tolist():
             own = offers.within(mask).take([row])
@@ -84,7 +87,8 @@ def _batches(
     probes, size = Probes(interface, rng), len(interface.labels or ())
     count = max(min(_PROBES, _PROBED_PLACES // max(size, 1)), _FEWEST_PROBES) // 2
     step = min(_ROWS_AT_ONCE, _PLACES_AT_ONCE // max(size, 1) + 1)
-    tables = [(probes.contexts(count), varied) for varied in (True, False)]
+    has_offers = interface.policy.grid is None
+    tables = [(probes.contexts(count), varied) for varied in (has_offers, False)]
     for contexts, varied in tables if table is None else [*tables, (table, False)]:
         for start in range(0, len(contexts), step):
             block = contexts[start : start + step]

@@ -60,6 +60,9 @@ def _on_page(selector: Page, rounds: RoundTensors) -> Tensor:
 def exploring(given: Tensor, epsilon: float, rounds: RoundTensors) -> Tensor:
     """As `Deployed.probabilities`."""
     weights = rounds.mask.astype(float)
+    if grid := rounds.policy.grid:
+        lengths = weights * grid.uniform
+        return given * (1 - epsilon) + lengths / lengths.sum(1, keepdims=True) * epsilon
     others = weights.sum(1, keepdims=True) - 1
     share = (others / (others + 1)).at_most(epsilon)
     if budget := rounds.policy.budget:
