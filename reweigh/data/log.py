@@ -344,7 +344,7 @@ class BanditLog:
         """
         if size is None:
             cells = self._header.width + len(self.feature_names)
-            size = min(max(_BLOCK_CELLS // cells, 1), 65_536)
+            size = min(max(_BLOCK_CELLS // cells, 1), 2**17)
         whole_number("size", size, 1)
         # Each read from disk has a fixed cost, so one read serves several blocks.
         piece = size * max(2 * _BLOCK_CELLS // (_width(self) + 4) // size, 1)

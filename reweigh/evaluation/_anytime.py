@@ -225,7 +225,7 @@ class BestArmStop(Callback):
             raise ValueError(f"best_arm takes at most {_MAX_ARMS:,} arms, not {log.n_actions:,}")
         arms = [Contrast(partial(weigh_arm, arm)) for arm in range(log.n_actions)]
         # Without features, whose scaling would depend on when the first look came.
-        predictor = RewardPredictor(log, in_time_order=in_order)
+        predictor = RewardPredictor(log, in_time_order=in_order, growing=True)
         return Estimation(
             log,
             arms,

@@ -10,12 +10,12 @@ from scipy.special import ndtri
 from reweigh.data.log import BanditLog, header_of
 from reweigh.evaluation._estimate import Lift, Plan
 from reweigh.evaluation._weights import at_played
-from reweigh.evaluation.estimators._moments import Moments, quantile
+from reweigh.evaluation.estimators._moments import Moments, quantile, side_terms
 from reweigh.evaluation.estimators._protocol import Interval, RewardSummary, WeightedRounds
 
 _RECENT = 0.2  # the last share of a log, which stands for the present logger
 _LEAST_CHANCE = 1e-6
-WEIGHT, EARNED, OTHER_WEIGHT, OTHER_EARNED, ONE = range(5)  # the last tells which units there are
+WEIGHT, EARNED, OTHER_WEIGHT, OTHER_EARNED = range(1, 5)
 
 
 class LiftTally:
@@ -25,17 +25,12 @@ class LiftTally:
         self._rewards, self._moments = rewards, Moments(5)
 
     def add(self, rounds: WeightedRounds) -> None:
-        terms = np.empty((5, len(rounds.log)))
-        terms[WEIGHT], terms[ONE] = rounds.weights, 1
-        terms[OTHER_WEIGHT] = rounds.other.weights if rounds.other else 1
-        np.multiply(terms[:ONE:2], rounds.log.rewards - self._rewards.origin, out=terms[1::2])
-        if header_of(rounds.log).estimated:  # such weights alone would leave a bias
-            means = rounds.predictions - self._rewards.origin
-            for row, side in ((WEIGHT, rounds.target), (OTHER_WEIGHT, rounds.other)):
-                if side:
-                    terms[row + 1] += side.expectation(means)
-                    terms[row + 1] -= side.weights * at_played(means, rounds.log)
-                    terms[row] = 1
+        # Estimated weights alone would leave a bias.
+        is_estimated = bool(header_of(rounds.log).estimated)
+        terms: list[np.ndarray] = []
+        for side in (rounds.target, rounds.other):
+            weights, scores = side_terms(rounds, side, self._rewards.origin, is_estimated)
+            terms += np.ones(len(scores)) if is_estimated else weights, scores
         self._moments.add(terms, rounds.log)
 
     def merge(self, later: Self) -> None:

@@ -52,7 +52,7 @@ class MissingSupport:
             logged = block.probabilities
             seldom = np.abs(policy.matrix) * ((logged < _SELDOM) & (logged > 0))
             self._seldom_mass += float(seldom.sum())
-            self._seldom_plays += float(logged.sum(where=seldom > 0))
+            self._seldom_plays += float(np.vdot(logged, seldom > 0))
 
     def merge(self, later: Self) -> None:
         self.tally.merge(later.tally)
@@ -94,9 +94,7 @@ class MissingSupport:
     def _add_weights(self, block: BanditLog, policy: ImportanceWeights) -> None:
         if self._unplayed.any():
             self._unplayed[block.actions] = False
-        terms = np.ones((2, len(block)))
-        np.subtract(policy.mass, np.abs(policy.weights), out=terms[1])
-        self._gaps.add(terms, block)
+        self._gaps.add([policy.mass - np.abs(policy.weights)], block)
         unplayed = policy.mass - np.abs(policy.chosen)
         left = left_over(rounds_of(block))
         self._least_squares += float(unplayed @ (unplayed * (left > 0) / np.maximum(left, 1e-4)))

@@ -35,6 +35,7 @@ class RewardPredictor:
     regressor: RewardModel | None = None
     is_fixed: bool = False  # whether the logger did not learn
     in_time_order: bool = True
+    growing: bool = False  # whether it will be asked about rounds that follow the log's
 
     def on(self, log: BanditLog) -> Self:
         """The same kind of model, for these rounds or for others."""
@@ -46,7 +47,8 @@ class RewardPredictor:
 
         if self.shared is not None:
             return self.shared
-        return ForwardModel(self.log, replace(self.recipe, boosted=True, wide=True), row).predict
+        recipe = replace(self.recipe, boosted=True, wide=True)
+        return ForwardModel(self.log, recipe, row, self.growing).predict
 
     @cached_property
     def shared(self) -> Callable[[BanditLog], np.ndarray] | None:

@@ -1,9 +1,11 @@
 """Importance weights, and what `check` and `evaluate` both count of them."""
 
+import math
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from reweigh.protocols import AnyPolicy
 
 _HEAVIEST = 5
 _LONG_RUN = 32  # actions, on average
+_LEAST = WeakKeyDictionary[BanditLog, float]()  # several tallies ask about each block
 
 
 class ImportanceWeights(NamedTuple):
@@ -40,7 +43,7 @@ class ImportanceWeights(NamedTuple):
         else:
             matrix = np.ascontiguousarray(matrix)
             chosen = at_played(matrix, block)
-        weights = chosen * inverse(block.propensities)
+        weights = inverse(block.propensities, chosen)
         return cls(matrix, chosen, weights, 0.0 if unknown is None else unknown)
 
     def minus(self, other: "ImportanceWeights") -> "ImportanceWeights":
@@ -88,9 +91,17 @@ def weigh_arm(arm: int, block: BanditLog) -> ImportanceWeights:
     return ImportanceWeights.of(np.eye(1, block.n_actions, arm), block)
 
 
-def inverse(propensities: np.ndarray) -> np.ndarray:
-    """1/g, kept small enough to square. A chance under 1e-100 dominates any sum either way."""
-    return 1 / (propensities + 1e-100)
+def inverse(propensities: np.ndarray, times: np.ndarray | float = 1.0) -> np.ndarray:
+    """`times`/g, small enough to square. A chance under 1e-100 dominates any sum either way."""
+    raised = propensities + 1e-100
+    return np.divide(times, raised, out=raised)
+
+
+def least_probability(block: BanditLog) -> float:
+    if block not in _LEAST:
+        assert block.probabilities is not None
+        _LEAST[block] = float(block.probabilities.min())
+    return _LEAST[block]
 
 
 def allowed_counts(rounds: Rounds, n_actions: int) -> np.ndarray | int:
@@ -186,7 +197,9 @@ def at_played(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
     """Each round's entry of an (n, K) matrix for the action that was played."""
     if matrix.strides[0] == 0:  # one row for all rounds
         return matrix[0].take(block.actions)
-    return matrix.take(np.arange(0, matrix.size, block.n_actions) + block.actions)
+    cells = np.arange(0, matrix.size, block.n_actions)
+    cells += block.actions
+    return matrix.take(cells)
 
 
 def at_places(by_action: np.ndarray, block: BanditLog) -> np.ndarray:
@@ -205,7 +218,11 @@ def action_totals(matrix: np.ndarray, block: BanditLog) -> np.ndarray:
     """The sum over a block's rounds for each true action, of a matrix that goes by place."""
     header = header_of(block)
     if header.offer_size is None or (offers := block.candidates) is None:
-        return np.full(len(matrix), len(block) / len(matrix)) @ matrix
+        # Rows are added up side by side, since a product is slow on a narrow matrix.
+        abreast = math.gcd(len(matrix), 64)
+        wide = matrix.reshape(-1, abreast * matrix.shape[1])
+        sums = np.full(len(wide), len(block) / len(matrix)) @ wide
+        return np.ones(abreast) @ sums.reshape(abreast, -1)
     actions = offers.catalogue.actions[offers.rows]
     return np.bincount(actions.ravel(), (matrix * offers.mask).ravel(), len(header.true_labels))
 
@@ -311,7 +328,7 @@ class SupportTally:
             self._impossible += float((matrix * ~supported(block)).sum())
             return
         if block.probabilities is not None:
-            if not block.probabilities.min():
+            if not least_probability(block):
                 self._impossible += float(np.where(block.probabilities, 0, matrix).sum())
             return
         forced = left_over(rounds_of(block)) == 0

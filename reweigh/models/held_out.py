@@ -135,9 +135,12 @@ class ForwardModel:
     each predicted from the other, so that the model cannot know a customer by heart.
 
     Blocks begin at the row `start`. The model is first fitted on the rounds just before its batch.
+    With `growing`, more rounds may follow the log's.
     """
 
-    def __init__(self, log: BanditLog, recipe: ModelRecipe, start: int = 0) -> None:
+    def __init__(
+        self, log: BanditLog, recipe: ModelRecipe, start: int = 0, growing: bool = False
+    ) -> None:
         self._recipe, self._first_round = recipe, log.first_round
         halves = 1 if header_of(log).roles.unit is None else 2
         self._models = [recipe.new_model() for _ in range(halves)]
@@ -153,6 +156,7 @@ class ForwardModel:
                     self._learn(half, pairs[own], block, own)
                 self._rounds += len(block)
             self._refit()
+        self._all_rounds = math.inf if growing else self._rounds + len(log) - start
 
     def predict(self, block: BanditLog) -> np.ndarray:
         """An (n, K) matrix of mean rewards. The block is then learned from."""
@@ -167,7 +171,8 @@ class ForwardModel:
             for half, own in enumerate(_halves(block, start, stop)):
                 if len(own_pairs := pairs[own]):
                     parts.append((own, self._predicted(half, own_pairs, block, own)))
-                    self._learn(half, own_pairs, block, own)
+                    if self._next_refit < self._all_rounds:  # or else no refit would use them
+                        self._learn(half, own_pairs, block, own)
             self._rounds += stop - start
             start = stop
         return _gathered(parts, block)

@@ -15,7 +15,6 @@ from reweigh.models.ridge import Ridge
 
 _REACH = 10.0  # in standard deviations; one wild feature must not make one wild prediction
 _ROWS_AT_ONCE, _NARROW = 4096, 32
-_WORTH_A_CALL = 50_000  # products, for one action
 
 
 class DesignMatrix(Featurizer):
@@ -34,25 +33,35 @@ class DesignMatrix(Featurizer):
 
     def transform(self, contexts: Contexts) -> np.ndarray:
         columns = self.select(contexts)
-        rows = np.zeros((len(columns), self.width))
-        rows[:, 0] = 1
-        for start in range(0, len(columns) if self.width > 1 else 0, _ROWS_AT_ONCE):
+        if self.width == 1:
+            return np.ones((len(columns), 1))
+        rows = np.empty((len(columns), self.width))
+        used, centre, scale, reach = self._scaling
+        for start in range(0, len(columns), _ROWS_AT_ONCE):
             part = slice(start, start + _ROWS_AT_ONCE)
-            _add_scores(super().transform(columns[part]), self._scaling, rows[part])
+            encoded = super().transform(columns[part])
+            encoded = encoded if len(used) == encoded.shape[1] else encoded.take(used, axis=1)
+            _fill_design(encoded, centre, 1 / scale, reach, rows[part])
         return rows
 
 
-@compiled()
-def _add_scores(encoded: np.ndarray, scaling: Scaling, rows: np.ndarray) -> None:
-    """`scaling.scores` in one pass, dealt out among all the columns of `rows` but the first."""
-    used, centre, scale, reach = scaling
-    factor = 1 / scale
+@compiled(fastmath={"nnan", "nsz"})
+def _fill_design(
+    encoded: np.ndarray, centre: np.ndarray, factor: np.ndarray, reach: float, rows: np.ndarray
+) -> None:
+    """A constant, and standard scores that are dealt out among the other columns of `rows`."""
+
+    def score(row: int, j: int) -> float:
+        return min(max((encoded[row, j] - centre[j]) * factor[j], -reach), reach)
+
+    room = rows.shape[1] - 1
     for row in range(len(rows)):
-        column = 1
-        for j in range(len(used)):
-            score = (encoded[row, used[j]] - centre[j]) * factor[j]
-            rows[row, column] += min(max(score, -reach), reach)
-            column = column + 1 if column + 1 < rows.shape[1] else 1
+        rows[row, 0] = 1
+        for j in range(room):
+            rows[row, j + 1] = score(row, j)
+    for row in range(len(rows) if len(centre) > room else 0):
+        for j in range(room, len(centre)):
+            rows[row, j % room + 1] += score(row, j)
 
 
 class LinearModel(OfflineModel):
@@ -121,9 +130,7 @@ class ActionRidge(LinearModel):
         return shares.T @ (rows if len(shares) > 1 else rows.sum(0, keepdims=True))
 
     def _add(self, pairs: Pairs, places: np.ndarray, targets: np.ndarray) -> None:
-        rows, width = pairs.contexts.shape
-        is_few = width <= _NARROW and rows * width**2 < _WORTH_A_CALL * len(self._coefficients)
-        add = self._ridge.add_singly if is_few or width < 4 else self._ridge.add
+        add = self._ridge.add_narrow if pairs.contexts.shape[1] <= _NARROW else self._ridge.add
         add(pairs.contexts, targets, places)
 
     def _prior(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from reweigh._support.compiling import compiled
 from reweigh._support.validation import require_cells
 
 _LANES = 64  # rows solved side by side
+_TILE = 208  # rows summed side by side. At a power of two, their columns would clash in the cache
 
 
 class Ridge:
@@ -66,10 +67,9 @@ class Ridge:
             self._stale[group] = True
         return self
 
-    def add_singly(self, design: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> Self:
-        """As `add`, a row at a time. That is quicker for a narrow design, or for many groups."""
-        _accumulate(design, targets, groups, self.grams, self.moments, self.squares)
-        self._stale[groups] = True
+    def add_narrow(self, design: np.ndarray, targets: np.ndarray, groups: np.ndarray) -> Self:
+        """As `add`, in a loop of our own. That is quicker for up to a few dozen columns."""
+        _accumulate(design, targets, groups, self.grams, self.moments, self.squares, self._stale)
         return self
 
     def merge(self, other: "Ridge") -> Self:
@@ -185,7 +185,7 @@ def _roots(precisions: np.ndarray) -> np.ndarray:
     return precisions
 
 
-@compiled()
+@compiled(fastmath={"reassoc", "contract"})
 def _accumulate(
     design: np.ndarray,
     targets: np.ndarray,
@@ -193,15 +193,41 @@ def _accumulate(
     grams: np.ndarray,
     moments: np.ndarray,
     squares: np.ndarray,
+    stale: np.ndarray,
 ) -> None:
+    """A group's rows wait until they fill a tile, whose columns are then multiplied in pairs."""
+    width = design.shape[1]
+    waiting, counts = np.empty((len(grams), _TILE), np.uint32), np.zeros(len(grams), np.uint32)
+    tile, products = np.empty((width + 1, _TILE)), np.empty((width + 1, width + 1))
+
+    def add_waiting(group: np.intp) -> None:
+        count, counts[group], stale[group] = int(counts[group]), 0, True
+        for lane in range(count):
+            row = waiting[group, lane]
+            tile[width, lane] = targets[row]
+            for i in range(width):
+                tile[i, lane] = design[row, i]
+        for i in range(width + 1):
+            for j in range(0, i + 1, 2):  # two at a time share their loads
+                k, first, second = min(j + 1, i), 0.0, 0.0
+                for lane in range(count):
+                    first += tile[i, lane] * tile[j, lane]
+                    second += tile[i, lane] * tile[k, lane]
+                products[i, j], products[i, k] = first, second
+        squares[group] += products[width, width]
+        for i in range(width):
+            moments[group, i] += products[width, i]
+            for j in range(width):
+                grams[group, i, j] += products[max(i, j), min(i, j)]
+
     for row in range(len(design)):
-        group, target = groups[row], targets[row]
-        squares[group] += target * target
-        for i in range(design.shape[1]):
-            x = design[row, i]
-            moments[group, i] += x * target
-            for j in range(design.shape[1]):
-                grams[group, i, j] += x * design[row, j]
+        own = np.uint64(groups[row])
+        waiting[own, counts[own]] = row
+        counts[own] += 1
+        if counts[own] == _TILE:
+            add_waiting(groups[row])
+    for group in np.flatnonzero(counts):
+        add_waiting(group)
 
 
 @compiled(fastmath={"contract"}, error_model="numpy")

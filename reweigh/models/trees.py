@@ -24,7 +24,7 @@ class _Grower:
         self._cuts = np.array([_cuts(features[:, column], count) for column in columns])
         self._bins = np.empty((len(columns), len(features)), dtype=np.uint8)
         for cuts, row, column in zip(self._cuts, self._bins, columns, strict=True):
-            row[:] = np.searchsorted(cuts, features[:, column])
+            _count_below(cuts, features[:, column].astype(float), row)
 
 
 class LevelTree(NamedTuple):
@@ -75,14 +75,25 @@ class BranchGrower(_Grower):
 
 def _cuts(values: np.ndarray, count: int) -> np.ndarray:
     """Thresholds midway between distinct values, padded with one that nothing exceeds."""
-    distinct = np.unique(values)
+    ordered = np.sort(values)
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     below = np.arange(len(distinct) - 1)
     if len(distinct) > count:
-        shifted = np.quantile(values, np.arange(1, count) / count, method="lower")
+        shifted = ordered[(np.arange(1, count) / count * (len(ordered) - 1)).astype(int)]
         below = np.unique(np.searchsorted(distinct, shifted).clip(max=len(distinct) - 2))
     cuts = np.full(count, np.finfo(float).max)
     cuts[: len(below)] = distinct[below] / 2 + distinct[below + 1] / 2
     return cuts
+
+
+@compiled(nogil=True)
+def _count_below(cuts: np.ndarray, values: np.ndarray, counts: np.ndarray) -> None:
+    """Comparing with every cut beats a binary search, whose branches are all guesses."""
+    for row in range(len(values)):
+        count = 0
+        for cut in range(len(cuts)):
+            count += cuts[cut] < values[row]
+        counts[row] = count
 
 
 @compiled(inline="always")
@@ -107,16 +118,20 @@ def _levels(
     width = moments.shape[1]
     outputs = width // 2
     columns, cuts = np.zeros(DEPTH, np.int64), np.zeros(DEPTH, np.int64)
-    node = np.zeros(len(moments), np.int64)
+    node = np.zeros(len(moments), np.uint8)
     for level in range(DEPTH):
         best = -1.0
         for column in range(len(bins)):
             below = np.zeros((_LEVEL_BINS, 1 << level, width), np.float32)
             top = 0
             for row in range(len(moments)):
-                cut = int(bins[column, row])
-                top = max(top, cut)
-                _add(below[cut, node[row]], moments[row])
+                place, own = bins[column, row], node[row]
+                top = max(top, place)
+                if outputs == 1:  # a loop would cost more than its work
+                    below[place, own, 0] += moments[row, 0]
+                    below[place, own, 1] += moments[row, 1]
+                else:
+                    _add(below[place, own], moments[row])
             for cut in range(top):
                 _add(below[cut + 1].ravel(), below[cut].ravel())
             for cut in range(top):

@@ -38,11 +38,14 @@ def test_the_spread_is_that_of_the_posterior_on_each_width():
     assert ridge.leverage(DESIGN[:1]) == pytest.approx(leverages[0, 0])
 
 
-def test_rows_added_singly_and_penalised_anew_solve_alike():
-    singly = Ridge(30 * PENALTY, 3).add_singly(DESIGN, TARGETS, GROUPS).solve().penalise(PENALTY)
-    at_once = Ridge(PENALTY, 3).add(DESIGN, TARGETS, GROUPS).solve()
-    assert singly.solve().coefficients() == pytest.approx(at_once.coefficients())
-    assert singly.residual_squares() == pytest.approx(at_once.residual_squares())
+@pytest.mark.parametrize("width", [1, 4, 5])
+def test_rows_added_in_tiles_and_penalised_anew_solve_alike(width):
+    rows = np.random.default_rng(1).integers(200, size=1500)  # each group fills a few tiles
+    given, penalty = (DESIGN[rows, :width], TARGETS[rows], GROUPS[rows]), PENALTY[:width]
+    tiled = Ridge(30 * penalty, 3).add_narrow(*given).solve().penalise(penalty)
+    at_once = Ridge(penalty, 3).add(*given).solve()
+    assert tiled.solve().coefficients() == pytest.approx(at_once.coefficients())
+    assert tiled.residual_squares() == pytest.approx(at_once.residual_squares())
 
 
 def test_scaling_passes_over_gaps_and_constants_and_does_not_overflow():

@@ -443,7 +443,8 @@ def on_heavy_tail(rewards: np.ndarray) -> Iterator[Finding]:
 
 def _tail_index(rewards: np.ndarray) -> float | None:
     """Hill's estimate of the tail index ξ, if it is a standard error past the limit."""
-    sizes = np.abs(rewards - np.median(rewards))
+    ordered = np.sort(rewards)  # a partition is slow where many are equal
+    sizes = np.abs(ordered - ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1].mean())
     if not sizes.any():
         return None
     sizes /= sizes.max()
@@ -454,7 +455,7 @@ def _tail_index(rewards: np.ndarray) -> float | None:
         count = _FEWEST_IN_TAIL
         if np.count_nonzero(sizes) < 10 * count or events >= 2 * count:
             return None
-    largest = np.sort(np.partition(sizes, -count - 1)[-count - 1 :])[::-1]
+    largest = np.sort(sizes)[: -count - 2 : -1]
     # The spacings are exponential with mean ξ. The widest may be the gap below some events.
     spacings = np.sort(np.arange(1, count + 1) * -np.diff(np.log(largest)))
     index = float((spacings[:-1].sum() + spacings[-2]) / (count - 1))

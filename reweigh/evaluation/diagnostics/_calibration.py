@@ -129,28 +129,37 @@ def _log_wealth(gains: np.ndarray, squares: np.ndarray) -> np.ndarray:
     return wealth
 
 
-def _moments(gains: np.ndarray) -> np.ndarray:
-    return np.array([[gains.sum()], [gains @ gains]])
+def _moments(gains: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
+    counted = gains if counts is None else gains * counts
+    return np.array([[counted.sum()], [counted @ gains]])
 
 
 def _bets_on_distributions(
     rounds: Rounds, logged: np.ndarray, plays: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray]]:
+    actions, played, counts = rounds.actions, rounds.propensities, None
+    if (logged[0] == logged[-1]).all() and (logged[1:] == logged[:-1]).all():
+        # In a fixed design, one round stands for all those that played its action.
+        actions = np.flatnonzero(plays)
+        logged, played, counts = logged[:1], logged[0, actions], plays[actions]
     # Single precision and a row for each action are for speed. `ROUNDING` dwarfs their error.
-    chosen = rounds.propensities.astype(np.float32).clip(_LEAST_CHANCE, 1)
+    chosen = played.astype(np.float32).clip(_LEAST_CHANCE, 1)
     chances = logged.T.astype(np.float32, order="C")
     scratch, ones = np.square(chances), np.ones(len(chances), np.float32)
-    squares, sharper = scratch.sum(axis=1), chosen / (ones @ scratch)
+    expected, squares = (
+        each.sum(axis=1) * np.float64(rounds.size / len(logged)) for each in (chances, scratch)
+    )
     # q(A)/g(A) for q ∝ g^τ. A stake under 1 mixes q with g, which stands for a τ nearer to 1.
+    sharper = chosen / (ones @ scratch)
     flatter = 1 / (np.sqrt(chosen) * (ones @ np.sqrt(chances, out=scratch)))
     for kind, gains in (("flatter", flatter.clip(0, _CAP) - 1), ("sharper", sharper - 1)):
-        yield kind, _moments(np.minimum(gains, gains / ROUNDING**2))
+        yield kind, _moments(np.minimum(gains, gains / ROUNDING**2), counts)
     # 1{A = a} - g(a) for each action a, apart for the rounds that played it and the others.
-    when_played = np.bincount(rounds.actions, rounds.propensities, len(plays))
-    played, passed = plays - when_played, chances.sum(axis=1) - when_played
+    when_played = np.bincount(actions, played if counts is None else played * counts, len(plays))
+    over, passed = plays - when_played, expected - when_played
     squares = squares + plays - 2 * when_played + _SINGLE_ERROR * rounds.size
-    yield "overplayed", np.stack([played / ROUNDING**2 - passed, squares])
-    yield "underplayed", np.stack([passed / ROUNDING**2 - played, squares])
+    yield "overplayed", np.array([over / ROUNDING**2 - passed, squares])
+    yield "underplayed", np.array([passed / ROUNDING**2 - over, squares])
 
 
 def _bets_on_propensities(

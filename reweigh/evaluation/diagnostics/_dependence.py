@@ -27,6 +27,7 @@ _LOG_CHANCE = -20.0
 _SORTED = 0.1  # of the changes of action that a shuffled log would have
 
 _SAMPLE_ROWS = 200_000
+_CACHED = 2**14  # numbers that are hashed at a time
 _MOST_COPIES = 5  # a value that is more common than this is taken to be an ordinary one
 _FEWEST, _LEAST_SHARE, _SERIOUS_SHARE = 10, 0.01, 0.1
 _ODD = mix(np.arange(1, 7, dtype=np.uint64)) | np.uint64(1)  # one for each doubling of a window
@@ -100,9 +101,10 @@ class OrderTally:
         self._first = self._first or tuple(each[:1].copy() for each in (actions, rewards, weights))
         self._last = actions[-1], rewards[-1]
         # In time order, 1{A_t = A_t-1} / g_t has mean at most 1, however the logger adapts.
-        repeated = np.append(actions[0] == action, actions[1:] == actions[:-1])
+        repeated = np.concatenate([actions[:1] == action, actions[1:] == actions[:-1]])
         self._repeated_rounds += int(np.count_nonzero(repeated))
-        weights = weights.clip(0, _HEAVIEST_REPEAT) * repeated
+        weights = weights.clip(0, _HEAVIEST_REPEAT)
+        weights *= repeated
         self._repeats += float(weights.sum())
         self._repeat_squares += float(weights @ weights)
         if not (self._rises and self._falls):
@@ -153,7 +155,7 @@ class CopyTally:
         # Rounds that share a coin, or a unit that keeps its action, are alike for good reason.
         self._applies = roles.time is not None or not (log.shared_draws or roles.unit)
         self._is_counted = header_of(log).count is not None
-        self._opening = self._recent = np.empty(0, dtype=np.uint64)  # a window's rows, less one
+        self._opening = self._recent = np.empty(0, dtype=np.uint32)  # a window's rows, less one
         self._start = 0  # the number of the opening's first round
         self._windows: list[np.ndarray] = []  # sampled hashes of runs of rows, and their numbers
         self._window_step = len(log) // _SAMPLE_WINDOWS + 1
@@ -164,8 +166,11 @@ class CopyTally:
             return
         rounds = rounds_of(block)
         keys, paid = self._context_keys(rounds), _reward_keys(rounds.rewards)
-        rows = mix(keys + paid + rounds.actions.view(np.uint64) * _ODD[0])
-        self._add_windows(rows, block.first_round)
+        rows = rounds.actions.view(np.uint64) * _ODD[0]
+        rows += paid
+        if keys is not None:
+            rows += keys
+        self._add_windows(_short_hashes(rows), block.first_round)
         if self._kinds is not None:
             kinds, counts = (
                 each[:_MOST_KINDS].tolist() for each in np.unique(rows, return_counts=True)
@@ -173,7 +178,7 @@ class CopyTally:
             self._add_kinds(Counter(dict(zip(kinds, counts, strict=True))))
         if not self._applies:
             return
-        if self._time is not None or block.feature_names:
+        if keys is not None:
             self._weight += float((1 / rounds.propensities.clip(1e-6, 1)).sum())
             self._by_context.append(self._kept(block, keys, rows))
         self._by_reward.append(self._kept(block, paid, rows))
@@ -210,12 +215,14 @@ class CopyTally:
         self._opening = np.append(self._opening, rows[:_WINDOW])[: _WINDOW - 1]
         windows = np.append(self._recent, rows)
         self._recent = windows[1 - _WINDOW :].copy()
-        for level, factor in enumerate(_ODD):
-            later, windows = windows[2**level :], windows[: -(2**level)] * factor
-            windows += later
-        kept = np.flatnonzero(windows <= (2**64 - 1) // self._window_step)
+        for level, factor in enumerate(_ODD.astype(np.uint32)):
+            halves, windows = windows, windows[: -(2**level)] * factor
+            windows += halves[2**level :]
+        kept = np.flatnonzero(windows <= (2**32 - 1) // self._window_step)
+        # 32 bits are enough to sample a window, and its halves' 64 to tell it from the others.
+        hashes = halves[kept].astype(np.uint64) << 32 | halves[kept + _WINDOW // 2]
         numbers = start + len(rows) - len(windows) + kept
-        self._windows.append(np.stack([windows[kept], numbers.astype(np.uint64)]))
+        self._windows.append(np.array([hashes, numbers.astype(np.uint64)]))
 
     def _pasted(self) -> tuple[int, int]:
         """How many rows repeat earlier ones, though none is rare, and the first that does."""
@@ -224,7 +231,7 @@ class CopyTally:
         if is_uneven and len(counts) * math.log(times := np.gcd.reduce(counts)) > _EVIDENCE:
             return self._rounds - self._rounds // int(times), -1
         table = np.concatenate(self._windows, axis=1)
-        windows, numbers = table[:, np.isin(table[0], _repeated(table[0]))]
+        windows, numbers = table[:, _may_recur(table[0])]
         order = windows.argsort(kind="stable")
         _, starts, sizes = np.unique(windows[order], return_index=True, return_counts=True)
         starts = starts[(sizes > 1) & (sizes <= _MOST_COPIES)]
@@ -239,27 +246,26 @@ class CopyTally:
             return 0, 0
         return rows + _WINDOW - 1, int(again[shifts == shift].min()) - _WINDOW + 1
 
-    def _context_keys(self, rounds: Rounds) -> np.ndarray:
-        keys = (
-            _hashes(rounds.contexts) if rounds.contexts.size else np.zeros(rounds.size, np.uint64)
-        )
+    def _context_keys(self, rounds: Rounds) -> np.ndarray | None:
+        keys = _hashes(rounds.contexts) if rounds.contexts.size else None
         if self._time is None:
             return keys
         times = rounds.extras[self._time]
-        return mix(keys + (key_hashes(times) if times.dtype == object else times.view(np.uint64)))
+        times = key_hashes(times) if times.dtype == object else times.view(np.uint64)
+        return mix(times if keys is None else keys + times)
 
     def _kept(self, block: BanditLog, keys: np.ndarray, wholes: np.ndarray) -> np.ndarray:
         """For the sampled keys' rounds: the key, a hash of the row, the propensity, the number."""
         rounds, rows = rounds_of(block), np.flatnonzero(keys <= (2**64 - 1) // self._step)
         # A key that is common is of no use, and keeping all its rounds would fill memory.
-        if _repeated(keys[rows], _MOST_COPIES + 1).size:
+        if _may_recur(keys[rows], _MOST_COPIES + 1).any():
             rows = rows[np.argsort(keys[rows], kind="stable")]
             own, first = keys[rows], np.ones(len(rows), dtype=bool)
             first[_MOST_COPIES + 1 :] = own[_MOST_COPIES + 1 :] != own[: -_MOST_COPIES - 1]
             rows = rows[first]
         numbers = (block.first_round + rows).astype(np.uint64)
         bits = rounds.propensities[rows].view(np.uint64)
-        return np.stack([keys[rows], wholes[rows] + bits, bits, numbers])
+        return np.stack([keys[rows], mix(wholes[rows]) + bits, bits, numbers])
 
     def _rare_copies(self) -> tuple[int, int]:
         if not self._applies:
@@ -276,14 +282,14 @@ class _Groups:
 
     def __init__(self, pieces: list[np.ndarray]) -> None:
         every = np.concatenate(pieces, axis=1)
-        table = every[:, np.isin(every[0], _repeated(every[0]))]
+        table = every[:, _may_recur(every[0])]
         keys, wholes, chances, numbers = table[:, np.argsort(table[0], kind="stable")]
         starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))[: len(keys)]
         sizes = np.diff(starts, append=len(keys))
         same = np.minimum.reduceat(wholes, starts) == np.maximum.reduceat(wholes, starts)
         repeated = (sizes > 1) & (sizes <= _MOST_COPIES)
         self._sizes, self._same = np.bincount(sizes, minlength=_MOST_COPIES + 1), same[repeated]
-        self._sizes[1] = every.shape[1] - table.shape[1]
+        self._sizes[1] += every.shape[1] - table.shape[1]
         self._weights = 1 / np.maximum(chances[starts[repeated]].view(np.float64), 1e-6)
         self.copies = int((sizes[repeated & same] - 1).sum())
         self.first_copy = int(numbers[starts[repeated & same] + 1].min()) if self.copies else 0
@@ -309,25 +315,40 @@ class _Groups:
         )
 
 
-def _repeated(keys: np.ndarray, times: int = 1) -> np.ndarray:
-    """Those that come more than so many times. Sorting is far quicker than finding an order."""
-    keys = np.sort(keys)
-    return keys[times:][keys[times:] == keys[:-times]]
+def _may_recur(keys: np.ndarray, times: int = 1) -> np.ndarray:
+    """Marks all that come more than so many times, and a few others. Short keys are soon sorted."""
+    ordered = np.sort(short := (keys ^ keys >> 32).astype(np.uint32))
+    return np.isin(short, np.unique(ordered[times:][ordered[times:] == ordered[:-times]]))
 
 
 def _reward_keys(rewards: np.ndarray) -> np.ndarray:
     """Multiplicative hashing. It mixes only the top bits well, and those pick the sample."""
-    return ~(rewards + 0.0).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    keys = (rewards + 0.0).view(np.uint64)
+    np.invert(keys, out=keys)
+    keys *= np.uint64(0x9E3779B97F4A7C15)
+    return keys
+
+
+def _short_hashes(keys: np.ndarray) -> np.ndarray:
+    """From their top 32 bits. Every later step then takes half the time."""
+    hashes = (keys >> 32).astype(np.uint32)
+    hashes ^= hashes >> 16
+    hashes *= np.uint32(0x85EBCA6B)
+    hashes ^= hashes >> 16
+    return hashes
 
 
 def _hashes(matrix: np.ndarray) -> np.ndarray:
     """64 bits for each row."""
     bits = matrix.view(np.uint64)
     factors = mix(np.arange(1, bits.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    # A small whole number's low bits are all 0, and a product would lose its high ones.
-    folded = bits >> np.uint64(32)
-    folded ^= bits
-    return mix(np.einsum("ij,j->i", folded, factors))
+    sums, step = np.empty(len(bits), np.uint64), _CACHED // bits.shape[1] + 1
+    for start in range(0, len(bits), step):
+        # A small whole number's low bits are all 0, and a product would lose its high ones.
+        folded = bits[start : start + step] >> 32
+        folded ^= bits[start : start + step]
+        np.matmul(folded, factors, out=sums[start : start + step])
+    return mix(sums)
 
 
 def on_recurrence(recurring: Recurrence) -> Finding:

@@ -98,20 +98,21 @@ class DriftTally:
     @_OVERFLOW_IS_PASSED_OVER
     def add(self, draws: DrawnRounds) -> None:
         rounds, part, n_actions = draws.rounds, draws.part, len(self._labels)
-        weights, rewards = draws.weights, rounds.rewards - self._origin
-        sums = _sums(rounds.actions, n_actions, weights, rewards)
+        allowed = allowed_counts(rounds, n_actions)
+        # Once the rounds are in order of their kinds, every sum is over a run of them.
+        kinds = rounds.actions.astype(np.min_scalar_type(2 * n_actions)) * 2
+        kinds += rounds.propensities * allowed < 0.99  # whether it explored
+        order = kinds.argsort(kind="stable")
+        edges = kinds.searchsorted(np.arange(2 * n_actions + 1, dtype=kinds.dtype), sorter=order)
+        weights, rewards = draws.weights.take(order), rounds.rewards.take(order) - self._origin
+        sums = _sums(edges[::2], _terms(weights, rewards))
         self._by_action[part] += sums
         if rounds.masks is not None:
-            weights = weights * n_actions / allowed_counts(rounds, n_actions)
-            sums = _sums(rounds.actions, n_actions, weights, rewards)
+            sums = _sums(edges[::2], _terms(weights * n_actions / np.take(allowed, order), rewards))
         self._uniform[part] += sums.sum(axis=1, keepdims=True)
         self._offers[part] += rounds.size if rounds.masks is None else rounds.masks.sum(axis=0)
         self._sizes[part] += rounds.size * n_actions
-        explored = rounds.propensities * allowed_counts(rounds, n_actions) < 0.99
-        kinds = 2 * rounds.actions + explored
-        self._alike[part] += [
-            np.bincount(kinds, y, 2 * n_actions) for y in (None, rewards, rewards**2)
-        ]
+        self._alike[part] += [np.diff(edges), *_sums(edges, [rewards, rewards**2])]
 
     @_OVERFLOW_IS_PASSED_OVER
     def merge(self, later: Self) -> None:
@@ -143,9 +144,10 @@ class DriftTally:
         total, _, _, squares = self._by_action.sum(axis=0)[:4]
         ranked = np.argsort(-(total**2) / np.maximum(squares, 1), kind="stable")[:_ACTIONS_TESTED]
         names = [self._naming.format(self._labels[action]) for action in ranked]
+        whole = [(name, None) for name in names]
         found = [
-            _surest(self._uniform, self._sizes, ["uniform play"]),
-            _surest(self._by_action[..., ranked], self._offers[:, ranked], names),
+            _surest(self._uniform, self._sizes, [("uniform play", None)]),
+            _surest(self._by_action[..., ranked], self._offers[:, ranked], whole),
         ]
         if not self._has_masks:  # the sample cannot tell which actions were on offer
             found += self._by_context(sample, features, ranked[:_ACTIONS_TESTED_BY_CONTEXT], names)
@@ -166,22 +168,23 @@ class DriftTally:
         weights, rewards = inverse(sample.rounds.propensities), sample.rounds.rewards - self._origin
         terms = np.stack([*_terms(weights, rewards), np.ones(len(weights))])
 
-        def surest(sums: np.ndarray, names: list[str]) -> Shift:
-            """Of sums by part, term and group."""
-            return _surest(sums[:, :-1, :-1], sums[:, -1].sum(axis=1, keepdims=True), names)
+        def surest(sums: np.ndarray, names: list[str], cuts: Sequence[str | None]) -> Shift:
+            """Of sums by side, part, term and group. Each side is of a cut in some feature."""
+            offers = sums[:, :, -1].sum(axis=2).T.repeat(len(names), axis=1)
+            sums = np.concatenate(sums[:, :, :-1, :-1], axis=2)
+            return _surest(sums, offers, [(name, cut) for cut in cuts for name in names])
 
-        halves = list(_halves(sample, features))
-        sides = np.array([rows for _, rows in halves], dtype=bool).reshape(-1, len(played))
-        by_side = _sums_within(sides, sample.parts, played, count + 1, terms)
-        for (feature, _), sums in zip(halves, by_side, strict=True):
-            shift = surest(sums, names[:count])
-            yield shift._replace(surprise=shift.surprise - math.log(len(halves)), feature=feature)
+        if not (halves := list(_halves(sample, features))):
+            return
+        cuts, sides = zip(*halves, strict=True)
+        sums = _sums_within(np.array(sides), sample.parts, played, count + 1, terms)
+        yield surest(sums, names[:count], cuts)
         # A rule close to the logger's has small weights, and so little noise.
-        if halves and len(self._labels) <= _ACTIONS_TESTED and sample.parts[0] == 0:
+        if len(self._labels) <= _ACTIONS_TESTED and sample.parts[0] == 0:
             rule = _early_favourites(sample, features, len(self._labels))
             later, differs = sample.parts[None] > 0, rule != sample.rounds.actions
-            (sums,) = _sums_within(later, sample.parts, differs, 2, terms)
-            yield surest(sums, ["the rule that was best at first"])
+            sums = _sums_within(later, sample.parts, differs, 2, terms)
+            yield surest(sums, ["the rule that was best at first"], [None])
 
 
 def _halves(sample: Sample, features: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
@@ -210,8 +213,11 @@ def _early_favourites(sample: Sample, features: Sequence[str], n_actions: int) -
     return model.forecast(rows).means.argmax(axis=1)
 
 
-def _sums(groups: np.ndarray, count: int, w: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return np.stack([np.bincount(groups, term, count) for term in _terms(w, y)])
+def _sums(edges: np.ndarray, terms: Sequence[np.ndarray]) -> np.ndarray:
+    """Of each term, between each edge and the next."""
+    sums, filled = np.zeros((len(terms), len(edges) - 1)), np.flatnonzero(np.diff(edges))
+    sums[:, filled] = [np.add.reduceat(term, edges[filled]) for term in terms]
+    return sums
 
 
 def _terms(w: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -230,8 +236,11 @@ def _sums_within(
     return np.reshape(sums, (PARTS, count, len(sides), len(terms))).transpose(2, 0, 3, 1)
 
 
-def _surest(sums: np.ndarray, offers: np.ndarray, names: list[str]) -> Shift:
-    """The surest difference, over spans and groups, of a weighted mean inside and outside."""
+def _surest(sums: np.ndarray, offers: np.ndarray, names: Sequence[tuple[str, str | None]]) -> Shift:
+    """The surest difference, over spans and groups, of a weighted mean inside and outside.
+
+    A group's name is what was played, and any feature in a range of which that was.
+    """
     with np.errstate(all="ignore"):  # an empty side gives NaN, and is passed over below
         total, first, second = sums.sum(axis=0)[:3]
         overall = second / total - (first / total) ** 2
@@ -246,7 +255,8 @@ def _surest(sums: np.ndarray, offers: np.ndarray, names: list[str]) -> Shift:
         usable &= np.isfinite(surprise) & (overall > 1e-12 * (first / total) ** 2)
     surprise = np.where(usable, surprise - math.log(surprise.size), -np.inf)
     best = np.unravel_index(surprise.argmax(), surprise.shape)
-    return Shift(surprise[best], names[best[1]], _SPANS[best[0]], inside[best], outside[best])
+    what, feature = names[int(best[1])]
+    return Shift(surprise[best], what, _SPANS[best[0]], inside[best], outside[best], feature)
 
 
 def _side(

@@ -15,6 +15,7 @@ from reweigh.evaluation._weights import (
     action_plays,
     action_totals,
     allowed_counts,
+    least_probability,
 )
 from reweigh.evaluation.diagnostics._diagnosis import (
     GIVE_A_FLOOR,
@@ -138,7 +139,7 @@ class StarvedRounds:
             return
         floor, rounds = self._stop**-_FLOOR_DECAY, rounds_of(block)  # no later floor is higher
         allowed = allowed_counts(rounds, block.n_actions)
-        if block.probabilities is None or block.probabilities.min() * np.min(allowed) < floor:
+        if block.probabilities is None or least_probability(block) * np.min(allowed) < floor:
             least = allowed / block.n_actions / gammas(rounds, block.n_actions)
             slots = _FLOOR_EDGES.searchsorted(least[least < floor], "right")
             self._counts += np.bincount(slots, minlength=len(self._counts))

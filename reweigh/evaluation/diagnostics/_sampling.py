@@ -27,6 +27,7 @@ _SAMPLE_ROWS, _SAMPLE_CELLS = 65_536, 4_000_000
 _RUN = 32  # rounds are sampled in runs, so that a customer's neighbouring visits stay together
 _MOST_UNITS = 2**19  # that the tests see, of a long log
 _LEVELS = 20
+_FEW_ACTIONS = 12  # are counted sooner one by one
 _GOLDEN = (5**0.5 - 1) / 2
 _QUANTILES = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
 
@@ -64,7 +65,10 @@ class DrawnRounds:
 
     @cached_property
     def plays(self) -> np.ndarray:
-        return np.bincount(self.rounds.actions, minlength=self.n_actions)
+        if self.n_actions > _FEW_ACTIONS:
+            return np.bincount(self.rounds.actions, minlength=self.n_actions)
+        actions = self.rounds.actions.astype(np.uint8)
+        return np.array([np.count_nonzero(actions == each) for each in range(self.n_actions)])
 
 
 def _row_size(log: BanditLog) -> float | None:

@@ -64,7 +64,7 @@ class DirectTally:
             self._direction = self._direction + self._model.direction(pairs, policy.matrix)
         values = policy.expectation(means - self._rewards.origin)
         residuals = block.rewards - at_played(means, block)
-        self._moments.add(np.stack([np.ones(len(block)), values, residuals, policy.weights]), block)
+        self._moments.add([values, residuals, policy.weights], block)
         return means
 
     def merge(self, later: Self) -> None:
@@ -108,7 +108,7 @@ class GroupedTally:
             own = own - rounds.other.ungrouped
         choice = ImportanceWeights.of(own - spread, block)
         residuals = block.rewards - at_played(self._within.count(block, choice), block)
-        self._misfit.add(np.stack([np.ones(len(block)), choice.weights * residuals]), block)
+        self._misfit.add([choice.weights * residuals], block)
 
     def merge(self, later: Self) -> None:
         self._between.merge(later._between)

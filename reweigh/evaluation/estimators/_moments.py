@@ -1,6 +1,8 @@
 """Running moments, from which a variance is read, and the textbook estimators that need no more."""
 
 import math
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
 from typing import Literal, Self
 
 import numpy as np
@@ -8,7 +10,7 @@ from scipy.special import stdtrit
 
 from reweigh.data.log import BanditLog
 from reweigh.data.units import unit_hashes
-from reweigh.evaluation._weights import BatchStarts, at_played
+from reweigh.evaluation._weights import BatchStarts, ImportanceWeights, at_played
 from reweigh.evaluation.estimators._protocol import Interval, Question, WeightedRounds
 
 GROUPS = 8191  # a prime, so that no cycle in a log falls in step with it
@@ -48,28 +50,31 @@ def unit_groups(block: BanditLog) -> np.ndarray | None:
 
 
 class Moments:
-    """Terms come as an array with a row for each kind of term and a column for each round."""
+    """Of some kinds of term. The first is 1 in every round, and is not given."""
 
     def __init__(self, kinds: int) -> None:
-        self.sums = np.zeros(kinds)
         self.products = np.zeros((kinds, kinds))
-        self._rounds = 0
         self._batches, self._closed_batches = BatchSums(kinds), 0
         self._closed_products = np.zeros((kinds, kinds))
         self._by_unit: np.ndarray | None = None
 
-    def add(self, terms: np.ndarray, block: BanditLog) -> None:
-        self._rounds += len(block)
-        self.sums += terms.sum(axis=1)
-        self.products += np.vecdot(terms[:, None], terms)  # faster than a thin matrix product
+    @property
+    def sums(self) -> np.ndarray:
+        return self.products[0]
+
+    def add(self, terms: Sequence[np.ndarray], block: BanditLog) -> None:
+        products = np.empty_like(self.products)
+        products[0] = products[:, 0] = [len(block), *(term.sum() for term in terms)]
+        for (i, one), (j, other) in combinations_with_replacement(enumerate(terms, 1), 2):
+            products[i, j] = products[j, i] = one @ other
+        self.products += products
         if block.shared_draws:
-            self._add_batches(self._batches.close(terms, block.batches))
+            stacked = np.vstack([np.ones(len(block)), *terms])
+            self._add_batches(self._batches.close(stacked, block.batches))
         if (groups := unit_groups(block)) is not None:
-            self._add_units(np.array([np.bincount(groups, kind, GROUPS) for kind in terms]))
+            self._add_units(np.array([np.bincount(groups, t, GROUPS) for t in (None, *terms)]))
 
     def merge(self, later: Self) -> None:
-        self._rounds += later._rounds
-        self.sums += later.sums
         self.products += later.products
         self._add_batches(self._batches.merge(later._batches))
         self._closed_batches += later._closed_batches
@@ -89,7 +94,7 @@ class Moments:
         if (units := self._by_unit) is not None:
             clusterings.append((units @ units.T, int(units.any(axis=0).sum())))
         found = []
-        for products, draws in clusterings or [(self.products, self._rounds)]:
+        for products, draws in clusterings or [(self.products, int(self.sums[0]))]:
             square = float(influence @ products @ influence)
             if square < 1e-13 * float(influence**2 @ products.diagonal()):
                 square = 0.0  # what is left is rounding
@@ -102,6 +107,21 @@ class Moments:
 
     def _add_units(self, sums: np.ndarray) -> None:
         self._by_unit = sums if self._by_unit is None else self._by_unit + sums
+
+
+def side_terms(
+    rounds: WeightedRounds, side: ImportanceWeights | None, origin: float, with_model: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each round's w, and its wY or doubly robust score. With no `side`, those of the logger."""
+    scores = rounds.log.rewards - origin
+    if side is None:
+        return np.ones(len(scores)), scores
+    scores *= side.weights
+    if with_model:
+        means = rounds.predictions - origin
+        scores += side.expectation(means)
+        scores -= side.weights * at_played(means, rounds.log)
+    return side.weights, scores
 
 
 def quantile(draws: float, alpha: float) -> float:
@@ -123,19 +143,10 @@ class TextbookTally:
         self._moments = Moments(1 + 2 * self._policies)  # 1, then w and the score for each policy
 
     def add(self, rounds: WeightedRounds) -> None:
-        block, origin = rounds.log, self._rewards.origin
-        terms = np.empty((len(self._moments.sums), len(block)))
-        terms[0], terms[1] = 1, rounds.weights
-        if self._policies == 2:
-            terms[3] = rounds.other.weights if rounds.other else 1
-        np.multiply(terms[1::2], block.rewards - origin, out=terms[2::2])
-        if self._kind == "dr":
-            means = rounds.predictions - origin
-            for row, policy in ((2, rounds.target), (4, rounds.other)):
-                if policy:
-                    terms[row] += policy.expectation(means)
-                    terms[row] -= policy.weights * at_played(means, block)
-        self._moments.add(terms, block)
+        terms: list[np.ndarray] = []
+        for side in (rounds.target, rounds.other)[: self._policies]:
+            terms += side_terms(rounds, side, self._rewards.origin, self._kind == "dr")
+        self._moments.add(terms, rounds.log)
 
     def merge(self, later: Self) -> None:
         self._moments.merge(later._moments)

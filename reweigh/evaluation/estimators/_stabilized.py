@@ -57,7 +57,7 @@ class StabilizedTally:
         if (kept := rounds_of(block).extras.get(KEPT_SHARE)) is not None:
             weights /= np.nan_to_num(kept, nan=1)
         # 3. Groups of rounds that are independent of one another.
-        draws = np.cumsum(is_new) - 1
+        draws = np.cumsum(is_new) - 1 if block.shared_draws else np.arange(len(block))
         groups = self._groups(unit_groups(block), draws)
         self._draws += int(draws[-1]) + 1
         for part in self._parts:
@@ -226,15 +226,17 @@ def _add_scores(
 ) -> None:
     step = int(len(policy) > 1)
     for t in range(len(actions)):
+        # An unsigned index needs no test for counting from the end.
+        row, played = np.uint64(t * step), np.uint64(actions[t])
         mass = predicted = 0.0
         for action in range(policy.shape[1]):
-            mass += policy[t * step, action]
-            predicted += policy[t * step, action] * predictions[t, action]
-        chosen, m, y = policy[t * step, actions[t]], predictions[t, actions[t]], rewards[t]
+            mass += policy[row, action]
+            predicted += policy[row, action] * predictions[t, action]
+        chosen, m, y = policy[row, played], predictions[t, played], rewards[t]
         h = time_weights[t]
         w = h * chosen / propensities[t]
         for clustering in range(len(groups)):
-            group = groups[clustering, t]
+            group = np.uint64(groups[clustering, t])
             for term, amount in enumerate((h, h * mass, h * predicted, w, w * y, w * m)):
                 by_group[clustering, group, term] += amount
         for term, amount in enumerate((1.0, m, y, m * m, m * y, y * y)):
@@ -313,20 +315,21 @@ def _time_weights(
     decay: float,
     start: int,
 ) -> np.ndarray:
-    weights = np.empty(len(logger))
+    squares = np.empty(len(logger))
     seen, variance, mean_precision = state[0], state[1], state[2]
     budget, square, share, due = state[3], state[4], state[5], state[6]
     step = int(len(policy) > 1)
-    for t in range(len(weights)):
+    for t in range(len(logger)):
         # An action too rare ever to be drawn harms an estimate by its absence, not by its weight.
         floor, second_moment = 1 / (_VISIBLE_WEIGHT + start + seen), 0.0
+        row = np.uint64(t * step)
         for action in range(logger.shape[1]):
-            second_moment += policy[t * step, action] ** 2 / max(logger[t, action], floor)
+            second_moment += policy[row, action] ** 2 / max(logger[t, action], floor)
         # Looking at round t's own context would bias the estimate, so only the first does.
         variance = variance if seen else second_moment
         seen += 1
-        precision = 1 / max(variance, 1.0)
-        mean_precision += (precision - mean_precision) * (1 / seen)
+        precision, latest = 1 / max(variance, 1.0), 1 / seen
+        mean_precision += (precision - mean_precision) * latest
         if may_change[t]:
             if horizon and seen >= due:
                 due = seen + min(seen, horizon - seen) // _STEPS
@@ -336,12 +339,12 @@ def _time_weights(
                 if 1 - decay < power:
                     share = precision * share + (1 - precision) * _share(seen, horizon, 1 - decay)
             square = (share * budget if horizon else 1.0) * precision
-        weights[t] = np.sqrt(square)
+        squares[t] = square
         budget = max(budget - square * max(variance, 1.0), 0.0)
-        variance += (second_moment - variance) * (1 / max(_MEMORY * seen, _LEAST_MEMORY))
+        variance += (second_moment - variance) * min(latest * (1 / _MEMORY), 1 / _LEAST_MEMORY)
     state[0], state[1], state[2] = seen, variance, mean_precision
     state[3], state[4], state[5], state[6] = budget, square, share, due
-    return weights
+    return np.sqrt(squares)
 
 
 @compiled(error_model="numpy")
@@ -353,6 +356,7 @@ def _share(t: float, horizon: int, power: float) -> float:
 # Step 4: the plays that a log could have held and does not, and their worst rewards.
 
 _OCTAVES, _BINS_AN_OCTAVE = 32, 8  # each way from a weight of 1
+_BINS = 2 * _OCTAVES * _BINS_AN_OCTAVE
 _KEPT_RESIDUALS = 1000
 _LARGER_SAMPLE = 3
 _WIDEST_TAIL = 0.1
@@ -364,7 +368,7 @@ class PossiblePlays:
     def __init__(self) -> None:
         # The plays that were to be expected, Σg, their weight, Σh·f, and that times predictions.
         # The second of each pair is for plays that are known of only because they were drawn.
-        self._bins = np.zeros((2 * _OCTAVES * _BINS_AN_OCTAVE, 2, 3))
+        self._bins = np.zeros((_BINS, 2, 3))
 
     def add(
         self,
@@ -434,15 +438,16 @@ def _add_plays(
 ) -> None:
     step = int(len(policy) > 1)
     for t in range(len(logger)):
+        row, h, played = np.uint64(t * step), time_weights[t], -1 if exact else actions[t]
         for action in range(logger.shape[1]):
-            mass, chance = time_weights[t] * policy[t * step, action], logger[t, action]
+            mass, chance = h * policy[row, action], logger[t, action]
             if mass and chance:
                 # A float's leading bits are its logarithm, near enough.
                 weight = mass / chance
                 place = int(np.float64(weight).view(np.int64) >> 49) - 1023 * _BINS_AN_OCTAVE
-                place = min(max(place + len(bins) // 2, 0), len(bins) - 1)
+                place = min(max(place + _BINS // 2, 0), _BINS - 1)
                 # An even share hides uneven chances, so a play that was drawn counts in full.
-                drawn = int(not exact and action == actions[t])
+                drawn = int(action == played)
                 count, total = (1.0, weight) if drawn else (chance, mass)
                 bins[place, drawn, 0] += count
                 bins[place, drawn, 1] += total

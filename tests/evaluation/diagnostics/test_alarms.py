@@ -152,3 +152,14 @@ def test_drift_names_the_feature_and_the_rounds():
     assert "'age' is missing in 100% of rounds 800 to 1,599, and in 0%" in warning
     assert "'country'" in warning
     assert "steady" not in warning
+
+
+@pytest.mark.parametrize("true", [[0.55, 0.3, 0.15, 0], [0.3, 0.3, 0.2, 0.2]])
+def test_a_fixed_design_gives_the_evidence_of_one_that_barely_moves(true):
+    rng = np.random.default_rng(0)
+    actions, rewards = rng.choice(K, ROUNDS, p=true), rng.random(ROUNDS)
+    fixed = np.tile([0.4, 0.3, 0.2, 0.1], (ROUNDS, 1))
+    moving = fixed + 1e-9 * rng.random((ROUNDS, 1)) * [1, -1, 0, 0]
+    one, other = (check(BanditLog(None, actions, rewards, g)).log_e_value for g in (fixed, moving))
+    assert one == pytest.approx(other, rel=1e-4)
+    assert one > 20
