@@ -283,10 +283,8 @@ class KernelModel(RawModel):
         return batch._replace(rewards=self._scaled(batch.rewards))
 
     def _restart(self, batch: Batch) -> None:
-        rows, wide = (
-            batch.rows.copy(),
-            np.array(self._tokens.wide, dtype=int) + len(batch.rows.T) // 2,
-        )
+        rows = batch.rows.copy()
+        wide = np.array(self._tokens.wide, dtype=int) + rows.shape[1] // 2
         rows[:, wide] = rows[:, wide].clip(max=0)  # their texts are left to the tokens
         basis = self._fitted_basis(rows)
         self._start(basis if self._curved else replace(basis, points=basis.points[:0]))
