@@ -28,7 +28,8 @@ class Interface:
         """`required` names inputs that would otherwise be optional."""
         self.policy, self._required, self.inputs = policy, required, list[Port]()
         featurizer, catalogue = policy.featurizer, policy.catalogue
-        self.labels = featurizer.known if policy.by_label else catalogue and catalogue.labels
+        offered = None if catalogue is None else catalogue.labels
+        self.labels = featurizer.known if policy.by_label else offered
         self.label_type = _label_type(self.labels or policy.action_labels)
         takes_offers = not (policy.by_label or policy.grid)
         places: int | str = "S" if takes_offers else len(self.labels or ())
