@@ -110,8 +110,9 @@ def _feeds(
         labels = interface.typed(catalogue.labels)
         about_offers[interface.candidates] = labels[catalogue.actions[offers.rows]]
     feeds |= {p: v for p, v in about_offers.items() if batch.offers or p.default is None}
-    if batch.mask is not None or interface.mask.default is None or not interface.columns:
-        feeds[interface.mask] = offers.within(batch.mask).mask
+    mask = interface.mask
+    if mask and (batch.mask is not None or mask.default is None or not interface.columns):
+        feeds[mask] = offers.within(batch.mask).mask
     if interface.uniform:
         feeds[interface.uniform] = uniforms
     return {port.name: np.ascontiguousarray(value) for port, value in feeds.items()}

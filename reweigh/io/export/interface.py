@@ -61,7 +61,10 @@ class Interface:
             self.candidates = self._add("candidates", self.label_type, ("n", "S"), about, offer)
         size = 1 if takes_offers else int(places)
         everything = None if policy.offers_vary else np.ones((1, size), bool)
-        self.mask = self._add("mask", _FLAG, ("n", places), "which actions are allowed", everything)
+        self.mask = None
+        if not (policy.grid and self.columns):  # for amounts, it only counts the rows
+            about = "which actions are allowed"
+            self.mask = self._add("mask", _FLAG, ("n", places), about, everything)
         about = "a draw from [0, 1), which decides the action"
         self.uniform = self._add("uniform", _NUMBER, ("n",), about, np.empty(0)) if draws else None
         if unknown := sorted({*required} - {port.name for port in self.inputs}):

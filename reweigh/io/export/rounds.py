@@ -39,7 +39,8 @@ class RoundTensors:
         labels, features = _offered(interface)
         rows = arange(labels.size() * labels.size(1)).apply("Reshape", labels.shape, allowzero=1)
         rows, labels = rows.broadcast(count, 1), labels.ravel()
-        mask = interface.mask.value.apply("Expand", rows.shape)
+        mask = interface.mask.value if interface.mask else tensor([[True]])
+        mask = mask.apply("Expand", rows.shape)
         if interface.candidates and labels.dtype in (object, float):
             mask &= ~(labels.equals("") if labels.dtype == object else labels.is_nan())[rows]
         actions = None
