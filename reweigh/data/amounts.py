@@ -21,7 +21,7 @@ from reweigh._support.validation import as_floats, real_number, refuse_rows
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
 
-CELLS, STRETCHES = 100, 10
+CELLS, BINS = 100, 10
 POINT_BAND = 0.05  # of the range: a single amount is judged as a band of this width
 _WAVES = 6
 _SINGLE_ERROR = 1.2e-7  # of a number that has been through single precision

@@ -31,7 +31,7 @@ from reweigh._support.validation import (
     rows_named,
     whole_number,
 )
-from reweigh.data.amounts import CELLS, STRETCHES, Grid
+from reweigh.data.amounts import BINS, CELLS, Grid
 from reweigh.data.candidates import Candidates, Catalogue, ContextsOnOffer, whole_catalogue
 from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
 from reweigh.data.extras import CLUE, key_hashes, validated_extras
@@ -580,7 +580,7 @@ def by_place(log: BanditLog) -> BanditLog:
     return with_header(log, action_labels=places)
 
 
-def by_stretch(log: BanditLog, count: int = STRETCHES) -> BanditLog:
+def by_bin(log: BanditLog, count: int = BINS) -> BanditLog:
     """As `by_place`, but amounts are on a grid of a few wide cells, which each hold many plays."""
     header = (log := by_place(log))._header
     if header.grid is None or header.grid.cells <= count:

@@ -9,14 +9,14 @@ import numpy as np
 from reweigh._support.documents import Document
 from reweigh._support.labels import Label, listed
 from reweigh._support.sampling import spread_sample
-from reweigh.data.amounts import STRETCHES, Grid
+from reweigh.data.amounts import BINS, Grid
 from reweigh.data.candidates import Catalogue
 from reweigh.data.lineage import Lineage, sampled_lineage
 from reweigh.data.log import (
     BanditLog,
+    by_bin,
     by_label,
     by_place,
-    by_stretch,
     columns_of,
     header_of,
     held_log,
@@ -65,7 +65,7 @@ _REALISED = (
 class TrainingRounds:
     """A `sample` of the rounds of `span`, which may be all of them.
 
-    `whole` has them by place, by label or by stretch, as the learner takes its actions. `log` is
+    `whole` has them by place, by label or by bin, as the learner takes its actions. `log` is
     that without the columns which behave like outcomes. A `learner` of None is "auto", and so are
     `options` of None.
     """
@@ -172,7 +172,7 @@ class TrainingRounds:
         # A tree's search is the one that slows most with each column.
         most = _TREE_TOKENS if isinstance(self._learner, TreeLearner) else _MOST_TOKENS
         with naming_rows(self.log):
-            screen = Screen(by_stretch(self.log), featurizer)
+            screen = Screen(by_bin(self.log), featurizer)
             return screen.featurizer(None if self._is_default else most, audit.is_prior, with_time)
 
     def _find_support(self) -> None:
@@ -183,14 +183,14 @@ class TrainingRounds:
         self._supported = supported(log) if self._support else None
 
     def _lay_out_amounts(self, grid: Grid) -> None:
-        """To any learner but the default, the actions are a few wide stretches of the range."""
+        """To any learner but the default, the actions are a few wide bins of the range."""
         columns, rounds = columns_of(self.log), rounds_of(self.log)
         self.featurizer = self.featurizer.changed(partial(showing_placement, columns, rounds))
         encoded, count = self.featurizer.contexts.transform(columns), grid.cells
         support = AmountSupport.fit(grid, rounds, encoded)
         if not self._is_default:
-            count = _stretch_count(support)
-            self.whole, self.log = by_stretch(self.whole, count), by_stretch(self.log, count)
+            count = _bin_count(support)
+            self.whole, self.log = by_bin(self.whole, count), by_bin(self.log, count)
             self.featurizer = PairFeaturizer(self.featurizer.contexts, self.log.action_labels)
             if support:
                 support = replace(support, stretches=count)
@@ -220,10 +220,10 @@ def _goes_by_features(learner: Learner | None, catalogue: Catalogue | None) -> b
     return bool(catalogue.features.names) and not (isinstance(learner, TreeLearner) and nameable)
 
 
-def _stretch_count(support: AmountSupport | None) -> int:
+def _bin_count(support: AmountSupport | None) -> int:
     """Enough that several lie within the support, however narrow that is."""
     share = 1 - support.explained if support else 1
-    return max(STRETCHES, round(_BANDS_IN_SUPPORT / max(share, 0.01)))
+    return max(BINS, round(_BANDS_IN_SUPPORT / max(share, 0.01)))
 
 
 def _unplayed(log: BanditLog, options: Scores | None) -> list[str]:

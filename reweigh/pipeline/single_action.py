@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh._support.labels import Label, label_text
-from reweigh.data.amounts import POINT_BAND, STRETCHES, Grid
+from reweigh.data.amounts import BINS, POINT_BAND, Grid
 from reweigh.data.log import BanditLog, each_stretch, header_of, rounds_of
 from reweigh.data.rounds import played_actions
 from reweigh.evaluation._estimate import Estimate
@@ -70,7 +70,7 @@ def _worth(totals: np.ndarray, squares: np.ndarray, gains: np.ndarray) -> np.nda
 def _best_amounts(
     grid: Grid, rounds: int, totals: np.ndarray, squares: np.ndarray, gains: np.ndarray
 ) -> list[Label]:
-    """With those sums smoothed over the cells, the best amount of each of the best stretches."""
+    """With those sums smoothed over the cells, the best amount of each of the best bins."""
     shares, is_heap = grid.shares_of(grid.centres), np.arange(len(totals)) >= grid.cells
     distances = np.subtract.outer(shares, shares) / (_SMOOTHING * rounds**-0.2)
     kernel = np.exp(-0.5 * distances**2) * np.outer(~is_heap, ~is_heap) + np.diag(is_heap)
@@ -81,7 +81,7 @@ def _best_amounts(
         allowed &= is_heap | (np.abs(shares - 0.5) < 0.501 - POINT_BAND / 2)
     ranked = np.argsort(-_worth(totals, squares, gains), kind="stable")
     amounts = grid.centres[ranked[allowed[ranked]]]
-    firsts = np.unique(grid.coarser(STRETCHES).places(amounts), return_index=True)[1]
+    firsts = np.unique(grid.coarser(BINS).places(amounts), return_index=True)[1]
     return [*map(grid.tidy, amounts[np.sort(firsts)[:_TRIED]].tolist())]
 
 

@@ -9,8 +9,8 @@ from scipy.special import ndtri
 from reweigh.data.lineage import Lineage
 from reweigh.data.log import (
     BanditLog,
+    by_bin,
     by_place,
-    by_stretch,
     columns_of,
     header_of,
     held_log,
@@ -52,7 +52,7 @@ def imitate(policy: AnyPolicy, log: BanditLog) -> Imitation | None:
     learned = policy if isinstance(policy, LearnedPolicy) else None
     if learned and learned.tree and not (learned.page or learned.support):
         return Imitation(learned, None, _rules(*learned.tree))
-    fine, log = by_place(log), by_stretch(log)
+    fine, log = by_place(log), by_bin(log)
     header, sample = header_of(log), log[-_ROWS:]
     # Where the actions' features change, their names say little of who gets what.
     by_name = len(header.true_labels) <= _MOST_ACTIONS and sample_of(log).offers is None
@@ -128,7 +128,7 @@ def telling_features(log: BanditLog) -> list[str]:
 
     With any number of features that are pure noise, one is named in about 5% of logs.
     """
-    log = by_stretch(log) if log.action_range else log
+    log = by_bin(log) if log.action_range else log
     sample = evenly_spaced(log, min(_TESTED_ROUNDS, _CELLS // log.n_actions or 1))
     gains = advantages(Scores().matrix(sample), sample.masks)
     gains -= gains.mean(axis=0)

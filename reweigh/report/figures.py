@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from reweigh.data.log import BanditLog, by_stretch, require_log
+from reweigh.data.log import BanditLog, by_bin, require_log
 from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._response import DoseResponse
@@ -115,7 +115,7 @@ def plot_policy(policy: AnyPolicy, log: BanditLog) -> Figure:
     Returns:
         The figure.
     """
-    profile = PolicyProfile(by_stretch(log), policy)
+    profile = PolicyProfile(by_bin(log), policy)
     effects = feature_effects(policy, log)
     columns = 2 if effects else 1
     figure, axes = new_figure(1, columns, width=5.2 * columns)

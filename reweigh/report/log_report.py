@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from reweigh._support.documents import Document
 from reweigh._support.files import PathLike, require_writable
 from reweigh._support.labels import listed
-from reweigh.data.amounts import STRETCHES
+from reweigh.data.amounts import BINS
 from reweigh.data.kinds import with_kinds
 from reweigh.data.log import BanditLog, by_place, header_of, require_log
 from reweigh.evaluation import Estimate, check, evaluate
@@ -223,7 +223,7 @@ class Report:
 
     def _shares(self) -> list[tuple[str, float, float]]:
         if grid := header_of(self.log).grid:
-            wide, profile = grid.coarser(STRETCHES), self._profile
+            wide, profile = grid.coarser(BINS), self._profile
             own, logged = np.array([profile.shares, profile.logged_shares]) @ grid.onto(wide)
             return [*zip(wide.labels, own, logged, strict=True)]
         order = np.argsort(-self._profile.shares, kind="stable")

@@ -8,8 +8,8 @@ import numpy as np
 
 from reweigh.data.log import (
     BanditLog,
+    by_bin,
     by_place,
-    by_stretch,
     header_of,
     sample_of,
 )
@@ -33,7 +33,7 @@ class Timeline:
     """Means over consecutive windows of rounds."""
 
     def __init__(self, log: BanditLog) -> None:
-        self.log = log = by_stretch(log)
+        self.log = log = by_bin(log)
         self.labels = header_of(log).true_labels
         count = min(
             _WINDOWS, len(log), max(len(log) // 25, 10), _WINDOW_CELLS // len(self.labels) or 1

@@ -16,8 +16,8 @@ from reweigh.data.extras import CAUSE_CLUE, KEPT_SHARE, TIME_CLUE
 from reweigh.data.kinds import DATE
 from reweigh.data.log import (
     BanditLog,
+    by_bin,
     by_place,
-    by_stretch,
     changed_log,
     columns_of,
     each_stretch,
@@ -81,7 +81,7 @@ def _unthinned(rounds: Rounds) -> Rounds:
 
 def is_sorted_design(log: BanditLog, recurrence: Recurrence | None) -> bool:
     """Whether it is a fixed design with sorted rows. Most logs are cleared without an audit."""
-    header, drawn = header_of(log), unthinned(as_drawn(by_stretch(log), recurrence))
+    header, drawn = header_of(log), unthinned(as_drawn(by_bin(log), recurrence))
     reader = IndependentDraws(drawn)
 
     def counted(stretch: BanditLog) -> OrderTally:
@@ -151,7 +151,7 @@ class _AuditPass:
         self._empty = pickle.dumps(tally)  # a new one would read the log's first round again
 
     def add(self, block: BanditLog) -> None:
-        block = by_stretch(block)
+        block = by_bin(block)
         self.tallies[0].add(block, self._draws.of(block))
 
     def starting_at(self, row: int) -> Self:
@@ -193,12 +193,12 @@ class Audit:
         self.log = given = by_place(log)
         self.recurrence = find_recurrence(given)
         drawn = unthinned(as_drawn(given, self.recurrence))
-        self._log = log = by_stretch(drawn)  # the tests need many plays of each action
+        self._log = log = by_bin(drawn)  # the tests need many plays of each action
         described = catalogue.features.names if (catalogue := header_of(log).catalogue) else ()
         self._alpha = alpha
         self._realised = [name for name in realised if name in (*log.feature_names, *described)]
         # Contexts that recur may be copies, and a unit made of them would hide that.
-        copies = CopyTally(log if self.recurrence and self.recurrence.column else by_stretch(given))
+        copies = CopyTally(log if self.recurrence and self.recurrence.column else by_bin(given))
         draws = IndependentDraws(log)
         tally = AuditTally(log, copies, draws.most, drift)
         self.overlap = tally.overlap
@@ -394,7 +394,7 @@ class Audit:
         ]
 
     def _on_halves(self) -> list[Dependent]:
-        """A column that rises with the amount shows far better by halves than by stretches."""
+        """A column that rises with the amount shows far better by halves than by bins."""
         header, rounds = header_of(self._log), self.sample.rounds
         if header.grid is None or rounds.amounts is None:
             return []

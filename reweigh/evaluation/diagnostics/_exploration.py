@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from reweigh.data.amounts import STRETCHES
+from reweigh.data.amounts import BINS
 from reweigh.data.log import BanditLog, batch_start, header_of, rounds_of
 from reweigh.data.rounds import Rounds
 from reweigh.evaluation._weights import (
@@ -188,7 +188,7 @@ class ActionCounts:
     def unplayed(self) -> np.ndarray:
         """None of a large catalogue, most of which is offered too seldom to be missed."""
         if self._grid:  # a narrow cell is missed by chance
-            wide = self._grid.onto(self._grid.coarser(STRETCHES))
+            wide = self._grid.onto(self._grid.coarser(BINS))
             return wide @ (self.played @ wide == 0) > 0
         return (self.allowed > 0) & (self.played == 0) & (not self._is_sparse)
 

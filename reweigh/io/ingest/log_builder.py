@@ -11,7 +11,7 @@ from scipy.special import chdtrc, xlogy
 
 from reweigh._support.labels import Label, label_text, listed, matched, shown, spelling_key
 from reweigh._support.validation import SUM_TOLERANCE
-from reweigh.data.amounts import STRETCHES
+from reweigh.data.amounts import BINS
 from reweigh.data.log import MAX_ACTIONS, BanditLog, Reader
 from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
 from reweigh.io.ingest.candidate_table import CandidateTable
@@ -180,7 +180,7 @@ def header_from(
     counts, labels = np.array([built.skipped, built.plays + built.skipped]), header.action_labels
     if grid := header.grid:
         require_densities(grid, header, sample)
-        counts, labels = counts @ grid.onto(wide := grid.coarser(STRETCHES)), wide.labels
+        counts, labels = counts @ grid.onto(wide := grid.coarser(BINS)), wide.labels
     elif not (header.catalogue or layout.lists_actions):
         warnings += unranged_warnings(header, sample, built.plays)
     run_id = content_id(sample, size)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 from reweigh.data.amounts import CELLS, Grid
-from reweigh.data.log import BanditLog, by_stretch, rounds_of
+from reweigh.data.log import BanditLog, by_bin, rounds_of
 from reweigh.learning.default import bilinear
 from reweigh.learning.default.layouts import ByContext, ByPair
 from reweigh.learning.default.linear import RidgeFamily
@@ -37,7 +37,7 @@ from reweigh.policy.ensemble import Ensemble
 _KNOTS = np.linspace(0, 1, 25)  # at which the models are asked; a spline gives the rest
 _PIECES = 8  # of a curve in the amount that is linear between its bends
 _REACH = 16.0  # of the amount as a network's input, so that it can bend sharply
-_TOKEN_STRETCHES, _TOKEN_TIME = 4, 0.4
+_TOKEN_BINS, _TOKEN_TIME = 4, 0.4
 _FEWEST_FLEXIBLE, _MOST_INPUTS, _MOST_BENT = 300, 1024, 40
 
 
@@ -222,8 +222,8 @@ class ShiftedFamily(Family):
 def _stack(
     log: BanditLog, pairs: Pairs, tokens: Tokens, rewards: np.ndarray, deadline: Deadline
 ) -> Stack | None:
-    """What the tokens say of each of a few stretches, from which the curves are then learned."""
-    wide = by_stretch(log, _TOKEN_STRETCHES)
+    """What the tokens say of each of a few bins, from which the curves are then learned."""
+    wide = by_bin(log, _TOKEN_BINS)
     fixed, costs = Pairs.fixed(pairs.contexts, wide.n_actions, None), np.zeros(wide.n_actions)
     layout = ByContext(wide, fixed, rewards, costs, np.zeros(1), thorough=False)
     with Workers(deadline.share(_TOKEN_TIME)) as workers:

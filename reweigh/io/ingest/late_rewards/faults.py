@@ -5,7 +5,7 @@ Each function gives a fault under its subject, or nothing.
 
 import numpy as np
 
-from reweigh.data.log import BanditLog, by_stretch, header_of, is_long, rounds_of
+from reweigh.data.log import BanditLog, by_bin, header_of, is_long, rounds_of
 from reweigh.data.views import sampled
 from reweigh.io.ingest.clues import DATES
 from reweigh.io.ingest.late_rewards.since import Since
@@ -24,7 +24,7 @@ def uneven_by_action(
     """Whether some actions have more than their share of those rows, among all or the marked."""
     if not len(rows):
         return {}
-    actions = _actions(log := by_stretch(log) if log.action_range else log)
+    actions = _actions(log := by_bin(log) if log.action_range else log)
     parts = actions[np.unique(rows)], actions if among is None else actions[among]
     affected, rounds = (np.bincount(each, minlength=log.n_actions) for each in parts)
     return uneven_skips(affected, rounds, log.action_labels, what, advice)
@@ -120,5 +120,5 @@ def stale_export(settled: Settlement, end: float, now: float) -> dict[str, str]:
 
 
 def _actions(log: BanditLog) -> np.ndarray:
-    log = by_stretch(log) if log.action_range else log
+    log = by_bin(log) if log.action_range else log
     return np.concatenate([block.actions for block in log.blocks()])
