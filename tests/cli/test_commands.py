@@ -120,7 +120,7 @@ def test_a_users_factory_may_print_and_a_policy_may_be_deployed(folder, monkeypa
         ("run CartPole-v1", "multi-step"),
         ("run linear --agent nobody", "unknown agent"),
         ("run linear --agent absent:make", "absent"),
-        ("run linear --agent-arg speed=3", "its settings are: beta"),
+        ("run linear --agent-arg speed=3", "its settings are: action_range, beta"),
         ("run linear --agent-arg beta=fast", "beta must be"),
         ("run linear --env-arg size=3", "size"),
         ("run linear --env-arg noise", "NAME=VALUE"),

@@ -94,7 +94,7 @@ def test_running_out_of_memory(body, folder):
 
 def test_a_bug_keeps_its_traceback(folder):
     status, said = ending(with_agent(folder, "1 / 0"))
-    assert status == 1 and 'mine.py", line 3' in said
+    assert status == 70 and 'mine.py", line 3' in said
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no device that is full")

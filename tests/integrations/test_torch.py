@@ -93,7 +93,7 @@ def test_its_policy_is_saved_copied_and_served(log, policy, tmp_path):
     assert b"test_torch" not in loaded.rule.graph
     with pytest.raises(ValueError, match="learned from"):
         evaluate(loaded, log)
-    assert np.array_equal(Service.of(loaded, tmp_path)(contexts)[1], given)
+    assert np.array_equal(Service.of(loaded, tmp_path)(contexts, mask=[[1] * 3] * 50)[1], given)
     decider = reweigh.Decider(Deployed(loaded, epsilon=0), seed=0)
     for row in range(5):
         decision = decider.decide({name: column[row] for name, column in contexts.items()})
@@ -188,7 +188,8 @@ def test_it_chooses_among_candidates_and_keeps_to_a_time_limit(tmp_path):
     policy = learn(log, learner, scores="is", time_limit=1e-3)
     offer = {"action": ["cheap", "middling", "dear"], "price": [0.5, 2, 6]}
     assert policy.predict({"thrifty": [1, 0]}, candidates=offer).tolist() == ["cheap", "dear"]
-    exported, _ = Service.of(policy, tmp_path)({"thrifty": [1, 0]})
+    everything = {"candidates": [range(60)] * 2, "mask": np.ones((2, 60))}
+    exported, _ = Service.of(policy, tmp_path)({"thrifty": [1, 0]}, **everything)
     assert exported.tolist() == policy.predict({"thrifty": [1, 0]}).tolist()
     assert "cut the training short" in policy.selection["warnings"][0]
 
