@@ -116,9 +116,8 @@ def collect(
     with following("collect", options, wandb, as_json) as (callbacks, _):
         log = collect_log(options, env_of(options), out, callbacks, resume)
     mean = mean_reward(log, out)
-    amounts = {"action_range": list(log.action_range)} if log.action_range else {}
     return Output(
-        {"rounds": len(log), "n_actions": log.n_actions, "logged_value": mean, **amounts},
+        {"rounds": len(log), "n_actions": log.n_actions, "logged_value": mean} | _range_of(log),
         f"Wrote {len(log):,} rounds to {out}. Their mean reward is {mean:.4g}.",
     )
 
@@ -459,4 +458,8 @@ def _rows_of(
 
 def _about(log: BanditLog) -> Document:
     about = {"rounds": len(log), "n_actions": log.n_actions, "features": list(log.feature_names)}
-    return about | ({"action_range": list(log.action_range)} if log.action_range else {})
+    return about | _range_of(log)
+
+
+def _range_of(log: BanditLog) -> Document:
+    return {"action_range": list(log.action_range)} if log.action_range else {}

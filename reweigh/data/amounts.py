@@ -206,8 +206,13 @@ class Grid:
 
     def draw(self, probabilities: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
         """An amount for each row, by inverting its cdf. Within a cell it is uniform."""
-        rows, places = np.arange(len(uniforms)), draw_actions(probabilities, uniforms)
-        cumulative = probabilities.cumsum(axis=1)
+        return self._within(draw_actions(probabilities, uniforms), probabilities, uniforms)
+
+    def _within(
+        self, places: np.ndarray, probabilities: np.ndarray, uniforms: np.ndarray
+    ) -> np.ndarray:
+        """The amounts, in the places that these uniforms drew."""
+        rows, cumulative = np.arange(len(uniforms)), probabilities.cumsum(axis=1)
         beyond = cumulative[rows, places] - uniforms * cumulative[:, -1]
         # Never quite on an edge, where rounding could move it into the next place.
         offsets = (0.5 - beyond / probabilities[rows, places]) * (1 - 1e-6)
@@ -223,7 +228,7 @@ class Grid:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The places and the amounts of `draw`, as numbers of that type that are still in them."""
         places = draw_actions(probabilities, uniforms)
-        amounts = self.draw(probabilities, uniforms).astype(dtype).astype(np.float64)
+        amounts = self._within(places, probabilities, uniforms).astype(dtype).astype(np.float64)
         if (moved := self.places(amounts) != places).any():
             amounts[moved] = self.at(places[moved], np.zeros(1)).astype(dtype)
         return places, amounts

@@ -17,7 +17,8 @@ from reweigh.data.dates import (
     moments,
     readings,
 )
-from reweigh.data.words import LIST_MARKS, UNSPACED, is_bracketed, items
+from reweigh.data.offers import is_bracketed
+from reweigh.data.words import LIST_MARKS, UNSPACED, items
 
 NUMBER, CATEGORY, CODE, TEXT, LIST, DATE = "number", "category", "code", "text", "list", "date"
 KINDS = NUMBER, CATEGORY, CODE, TEXT, LIST, DATE

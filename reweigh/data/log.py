@@ -176,7 +176,8 @@ class BanditLog:
             grid.require_densities(played, rounds.densities)
         roles, extras = validated_extras(rounds.size, id, time, unit, metrics, keep)
         refuse_repeats("column", [*columns.names, *roles.names])
-        if unknown := [name for name in as_kinds(kinds) if name not in columns.names]:
+        stated = as_kinds(kinds)
+        if unknown := [name for name in stated if name not in columns.names]:
             raise ValueError(f"kinds names {listed(unknown)}, which is not among the features")
         header = Header(
             labels,
@@ -186,7 +187,7 @@ class BanditLog:
             isinstance(raw, Columns),
             bool(shared_draws),
             roles=roles,
-            kinds=as_kinds(kinds),
+            kinds=stated,
             grid=grid,
         )
         # Copies, so that the caller's arrays stay writable and cannot change the log.

@@ -48,13 +48,17 @@ class OfferNames(NamedTuple):
     action: str | None = None
 
 
+def is_bracketed(cell: str) -> bool:
+    return cell[:1] + cell[-1:] in ("[]", "{}", "()")
+
+
 def split_offer(cell: str, known: Container[str]) -> list[str]:
     """The labels in a text such as `a|b`, `a, b`, `1 2 3` or `["a", "b"]`."""
     if cell[:1] == LIST_MARK:
         return cell[1:].split(LIST_MARK) if cell[1:] else []
     if cell in known:
         return [cell]
-    if cell[:1] + cell[-1:] in ("[]", "{}", "()"):
+    if is_bracketed(cell):
         if '"' in cell or "'" in cell:
             return [_unquoted(*found) for found in _ITEM.findall(_tight(cell[1:-1]))]
         if (cell := cell[1:-1].strip()) in known:

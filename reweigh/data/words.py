@@ -7,7 +7,7 @@ import re
 import unicodedata
 
 from reweigh._support.labels import plain_number, spelling_key, tidy_text
-from reweigh.data.offers import split_offer
+from reweigh.data.offers import is_bracketed, split_offer
 
 LONGEST_TEXT, LONGEST_WORD, LONGEST_PREFIX = 2048, 48, 8  # characters
 SPACED_GRAMS, UNSPACED_GRAMS = (3, 4, 5), (1, 2, 3)
@@ -63,10 +63,6 @@ def word_tokens(word: str) -> list[str]:
 def is_whole(token: str) -> bool:
     """Whether one of the `word_tokens` means something to a reader."""
     return token[0] == " " == token[-1] or UNSPACED.search(token) is not None
-
-
-def is_bracketed(cell: str) -> bool:
-    return cell[:1] + cell[-1:] in ("[]", "{}", "()")
 
 
 def items(cell: str, spaced: bool = False) -> list[str]:
