@@ -43,6 +43,7 @@ from reweigh.agents._warm_start import (
     with_own_columns,
 )
 from reweigh.data.amounts import CELLS, Grid
+from reweigh.data.arrays import action_count
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import (
     Columns,
@@ -54,15 +55,7 @@ from reweigh.data.columns import (
 )
 from reweigh.data.kernel import Drawn, HasKernel, Kernel
 from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
-from reweigh.data.log import (
-    BanditLog,
-    action_count,
-    columns_of,
-    header_of,
-    naming_rows,
-    require_log,
-    rounds_of,
-)
+from reweigh.data.log import BanditLog, columns_of, header_of, naming_rows, require_log, rounds_of
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.data.rounds import Header, Rounds
 from reweigh.data.table import Frame

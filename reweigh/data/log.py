@@ -2,10 +2,6 @@
 
 Users have the methods of `BanditLog`. The package's other parts have those, and the functions
 that follow the class, such as `header_of` and `rounds_of`. No other file touches its attributes.
-
-The methods go by label. The arrays of `rounds_of` go by place in the offer, and so do the methods
-of the view that `by_place` gives, whose cost does not grow with the catalogue. Likewise, where the
-actions are numbers, the methods give amounts and densities, and those others places on a grid.
 """
 
 from bisect import bisect_left
@@ -22,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from reweigh._support.files import PathLike
-from reweigh._support.labels import Label, as_labels, label_array, listed, refuse_repeats, shown
+from reweigh._support.labels import Label, label_array, listed, refuse_repeats, shown
 from reweigh._support.spreading import spread
 from reweigh._support.validation import (
     as_vector,
@@ -31,9 +27,10 @@ from reweigh._support.validation import (
     rows_named,
     whole_number,
 )
-from reweigh.data.amounts import BINS, CELLS, Grid
-from reweigh.data.candidates import Candidates, Catalogue, ContextsOnOffer, whole_catalogue
-from reweigh.data.columns import Columns, Contexts, as_columns, as_contexts
+from reweigh.data.amounts import CELLS, Grid
+from reweigh.data.arrays import given_labels, named_columns, validated_rounds
+from reweigh.data.candidates import Candidates, ContextsOnOffer, whole_catalogue
+from reweigh.data.columns import Columns, Contexts, as_contexts
 from reweigh.data.extras import CLUE, key_hashes, validated_extras
 from reweigh.data.kinds import Kinds, as_kinds
 from reweigh.data.repeats import repeated_hashes
@@ -44,13 +41,10 @@ from reweigh.data.rounds import (
     as_written,
     column_names,
     content_id,
-    played_actions,
-    regridded,
-    validated_rounds,
+    labelled_columns,
 )
 from reweigh.data.table import Table
 
-MAX_ACTIONS = 1_000_000
 STRETCH = 2**20  # rounds. It is fixed, so that no answer depends on who counts the stretches
 _BLOCK_CELLS = 2_000_000
 _NEARBY = 4096  # rounds
@@ -148,7 +142,7 @@ class BanditLog:
         raw = as_contexts(np.empty((len(played), 0)) if contexts is None else contexts)
         if len(raw) != len(played):
             raise ValueError(f"there are {len(raw)} contexts for {len(played)} actions")
-        columns = _named(raw, feature_names)
+        columns = named_columns(raw, feature_names)
         grid = None
         if action_range is not None:
             if not (action_labels is None and n_actions is None and masks is None):
@@ -158,7 +152,9 @@ class BanditLog:
             )
             grid = grid.fitted_to(played) if probabilities is None else grid
         labels = (
-            grid.labels if grid else _labels(action_labels, n_actions, played, probabilities, masks)
+            grid.labels
+            if grid
+            else given_labels(action_labels, n_actions, played, probabilities, masks)
         )
         rounds = validated_rounds(
             columns.matrix,
@@ -415,7 +411,7 @@ class BanditLog:
             catalogue are one column of lists, `offered`. The actions' features are in `candidates`.
         """
         table = {n: np.array(c) for n, c in table_of(self).items() if not n.startswith(CLUE)}
-        if _hides_places(self) and (offers := self.candidates):
+        if hides_places(self) and (offers := self.candidates):
             pairs = zip(offers.actions, offers.mask, strict=True)
             lists = np.fromiter((row[mask].tolist() for row, mask in pairs), object)
             table["offered" + "_" * ("offered" in table)] = lists
@@ -506,18 +502,10 @@ def columns_of(log: BanditLog) -> Columns:
     return Columns(rounds.contexts, log.feature_names, log._header.categories, extras)
 
 
-def offers_of(log: BanditLog) -> Candidates:
-    """Its candidates. Fixed actions are all on offer, but for those that a mask forbids."""
-    if (offers := log.candidates) is not None:
-        return offers
-    catalogue = log._header.described_actions or Catalogue.of(log.action_labels)
-    return whole_catalogue(catalogue, len(log)).within(log.masks)
-
-
 def table_of(log: BanditLog) -> Table:
     """The columns of `to_dict` and the hidden ones, without those that go by place in an offer."""
     rounds = rounds_of(log)._replace(offers=None)
-    if _hides_places(log):
+    if hides_places(log):
         rounds = rounds._replace(masks=None, probabilities=None)
     columns: dict[str, Iterable[np.ndarray]] = {
         **{part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()},
@@ -536,6 +524,11 @@ def table_of(log: BanditLog) -> Table:
 def is_held(log: BanditLog) -> bool:
     """Whether the rounds are in memory."""
     return log._held is not None
+
+
+def hides_places(log: BanditLog) -> bool:
+    """Whether its methods must turn the rounds' places into actions."""
+    return log._header.width != log.n_actions
 
 
 def held_log(header: Header, rounds: Rounds, first_round: int = 0) -> BanditLog:
@@ -569,40 +562,6 @@ def with_header(log: BanditLog, **changes: Any) -> BanditLog:
     """The same rounds, with these fields of the header changed."""
     header = replace(log._header, **changes)
     return _new_log(header, log.first_round, len(log), log._sample, log._held, log._read)
-
-
-def by_place(log: BanditLog) -> BanditLog:
-    """The log whose actions are the places of each offer. A policy still meets it by label."""
-    if require_log(log)._header.grid is not None:
-        return with_header(log, shows_places=True)
-    if not _hides_places(log):
-        return log
-    places = tuple(f"place {place + 1} of the offer" for place in range(log._header.width))
-    return with_header(log, action_labels=places)
-
-
-def by_bin(log: BanditLog, count: int = BINS) -> BanditLog:
-    """As `by_place`, but amounts are on a grid of a few wide cells, which each hold many plays."""
-    header = (log := by_place(log))._header
-    if header.grid is None or header.grid.cells <= count:
-        return log
-    wide = header.grid.coarser(count)
-    change = partial(regridded, header.grid, wide)
-    return changed_log(log, replace(header, grid=wide, action_labels=wide.labels), change)
-
-
-def by_label(log: BanditLog) -> BanditLog:
-    """The log with its offers as masks over all the actions, which then have no features."""
-    header = require_log(log)._header
-    if header.grid is not None:
-        raise ValueError(
-            f"this needs a set of actions, and the log's are amounts {header.grid}. `learn`, "
-            "`evaluate` and `compare` take those"
-        )
-    if header.catalogue is None:
-        return log
-    plain = replace(header, action_labels=header.true_labels, catalogue=None, offer_size=None)
-    return changed_log(log, plain, partial(_without_offers, header))
 
 
 def row_numbers(log: BanditLog, rows: np.ndarray) -> np.ndarray:
@@ -743,14 +702,9 @@ def _new_log(
     return log
 
 
-def _hides_places(log: BanditLog) -> bool:
-    """Whether its methods must turn the rounds' places into actions."""
-    return log._header.width != log.n_actions
-
-
 def _as_shown(log: BanditLog) -> Rounds:
     header, rounds = log._header, rounds_of(log)
-    is_inner = header.shows_places if header.grid else not _hides_places(log)
+    is_inner = header.shows_places if header.grid else not hides_places(log)
     return rounds if is_inner else as_written(header, rounds)
 
 
@@ -761,24 +715,7 @@ def _played(log: BanditLog) -> np.ndarray:
 
 
 def _by_label(log: BanditLog, matrix: np.ndarray | None) -> np.ndarray | None:
-    return _spread(log._header, rounds_of(log), matrix) if _hides_places(log) else matrix
-
-
-def _spread(header: Header, rounds: Rounds, matrix: np.ndarray | None) -> np.ndarray | None:
-    """From a column for each place to a column for each action."""
-    if matrix is None or header.offer_size is None:
-        return matrix
-    assert header.catalogue is not None and rounds.offers is not None
-    return Candidates(header.catalogue, rounds.offers).by_label(matrix)
-
-
-def _without_offers(header: Header, rounds: Rounds) -> Rounds:
-    return rounds._replace(
-        actions=played_actions(header, rounds),
-        masks=_spread(header, rounds, rounds.masks),
-        probabilities=_spread(header, rounds, rounds.probabilities),
-        offers=None,
-    )
+    return labelled_columns(log._header, rounds_of(log), matrix) if hides_places(log) else matrix
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:
@@ -818,52 +755,6 @@ def _as_slice(rows: object) -> slice:
 
 def _cell_html(cell: object) -> str:
     return f"{cell:.4g}" if isinstance(cell, float) else escape(str(cell))
-
-
-def _named(raw: np.ndarray | Columns, feature_names: Sequence[str] | None) -> Columns:
-    columns = as_columns(raw)
-    if feature_names is None:
-        return columns
-    names = tuple(map(str, feature_names))
-    if len(names) != len(columns.names):
-        raise ValueError(f"{len(names)} feature_names were given for {len(columns.names)} features")
-    refuse_repeats("feature name", names)
-    renamed = dict(zip(columns.names, names, strict=True))
-    categories = {renamed[name]: levels for name, levels in columns.categories.items()}
-    return Columns(columns.matrix, names, categories)
-
-
-def _labels(
-    labels: Sequence[Label] | None,
-    n_actions: int | None,
-    actions: np.ndarray,
-    *matrices: ArrayLike | None,
-) -> tuple[Label, ...]:
-    if n_actions is not None:
-        whole_number("n_actions", n_actions, 1)
-    if labels is not None:
-        if n_actions not in (None, len(labels)):
-            raise ValueError(f"n_actions is {n_actions}, but there are {len(labels)} action_labels")
-        return as_labels(labels)
-    if n_actions is None:
-        widths = [
-            np.shape(matrix)[-1] for matrix in matrices if matrix is not None and np.ndim(matrix)
-        ]
-        n_actions = widths[0] if widths else int(actions[np.isfinite(actions)].max(initial=0)) + 1
-    if n_actions > MAX_ACTIONS:
-        raise ValueError(
-            f"{n_actions:,} actions are past the limit of {MAX_ACTIONS:,}. If the actions are "
-            "ids, pass them as action_labels, and their indices as actions"
-        )
-    return tuple(range(n_actions))
-
-
-def action_count(n_actions: object) -> int:
-    """A stated number of actions, checked before anything is made for each of them."""
-    count = whole_number("n_actions", n_actions, 1)
-    if count > MAX_ACTIONS:
-        raise ValueError(f"{count:,} actions are past the limit of {MAX_ACTIONS:,}")
-    return count
 
 
 def require_log(log: object) -> BanditLog:

@@ -6,17 +6,9 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from reweigh._support.documents import Document, fingerprint
 from reweigh._support.labels import Label, as_labels, label_text
-from reweigh._support.validation import (
-    SUM_TOLERANCE,
-    as_distributions,
-    as_mask,
-    as_vector,
-    refuse_rows,
-)
 from reweigh.data.amounts import Grid
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.extras import Extras, Roles
@@ -258,22 +250,21 @@ def played_actions(header: Header, rounds: Rounds) -> np.ndarray:
     return header.catalogue.actions[rounds.offers[np.arange(rounds.size), rounds.actions]]
 
 
+def labelled_columns(
+    header: Header, rounds: Rounds, matrix: np.ndarray | None
+) -> np.ndarray | None:
+    """From a column for each place to a column for each action."""
+    if matrix is None or header.offer_size is None:
+        return matrix
+    assert header.catalogue is not None and rounds.offers is not None
+    return Candidates(header.catalogue, rounds.offers).by_label(matrix)
+
+
 def as_written(header: Header, rounds: Rounds) -> Rounds:
     """With the actions and the propensities that users see, and not those of places."""
     if rounds.amounts is None or rounds.densities is None:
         return rounds._replace(actions=played_actions(header, rounds))
     return rounds._replace(actions=rounds.amounts, propensities=rounds.densities)
-
-
-def regridded(old: Grid, new: Grid, rounds: Rounds) -> Rounds:
-    """On a grid whose places each join some of the old ones."""
-    assert rounds.amounts is not None and rounds.densities is not None
-    places = new.places(rounds.amounts)
-    if rounds.probabilities is None:
-        return rounds._replace(actions=places, propensities=rounds.densities * new.widths[places])
-    chances = rounds.probabilities @ old.onto(new)
-    chosen = chances[np.arange(rounds.size), places]
-    return rounds._replace(actions=places, propensities=chosen, probabilities=chances)
 
 
 def column_names(header: Header, sample: Rounds) -> dict[str, list[str]]:
@@ -312,126 +303,3 @@ def content_id(opening: Rounds, total: int) -> str:
     """The identity of an imported log, from its length and its first 4,096 rounds."""
     first = opening.cut(0, 4096)
     return fingerprint(total, first.contexts, first.actions, first.rewards, first.propensities)
-
-
-def validated_rounds(
-    contexts: np.ndarray,
-    actions: ArrayLike | None,
-    rewards: ArrayLike | None,
-    n_actions: int,
-    *,
-    probabilities: ArrayLike | None = None,
-    propensities: ArrayLike | None = None,
-    masks: ArrayLike | None = None,
-    batches: ArrayLike | None = None,
-    regrets: ArrayLike | None = None,
-    grid: Grid | None = None,
-) -> Rounds:
-    """Rounds from loose arrays, or a ValueError that names the first bad row.
-
-    On a `grid`, the actions are amounts, and the propensities their densities.
-    """
-    rows, amounts, densities = len(contexts), None, None
-    if grid is not None:
-        amounts, densities = _amounts(grid, actions, propensities, rows)
-        actions = grid.places(amounts)
-        propensities = None if densities is None else densities * grid.widths[actions]
-    if np.isinf(contexts).any():
-        refuse_rows(
-            np.isinf(contexts).any(axis=1),
-            lambda row: f"context column {np.isinf(contexts[row]).argmax()} is infinite",
-        )
-    played = _whole_numbers("actions", actions, rows)
-    refuse_rows(
-        (played < 0) | (played >= n_actions),
-        lambda row: f"action {played[row]} is not an index from 0 to {n_actions - 1}",
-    )
-    paid = as_vector("rewards", rewards, rows)
-    refuse_rows(~np.isfinite(paid), lambda row: f"the reward {paid[row]} is not a finite number")
-    allowed = as_mask(masks, rows, n_actions)
-    if allowed is not None:
-        refuse_rows(
-            ~allowed[np.arange(rows), played],
-            lambda row: f"action {played[row]} was played, but the mask forbids it",
-        )
-    if probabilities is not None:
-        probabilities = as_distributions("the log", probabilities, rows, n_actions, allowed)
-    chosen = _propensities(propensities, probabilities, played, 1 if grid is None else np.inf)
-    if grid is not None and densities is None:
-        densities = chosen / grid.widths[played]
-    return Rounds(
-        contexts,
-        played,
-        paid,
-        chosen,
-        _batches(batches, rows),
-        probabilities,
-        allowed,
-        None if regrets is None else as_vector("regrets", regrets, rows),
-        amounts=amounts,
-        densities=densities,
-    )
-
-
-def _amounts(
-    grid: Grid, actions: ArrayLike | None, propensities: ArrayLike | None, rows: int
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """And their densities, if those are given."""
-    amounts = grid.checked(as_vector("actions", actions, rows))
-    if propensities is None:
-        return amounts, None
-    densities = as_vector("propensities", propensities, rows)
-    refuse_rows(
-        ~((densities > 0) & np.isfinite(densities)),
-        lambda row: f"the played amount's density must be finite and above 0, not {densities[row]}",
-    )
-    refuse_rows(grid.overfills(amounts, densities), lambda row: grid.on_overfill(densities[row]))
-    return amounts, densities
-
-
-def _whole_numbers(name: str, values: ArrayLike | None, rows: int) -> np.ndarray:
-    numbers = as_vector(name, values, rows)
-    refuse_rows(
-        ~np.isfinite(numbers) | (numbers != np.floor(numbers)),
-        lambda row: (
-            f"{name} must be whole numbers, not {numbers[row]}"
-            + ". If they are amounts, give action_range (--action-range)" * (name == "actions")
-        ),
-    )
-    return np.asarray(values).astype(np.int64)
-
-
-def _propensities(
-    given: ArrayLike | None, probabilities: np.ndarray | None, actions: np.ndarray, most: float
-) -> np.ndarray:
-    rows = len(actions)
-    chosen = None if probabilities is None else probabilities[np.arange(rows), actions]
-    stated = chosen if given is None else as_vector("propensities", given, rows)
-    if stated is None:
-        raise ValueError(
-            "a log needs `propensities` or `probabilities`: without the chance that each action "
-            "had, the bandit's bias cannot be undone, and a propensity is never guessed"
-        )
-    refuse_rows(
-        ~((stated > 0) & (stated <= most)),
-        lambda row: f"the propensity of the played action must be in (0, 1], not {stated[row]}",
-    )
-    if chosen is None:
-        return stated
-    refuse_rows(
-        np.abs(stated - chosen) > SUM_TOLERANCE * stated,
-        lambda row: f"the propensity is {stated[row]}, but the probabilities say {chosen[row]}",
-    )
-    return chosen
-
-
-def _batches(given: ArrayLike | None, rows: int) -> np.ndarray:
-    if given is None:
-        return np.arange(rows)
-    batches = _whole_numbers("batches", given, rows)
-    refuse_rows(
-        np.diff(batches) < 0,
-        lambda row: f"batch {batches[row + 1]} follows {batches[row]}, but a log is in time order",
-        first_row=1,
-    )
-    return batches

@@ -24,8 +24,8 @@ from reweigh._support.validation import (
     whole_number,
 )
 from reweigh.data.amounts import Grid
+from reweigh.data.arrays import action_count
 from reweigh.data.columns import Columns, Contexts, default_names
-from reweigh.data.log import action_count
 from reweigh.envs._layout import Layout, OfferLayout, grid_to_play
 from reweigh.envs._texts import TextLayout, holds_text
 from reweigh.policy.adapt import PredictedAmounts, adapt

@@ -9,7 +9,8 @@ import numpy as np
 from reweigh._support.labels import Label
 from reweigh._support.validation import real_number, whole_number
 from reweigh.callbacks import Callback
-from reweigh.data.log import BanditLog, by_label, require_log
+from reweigh.data.log import BanditLog, require_log
+from reweigh.data.places import by_label
 from reweigh.evaluation._costs import Costs
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._estimation import Contrast, Estimation

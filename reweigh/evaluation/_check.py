@@ -14,7 +14,8 @@ from typing import Self
 from reweigh._support.spreading import Cluster, spreading
 from reweigh._support.validation import real_number
 from reweigh.data.kinds import kinds_of
-from reweigh.data.log import BanditLog, by_place, header_of
+from reweigh.data.log import BanditLog, header_of
+from reweigh.data.places import by_place
 from reweigh.evaluation._limits import (
     most_rounds_learned,
     on_unread_dates,

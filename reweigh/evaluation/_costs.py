@@ -19,15 +19,14 @@ from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.log import (
     BanditLog,
-    by_place,
     changed_log,
     each_block,
     header_of,
     naming_rows,
-    offers_of,
     rounds_of,
     sample_of,
 )
+from reweigh.data.places import by_place, offers_of
 from reweigh.data.rounds import Header, Rounds, played_actions
 from reweigh.data.views import with_kept_as_features
 from reweigh.evaluation._weights import at_places

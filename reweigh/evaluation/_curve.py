@@ -13,7 +13,8 @@ from scipy.special import chdtri
 from reweigh._support.documents import Document, json_safe
 from reweigh._support.labels import aligned, listed
 from reweigh._support.validation import as_vector, whole_number
-from reweigh.data.log import BanditLog, columns_of, header_of, naming_rows, offers_of
+from reweigh.data.log import BanditLog, columns_of, header_of, naming_rows
+from reweigh.data.places import offers_of
 from reweigh.evaluation._costs import Costs
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._evaluation import Evaluation

@@ -11,15 +11,8 @@ import numpy as np
 from reweigh._support.labels import Label, listed, matched
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.lineage import is_untrained_agent, learned_from
-from reweigh.data.log import (
-    BanditLog,
-    by_place,
-    columns_of,
-    each_block,
-    header_of,
-    held_log,
-    rounds_of,
-)
+from reweigh.data.log import BanditLog, columns_of, each_block, header_of, held_log, rounds_of
+from reweigh.data.places import by_place
 from reweigh.data.support import supported
 from reweigh.data.units import find_recurrence, with_unit
 from reweigh.data.views import Marker, marked, only_rows

@@ -6,14 +6,8 @@ import numpy as np
 
 from reweigh._support.validation import LARGEST, MAX_CELLS, refuse_rows, require_cells
 from reweigh.data.kinds import MAX_LEVELS, date_warnings
-from reweigh.data.log import (
-    BanditLog,
-    by_place,
-    header_of,
-    naming_rows,
-    require_loadable,
-    rounds_of,
-)
+from reweigh.data.log import BanditLog, header_of, naming_rows, require_loadable, rounds_of
+from reweigh.data.places import by_place
 from reweigh.data.views import without_features
 
 _LEAST_PROPENSITY = 1e-100  # so that the powers of its weight stay finite

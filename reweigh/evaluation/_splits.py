@@ -13,13 +13,13 @@ from reweigh.data.extras import TIME_CLUE, mix
 from reweigh.data.log import (
     BanditLog,
     batch_start,
-    by_place,
     columns_of,
     each_block,
     first_row_of,
     header_of,
     is_long,
 )
+from reweigh.data.places import by_place
 from reweigh.data.units import Recurrence, find_recurrence, unit_hashes
 from reweigh.data.views import Marker, only_rows, rows_in, sampled
 from reweigh.evaluation.diagnostics._audit import Audit, as_drawn, is_sorted_design, like_outcomes

@@ -12,7 +12,8 @@ import numpy as np
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.dates import UNIX_TIMES
 from reweigh.data.kinds import BOTH, CODE, DATE, FEWEST_CODES, MAX_LEVELS, NUMBER, kind_of_numbers
-from reweigh.data.log import BanditLog, columns_of, header_of, offers_of
+from reweigh.data.log import BanditLog, columns_of, header_of
+from reweigh.data.places import offers_of
 from reweigh.data.support import supported
 from reweigh.data.units import centred
 from reweigh.data.views import evenly_spaced

@@ -11,14 +11,8 @@ from reweigh._support.labels import Label
 from reweigh._support.spreading import spreading
 from reweigh._support.validation import real_number, whole_number
 from reweigh.callbacks import Notifier
-from reweigh.data.log import (
-    BanditLog,
-    by_place,
-    columns_of,
-    header_of,
-    naming_rows,
-    require_log,
-)
+from reweigh.data.log import BanditLog, columns_of, header_of, naming_rows, require_log
+from reweigh.data.places import by_place
 from reweigh.data.views import random_rounds
 from reweigh.evaluation._costs import Costs, by_action, with_known_costs
 from reweigh.evaluation._limits import most_rounds_learned

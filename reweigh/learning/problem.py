@@ -11,12 +11,8 @@ from reweigh._support.documents import Document
 from reweigh._support.labels import Label
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
-from reweigh.data.log import (
-    BanditLog,
-    columns_of,
-    header_of,
-    offers_of,
-)
+from reweigh.data.log import BanditLog, columns_of, header_of
+from reweigh.data.places import offers_of
 from reweigh.learning.choosing import NestedLearner
 from reweigh.learning.default.rounds import standardise
 from reweigh.learning.default.workers import Deadline

@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted
 from reweigh._support.validation import as_vector, refuse_rows, require_cells, whole_number
 from reweigh.data.candidates import label_places
 from reweigh.data.columns import Contexts
-from reweigh.data.log import BanditLog, by_label, columns_of, header_of
+from reweigh.data.log import BanditLog, columns_of, header_of
+from reweigh.data.places import by_label
 from reweigh.learning.scores import Reference
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.regressors import fit_weighted, weight_keyword

@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from reweigh._support.validation import real_number, whole_number
-from reweigh.data.log import BanditLog, by_place, columns_of, header_of
+from reweigh.data.log import BanditLog, columns_of, header_of
+from reweigh.data.places import by_place
 from reweigh.data.units import unit_hashes
 from reweigh.evaluation._limits import require_scorable
 from reweigh.evaluation._weights import action_plays, at_places

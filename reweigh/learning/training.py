@@ -12,18 +12,9 @@ from reweigh._support.sampling import spread_sample
 from reweigh.data.amounts import BINS, Grid
 from reweigh.data.candidates import Catalogue
 from reweigh.data.lineage import Lineage, sampled_lineage
-from reweigh.data.log import (
-    BanditLog,
-    by_bin,
-    by_label,
-    by_place,
-    columns_of,
-    header_of,
-    held_log,
-    naming_rows,
-    rounds_of,
-)
+from reweigh.data.log import BanditLog, columns_of, header_of, held_log, naming_rows, rounds_of
 from reweigh.data.offers import OfferNames
+from reweigh.data.places import by_bin, by_label, by_place
 from reweigh.data.support import supported
 from reweigh.data.views import evenly_spaced, without_features
 from reweigh.evaluation._costs import ActionCosts, Costs

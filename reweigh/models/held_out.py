@@ -15,7 +15,8 @@ from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.extras import mix
 from reweigh.data.kinds import NUMBER, Kinds, kinds_of
-from reweigh.data.log import BanditLog, batch_start, columns_of, header_of, offers_of
+from reweigh.data.log import BanditLog, batch_start, columns_of, header_of
+from reweigh.data.places import offers_of
 from reweigh.data.units import unit_hashes
 from reweigh.data.views import sampled
 from reweigh.models.boosting import BoostedRidge

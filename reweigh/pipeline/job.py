@@ -10,16 +10,8 @@ from reweigh._support.labels import Label, label_text
 from reweigh._support.spreading import spreading
 from reweigh.callbacks import Notifier
 from reweigh.data.extras import CHOICES, STAGE, TIME_CLUE
-from reweigh.data.log import (
-    STRETCH,
-    BanditLog,
-    by_place,
-    each_block,
-    header_of,
-    offers_of,
-    rounds_of,
-    with_header,
-)
+from reweigh.data.log import STRETCH, BanditLog, each_block, header_of, rounds_of, with_header
+from reweigh.data.places import by_place, offers_of
 from reweigh.data.rounds import Rounds
 from reweigh.data.views import only_rows, rows_in, with_hidden
 from reweigh.evaluation._check import diagnose

@@ -23,8 +23,9 @@ from reweigh.data.amounts import Grid
 from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
 from reweigh.data.columns import Columns, Contexts
 from reweigh.data.lineage import Lineage, learned_from
-from reweigh.data.log import BanditLog, columns_of, offers_of
+from reweigh.data.log import BanditLog, columns_of
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
+from reweigh.data.places import offers_of
 from reweigh.models.features import NumberFeature
 from reweigh.models.featurizer import NewValues
 from reweigh.models.pairs import PairFeaturizer, action_columns

@@ -17,9 +17,9 @@ from reweigh._support.validation import (
     require_probabilities,
     whole_number,
 )
+from reweigh.data.arrays import MAX_ACTIONS
 from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Contexts, as_contexts
-from reweigh.data.log import MAX_ACTIONS
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.policy.adapt import adapt
 from reweigh.policy.selectors import Ranker, Scored, ranked

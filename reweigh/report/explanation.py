@@ -7,17 +7,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from reweigh.data.lineage import Lineage
-from reweigh.data.log import (
-    BanditLog,
-    by_bin,
-    by_place,
-    columns_of,
-    header_of,
-    held_log,
-    offers_of,
-    rounds_of,
-    sample_of,
-)
+from reweigh.data.log import BanditLog, columns_of, header_of, held_log, rounds_of, sample_of
+from reweigh.data.places import by_bin, by_place, offers_of
 from reweigh.data.views import evenly_spaced
 from reweigh.evaluation.diagnostics._sampling import Ranges
 from reweigh.learning.scores import Scores

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
-from reweigh.data.log import BanditLog, by_bin, require_log
+from reweigh.data.log import BanditLog, require_log
+from reweigh.data.places import by_bin
 from reweigh.evaluation._curve import GainCurve
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._response import DoseResponse

@@ -12,7 +12,8 @@ from reweigh._support.files import PathLike, require_writable
 from reweigh._support.labels import listed
 from reweigh.data.amounts import BINS
 from reweigh.data.kinds import with_kinds
-from reweigh.data.log import BanditLog, by_place, header_of, require_log
+from reweigh.data.log import BanditLog, header_of, require_log
+from reweigh.data.places import by_place
 from reweigh.evaluation import Estimate, check, evaluate
 from reweigh.evaluation._check import diagnose
 from reweigh.evaluation._costs import ActionCosts, with_weighed_costs

@@ -6,13 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reweigh.data.log import (
-    BanditLog,
-    by_bin,
-    by_place,
-    header_of,
-    sample_of,
-)
+from reweigh.data.log import BanditLog, header_of, sample_of
+from reweigh.data.places import by_bin, by_place
 from reweigh.evaluation._estimate import Estimate
 from reweigh.evaluation._weights import PolicyTally, action_plays, action_totals
 from reweigh.evaluation.diagnostics._sampling import stream

@@ -14,16 +14,8 @@ from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, as_columns, select_columns
 from reweigh.data.extras import CAUSE_CLUE, KEPT_SHARE, TIME_CLUE
 from reweigh.data.kinds import DATE
-from reweigh.data.log import (
-    BanditLog,
-    by_bin,
-    by_place,
-    changed_log,
-    columns_of,
-    each_stretch,
-    header_of,
-    held_log,
-)
+from reweigh.data.log import BanditLog, changed_log, columns_of, each_stretch, header_of, held_log
+from reweigh.data.places import by_bin, by_place
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import Recurrence, find_recurrence, with_unit
 from reweigh.data.views import sampled, without_features

@@ -16,10 +16,10 @@ from reweigh._support.labels import (
     shown,
 )
 from reweigh._support.validation import require_cells
+from reweigh.data.arrays import MAX_ACTIONS
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.extras import mix
-from reweigh.data.log import MAX_ACTIONS
 from reweigh.data.offers import OfferNames
 from reweigh.io.duck import Workspace, in_workspace
 from reweigh.io.ingest.extra_columns import key_field, key_sql

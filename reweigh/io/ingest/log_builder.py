@@ -12,7 +12,8 @@ from scipy.special import chdtrc, xlogy
 from reweigh._support.labels import Label, label_text, listed, matched, shown, spelling_key
 from reweigh._support.validation import SUM_TOLERANCE
 from reweigh.data.amounts import BINS
-from reweigh.data.log import MAX_ACTIONS, BanditLog, Reader
+from reweigh.data.arrays import MAX_ACTIONS
+from reweigh.data.log import BanditLog, Reader
 from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
 from reweigh.io.ingest.candidate_table import CandidateTable
 from reweigh.io.ingest.densities import GIVE_THE_RANGE, require_densities, unranged_warnings

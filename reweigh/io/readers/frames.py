@@ -9,10 +9,10 @@ import numpy as np
 from reweigh._support.documents import Document
 from reweigh._support.labels import label_text, listed
 from reweigh._support.validation import as_floats, require_cells
+from reweigh.data.arrays import action_count
 from reweigh.data.candidates import Catalogue
 from reweigh.data.columns import Columns, default_names
 from reweigh.data.extras import EXACT_BELOW
-from reweigh.data.log import action_count
 from reweigh.data.table import Categorical, as_cells, as_table
 from reweigh.io.duck import Workspace
 from reweigh.io.readers.json_lines import flattened

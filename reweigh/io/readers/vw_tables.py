@@ -15,9 +15,9 @@ import numpy as np
 
 from reweigh._support.labels import Label, label_text, listed, name_key, shown
 from reweigh._support.validation import require_cells, whole_number
+from reweigh.data.arrays import MAX_ACTIONS
 from reweigh.data.candidates import Candidates, Catalogue, feature_columns, padded
 from reweigh.data.extras import KEPT_SHARE
-from reweigh.data.log import MAX_ACTIONS
 from reweigh.io.duck import Workspace
 from reweigh.io.readers.source_table import (
     MAX_COLUMNS,

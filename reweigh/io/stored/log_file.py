@@ -20,6 +20,7 @@ from reweigh._support.documents import Document, fingerprint
 from reweigh._support.files import PathLike, atomic_path, file_stamp, require_log_path
 from reweigh._support.labels import Label, label_text
 from reweigh._support.validation import rows_from
+from reweigh.data.arrays import validated_rounds
 from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.extras import DTYPES, type_of
 from reweigh.data.log import (
@@ -31,14 +32,7 @@ from reweigh.data.log import (
     sample_of,
     stored_log,
 )
-from reweigh.data.rounds import (
-    Header,
-    Numbering,
-    Rounds,
-    as_written,
-    column_names,
-    validated_rounds,
-)
+from reweigh.data.rounds import Header, Numbering, Rounds, as_written, column_names
 from reweigh.io.duck import connect, disk_errors, fetched_column, literal_path, quoted
 from reweigh.io.legacy import upgraded_log
 from reweigh.io.stored.archive import (

@@ -8,7 +8,8 @@ import numpy as np
 from scipy.interpolate import CubicSpline
 
 from reweigh.data.amounts import CELLS, Grid
-from reweigh.data.log import BanditLog, by_bin, rounds_of
+from reweigh.data.log import BanditLog, rounds_of
+from reweigh.data.places import by_bin
 from reweigh.learning.default import bilinear
 from reweigh.learning.default.layouts import ByContext, ByPair
 from reweigh.learning.default.linear import RidgeFamily

@@ -17,16 +17,8 @@ from reweigh.data.candidates import Candidates
 from reweigh.data.columns import Columns
 from reweigh.data.kernel import goes_by_place
 from reweigh.data.lineage import remember, replay_id
-from reweigh.data.log import (
-    BanditLog,
-    by_label,
-    by_place,
-    header_of,
-    held_log,
-    naming_rows,
-    require_log,
-    rounds_of,
-)
+from reweigh.data.log import BanditLog, header_of, held_log, naming_rows, require_log, rounds_of
+from reweigh.data.places import by_label, by_place
 from reweigh.data.rounds import Rounds, content_id, join_rounds
 from reweigh.evaluation.diagnostics._audit import Audit
 from reweigh.online.collecting.player import require_as_many_actions, teach

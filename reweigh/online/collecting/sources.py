@@ -16,8 +16,8 @@ from gymnasium.wrappers import FlattenObservation, OrderEnforcing, PassiveEnvChe
 from reweigh._support.labels import Label, as_labels
 from reweigh._support.validation import as_mask
 from reweigh.data.amounts import Grid
+from reweigh.data.arrays import action_count
 from reweigh.data.columns import default_names
-from reweigh.data.log import action_count
 from reweigh.envs._bandit_env import (
     BanditEnv,
     draw_rounds,

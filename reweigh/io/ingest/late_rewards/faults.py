@@ -5,7 +5,8 @@ Each function gives a fault under its subject, or nothing.
 
 import numpy as np
 
-from reweigh.data.log import BanditLog, by_bin, header_of, is_long, rounds_of
+from reweigh.data.log import BanditLog, header_of, is_long, rounds_of
+from reweigh.data.places import by_bin
 from reweigh.data.views import sampled
 from reweigh.io.ingest.clues import DATES
 from reweigh.io.ingest.late_rewards.since import Since

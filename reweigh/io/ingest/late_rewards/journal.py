@@ -12,11 +12,12 @@ import numpy as np
 from reweigh._support.labels import label_text, name_key
 from reweigh._support.validation import rows_from
 from reweigh.data.amounts import Grid
+from reweigh.data.arrays import validated_rounds
 from reweigh.data.candidates import Candidates, offer_size, padded
 from reweigh.data.extras import DTYPES, EXACT_BELOW, Roles
 from reweigh.data.log import BanditLog, header_of, with_header
 from reweigh.data.offers import catalogue_of_rows
-from reweigh.data.rounds import Header, Rounds, from_places, validated_rounds
+from reweigh.data.rounds import Header, Rounds, from_places
 from reweigh.data.views import part_id
 from reweigh.io.ingest.late_rewards.faults import still_arriving, uneven_by_action
 from reweigh.io.ingest.late_rewards.since import Since
