@@ -21,6 +21,7 @@ _Result = TypeVar("_Result")
 # tables and no threads, which also lets the process fork.
 _IDLE: deque[duckdb.DuckDBPyConnection] = deque(maxlen=3)
 _OFFLINE = "autoinstall_known_extensions", "autoload_known_extensions"
+_INTERRUPTED = "Query interrupted"  # the RuntimeError that DuckDB makes of Ctrl-C
 _WAKE = """
     RESET threads; RESET async_threads; SET enable_progress_bar = false;
     ATTACH ':memory:' AS scratch; USE scratch
@@ -44,9 +45,11 @@ def connect(**config: str | int) -> Iterator[duckdb.DuckDBPyConnection]:
             for name, value in config.items():
                 connection.execute(f"SET {name} = ?", [value])
             yield connection
-    except KeyboardInterrupt:  # it may have cut short some tidying up
-        engine.close()
-        raise
+    except (KeyboardInterrupt, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and str(error) != _INTERRUPTED:
+            raise
+        engine.close()  # some tidying up may have been cut short
+        raise KeyboardInterrupt from None
     finally:
         try:
             engine.execute(_REST)

@@ -113,6 +113,7 @@ class Checkpoint:
             "agent": agent or self.agent,
         }
         write_archive(self.folder / _INDEX, _KIND, FORMAT_VERSION, index, compress=False)
+        self._keep(len(self._ends) - 1, rounds)
         self._ends, self.agent = ends, agent or self.agent
 
     def log(self, *notes: str) -> BanditLog:
@@ -129,13 +130,18 @@ class Checkpoint:
         return self.folder / f"rounds-{number:06d}.zip"
 
     def _block(self, number: int) -> Rounds:
-        """The latest is kept, since a read starts in the block where the one before ended."""
         if (rounds := self._latest.get(number)) is None:
             stored = read_archive(self._block_path(number), _KIND, FORMAT_VERSION)
-            self._latest = {number: (rounds := Rounds(**stored["rounds"]))}
+            self._keep(number, rounds := Rounds(**stored["rounds"]))
         return rounds
 
+    def _keep(self, number: int, rounds: Rounds) -> None:
+        """Two stay in memory, since a read starts in the block where the one before ended."""
+        self._latest = {n: self._latest[n] for n in sorted(self._latest)[-1:]} | {number: rounds}
+
     def _read(self, start: int, stop: int) -> Rounds:
+        if start == stop:  # any block shows which arrays there are, and the last is at hand
+            start = stop = self.rounds
         rounds = read_blocks(self._block, self._ends, start, stop)
         if self._masked and rounds.masks is None:
             shape = (rounds.size, len(self.header.action_labels))

@@ -8,10 +8,10 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, NamedTuple
 
 import duckdb
 import numpy as np
@@ -54,9 +54,10 @@ _CHECKSUM = re.compile(rb".*reweigh crc32 (.{8})", re.DOTALL)
 _BYTES_AT_ONCE = 1 << 20
 
 
-def write_log(log: BanditLog, path: PathLike) -> None:
+def write_log(log: BanditLog, path: PathLike, pieces: "Pieces | None" = None) -> None:
+    """`pieces` may hold some of this log's rounds already."""
     sample = sample_of(require_log(log))
-    layout = column_names(header_of(log), sample)
+    layout = _layout(log)
     metadata = {
         "format": "reweigh log",
         "format_version": FORMAT_VERSION,
@@ -66,48 +67,80 @@ def write_log(log: BanditLog, path: PathLike) -> None:
         "columns": layout,
         "extra_types": {name: type_of(column) for name, column in sample.extras.items()},
     }
-    width = sum(map(len, layout.values()))
-    piece = max(_CELLS_AT_ONCE // width, 1)
-    parquet = f"FORMAT parquet, ROW_GROUP_SIZE {max(_ROW_GROUP_CELLS // width, 2048)}"
-    catalogue, digest = header_of(log).catalogue, _Digest()
-
-    def described(scratch: Path) -> tuple[str, dict[str, object]]:
-        """The file's options and their parameters, once the digest has seen all rounds."""
-        entries = {"candidates": _packed(catalogue)} if catalogue else {}
-        entries |= {"reweigh": json.dumps(metadata | {"digest": str(digest)}), "checksum": _BLANK}
-        listed = ", ".join(f"{key}: ${key}" for key in entries)
-        return f"{parquet}, KV_METADATA {{{listed}}}", {"target": str(scratch), **entries}
-
+    catalogue = header_of(log).catalogue
+    entries = {"candidates": _packed(catalogue)} if catalogue else {}
     with (
         atomic_path(require_log_path(path)) as scratch,
+        tempfile.TemporaryDirectory(dir=scratch.parent, prefix=scratch.name) as folder,
         connect(threads=1) as connection,
         disk_errors(),
     ):
-        if len(log) <= piece:
-            digest.add(log)
-            _copy(connection, log, layout, *described(scratch))
+        if len(log) <= _piece_length(layout):
+            rows, digest = _registered(connection, log), _Digest().add(log)
         else:
-            # DuckDB cannot append to Parquet, so pieces are written apart and strung together.
-            with tempfile.TemporaryDirectory(dir=scratch.parent, prefix=scratch.name) as folder:
-                pieces = []
-                for block in log.blocks(piece):
-                    digest.add(block)
-                    name = Path(folder, f"{block.first_round}.parquet")
-                    _copy(
-                        connection, block, layout, f"{parquet}, {_SCRATCH}", {"target": str(name)}
-                    )
-                    pieces.append(literal_path(name))
-                options, parameters = described(scratch)
-                query = "COPY (FROM read_parquet($pieces, hive_partitioning = false)) TO $target"
-                connection.execute(f"{query} ({options})", parameters | {"pieces": pieces})
-        _seal(scratch)
+            (pieces := pieces or Pieces(Path(folder))).write(log, is_whole=True)
+            source = "FROM read_parquet($pieces, hive_partitioning = false)"
+            rows = _Query(source, {"pieces": [*map(literal_path, pieces.paths)]})
+            digest = pieces.digest
+        entries["reweigh"] = json.dumps(metadata | {"digest": str(digest)})
+        _write_sealed(connection, rows, layout, scratch, entries)
 
 
-def open_log(path: PathLike, may_hold: bool = True) -> BanditLog | None:
+class Pieces:
+    """DuckDB cannot append to Parquet, so a long log is written in pieces, to be strung together.
+
+    A run writes them as it goes. Once it is resumed, it keeps those that it finds undamaged.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._layout = folder, dict[str, list[str]]()
+        self.paths: list[Path] = []
+        self.digest = _Digest()
+
+    def write(self, log: BanditLog, is_whole: bool = False) -> None:
+        """Those that are still lacking. Until the log `is_whole`, its last rounds may wait."""
+        if (layout := _layout(log)) != self._layout:  # as when an env first gives a mask
+            self._layout, self.paths, self.digest = layout, [], _Digest()
+        length = _piece_length(layout)
+        for start in range(len(self.paths) * length, len(log), length):
+            if len(piece := log[start : start + length]) < length and not is_whole:
+                return
+            path = self._folder / f"piece-{fingerprint(layout, start, len(piece))}.parquet"
+            with connect(threads=1) as connection, disk_errors():
+                if (digest := _digest_up_to(connection, path)) is None:
+                    rows, digest = _registered(connection, piece), self.digest.add(piece)
+                    entries = {"digest": json.dumps(digest.sums)}
+                    _write_sealed(connection, rows, layout, path, entries, _SCRATCH)
+            self.paths, self.digest = [*self.paths, path], digest
+
+
+def _digest_up_to(connection: duckdb.DuckDBPyConnection, piece: Path) -> "_Digest | None":
+    """Of the rounds up to the end of that piece, unless it is absent or damaged."""
+    with suppress(OSError, ValueError, duckdb.Error):
+        if _matches_checksum(piece, if_absent=False):
+            return _Digest(json.loads(_entry(connection, piece, "digest") or ""))
+    return None
+
+
+def _layout(log: BanditLog) -> dict[str, list[str]]:
+    return column_names(header_of(log), sample_of(log))
+
+
+def _piece_length(layout: Mapping[str, Sequence[str]]) -> int:
+    return max(_CELLS_AT_ONCE // sum(map(len, layout.values())), 1)
+
+
+def _entry(connection: duckdb.DuckDBPyConnection, path: Path, key: str) -> bytes | None:
+    query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = ?"
+    found = connection.execute(query, [literal_path(path), key.encode()]).fetchone()
+    return found[0] if found else None
+
+
+def open_log(path: PathLike, may_hold: bool = True, is_fresh: bool = False) -> BanditLog | None:
     """The log, or the unfinished run, that reweigh stored at `path`; None if it is neither.
 
     A table that another tool has since edited counts as neither. A short log is read into memory,
-    if it `may_hold`.
+    if it `may_hold`. A file that `is_fresh` was just written, so its checksum is not compared.
     """
     path = Path(path)
     folder = path if path.exists() else checkpoint_folder(path)
@@ -127,12 +160,11 @@ def open_log(path: PathLike, may_hold: bool = True) -> BanditLog | None:
         [(writer, rows)] = connection.execute(query, name).fetchall()
         # Other tools copy the metadata, with its checksum, into the files that they write.
         rewritten = not (writer or "DuckDB").startswith("DuckDB")
-        if not rewritten and not _matches_checksum(path):
+        if not (rewritten or is_fresh or _matches_checksum(path, if_absent=True)):
             raise FormatError(f"{path} is damaged: its bytes do not match its checksum")
-        query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = 'reweigh'"
-        if (entry := connection.execute(query, name).fetchone()) is None:
+        if (entry := _entry(connection, path, "reweigh")) is None:
             return None
-        metadata = json.loads(entry[0])
+        metadata = json.loads(entry)
         require_version(path, "log", metadata["format_version"], FORMAT_VERSION)
         metadata = upgraded_log(metadata)
         described = connection.execute(
@@ -140,8 +172,7 @@ def open_log(path: PathLike, may_hold: bool = True) -> BanditLog | None:
         )
         columns = [column for group in metadata["columns"].values() for column in group]
         reshaped = rows != metadata["rounds"] or [c[0] for c in described.fetchall()] != columns
-        entry = connection.execute(query.replace("reweigh", "candidates"), name).fetchone()
-        catalogue = _unpacked(entry[0]) if entry else None
+        catalogue = _unpacked(entry) if (entry := _entry(connection, path, "candidates")) else None
         if reshaped:
             return _as_edited(path, catalogue)
         reader, start = _Reader(path, metadata, catalogue), metadata["first_round"]
@@ -160,7 +191,7 @@ def open_log(path: PathLike, may_hold: bool = True) -> BanditLog | None:
 
 def mean_reward(log: BanditLog, path: PathLike) -> float:
     """Of a log that was just written there. Its `blocks` would read every column."""
-    [name] = column_names(header_of(log), sample_of(log))["rewards"]
+    [name] = _layout(log)["rewards"]
     query = f"SELECT avg({quoted(name)}) FROM read_parquet(?, hive_partitioning = false)"
     with connect(threads=1) as connection:
         return float(connection.execute(query, [literal_path(path)]).fetchall()[0][0])
@@ -184,13 +215,13 @@ def _unpacked(text: bytes) -> Catalogue:
     return Catalogue.from_state(archive_content(io.BytesIO(base64.b64decode(text)), "catalogue", 1))
 
 
-class _Digest:
+class _Digest(NamedTuple):
     """Of the stored values in their order, whatever blocks they come in."""
 
-    def __init__(self) -> None:
-        self._sums: dict[str, int] = {}
+    sums: Mapping[str, int] = {}
 
-    def add(self, log: BanditLog) -> Self:
+    def add(self, log: BanditLog) -> "_Digest":
+        sums = dict(self.sums)
         for block in log.blocks():
             rounds = rounds_of(block)._replace(source_rows=None)
             extras = {f"extra {name}": column for name, column in rounds.extras.items()}
@@ -200,11 +231,11 @@ class _Digest:
                 elif array.dtype.kind == "f":  # neither a NaN nor a zero need keep its sign
                     array = array + 0.0
                     array[np.isnan(array)] = np.nan
-                self._sums[name] = zlib.crc32(array.tobytes(), self._sums.get(name, 0))
-        return self
+                sums[name] = zlib.crc32(np.ravel(array).view(np.uint8).data, sums.get(name, 0))
+        return _Digest(sums)
 
     def __str__(self) -> str:
-        return fingerprint(sorted(self._sums.items()))
+        return fingerprint(sorted(self.sums.items()))
 
 
 def _stored_values(header: Header, part: str, position: int) -> Sequence[Label] | None:
@@ -215,19 +246,19 @@ def _stored_values(header: Header, part: str, position: int) -> Sequence[Label] 
     return header.categories.get(header.feature_names[position]) if part == "contexts" else None
 
 
-def _copy(
-    connection: duckdb.DuckDBPyConnection,
-    block: BanditLog,
-    layout: dict[str, list[str]],
-    options: str,
-    parameters: Mapping[str, object],
-) -> None:
+class _Query(NamedTuple):
+    sql: str
+    parameters: Mapping[str, object]
+
+
+def _registered(connection: duckdb.DuckDBPyConnection, block: BanditLog) -> _Query:
+    """Hand the block's arrays to DuckDB. The query gives its rows as they are stored."""
     arrays: dict[str, np.ndarray] = {}
-    selected, parameters = [], dict(parameters)
+    selected, parameters = [], dict[str, object]()
     rounds = as_written(header_of(block), rounds_of(block))
     columns = {part: np.atleast_2d(array.T) for part, array in rounds.arrays().items()}
     extras = [rounds.extras[name] for name in header_of(block).roles.names]
-    for part, names in layout.items():
+    for part, names in _layout(block).items():
         pairs = zip(names, extras if part == "extras" else columns[part], strict=True)
         for position, (name, column) in enumerate(pairs):
             key = f"c{len(arrays)}"
@@ -239,9 +270,30 @@ def _copy(
                 parameters[key] = list(values)
             selected.append(f"{expression} AS {quoted(name)}")
     connection.register("block", arrays)
-    query = f"COPY (SELECT {', '.join(selected)} FROM block) TO $target ({options})"
-    connection.execute(query, parameters)
-    connection.unregister("block")
+    return _Query(f"SELECT {', '.join(selected)} FROM block", parameters)
+
+
+def _write_sealed(
+    connection: duckdb.DuckDBPyConnection,
+    rows: _Query,
+    layout: Mapping[str, Sequence[str]],
+    path: Path,
+    entries: Mapping[str, str],
+    encoding: str = "COMPRESSION snappy",
+) -> None:
+    """With `entries` in its metadata, and then a CRC-32 of the whole file in place of `_BLANK`."""
+    entries = {**entries, "checksum": _BLANK}
+    listed = ", ".join(f"{key}: ${key}" for key in entries)
+    group = max(_ROW_GROUP_CELLS // sum(map(len, layout.values())), 2048)
+    options = f"FORMAT parquet, ROW_GROUP_SIZE {group}, {encoding}, KV_METADATA {{{listed}}}"
+    parameters = {**rows.parameters, **entries, "target": str(path)}
+    connection.execute(f"COPY ({rows.sql}) TO $target ({options})", parameters)
+    with path.open("rb+") as file:
+        place = _checksum_place(file)
+        assert place is not None
+        checksum = _checksum(file, place)
+        file.seek(place)
+        file.write(checksum)
 
 
 class _Reader:
@@ -321,21 +373,10 @@ def _read_errors(path: Path) -> Iterator[None]:
             raise ValueError(str(error).splitlines()[0]) from error
 
 
-def _seal(path: Path) -> None:
-    """Write a CRC-32 of the whole file into its own metadata, in place of `_BLANK`."""
-    with path.open("rb+") as file:
-        place = _checksum_place(file)
-        assert place is not None
-        checksum = _checksum(file, place)
-        file.seek(place)
-        file.write(checksum)
-
-
-def _matches_checksum(path: Path) -> bool:
-    """A file without a checksum passes."""
+def _matches_checksum(path: Path, if_absent: bool) -> bool:
     with path.open("rb") as file:
         if (place := _checksum_place(file)) is None:
-            return True
+            return if_absent
         checksum = _checksum(file, place)
         file.seek(place)
         return file.read(_CHECKSUM_DIGITS) == checksum

@@ -18,13 +18,26 @@ _BUFFER_CELLS = 4_000_000
 
 
 class Recorder:
-    """Rounds wait in memory, and about once a second go to the checkpoint, if there is one."""
+    """Rounds wait in memory, and about once a second go to the checkpoint, if there is one.
+
+    If they are `final`, and so are stored as they are recorded, the log's file is begun meanwhile.
+    """
 
     def __init__(
-        self, header: Header, notifier: Notifier, out: Path | None, checkpoint: Checkpoint | None
+        self,
+        header: Header,
+        notifier: Notifier,
+        out: Path | None,
+        checkpoint: Checkpoint | None,
+        final: bool,
     ) -> None:
         self.header, self.notifier = header, notifier
         self._out, self._checkpoint = out, checkpoint
+        self._pieces = None
+        if checkpoint is not None and final:
+            from reweigh.io.stored.log_file import Pieces  # it loads DuckDB
+
+            self._pieces = Pieces(checkpoint.folder)
         self._buffer: list[BanditLog] = []
         self._codes = {
             name: {level: code for code, level in enumerate(levels)}
@@ -47,6 +60,8 @@ class Recorder:
             full = (self.recorded - self._checkpoint.rounds) * width > _BUFFER_CELLS
             if full or time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS:
                 self._save(self.snapshot())
+                if self._pieces is not None:
+                    self._pieces.write(self._checkpoint.log())
         return self.notifier.on_rounds(block)
 
     def keep(self, rounds: Rounds) -> BanditLog:
@@ -63,11 +78,11 @@ class Recorder:
         if self._out is None or self._checkpoint is None:
             return finished(self._log())
         if self._checkpoint.rounds:
-            from reweigh.io.stored.log_file import open_log  # it loads DuckDB
+            from reweigh.io.stored.log_file import open_log, write_log
 
             self._save(None)
-            finished(self._checkpoint.log()).save(self._out)
-            log = open_log(self._out)
+            write_log(finished(self._checkpoint.log()), self._out, self._pieces)
+            log = open_log(self._out, is_fresh=True)
             assert log is not None
         else:
             (log := finished(self._log())).save(self._out)

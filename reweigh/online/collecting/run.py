@@ -19,6 +19,7 @@ from reweigh.callbacks import Callback, Notifier
 from reweigh.data.kernel import warm_starts
 from reweigh.data.lineage import learned_from, training_name, world_of
 from reweigh.data.log import BanditLog, rounds_of, with_header
+from reweigh.envs._layout import OfferLayout
 from reweigh.io.stored.checkpoint import Checkpoint
 from reweigh.online.collecting.player import AgentPlayer, Player
 from reweigh.online.collecting.recorder import Recorder
@@ -132,7 +133,8 @@ def collect_described(
             assert isinstance(player, AgentPlayer)  # a model has refused to resume
             header = checkpoint.header
             player.resume(checkpoint)
-        recorder = Recorder(header, Notifier(callbacks), path, checkpoint)
+        final = not isinstance(layout, OfferLayout)
+        recorder = Recorder(header, Notifier(callbacks), path, checkpoint, final)
         try:
             player.play(rounds, recorder, {**config, "rounds": rounds})
             log = recorder.finish(lambda log: layout.finished(_with_final_id(env, log)))

@@ -2,16 +2,21 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from command_line import call
 from stubs import Interrupt
 
 import reweigh
 from reweigh.agents import EpsilonGreedy, ThompsonSampling
+from reweigh.io.duck import connect
+from reweigh.io.stored import log_file
 
 
 class Failing(gym.Wrapper):
@@ -167,3 +172,53 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
     assert out.read_bytes() == before
     assert len(failure.value.partial_log) > 0
     assert not list(tmp_path.rglob("*.tmp"))
+
+
+@pytest.mark.parametrize("harm", [None, "flipped", "torn", "lost"])
+def test_a_resumed_run_writes_only_the_pieces_that_it_lacks(harm, tmp_path, monkeypatch):
+    monkeypatch.setattr("reweigh.online.collecting.recorder._CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(log_file, "_CELLS_AT_ONCE", 100 * 20)
+    env, out = gym.make("reweigh/Linear-v0"), tmp_path / "log.parquet"
+    run = partial(reweigh.collect, env, rounds=950, out=out)
+    run(EpsilonGreedy(5), callbacks=[Interrupt(130, start=10_000)])
+    unbroken = out.read_bytes()
+    with pytest.raises(KeyboardInterrupt):
+        run(EpsilonGreedy(5), callbacks=[Interrupt(130, start=520)])
+    piece, *others = tmp_path.glob("*.checkpoint/piece-*")
+    whole = piece.read_bytes()
+    if harm == "lost":
+        piece.unlink()
+    elif harm:
+        flipped = whole[:900] + bytes([whole[900] ^ 1]) + whole[901:]
+        piece.write_bytes(flipped if harm == "flipped" else whole[:900])
+    written, register = [], log_file._registered
+    monkeypatch.setattr(log_file, "_registered", lambda *a: written.append(a) or register(*a))
+    run(EpsilonGreedy(5), resume=True)
+    assert len(others) >= 4
+    assert len(written) == 10 - len(others) - (harm is None)
+    assert out.read_bytes() == unbroken
+
+
+def test_pieces_are_written_again_when_a_column_appears(tmp_path, monkeypatch):
+    class LateMask(gym.Wrapper):
+        rounds = 0
+
+        def reset(self, **options):
+            context, _ = super().reset(**options)
+            self.rounds += 1
+            return context, {"action_mask": np.int8([1, 1, 0])} if self.rounds > 150 else {}
+
+    monkeypatch.setattr("reweigh.online.collecting.recorder._CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(log_file, "_CELLS_AT_ONCE", 500)
+    run = partial(reweigh.collect, rounds=250, callbacks=[Interrupt(30, start=10_000)])
+    stored = run(LateMask(Failing()), EpsilonGreedy(3), out=tmp_path / "log.parquet")
+    assert stored.masks[:, 2].sum() == 150
+    assert_same_log(stored, run(LateMask(Failing()), EpsilonGreedy(3)))
+    pq.write_table(pq.read_table(tmp_path / "log.parquet"), tmp_path / "copy.parquet")
+    assert_same_log(reweigh.read_log(tmp_path / "copy.parquet"), stored)  # its digest is right
+
+
+def test_ctrl_c_in_the_database_is_a_keyboard_interrupt():
+    with pytest.raises(KeyboardInterrupt), connect(threads=1) as connection:
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        connection.execute("SELECT sum(hash(i)) FROM range(100000000000) AS t(i)")
