@@ -11,11 +11,12 @@ from typing import Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 
-from reweigh._support.documents import fingerprint
+from reweigh._support.documents import Document, fingerprint
 from reweigh.data.extras import key_hashes
 from reweigh.data.kinds import has_clocks
 from reweigh.data.log import (
     BanditLog,
+    by_place,
     each_block,
     each_stretch,
     header_of,
@@ -24,8 +25,10 @@ from reweigh.data.log import (
 )
 from reweigh.data.round_hashes import action_hashes, all_hashed, hashed_blocks, window_hashes
 from reweigh.data.units import unit_hashes
+from reweigh.data.views import Marker, origin_of, with_kept_as_features
 
 _MAX_MARKS = 8192
+_ROWS_A_RUN, _MOST_RUNS = 100, 2**17  # of a log that is too long for so few
 _WINDOWS = tuple(2**power for power in range(3, 13))
 _SURPRISE_BITS = 48.0
 _STATE_KEY = "learned_from"
@@ -64,6 +67,8 @@ class Lineage:
     ids: np.ndarray = field(default_factory=_no_hashes, repr=False)  # sorted
     id_actions: np.ndarray = field(default_factory=_no_hashes, repr=False)
     units: np.ndarray = field(default_factory=_no_hashes, repr=False)  # sorted
+    # Each run that its rounds were picked from, as by a split by unit, and where they stop there.
+    origins: Mapping[str, int] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, log: BanditLog) -> "Lineage":
@@ -75,8 +80,12 @@ class Lineage:
         Returns:
             An entry for the `learned_from` of a policy or an agent.
         """
+        return _traced(cls._alone(require_log(log)), log)
+
+    @classmethod
+    def _alone(cls, log: BanditLog) -> "Lineage":
         # A longer export of these rounds may have its times of day rounded as it is read.
-        levels = require_log(log).categories
+        levels = log.categories
         features = tuple(name for name in log.feature_names if not has_clocks(levels.get(name, ())))
         hashed = [
             (*hashes, -np.log2(_chances(block)), *_key_hashes(block))
@@ -124,22 +133,40 @@ def has_id(lineage: Lineage, id: int | str) -> bool:
 
 def sampled_lineage(sample: BanditLog, log: BanditLog) -> Lineage:
     """All of `log` counts as seen. Its ids and units are known only if the sample has them."""
-    own = Lineage.of(sample)
-    window, stop = own.window, log.first_round + len(log)
+    own = replace(Lineage._alone(sample), runs=_no_hashes(), rows_after=_no_hashes())
+    own = replace(own, run_id=log.run_id, start=log.first_round, stop=log.first_round + len(log))
+    return _traced(_with_runs(own, log, lambda block: np.ones(len(block), dtype=bool)), log)
 
-    def some_runs(block: BanditLog) -> np.ndarray:
+
+def _traced(own: Lineage, log: BanditLog) -> Lineage:
+    """Rounds that were picked from a log lie among others there, and in any copy of it."""
+    origins: dict[str, int] = {}
+    while origin := origin_of(log):
+        own = own if origins else _with_runs(own, *origin)
+        log = origin[0]
+        origins[log.run_id] = log.first_round + len(log)
+    return replace(own, origins=origins)
+
+
+def _with_runs(own: Lineage, log: BanditLog, is_seen: Marker) -> Lineage:
+    """With runs from all over `log` too. Each ends in a round that was seen, as `log` does."""
+    window, features, stop = own.window, own.features, log.first_round + len(log)
+    wanted = min(max(len(log) // _ROWS_A_RUN, _MAX_MARKS), _MOST_RUNS)
+    step = (own.stop - own.start) // wanted + 1
+
+    def some_runs(block: BanditLog) -> tuple[np.ndarray, np.ndarray]:
         """Their hashes, and the rows after each. A block's last rows have one, if any can."""
-        starts = np.flatnonzero(_are_telling(-np.log2(_chances(block)), window))
-        starts = starts[:: -(len(log) // _MAX_MARKS + 1)][::-1]
-        runs = window_hashes(all_hashed(block, own.features)[1], window)[starts]
-        return np.column_stack(
-            [runs, (stop - block.first_round - window - starts).astype(np.uint64)]
-        )
+        telling = _are_telling(-np.log2(_chances(block)), window) & is_seen(block)[window - 1 :]
+        starts = np.flatnonzero(telling)[::-step]
+        # A kept column of costs may have become a feature since the rounds were picked.
+        block = with_kept_as_features(by_place(block), {*features} - {*block.feature_names})
+        runs = window_hashes(all_hashed(block, features)[1], window)[starts]
+        return runs, stop - block.first_round - window - starts
 
-    marks = _spread(np.concatenate(each_block(log, some_runs)))
-    runs, after = marks[marks[:, 0].argsort(kind="stable")].T
-    own = replace(own, run_id=log.run_id, start=log.first_round, stop=stop)
-    return replace(own, runs=runs.copy(), rows_after=after.astype(np.int64))
+    found = [(own.runs, own.rows_after.astype(np.int64)), *each_block(log, some_runs)]
+    runs, after = map(np.concatenate, zip(*found, strict=True))
+    order = runs.argsort(kind="stable")
+    return replace(own, runs=runs[order], rows_after=after[order])
 
 
 @runtime_checkable
@@ -197,9 +224,7 @@ def add_run(agent: _TrainedAgent, run_id: str, stop: int, formerly: str | None =
 def runs_as_state(entries: Sequence[Lineage]) -> dict[str, np.ndarray]:
     """An agent's `learned_from`, as part of its state."""
     runs = [
-        [each.run_id, each.start, each.stop]
-        + [{"window": each.window, "chance": each.chance, "features": each.features}]
-        * each.is_hashed
+        [each.run_id, each.start, each.stop] + [_plain_fields(each)] * each.is_hashed
         for each in entries
     ]
     hashes = {
@@ -210,6 +235,11 @@ def runs_as_state(entries: Sequence[Lineage]) -> dict[str, np.ndarray]:
     }
     listing = np.frombuffer(json.dumps(runs).encode(), np.uint8).copy()
     return {_STATE_KEY: listing, **hashes} if runs else {}
+
+
+def _plain_fields(entry: Lineage) -> Document:
+    plain: Document = {"window": entry.window, "chance": entry.chance, "features": entry.features}
+    return plain | ({"origins": entry.origins} if entry.origins else {})
 
 
 def runs_in_state(state: Mapping[str, np.ndarray]) -> tuple[Lineage, ...]:
@@ -254,10 +284,14 @@ def replay_id(source: BanditLog, digest: str) -> str:
 def first_unseen_row(lineage: Lineage, log: BanditLog) -> int:
     """The row of `log` after the last that was learned from, or could have been foreseen."""
     if f"{log.run_id}.".startswith(f"{lineage.run_id}."):  # the run itself, or some of its rows
-        return min(max(lineage.stop - log.first_round, 0), len(log))
-    if replayed := re.match(rf"{re.escape(log.run_id)}\.to(\d+)_", lineage.run_id):
-        return min(max(int(replayed[1]) - log.first_round, 0), len(log))
-    return max(_after_known_ids(lineage, log), _after_known_hashes(lineage, log))
+        stop = lineage.stop
+    elif replayed := re.match(rf"{re.escape(log.run_id)}\.to(\d+)_", lineage.run_id):
+        stop = int(replayed[1])
+    elif log.run_id in lineage.origins:
+        stop = lineage.origins[log.run_id]
+    else:
+        return max(_after_known_ids(lineage, log), _after_known_hashes(lineage, log))
+    return min(max(stop - log.first_round, 0), len(log))
 
 
 def known_units(lineage: Lineage, log: BanditLog) -> np.ndarray:

@@ -116,7 +116,7 @@ def random_rounds(log: BanditLog, count: int, seed: int) -> tuple[BanditLog, np.
     """One from each of so many equal parts of the log, in memory, and their rows."""
     edges = np.arange(count + 1) * len(log) // count
     rows = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
-    header = _of_part(log, int(rows[0]), log.first_round + rows, _Renumbered(log, rows))
+    header = _of_part(log, int(rows[0]), log.first_round + rows, rows)
     return held_log(header, _rounds_at(log, rows), log.first_round + int(rows[0])), rows
 
 
@@ -133,9 +133,19 @@ def only_rows(log: BanditLog, wanted: np.ndarray | Marker) -> BanditLog:
         return log[:0]
     if rows[-1] - rows[0] + 1 == len(rows):
         return log[int(rows[0]) : int(rows[-1]) + 1]
-    header = _of_part(log, int(rows[0]), log.first_round + rows, row_numbers(log, rows))
+    header = _of_part(log, int(rows[0]), log.first_round + rows, rows)
     first = log.first_round + int(rows[0])
     return derived_log(header, partial(_read_rows, log, rows, first), len(rows), first, [log])
+
+
+def origin_of(part: BanditLog) -> tuple[BanditLog, Marker] | None:
+    """The stretch of another log that these rounds were picked from, and which of it they are."""
+    numbering = header_of(part).numbering
+    if not (numbering and numbering.run_id == part.run_id and isinstance(numbering.rows, _Picked)):
+        return None
+    picked, start = numbering.rows, part.first_round - numbering.first
+    (first,), (last,) = (picked.rows[np.array([row])] for row in (start, start + len(part) - 1))
+    return picked.log[int(first) : int(last) + 1], picked.marker
 
 
 def marked(log: BanditLog, wanted: np.ndarray | Marker) -> np.ndarray:
@@ -192,7 +202,7 @@ class _MarkedRounds:
             rows = rows_in(log, block)[marker(block)]
             return (len(rows), rows[0], rows[-1] + 1) if len(rows) else (0, 0, 0)
 
-        self._log, self._marker = log, marker
+        self._log, self.marker = log, marker
         found = np.array(each_block(log, counted))
         counts, self._starts, self._stops = found[found[:, 0] > 0].T
         self._ends = np.append(0, counts.cumsum())
@@ -204,7 +214,7 @@ class _MarkedRounds:
         if stop - start == count:
             return self._log[start:stop]
         summary = self._log.first_round + np.array([self._starts, self._stops, self._ends[1:]])
-        header = _of_part(self._log, start, summary, _Renumbered(self._log, self))
+        header = _of_part(self._log, start, summary, self)
         return stored_log(header, self._read, count, self._log.first_round + start)
 
     def __getitem__(self, places: np.ndarray) -> np.ndarray:
@@ -223,25 +233,38 @@ class _MarkedRounds:
         first, last = self._ends.searchsorted(start, "right") - 1, self._ends.searchsorted(stop) - 1
         passed = int(self._ends[first])
         for block in self._log[self._starts[first] : self._stops[last]].blocks():
-            rows = np.flatnonzero(self._marker(block))
+            rows = np.flatnonzero(self.marker(block))
             yield block, rows[max(start - passed, 0) : max(stop - passed, 0)]
             passed += len(rows)
 
 
-class _Renumbered:
-    """The user's numbers for these rows of a log, which are looked up only for a message."""
+class _Picked:
+    """Some rows of a log. As an array it gives the user's numbers for them, for a message."""
 
-    def __init__(self, log: BanditLog, rows: RowLookup) -> None:
-        self._log, self._rows = log, rows
+    def __init__(self, log: BanditLog, rows: np.ndarray | _MarkedRounds) -> None:
+        self.log, self.rows = log, rows
 
     def __getitem__(self, places: np.ndarray) -> np.ndarray:
-        return row_numbers(self._log, self._rows[places])
+        return row_numbers(self.log, self.rows[places])
+
+    def marker(self, block: BanditLog) -> np.ndarray:
+        if isinstance(self.rows, _MarkedRounds):
+            return self.rows.marker(block)
+        return np.isin(rows_in(self.log, block), self.rows)
+
+    def __reduce__(self) -> tuple[Callable[..., RowLookup], tuple[object, ...]]:
+        """A part does not travel with all the rounds that it was picked from."""
+        if is_held(self.log) and isinstance(self.rows, np.ndarray):
+            return np.asarray, (row_numbers(self.log, self.rows),)
+        return _Picked, (self.log, self.rows)
 
 
-def _of_part(log: BanditLog, first_row: int, rounds: np.ndarray, numbers: RowLookup) -> Header:
+def _of_part(
+    log: BanditLog, first_row: int, rounds: np.ndarray, rows: np.ndarray | _MarkedRounds
+) -> Header:
     """No round's new number is above its old one, so nothing learned from can pass for later."""
     run_id = part_id(log.run_id, rounds)
-    numbering = Numbering(run_id, log.first_round + first_row, numbers, files_of(log))
+    numbering = Numbering(run_id, log.first_round + first_row, _Picked(log, rows), files_of(log))
     return replace(header_of(log), run_id=run_id, numbering=numbering)
 
 

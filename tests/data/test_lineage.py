@@ -1,11 +1,12 @@
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from overlap import first_fresh_row
 
 import reweigh
 from reweigh.agents import Deployed, EpsilonGreedy, Uniform
-from reweigh.evaluation import FiniteLearner, TreeLearner, evaluate, learn
+from reweigh.evaluation import FiniteLearner, TreeLearner, evaluate, learn, split_log
 
 ENVS = {
     "continuous": ("Linear", {}, EpsilonGreedy),
@@ -195,3 +196,44 @@ def test_spelling_out_a_default_names_the_same_run():
     assert reweigh.collect(spelled, EpsilonGreedy(5), rounds=500).run_id == plain.run_id
     other = reweigh.collect(spelled, Uniform(5), rounds=500)
     assert "same env and seed" in evaluate(stump(plain), other).warnings[0]
+
+
+def coarse_table(rounds=12_000):
+    """No round is unlike all others, so only runs of them can be known again."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers(2, size=(rounds, 2)), columns=["action", "reward"])
+    return table.assign(x=rng.integers(8, size=rounds), who=rng.integers(rounds // 2, size=rounds))
+
+
+READING = {"features": "x", "propensity": "1/2"}
+
+
+@pytest.mark.parametrize("most", [None, 500])
+@pytest.mark.parametrize("split", ["by unit", "of sorted rows"])
+def test_rounds_that_were_picked_from_among_others_are_known_there(split, most, tmp_path):
+    table, unit = coarse_table(), "who" if split == "by unit" else None
+    table = table if unit else table.sort_values("action", kind="stable")
+    log = reweigh.read_log(table, unit=unit, **READING)
+    earlier, later = split_log(log)
+    learn(earlier, TreeLearner(1), scores="is", max_rounds=most).save(tmp_path / "policy.rwp")
+    policy = reweigh.load_policy(tmp_path / "policy.rwp")
+    for start in 0, 5000, 11_000:
+        assert first_fresh_row(policy, log[start : start + 3]) == 3
+        for named in unit, None:
+            piece = reweigh.read_log(
+                table[start : start + 300], unit=named, actions=[0, 1], **READING
+            )
+            assert first_fresh_row(policy, piece) == 300
+    for fresh in later, reweigh.read_log(later.to_dict(), unit=unit, features="x"):
+        assert first_fresh_row(policy, fresh) == 0
+
+
+def test_held_out_units_are_fresh_where_their_rounds_lie_together():
+    table = coarse_table().assign(who=np.arange(12_000) // 200)
+    earlier, later = split_log(reweigh.read_log(table, unit="who", **READING))
+    agent, restored = EpsilonGreedy(2), EpsilonGreedy(2)
+    agent.warm_start(earlier)
+    restored.set_state(agent.get_state())
+    for learned in stump(earlier), restored:
+        assert first_fresh_row(learned, reweigh.read_log(later.to_dict(), features="x")) == 0
+        assert first_fresh_row(learned, reweigh.read_log(table, unit="who", **READING)[:5]) == 5

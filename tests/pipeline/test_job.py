@@ -84,6 +84,8 @@ def test_a_long_stored_log_is_sampled_to_learn_and_judged_whole(tmp_path, monkey
     assert summary["learned_rounds"] + summary["evaluated_rounds"] == rounds
     assert summary["evaluated_rounds"] == pytest.approx(1500, abs=150 * units)
     assert lead.lower < (2 * np.pi) ** -0.5 < lead.upper and lead.verdict == "better"
+    piece = read_log({name: cells[2000:2300] for name, cells in table.items()}, features="x")
+    assert [first_fresh_row(outcome.policy, each) for each in (log[2000:2003], piece)] == [3, 300]
     if not units:  # all the training rounds count as seen, in any file
         again = read_log({name: cells[1000:] for name, cells in table.items()}, **options)
         assert [first_fresh_row(outcome.policy, each) for each in (log, again)] == [4500, 3500]
