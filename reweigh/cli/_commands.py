@@ -6,7 +6,7 @@ A command declares only its own arguments. The others are in `reweigh.pipeline.o
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
@@ -20,7 +20,7 @@ from reweigh._support.documents import Document
 from reweigh._support.files import atomic_path, sole_writer
 from reweigh._support.labels import as_names, name_key, refuse_repeats
 from reweigh.cli._invocation import Output, as_command, command_line, following
-from reweigh.data.log import BanditLog, header_of
+from reweigh.data.log import BanditLog
 from reweigh.pipeline.catalog import policy_named
 from reweigh.pipeline.experiment import collect_log, env_of, simulate
 from reweigh.pipeline.options import OPTIONS, Options, Step
@@ -294,19 +294,19 @@ def predict(
     loaded = reweigh.load_policy(policy, trusted=options["trust"])
     asked: Document = {"probabilities": probabilities, "seed": seed, "top": top, "values": values}
     asked |= options.arguments(Step.PREDICT)
-    asked["with_columns"] = as_json
-    if out is not None:
-        with atomic_path(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-            return Output(predict_table(loaded, table, file.write, **asked), "")
-    if as_json:
-        return Output(predict_table(loaded, table, len, **asked), "")
-    # Nothing is printed unless every row has its answer.
+    # Nothing is printed, and no file is replaced, unless every row has its answer.
     text = tempfile.TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115
     try:
-        return Output(predict_table(loaded, table, text.write, **asked), text)
+        with ExitStack() as stack:
+            as_csv = None if as_json else text
+            if out is not None:
+                scratch = stack.enter_context(atomic_path(out))
+                as_csv = stack.enter_context(scratch.open("w", encoding="utf-8", newline=""))
+            predict_table(loaded, table, as_csv, text if as_json else None, **asked)
     except BaseException:
         text.close()
         raise
+    return Output(None, text)
 
 
 @_command(Step.EXPORT | Step.LOAD)
@@ -374,6 +374,7 @@ def study(
 def _read(logs: Sequence[Path], options: Options, *policies: str | None) -> BanditLog:
     """The log. A column that a policy or an option names gets that role, unless it has one."""
     from reweigh.evaluation._costs import with_weighed_costs  # slow to import
+    from reweigh.io.ingest.crowded import kept_if_crowded
 
     reading = options.arguments(Step.READ)
     names = [*filter(None, (*policies, options.get("baseline"), options.get("reference")))]
@@ -397,21 +398,9 @@ def _read(logs: Sequence[Path], options: Options, *policies: str | None) -> Band
     for role, columns in implied.items():
         if new := [name for name in dict.fromkeys(columns) if name_key(name) not in taken]:
             reading[role] = [*as_names(reading[role]), *new]
-    log = reweigh.read_log(logs, **reading)
-    if reading["features"] is None and (ids := _ids_needed(saved, log)):
-        reading["keep"] = [*as_names(reading["keep"]), *ids]
-        log = reweigh.read_log(logs, **reading)
-    return with_weighed_costs(log, saved)
-
-
-def _ids_needed(policies: Sequence[AnyPolicy], log: BanditLog) -> list[str]:
-    """The columns that these read, and that had too many values to be features of this log."""
-    from reweigh.io.ingest.crowded import may_be_crowded
-
-    known = {*map(name_key, (*log.feature_names, *header_of(log).roles.names))}
-    read = (name for p in policies if isinstance(p, LearnedPolicy) for name in p.feature_names)
-    absent = dict.fromkeys(name for name in read if name_key(name) not in known)
-    return [*absent] if may_be_crowded(len(log)) else []
+    read = (name for p in saved if isinstance(p, LearnedPolicy) for name in p.feature_names)
+    with kept_if_crowded(read):
+        return with_weighed_costs(reweigh.read_log(logs, **reading), saved)
 
 
 def _cost_columns(options: Options, policies: Sequence[AnyPolicy]) -> list[str]:

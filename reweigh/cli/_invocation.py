@@ -38,7 +38,7 @@ _FILES_OR_NAMES = ("policy", "name", *(name for name in OPTIONS if OPTIONS[name]
 class Output(NamedTuple):
     """What a command returns: `data` is printed with --json, and `text` without."""
 
-    data: Mapping[str, object]
+    data: Mapping[str, object] | None  # None if the text is in whichever form was asked for
     text: str | IO[str]  # a long one waits in a temporary file
     status: int = 0
 
@@ -55,7 +55,8 @@ def as_command(function: Callable[..., Output], steps: Step) -> Callable[..., No
                 arguments = given | {"options": (options := _options(steps, given))}
                 with spreading(options.get("cluster")):
                     output = function(**{name: arguments[name] for name in own})
-            _print(json.dumps(json_safe(output.data)) if given["as_json"] else output.text)
+            data = output.data if given["as_json"] else None
+            _print(output.text if data is None else json.dumps(json_safe(data)))
         if output.status:
             raise typer.Exit(output.status)
 

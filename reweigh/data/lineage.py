@@ -16,13 +16,13 @@ from reweigh.data.extras import key_hashes
 from reweigh.data.kinds import has_clocks
 from reweigh.data.log import (
     BanditLog,
-    by_place,
     each_block,
     each_stretch,
     header_of,
     require_log,
     rounds_of,
 )
+from reweigh.data.places import by_place
 from reweigh.data.round_hashes import action_hashes, all_hashed, hashed_blocks, window_hashes
 from reweigh.data.units import unit_hashes
 from reweigh.data.views import Marker, origin_of, with_kept_as_features

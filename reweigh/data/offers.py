@@ -85,8 +85,12 @@ def with_offers(
     given: GivenCandidates | None,
     names: OfferNames,
     known: Catalogue | None = None,
+    labels: Sequence[Label] = (),
 ) -> tuple[Contexts, Candidates | None]:
-    """The contexts, and what each has on offer. A label alone has the features of `known`."""
+    """The contexts, and what each has on offer. A label alone has the features of `known`.
+
+    A cell that is one of the `labels`, such as "free delivery", is no list.
+    """
     if given is None and isinstance(contexts, ContextsOnOffer):
         given = contexts.candidates
     if given is None and names.offered is None:
@@ -97,6 +101,8 @@ def with_offers(
         contexts = feature_columns(
             {n: cast(np.ndarray, c) for n, c in table.items() if c is not lists}, len(lists)
         )
+        whole = {*labels} if known is None else set()
+        lists = [[cell] if isinstance(cell, str) and cell in whole else cell for cell in lists]
     contexts = None if contexts is None else as_contexts(contexts)
     if given is None and lists is None:
         return cast(Contexts, contexts), None
@@ -193,7 +199,7 @@ def _by_id(
     offers = [rows.get(key, []) for key in keys]
     sizes = np.array([*map(len, offers)])
     refuse_rows(sizes == 0, lambda row: f"no candidate has the id {shown(keys[row])}")
-    return _checked(catalogue, sizes, np.array([row for offer in offers for row in offer]))
+    return checked_offers(catalogue, sizes, np.array([row for offer in offers for row in offer]))
 
 
 def _listed(lists: Iterable[object], known: Catalogue | None) -> Candidates:
@@ -214,10 +220,10 @@ def _listed(lists: Iterable[object], known: Catalogue | None) -> Candidates:
             f"{shown(items[entry])} is on offer, but its features are not known. Give a table of "
             "candidates that has it",
         )
-    return _checked(catalogue, sizes, rows)
+    return checked_offers(catalogue, sizes, rows)
 
 
-def _checked(catalogue: Catalogue, sizes: np.ndarray, rows: np.ndarray) -> Candidates:
+def checked_offers(catalogue: Catalogue, sizes: np.ndarray, rows: np.ndarray) -> Candidates:
     offers = Candidates(catalogue, padded(sizes, rows))
     twice = repeated_in_row(offers.columns_in(catalogue.labels))
     refuse_rows(twice >= 0, lambda row: f"{shown(catalogue.labels[twice[row]])} is on offer twice")

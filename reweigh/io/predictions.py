@@ -2,14 +2,17 @@
 
 import csv
 import io
+import json
 import re
+import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import IO, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -17,13 +20,13 @@ from reweigh._support.labels import Label, label_text, listed, matched, name_key
 from reweigh._support.sampling import spawn_streams
 from reweigh._support.spreading import say_done_here, spread
 from reweigh._support.validation import rows_named
-from reweigh.data.candidates import Candidates
+from reweigh.data.candidates import Candidates, Catalogue
 from reweigh.data.columns import Columns
+from reweigh.data.extras import CLUE
 from reweigh.data.kinds import NUMBER
 from reweigh.data.lineage import Lineage
-from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
+from reweigh.data.offers import OfferNames
 from reweigh.io.duck import Workspace, in_workspace
-from reweigh.io.ingest.candidate_table import candidates_to_predict
 from reweigh.io.ingest.feature_tables import with_features_joined
 from reweigh.io.ingest.late_rewards.since import Since, Start
 from reweigh.io.ingest.layout import per_action_suffix
@@ -36,12 +39,21 @@ from reweigh.io.readers.source_table import ColumnType, SourceTable, tidy_name
 from reweigh.io.readers.sources import format_of, open_table
 from reweigh.io.readers.vw_tables import vw_candidates, vw_contexts
 from reweigh.io.stored.log_file import open_log
+from reweigh.io.table_offers import (
+    JoinedOffers,
+    ListedOffers,
+    OwnOffers,
+    TableOffers,
+    offers_in_file,
+)
 from reweigh.models.features import NumberFeature
 from reweigh.models.featurizer import Featurizer, NewValues
 from reweigh.models.pairs import PairFeaturizer
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.policy import Policy, as_top, pick
 from reweigh.policy.scorers import Rule
+
+Found = TypeVar("Found")
 
 _MOST_PROBABILITIES = 5000
 _CELLS_AT_ONCE = 2_000_000
@@ -54,8 +66,7 @@ class _Answers(NamedTuple):
 
     names: list[str]
     csv: str  # with labels and ids that are safe to open in a spreadsheet
-    columns: list[list[str]]  # with those as they are, if that was asked for
-    notes: list[str]
+    json: list[str]  # the items of each column, with those as they are
     new: NewValues
     has_values: bool
 
@@ -65,9 +76,9 @@ def predict_table(
     space: Workspace,
     saved: Policy,
     path: Path,
-    write: Callable[[str], object],
+    as_csv: IO[str] | None,
+    as_json: IO[str] | None,
     *,
-    with_columns: bool = False,
     probabilities: bool = False,
     values: bool = False,
     top: int = 1,
@@ -83,10 +94,10 @@ def predict_table(
     since: Start | None = None,
     time: str | None = None,
     time_format: str | None = None,
-) -> dict[str, list[str]]:
-    """Write the actions of `saved.predict` with that seed as CSV, a few rows at a time.
+) -> None:
+    """Write the actions of `saved.predict` with that seed to those files, a few rows at a time.
 
-    `allowed_<action>` columns are masks. `with_columns` also gives all the rows back.
+    `allowed_<action>` columns are masks. The JSON is an object with a list for each column.
     """
     encoding, top = encoding or "utf-8", as_top(top)
     format = format_of(path, format, encoding)
@@ -109,49 +120,48 @@ def predict_table(
     table = with_list(table, known.offered) if known.offered else table
     # The columns of the id and of the offers. Those that the user named must be there.
     keys = {
-        name: table.spelled(name)
+        name: f"{CLUE}{name}"
         for name in ((known.id or "id") if id or candidates else None, known.offered)
         if name and (name in (id, offered) or table.find(name) is not None)
     }
-    features = [field for field in features if field.name not in keys.values()]
+    for name, copy in keys.items():  # since the policy may also read them, and as numbers
+        at = table.require(name)
+        table = table.with_columns({copy: f"c{at}"}, table.types[at])
     names = [field.name for field in features]
     masks = _mask_columns(table, names, policy)
     key_fields = [Field(name, False, verbatim=True) for name in keys.values()]
     fields = [*features, *map(mask_field, masks.values()), *key_fields]
     settled = TypedTable(space, [table], fields, decimal=decimal, load=False)
     notes = [*table.warnings, *settled.warnings]
-    given: GivenCandidates | None
+    columns = OfferNames(keys.get(known.id or "id"), keys.get(known.offered or ""))
     if candidates is not None:
-        given = candidates_to_predict(candidates, known, decimal, encoding)
-    else:
-        given = _own_candidates(policy, path, format, encoding)
-        if given is not None and since is not None:
+        offers = offers_in_file(space, candidates, known, columns, decimal, encoding)
+    elif own := _own_offers(policy, path, format, encoding):
+        if since is not None:
             raise ValueError("since cannot cut a file that holds its own candidates: leave it out")
-    if known.offered and known.offered not in keys and given is None:
-        notes.append(f"The table has no column {known.offered!r}, so every action is on offer.")
-    shown = probabilities, values, top, id, with_columns
-    asked = _Asked(policy, settled.tables, fields, names, masks, keys, known, given, seed, *shown)
-    width = len(fields) + 2 * top + len(policy.action_labels) * probabilities
-    answers: Iterable[_Answers]
-    if not asked.has_offers and (parts := parts_of(settled.tables, width)):
-        answers = chain.from_iterable(spread(partial(_of_part, asked), parts, is_long=True))
+        offers = own
+    elif columns.offered:
+        offers = ListedOffers(policy.catalogue, column=columns.offered, labels=policy.action_labels)
     else:
-        say_done_here("The table is read", "only plain Parquet files are read in parts")
-        answers = asked.answers(space, settled.tables, 0)
+        offers = TableOffers()
+        if known.offered:
+            notes.append(f"The table has no column {known.offered!r}, so every action is on offer.")
+    notes += policy.on_new_values(offers.catalogue)
+    shown = probabilities, values, top, (id, keys[id]) if id else None, bool(as_csv), bool(as_json)
+    asked = _Asked(policy, settled.tables, fields, names, masks, offers, seed, *shown)
+    asked, parts = _planned(space, asked)
 
-    columns: list[list[str]] = []
-    header: list[str] = []
     new, has_values = NewValues(policy.featurizer.contexts), False
-    for each in answers:
-        if not header:
-            header, columns = each.names, [[] for _ in each.columns]
-            write(_csv([map(_inert, header)]))
-            notes += each.notes
-        write(each.csv)
-        for column, cells in zip(columns, each.columns, strict=True):
-            column += cells
-        new.merge(each.new)
-        has_values |= each.has_values
+    with closing(_JsonColumns()) as lists:
+        for number, each in enumerate(_through(space, asked, parts, _Asked.answers)):
+            if as_csv:
+                as_csv.write(each.csv if number else _csv([map(_inert, each.names)]) + each.csv)
+            if as_json:
+                lists.add(each.json)
+            new.merge(each.new)
+            has_values |= each.has_values
+        if as_json:
+            as_json.writelines(lists.text(dict.fromkeys(each.names)))
     notes += new.warnings()
     if values and not has_values:
         notes.append(
@@ -159,7 +169,6 @@ def predict_table(
         )
     for note in notes:
         warnings.warn(note, stacklevel=3)
-    return dict(zip(header, columns, strict=False))
 
 
 @in_workspace
@@ -168,9 +177,9 @@ def read_contexts(space: Workspace, policy: LearnedPolicy, path: Path) -> Column
     kinds = policy.featurizer.contexts.kinds
     table = open_table(space, path, "utf-8", [*kinds], keep_empty_rows=True)
     (table,) = with_lists_of_tags(space, [table], kinds, [])
-    cells = TypedTable(space, [table], fields := _feature_fields(policy, table))
+    cells = TypedTable(space, [table], _feature_fields(policy, table))
     cells.require_rows(cells.count())
-    names = [field.name for field in fields]
+    names = [field.name for field in cells.fields]
     categories = cells.categories(names)
     matrix = np.vstack([cells.matrix(chunk, names) for chunk in cells.chunks({})])
     return Columns(matrix, names, categories)
@@ -185,49 +194,46 @@ class _Asked:
     fields: Sequence[Field]
     features: Sequence[str]
     masks: Mapping[int, str]
-    keys: Mapping[str, str]
-    known: OfferNames
-    given: GivenCandidates | None
+    offers: TableOffers
     seed: int | None
     probabilities: bool
     values: bool
     top: int
-    id: str | None
-    with_columns: bool
-
-    @property
-    def has_offers(self) -> bool:
-        """Those of all the rows are then held at once."""
-        return self.given is not None or self.known.offered in self.keys
+    id: tuple[str, str] | None  # as the user named it, and as the table does
+    as_csv: bool
+    as_json: bool
+    labels: tuple[Label, ...] = ()  # all that the table lists, if no catalogue has them
 
     def answers(
         self, space: Workspace, tables: Sequence[SourceTable], first_row: int
     ) -> Iterator[_Answers]:
         policy, names, masks = self.policy, self.features, self.masks
         cells = TypedTable(space, tables, self.fields)
-        cells.require_rows(size := cells.count())
+        cells.require_rows(cells.count())
         if policy.by_label and len(masks) == len(policy.action_labels):
             _require_an_allowed_action(cells, [*masks.values()])
-        offers, notes = self._offers(cells, size)
-        labels = offers.catalogue.labels if offers else policy.action_labels
+        reader = self.offers.reader(cells, first_row)
+        with rows_named(partial(_place, cells, 0)):
+            first = self._described(reader.read(0, 1), 1)
+        labels = first.catalogue.labels if first else policy.action_labels
         shown = labels if self.probabilities else ()
-        if offers and len(shown) > _MOST_PROBABILITIES:
+        if first and len(shown) > _MOST_PROBABILITIES:
             raise ValueError(
                 f"{len(shown):,} actions are too many for a column of probabilities each"
             )
-        places = offers.shape[1] if offers else len(labels)
-        step = max(_CELLS_AT_ONCE // max(places, len(shown)), 1)
+        places = first.shape[1] if first else len(labels)
+        step = max(_CELLS_AT_ONCE // max(places, reader.width, len(shown)), 1)
         header, done = self._names(shown), 0
         rng = None if self.seed is None else spawn_streams(self.seed)[1]
         if rng:
             cast(np.random.PCG64, rng.bit_generator).advance(first_row)  # each row has one draw
-        ids = {"id": f"coalesce({cells.slot(self.keys[self.id])}, '')"} if self.id else {}
+        ids = {"id": f"coalesce({cells.slot(self.id[1])}, '')"} if self.id else {}
         for chunk, categories in self._pieces(cells, ids, step):
             contexts = Columns(cells.matrix(chunk, names), names, categories)
-            rows = slice(done, done := done + len(contexts))
-            own = offers.take(rows) if offers else None
-            mask = _mask(policy, [*masks], cells.matrix(chunk, [*masks.values()]), own)
-            with rows_named(partial(_place, cells, rows.start)):
+            start, done = done, done + len(contexts)
+            with rows_named(partial(_place, cells, start)):
+                own = self._described(reader.read(start, done), len(contexts))
+                mask = _mask(policy, [*masks], cells.matrix(chunk, [*masks.values()]), own)
                 picks = pick(policy, contexts, mask, own, rng, self.top, self.values)
             block = [picks.actions.astype(object), *[picks.values] * self.values]
             if shown:
@@ -236,12 +242,23 @@ class _Asked:
             new = NewValues(policy.featurizer.contexts)
             yield _Answers(
                 header,
-                _csv(zip(*_text_columns(block, _inert), strict=True)),
-                [*_text_columns(block, str)] if self.with_columns else [],
-                notes,
+                _csv(zip(*_text_columns(block, _inert), strict=True)) if self.as_csv else "",
+                _json_items(header, block) if self.as_json else [],
                 new.add(policy.page.select(contexts) if policy.page else contexts),
                 bool(np.isfinite(picks.values).any()),
             )
+
+    def listed(
+        self, space: Workspace, tables: Sequence[SourceTable], first_row: int
+    ) -> Iterator[tuple[Label, ...]]:
+        """The labels on offer in a few rows at a time."""
+        cells = TypedTable(space, tables, self.fields)
+        cells.require_rows(size := cells.count())
+        reader = self.offers.reader(cells, first_row)
+        for start in range(0, size, step := _CELLS_AT_ONCE // (reader.width + 1) + 1):
+            with rows_named(partial(_place, cells, start)):
+                offers = reader.read(start, min(start + step, size))
+            yield offers.catalogue.labels if offers else ()
 
     def _pieces(
         self, cells: TypedTable, also: Mapping[str, str], size: int
@@ -253,26 +270,76 @@ class _Asked:
                 for start in range(0, len(chunk["line"]), size):
                     yield {key: own[start : start + size] for key, own in chunk.items()}, categories
 
-    def _offers(self, cells: TypedTable, size: int) -> tuple[Candidates | None, list[str]]:
-        policy, keys = self.policy, self.keys if self.has_offers else {}
-        texts = {name: _texts(cells, column) for name, column in keys.items()}
-        with rows_named(partial(_place, cells, 0)):
-            rows = texts or np.empty((size, 0))
-            _, offers = with_offers(rows, self.given, self.known, policy.catalogue)
-            if policy.by_label:
-                return offers, []
-            notes = policy.on_new_values(offers.catalogue) if offers else []
-            return policy.described(offers, size), notes
+    def _described(self, offers: Candidates | None, rounds: int) -> Candidates | None:
+        if offers and self.labels:
+            offers = Candidates(Catalogue.of(self.labels), offers.columns_in(self.labels))
+        return offers if self.policy.by_label else self.policy.described(offers, rounds)
 
     def _names(self, shown: Sequence[Label]) -> list[str]:
         ranks = ["", *(f"_{rank}" for rank in range(2, self.top + 1))]
         ranked = [kind + rank for kind in ["action", "value"][: 1 + self.values] for rank in ranks]
-        return [*ranked, *(f"prob_{label_text(a)}" for a in shown), *filter(None, [self.id])]
+        return [*ranked, *(f"prob_{label_text(a)}" for a in shown), *(self.id or ())[:1]]
+
+
+_Work = Callable[[_Asked, Workspace, Sequence[SourceTable], int], Iterator[Found]]
+
+
+def _planned(space: Workspace, asked: _Asked) -> tuple[_Asked, list[TablePart]]:
+    """With the labels that the header needs, and the parts that workers can answer, if any."""
+    offers, parts = asked.offers, []
+    count = len(offers.catalogue.labels if offers.catalogue else asked.policy.action_labels)
+    width = len(asked.fields) + 2 * asked.top + count * asked.probabilities
+    if isinstance(offers, JoinedOffers):
+        say_done_here("The table is read", "its ids are matched with all the candidates")
+    elif not (parts := parts_of(asked.tables, width)):
+        say_done_here("The table is read", "only plain Parquet files are read in parts")
+    if asked.probabilities and isinstance(offers, ListedOffers) and offers.catalogue is None:
+        labels = chain.from_iterable(_through(space, asked, parts, _Asked.listed))
+        asked = replace(asked, labels=tuple(dict.fromkeys(labels)))
+    return asked, parts
+
+
+def _through(
+    space: Workspace, asked: _Asked, parts: Sequence[TablePart], work: _Work[Found]
+) -> Iterable[Found]:
+    if not parts:
+        return work(asked, space, asked.tables, 0)
+    return chain.from_iterable(spread(partial(_of_part, asked, work), parts, is_long=True))
 
 
 @in_workspace
-def _of_part(space: Workspace, asked: _Asked, part: TablePart) -> list[_Answers]:
-    return [*asked.answers(space, cut_tables(asked.tables, part), part.start)]
+def _of_part(space: Workspace, asked: _Asked, work: _Work[Found], part: TablePart) -> list[Found]:
+    return [*work(asked, space, cut_tables(asked.tables, part), part.start)]
+
+
+class _JsonColumns:
+    """Rows come a few at a time, and JSON has them column by column. So they wait in a file."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._places: list[int] = []  # of each piece's next line, which is its next column
+
+    def add(self, columns: Iterable[str]) -> None:
+        self._places.append(self._file.tell())
+        self._file.writelines(f"{items}\n".encode() for items in columns)
+
+    def text(self, names: Iterable[str]) -> Iterator[str]:
+        for column, name in enumerate(names):
+            yield ("], " if column else "{") + f"{json.dumps(name)}: ["
+            for piece, place in enumerate(self._places):
+                self._file.seek(place)
+                yield ", " * bool(piece) + self._file.readline()[:-1].decode()
+                self._places[piece] = self._file.tell()
+        yield "]}\n"
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _json_items(names: Sequence[str], block: list[np.ndarray]) -> list[str]:
+    """Of two columns with one name, an object can hold only the last."""
+    items = (json.dumps(cells)[1:-1] for cells in _text_columns(block, str))
+    return [*dict(zip(names, items, strict=True)).values()]
 
 
 def _csv(rows: Iterable[Iterable[str]]) -> str:
@@ -322,14 +389,15 @@ def _types(featurizer: Featurizer) -> dict[str, ColumnType]:
     return {name: "number" if kind.startswith(NUMBER) else "category" for name, kind in kinds}
 
 
-def _own_candidates(
-    policy: LearnedPolicy, path: Path, format: str, encoding: str
-) -> Candidates | None:
+def _own_offers(policy: LearnedPolicy, path: Path, format: str, encoding: str) -> OwnOffers | None:
     """Those that the file itself holds: Vowpal Wabbit's examples may, and so may our own log."""
     if format != "table" and policy.featurizer.actions:
-        return vw_candidates(path, format, encoding, _types(policy.featurizer.actions))
+        found = vw_candidates(path, format, encoding, _types(policy.featurizer.actions))
+        return OwnOffers(found.catalogue, source=found) if found else None
     may_be_ours = policy.offer_names.action and path.is_file() and is_parquet(path)
-    return log.candidates if may_be_ours and (log := open_log(path)) else None
+    if may_be_ours and (log := open_log(path)) and (found := log[:1].candidates):
+        return OwnOffers(found.catalogue, source=log)
+    return None
 
 
 def _as_the_policy_spells(
@@ -383,11 +451,6 @@ def _require_an_allowed_action(cells: TypedTable, names: Sequence[str]) -> None:
     for (line,) in cells.database.execute(query).fetchall():
         problem = f"the columns {listed(names)} allow none of the policy's actions"
         cells.reject(0, line, None, problem)
-
-
-def _texts(cells: TypedTable, name: str) -> np.ndarray:
-    query = f"SELECT coalesce({cells.slot(name)}, '') AS cell FROM cells"
-    return np.asarray(cells.database.execute(query).fetchnumpy()["cell"], dtype=object)
 
 
 def _place(cells: TypedTable, start: int, row: int) -> str:

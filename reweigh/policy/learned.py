@@ -185,7 +185,7 @@ class LearnedPolicy(Policy, KnowsOffers):
         """
         offers = None
         if candidates is not None or not self.by_label:
-            contexts, offers = with_offers(contexts, candidates, self.offer_names, self.catalogue)
+            contexts, offers = self._given(contexts, candidates)
         columns = self._columns(contexts)
         described = self.described(offers, len(columns))
         require_probabilities(*described.shape)
@@ -354,10 +354,16 @@ class LearnedPolicy(Policy, KnowsOffers):
             return None
         return self.amounts.uniforms(self.featurizer.contexts.transform(contexts))
 
+    def _given(
+        self, contexts: Contexts, candidates: GivenCandidates | None
+    ) -> tuple[Contexts, Candidates | None]:
+        known = self.offer_names, self.catalogue, self.action_labels
+        return with_offers(contexts, candidates, *known)
+
     def _with_offers(
         self, contexts: Contexts, candidates: GivenCandidates | None
     ) -> tuple[Contexts, Candidates | None]:
-        contexts, given = with_offers(contexts, candidates, self.offer_names, self.catalogue)
+        contexts, given = self._given(contexts, candidates)
         columns = self._columns(contexts)
         offers = given if self.by_label else self.described(given, len(columns))
         if len(columns) > 1:

@@ -1,5 +1,6 @@
 """One log on many workers: wherever its parts are read and counted, the answer is the same."""
 
+import json
 import os
 import shutil
 import signal
@@ -162,6 +163,23 @@ def test_predictions_and_their_draws_do_not_depend_on_the_parts(workers, folder,
     assert call(f"{line} --cluster {workers[0].scheduler_address} --out {tmp_path}/a.csv")[0] == 0
     pairs = zip(policy.predict(log.contexts, seed=3), log.extras["id"], strict=True)
     assert (tmp_path / "a.csv").read_text().split() == ["action,id", *map(",".join, pairs)]
+
+
+@pytest.mark.parametrize("flags", ["--offered offer", "--candidates {}/items.csv"])
+def test_the_workers_answer_rows_with_offers(workers, folder, tmp_path, flags):
+    log = read_log(folder, id="id", features="x,city")
+    learn(log, SoftmaxLearner(stochastic=True), scores="is").save(saved := tmp_path / "p.rwp")
+    (tmp_path / "items.csv").write_text("action\nnone\nmail\n")
+    offer = np.select(
+        [np.arange(ROWS) < 900, np.arange(ROWS) < 2900], ["none", "mail|none"], "mail"
+    )
+    path = written(tmp_path / "rows", export() | {"offer": offer})
+    line = f"predict {saved} {path} --seed 3 --probabilities --json {flags.format(tmp_path)}"
+    shared, alone = call(f"{line} --cluster {workers[0].scheduler_address}"), call(line)
+    assert (shared.exit_code, shared.stderr) == (0, "")
+    found, wanted = (json.loads(each.stdout) for each in (shared, alone))
+    assert [*found] == ["action", "prob_none", "prob_mail"] and found["action"] == wanted["action"]
+    np.testing.assert_allclose(*(np.array(each["prob_mail"], float) for each in (found, wanted)))
 
 
 @pytest.mark.parametrize(

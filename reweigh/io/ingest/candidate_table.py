@@ -39,12 +39,18 @@ class CandidateTable:
     offers: Lists | None = None
 
 
-def candidates_to_predict(
-    path: PathLike, names: OfferNames, decimal: str | None = None, encoding: str | None = None
-) -> dict[str, np.ndarray]:
+def candidates_to_predict(path: PathLike, names: OfferNames) -> dict[str, np.ndarray]:
+    return as_written_in(read_columns(path, as_text=names_as_written(names)), names)
+
+
+def names_as_written(names: OfferNames) -> list[str]:
+    """The columns that may hold the actions, and last that of the ids."""
+    return [name for name in ("action", names.action, names.id or "id") if name]
+
+
+def as_written_in(table: Columns, names: OfferNames) -> dict[str, np.ndarray]:
     """The table, with its ids and its actions as they were written."""
-    wanted = [name for name in ("action", names.action, names.id or "id") if name]
-    table = read_columns(path, as_text=wanted, decimal=decimal, encoding=encoding)
+    wanted = names_as_written(names)
     columns = table.to_dict()
     for name, levels in table.categories.items():
         if name_key(name) in map(name_key, wanted[:-1]) and None not in columns[name]:

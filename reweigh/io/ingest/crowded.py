@@ -4,9 +4,12 @@ Times are cut to the half hour, which keeps all that is read of a date. Any othe
 left unused, and so may still turn out to be the unit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
+from reweigh._support.labels import name_key
 from reweigh.data.kinds import has_clocks
 from reweigh.io.duck import Workspace
 from reweigh.io.ingest.layout import TableLayout
@@ -17,6 +20,7 @@ _CROWD = 5  # a column is crowded if so many like it would pass the limit
 _SAMPLE_ROWS = 500
 _CLOCK = r"((?:^|[T\s,]|\d{{4}}:)\d\d?):[{}]\d(:\d\d([.,]\d+)?)?"
 _ROUNDED, _UNUSED, _STAYS = "rounded", "unused", "stays"
+_needed = ContextVar("needed", default=frozenset[str]())
 
 
 class Crowded(Exception):
@@ -24,6 +28,16 @@ class Crowded(Exception):
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
+
+
+@contextmanager
+def kept_if_crowded(names: Iterable[str]) -> Iterator[None]:
+    """Within this, such of these columns as can be no features are kept, for a policy to read."""
+    token = _needed.set(frozenset(map(name_key, names)))
+    try:
+        yield
+    finally:
+        _needed.reset(token)
 
 
 def may_be_crowded(rows: int) -> bool:
@@ -53,7 +67,10 @@ def with_room(
         elif name in layout.unvouched and name not in layout.kinds:
             layout.features.remove(name)
             layout.unvouched.remove(name)
-            layout.unused = [own for own in tables[0].names if own in (name, *layout.unused)]
+            if name_key(name) in _needed.get():
+                layout.roles = replace(layout.roles, keep=(*layout.roles.keep, name))
+            else:
+                layout.unused = [own for own in tables[0].names if own in (name, *layout.unused)]
             layout.crowded[name] = _UNUSED
         else:
             layout.crowded[name] = _STAYS

@@ -108,6 +108,10 @@ class TypedTable:
     def slot(self, name: str) -> str:
         return self._slots[name]
 
+    def coded(self, name: str) -> str:
+        """SQL for a column as `chunks` gives it."""
+        return self._fetched[self.slot(name)]
+
     def text_slot(self, name: str) -> str:
         return "text_" * self.is_numeric(name) + self._slots[name]
 
@@ -241,6 +245,14 @@ class TypedTable:
         for index, name in enumerate(names):
             matrix[:, index] = chunk[self.slot(name)]
         return matrix
+
+    def columns(self) -> Columns:
+        """All of it, in memory."""
+        names = [field.name for field in self.fields]
+        require_cells(self.count(), len(names), self.tables[0].origin)
+        categories = self.categories(names)
+        matrix = np.concatenate([self.matrix(chunk, names) for chunk in self.chunks()])
+        return Columns(matrix, names, categories)
 
     def reject(
         self, part: int, line: int, name: str | None, problem: str, rows: int = 1, among: int = 1
@@ -449,6 +461,16 @@ def read_columns(
     encoding: str | None = None,
 ) -> Columns:
     """Every named column of a table file or a frame. Those in `as_text` keep their text."""
+    return every_column(space, source, as_text, decimal, encoding).columns()
+
+
+def every_column(
+    space: Workspace,
+    source: Source | Iterable[Source],
+    as_text: Sequence[str],
+    decimal: str | None,
+    encoding: str | None,
+) -> TypedTable:
     tables = [open_table(space, each, encoding or "utf-8", as_text) for each in as_sources(source)]
     tables = with_lists_of_tags(space, tables, {}, as_text)
     first = tables[0]
@@ -460,8 +482,5 @@ def read_columns(
     cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
     for warning in cells.warnings:
         warnings.warn(warning, stacklevel=2)
-    cells.require_rows(rows := cells.count())
-    require_cells(rows, len(names), first.origin)
-    categories = cells.categories(names)
-    matrix = np.concatenate([cells.matrix(chunk, names) for chunk in cells.chunks()])
-    return Columns(matrix, names, categories)
+    cells.require_rows(cells.count())
+    return cells

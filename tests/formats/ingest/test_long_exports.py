@@ -83,10 +83,11 @@ def test_a_policy_from_a_short_export_is_judged_alike_on_a_long_one(export, poli
     policy.save(tmp_path / "p.rwp")
     export.to_parquet(tmp_path / "t.parquet")
     line = f"evaluate {tmp_path}/t.parquet --policy {tmp_path}/p.rwp --method ips"
-    with as_if_long():
+    with as_if_long(), mock.patch("reweigh.read_log", side_effect=read_log) as reading:
         assert "Use --rows 800:1500" in call(line).stderr
+        assert reading.call_count == 1
         found = answer(f"{line} --rows 800:")
-    assert found["features"] == ["seen", "x"]
+    assert found["features"] == ["seen", "x"] and "'customer' has over" not in str(found)
     assert found["value"] == pytest.approx(answer(f"{line} --rows 800:")["value"])
 
 

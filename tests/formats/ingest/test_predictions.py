@@ -1,8 +1,10 @@
 import csv
 import io
 import json
+import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from command_line import call
 
@@ -96,6 +98,11 @@ def test_json_has_the_labels_and_ids_as_they_are(policy, written):
     assert predictions_csv(policy, path, id="who") == "action,who\n'=1+1,'@ann\n"
 
 
+def test_the_id_may_be_a_feature_too(policy, written):
+    path = written("age,area\n025,007\n55,x\n")
+    assert predictions_csv(policy, path, id="age") == "action,age\n'=1+1,025\nb,55\n"
+
+
 def test_a_row_that_equals_a_header_of_numbers_is_predicted(written):
     table = {"0": [0, 1], "1": [1, 0], "action": ["a", "b"], "reward": [1, 1]}
     policy = tree_from(read_log(table, propensity="1/2"))
@@ -141,3 +148,64 @@ def test_one_column_does_not_serve_for_two_features(written):
     table = {"action": [0, 1], "reward": [1, 0], "age": [1, 2], "Age": [30, 40]}
     with pytest.raises(ValueError, match="one column for 'age' and 'Age'"):
         predictions_csv(tree_from(read_log(table, propensity="1/2")), written("age\n1\n"))
+
+
+@pytest.fixture(scope="module")
+def shop():
+    """Visits, what each had on offer, a catalogue, and a policy that goes by the price."""
+    rng, items = np.random.default_rng(0), [f"item {n}" for n in range(8)]
+    catalogue = pd.DataFrame({"action": items, "price": np.arange(8.0), "brand": [*"ab" * 4]})
+    lists = [rng.permutation(items[: 4 + visit // 15])[: 1 + visit % 4] for visit in range(60)]
+    visits = pd.DataFrame({"id": rng.permutation(60), "budget": rng.uniform(0, 8, 60)})
+    offers = visits[["id"]].assign(action=lists).explode("action").merge(catalogue)
+    played = rng.integers(8, size=60)
+    rounds = visits.assign(action=np.take(items, played), reward=-abs(played - visits.budget))
+    return visits.assign(offer=[*map("|".join, lists)]), offers, catalogue, rounds
+
+
+@pytest.mark.parametrize("form", ["catalogue", "listed", "by id", "labels alone"])
+def test_offers_are_answered_a_few_rows_at_a_time(shop, form, monkeypatch, tmp_path):
+    visits, offers, catalogue, rounds = shop
+    described = None if form == "labels alone" else catalogue
+    log = read_log(rounds, id="id", propensity="1/8", candidates=described)
+    policy = learn(log, SoftmaxLearner(stochastic=True), scores="is")
+    policy.offer_names = policy.offer_names._replace(offered="offer")
+    visits = visits if form in ("listed", "labels alone") else visits.drop(columns="offer")
+    given = offers.sample(frac=1, random_state=0) if form == "by id" else described
+    visits.to_parquet(path := tmp_path / "visits.parquet")
+    options = {"seed": 1, "top": 2, "out": tmp_path / "out.csv"}
+    if given is not None:
+        given.to_csv(options.setdefault("candidates", tmp_path / "offers.csv"), index=False)
+    monkeypatch.setattr("reweigh.io.predictions._CELLS_AT_ONCE", 400 if form != "catalogue" else 80)
+    text = predictions_csv(policy, path, "--json", "--probabilities", **options)
+    found = json.loads(text)
+    assert text == json.dumps(found) + "\n"
+    assert rows(options["out"].read_text()) == [
+        [*found],
+        *map(list, zip(*found.values(), strict=True)),
+    ]
+    wanted = policy.predict(visits, candidates=given, seed=1, top=2)
+    assert [found.pop("action"), found.pop("action_2")] == [[a or "" for a in c] for c in wanted.T]
+    assert len(found) == (8 if form in ("catalogue", "listed") else offers.action.nunique())
+    assert np.array([*found.values()], float).sum(axis=0) == pytest.approx(np.ones(60))
+    assert all(float(found[f"prob_{a}"][row]) > 0 for row, a in enumerate(wanted[:, 0]))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda own, id: own[own.id != id], r"line 52: no candidate has the id '\d+'"),
+        (lambda own, id: pd.concat([own, own[own.id == id]]), "line 52: .* is on offer twice"),
+        (lambda own, id: own.assign(action=own.action.mask(own.id == id)), "has no action"),
+    ],
+)
+def test_a_late_bad_offer_leaves_no_output(shop, change, message, monkeypatch, tmp_path):
+    visits, offers, catalogue, rounds = shop
+    log = read_log(rounds, id="id", propensity="1/8", candidates=catalogue)
+    visits.to_csv(path := tmp_path / "visits.csv", index=False)
+    change(offers, visits.id[50]).to_csv(own := tmp_path / "offers.csv", index=False)
+    (out := tmp_path / "out.csv").write_text("old")
+    monkeypatch.setattr("reweigh.io.predictions._CELLS_AT_ONCE", 400)
+    ending = predict(tree_from(log), path, "--json", candidates=own, out=out)
+    assert (ending.exit_code, ending.stdout, out.read_text()) == (2, "", "old")
+    assert re.search(message, ending.stderr)

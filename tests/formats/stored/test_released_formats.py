@@ -240,6 +240,12 @@ def test_a_version_4_log_keeps_what_the_checks_need():
     assert "reweigh:time:sent" in header_of(log).roles.keep
 
 
+def test_a_version_4_policy_knows_the_log_that_its_rounds_were_picked_from():
+    log, policy = reweigh.read_log(V4 / "log.parquet"), reweigh.load_policy(V4 / "picked.rwp")
+    with pytest.raises(ValueError, match="learned from these rounds"):
+        reweigh.evaluation.evaluate(policy, log[100:102])
+
+
 @pytest.mark.parametrize("name", ["budget", "budget_drawn"])
 def test_a_version_3_budget_keeps_its_prices(name):
     policy = reweigh.load_policy(V3 / f"{name}.rwp")
