@@ -1,11 +1,11 @@
 """What an agent is, and the one that is a model and a strategy."""
 
 import inspect
-import json
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,38 +30,26 @@ from reweigh.agents._compiled import (
     play_rows,
 )
 from reweigh.agents._loop import play_batches
-from reweigh.agents._strategies import NormalSampling, Strategy
-from reweigh.agents._warm_start import (
-    ColumnLevels,
-    column_levels,
+from reweigh.agents._model_choice import Model, ModelChoice, Purpose
+from reweigh.agents._names import (
+    KnownNames,
     own_actions,
-    require_known_columns,
-    require_same_actions,
     require_same_kind,
     suits_a_line,
-    typed_columns,
     with_own_columns,
 )
+from reweigh.agents._strategies import NormalSampling, Strategy
 from reweigh.data.amounts import CELLS, Grid
 from reweigh.data.arrays import action_count
 from reweigh.data.candidates import Candidates
-from reweigh.data.columns import (
-    Columns,
-    Contexts,
-    as_contexts,
-    default_names,
-    is_one_row,
-    with_whole_lists,
-)
+from reweigh.data.columns import Contexts, as_contexts, default_names, is_one_row, with_whole_lists
 from reweigh.data.kernel import Drawn, HasKernel, Kernel
 from reweigh.data.lineage import Lineage, learned_from, runs_as_state, runs_in_state
 from reweigh.data.log import BanditLog, columns_of, header_of, naming_rows, require_log, rounds_of
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
 from reweigh.data.rounds import Header, Rounds
-from reweigh.data.table import Frame
 from reweigh.io.legacy import upgrade_agent_state
 from reweigh.models.forecast import OnlineModel
-from reweigh.models.observations import one_hot
 from reweigh.models.pairs import Pairs
 from reweigh.policy.adapt import adapt
 from reweigh.policy.overlap import first_fresh_row
@@ -132,16 +120,11 @@ class Agent(ABC):
         """
 
 
-Model: TypeAlias = CompiledModel | OnlineModel
+_STATE_MARKS = {Purpose.TEXT: "for_text", Purpose.CANDIDATES: "for_candidates"}
 
 
 class ModelAgent(Agent, HasKernel):
-    """A model of the rewards, and a strategy that explores by it. Its constructor is not public.
-
-    `new_model` makes a model for so many fixed actions. `new_pair_model` makes one for candidates,
-    which takes its place if the first rounds have some, as that of `new_text_model` does if they
-    have text.
-    """
+    """A model of the rewards, and a strategy that explores by it. Its constructor is not public."""
 
     # What it knows its places by, once a log or a Dict env has told it.
     action_labels: tuple[Label, ...] | None = None
@@ -150,30 +133,25 @@ class ModelAgent(Agent, HasKernel):
     def __init__(
         self,
         n_actions: int | None,
-        new_model: Callable[[int], Model],
+        action_range: tuple[float, float] | None,
         strategy: Strategy,
-        new_pair_model: Callable[[], OnlineModel] | None = None,
-        new_text_model: Callable[[int], OnlineModel] | None = None,
-        action_range: tuple[float, float] | None = None,
+        choice: ModelChoice,
     ) -> None:
         if n_actions is not None and action_range is not None:
             raise ValueError("action_range takes the place of n_actions: give only one of them")
         super().__init__(n_actions, action_range=action_range)
-        self._new_text_model = new_text_model
-        self._new_model, self._new_pair_model = new_model, new_pair_model
-        self._model, self._strategy = new_model(self.n_actions), strategy
-        self._has_pair_model, self._rounds = False, 0
+        self._strategy, self._choice = strategy, choice
+        self._purpose = Purpose.AMOUNTS if self.grid else Purpose.ACTIONS
+        self._model = choice.new(self._purpose, self.n_actions)
+        self._names, self._rounds = KnownNames(), 0
         self._all_allowed = np.ones((1, self.n_actions), dtype=bool)
-        self._layout: ColumnLevels = {}
-        self._labels: tuple[Label, ...] | None = None  # from a warm start
-        self._takes_text = False  # or else categories become 0/1 columns
         self.reward_range = self._model.reward_range
         self._set_lineage(())
 
     @property
     def takes_candidates(self) -> bool:
         """Whether it may be given candidates: it has learned from those, or from nothing yet."""
-        return self._has_pair_model or (self._new_pair_model is not None and not self._rounds)
+        return self._purpose is Purpose.CANDIDATES or self._may_turn_to(Purpose.CANDIDATES)
 
     def probabilities(
         self,
@@ -192,14 +170,14 @@ class ModelAgent(Agent, HasKernel):
         Returns:
             An (n, K) matrix of distributions, or one with a column for each candidate.
         """
-        model, contexts, offers = self._model_for(contexts, candidates)
+        purpose, contexts, offers = self._as_taken(contexts, candidates)
+        model = self._model_for(purpose)
         if isinstance(model, CompiledModel):
             rows, state = model.read(contexts)
             allowed, out = self._allowed(mask, len(rows)), np.empty((len(rows), self.n_actions))
             given = model.arithmetic, state, self._strategy, self._rounds + 1, rows, allowed, out
-            if (
-                bad := call(play_rows, (type(model.arithmetic), type(self._strategy)), *given)
-            ) >= 0:
+            kinds = type(model.arithmetic), type(self._strategy)
+            if (bad := call(play_rows, kinds, *given)) >= 0:
                 raise self._refusal(BAD_CONTEXT, bad, rows[bad])
             return out
         if offers is None:
@@ -236,7 +214,8 @@ class ModelAgent(Agent, HasKernel):
             propensities: Not used.
             candidates: Those that `probabilities` was given.
         """
-        model, contexts, offers = self._model_for(contexts, candidates)
+        purpose, contexts, offers = self._as_taken(contexts, candidates)
+        model = self._model_for(purpose)
         if self.grid is not None:
             actions = self.grid.places(self.grid.checked(as_floats("actions", actions).ravel()))
         if isinstance(model, CompiledModel):
@@ -256,7 +235,7 @@ class ModelAgent(Agent, HasKernel):
             self._require_sound(model, pairs, played, paid)
             model.adopt_names(contexts, offers)
             model.add(pairs, played.astype(int), paid)
-            self._model, self._has_pair_model = model, offers is not None
+            self._model, self._purpose = model, purpose
         self._rounds += len(played)
 
     def warm_start(
@@ -331,13 +310,9 @@ class ModelAgent(Agent, HasKernel):
         """
         state = {"rounds": np.array(self._rounds)} | self._model.get_state()
         state |= {"action_range": np.array(self.action_range)} if self.action_range else {}
-        state |= {"layout": np.array(json.dumps(self._layout))} if self._layout else {}
-        named = json.dumps([self._labels, self._takes_text])
-        state |= {"warm_start": np.array(named)} if self._labels or self._takes_text else {}
-        if self._has_pair_model:
-            state["for_candidates"] = np.array(True)
-        elif self._new_text_model and self._model.takes_text:
-            state["for_text"] = np.array(True)
+        state |= self._names.state()
+        if self._purpose in _STATE_MARKS:
+            state[_STATE_MARKS[self._purpose]] = np.array(True)
         return state | runs_as_state(learned_from(self))
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
@@ -347,24 +322,21 @@ class ModelAgent(Agent, HasKernel):
             state: What `get_state` returned, for an agent with the same settings.
         """
         state = upgrade_agent_state(state)
-        new_pair_model = self._new_pair_model if "for_candidates" in state else None
-        new_model = self._new_text_model if "for_text" in state else self._new_model
+        marked = {purpose for purpose, mark in _STATE_MARKS.items() if mark in state}
         try:
-            if new_model is None or (*state.get("action_range", ()),) != (self.action_range or ()):
+            (purpose,) = marked or {Purpose.AMOUNTS if self.grid else Purpose.ACTIONS}
+            same_range = (*state.get("action_range", ()),) == (self.action_range or ())
+            if not (same_range and marked <= self._choice.later_purposes()):
                 raise ValueError("it holds another model")
-            model = new_pair_model() if new_pair_model else new_model(self.n_actions)
+            model = self._choice.new(purpose, self.n_actions)
             model.set_state(state)
             if (rounds := int(state["rounds"])) and not model.get_state():
                 raise ValueError("it holds another model")
         except (KeyError, ValueError) as error:
             raise ValueError(f"this state does not belong to {self!r}") from error
-        self._model, self._has_pair_model, self._rounds = model, bool(new_pair_model), rounds
+        self._model, self._purpose, self._rounds = model, purpose, rounds
         self._set_lineage(runs_in_state(state))
-        if "layout" in state or self._labels:
-            self._adopt_layout(json.loads(str(state.get("layout", "{}"))))
-        if "warm_start" in state or self._labels:
-            labels, self._takes_text = json.loads(str(state.get("warm_start", "[null, false]")))
-            self.action_labels = self._labels = labels and tuple(labels)
+        self._set_names(self._names.restored(state))
 
     def __repr__(self) -> str:
         """With the settings that are not at their defaults, so that a new one changes no name."""
@@ -379,69 +351,75 @@ class ModelAgent(Agent, HasKernel):
     def _set_lineage(self, runs: tuple[Lineage, ...]) -> None:
         self.learned_from, self._warm_starts = runs, sum(each.is_hashed for each in runs)
 
+    def _set_names(self, names: KnownNames) -> None:
+        """Names that a user has given it stay until it is told others."""
+        if names.labels or self._names.labels:
+            self.action_labels = names.labels
+        if names.columns or self._names.columns:
+            self.feature_names = tuple(names.columns) or None
+        self._names = names
+
     @property
     def _reads_contexts(self) -> bool:
         return not isinstance(self._model, CompiledModel) or self._model.reads_contexts
 
-    @property
-    def _may_change_model(self) -> bool:
-        """Whether its lines would give way to a model that reads text."""
-        return not self._rounds and self._new_text_model is not None
+    def _may_turn_to(self, purpose: Purpose) -> bool:
+        return not (self._rounds or self.grid) and purpose in self._choice.later_purposes()
 
     def _adopt_names_of(self, log: BanditLog, labels: tuple[Label, ...]) -> None:
-        self.action_labels = self._labels = labels
-        if not self._layout:
-            takes_text = self._model.takes_text or (
-                self._may_change_model and not suits_a_line(log)
-            )
-            self._takes_text = takes_text and not header_of(log).one_hot_by_position
-            self._adopt_layout(column_levels(log, self._takes_text))
+        if self._names.columns:
+            self._set_names(replace(self._names, labels=labels))
+        else:
+            turns = self._may_turn_to(Purpose.TEXT) and not suits_a_line(log)
+            self._set_names(KnownNames.of(log, labels, self._model.takes_text or turns))
 
     def _update_on(self, block: BanditLog, places: np.ndarray | None) -> None:
         """`places` are those of the log's actions among its own. With None, it takes the offers."""
         rounds, contexts = rounds_of(block), columns_of(block)
         paid = rounds.rewards, block.propensities
         if rounds.amounts is not None:
-            self.update(contexts if self._layout else contexts.matrix, rounds.amounts, *paid)
-            return
-        if places is None:
+            played = rounds.amounts
+        elif places is None:
             self.update(contexts, rounds.actions, *paid, candidates=block.candidates)
             return
-        refuse_rows(
-            (played := places[block.actions]) < 0,
-            lambda row: (
-                f"{shown(block.action_labels[block.actions[row]])} was played, but the agent's "
-                f"actions are {listed(self._labels or (), 10)}"
-            ),
-        )
-        self.update(contexts if self._layout else contexts.matrix, played, *paid)
+        else:
+            refuse_rows(
+                (played := places[block.actions]) < 0,
+                lambda row: (
+                    f"{shown(block.action_labels[block.actions[row]])} was played, but the "
+                    f"agent's actions are {listed(self._names.labels or (), 10)}"
+                ),
+            )
+        self.update(contexts if self._names.columns else contexts.matrix, played, *paid)
 
-    def _model_for(
+    def _as_taken(
         self, contexts: Contexts, candidates: GivenCandidates | None
-    ) -> tuple[Model, Contexts, Candidates | None]:
-        """With the contexts and the offers as it takes them. A new one is not yet kept."""
+    ) -> tuple[Purpose, Contexts, Candidates | None]:
+        """The model that these rounds call for, with the contexts and offers as it takes them."""
         if isinstance(contexts, dict) and is_one_row(contexts):
-            contexts = with_whole_lists(contexts, self._layout, is_sure=True)
-        if candidates is None and not self._has_pair_model:
-            if self._layout and self._takes_text:
-                contexts = typed_columns(contexts, self._layout)
-            elif self._layout and isinstance(contexts, Mapping | Columns | Frame):
-                contexts = one_hot(contexts, list(self._layout), self._layout)
-            if self._may_change_model and (self._takes_text or _has_text(contexts)):
-                assert self._new_text_model is not None
-                return self._new_text_model(self.n_actions), contexts, None
-            return self._model, contexts, None
+            contexts = with_whole_lists(contexts, self._names.columns, is_sure=True)
+        if candidates is None and self._purpose is not Purpose.CANDIDATES:
+            contexts = self._names.read(contexts)
+            if self._may_turn_to(Purpose.TEXT) and (self._names.takes_text or _has_text(contexts)):
+                return Purpose.TEXT, contexts, None
+            return self._purpose, contexts, None
         if self.grid is not None:
             raise ValueError(f"{self!r} plays amounts, so it cannot take candidates")
         contexts, offers = with_offers(contexts, candidates, OfferNames())
         if offers is None:
             raise ValueError(f"{self!r} has learned from candidates, so it must be given some")
-        if self._new_pair_model is None or not self.takes_candidates:
+        if not self.takes_candidates:
             raise ValueError(
                 f"{self!r} plays fixed actions, so it cannot take candidates. That needs a "
                 "new agent, whose model is 'ridge' or 'kernel'"
             )
-        return self._model if self._has_pair_model else self._new_pair_model(), contexts, offers
+        return Purpose.CANDIDATES, contexts, offers
+
+    def _model_for(self, purpose: Purpose) -> Model:
+        """A new one is kept only once it has learned."""
+        return (
+            self._model if purpose is self._purpose else self._choice.new(purpose, self.n_actions)
+        )
 
     def _allowed(self, mask: ArrayLike | None, rounds: int) -> np.ndarray:
         require_probabilities(rounds, self.n_actions)
@@ -497,22 +475,11 @@ class ModelAgent(Agent, HasKernel):
         return own != (ModelAgent.probabilities, ModelAgent.update)
 
     def _learn_layout(self, header: Header) -> None:
-        is_ours = self._reads_contexts and type(self).probabilities is ModelAgent.probabilities
-        if is_ours and not (self._labels and self._layout):
-            self._adopt_layout({name: header.categories.get(name) for name in header.feature_names})
-            self._takes_text = () in header.categories.values()
-
-    def _adopt_layout(self, layout: ColumnLevels) -> None:
-        self._layout, self.feature_names = layout, tuple(layout) or None
+        if self._reads_contexts and type(self).probabilities is ModelAgent.probabilities:
+            self._set_names(self._names.with_columns_of(header))
 
     def _goes_by_place(self, header: Header, place: str) -> bool:
-        if self._labels is None:
-            return True
-        require_same_actions(self._labels, header.action_labels, place)
-        require_known_columns(list(self._layout), header.feature_names, place)
-        own = [(name, *(levels or ())) for name, levels in self._layout.items()]
-        given = [(name, *header.categories.get(name, ())) for name in header.feature_names]
-        return self._labels == header.action_labels and own in ([], given)
+        return self._names.are_in_order(header, place)
 
 
 def _has_text(contexts: Contexts) -> bool:

@@ -2,20 +2,18 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import Literal, Self, TypeAlias
 
 from reweigh._support.validation import as_vector, real_number, whole_number
 from reweigh.agents import _strategies as strategies
-from reweigh.agents._agent import Model, ModelAgent
+from reweigh.agents._agent import ModelAgent
 from reweigh.agents._compiled import CompiledModel, Counts, Lines, NoModel
+from reweigh.agents._model_choice import ModelChoice, ModelName
 from reweigh.data.amounts import CELLS
 from reweigh.data.lineage import Lineage
 from reweigh.data.log import BanditLog
-from reweigh.models.forecast import OnlineModel
 from reweigh.protocols import RewardModel
 
-ModelName: TypeAlias = Literal["ridge", "logistic", "kernel"]
 Range: TypeAlias = tuple[float, float] | None
 _AUTO_GAMMA = 4.0
 _OPTIMISTIC_GAMMA, _OPTIMISM = 64.0, 1.2  # the second is in posterior deviations
@@ -50,27 +48,16 @@ class _Explorer(ModelAgent):
         self.penalty = real_number("penalty", penalty, 0, strict=True)
         self.model, self.discount = model, float(discount)
         self.regressor, self.seed = regressor, whole_number("seed", seed)
-        if action_range is not None:
-            if model == "logistic" or regressor is not None or penalty != 1:
-                raise ValueError(
-                    "the model of amounts is 'ridge' or 'kernel', with no regressor, and it finds "
-                    "its own penalty"
-                )
-            new_curves = partial(_new_curve_model, self.discount, model == "kernel")
-            super().__init__(n_actions, new_curves, strategy, action_range=action_range)
-            return
+        if action_range is not None and (
+            model == "logistic" or regressor is not None or penalty != 1
+        ):
+            raise ValueError(
+                "the model of amounts is 'ridge' or 'kernel', with no regressor, and it finds "
+                "its own penalty"
+            )
         lines = Lines(self.penalty, noise, with_deviations)
-        new_model = partial(_new_model, model, lines, self.discount, regressor, self.seed)
-        new_pair_model = partial(_new_pair_model, self.discount, curved=model == "kernel")
-        has_pairs = regressor is None and model != "logistic"
-        has_lines = regressor is None and model != "kernel"
-        super().__init__(
-            n_actions,
-            new_model,
-            strategy,
-            new_pair_model if has_pairs else None,
-            partial(_new_text_model, self.discount) if has_lines else None,
-        )
+        choice = ModelChoice(lines, model, self.discount, regressor, self.seed)
+        super().__init__(n_actions, action_range, strategy, choice)
 
 
 class AutoAgent(_Explorer):
@@ -310,7 +297,7 @@ class BetaThompsonSampling(ModelAgent):
         self.prior = tuple(real_number("each count of the prior", count, 1e-3) for count in counts)
         self.floor, self.floor_decay = _floor(floor, floor_decay)
         strategy = strategies.BetaSampling(self.floor, self.floor_decay)
-        super().__init__(n_actions, partial(CompiledModel, Counts(*self.prior)), strategy)
+        super().__init__(n_actions, None, strategy, ModelChoice(Counts(*self.prior)))
 
 
 class Uniform(ModelAgent):
@@ -326,8 +313,7 @@ class Uniform(ModelAgent):
     """
 
     def __init__(self, n_actions: int | None = None, *, action_range: Range = None) -> None:
-        new_model = partial(CompiledModel, NoModel())
-        super().__init__(n_actions, new_model, strategies.Evenly(), action_range=action_range)
+        super().__init__(n_actions, action_range, strategies.Evenly(), ModelChoice(NoModel()))
 
     def warm_start(self, log: BanditLog, **names: object) -> Self:
         """Do nothing, as it does not learn.
@@ -350,44 +336,3 @@ class Uniform(ModelAgent):
 
 def _floor(floor: float, floor_decay: float) -> tuple[float, float]:
     return real_number("floor", floor, 0, 1), real_number("floor_decay", floor_decay, 0)
-
-
-def _new_model(
-    name: ModelName,
-    lines: Lines,
-    discount: float,
-    regressor: RewardModel | None,
-    seed: int,
-    n_actions: int,
-) -> Model:
-    # All but the compiled model load libraries that take a moment to import.
-    if regressor is not None:
-        from reweigh.models.regressors import OnlineRegressors
-
-        return OnlineRegressors(regressor, n_actions, seed, lines.with_deviations)
-    if name == "ridge" and discount == 1:
-        return CompiledModel(lines, n_actions)
-    from reweigh.models.online import OnlineLogistic, OnlineRidge
-    from reweigh.models.online_kernel import KernelModel
-
-    if name == "kernel":
-        return KernelModel(n_actions, discount)
-    return (OnlineRidge if name == "ridge" else OnlineLogistic)(n_actions, discount, lines.penalty)
-
-
-def _new_text_model(discount: float, n_actions: int) -> OnlineModel:
-    from reweigh.models.online_kernel import KernelModel
-
-    return KernelModel(n_actions, discount, curved=False)
-
-
-def _new_curve_model(discount: float, curved: bool, cells: int) -> OnlineModel:
-    from reweigh.models.online_curves import CurveModel
-
-    return CurveModel(discount, curved)
-
-
-def _new_pair_model(discount: float, curved: bool) -> OnlineModel:
-    from reweigh.models.online_pairs import PairModel
-
-    return PairModel(discount, curved)

@@ -3,11 +3,10 @@
 import inspect
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import cached_property, wraps
-from numbers import Integral
-from typing import NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import gymnasium
 import numpy as np
@@ -25,33 +24,26 @@ from reweigh._support.validation import (
 )
 from reweigh.data.amounts import Grid
 from reweigh.data.arrays import action_count
-from reweigh.data.columns import Columns, Contexts, default_names
-from reweigh.envs._layout import Layout, OfferLayout, grid_to_play
+from reweigh.data.columns import Contexts, default_names
+from reweigh.envs._layout import Layout, OfferLayout
 from reweigh.envs._texts import TextLayout, holds_text
-from reweigh.policy.adapt import PredictedAmounts, adapt
-from reweigh.policy.matching import uniform
+from reweigh.envs._truth import (
+    ROWS_AT_ONCE,
+    ActionTruth,
+    AmountTruth,
+    Measure,
+    Population,
+    RoundNumbers,
+    as_amounts_in,
+    as_round_numbers,
+    best_means,
+    equally_likely,
+)
 from reweigh.protocols import PolicyLike, Sb3Model
 
 _TRUTH_CONTEXTS, _TRUTH_FEWER = 2**18, 2**15  # the second for texts and for amounts
-_NODES = np.array([-1, 1]) / 12**0.5  # Gauss's, for the mean over a cell
-_ZOOMS, _ZOOM = 3, np.linspace(-1, 1, 21)
-_POINTS = 2**16  # pairs of a context and a round, at the least, unless fewer are all of them
-_ROWS_AT_ONCE, _CELLS_AT_ONCE = 8192, 2**22
 
-RoundNumbers: TypeAlias = int | Sequence[int] | np.ndarray
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
-
-
-class Population(NamedTuple):
-    """Contexts, and the share of all rounds that each stands for."""
-
-    contexts: np.ndarray
-    shares: np.ndarray
-    means: np.ndarray | None = None  # only a table's are kept, as any other env's may change
-
-
-def equally_likely(contexts: np.ndarray) -> Population:
-    return Population(contexts, np.full(len(contexts), 1 / len(contexts)))
 
 
 class PotentialOutcomes(NamedTuple):
@@ -273,7 +265,11 @@ class BanditEnv(gymnasium.Env, ABC):
             The value. It is exact for finitely many contexts, and otherwise an average over a
             large sample that `problem_seed` fixes. Asking changes nothing.
         """
-        return self._value_on(self._population, policy, rounds)
+        layout = self._offer_layout or Layout(self.action_labels, self.feature_names)
+        if self._text_layout:
+            layout = TextLayout(self.action_labels, self.observation_space)
+        earnings = _truth_of(self).earnings(policy, layout, type(self).__name__)
+        return self._true_average(earnings, rounds)
 
     def optimal_value_in(self, rounds: RoundNumbers | None) -> float:
         """Measure what the best action for each context and round earns.
@@ -285,12 +281,7 @@ class BanditEnv(gymnasium.Env, ABC):
             The value, by the same measure as `value`. If the env drifts in those rounds, no
             fixed policy may reach it. A log's regrets are measured against the same actions.
         """
-        return self._true_average(
-            self._population,
-            rounds,
-            lambda contexts, means: _best(means, self._masks(contexts)),
-            self._optima if self._grid else None,
-        )
+        return self._true_average(_truth_of(self).optimum, rounds)
 
     @property
     def optimal_value(self) -> float:
@@ -417,35 +408,18 @@ class BanditEnv(gymnasium.Env, ABC):
         self._sampled_like = stand_in._sampled_like
         return equally_likely(contexts)
 
-    def _true_average(
-        self,
-        population: Population,
-        rounds: RoundNumbers | None,
-        measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        tried: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
-    ) -> float:
-        """For amounts, the means are at those that are `tried` in some contexts and rounds."""
-        numbers = self._rounds_asked(rounds)
+    def _true_average(self, measure: Measure, rounds: RoundNumbers | None) -> float:
+        population, numbers = self._population, self._rounds_asked(rounds)
         if not self.drifts:
             numbers = range(1)
             self._warn_of_hidden_drift()
-        values, shares = [], []
-        for rows, at in _paired_with_rounds(len(population.shares), numbers, self.n_actions):
-            contexts, known = population.contexts[rows], population.means
-            # A copy is asked, so that an env which counts its calls does not count these.
-            if tried is not None:
-                means = copy(self)._means_at(contexts, tried(contexts, at), at)
-            else:
-                means = copy(self)._means(contexts, at) if known is None else known[rows]
-            values.append(measure(contexts, means - self._action_costs))
-            shares.append(population.shares[rows])
-        return float(np.average(np.concatenate(values), weights=np.concatenate(shares)))
+        return population.average(measure, numbers, self.n_actions)
 
     def _rounds_asked(self, rounds: RoundNumbers | None) -> range | np.ndarray:
         """By default those played since the env was last seeded, or round 0."""
         if rounds is None:
             return range(max(self._rounds_since_seed, 1))
-        return _as_round_numbers(rounds)
+        return as_round_numbers(rounds)
 
     def _warn_of_hidden_drift(self) -> None:
         if self._opening_round is None:
@@ -461,78 +435,13 @@ class BanditEnv(gymnasium.Env, ABC):
             )
 
     def _means_at_start(self, contexts: np.ndarray) -> np.ndarray:
-        """Of each action, or in the middle of each cell."""
-        rounds, grid = np.zeros(len(contexts), dtype=np.int64), self._grid
-        if grid is None:
-            return copy(self)._means(contexts, rounds)
-        return copy(self)._means_at(contexts, np.tile(grid.centres, (len(contexts), 1)), rounds)
-
-    def _value_on(
-        self,
-        population: Population,
-        policy: PolicyLike | Sb3Model | str,
-        rounds: RoundNumbers | None = None,
-    ) -> float:
-        judged, is_uniform = adapt(policy), isinstance(policy, str) and policy == "uniform"
-        layout = self._offer_layout or Layout(self.action_labels, self.feature_names)
-        if self._text_layout:
-            layout = TextLayout(self.action_labels, self.observation_space)
-        if self._grid is not None and PredictedAmounts.suits(policy):
-            return self._value_of_amounts(population, PredictedAmounts(policy), layout, rounds)
-        if not (is_uniform or judged.has("probabilities")):
-            raise ValueError(f"a policy needs a `probabilities` method, which {policy!r:.60} lacks")
-        grid = self._grid if is_uniform else grid_to_play(judged, self._grid, type(self).__name__)
-        layout = layout.on_grid(grid)
-
-        def nodes(contexts: np.ndarray, _: np.ndarray) -> np.ndarray:
-            assert grid is not None
-            amounts = grid.at(np.arange(len(grid.widths)), _NODES[:, None]).ravel()
-            return np.broadcast_to(amounts, (len(contexts), len(amounts)))
-
-        def earned(contexts: np.ndarray, means: np.ndarray) -> np.ndarray:
-            masks = self._masks(contexts)
-            if is_uniform:
-                given = uniform(len(contexts), self.n_actions, masks)
-            else:
-                given = layout.ask(judged, contexts, masks)
-            if grid is not None:
-                means = means.reshape(len(means), len(_NODES), -1).mean(axis=1)
-            return np.asarray((given * means).sum(axis=1))
-
-        return self._true_average(population, rounds, earned, nodes if grid else None)
-
-    def _value_of_amounts(
-        self,
-        population: Population,
-        policy: PredictedAmounts,
-        layout: Layout,
-        rounds: RoundNumbers | None,
-    ) -> float:
-        def predicted(contexts: np.ndarray, _: np.ndarray) -> np.ndarray:
-            assert self._grid is not None
-            shown = layout.named_for(adapt(policy), contexts)
-            columns = shown if isinstance(shown, Columns) else Columns(shown, layout.names)
-            return as_amounts_in(self._grid, policy.predict(columns), len(contexts))[:, None]
-
-        return self._true_average(population, rounds, lambda _, means: means[:, 0], predicted)
-
-    def _optima(self, contexts: np.ndarray, rounds: np.ndarray) -> np.ndarray:
-        """The best amounts, as a column."""
-        grid = cast(Grid, self._grid)
-        if (stated := self.best_amounts(self._as_sampled(contexts))) is not None:
-            return self._shaped("best_amounts", stated, len(contexts))[:, None]
-        tried, reach = np.tile(grid.edges, (len(contexts), 1)), grid.widths[0]
-        for _ in range(1 + _ZOOMS):
-            places = copy(self)._means_at(contexts, tried, rounds).argmax(axis=1, keepdims=True)
-            best = np.take_along_axis(tried, places, axis=1)
-            tried, reach = (best + reach * _ZOOM).clip(*grid.ends), reach / 10
-        return best
+        return _truth_of(self).means(contexts, np.zeros(len(contexts), dtype=np.int64))
 
     def _means_at(
         self, contexts: np.ndarray, amounts: np.ndarray, rounds: np.ndarray
     ) -> np.ndarray:
         """Of several amounts for each context."""
-        means, step = np.empty(amounts.shape), max(_ROWS_AT_ONCE // len(contexts), 1)
+        means, step = np.empty(amounts.shape), max(ROWS_AT_ONCE // len(contexts), 1)
         for start in range(0, amounts.shape[1], step):
             count = (own := amounts[:, start : start + step]).shape[1]
             shown = self._as_sampled(contexts.repeat(count, axis=0))
@@ -619,6 +528,25 @@ class BanditEnv(gymnasium.Env, ABC):
         return matrix
 
 
+def _truth_of(env: BanditEnv) -> ActionTruth | AmountTruth:
+    """Copies are asked, so that an env which counts its calls does not count these."""
+    if env._grid is None:
+        return ActionTruth(lambda *rows: copy(env)._means(*rows), env._masks, env._action_costs)
+    return _amount_truth_of(env)
+
+
+def _amount_truth_of(env: BanditEnv) -> AmountTruth:
+    assert env._grid is not None
+
+    def stated_optima(contexts: np.ndarray) -> np.ndarray | None:
+        stated = env.best_amounts(env._as_sampled(contexts))
+        return None if stated is None else env._shaped("best_amounts", stated, len(contexts))
+
+    return AmountTruth(
+        env._grid, lambda *rows: copy(env)._means_at(*rows), env._masks, stated_optima
+    )
+
+
 def draws_in_bulk(env: BanditEnv) -> bool:
     """Ours give the same rounds, drawn singly or many at once. A user's subclass may not."""
     return type(env).__module__.startswith("reweigh.")
@@ -638,14 +566,8 @@ def means_at_start(env: BanditEnv, contexts: np.ndarray) -> np.ndarray:
 
 def best_at_start(env: BanditEnv, contexts: np.ndarray) -> np.ndarray:
     """Likewise the best amounts."""
-    return env._optima(env._as_rows(contexts), np.zeros(len(contexts), dtype=np.int64))[:, 0]
-
-
-def as_amounts_in(grid: Grid, actions: ArrayLike, count: int) -> np.ndarray:
-    amounts = as_floats("the action", actions).ravel()
-    if len(amounts) != count or not grid.holds(amounts).all():
-        raise ValueError(f"each action must be one number {grid}, not {actions!r:.200}")
-    return amounts
+    rounds = np.zeros(len(contexts), dtype=np.int64)
+    return _amount_truth_of(env).optima(env._as_rows(contexts), rounds)
 
 
 def observation_of(env: BanditEnv, context: np.ndarray) -> np.ndarray:
@@ -671,8 +593,7 @@ def draw_rounds(env: BanditEnv, n: int) -> PotentialOutcomes:
     if not env._rounds_since_seed:
         opening = env._means_at_start(contexts[:1]) if env._grid else means[:1].copy()
         env._opening_round = contexts[:1].copy(), opening
-    regrets = means if env._grid else _best(means, masks)[:, None] - means
-    return PotentialOutcomes(contexts, masks, rewards, regrets)
+    return PotentialOutcomes(contexts, masks, rewards, best_means(means, masks)[:, None] - means)
 
 
 def pay(
@@ -685,17 +606,11 @@ def pay(
         rewards, regrets = drawn.rewards.take(cells), drawn.regrets.take(cells)
     else:
         contexts, rounds = drawn.contexts, env._rounds_since_seed + rows
-        tried = np.column_stack([actions, env._optima(contexts, rounds)])
+        tried = np.column_stack([actions, _amount_truth_of(env).optima(contexts, rounds)])
         means, best = env._means_at(contexts, tried, rounds).T
         rewards, regrets = env._amounts_paid(means, actions), np.maximum(best - means, 0)
     env._count_played(len(actions))
     return rewards, regrets
-
-
-def _best(means: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-    allowed = means if masks is None else np.where(masks, means, -np.inf)
-    # numpy reduces over long rows much faster than over short ones.
-    return np.ascontiguousarray(allowed.T).max(axis=0)
 
 
 def _takes(method: Callable[..., object], name: str, place: int) -> bool:
@@ -705,28 +620,3 @@ def _takes(method: Callable[..., object], name: str, place: int) -> bool:
         and (each.default is each.empty or each.name == name)
         for each in list(inspect.signature(method).parameters.values())[place : place + 1]
     )
-
-
-def _as_round_numbers(rounds: RoundNumbers) -> range | np.ndarray:
-    if isinstance(rounds, Integral):
-        rounds = range(int(rounds), int(rounds) + 1)
-    numbers = rounds if isinstance(rounds, range) else np.asarray(rounds)
-    ends = np.array([*numbers[:1], *numbers[-1:]]) if isinstance(numbers, range) else numbers
-    if ends.ndim != 1 or not ends.size or ends.dtype.kind not in "iu" or ends.min() < 0:
-        raise ValueError(
-            f"rounds must be a round's number from 0, or several, as in range(100), not {rounds!r}"
-        )
-    return numbers
-
-
-def _paired_with_rounds(
-    n_contexts: int, rounds: range | np.ndarray, n_actions: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Blocks of rows of a population, each row with one of `rounds`, which are evenly covered."""
-    points = n_contexts * min(len(rounds), -(-_POINTS // n_contexts))
-    step = min(_ROWS_AT_ONCE, max(_CELLS_AT_ONCE // n_actions, 1))
-    for start in range(0, points, step):
-        point = np.arange(start, min(start + step, points))
-        picks = ((point + 0.5) * (len(rounds) / points)).astype(np.int64)
-        numbers = rounds.start + rounds.step * picks if isinstance(rounds, range) else rounds[picks]
-        yield point % n_contexts, numbers

@@ -3,8 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -28,15 +28,11 @@ from reweigh.data.candidates import (
 )
 from reweigh.data.columns import Columns, Contexts, default_names, select_columns
 from reweigh.data.extras import mix
-from reweigh.envs._bandit_env import (
-    BanditEnv,
-    Population,
-    RoundNumbers,
-    equally_likely,
-)
+from reweigh.envs._bandit_env import BanditEnv
 from reweigh.envs._layout import OfferLayout
 from reweigh.envs._payoffs import distinct_labels, read_table, take_column
 from reweigh.envs._tables import TabularEnv
+from reweigh.envs._truth import Measure, RoundNumbers, equally_likely
 from reweigh.models.featurizer import Featurizer
 
 _REACH = math.sqrt(3)
@@ -146,23 +142,13 @@ class CatalogueEnv(BanditEnv):
         means = self.mean_rewards(contexts := self._observations(rounds, self.np_random))
         return contexts, means, self.sample_rewards(means, noise_rng)
 
-    @cached_property
-    def _population(self) -> Population:
-        return equally_likely(self._example)
-
-    def _true_average(
-        self,
-        population: Population,
-        rounds: RoundNumbers | None,
-        measure: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        tried: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
-    ) -> float:
+    def _true_average(self, measure: Measure, rounds: RoundNumbers | None) -> float:
         """Over offers from what was on sale in those rounds."""
         asked = self._rounds_asked(rounds)
         count = min(_TRUTH_ROUNDS, _TRUTH_CELLS // self.n_features + 1)
         numbers = np.array([asked[(2 * i + 1) * len(asked) // (2 * count)] for i in range(count)])
         contexts = self._observations(numbers, np.random.default_rng([self.problem_seed, 1]))
-        return float(measure(contexts, self.mean_rewards(contexts) - self._action_costs).mean())
+        return float(measure(contexts, numbers).mean())
 
 
 class _SituationLayout(OfferLayout):

@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from reweigh._support.validation import as_vector, real_number, require_cells, whole_number
-from reweigh.envs._bandit_env import BanditEnv, Population, equally_likely
+from reweigh.envs._bandit_env import BanditEnv
+from reweigh.envs._truth import Population, equally_likely
 
 _LOG2_TRUTH_POINTS, _LOG2_FOR_AMOUNTS = 16, 14
 _SAFE, _ORDINARY, _JACKPOT = 1.2, 1.0, 50.0  # what the wheel's arms pay

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from copy import copy
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -17,9 +17,10 @@ from reweigh._support.validation import (
 from reweigh.data.amounts import Grid
 from reweigh.data.columns import Columns, select_columns
 from reweigh.data.kinds import is_plain
-from reweigh.envs._bandit_env import BanditEnv, Population
+from reweigh.envs._bandit_env import BanditEnv
 from reweigh.envs._payoffs import AmountRange, LabelledData, Payoffs, payoff_table
 from reweigh.envs._texts import text_space
+from reweigh.envs._truth import Population
 from reweigh.models.featurizer import Featurizer
 from reweigh.protocols import PolicyLike, Sb3Model
 
@@ -46,7 +47,13 @@ class TabularEnv(BanditEnv):
         """The policy's mean payoff, or its accuracy, in the contexts that are never served."""
         if not self.holdout_rows:
             raise ValueError("no rows were kept back: make the env with a holdout above 0")
-        return self._value_on(self._kept_back, policy)
+        return self._serving_holdout().value(policy)
+
+    def _serving_holdout(self) -> Self:
+        """A copy, which has played no round."""
+        kept = copy(self)
+        kept._population, kept._opening_round = self._kept_back, None
+        return kept
 
 
 class TableEnv(TabularEnv):
@@ -95,18 +102,18 @@ class TableEnv(TabularEnv):
             self.observation_space = self._dict_space(served)  # type: ignore[assignment]
             cells = self._as_rows(np.asarray(served))
         payoffs_of = self._outcomes.mean(axis=2)
-        self._population, self._kept_back = (
+        (self._population, served_pay), (self._kept_back, self._kept_pay) = (
             _merge_repeats(features[rows], cells[rows], payoffs_of[kinds[rows]], bool(ends))
             for rows in (self._served_rows, self._kept_rows)
         )
         self._rows, self._kinds = cells[self._served_rows], kinds[self._served_rows]
         self._replace, self._by_label = bool(replace), payoffs is None and replace and not ends
-        self._known = _by_context(self._kept_back) | _by_context(self._population)
+        self._known = self._kept_pay | served_pay
 
-    def holdout_value(self, policy: PolicyLike | Sb3Model | str) -> float:
-        kept = copy(self)  # a context that is also served has other targets here
-        kept._known = self._known | _by_context(self._kept_back)
-        return TabularEnv.holdout_value(kept, policy)
+    def _serving_holdout(self) -> Self:
+        kept = super()._serving_holdout()
+        kept._known = self._kept_pay  # a context that is also served has other targets here
+        return kept
 
     def sample_contexts(self, n: int, rng: np.random.Generator) -> np.ndarray:
         return self._rows[rng.integers(len(self._rows), size=n)]
@@ -236,14 +243,10 @@ def _key(context: np.ndarray) -> tuple[object, ...] | bytes:
     return tuple(context) if context.dtype == object else context.tobytes()
 
 
-def _by_context(part: Population) -> dict[tuple[object, ...] | bytes, np.ndarray]:
-    return dict(zip(map(_key, part.contexts), cast(np.ndarray, part.means), strict=True))
-
-
 def _merge_repeats(
     features: np.ndarray, cells: np.ndarray, payoffs: np.ndarray, are_targets: bool
-) -> Population:
-    """`features` are the `cells` as numbers. A context keeps its mean payoffs, or its targets."""
+) -> tuple[Population, dict[object, np.ndarray]]:
+    """`features` are the `cells` as numbers. Also each context's mean payoffs, or its targets."""
     _, firsts, inverse, counts = np.unique(np.nan_to_num(features, nan=-1), True, True, True, 0)
     if are_targets:
         ordered = payoffs[np.lexsort([payoffs[:, 0], inverse.ravel()]), 0]
@@ -251,4 +254,5 @@ def _merge_repeats(
     else:
         np.add.at(totals := np.zeros((len(firsts), payoffs.shape[1])), inverse.ravel(), payoffs)
         kept = totals / counts[:, None]
-    return Population(cells[firsts], counts / max(len(features), 1), kept)
+    population = Population(cells[firsts], counts / max(len(features), 1))
+    return population, dict(zip(map(_key, population.contexts), kept, strict=True))

@@ -12,12 +12,12 @@ from reweigh._support.validation import require_cells, whole_number
 from reweigh.envs._bandit_env import (
     BanditEnv,
     PotentialOutcomes,
-    as_amounts_in,
     draw_rounds,
     observation_of,
     pay,
     seed_rounds,
 )
+from reweigh.envs._truth import as_amounts_in
 from reweigh.protocols import PolicyLike
 
 

@@ -58,3 +58,11 @@ def test_payoffs_by_class_give_the_mushroom_bandit():
 def test_payoffs_that_do_not_fit_are_refused(payoffs, cause):
     with pytest.raises(ValueError, match=cause):
         table(MUSHROOMS, payoffs=payoffs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_context_that_pays_otherwise_in_the_holdout_is_no_sign_of_drift():
+    data = {"x": [1, 1, 1], "target": ["a", "b", "c"]}
+    env = gym.make("reweigh/Table-v0", data=data, holdout=1 / 3)
+    reweigh.collect(env, Uniform(3), rounds=5)
+    assert env.unwrapped.holdout_value("uniform") == pytest.approx(1 / 3)

@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 
 from reweigh import collect
 from reweigh.agents import EpsilonGreedy
-from reweigh.envs._bandit_env import BanditEnv, Population, equally_likely
+from reweigh.envs._bandit_env import BanditEnv
 from reweigh.envs._synthetic import MarginEnv, coin_flips
+from reweigh.envs._truth import Population, equally_likely
 from reweigh.evaluation import FiniteLearner, TreeLearner, learn
 from reweigh.protocols import PolicyLike
 from reweigh.report.rendering import GREY, legend, new_figure

@@ -12,7 +12,8 @@ from reweigh._support.labels import label_text
 from reweigh._support.validation import as_mask
 from reweigh.data.amounts import Grid
 from reweigh.data.log import BanditLog
-from reweigh.envs._bandit_env import BanditEnv, as_amounts_in, best_at_start, means_at_start
+from reweigh.envs._bandit_env import BanditEnv, best_at_start, means_at_start
+from reweigh.envs._truth import as_amounts_in
 from reweigh.evaluation import evaluate
 from reweigh.evaluation._costs import ActionCosts, fixed_costs
 from reweigh.evaluation.diagnostics._audit import Audit

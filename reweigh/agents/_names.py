@@ -1,7 +1,10 @@
 """Which of a log's actions and columns are an agent's own. They go by name, or are refused."""
 
+import json
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,12 +14,93 @@ from reweigh.data.candidates import label_places
 from reweigh.data.columns import Columns, Contexts, default_names, select_columns
 from reweigh.data.kinds import is_plain
 from reweigh.data.log import BanditLog, header_of, rounds_of
+from reweigh.data.rounds import Header
+from reweigh.data.table import Frame
 from reweigh.data.views import with_features, without_features
 from reweigh.models.observations import one_hot
 
 ColumnLevels = Mapping[str, Sequence[str] | None]  # None for a number
 
 _MOST_LEVELS = 256  # each is a term of a line, whose cost goes by the square of its terms
+
+
+@dataclass(frozen=True)
+class KnownNames:
+    """What an agent knows its places by, once a log or an env has told it."""
+
+    labels: tuple[Label, ...] | None = None  # only a warm start gives these
+    columns: ColumnLevels = field(default_factory=dict)  # without any, it goes by position
+    takes_text: bool = False  # or else categories become 0/1 columns
+
+    @classmethod
+    def of(cls, log: BanditLog, labels: tuple[Label, ...], takes_text: bool) -> Self:
+        names, levels = log.feature_names, header_of(log).categories
+        takes_text = takes_text and not header_of(log).one_hot_by_position
+        if names == default_names(len(names)) and not levels:
+            return cls(labels, {}, takes_text)
+        if takes_text:
+            return cls(labels, {name: () if name in levels else None for name in names}, True)
+        if wide := [name for name in levels if len(levels[name]) > _MOST_LEVELS]:
+            raise ValueError(
+                f"this agent's model takes at most {_MOST_LEVELS} categories in a column, and "
+                f"{listed(wide)} has more. Use AutoAgent, or name the other columns in "
+                "feature_names"
+            )
+        return cls(labels, {name: levels.get(name) for name in names})
+
+    def with_columns_of(self, header: Header) -> Self:
+        """Those of an env, unless a warm start has named others."""
+        if self.labels and self.columns:
+            return self
+        columns = {name: header.categories.get(name) for name in header.feature_names}
+        return replace(self, columns=columns, takes_text=() in columns.values())
+
+    def read(self, contexts: Contexts) -> Contexts:
+        """As a model of fixed actions takes them."""
+        if self.columns and self.takes_text:
+            return _typed_columns(contexts, self.columns)
+        if self.columns and isinstance(contexts, Mapping | Columns | Frame):
+            return one_hot(contexts, list(self.columns), self.columns)
+        return contexts
+
+    def are_in_order(self, header: Header, place: str) -> bool:
+        """Whether a warm start's are these actions and columns, place by place.
+
+        If they are not even the same, that is refused.
+        """
+        if self.labels is None:
+            return True
+        labels, names = header.action_labels, header.feature_names
+        if len(self.labels) != len(labels) or (label_places(labels, self.labels) < 0).any():
+            raise ValueError(
+                f"the agent was warm-started with the actions {listed(self.labels, 10)}, but "
+                f"{place} has {listed(labels, 10)}. Give the same action_labels to both"
+            )
+        by_position = names == default_names(len(names)) and self.columns.keys().isdisjoint(names)
+        if not by_position and (absent := [name for name in self.columns if name not in names]):
+            raise ValueError(
+                f"the agent was warm-started with {listed(absent)}, but {place} shows only "
+                f"{listed(names, 20)}. Give warm_start the feature_names that both have"
+            )
+        own = [(name, *(levels or ())) for name, levels in self.columns.items()]
+        given = [(name, *header.categories.get(name, ())) for name in names]
+        return self.labels == labels and own in ([], given)
+
+    def state(self) -> dict[str, np.ndarray]:
+        state = {"layout": np.array(json.dumps(self.columns))} if self.columns else {}
+        if self.labels or self.takes_text:
+            state["warm_start"] = np.array(json.dumps([self.labels, self.takes_text]))
+        return state
+
+    def restored(self, state: Mapping[str, np.ndarray]) -> "KnownNames":
+        """Where the state is silent, what an env has said stays, and what a log has said goes."""
+        names = KnownNames() if self.labels else self
+        if "layout" in state:
+            names = replace(names, columns=json.loads(str(state["layout"])))
+        if "warm_start" in state:
+            labels, takes_text = json.loads(str(state["warm_start"]))
+            names = replace(names, labels=labels and tuple(labels), takes_text=takes_text)
+        return names
 
 
 def own_actions(
@@ -77,22 +161,7 @@ def suits_a_line(log: BanditLog) -> bool:
     return all(map(is_plain, levels.values())) and not any(gaps)
 
 
-def column_levels(log: BanditLog, takes_text: bool) -> ColumnLevels:
-    """Empty if the log's columns have no names of their own, and so go by position."""
-    names, levels = log.feature_names, header_of(log).categories
-    if names == default_names(len(names)) and not levels:
-        return {}
-    if takes_text:
-        return {name: () if name in levels else None for name in names}
-    if wide := [name for name in levels if len(levels[name]) > _MOST_LEVELS]:
-        raise ValueError(
-            f"this agent's model takes at most {_MOST_LEVELS} categories in a column, and "
-            f"{listed(wide)} has more. Use AutoAgent, or name the other columns in feature_names"
-        )
-    return {name: levels.get(name) for name in names}
-
-
-def typed_columns(contexts: Contexts, levels: ColumnLevels) -> Columns:
+def _typed_columns(contexts: Contexts, levels: ColumnLevels) -> Columns:
     """Those columns, each as numbers or as text like the log's, so that 7 and "7" are one."""
     columns = select_columns(list(levels), contexts)
     others = [n for n, own in levels.items() if (own is None) == (n in columns.categories)]
@@ -118,22 +187,4 @@ def require_same_kind(own: Grid | None, logged: Grid | None, labels: object) -> 
     if own is not None and (logged is None or labels is not None):
         raise ValueError(
             f"the agent plays amounts {own}, which have no labels. Read its log with action_range"
-        )
-
-
-def require_same_actions(own: Sequence[Label], labels: Sequence[Label], place: str) -> None:
-    if len(own) != len(labels) or (label_places(labels, own) < 0).any():
-        raise ValueError(
-            f"the agent was warm-started with the actions {listed(own, 10)}, but {place} has "
-            f"{listed(labels, 10)}. Give the same action_labels to both"
-        )
-
-
-def require_known_columns(own: Sequence[str], names: Sequence[str], place: str) -> None:
-    """Columns that have no names of their own go by position."""
-    by_position = tuple(names) == default_names(len(names)) and {*own}.isdisjoint(names)
-    if not by_position and (absent := [name for name in own if name not in names]):
-        raise ValueError(
-            f"the agent was warm-started with {listed(absent)}, but {place} shows only "
-            f"{listed(names, 20)}. Give warm_start the feature_names that both have"
         )
