@@ -138,6 +138,11 @@ class Grid:
     def centres(self) -> np.ndarray:
         return np.append(np.convolve(self.edges, [0.5, 0.5], "valid"), self.heaps)
 
+    @property
+    def positions(self) -> np.ndarray:
+        """How far along the range each place's centre lies."""
+        return self.shares_of(self.centres)
+
     @cached_property
     def labels(self) -> tuple[str, ...]:
         """What each place is called, such as "12.2 to 12.65"."""
@@ -146,7 +151,7 @@ class Grid:
     @cached_property
     def catalogue(self) -> Catalogue:
         """The places, with features on which a linear model is a smooth curve in the amount."""
-        waves = np.cos(np.pi * np.outer(self.shares_of(self.centres), np.arange(2, _WAVES + 1)))
+        waves = np.cos(np.pi * np.outer(self.positions, np.arange(2, _WAVES + 1)))
         names = ["amount", *(f"wave {wave}" for wave in range(2, _WAVES + 1))]
         return Catalogue.of(self.labels, Columns(np.column_stack([self.centres, waves]), names))
 

@@ -87,10 +87,7 @@ class Columns:
         if name not in self.names:
             raise KeyError(f"no column {name!r}; the columns are {list(self.names)}")
         values = self.matrix[:, self.names.index(name)]
-        if name not in self.categories:
-            return values
-        levels = np.array([*self.categories[name], None], dtype=object)
-        return levels[np.nan_to_num(values, nan=-1).astype(int)]
+        return as_texts(values, self.categories[name]) if name in self.categories else values
 
 
 Contexts: TypeAlias = (
@@ -107,6 +104,11 @@ class _Sparse(Protocol):
     shape: tuple[int, ...]
 
     def toarray(self) -> np.ndarray: ...
+
+
+def as_texts(codes: np.ndarray, levels: Sequence[str], missing: str | None = None) -> np.ndarray:
+    """The cells of a category, from its column of a matrix."""
+    return np.array([*levels, missing], dtype=object)[np.nan_to_num(codes, nan=-1).astype(int)]
 
 
 def default_names(count: int) -> tuple[str, ...]:

@@ -65,6 +65,29 @@ def by_label(log: BanditLog) -> BanditLog:
     return changed_log(log, plain, partial(_without_offers, header))
 
 
+def with_candidates(rounds: Rounds, candidates: Candidates) -> Rounds:
+    """Rounds whose actions go by label, with offers that are `in_order`."""
+    catalogue = candidates.catalogue
+    if candidates.shape[1] == len(catalogue.labels):
+        return rounds if catalogue.is_fixed else rounds._replace(offers=candidates.rows)
+    places = (candidates.columns_in(catalogue.labels) == rounds.actions[:, None]).argmax(axis=1)
+    return rounds._replace(actions=places, masks=candidates.mask, offers=candidates.rows)
+
+
+def from_places(rounds: Rounds, candidates: Candidates, offer_size: int | None) -> Rounds:
+    """Rounds that were played by place, laid out as in a log of that `offer_size`."""
+    assert rounds.probabilities is not None
+    if offer_size is not None:
+        return rounds._replace(masks=candidates.mask, offers=candidates.rows)
+    catalogue, by_label = candidates.catalogue, candidates.in_order(None)
+    return rounds._replace(
+        actions=catalogue.actions[candidates.rows[np.arange(rounds.size), rounds.actions]],
+        probabilities=candidates.by_label(rounds.probabilities),
+        masks=by_label.mask,
+        offers=None if catalogue.is_fixed else by_label.rows,
+    )
+
+
 def regridded(old: Grid, new: Grid, rounds: Rounds) -> Rounds:
     """On a grid whose places each join some of the old ones."""
     assert rounds.amounts is not None and rounds.densities is not None

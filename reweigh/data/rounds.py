@@ -214,32 +214,8 @@ def read_blocks(
     block: Callable[[int], Rounds], ends: Sequence[int], start: int, stop: int
 ) -> Rounds:
     """Those rounds, where block i holds the rounds from `ends[i]` to `ends[i + 1]`."""
-    first = min(bisect_right(ends, start), len(ends) - 1) - 1
-    numbers = range(first, max(bisect_left(ends, stop), first + 1))
-    return join_rounds([block(n).cut(max(start - ends[n], 0), stop - ends[n]) for n in numbers])
-
-
-def with_candidates(rounds: Rounds, candidates: Candidates) -> Rounds:
-    """Rounds whose actions go by label, with offers that are `in_order`."""
-    catalogue = candidates.catalogue
-    if candidates.shape[1] == len(catalogue.labels):
-        return rounds if catalogue.is_fixed else rounds._replace(offers=candidates.rows)
-    places = (candidates.columns_in(catalogue.labels) == rounds.actions[:, None]).argmax(axis=1)
-    return rounds._replace(actions=places, masks=candidates.mask, offers=candidates.rows)
-
-
-def from_places(rounds: Rounds, candidates: Candidates, offer_size: int | None) -> Rounds:
-    """Rounds that were played by place, laid out as in a log of that `offer_size`."""
-    assert rounds.probabilities is not None
-    if offer_size is not None:
-        return rounds._replace(masks=candidates.mask, offers=candidates.rows)
-    catalogue, by_label = candidates.catalogue, candidates.in_order(None)
-    return rounds._replace(
-        actions=catalogue.actions[candidates.rows[np.arange(rounds.size), rounds.actions]],
-        probabilities=candidates.by_label(rounds.probabilities),
-        masks=by_label.mask,
-        offers=None if catalogue.is_fixed else by_label.rows,
-    )
+    pieces = [*pieces_between(ends, start, stop)] or [(0, 0, 0)]
+    return join_rounds([block(number).cut(first, last) for number, first, last in pieces])
 
 
 def played_actions(header: Header, rounds: Rounds) -> np.ndarray:

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from reweigh.data.columns import as_texts
 from reweigh.data.extras import CAUSE_CLUE, CLUE, KEPT_SHARE, TIME_CLUE, UNIT_CLUE, key_hashes, mix
 from reweigh.data.log import BanditLog, header_of, rounds_of, with_header
 from reweigh.data.rounds import Rounds
@@ -200,9 +201,7 @@ def _hashed(values: np.ndarray) -> np.ndarray:
 
 def _feature_keys(index: int, levels: tuple[str, ...] | None, rounds: Rounds) -> np.ndarray:
     values = rounds.contexts[:, index]
-    if levels is not None:
-        values = np.array([*levels, None], dtype=object)[np.nan_to_num(values, nan=-1).astype(int)]
-    return _hashed(values)
+    return _hashed(values if levels is None else as_texts(values, levels))
 
 
 def _without(keys: Keys, nobody: float, rounds: Rounds) -> np.ndarray:

@@ -24,7 +24,8 @@ from reweigh.data.columns import Columns, Contexts, as_contexts
 from reweigh.data.lineage import Lineage, learned_from
 from reweigh.data.log import BanditLog, changed_log, header_of, rounds_of
 from reweigh.data.offers import GivenCandidates, OfferNames, with_offers
-from reweigh.data.rounds import Header, Rounds, from_places
+from reweigh.data.places import from_places
+from reweigh.data.rounds import Header, Rounds
 from reweigh.models.featurizer import Featurizer
 from reweigh.models.observations import from_one_hot, named_after, one_hot
 from reweigh.models.pairs import action_columns

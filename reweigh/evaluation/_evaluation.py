@@ -13,7 +13,6 @@ from reweigh.data.columns import Columns, select_columns
 from reweigh.data.lineage import is_untrained_agent, learned_from
 from reweigh.data.log import BanditLog, columns_of, each_block, header_of, held_log, rounds_of
 from reweigh.data.places import by_place
-from reweigh.data.support import supported
 from reweigh.data.units import find_recurrence, with_unit
 from reweigh.data.views import Marker, marked, only_rows
 from reweigh.evaluation._costs import ActionCosts, learned_costs, with_weighed_costs
@@ -44,6 +43,7 @@ from reweigh.models.featurizer import NewValues
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.matching import PolicyOnLog, Ready, as_judged, ready
 from reweigh.policy.overlap import fresh_units, overlap_warnings
+from reweigh.policy.support import supported
 from reweigh.protocols import AnyPolicy, require_reward_model
 
 _BASELINE = "baseline"

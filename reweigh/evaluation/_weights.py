@@ -13,9 +13,9 @@ from reweigh._support.labels import Label
 from reweigh.data.amounts import POINT_BAND
 from reweigh.data.log import BanditLog, header_of, rounds_of
 from reweigh.data.rounds import Rounds, as_written, played_actions
-from reweigh.data.support import supported
 from reweigh.policy.matching import PolicyOnLog
 from reweigh.policy.selectors import BestBand, best_allowed
+from reweigh.policy.support import supported
 from reweigh.protocols import AnyPolicy
 
 _HEAVIEST = 5

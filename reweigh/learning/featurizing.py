@@ -14,7 +14,6 @@ from reweigh.data.dates import UNIX_TIMES
 from reweigh.data.kinds import BOTH, CODE, DATE, FEWEST_CODES, MAX_LEVELS, NUMBER, kind_of_numbers
 from reweigh.data.log import BanditLog, columns_of, header_of
 from reweigh.data.places import offers_of
-from reweigh.data.support import supported
 from reweigh.data.units import centred
 from reweigh.data.views import evenly_spaced
 from reweigh.models.basis import Scaling
@@ -38,6 +37,7 @@ from reweigh.models.token_features import (
 )
 from reweigh.models.tokens import Tokens
 from reweigh.policy.learned import LearnedPolicy
+from reweigh.policy.support import supported
 
 _MOST_ROUNDS, _MOST_CELLS, _FEWEST_ROUNDS = 60_000, 3_000_000, 20
 _MOST_ADJUSTED, _MOST_SHOWN_CELLS, _COMMONEST = 64, 20_000_000, 16

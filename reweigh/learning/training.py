@@ -15,7 +15,6 @@ from reweigh.data.lineage import Lineage, sampled_lineage
 from reweigh.data.log import BanditLog, columns_of, header_of, held_log, naming_rows, rounds_of
 from reweigh.data.offers import OfferNames
 from reweigh.data.places import by_bin, by_label, by_place
-from reweigh.data.support import supported
 from reweigh.data.views import evenly_spaced, without_features
 from reweigh.evaluation._costs import ActionCosts, Costs
 from reweigh.evaluation._limits import on_unread_dates, require_learnable
@@ -33,7 +32,7 @@ from reweigh.policy.amounts import Amounts, band_cells
 from reweigh.policy.learned import LearnedPolicy
 from reweigh.policy.scorers import Scorer
 from reweigh.policy.selectors import Page
-from reweigh.policy.support import Support
+from reweigh.policy.support import Support, supported
 from reweigh.protocols import Learner, PolicyLike
 
 _FEW_ACTIONS = 50  # so many, if their features never change, a tree calls by their names

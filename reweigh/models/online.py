@@ -26,6 +26,11 @@ class Batch(NamedTuple):
     texts: np.ndarray | None  # of each feature, where it is text
 
 
+def memory_of(discount: float) -> float:
+    """About how many of the latest rounds still count."""
+    return 1 / max(1 - discount, 1e-9)
+
+
 class BatchedModel(OnlineModel):
     """Rounds wait until they are a 16th of those that it remembers, or 256.
 
@@ -72,8 +77,13 @@ class BatchedModel(OnlineModel):
         return 1 / 16, 256
 
     @property
+    def _error_discount(self) -> float:
+        """Early errors fade, since they were those of a model that knew less."""
+        return min(self.discount, 1 - 2 / (self.rounds + 20))
+
+    @property
     def steady_for(self) -> int:
-        memory = min(self.rounds, 1 / max(1 - self.discount, 1e-9))
+        memory = min(self.rounds, memory_of(self.discount))
         share, most = self._lag
         batch = min(max(int(memory * share), 1), most)
         stage = min(2 ** self.rounds.bit_length(), (self.rounds // WINDOW + 1) * WINDOW)
@@ -100,12 +110,12 @@ class BatchedModel(OnlineModel):
         if self._added == self.rounds:
             return
         stop = (self._added - 1) % WINDOW + 1
-        batch = self._between(self.rounds % WINDOW, stop)
+        batch = self._rounds_at(slice(self.rounds % WINDOW, stop))
         doubled = self._added <= WINDOW and self._added.bit_count() == 1
         with _blas().limit(limits=1):  # threads would slow it, and change its last digits
             if self.rounds:
                 self._score(batch)
-            if window := (doubled or stop == WINDOW) and self._between(0, stop):
+            if window := (doubled or stop == WINDOW) and self._rounds_at(slice(stop)):
                 self._review(window)
             if window and (doubled or self._is_outdated(window)):
                 self._restart(window)
@@ -141,9 +151,6 @@ class BatchedModel(OnlineModel):
             self._texts = np.full((WINDOW, self.n_features or 0), None)
         return self._texts
 
-    def _between(self, start: int, stop: int) -> Batch:
-        return self._rounds_at(slice(start, stop))
-
     def _rounds_at(self, places: slice | np.ndarray) -> Batch:
         table, texts = self._window[places], None if self._texts is None else self._texts[places]
         return Batch(table[:, :-2].copy(), table[:, -2].astype(int), table[:, -1].copy(), texts)
@@ -151,7 +158,7 @@ class BatchedModel(OnlineModel):
     def _revisited(self, times: int) -> Batch:
         """So many earlier rounds for each that waits, scattered over those that still count."""
         turns = np.arange(times * self.rounds, times * self._added, dtype=np.uint64)
-        reach = int(min(self._added, WINDOW, 1 / max(1 - self.discount, 1e-9)))
+        reach = int(min(self._added, WINDOW, memory_of(self.discount)))
         ages = (mix(turns) % np.uint64(reach)).astype(int)
         return self._rounds_at((self._added - 1 - ages) % WINDOW)
 
@@ -184,7 +191,7 @@ class OnlineRidge(BatchedModel):
         return centres, np.sqrt(leverages)
 
     def _score(self, batch: Batch) -> None:
-        self._errors *= min(self.discount, 1 - 2 / (self.rounds + 20)) ** len(batch.rewards)
+        self._errors *= self._error_discount ** len(batch.rewards)
         means = self._means(self._lines(batch.rows)[0])[np.arange(len(batch.rows)), batch.actions]
         self._errors += ((batch.rewards - means) ** 2).sum(), len(means)
 

@@ -89,7 +89,7 @@ class CurveModel(RawModel):
         if self._unit:
             means = self._summary(batch.rows)[0, np.arange(len(batch.rows)), batch.actions]
             errors = batch.rewards - self._origin - self._unit * means
-            self._errors *= min(self.discount, 1 - 2 / (self.rounds + 20)) ** len(errors)
+            self._errors *= self._error_discount ** len(errors)
             self._errors += errors @ errors, len(errors)
 
     def _is_outdated(self, window: Batch) -> bool:
@@ -113,7 +113,7 @@ class CurveModel(RawModel):
             self._refit_on(window, self._slid(window.rows), _STEP)
 
     def _absorb(self, batch: Batch) -> None:
-        window = self._between(0, min(self._added, WINDOW))
+        window = self._rounds_at(slice(min(self._added, WINDOW)))
         if not self._unit:
             self._restart(window)
         elif self._added <= WINDOW:

@@ -23,7 +23,7 @@ from reweigh.data.words import LONGEST_TEXT
 from reweigh.models.basis import Scaling, nystrom_penalty
 from reweigh.models.features import level_key
 from reweigh.models.forecast import Forecast, require_width
-from reweigh.models.online import Batch, BatchedModel
+from reweigh.models.online import Batch, BatchedModel, memory_of
 from reweigh.models.online_tokens import TokenStack
 from reweigh.models.pairs import Pairs
 from reweigh.models.ridge import Ridge, least_squares_blend
@@ -266,7 +266,7 @@ class KernelModel(RawModel):
             ]
         )
         terms = np.vstack([played - self._scaled(batch.rewards), np.ones(len(batch.rows))])
-        memory = min(2 * self.rounds + 20, 1 / max(1 - self.discount, 1e-9))
+        memory = min(2 * self.rounds + 20, memory_of(self.discount))
         self._errors[0] *= np.exp(-len(batch.rows) / memory)
         self._errors[1] *= np.exp(-len(batch.rows) / min(memory, _LATEST))
         self._errors += terms @ terms.T

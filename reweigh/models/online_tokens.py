@@ -15,7 +15,7 @@ from reweigh.data.kinds import CODE, MAX_LEVELS, TEXT
 from reweigh.models import hashed_lines as lines
 from reweigh.models.basis import centre_and_spread
 from reweigh.models.hashed_lines import LINES, Bags
-from reweigh.models.online import Batch
+from reweigh.models.online import Batch, memory_of
 from reweigh.models.online_readings import Reading, levels_in, readings_of
 
 _PROOF = 25.0  # twice the nats by which numbers must do better as codes or dates, to count as such
@@ -77,7 +77,7 @@ class TokenStack:
         means = lines.forecast_lines(self._table, self._range, 1.0, *bags)[0]
         played = means[np.arange(size), :, batch.actions]
         terms = np.vstack([np.ones(size), np.vstack([batch.rewards, below, played.T]) - level])
-        self._products *= np.exp(-size / min(t + 20, 1 / max(1 - self._discount, 1e-9)))
+        self._products *= np.exp(-size / min(t + 20, memory_of(self._discount)))
         self._products += terms @ terms.T
         if self._discount < 1 and (t + size) // _FORGETTING > t // _FORGETTING:
             self._table[:, :, 1] *= self._discount**_FORGETTING

@@ -226,11 +226,8 @@ class Chooser:
         gathered = np.empty((rows, places))
         for start in range(0, rows, step):
             part, own = slice(start, start + step), columns[start : start + step]
-            mask = np.zeros((len(own), len(labels)), dtype=bool)
-            mask[np.nonzero(own >= 0)[0], own[own >= 0]] = True
-            mask[~mask.any(axis=1)] = True  # whatever it then plays is not on offer
             with rows_from(start):
-                given = self._checked(contexts[part], None if mask.all() else mask, len(labels))
+                given = self._checked(contexts[part], offers_as_mask(own, len(labels)), len(labels))
             gathered[part] = np.take_along_axis(given, own, axis=1) * (own >= 0)
         return Choice.of(gathered)
 
@@ -316,6 +313,14 @@ def class_support(estimator: "BaseEstimator", features: np.ndarray) -> np.ndarra
         margins = estimator.decision_function(features)
         return np.column_stack([-margins, margins]) if margins.ndim == 1 else margins
     return estimator.predict(features)[:, None] == estimator.classes_
+
+
+def offers_as_mask(columns: np.ndarray, n_labels: int) -> np.ndarray | None:
+    """For a policy that goes by label, from each place's column among its labels, or -1."""
+    mask = np.zeros((len(columns), n_labels), dtype=bool)
+    mask[np.nonzero(columns >= 0)[0], columns[columns >= 0]] = True
+    mask[~mask.any(axis=1)] = True  # whatever it then plays is not on offer
+    return None if mask.all() else mask
 
 
 def refuse_unplayable(rounds: np.ndarray, candidates: Candidates) -> None:

@@ -136,7 +136,7 @@ class AmountSupport:
         """For each context and place, the share of such rounds in which it had no chance."""
         lack = np.zeros((len(self.grid.widths), len(features)))
         rows, usual = np.pad(features, [(0, 0), (0, 2)]), self.usual.of(features)
-        for own, position in zip(lack, _positions(self.grid), strict=True):
+        for own, position in zip(lack, self.grid.positions, strict=True):
             rows[:, -2], rows[:, -1] = position, position - usual
             for tree in self.trees:
                 np.copyto(own, tree.means(rows)[:, 0], where=own == 0)
@@ -175,7 +175,7 @@ class AmountSupport:
         """
         assert unseen.amounts is not None and unseen.densities is not None
         is_open = (self.lacking(features) == 0) & self.within_reach
-        gaps = np.abs(_positions(self.grid) - self.grid.shares_of(unseen.amounts)[:, None])
+        gaps = np.abs(self.grid.positions - self.grid.shares_of(unseen.amounts)[:, None])
         # A rare play beyond the edge is from the tail of a law, and is no sign of a stray edge.
         usual = is_open.any(axis=1) & (unseen.densities >= np.median(unseen.densities) / 2)
         overhangs = np.append(np.where(is_open, gaps, np.inf).min(axis=1)[usual], 0)
@@ -208,7 +208,7 @@ class _HoleSearch:
     ) -> None:
         count, size, played = len(amounts), len(grid.widths), grid.places(amounts)
         probes = (np.arange(count) * (5**0.5 - 1) / 2 + np.arange(_PROBES)[:, None] / _PROBES) % 1
-        positions = _positions(grid)[np.append(played, (probes * size).astype(int))]
+        positions = grid.positions[np.append(played, (probes * size).astype(int))]
         rounds = np.tile(np.arange(count), 1 + _PROBES)
         distances = positions - usual.of(features)[rounds]
         self._rows = np.column_stack([features[rounds], positions, distances])
@@ -260,7 +260,3 @@ class _HoleSearch:
         variance = squares + missing * self._weights.max()
         is_clear = (missing**2 > _CLEAR**2 * variance) & (missing > _LEAST_LACK * size)
         return np.where(is_clear, missing / np.maximum(size, 1e-9), 0)
-
-
-def _positions(grid: Grid) -> np.ndarray:
-    return grid.shares_of(grid.centres)

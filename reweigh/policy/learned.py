@@ -29,7 +29,7 @@ from reweigh.data.places import offers_of
 from reweigh.models.features import NumberFeature
 from reweigh.models.featurizer import NewValues
 from reweigh.models.pairs import PairFeaturizer, action_columns
-from reweigh.policy.adapt import Chooser, KnowsOffers, adapt, refuse_unplayable
+from reweigh.policy.adapt import Chooser, KnowsOffers, adapt, offers_as_mask, refuse_unplayable
 from reweigh.policy.amount_support import AmountSupport
 from reweigh.policy.amounts import Amounts
 from reweigh.policy.costs import ColumnCosts, NamedCosts
@@ -304,11 +304,9 @@ class LearnedPolicy(Policy, KnowsOffers):
         if not self.by_label:
             return self._users.ask_on_offer(shown, offers).probabilities
         known = self.featurizer.known
-        pairs = self.featurizer.label_pairs(np.empty((len(columns), 0)), offers)
-        allowed = pairs.allowed(len(known))
-        allowed[~allowed.any(axis=1)] = True  # whatever it then plays is not on offer
-        given = self._users.by_label(shown, None if allowed.all() else allowed, known)
-        return pairs.to_places(given, -np.inf)
+        places = offers.columns_in(known)
+        given = self._users.by_label(shown, offers_as_mask(places, len(known)), known)
+        return np.where(places >= 0, np.take_along_axis(given, places, axis=1), -np.inf)
 
     def _blocks(self, columns: Columns, offers: Candidates) -> Iterator[tuple[slice, Offered]]:
         widest = max(offers.shape[1], len(self.featurizer.known) * self.by_label)

@@ -10,7 +10,6 @@ from scipy.special import chdtrc
 
 from reweigh._support.labels import listed
 from reweigh.data.log import BanditLog
-from reweigh.data.support import supported
 from reweigh.data.units import centred
 from reweigh.evaluation.diagnostics._diagnosis import (
     ActionOverlap,
@@ -19,6 +18,7 @@ from reweigh.evaluation.diagnostics._diagnosis import (
     actions_named,
 )
 from reweigh.evaluation.diagnostics._sampling import Sample
+from reweigh.policy.support import supported
 
 _A_RULE = 0.5  # if fewer rounds seem to have had a choice, they may be only a rule's blurred edge
 _WORTH_SAYING, _HINT = 0.01, 0.05

@@ -16,8 +16,7 @@ from reweigh.policy.selectors import TIED_DECIMALS, BestBand
 
 @allowed.register
 def _well_within(support: AmountSupport, features: Tensor) -> Tensor:
-    grid, count = support.grid, features.size()
-    positions = grid.shares_of(grid.centres)
+    grid, positions, count = support.grid, support.grid.positions, features.size()
     usual = lack = tensor(0.0).broadcast(count, 1)
     for part in support.usual.parts:
         usual += means(part, features)

@@ -7,7 +7,7 @@ import numpy as np
 
 from reweigh._support.documents import Document
 from reweigh._support.labels import Label, label_text, listed
-from reweigh.data.columns import Columns
+from reweigh.data.columns import Columns, as_texts
 from reweigh.data.kinds import CATEGORY, DATE, LIST
 from reweigh.io.export.cells import ISO_DATE
 from reweigh.io.export.features import column_types
@@ -112,8 +112,7 @@ def as_inputs(featurizer: Featurizer, columns: Columns) -> dict[str, np.ndarray]
                 values if is_unused else Featurizer.of({name: None}).transform(columns)[:, 0]
             )
             continue
-        codes, levels = as_levels(values, texts)
-        cells = np.array([*levels, ""], object)[np.nan_to_num(codes, nan=-1).astype(int)]
+        cells = as_texts(*as_levels(values, texts), missing="")
         if name in dated:
             seconds = dated[name].seconds(values, texts)
             for row in np.flatnonzero(~np.isnan(seconds)):

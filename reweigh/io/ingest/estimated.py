@@ -7,9 +7,9 @@ import numpy as np
 from reweigh._support.labels import listed
 from reweigh._support.validation import require_cells
 from reweigh.data.log import BanditLog, header_of, held_log, rounds_of
-from reweigh.data.support import least_chances
 from reweigh.data.units import find_recurrence, with_unit
 from reweigh.io.ingest.clues import with_clues_settled
+from reweigh.policy.support import least_chances
 
 _FEWEST_ROUNDS = 20
 _ASSUMED = "The propensities are estimates. Every result assumes no hidden cause:"

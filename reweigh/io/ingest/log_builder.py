@@ -14,7 +14,8 @@ from reweigh._support.validation import SUM_TOLERANCE
 from reweigh.data.amounts import BINS
 from reweigh.data.arrays import MAX_ACTIONS
 from reweigh.data.log import BanditLog, Reader
-from reweigh.data.rounds import Header, Numbering, Rounds, content_id, with_candidates
+from reweigh.data.places import with_candidates
+from reweigh.data.rounds import Header, Numbering, Rounds, content_id
 from reweigh.io.ingest.candidate_table import CandidateTable
 from reweigh.io.ingest.densities import GIVE_THE_RANGE, require_densities, unranged_warnings
 from reweigh.io.ingest.extra_columns import ExtraColumns

@@ -275,10 +275,8 @@ class Journal:
                 self._close_windows(cutoff)
 
     def _close_windows(self, cutoff: float) -> None:
-        database, query = (
-            self.database,
-            "SELECT * FROM waiting WHERE time < ? ORDER BY 1, 2 LIMIT ?",
-        )
+        database = self.database
+        query = "SELECT * FROM waiting WHERE time < ? ORDER BY 1, 2 LIMIT ?"
         for moment, number in database.rows(query, (cutoff, AT_ONCE)):
             database.rows("DELETE FROM waiting WHERE (time, decision) = (?, ?)", (moment, number))
             [(deleted,)], decision = database.rows("SELECT changes()"), self._decision(number)

@@ -17,7 +17,8 @@ from reweigh.data.candidates import Candidates, offer_size, padded
 from reweigh.data.extras import DTYPES, EXACT_BELOW, Roles
 from reweigh.data.log import BanditLog, header_of, with_header
 from reweigh.data.offers import catalogue_of_rows
-from reweigh.data.rounds import Header, Rounds, from_places
+from reweigh.data.places import from_places
+from reweigh.data.rounds import Header, Rounds
 from reweigh.data.views import part_id
 from reweigh.io.ingest.late_rewards.faults import still_arriving, uneven_by_action
 from reweigh.io.ingest.late_rewards.since import Since
