@@ -105,7 +105,7 @@ class Screen:
         so that its mean is the same under any logger."""
         log, sizes = self._log, pairs.mask.sum(axis=1, keepdims=True)
         if grid := header_of(log).grid:  # a few slow waves, since neighbouring amounts earn alike
-            waves = np.cos(np.pi * np.outer(grid.shares_of(grid.centres), np.arange(1, _WAVES + 1)))
+            waves = np.cos(np.pi * np.outer(grid.positions, np.arange(1, _WAVES + 1)))
             gaps = waves[log.actions] - waves.mean(axis=0)
         elif pairs.by_label:
             common = np.argsort(-np.bincount(log.actions), kind="stable")[:300]

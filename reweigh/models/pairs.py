@@ -175,7 +175,9 @@ class PairFeaturizer:
         catalogue, encoded = offers.catalogue, self.contexts.transform(contexts)
         tokens = self.contexts.tokens(contexts) if wide else None
         if self.actions is None:
-            return self.label_pairs(encoded, offers, tokens)
+            in_place = offers.in_place and catalogue.labels is self.known and catalogue.is_fixed
+            features, identities = np.empty((len(catalogue), 0)), catalogue.among(self.known)
+            return Pairs(encoded, features, offers.rows, identities, in_place, tokens)
         used, rows = used_rows(offers)
         with rows_named(lambda row: catalogue.place(used[row])):
             own = action_columns(self.actions, catalogue.features[used])
@@ -183,14 +185,6 @@ class PairFeaturizer:
             theirs = self.actions.tokens(own) if wide else None
         identities = catalogue.among(self.known)[used]
         return Pairs(encoded, features, rows, identities, False, tokens, theirs)
-
-    def label_pairs(
-        self, encoded: np.ndarray, offers: Candidates, tokens: Tokens | None = None
-    ) -> Pairs:
-        catalogue = offers.catalogue
-        in_place = offers.in_place and catalogue.labels is self.known and catalogue.is_fixed
-        features = np.empty((len(catalogue), 0))
-        return Pairs(encoded, features, offers.rows, catalogue.among(self.known), in_place, tokens)
 
 
 def action_columns(actions: Featurizer, features: Columns) -> Columns:

@@ -71,7 +71,7 @@ def _best_amounts(
     grid: Grid, rounds: int, totals: np.ndarray, squares: np.ndarray, gains: np.ndarray
 ) -> list[Label]:
     """With those sums smoothed over the cells, the best amount of each of the best bins."""
-    shares, is_heap = grid.shares_of(grid.centres), np.arange(len(totals)) >= grid.cells
+    shares, is_heap = grid.positions, np.arange(len(totals)) >= grid.cells
     distances = np.subtract.outer(shares, shares) / (_SMOOTHING * rounds**-0.2)
     kernel = np.exp(-0.5 * distances**2) * np.outer(~is_heap, ~is_heap) + np.diag(is_heap)
     totals, squares, gains = kernel @ totals, kernel**2 @ squares, kernel @ gains

@@ -106,7 +106,7 @@ class ByAmount(ByPair):
         grid, rewards = self._grid, self.log.rewards
         fine = Grid.over(grid.ends, 4 * CELLS, grid.heaps)
         spline = CubicSpline(_KNOTS, np.eye(len(_KNOTS)), bc_type="natural")
-        to_places = (grid.onto(fine) @ spline(fine.shares_of(fine.centres))).T
+        to_places = (grid.onto(fine) @ spline(fine.positions)).T
         members = [
             replace(
                 member, models=[ResponseCurves(each, _KNOTS, to_places) for each in member.models]
