@@ -167,7 +167,8 @@ class TableLayout:
 
     def _action_field(self) -> Field:
         if self.grid is None:
-            return Field(self.action, False, "{} IS NOT NULL", "every round needs an action")
+            demand = "every round needs an action"
+            return Field(self.action, False, "{} IS NOT NULL", demand, coded=True)
         low, high = self.grid.reach
         demand = f"the action must be a number in the range {self.grid} (--action-range)"
         return Field(self.action, True, f"{{}} BETWEEN {low:.17e} AND {high:.17e}", demand)

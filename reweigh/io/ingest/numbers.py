@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -174,22 +174,27 @@ class Profile:
 
 
 def profiles_of(
-    space: Workspace, table: SourceTable, positions: Iterable[int]
+    space: Workspace, table: SourceTable, positions: Sequence[int], along: Sequence[int]
 ) -> dict[int, Profile]:
-    """Profiles from the first rows, or from later ones for a column that starts out empty."""
-    profiles = {position: Profile() for position in positions}
-    wanted = [position for position in profiles if table.types[position] in _TEXTUAL]
+    """Profiles from the first rows, or from later ones for a column that starts out empty.
+
+    The columns that come `along` have no say in which rows those are.
+    """
+    profiles = {position: Profile() for position in (*positions, *along)}
+    wanted, along = (
+        [at for at in each if table.types[at] in _TEXTUAL] for each in (positions, along)
+    )
     limit = max(_SAMPLE_CELLS // max(len(wanted), 1), 200)
     missing = ", ".join(f"'{word}'" for word in MISSING)
     while wanted:
         filled = " OR ".join(f"lower(trim(c{at})) NOT IN ({missing})" for at in wanted)
-        columns = ", ".join(f"c{at}" for at in wanted)
+        columns = ", ".join(f"c{at}" for at in {*wanted, *along})
         condition = f"WHERE flaw IS NULL AND ({filled}) LIMIT {limit}"
         head = table.select(space, f"line, {columns}", condition).fetchnumpy()
         lines = head["line"].tolist()
-        profiles |= {at: Profile(head[f"c{at}"].tolist(), lines) for at in wanted}
+        profiles |= {at: Profile(head[f"c{at}"].tolist(), lines) for at in {*wanted, *along}}
         empty = [at for at in wanted if profiles[at].is_empty]
-        wanted = empty if len(empty) < len(wanted) else []
+        wanted, along = empty if len(empty) < len(wanted) else [], []
     return profiles
 
 

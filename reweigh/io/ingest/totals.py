@@ -1,7 +1,7 @@
 """Telling a spreadsheet's totals rows from rounds whose action or category is called "Total"."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import duckdb
 
@@ -14,19 +14,30 @@ _ANY_WORD = "(?i)tota|sum|gesamt|average|avg|mean"
 _FLAW = "this is a totals row, not a round. Remove it"
 
 
-def marks_sql(table: SourceTable, action: str | None, search: bool) -> str:
-    """The columns `flaw` and `total`: a word for a total in the action column, or in the first."""
+def may_mark_totals(text: str) -> bool:
+    return bool(re.search(_ANY_WORD, text))
+
+
+def marks_sql(
+    table: SourceTable, action: str | None, search: bool, ordinary: Mapping[int, str] = {}
+) -> str:
+    """The columns `flaw` and `total`: a word for a total in the action column, or in the first.
+
+    `ordinary` has SQL, by a column's position, for cells that are known to hold no such word.
+    """
     places = {table.require(action): "action"} if action else {}
     cells = {
-        role: f"c{position}::VARCHAR"
+        role: position
         for position, role in (places | {0: places.get(0, "first")}).items()
         if search and table.types[position] in ("cell", "string", "category")
     }
     words = ""
-    for role, cell in cells.items():
+    for role, position in cells.items():
+        cell = f"c{position}::VARCHAR"
         # These tests are quick, and pass over numbers, dates and nearly all other text.
         worded = f"{cell} >= ':' OR {cell} < '-' OR contains({cell}, 'l') OR contains({cell}, 'L')"
-        found = f"CASE WHEN {worded} THEN regexp_matches({cell}, '{_ANY_WORD}') END"
+        found = f"CASE WHEN {ordinary.get(position, 'false')} THEN NULL "
+        found += f"WHEN {worded} THEN regexp_matches({cell}, '{_ANY_WORD}') END"
         words += (
             f"CASE WHEN ({found}) IS NOT TRUE THEN NULL "
             f"WHEN regexp_matches({cell}, '{_SUBTOTAL}') THEN 'subtotal' "

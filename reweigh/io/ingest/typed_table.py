@@ -22,6 +22,7 @@ from reweigh.io.ingest.numbers import (
     spelled_numbers,
     text_sql,
 )
+from reweigh.io.ingest.text_codes import TextColumn, common_texts
 from reweigh.io.ingest.totals import flag_totals, marks_sql
 from reweigh.io.readers.source_table import ColumnType, SourceTable
 from reweigh.io.readers.sources import Source, as_sources, open_table
@@ -49,6 +50,8 @@ class Field:
     yes_no: bool = False
     with_text: bool = False  # whether the cell is also kept as it was written
     verbatim: bool = False  # whether a float keeps its ".0" as text
+    coded: bool = False  # whether texts are wanted only as codes, and so may not be in its slot
+    common: Sequence[str] = ()  # if so, these are not
 
 
 class TypedTable:
@@ -94,16 +97,16 @@ class TypedTable:
         self._fetched = {slot: slot for slot in numbers}
         if not load:
             return
+        self._texts = {
+            field.name: TextColumn(self.database, self.slot(field.name), field.common)
+            for field in fields
+            if not field.numeric
+        }
+        self._coded: dict[str, TextColumn] = {}  # by slot
         with spelled_numbers(self.database):
             for part in range(len(tables)):
-                self._load(part, marks_sql(tables[part], action, totals))
+                self._load(part, action, totals)
         self._check_rows(known_actions)
-        for name, texts in self._whole.items():
-            counts = {"text": np.array([*texts, None], object), "n": np.array([*texts.values(), 0])}
-            self.database.register("counts", counts)
-            query = f"SELECT text::VARCHAR AS {self.slot(name)}, n FROM counts"
-            self.database.execute(f"CREATE TABLE {self._counted(name)} AS {query}")
-            self.database.unregister("counts")
 
     def slot(self, name: str) -> str:
         return self._slots[name]
@@ -134,35 +137,24 @@ class TypedTable:
         return int(self.database.execute("SELECT count(*) FROM cells").fetchall()[0][0])
 
     def texts(self, name: str) -> Counter[str]:
-        query = (
-            f"SELECT {self.slot(name)} AS text, count(*) FROM cells WHERE text NOTNULL GROUP BY 1"
-        )
-        return Counter(dict(self.database.execute(query).fetchall()))
+        return self._whole.get(name) or self._texts[name].counts(self._rows())
 
     def levels(self, name: str) -> int:
         """How many different texts that column has."""
-        slot = self.slot(name)
-        query = f"SELECT count(DISTINCT hash({slot})) FROM cells WHERE {slot} NOTNULL"
-        return int(self.database.execute(query).fetchall()[0][0])
+        return self._texts[name].count()
 
     def distinct(self, name: str, limit: int, what: str, advice: str) -> list[str]:
         """A column's texts in order. From now on, `chunks` gives each as its place among them."""
-        slot, source = self.slot(name), self._counted(name)
         # The estimate is cheap, and refuses a column of millions of ids without holding them.
-        estimate = f"SELECT approx_count_distinct({slot}) FROM {source}"
+        estimate = f"SELECT approx_count_distinct({self.slot(name)}) FROM {self._rows()}"
         if (
             self.count() <= 2 * limit
             or self.database.execute(estimate).fetchall()[0][0] <= 2 * limit + 100
         ):
-            texts = f"SELECT DISTINCT {slot} FROM {source} WHERE {slot} IS NOT NULL ORDER BY 1"
-            self.database.execute(f"CREATE OR REPLACE TYPE levels_{slot} AS ENUM ({texts})")
-            [(levels,)] = self.database.execute(
-                f"SELECT enum_range(NULL::levels_{slot})"
-            ).fetchall()
-            if len(levels) <= limit:
-                code = f"enum_code({slot}::levels_{slot})::DOUBLE" if levels else "NULL"
-                self._fetched[slot] = f"coalesce({code}, 'nan'::DOUBLE)"
-                return list(levels)
+            own = self._texts[name].distinct(self._rows())
+            if len(texts := sorted(self._whole.get(name, own))) <= limit:
+                self._assign(name, {text: code for code, text in enumerate(texts)})
+                return texts
         raise ValueError(f"column {name!r} has too many {what}. {advice}")
 
     def merged(
@@ -172,31 +164,24 @@ class TypedTable:
 
         Those in `apart` stay as they are.
         """
-        texts, slot = self.distinct(name, limit, what, advice), self.slot(name)
+        texts = self.distinct(name, limit, what, advice)
         loose = [text for text in texts if text not in apart]
         if len({*map(spelling_key, loose)}) == len(loose):
             return texts
-        source, count = self._counted(name), "sum(n)" if name in self._whole else "count(*)"
-        query = f"SELECT {slot} FROM {source} GROUP BY 1 ORDER BY {count} DESC, 1 DESC"
-        usual: dict[str, str] = {}
+        counts, usual = self.texts(name), dict[str, str]()
         changes = {
             text: meant
-            for (text,) in self.database.execute(query).fetchall()
-            if text is not None and text not in apart
+            for text in sorted(loose, key=lambda text: (counts[text], text), reverse=True)
             if (meant := usual.setdefault(spelling_key(text), text)) != text
         }
-        for table in {"cells", source}:
-            self.database.execute(
-                f"UPDATE {table} SET {slot} = meant "
-                f"FROM (SELECT unnest(?) AS typed, unnest(?) AS meant) WHERE {slot} = typed",
-                [[*changes], [*changes.values()]],
-            )
+        codes = {text: code for code, text in enumerate(t for t in texts if t not in changes)}
+        self._assign(name, codes | {typed: codes[meant] for typed, meant in changes.items()})
         typed, meant = next(iter(changes.items()))
         self.notes.append(
             f"In column {name!r}, spellings that differ only in case or spacing count as one, so "
             f"{shown(typed)} is read as {shown(meant)}."
         )
-        return self.distinct(name, limit, what, advice)
+        return [*codes]
 
     def categories(self, names: Sequence[str], merge: bool = False) -> dict[str, tuple[str, ...]]:
         """Spellings are not to be merged for a policy, which may tell them apart."""
@@ -237,7 +222,7 @@ class TypedTable:
             # `sql` gives its rows twice as fast as `execute`, which streams them.
             chunk = self.database.sql(f"SELECT {selected} FROM cells WHERE {rows}").fetchnumpy()
             if len(chunk["line"]):
-                yield chunk
+                yield chunk | {slot: own.coded(chunk[slot]) for slot, own in self._coded.items()}
 
     def matrix(self, chunk: Mapping[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
         """Those columns as `Columns.matrix` holds them."""
@@ -289,13 +274,13 @@ class TypedTable:
         else:
             cell = self.written(part, line, field.name)
             found = "but it is missing" if cell is None else f"not {shown(cell)}"
-            applies = field.advice_if.format(self.slot(field.name))
+            applies = field.advice_if.format(self._value(field))
             query = f"SELECT 1 FROM cells WHERE part = {part} AND line = {line} AND ({applies})"
             advice = field.advice if self.database.execute(query).fetchall() else ""
             problem = f"{field.demand}, {found}. {advice}".removesuffix(". ")
             self.reject(part, line, field.name, problem, rows, self.count())
-        bad = f"FROM cells WHERE {which} IS NOT NULL"
-        counts = self.database.execute(f"SELECT v0::VARCHAR, count(*) {bad} GROUP BY 1")
+        bad, first = f"FROM cells WHERE {which} IS NOT NULL", self._value(self.fields[0])
+        counts = self.database.execute(f"SELECT {first}::VARCHAR, count(*) {bad} GROUP BY 1")
         self.skipped.update(dict(counts.fetchall()))
         self.database.execute(f"DELETE {bad}")
 
@@ -334,16 +319,23 @@ class TypedTable:
         query = "SELECT coalesce(max(rowid) + 1, 0) FROM cells"
         return int(self.database.execute(query).fetchall()[0][0])
 
-    def _counted(self, name: str) -> str:
-        """The table that says which texts that column has."""
+    def _rows(self) -> str:
         if slab := self._slab:
             return f"(FROM cells WHERE rowid >= {slab.start} AND rowid < {slab.stop})"
-        return f"texts_{self.slot(name)}" if name in self._whole else "cells"
+        return "cells"
+
+    def _value(self, field: Field) -> str:
+        return self._texts[field.name].text if field.common else self.slot(field.name)
+
+    def _assign(self, name: str, codes: Mapping[str, int]) -> None:
+        slot, column = self.slot(name), self._texts[name]
+        self._fetched[slot], self._coded[slot] = column.assign(codes), column
 
     def _settle(self, space: Workspace, decimal: str | None) -> None:
-        maybe_numeric = [at for at, field in enumerate(self.fields) if field.numeric is not False]
+        typed = [at for at, field in enumerate(self.fields) if field.numeric is not False]
+        coded = [at for at, field in enumerate(self.fields) if field.coded]
         profiles = [
-            profiles_of(space, table, [positions[index] for index in maybe_numeric])
+            profiles_of(space, table, [positions[i] for i in typed], [positions[i] for i in coded])
             for table, positions in zip(self.tables, self._positions, strict=True)
         ]
         self._settle_kinds(profiles)
@@ -372,15 +364,22 @@ class TypedTable:
                     field.advice = (
                         "If it holds categories, name it in --categorical, or see --kinds"
                     )
+            if field.coded and not field.numeric and "number" not in types:
+                field.common = common_texts(profiles[0][places[0]].cells)
 
-    def _load(self, part: int, marks: str) -> None:
+    def _load(self, part: int, action: str | None, totals: bool) -> None:
         table, positions = self.tables[part], self._positions[part]
         styles, values = table.styles or {}, []
-        parameters = {**table.parameters}
+        parameters, found, ordinary = {**table.parameters}, [], {}
         for field, position in zip(self.fields, positions, strict=True):
             cell, kind, slot = f"c{position}", table.types[position], self.slot(field.name)
             if not field.numeric:
-                value = text_of(cell, kind, field.verbatim)
+                value, column = text_of(cell, kind, field.verbatim), self._texts[field.name]
+                if field.common:
+                    found.append(f", {column.found_in(f'{cell}::VARCHAR')}")
+                    values.append(f", {column.place}")
+                    ordinary[position] = f"{column.place} NOTNULL"
+                    value = f"CASE WHEN {column.place} ISNULL THEN {value} END"
             elif codes := table.codes.get(table.names[position]):
                 parameters |= {f"{slot}_labels": [*codes], f"{slot}_codes": [*codes.values()]}
                 code = f"(${slot}_codes::DOUBLE[])[list_position(${slot}_labels, {cell})]"
@@ -397,21 +396,25 @@ class TypedTable:
             if field.with_text and field.numeric:
                 values.append(f", {text_of(cell, kind)} AS {self.text_slot(field.name)}")
             elif field.with_text:
-                values.append(f", {_iso_sql(slot)} AS {self.iso_slot(field.name)}")
+                iso = self.iso_slot(field.name)
+                found.append(f", {_iso_sql(f'{cell}::VARCHAR', value)} AS {iso}")
+                values.append(f", {iso}")
+                ordinary[position] = f"{iso} NOTNULL"
         self.database.execute(
             f"{'INSERT INTO cells' if part else 'CREATE OR REPLACE TABLE cells AS'} "
-            f"SELECT {part} AS part, line, {marks}{''.join(values)} FROM ({table.query})",
+            f"SELECT {part} AS part, line, {marks_sql(table, action, totals, ordinary)}"
+            f"{''.join(values)} FROM (SELECT *{''.join(found)} FROM ({table.query}))",
             parameters,
         )
 
     def _check_rows(self, known_actions: Collection[str]) -> None:
         missing = [
-            ("isnan({})" if field.numeric else "{} IS NULL").format(self.slot(field.name))
+            ("isnan({})" if field.numeric else "{} IS NULL").format(self._value(field))
             for field in self.fields
         ]
         flag_totals(self.database, missing, known_actions)
         checks = [
-            (f"({field.valid.format(self.slot(field.name))}) IS NOT TRUE", field)
+            (f"({field.valid.format(self._value(field))}) IS NOT TRUE", field)
             for field in self.fields
             if field.valid
         ]
@@ -432,10 +435,10 @@ def text_of(cell: str, kind: ColumnType, verbatim: bool = False) -> str:
     return text_sql(f"{cell}::VARCHAR")
 
 
-def _iso_sql(text: str) -> str:
-    """The first case is three times as fast, but would pass over an offset."""
+def _iso_sql(cell: str, text: str) -> str:
+    """`text` is the tidied cell. The first case is much faster, but would pass over an offset."""
     return f"""CASE
-        WHEN {text} LIKE '____-__-_____:__:__' THEN epoch_us(try_cast({text} AS TIMESTAMP))
+        WHEN {cell} LIKE '____-__-_____:__:__' THEN epoch_us(try_cast({cell} AS TIMESTAMP))
         WHEN regexp_full_match({text}, '{_ISO_TIME}') THEN epoch_us(try_cast({text} AS TIMESTAMPTZ))
     END"""
 
@@ -444,7 +447,7 @@ def feature_field(name: str, kind: str | None) -> Field:
     """Of the kind that the user stated, if any. All but numbers are kept as they were written."""
     if kind == NUMBER:
         return Field(name, True, "NOT isinf({})", _NUMBERS_ONLY)
-    return Field(name, None if kind is None else False)
+    return Field(name, None if kind is None else False, coded=True)
 
 
 def mask_field(name: str) -> Field:
@@ -478,7 +481,7 @@ def every_column(
     names = [name for name in first.names if name and name not in {*first.indexes} - texts]
     if not names:
         raise ValueError(f"{first.origin} has no header")
-    fields = [Field(name, False if name in texts else None) for name in names]
+    fields = [Field(name, False if name in texts else None, coded=True) for name in names]
     cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
     for warning in cells.warnings:
         warnings.warn(warning, stacklevel=2)
