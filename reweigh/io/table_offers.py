@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reweigh._support.labels import Label, name_key, shown
-from reweigh._support.validation import RowError, refuse_rows
+from reweigh._support.validation import refuse_rows, rows_named
 from reweigh.data.candidates import Candidates, Catalogue, whole_catalogue
 from reweigh.data.columns import Columns
 from reweigh.data.log import BanditLog
@@ -96,8 +96,8 @@ class JoinedOffers(TableOffers):
             if count != (size := cells.count()):
                 raise ValueError(f"there are {size:,} contexts, and candidates for {count:,}")
         else:
-            key = key_sql(f"coalesce({cells.slot(self.column)}, '')")
-            rounds = f"SELECT {key} AS key, rowid AS round FROM cells"
+            id = key_sql(f"coalesce({cells.slot(self.column)}, '')")
+            rounds = f"SELECT {id} AS id, hash({id}) AS key, rowid AS round FROM cells"
         database.execute(
             "CREATE TABLE offers AS SELECT round, candidates.* EXCLUDE (key) "
             f"FROM candidates JOIN ({rounds}) USING (key) ORDER BY round, candidates.rowid;"
@@ -111,11 +111,11 @@ class JoinedOffers(TableOffers):
             own = database.sql(query).fetchnumpy()
             sizes = np.bincount(own["round"] - start, minlength=stop - start)
             refuse_rows(sizes == 0, partial(lacking, start))
-            catalogue = _catalogue(own, self.catalogue)
+            catalogue = _catalogue(own, self.catalogue.labels, features)
             return checked_offers(catalogue, sizes, np.arange(len(catalogue)))
 
         def lacking(start: int, row: int) -> str:
-            query = f"SELECT key FROM ({rounds}) WHERE round = {start + row}"
+            query = f"SELECT id FROM ({rounds}) WHERE round = {start + row}"
             return f"no candidate has the id {shown(database.execute(query).fetchall()[0][0])}"
 
         return OfferReader(read, widest * (2 * len(features.names) + 4))
@@ -130,7 +130,7 @@ def offers_in_file(
     encoding: str,
 ) -> TableOffers:
     """From a table of candidates. `columns` are those of `names` that the rounds' table has."""
-    cells = every_column(space, path, names_as_written(names), decimal, encoding)
+    cells = every_column(space, path, names_as_written(names), decimal, encoding, names.id or "id")
     spelled = {name_key(field.name): field.name for field in reversed(cells.fields)}
     id, *actions = (
         spelled.get(name_key(n or "")) for n in (names.id or "id", "action", names.action)
@@ -145,30 +145,32 @@ def offers_in_file(
 
 
 def _stored(cells: TypedTable, id: str, action: str) -> Catalogue:
-    """Make the table `candidates`, and give its first rows."""
-    database, slot = cells.database, cells.slot(action)
-    query = f"SELECT {slot}, min(rowid) AS first FROM cells GROUP BY 1 ORDER BY first"
-    firsts = dict(database.execute(query).fetchall())
-    if None in firsts:
-        raise RowError(f"the candidates, row {firsts[None]}", "a candidate has no action")
+    """Make the table `candidates`, with a hash of each id as its key, and give its first rows."""
+    database, places, done = cells.database, dict[int, int](), 0
     names = [field.name for field in cells.fields if field.name not in (id, action)]
     categories = cells.categories([action, *names])
-    places = {text: place for place, text in enumerate(firsts)}
-    database.execute(
-        f"CREATE TABLE candidates AS SELECT {key_sql(cells.slot(id))} AS key, "
-        f"(?::BIGINT[])[{cells.coded(action)}::BIGINT + 1] AS action"
-        f"{''.join(f', {cells.coded(name)} AS f{at}' for at, name in enumerate(names))} FROM cells",
-        [[places[text] for text in categories.pop(action)]],
-    )
+    texts = categories.pop(action)
+    for chunk in cells.chunks({"key": f"hash({key_sql(cells.slot(id))})"}):
+        codes = chunk[cells.slot(action)]
+        with rows_named("the candidates, row {}".format):
+            refuse_rows(np.isnan(codes), lambda _: "a candidate has no action", done)
+        actions = [places.setdefault(code, len(places)) for code in codes.astype(int).tolist()]
+        rows = {f"f{at}": chunk[cells.slot(name)] for at, name in enumerate(names)}
+        database.register("piece", {"key": chunk["key"], "action": np.array(actions)} | rows)
+        making = "INSERT INTO candidates" if done else "CREATE TABLE candidates AS"
+        database.execute(f"{making} FROM piece")
+        done += len(codes)
+    database.unregister("piece")
+    labels = tuple(typed_labels([texts[code] for code in places], set()))
     features = Columns(np.empty((0, len(names))), names, categories)
-    empty = Catalogue(tuple(typed_labels([*firsts], set())), np.empty(0, np.int64), features)
     query = f"SELECT * EXCLUDE (key) FROM candidates LIMIT {_FIRST_CANDIDATES}"
-    return _catalogue(database.sql(query).fetchnumpy(), empty)
+    return _catalogue(database.sql(query).fetchnumpy(), labels, features)
 
 
-def _catalogue(rows: Mapping[str, np.ndarray], like: Catalogue) -> Catalogue:
-    own = like.features
-    matrix = np.empty((len(rows["action"]), len(own.names)))
-    for at in range(len(own.names)):
-        matrix[:, at] = rows[f"f{at}"]
-    return Catalogue(like.labels, rows["action"], Columns(matrix, own.names, own.categories))
+def _catalogue(
+    rows: Mapping[str, np.ndarray], labels: tuple[Label, ...], like: Columns
+) -> Catalogue:
+    matrix = np.empty((len(rows["action"]), len(like.names)))
+    for at in range(len(like.names)):
+        matrix[:, at] = np.ma.filled(rows[f"f{at}"], np.nan)
+    return Catalogue(labels, rows["action"], Columns(matrix, like.names, like.categories))

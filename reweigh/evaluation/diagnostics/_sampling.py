@@ -136,8 +136,10 @@ def _opening_rounds(log: BanditLog) -> np.ndarray:
     """The number of each unit's first round, in order. Of too many, those of the lowest hashes."""
 
     def lowest(hashes: np.ndarray, numbers: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-        hashes, firsts = np.unique(hashes, return_index=True)
-        return hashes[:most], numbers[firsts[:most]]
+        order = hashes.argsort()  # a stable sort, as in `np.unique`, takes twice as long
+        ordered = hashes[order]
+        starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+        return ordered[starts[:most]], np.minimum.reduceat(numbers[order], starts)[:most]
 
     def of(stretch: BanditLog, most: int) -> tuple[np.ndarray, np.ndarray]:
         hashes = np.concatenate([np.asarray(unit_hashes(block)) for block in stream(stretch)])

@@ -8,10 +8,11 @@ from reweigh.data.kinds import NUMBER, Kinds
 from reweigh.io.duck import fetched_column
 from reweigh.io.ingest.typed_table import Field, TypedTable
 
-# How a spreadsheet, or any float, spells a long number.
+# How a spreadsheet, or any float, spells a long number. The first test spares most ids the others.
 _ROUNDED = (
-    r"(regexp_full_match({0}, '-?\d([.,]\d+)?[eE]\+\d+') OR (regexp_full_match({0}, '-?\d+\.0')"
-    f" AND abs(try_cast({{0}} AS DOUBLE)) >= {EXACT_BELOW}))"
+    "CASE WHEN contains({0}, '+') OR contains({0}, '.') THEN "
+    r"regexp_full_match({0}, '-?\d([.,]\d+)?[eE]\+\d+') OR (regexp_full_match({0}, '-?\d+\.0')"
+    f" AND abs(try_cast({{0}} AS DOUBLE)) >= {EXACT_BELOW}) WHEN {{0}} NOTNULL THEN false END"
 )
 # Other words for "missing", such as "none", may be one of a kept column's labels.
 _NO_VALUE = r"'na', 'n/a', '#n/a', '<na>', 'nan', 'null', '\n'"

@@ -111,10 +111,6 @@ class TypedTable:
     def slot(self, name: str) -> str:
         return self._slots[name]
 
-    def coded(self, name: str) -> str:
-        """SQL for a column as `chunks` gives it."""
-        return self._fetched[self.slot(name)]
-
     def text_slot(self, name: str) -> str:
         return "text_" * self.is_numeric(name) + self._slots[name]
 
@@ -473,7 +469,9 @@ def every_column(
     as_text: Sequence[str],
     decimal: str | None,
     encoding: str | None,
+    id: str | None = None,
 ) -> TypedTable:
+    """If it has the column `id`, that is held in its slot just as it was written."""
     tables = [open_table(space, each, encoding or "utf-8", as_text) for each in as_sources(source)]
     tables = with_lists_of_tags(space, tables, {}, as_text)
     first = tables[0]
@@ -482,6 +480,8 @@ def every_column(
     if not names:
         raise ValueError(f"{first.origin} has no header")
     fields = [Field(name, False if name in texts else None, coded=True) for name in names]
+    if id and first.find(id) is not None:
+        fields[names.index(id := first.spelled(id))] = Field(id, False, verbatim=True)
     cells = TypedTable(space, tables, fields, decimal=decimal, totals=True)
     for warning in cells.warnings:
         warnings.warn(warning, stacklevel=2)

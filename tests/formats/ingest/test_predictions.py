@@ -154,7 +154,9 @@ def test_one_column_does_not_serve_for_two_features(written):
 def shop():
     """Visits, what each had on offer, a catalogue, and a policy that goes by the price."""
     rng, items = np.random.default_rng(0), [f"item {n}" for n in range(8)]
-    catalogue = pd.DataFrame({"action": items, "price": np.arange(8.0), "brand": [*"ab" * 4]})
+    catalogue = pd.DataFrame(
+        {"action": items, "price": np.arange(8.0), "brand": [*"abababa", None]}
+    )
     lists = [rng.permutation(items[: 4 + visit // 15])[: 1 + visit % 4] for visit in range(60)]
     visits = pd.DataFrame({"id": rng.permutation(60), "budget": rng.uniform(0, 8, 60)})
     offers = visits[["id"]].assign(action=lists).explode("action").merge(catalogue)
