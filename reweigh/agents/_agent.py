@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -120,9 +120,6 @@ class Agent(ABC):
         """
 
 
-_STATE_MARKS = {Purpose.TEXT: "for_text", Purpose.CANDIDATES: "for_candidates"}
-
-
 class ModelAgent(Agent, HasKernel):
     """A model of the rewards, and a strategy that explores by it. Its constructor is not public."""
 
@@ -141,7 +138,7 @@ class ModelAgent(Agent, HasKernel):
             raise ValueError("action_range takes the place of n_actions: give only one of them")
         super().__init__(n_actions, action_range=action_range)
         self._strategy, self._choice = strategy, choice
-        self._purpose = Purpose.AMOUNTS if self.grid else Purpose.ACTIONS
+        self._purpose: Purpose = "amounts" if self.grid else "actions"
         self._model = choice.new(self._purpose, self.n_actions)
         self._names, self._rounds = KnownNames(), 0
         self._all_allowed = np.ones((1, self.n_actions), dtype=bool)
@@ -151,7 +148,7 @@ class ModelAgent(Agent, HasKernel):
     @property
     def takes_candidates(self) -> bool:
         """Whether it may be given candidates: it has learned from those, or from nothing yet."""
-        return self._purpose is Purpose.CANDIDATES or self._may_turn_to(Purpose.CANDIDATES)
+        return self._purpose == "candidates" or self._may_turn_to("candidates")
 
     def probabilities(
         self,
@@ -311,8 +308,8 @@ class ModelAgent(Agent, HasKernel):
         state = {"rounds": np.array(self._rounds)} | self._model.get_state()
         state |= {"action_range": np.array(self.action_range)} if self.action_range else {}
         state |= self._names.state()
-        if self._purpose in _STATE_MARKS:
-            state[_STATE_MARKS[self._purpose]] = np.array(True)
+        if self._purpose in self._choice.later_purposes():
+            state[f"for_{self._purpose}"] = np.array(True)
         return state | runs_as_state(learned_from(self))
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
@@ -322,9 +319,9 @@ class ModelAgent(Agent, HasKernel):
             state: What `get_state` returned, for an agent with the same settings.
         """
         state = upgrade_agent_state(state)
-        marked = {purpose for purpose, mark in _STATE_MARKS.items() if mark in state}
+        marked = {each for each in get_args(Purpose) if f"for_{each}" in state}
         try:
-            (purpose,) = marked or {Purpose.AMOUNTS if self.grid else Purpose.ACTIONS}
+            (purpose,) = marked or {"amounts" if self.grid else "actions"}
             same_range = (*state.get("action_range", ()),) == (self.action_range or ())
             if not (same_range and marked <= self._choice.later_purposes()):
                 raise ValueError("it holds another model")
@@ -370,7 +367,7 @@ class ModelAgent(Agent, HasKernel):
         if self._names.columns:
             self._set_names(replace(self._names, labels=labels))
         else:
-            turns = self._may_turn_to(Purpose.TEXT) and not suits_a_line(log)
+            turns = self._may_turn_to("text") and not suits_a_line(log)
             self._set_names(KnownNames.of(log, labels, self._model.takes_text or turns))
 
     def _update_on(self, block: BanditLog, places: np.ndarray | None) -> None:
@@ -398,10 +395,10 @@ class ModelAgent(Agent, HasKernel):
         """The model that these rounds call for, with the contexts and offers as it takes them."""
         if isinstance(contexts, dict) and is_one_row(contexts):
             contexts = with_whole_lists(contexts, self._names.columns, is_sure=True)
-        if candidates is None and self._purpose is not Purpose.CANDIDATES:
+        if candidates is None and self._purpose != "candidates":
             contexts = self._names.read(contexts)
-            if self._may_turn_to(Purpose.TEXT) and (self._names.takes_text or _has_text(contexts)):
-                return Purpose.TEXT, contexts, None
+            if self._may_turn_to("text") and (self._names.takes_text or _has_text(contexts)):
+                return "text", contexts, None
             return self._purpose, contexts, None
         if self.grid is not None:
             raise ValueError(f"{self!r} plays amounts, so it cannot take candidates")
@@ -413,12 +410,12 @@ class ModelAgent(Agent, HasKernel):
                 f"{self!r} plays fixed actions, so it cannot take candidates. That needs a "
                 "new agent, whose model is 'ridge' or 'kernel'"
             )
-        return Purpose.CANDIDATES, contexts, offers
+        return "candidates", contexts, offers
 
     def _model_for(self, purpose: Purpose) -> Model:
         """A new one is kept only once it has learned."""
         return (
-            self._model if purpose is self._purpose else self._choice.new(purpose, self.n_actions)
+            self._model if purpose == self._purpose else self._choice.new(purpose, self.n_actions)
         )
 
     def _allowed(self, mask: ArrayLike | None, rounds: int) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Which model an agent has. That follows from its settings, and from what its first rounds show."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Literal, TypeAlias
 
 from reweigh.agents._compiled import Arithmetic, CompiledModel, Lines
@@ -10,15 +9,8 @@ from reweigh.protocols import RewardModel
 
 Model: TypeAlias = CompiledModel | OnlineModel
 ModelName: TypeAlias = Literal["ridge", "logistic", "kernel"]
-
-
-class Purpose(Enum):
-    """What a model is for. An agent starts with one for actions or for amounts."""
-
-    ACTIONS = auto()
-    AMOUNTS = auto()
-    TEXT = auto()  # in place of a model for actions that reads only numbers
-    CANDIDATES = auto()
+Purpose: TypeAlias = Literal["actions", "amounts", "text", "candidates"]
+"""What a model is for. An agent starts with one of the first two."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +27,12 @@ class ModelChoice:
         """Those for which a model of actions that has learned nothing gives way to another."""
         if self.regressor is not None or not isinstance(self.arithmetic, Lines):
             return set()
-        return {
-            "ridge": {Purpose.TEXT, Purpose.CANDIDATES},
-            "logistic": {Purpose.TEXT},
-            "kernel": {Purpose.CANDIDATES},
-        }[self.name]
+        by_name: dict[ModelName, set[Purpose]] = {
+            "ridge": {"text", "candidates"},
+            "logistic": {"text"},
+            "kernel": {"candidates"},
+        }
+        return by_name[self.name]
 
     def new(self, purpose: Purpose, n_actions: int) -> Model:
         # All but the compiled model load libraries that take a moment to import.
@@ -50,9 +43,9 @@ class ModelChoice:
             from reweigh.models.regressors import OnlineRegressors
 
             return OnlineRegressors(self.regressor, n_actions, self.seed, lines.with_deviations)
-        if (purpose, self.name, discount) == (Purpose.ACTIONS, "ridge", 1):
+        if (purpose, self.name, discount) == ("actions", "ridge", 1):
             return CompiledModel(lines, n_actions)
-        if purpose is Purpose.AMOUNTS:
+        if purpose == "amounts":
             from reweigh.models.online_curves import CurveModel
 
             return CurveModel(discount, curved)
@@ -60,9 +53,9 @@ class ModelChoice:
         from reweigh.models.online_kernel import KernelModel
         from reweigh.models.online_pairs import PairModel
 
-        if purpose is Purpose.CANDIDATES:
+        if purpose == "candidates":
             return PairModel(discount, curved)
-        if purpose is Purpose.TEXT or curved:
+        if purpose == "text" or curved:
             return KernelModel(n_actions, discount, curved)
         linear = OnlineRidge if self.name == "ridge" else OnlineLogistic
         return linear(n_actions, discount, lines.penalty)

@@ -450,6 +450,10 @@ class BanditEnv(gymnasium.Env, ABC):
             means[:, start : start + step] = found.reshape(own.shape)
         return means
 
+    def _optima(self, contexts: np.ndarray) -> np.ndarray | None:
+        stated = self.best_amounts(self._as_sampled(contexts))
+        return None if stated is None else self._shaped("best_amounts", stated, len(contexts))
+
     def _amounts_paid(self, means: np.ndarray, amounts: np.ndarray) -> np.ndarray:
         assert self._noise_rng is not None
         more = (amounts.copy(),) if self._samples_by_amount else ()
@@ -536,15 +540,8 @@ def _truth_of(env: BanditEnv) -> ActionTruth | AmountTruth:
 
 
 def _amount_truth_of(env: BanditEnv) -> AmountTruth:
-    assert env._grid is not None
-
-    def stated_optima(contexts: np.ndarray) -> np.ndarray | None:
-        stated = env.best_amounts(env._as_sampled(contexts))
-        return None if stated is None else env._shaped("best_amounts", stated, len(contexts))
-
-    return AmountTruth(
-        env._grid, lambda *rows: copy(env)._means_at(*rows), env._masks, stated_optima
-    )
+    grid = cast(Grid, env._grid)
+    return AmountTruth(grid, lambda *rows: copy(env)._means_at(*rows), env._masks, env._optima)
 
 
 def draws_in_bulk(env: BanditEnv) -> bool:

@@ -1,7 +1,6 @@
 """What an env's actions truly pay, and so what a policy earns over its contexts and rounds."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import NamedTuple, TypeAlias
@@ -50,8 +49,7 @@ def equally_likely(contexts: np.ndarray) -> Population:
     return Population(contexts, np.full(len(contexts), 1 / len(contexts)))
 
 
-@dataclass(frozen=True)
-class ActionTruth:
+class ActionTruth(NamedTuple):
     """Each action's mean reward, and which of them are allowed."""
 
     means: Measure
@@ -75,8 +73,7 @@ class ActionTruth:
         return (layout.ask(judged, contexts, masks) * means).sum(axis=1)
 
 
-@dataclass(frozen=True)
-class AmountTruth:
+class AmountTruth(NamedTuple):
     """The mean reward of any amount. To a policy that draws one, the cells are the actions."""
 
     grid: Grid
@@ -110,7 +107,7 @@ class AmountTruth:
             return partial(self._earned_at, PredictedAmounts(policy), layout)
         judged = _judged(policy)
         grid = (judged and grid_to_play(judged, self.grid, env_name)) or self.grid
-        cells = ActionTruth(replace(self, grid=grid).means, self.masks)
+        cells = ActionTruth(self._replace(grid=grid).means, self.masks)
         return partial(cells.earned, judged, layout.on_grid(grid))
 
     def _earned_at(
