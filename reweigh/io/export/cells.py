@@ -50,7 +50,7 @@ class SpelledCells:
 
 
 @dataclass(frozen=True, eq=False)
-class TextColumn:
+class SpelledColumn:
     """Its methods answer for each distinct cell, and `rows` says which of those each row has."""
 
     name: str
@@ -158,12 +158,12 @@ class TextColumn:
         return replace(text, numbers=text.numbers.unless(text.numbers.equals(CUT), problem))
 
 
-def text_columns(columns: Mapping[str, Tensor], alphabet: Alphabet) -> dict[str, TextColumn]:
+def text_columns(columns: Mapping[str, Tensor], alphabet: Alphabet) -> dict[str, SpelledColumn]:
     distinct = {name: column.unique() for name, column in columns.items()}
     cells = SpelledCells(concatenate(texts for texts, _, _ in distinct.values()), alphabet)
     found, start = {}, tensor(0)
     for name, (texts, _, rows) in distinct.items():
-        found[name] = TextColumn(name, cells, arange(texts.size()) + start, rows)
+        found[name] = SpelledColumn(name, cells, arange(texts.size()) + start, rows)
         start += texts.size()
     return found
 

@@ -10,7 +10,7 @@ from reweigh.data import dates, words
 from reweigh.data.kinds import NUMBER
 from reweigh.io.export.alphabet import Alphabet
 from reweigh.io.export.cells import (
-    TextColumn,
+    SpelledColumn,
     as_text,
     days_of_year,
     seconds_from_numbers,
@@ -54,7 +54,7 @@ class EncodedColumns:
         self.featurizer, self.raw, self.count = featurizer, raw, count
 
     @cached_property
-    def texts(self) -> dict[str, TextColumn]:
+    def texts(self) -> dict[str, SpelledColumn]:
         features = [
             f
             for f in self._others
