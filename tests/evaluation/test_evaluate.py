@@ -267,12 +267,12 @@ def test_evaluate_and_check_load_no_heavy_library():
     code = (
         "import sys, reweigh; from reweigh.evaluation import check, evaluate\n"
         "log = reweigh.BanditLog(None, [0, 1], [1, 2], propensities=[0.5, 0.5])\n"
-        "check(log); evaluate('uniform', log, method='ips'); print('numba' in sys.modules)\n"
+        "check(log); evaluate('uniform', log, method='ips')\n"
         "evaluate('uniform', reweigh.BanditLog([1, 2], [0, 1], [1, 2], propensities=[0.5, 0.5]))\n"
         "print({'sklearn', 'scipy.stats'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.split() == ["False", "set()"]
+    assert printed.split() == ["set()"]
 
 
 def test_open_bandit_logs(shared_data):

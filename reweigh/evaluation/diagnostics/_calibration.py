@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from reweigh._support.compiling import compiled
 from reweigh.data.amounts import WHAT_A_DENSITY_IS
 from reweigh.data.log import BanditLog
 from reweigh.data.rounds import Rounds
@@ -28,7 +29,8 @@ from reweigh.evaluation.diagnostics._sampling import PARTS, DrawnRounds, Sample,
 
 _STAKES = np.r_[0.9, 0.75, 0.5 ** np.arange(1, 15)]
 ROUNDING = 1.025  # an error of this factor, as of 0.33 for 1/3, wins no bet
-_LEAST_CHANCE, _SINGLE_ERROR = 1e-30, 1e-6  # of single precision
+_LEAST_CHANCE = 1e-30  # that single precision holds
+_SLACK = 1e-6  # a round, lest rounding leave a sum of squares too small
 _CAP = 30  # one huge weight would otherwise drown a bet's evidence in its ΣD²
 # The whole log, then its halves, quarters and eighths, with their shares of the capital.
 _STRETCHES = [(0, PARTS, 0.5)] + [
@@ -129,37 +131,53 @@ def _log_wealth(gains: np.ndarray, squares: np.ndarray) -> np.ndarray:
     return wealth
 
 
-def _moments(gains: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
-    counted = gains if counts is None else gains * counts
-    return np.array([[counted.sum()], [counted @ gains]])
+def _moments(gains: np.ndarray) -> np.ndarray:
+    return np.array([[gains.sum()], [gains @ gains]])
 
 
 def _bets_on_distributions(
     rounds: Rounds, logged: np.ndarray, plays: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray]]:
-    actions, played, counts = rounds.actions, rounds.propensities, None
+    actions, played, counts = rounds.actions, rounds.propensities, np.ones(1)
     if (logged[0] == logged[-1]).all() and (logged[1:] == logged[:-1]).all():
         # In a fixed design, one round stands for all those that played its action.
         actions = np.flatnonzero(plays)
-        logged, played, counts = logged[:1], logged[0, actions], plays[actions]
-    # Single precision and a row for each action are for speed. `ROUNDING` dwarfs their error.
-    chosen = played.astype(np.float32).clip(_LEAST_CHANCE, 1)
-    chances = logged.T.astype(np.float32, order="C")
-    scratch, ones = np.square(chances), np.ones(len(chances), np.float32)
-    expected, squares = (
-        each.sum(axis=1) * np.float64(rounds.size / len(logged)) for each in (chances, scratch)
-    )
-    # q(A)/g(A) for q ∝ g^τ. A stake under 1 mixes q with g, which stands for a τ nearer to 1.
-    sharper = chosen / (ones @ scratch)
-    flatter = 1 / (np.sqrt(chosen) * (ones @ np.sqrt(chances, out=scratch)))
-    for kind, gains in (("flatter", flatter.clip(0, _CAP) - 1), ("sharper", sharper - 1)):
-        yield kind, _moments(np.minimum(gains, gains / ROUNDING**2), counts)
+        logged, played, counts = logged[: len(actions)], logged[0, actions], 1.0 * plays[actions]
+    tilted, (expected, squares, when_played) = _sums(logged, actions, played, counts)
+    yield from zip(("flatter", "sharper"), tilted[..., None], strict=True)
     # 1{A = a} - g(a) for each action a, apart for the rounds that played it and the others.
-    when_played = np.bincount(actions, played if counts is None else played * counts, len(plays))
     over, passed = plays - when_played, expected - when_played
-    squares = squares + plays - 2 * when_played + _SINGLE_ERROR * rounds.size
+    squares = squares + plays - 2 * when_played + _SLACK * rounds.size
     yield "overplayed", np.array([over / ROUNDING**2 - passed, squares])
     yield "underplayed", np.array([passed / ROUNDING**2 - over, squares])
+
+
+@compiled(error_model="numpy", fastmath={"reassoc", "nnan", "nsz"})
+def _sums(
+    logged: np.ndarray, actions: np.ndarray, played: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """ΣD and ΣD² of the two tilted bets; and by action Σg, Σg² and Σg where it was played.
+
+    A row stands for `counts` rounds, of which one number may serve all.
+    """
+    tilted, by_action = np.zeros((2, 2)), np.zeros((3, logged.shape[1]))
+    step = int(len(counts) > 1)
+    for t in range(len(actions)):
+        count, squares, roots = counts[np.uint64(t * step)], 0.0, np.float32(0)
+        for action in range(logged.shape[1]):
+            chance = logged[t, action]
+            by_action[0, action] += count * chance
+            by_action[1, action] += count * chance * chance
+            squares += chance * chance
+            roots += np.sqrt(np.float32(chance))  # `ROUNDING` dwarfs the error of single precision
+        by_action[2, np.uint64(actions[t])] += count * played[t]
+        # q(A)/g(A) for q ∝ g^τ. A stake under 1 mixes q with g, which stands for a τ nearer to 1.
+        flatter = min(1 / (np.sqrt(np.float32(max(played[t], _LEAST_CHANCE))) * roots), _CAP)
+        for bet, gain in enumerate((flatter - 1, played[t] / squares - 1)):
+            gain = min(gain, gain * ROUNDING**-2)
+            tilted[bet, 0] += count * gain
+            tilted[bet, 1] += count * gain * gain
+    return tilted, by_action
 
 
 def _bets_on_propensities(

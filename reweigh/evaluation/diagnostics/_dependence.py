@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from reweigh._support.compiling import compiled
 from reweigh.data.extras import key_hashes, mix
 from reweigh.data.log import BanditLog, columns_of, header_of, rounds_of
 from reweigh.data.rounds import Rounds, played_actions
@@ -27,7 +28,7 @@ _LOG_CHANCE = -20.0
 _SORTED = 0.1  # of the changes of action that a shuffled log would have
 
 _SAMPLE_ROWS = 200_000
-_CACHED = 2**14  # numbers that are hashed at a time
+_NONE = np.zeros(1, np.uint64)
 _MOST_COPIES = 5  # a value that is more common than this is taken to be an ordinary one
 _FEWEST, _LEAST_SHARE, _SERIOUS_SHARE = 10, 0.01, 0.1
 _ODD = mix(np.arange(1, 7, dtype=np.uint64)) | np.uint64(1)  # one for each doubling of a window
@@ -101,12 +102,10 @@ class OrderTally:
         self._first = self._first or tuple(each[:1].copy() for each in (actions, rewards, weights))
         self._last = actions[-1], rewards[-1]
         # In time order, 1{A_t = A_t-1} / g_t has mean at most 1, however the logger adapts.
-        repeated = np.concatenate([actions[:1] == action, actions[1:] == actions[:-1]])
-        self._repeated_rounds += int(np.count_nonzero(repeated))
-        weights = weights.clip(0, _HEAVIEST_REPEAT)
-        weights *= repeated
-        self._repeats += float(weights.sum())
-        self._repeat_squares += float(weights @ weights)
+        count, total, squares = _repeats(actions, weights, action)
+        self._repeated_rounds += count
+        self._repeats += total
+        self._repeat_squares += squares
         if not (self._rises and self._falls):
             steps = np.diff(rewards, prepend=reward)
             if len(changes := np.flatnonzero(steps)):
@@ -137,6 +136,17 @@ class OrderTally:
         return -orders < _LOG_CHANCE and min(middle, rounds - middle) >= 10
 
 
+@compiled(fastmath={"reassoc", "nnan"})
+def _repeats(actions: np.ndarray, weights: np.ndarray, before: int) -> tuple[int, float, float]:
+    """How many rounds repeat the action before them, and the sum and squares of their weights."""
+    count, total, squares = 0, 0.0, 0.0
+    for t in range(len(actions)):
+        repeats, before = actions[t] == before, actions[t]
+        weight = min(weights[t], _HEAVIEST_REPEAT) * repeats
+        count, total, squares = count + repeats, total + weight, squares + weight * weight
+    return count, total, squares
+
+
 class CopyTally:
     """Tells rows that were exported twice from rows that are alike by chance.
 
@@ -165,12 +175,11 @@ class CopyTally:
         if self._is_counted:
             return
         rounds = rounds_of(block)
-        keys, paid = self._context_keys(rounds), _reward_keys(rounds.rewards)
-        rows = rounds.actions.view(np.uint64) * _ODD[0]
-        rows += paid
-        if keys is not None:
-            rows += keys
-        self._add_windows(_short_hashes(rows), block.first_round)
+        keys = self._context_keys(rounds)
+        paid, rows, short = _row_keys(
+            rounds.actions, rounds.rewards, _NONE if keys is None else keys
+        )
+        self._add_windows(short, block.first_round)
         if self._kinds is not None:
             kinds, counts = (
                 each[:_MOST_KINDS].tolist() for each in np.unique(rows, return_counts=True)
@@ -321,34 +330,43 @@ def _may_recur(keys: np.ndarray, times: int = 1) -> np.ndarray:
     return np.isin(short, np.unique(ordered[times:][ordered[times:] == ordered[:-times]]))
 
 
-def _reward_keys(rewards: np.ndarray) -> np.ndarray:
-    """Multiplicative hashing. It mixes only the top bits well, and those pick the sample."""
-    keys = (rewards + 0.0).view(np.uint64)
-    np.invert(keys, out=keys)
-    keys *= np.uint64(0x9E3779B97F4A7C15)
-    return keys
+@compiled()
+def _row_keys(actions: np.ndarray, rewards: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Hashes of each reward, of its whole row, and of that in 32 bits, which are quicker to use.
 
-
-def _short_hashes(keys: np.ndarray) -> np.ndarray:
-    """From their top 32 bits. Every later step then takes half the time."""
-    hashes = (keys >> 32).astype(np.uint32)
-    hashes ^= hashes >> 16
-    hashes *= np.uint32(0x85EBCA6B)
-    hashes ^= hashes >> 16
-    return hashes
+    A product mixes only its top bits well, and those pick the sample.
+    """
+    paid, rows = np.empty(len(actions), np.uint64), np.empty(len(actions), np.uint64)
+    short, step = np.empty(len(actions), np.uint32), int(len(keys) > 1)
+    for t in range(len(actions)):
+        paid[t] = own = ~np.float64(rewards[t] + 0.0).view(np.uint64) * np.uint64(
+            0x9E3779B97F4A7C15
+        )
+        rows[t] = own = own + np.uint64(actions[t]) * _ODD[0] + keys[np.uint64(t * step)]
+        top = np.uint32((own >> 32 ^ own >> 48) * 0x85EBCA6B)
+        short[t] = top ^ top >> 16
+    return paid, rows, short
 
 
 def _hashes(matrix: np.ndarray) -> np.ndarray:
     """64 bits for each row."""
-    bits = matrix.view(np.uint64)
-    factors = mix(np.arange(1, bits.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    sums, step = np.empty(len(bits), np.uint64), _CACHED // bits.shape[1] + 1
-    for start in range(0, len(bits), step):
-        # A small whole number's low bits are all 0, and a product would lose its high ones.
-        folded = bits[start : start + step] >> 32
-        folded ^= bits[start : start + step]
-        np.matmul(folded, factors, out=sums[start : start + step])
-    return mix(sums)
+    factors = mix(np.arange(1, matrix.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    return _mixed_sums(np.ascontiguousarray(matrix).view(np.uint64), factors)
+
+
+_mix_one = compiled(inline="always")(mix)
+
+
+@compiled()
+def _mixed_sums(bits: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    sums = np.empty(len(bits), np.uint64)
+    for t in range(len(bits)):
+        total = np.uint64(0)
+        for j in range(len(factors)):
+            # A small whole number's low bits are all 0, and a product would lose its high ones.
+            total += (bits[t, j] ^ bits[t, j] >> np.uint64(32)) * factors[j]
+        sums[t] = _mix_one(total)
+    return sums
 
 
 def on_recurrence(recurring: Recurrence) -> Finding:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from reweigh._support.compiling import compiled
 from reweigh._support.labels import listed
 from reweigh.data.columns import select_columns
 from reweigh.data.log import BanditLog
@@ -35,6 +36,7 @@ _SHARE_THAT_MATTERS = 0.05
 _DEVIATIONS_THAT_MATTER = 0.02
 _MIN_ESS = 30
 _ACTIONS_TESTED, _ACTIONS_TESTED_BY_CONTEXT, _CUT_FEATURES = 200, 30, 16
+_MEDIAN_ROWS = 10_000
 _HINT = 1.7  # standard errors
 
 _OVERFLOW_IS_PASSED_OVER = np.errstate(over="ignore", invalid="ignore")  # by `_surest`
@@ -95,24 +97,15 @@ class DriftTally:
         self._sizes = np.zeros((PARTS, 1))
         self._alike = np.zeros((PARTS, 3, 2 * log.n_actions))  # count, ΣY and ΣY² of like plays
 
-    @_OVERFLOW_IS_PASSED_OVER
     def add(self, draws: DrawnRounds) -> None:
         rounds, part, n_actions = draws.rounds, draws.part, len(self._labels)
-        allowed = allowed_counts(rounds, n_actions)
-        # Once the rounds are in order of their kinds, every sum is over a run of them.
-        kinds = rounds.actions.astype(np.min_scalar_type(2 * n_actions)) * 2
-        kinds += rounds.propensities * allowed < 0.99  # whether it explored
-        order = kinds.argsort(kind="stable")
-        edges = kinds.searchsorted(np.arange(2 * n_actions + 1, dtype=kinds.dtype), sorter=order)
-        weights, rewards = draws.weights.take(order), rounds.rewards.take(order) - self._origin
-        sums = _sums(edges[::2], _terms(weights, rewards))
-        self._by_action[part] += sums
-        if rounds.masks is not None:
-            sums = _sums(edges[::2], _terms(weights * n_actions / np.take(allowed, order), rewards))
-        self._uniform[part] += sums.sum(axis=1, keepdims=True)
+        allowed = np.atleast_1d(allowed_counts(rounds, n_actions))
+        sums = self._by_action[part], self._uniform[part], self._alike[part]
+        _add_rounds(
+            *sums, rounds.actions, rounds.propensities, rounds.rewards, self._origin, allowed
+        )
         self._offers[part] += rounds.size if rounds.masks is None else rounds.masks.sum(axis=0)
         self._sizes[part] += rounds.size * n_actions
-        self._alike[part] += [np.diff(edges), *_sums(edges, [rewards, rewards**2])]
 
     @_OVERFLOW_IS_PASSED_OVER
     def merge(self, later: Self) -> None:
@@ -191,7 +184,8 @@ def _halves(sample: Sample, features: Sequence[str]) -> Iterator[tuple[str, np.n
     """For the features that cut the rounds most evenly, the name and rows of each side."""
     cuts = []
     for name, values in zip(sample.contexts.names, sample.contexts.matrix.T.copy(), strict=True):
-        if name in features and len(present := values[~np.isnan(values)]):
+        spaced = values[:: len(values) // _MEDIAN_ROWS + 1]
+        if name in features and len(present := spaced[~np.isnan(spaced)]):
             present.sort()  # quicker than a partition
             middle = (present[len(present) // 2] + present[(len(present) - 1) // 2]) / 2
             cuts.append((name, max(values > middle, values < middle, key=np.count_nonzero)))
@@ -204,7 +198,7 @@ def _halves(sample: Sample, features: Sequence[str]) -> Iterator[tuple[str, np.n
 
 def _early_favourites(sample: Sample, features: Sequence[str], n_actions: int) -> np.ndarray:
     """Each round's best action, by the reward model of the log's first part."""
-    from reweigh.models.held_out import ModelRecipe  # it loads numba
+    from reweigh.models.held_out import ModelRecipe  # it loads SciPy's linear algebra
 
     recipe = ModelRecipe(select_columns(features, sample.contexts), n_actions)
     rows, early, model = recipe.pairs(sample.contexts), sample.parts == 0, recipe.new_model()
@@ -213,16 +207,39 @@ def _early_favourites(sample: Sample, features: Sequence[str], n_actions: int) -
     return model.forecast(rows).means.argmax(axis=1)
 
 
-def _sums(edges: np.ndarray, terms: Sequence[np.ndarray]) -> np.ndarray:
-    """Of each term, between each edge and the next."""
-    sums, filled = np.zeros((len(terms), len(edges) - 1)), np.flatnonzero(np.diff(edges))
-    sums[:, filled] = [np.add.reduceat(term, edges[filled]) for term in terms]
-    return sums
-
-
 def _terms(w: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
     wy = w * y
     return w, wy, wy * y, w * w, w * wy, wy * wy
+
+
+_terms_of_one = compiled(inline="always")(_terms)
+
+
+@compiled(error_model="numpy")
+def _add_rounds(
+    by_action: np.ndarray,
+    uniform: np.ndarray,
+    alike: np.ndarray,
+    actions: np.ndarray,
+    propensities: np.ndarray,
+    rewards: np.ndarray,
+    origin: float,
+    allowed: np.ndarray,
+) -> None:
+    """`allowed` counts the actions of each round, or of all rounds."""
+    step, evenly = int(len(allowed) > 1), np.zeros(len(uniform))
+    for t in range(len(actions)):
+        action, count = np.uint64(actions[t]), allowed[np.uint64(t * step)]
+        weight, reward = 1 / (propensities[t] + 1e-100), rewards[t] - origin
+        for term, amount in enumerate(_terms_of_one(weight, reward)):
+            by_action[term, action] += amount
+        for term, amount in enumerate(_terms_of_one(weight * by_action.shape[1] / count, reward)):
+            evenly[term] += amount
+        kind = np.uint64(2 * actions[t] + (propensities[t] * count < 0.99))  # whether it explored
+        for term, amount in enumerate((1.0, reward, reward * reward)):
+            alike[term, kind] += amount
+    for term in range(len(uniform)):
+        uniform[term, 0] += evenly[term]
 
 
 def _sums_within(

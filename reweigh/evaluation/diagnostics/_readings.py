@@ -36,12 +36,14 @@ def all_feature_tests(
 ) -> FeatureTests:
     """`feature_tests`, of the columns as they are and as they can be read."""
     tests = [feature_tests(sample, n_actions, alpha, unvouched)]
+    if sample.rounds.size < _FEWEST_ROUNDS or not sample.contexts.names:
+        return tests[0]
     order = fixed_lots(sample.rounds.size).argsort()[:_MOST_ROUNDS]
-    found, tested, readable = np.sort(order[::2]), np.sort(order[1::2]), {}
-    if sample.rounds.size >= _FEWEST_ROUNDS:
-        targets = _targets(sample.rounds.take(found))
-        readable = _like_codes(sample.contexts[found], targets) | _readable(sample.contexts, stated)
-    if readable:
+    found, tested = np.sort(order[::2]), np.sort(order[1::2])
+    targets = _targets(sample.rounds.take(found))
+    if readable := _like_codes(sample.contexts[found], targets) | _readable(
+        sample.contexts, stated
+    ):
         featurizer = Featurizer.fit(select_columns([*readable], sample.contexts[order]), readable)
         if (parts := _date_parts(featurizer, sample.contexts)).names:
             tests.append(

@@ -46,8 +46,7 @@ class StabilizedTally:
         difference, logger = map(chances.totals, (chances.difference, chances.logger))
         is_new = self._coins.of(block.batches) if block.shared_draws else np.ones(len(block), bool)
         # 1. Scores, from a reward model of other rounds.
-        rewards = block.rewards - self._rewards.origin
-        predictions = chances.means(rounds.predictions, block) - self._rewards.origin
+        predictions, origin = chances.means(rounds.predictions, block), self._rewards.origin
         self._residuals.add(block.rewards - at_played(rounds.predictions, block))
         # 2. Time weights. A round also stands for those like it that the logger dropped.
         weights = np.ones(len(block))
@@ -63,11 +62,11 @@ class StabilizedTally:
         for part in self._parts:
             if part.sign < 0 and self._against == "logger":  # its weights are 1, so Γ is Y
                 policy = as_played(logger, block) * np.reshape(rounds.target.mass, (-1, 1))
-                predictions = np.zeros_like(predictions)
+                predictions = np.full_like(predictions, origin)
             else:
                 policy = np.maximum(part.sign * difference, 0) if rounds.other else difference
-            part.scores.add(policy, chances.played, block, rewards, predictions, weights, groups)
-            part.plays.add(policy, chances.played, block, logger, predictions, weights)
+            part.scores.add(policy, chances.played, block, predictions, origin, weights, groups)
+            part.plays.add(policy, chances.played, block, logger, predictions, origin, weights)
 
     def merge(self, later: Self) -> None:
         scale = self._time.merge(later._time) if self._time and later._time else 1.0
@@ -167,13 +166,22 @@ class ScoreSums:
         policy: np.ndarray,
         played: np.ndarray,
         block: BanditLog,
-        rewards: np.ndarray,
         predictions: np.ndarray,
+        origin: float,
         time_weights: np.ndarray,
         groups: np.ndarray,
     ) -> None:
+        """Rewards and predictions are counted from `origin`."""
         self._make_room(groups)
-        rounds = played, block.propensities, rewards, predictions, time_weights, groups
+        rounds = (
+            played,
+            block.propensities,
+            block.rewards,
+            predictions,
+            origin,
+            time_weights,
+            groups,
+        )
         _add_scores(self.by_group, self._regression, policy, *rounds)
 
     def merge(self, later: Self, groups: np.ndarray, scale: float) -> None:
@@ -221,6 +229,7 @@ def _add_scores(
     propensities: np.ndarray,
     rewards: np.ndarray,
     predictions: np.ndarray,
+    origin: float,
     time_weights: np.ndarray,
     groups: np.ndarray,
 ) -> None:
@@ -231,8 +240,8 @@ def _add_scores(
         mass = predicted = 0.0
         for action in range(policy.shape[1]):
             mass += policy[row, action]
-            predicted += policy[row, action] * predictions[t, action]
-        chosen, m, y = policy[row, played], predictions[t, played], rewards[t]
+            predicted += policy[row, action] * (predictions[t, action] - origin)
+        chosen, m, y = policy[row, played], predictions[t, played] - origin, rewards[t] - origin
         h = time_weights[t]
         w = h * chosen / propensities[t]
         for clustering in range(len(groups)):
@@ -377,9 +386,10 @@ class PossiblePlays:
         block: BanditLog,
         logger: np.ndarray,
         predictions: np.ndarray,
+        origin: float,
         time_weights: np.ndarray,
     ) -> None:
-        rounds = logger, predictions, time_weights, played
+        rounds = logger, predictions, origin, time_weights, played
         _add_plays(self._bins, policy, *rounds, block.has_probabilities)
 
     def merge(self, later: Self, scale: float) -> None:
@@ -432,6 +442,7 @@ def _add_plays(
     policy: np.ndarray,
     logger: np.ndarray,
     predictions: np.ndarray,
+    origin: float,
     time_weights: np.ndarray,
     actions: np.ndarray,
     exact: bool,
@@ -451,7 +462,7 @@ def _add_plays(
                 count, total = (1.0, weight) if drawn else (chance, mass)
                 bins[place, drawn, 0] += count
                 bins[place, drawn, 1] += total
-                bins[place, drawn, 2] += total * predictions[t, action]
+                bins[place, drawn, 2] += total * (predictions[t, action] - origin)
 
 
 # Step 5: how far a mean can move before the log becomes too unlikely.
