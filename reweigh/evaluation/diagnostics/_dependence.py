@@ -365,7 +365,7 @@ def _mixed_sums(bits: np.ndarray, factors: np.ndarray) -> np.ndarray:
         for j in range(len(factors)):
             # A small whole number's low bits are all 0, and a product would lose its high ones.
             total += (bits[t, j] ^ bits[t, j] >> np.uint64(32)) * factors[j]
-        sums[t] = _mix_one(total)
+        sums[t] = _mix_one(total)  # type: ignore[arg-type]
     return sums
 
 

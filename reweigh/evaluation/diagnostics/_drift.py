@@ -236,8 +236,8 @@ def _add_rounds(
         for term, amount in enumerate(_terms_of_one(weight * by_action.shape[1] / count, reward)):
             evenly[term] += amount
         kind = np.uint64(2 * actions[t] + (propensities[t] * count < 0.99))  # whether it explored
-        for term, amount in enumerate((1.0, reward, reward * reward)):
-            alike[term, kind] += amount
+        for term, power in enumerate((1.0, reward, reward * reward)):
+            alike[term, kind] += power
     for term in range(len(uniform)):
         uniform[term, 0] += evenly[term]
 
