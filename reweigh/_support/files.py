@@ -128,7 +128,7 @@ def _scratch_beside(path: PathLike) -> Iterator[Path]:
             yield scratch
         finally:
             scratch.unlink(missing_ok=True)
-    except WriteError:
+    except (WriteError, ChildProcessError):  # the second is about the workers, and not the file
         raise
     except OSError as error:
         raise WriteError(error.errno, error.strerror or str(error), os.fspath(path)) from error

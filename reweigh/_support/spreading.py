@@ -34,6 +34,8 @@ _ENVIRONMENT = dict.fromkeys(
     ["PYTHONSAFEPATH", *(f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "NUMBA"))],
     "1",
 )
+# Or glibc gives each block's arrays back to the system, and the next block faults them in again.
+_ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
 
 
 @runtime_checkable
@@ -89,7 +91,7 @@ class _Cores:
                 self.close()
                 futures.clear()
                 if (deaths := deaths + 1) == _MOST_DEATHS:
-                    raise OSError(
+                    raise ChildProcessError(
                         "workers were killed again and again, perhaps for lack of memory. Set "
                         "LOKY_MAX_CPU_COUNT to use fewer of them."
                     ) from error

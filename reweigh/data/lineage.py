@@ -88,8 +88,8 @@ class Lineage:
         levels = log.categories
         features = tuple(name for name in log.feature_names if not has_clocks(levels.get(name, ())))
         hashed = [
-            (*hashes, -np.log2(_chances(block)), *_key_hashes(block))
-            for block, *hashes in hashed_blocks(log, features)
+            (outcomes, rows, _surprise(block, outcomes), *_key_hashes(block))
+            for block, outcomes, rows in hashed_blocks(log, features)
         ]
         outcomes, rows, surprise, ids, actions, units = map(
             np.concatenate, zip(*hashed, strict=True)
@@ -156,11 +156,12 @@ def _with_runs(own: Lineage, log: BanditLog, is_seen: Marker) -> Lineage:
 
     def some_runs(block: BanditLog) -> tuple[np.ndarray, np.ndarray]:
         """Their hashes, and the rows after each. A block's last rows have one, if any can."""
-        telling = _are_telling(-np.log2(_chances(block)), window) & is_seen(block)[window - 1 :]
-        starts = np.flatnonzero(telling)[::-step]
+        seen = is_seen(block)[window - 1 :]
         # A kept column of costs may have become a feature since the rounds were picked.
         block = with_kept_as_features(by_place(block), {*features} - {*block.feature_names})
-        runs = window_hashes(all_hashed(block, features)[1], window)[starts]
+        outcomes, rows = all_hashed(block, features)
+        starts = np.flatnonzero(seen & _are_telling(_surprise(block, outcomes), window))[::-step]
+        runs = window_hashes(rows, window)[starts]
         return runs, stop - block.first_round - window - starts
 
     found = [(own.runs, own.rows_after.astype(np.int64)), *each_block(log, some_runs)]
@@ -366,6 +367,16 @@ def _after_known_hashes(lineage: Lineage, log: BanditLog) -> int:
 def _chances(block: BanditLog) -> np.ndarray:
     """That each round's action would be drawn again or, for an amount, one that is near it."""
     return np.minimum(rounds_of(block).propensities, 1)
+
+
+def _surprise(block: BanditLog, outcomes: np.ndarray) -> np.ndarray:
+    """Of each row, in bits. Rows that are sorted by action tell no more than their outcomes do."""
+    chances = _chances(block)
+    if np.count_nonzero(np.diff(rounds_of(block).actions)) < (1 - chances).sum() / 10:
+        _, which, counts = np.unique(outcomes, return_inverse=True, return_counts=True)
+        is_repeat = np.append(True, outcomes[1:] == outcomes[:-1])
+        chances = np.maximum(chances, np.where(is_repeat, 1, counts[which] / len(block)))
+    return -np.log2(chances)
 
 
 def _telling_windows(surprise: np.ndarray) -> tuple[int, np.ndarray]:

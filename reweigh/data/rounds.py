@@ -64,7 +64,7 @@ class Header:
     # Where offers are a small part of the catalogue, the rounds' actions, masks and probabilities
     # go by place in the offer, of which there are so many. Otherwise place i is action i.
     offer_size: int | None = None
-    numbering: Numbering | None = field(default=None, compare=False)  # for messages; not stored
+    numbering: Numbering | None = field(default=None, compare=False)  # not stored
     unvouched: tuple[str, ...] = ()  # features that nobody has said were known before the action
     notes: tuple[str, ...] = ()  # what the reader did that was to be expected
     faults: Mapping[str, str] = field(default_factory=dict)  # they bar a verdict; by their subject

@@ -15,6 +15,7 @@ from reweigh._support.spreading import Cluster, HasScheduler, source_digest
 from reweigh._support.validation import missing_extra
 
 try:
+    import dask
     import distributed
 except ImportError as error:
     raise missing_extra("Dask", "dask") from error
@@ -126,7 +127,9 @@ def _submitted(
     async def submit() -> distributed.Future:
         if client.status != "running":
             raise distributed.CancelledError
-        return client.submit(task, *inputs, key=f"reweigh-{uuid.uuid4().hex}")
+        # Dask's advice on a large one is for its author: only a task outlives its worker.
+        with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+            return client.submit(task, *inputs, key=f"reweigh-{uuid.uuid4().hex}")
 
     return client.sync(submit)
 
@@ -136,13 +139,13 @@ def _explained(client: distributed.Client, piece: str, remedy: str) -> Iterator[
     try:
         yield
     except distributed.KilledWorker as error:
-        raise OSError(
+        raise ChildProcessError(
             f"one {piece} killed several workers in turn, perhaps for lack of memory."
         ) from error
     except Exception as error:
         if client.status == "running" and not isinstance(error, distributed.CancelledError):
             raise
-        raise OSError(f"the cluster went away: {remedy}.") from error
+        raise ChildProcessError(f"the cluster went away: {remedy}.") from error
 
 
 @contextmanager

@@ -237,3 +237,17 @@ def test_held_out_units_are_fresh_where_their_rounds_lie_together():
     for learned in stump(earlier), restored:
         assert first_fresh_row(learned, reweigh.read_log(later.to_dict(), features="x")) == 0
         assert first_fresh_row(learned, reweigh.read_log(table, unit="who", **READING)[:5]) == 5
+
+
+def test_two_tests_that_are_sorted_by_arm_are_not_taken_for_one():
+    def sorted_test(seed, rows=slice(None)):
+        bought = np.random.default_rng(seed).random(4000) < 0.05
+        return reweigh.read_log(
+            pd.DataFrame({"action": np.arange(4000) // 2000, "reward": bought})[rows],
+            propensity="1/2",
+        )
+
+    earlier, later = split_log(sorted_test(0))
+    policy = stump(earlier)
+    assert first_fresh_row(policy, later) == first_fresh_row(policy, sorted_test(1)) == 0
+    assert first_fresh_row(policy, sorted_test(0, slice(1000, 3000))) == 2000

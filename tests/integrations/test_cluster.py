@@ -224,6 +224,17 @@ def test_a_policy_that_cannot_be_pickled_is_judged_here(cluster, folder):
     assert found.value == pytest.approx(evaluate("uniform", log, method="ips").value)
 
 
+@pytest.mark.filterwarnings("error:Sending large graph")
+def test_a_large_policy_is_sent_without_a_word(cluster, folder):
+    class Large:
+        weights = np.zeros(1_500_000)
+
+        def probabilities(self, contexts):
+            return np.full((len(contexts), 2), 0.5)
+
+    assert evaluate(Large(), read_log(folder, id="id"), method="ips", cluster=cluster).valid
+
+
 def test_a_killed_worker_changes_nothing(cluster, folder, tmp_path):
     here, mark = os.getpid(), str(tmp_path / "killed")
 
@@ -254,5 +265,5 @@ def test_a_scheduler_that_is_absent_or_goes_away_leaves_no_output(folder, tmp_pa
             with mock.patch("reweigh.integrations.dask.warnings.warn", close):
                 gone = call(f"{line} {empty.scheduler_address}")
     assert (absent.exit_code, "cannot reach a Dask scheduler" in absent.stderr) == (2, True)
-    assert (gone.exit_code, "the cluster went away" in gone.stderr) == (2, True)
+    assert (gone.exit_code, "Error: the cluster went away" in gone.stderr) == (2, True)
     assert [path.name for path in tmp_path.iterdir()] == ["p.rwp"]

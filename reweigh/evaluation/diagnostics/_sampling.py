@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -135,23 +135,20 @@ class IndependentDraws:
 def _opening_rounds(log: BanditLog) -> np.ndarray:
     """The number of each unit's first round, in order. Of too many, those of the lowest hashes."""
 
-    def lowest(hashes: np.ndarray, numbers: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-        order = hashes.argsort()  # a stable sort, as in `np.unique`, takes twice as long
-        ordered = hashes[order]
-        starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
-        return ordered[starts[:most]], np.minimum.reduceat(numbers[order], starts)[:most]
-
-    def of(stretch: BanditLog, most: int) -> tuple[np.ndarray, np.ndarray]:
+    def of(stretch: BanditLog) -> tuple[np.ndarray, np.ndarray]:
         hashes = np.concatenate([np.asarray(unit_hashes(block)) for block in stream(stretch)])
-        return lowest(hashes, stretch.first_round + np.arange(len(stretch)), most)
+        ordered = hashes[order := hashes.argsort()]  # a stable sort would take twice as long
+        starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+        return ordered[starts[:most]], stretch.first_round + np.minimum.reduceat(order, starts)[
+            :most
+        ]
 
     most = _MOST_UNITS if is_long(log) else len(log)
     hashes, numbers = np.empty(0, dtype=np.uint64), np.empty(0, dtype=np.int64)
-    for theirs, own in each_stretch(log, partial(of, most=most)):
+    for theirs, own in each_stretch(log, of):
         count = theirs.searchsorted(hashes[-1]) if len(hashes) == most else None
-        hashes, numbers = lowest(
-            np.append(hashes, theirs[:count]), np.append(numbers, own[:count]), most
-        )
+        hashes, firsts = np.unique(np.append(hashes, theirs[:count]), return_index=True)
+        hashes, numbers = hashes[:most], np.append(numbers, own[:count])[firsts[:most]]
     return np.sort(numbers)
 
 

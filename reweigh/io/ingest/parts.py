@@ -26,7 +26,7 @@ from reweigh.io.ingest.log_builder import Built, Keeper, batch_steps, build, hea
 from reweigh.io.ingest.spool import Shelf, Spool
 from reweigh.io.ingest.times import order_by_time
 from reweigh.io.ingest.totals import marks_sql
-from reweigh.io.ingest.typed_table import MAX_CATEGORIES, Field, TypedTable
+from reweigh.io.ingest.typed_table import MAX_CATEGORIES, Field, TypedTable, text_of
 from reweigh.io.readers.parquet_parts import TablePart, cut_tables, file_rows, parts_of
 from reweigh.io.readers.source_table import SourceTable
 
@@ -53,6 +53,7 @@ def log_by_parts(
     if (counts := table.surveyed(parts)) is None:
         say_done_here("The table is read", "it has words for totals, which may mark rows of sums")
         return None
+    parts = parts_of(tables, len(layout.fields()), sum(map(len, counts.values())))
     return replace(table, counts=counts).log(parts, [*said, *settled.warnings])
 
 
@@ -145,17 +146,34 @@ class _PartedTable:
 def _survey(space: Workspace, table: _PartedTable, part: TablePart) -> Counts | None:
     layout, request, tables = table.layout, table.request, cut_tables(table.tables, part)
     for each in tables:
-        marked = f"SELECT {marks_sql(each, layout.action, True)} FROM ({each.query})"
-        if replace(each, query=marked).select(space, "1", "WHERE total NOTNULL LIMIT 1").fetchall():
-            return None
+        for own, action in (each, None), (_tallied(each, layout.action), layout.action):
+            marked = replace(own, query=f"SELECT {marks_sql(own, action, True)} FROM ({own.query})")
+            if marked.select(space, "1", "WHERE total NOTNULL LIMIT 1").fetchall():
+                return None
     coded = {layout.action, *layout.features}
-    texts = [each for each in table.fields if each.name in coded and not each.numeric]
+    names = [each.name for each in table.fields if each.name in coded and not each.numeric]
+    if not request.skip_invalid:
+        return {name: _texts(space, tables, name) for name in names}
     # Rows that are skipped do not count, and any cell may be the cause.
-    fields = table.fields if request.skip_invalid else texts
-    cells = TypedTable(space, tables, fields, skip_invalid=request.skip_invalid)
-    if request.skip_invalid and layout.roles.time:
+    cells = TypedTable(space, tables, table.fields, skip_invalid=True)
+    if layout.roles.time:
         order_by_time(cells, layout.roles.time, request.time_format, layout.batch)
-    return {each.name: cells.texts(each.name) for each in texts}
+    return {name: cells.texts(name) for name in names}
+
+
+def _tallied(table: SourceTable, name: str) -> SourceTable:
+    """That column's different cells, each with its count `n`. They are few, and soon tidied."""
+    at = table.require(name)
+    query = f"SELECT NULL AS flaw, c{at} AS c0, count(*) AS n FROM ({table.query}) GROUP BY ALL"
+    return replace(table, names=[name], types=[table.types[at]], query=query)
+
+
+def _texts(space: Workspace, tables: Sequence[SourceTable], name: str) -> Counter[str]:
+    counts = Counter[str]()
+    for own in (_tallied(table, name) for table in tables):
+        what = f"{text_of('c0', own.types[0])} AS text, sum(n)"
+        counts.update(dict(own.select(space, what, "WHERE text NOTNULL GROUP BY 1").fetchall()))
+    return counts
 
 
 @in_workspace

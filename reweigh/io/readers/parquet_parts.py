@@ -21,13 +21,16 @@ class TablePart(NamedTuple):
     stop: int
 
 
-def parts_of(tables: Sequence[SourceTable], columns: int) -> list[TablePart]:
-    """Whole files where they are short. None at all, if the tables are better read as they are."""
+def parts_of(tables: Sequence[SourceTable], columns: int, texts: int = 0) -> list[TablePart]:
+    """Whole files where they are short. None at all, if the tables are better read as they are.
+
+    If each part must go through so many `texts` of the whole table, shorter parts would not pay.
+    """
     if not all(table.files and "files" in table.parameters for table in tables):
         return []
     ends, most = file_rows(tables).starts, min(_MOST_ROWS, _MOST_CELLS // columns)
     if is_on_cluster():
-        most = min(most, max(ends[-1] // _ON_A_CLUSTER, _FEWEST_ROWS))
+        most = min(most, max(ends[-1] // _ON_A_CLUSTER, _FEWEST_ROWS, texts))
     elif ends[-1] <= _FEWEST_PARTS * _MOST_ROWS:
         return []
     edges = [0]
