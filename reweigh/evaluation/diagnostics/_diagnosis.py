@@ -75,6 +75,32 @@ class Diagnosis:
 
     γ_t is taken at the logged contexts only, and `rate_exponent` is that of a worst-case bound
     with an unknown constant: it says how fast more rounds help, and guarantees nothing.
+    Rounds count from 0, in time order.
+
+    Attributes:
+        rounds: How many the log has.
+        n_actions: K.
+        features: The names of those that were read. `kinds` says what each is taken for, and
+            `action_features` and `action_kinds` are the same for any candidates.
+        logged_value: The mean reward.
+        gamma_avg: The mean of γ_t, which is 1/K over the least chance of an allowed action.
+        gamma_max: Its largest value. It is infinite where an allowed action had no chance.
+        gamma_is_lower_bound: True where only the chosen propensities are known.
+        gamma_path: γ_t in up to 80 windows of growing length.
+        beta: The slope of ln γ_t on ln t, over the last 99% of the run.
+        rate_exponent: -(1 - β)/2.
+        weights_for: Whose weights w = f/g follow: "uniform", or "policy" if one was given.
+        ess: The effective sample size (Σw)²/Σw².
+        heaviest: The five rounds of most weight.
+        unsupported_actions: Those that had probability 0 in a round that allowed them.
+        unplayed_actions: Those that were allowed and never played.
+        log_e_value: ln of the evidence that the logged probabilities are false.
+        alpha: Each test's rate of false alarms. That evidence raises one at ln(1/α).
+        findings: Each one's `code`, `message`, `advice` and `serious`.
+        action_range: The lowest and the highest amount, if the actions are amounts.
+        notes: What the reader did that was to be expected.
+        overlap: With estimated propensities, each action's share of rounds with support.
+        balance: With those, each feature's widest gap between two actions.
     """
 
     rounds: int
@@ -87,20 +113,20 @@ class Diagnosis:
     gamma_path: tuple[GammaWindow, ...] = field(repr=False)
     beta: float | None
     rate_exponent: float | None
-    weights_for: str  # "uniform", or "policy" if one was given
+    weights_for: str
     ess: float
     heaviest: tuple[HeavyRow, ...] = field(repr=False)
     unsupported_actions: tuple[Label, ...]
     unplayed_actions: tuple[Label, ...]
-    log_e_value: float  # ln of the evidence that the logged probabilities are false
+    log_e_value: float
     alpha: float
     findings: tuple[Finding, ...]
     action_features: tuple[str, ...] = ()
-    action_range: tuple[float, float] | None = None  # if the actions are amounts
-    notes: tuple[str, ...] = ()  # what the reader did that was to be expected
-    overlap: tuple[ActionOverlap, ...] = ()  # these two, if the propensities are estimates
+    action_range: tuple[float, float] | None = None
+    notes: tuple[str, ...] = ()
+    overlap: tuple[ActionOverlap, ...] = ()
     balance: tuple[Balance, ...] = ()
-    kinds: Kinds = field(default_factory=dict)  # what each feature is taken for
+    kinds: Kinds = field(default_factory=dict)
     action_kinds: Kinds = field(default_factory=dict)
 
     @property
