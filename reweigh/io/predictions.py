@@ -58,6 +58,7 @@ Found = TypeVar("Found")
 _MOST_PROBABILITIES = 5000
 _CELLS_AT_ONCE = 2_000_000
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_PLACE = re.compile(r"place_\d+")
 _FORMULA = re.compile(r"[\t\n]|\s*[-=+@＝＋－＠]")
 
 
@@ -379,7 +380,9 @@ def _feature_fields(policy: LearnedPolicy, table: SourceTable) -> list[Field]:
             raise ValueError(f"{table.origin} has one column for {other!r} and {name!r}. {advice}")
     demand = "the policy learned this column as numbers, so a cell must be a finite number or empty"
     return [
-        Field(name, True, "NOT isinf({})", demand) if kind == "number" else Field(name, False)
+        Field(name, True, "NOT isinf({})", demand)
+        if kind == "number"
+        else Field(name, False, coded=True)
         for name, kind in types.items()
     ]
 
@@ -426,7 +429,8 @@ def _mask_columns(
         if position not in taken and (suffix := per_action_suffix(name, "allowed"))
     }
     places = matched(columns, [*map(label_text, policy.action_labels)])
-    if unknown := [name for suffix, name in columns.items() if suffix not in places]:
+    # A log of ours has masks by place, which its own offers account for.
+    if unknown := [n for s, n in columns.items() if not (s in places or _PLACE.fullmatch(s))]:
         table.warnings.append(f"The policy has no action for {listed(unknown)}, which is not used.")
     return {place: columns[suffix] for suffix, place in places.items()}
 

@@ -41,7 +41,7 @@ _GROUPED = {
     )
     for mark, group, lakhs in ((".", ",", r"|[1-9]\d?(,\d\d)+,\d{3}"), (",", ".", ""))
 }
-_SAMPLE_CELLS = 200_000
+_SAMPLE_CELLS, _ROWS_ALONG = 200_000, 2048
 _TEXTUAL = ("cell", "string", "value")
 _CURRENCY = re.compile(f"[{_CURRENCIES}]")
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(\D|$)")
@@ -181,18 +181,17 @@ def profiles_of(
     The columns that come `along` have no say in which rows those are.
     """
     profiles = {position: Profile() for position in (*positions, *along)}
-    wanted, along = (
-        [at for at in each if table.types[at] in _TEXTUAL] for each in (positions, along)
-    )
-    limit = max(_SAMPLE_CELLS // max(len(wanted), 1), 200)
+    wanted = [at for at in positions if table.types[at] in _TEXTUAL]
+    along = [at for at in along if at not in positions or table.types[at] == "category"]
+    limit = max(_SAMPLE_CELLS // len(wanted), 200) if wanted else _ROWS_ALONG
     missing = ", ".join(f"'{word}'" for word in MISSING)
-    while wanted:
+    while wanted or along:
         filled = " OR ".join(f"lower(trim(c{at})) NOT IN ({missing})" for at in wanted)
-        columns = ", ".join(f"c{at}" for at in {*wanted, *along})
-        condition = f"WHERE flaw IS NULL AND ({filled}) LIMIT {limit}"
+        columns = ", ".join(f"c{at}::VARCHAR AS c{at}" for at in (*wanted, *along))
+        condition = f"WHERE flaw IS NULL AND ({filled or 'true'}) LIMIT {limit}"
         head = table.select(space, f"line, {columns}", condition).fetchnumpy()
         lines = head["line"].tolist()
-        profiles |= {at: Profile(head[f"c{at}"].tolist(), lines) for at in {*wanted, *along}}
+        profiles |= {at: Profile(head[f"c{at}"].tolist(), lines) for at in (*wanted, *along)}
         empty = [at for at in wanted if profiles[at].is_empty]
         wanted, along = empty if len(empty) < len(wanted) else [], []
     return profiles

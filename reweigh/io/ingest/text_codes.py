@@ -1,5 +1,6 @@
 """A column of texts in the table `cells`, and the codes that stand for them in a log."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +11,7 @@ from reweigh._support.labels import tidy_text
 from reweigh.io.ingest.totals import may_mark_totals
 
 _LEAST_REPEATS = 10  # on average, or most cells would be looked up in vain
+_RESPELLED = re.compile(r"\.0*$|^nan$")  # if its source holds it as a number
 
 
 def common_texts(sample: Sequence[str | None]) -> list[str]:
@@ -17,7 +19,8 @@ def common_texts(sample: Sequence[str | None]) -> list[str]:
     texts = {*filter(None, sample)}
     if len(texts) * _LEAST_REPEATS > len(sample):
         return []
-    return sorted(text for text in texts if tidy_text(text) == text and not may_mark_totals(text))
+    plain = (text for text in texts if tidy_text(text) == text and not _RESPELLED.search(text))
+    return sorted(text for text in plain if not may_mark_totals(text))
 
 
 class TextColumn:
@@ -29,14 +32,15 @@ class TextColumn:
 
     def __init__(self, database: duckdb.DuckDBPyConnection, slot: str, common: Sequence[str]):
         self._database, self._slot, self._common = database, slot, common
-        self._others: list[str] = []
-        self._codes = np.empty(0)
+        self._has_others = True
+        self._codes: Mapping[str, int] = {}
         self.place = f"common_{slot}" if common else "NULL::INT"
         """SQL for a cell's place among the common texts."""
         self.text = f"coalesce({self.place}::VARCHAR, {slot})" if common else slot
         if common:
             database.execute("SET VARIABLE common = ?", [[*common]])
-            self._define(self.place, "SELECT unnest(getvariable('common'))")
+            texts = "SELECT unnest(getvariable('common'))"
+            database.execute(f"CREATE OR REPLACE TYPE {self.place} AS ENUM ({texts})")
 
     def found_in(self, cell: str) -> str:
         return f"try_cast({cell} AS {self.place}) AS {self.place}"
@@ -52,22 +56,32 @@ class TextColumn:
         return Counter(dict(self._database.execute(query).fetchall()))
 
     def distinct(self, rows: str) -> set[str]:
-        slot, execute = self._slot, self._database.execute
-        self._define(f"others_{slot}", f"SELECT DISTINCT {slot} FROM {rows} WHERE {slot} NOTNULL")
-        [(self._others,)] = execute(f"SELECT enum_range(NULL::others_{slot})").fetchall()
-        query = f"SELECT DISTINCT {self.place} AS text FROM {rows} WHERE text NOTNULL"
-        return {*self._others, *(text for (text,) in execute(query).fetchall())}
+        common, others = (
+            self._database.sql(f"SELECT DISTINCT {cell} AS text FROM {rows} WHERE text NOTNULL")
+            .fetchnumpy()["text"]
+            .tolist()
+            for cell in (f"enum_code({self.place})" if self._common else self.place, self._slot)
+        )
+        self._has_others = bool(others)
+        return {*(self._common[place] for place in common), *others}
 
-    def assign(self, codes: Mapping[str, int]) -> str:
-        """Give these to the `distinct` texts. The result is SQL for what `coded` takes."""
-        texts = [*self._common, *self._others]
-        self._codes = np.array([*(codes.get(text, np.nan) for text in texts), np.nan])
-        other = f"{len(self._common)} + enum_code({self._slot}::others_{self._slot})::INT"
-        places = [f"enum_code({self.place})::INT"] * bool(self._common)
-        return f"coalesce({', '.join([*places, *[other] * bool(self._others), '-1'])})"
+    def assign(self, codes: Mapping[str, int]) -> None:
+        """Give these to the `distinct` texts."""
+        self._codes = codes
 
-    def coded(self, places: np.ndarray) -> np.ndarray:
-        return self._codes.take(places)
+    @property
+    def selected(self) -> dict[str, str]:
+        """SQL for the columns of a chunk that `encode` needs."""
+        place = f"coalesce(enum_code({self.place})::INT, -1)" if self._common else "-1"
+        return {self._slot: place} | (
+            {f"other_{self._slot}": self._slot} if self._has_others else {}
+        )
 
-    def _define(self, name: str, texts: str) -> None:
-        self._database.execute(f"CREATE OR REPLACE TYPE {name} AS ENUM ({texts})")
+    def encode(self, chunk: dict[str, np.ndarray]) -> None:
+        """Put the cells' codes in the chunk's slot, with NaN for an empty one."""
+        common = np.array([*(self._codes.get(text, np.nan) for text in self._common), np.nan])
+        chunk[self._slot] = codes = common.take(chunk[self._slot])
+        if self._has_others:
+            others = np.ma.asarray(chunk.pop(f"other_{self._slot}"))
+            texts = others.compressed().tolist()
+            codes[~np.ma.getmaskarray(others)] = np.fromiter(map(self._codes.get, texts), float)

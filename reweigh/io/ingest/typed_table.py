@@ -93,8 +93,7 @@ class TypedTable:
             self._settle(space, decimal)
         self._whole = whole or {}
         self._slab: range | None = None
-        numbers = ["part", "line", *(self.slot(field.name) for field in fields if field.numeric)]
-        self._fetched = {slot: slot for slot in numbers}
+        self._numbers = ["part", "line", *(self.slot(each.name) for each in fields if each.numeric)]
         if not load:
             return
         self._texts = {
@@ -102,7 +101,7 @@ class TypedTable:
             for field in fields
             if not field.numeric
         }
-        self._coded: dict[str, TextColumn] = {}  # by slot
+        self._coded: dict[str, TextColumn] = {}  # those whose codes are settled
         with spelled_numbers(self.database):
             for part in range(len(tables)):
                 self._load(part, action, totals)
@@ -210,7 +209,9 @@ class TypedTable:
 
         `also` has SQL for further columns.
         """
-        selected = ", ".join(f"{sql} AS {key}" for key, sql in {**self._fetched, **also}.items())
+        codes = {key: sql for each in self._coded.values() for key, sql in each.selected.items()}
+        columns = {**{slot: slot for slot in self._numbers}, **codes, **also}
+        selected = ", ".join(f"{sql} AS {key}" for key, sql in columns.items())
         wanted = self._slab or range(self._end())
         step = min(_CELLS_AT_ONCE // (len(self.fields) + 2), _ROWS_AT_ONCE, most)
         for start in wanted[::step]:
@@ -218,7 +219,9 @@ class TypedTable:
             # `sql` gives its rows twice as fast as `execute`, which streams them.
             chunk = self.database.sql(f"SELECT {selected} FROM cells WHERE {rows}").fetchnumpy()
             if len(chunk["line"]):
-                yield chunk | {slot: own.coded(chunk[slot]) for slot, own in self._coded.items()}
+                for each in self._coded.values():
+                    each.encode(chunk)
+                yield chunk
 
     def matrix(self, chunk: Mapping[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
         """Those columns as `Columns.matrix` holds them."""
@@ -324,15 +327,19 @@ class TypedTable:
         return self._texts[field.name].text if field.common else self.slot(field.name)
 
     def _assign(self, name: str, codes: Mapping[str, int]) -> None:
-        slot, column = self.slot(name), self._texts[name]
-        self._fetched[slot], self._coded[slot] = column.assign(codes), column
+        self._coded[name] = self._texts[name]
+        self._coded[name].assign(codes)
 
     def _settle(self, space: Workspace, decimal: str | None) -> None:
         typed = [at for at, field in enumerate(self.fields) if field.numeric is not False]
-        coded = [at for at, field in enumerate(self.fields) if field.coded]
+        coded = [
+            at for at, field in zip(self._positions[0], self.fields, strict=True) if field.coded
+        ]
         profiles = [
-            profiles_of(space, table, [positions[i] for i in typed], [positions[i] for i in coded])
-            for table, positions in zip(self.tables, self._positions, strict=True)
+            profiles_of(
+                space, table, [self._positions[part][at] for at in typed], coded * (not part)
+            )
+            for part, table in enumerate(self.tables)
         ]
         self._settle_kinds(profiles)
         tables = []
@@ -360,7 +367,7 @@ class TypedTable:
                     field.advice = (
                         "If it holds categories, name it in --categorical, or see --kinds"
                     )
-            if field.coded and not field.numeric and "number" not in types:
+            if field.coded and not field.numeric:
                 field.common = common_texts(profiles[0][places[0]].cells)
 
     def _load(self, part: int, action: str | None, totals: bool) -> None:

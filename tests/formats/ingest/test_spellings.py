@@ -1,9 +1,13 @@
 """However a table is spelled, it gives the clean log or a message with the place."""
 
 import gzip
+from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from reweigh import read_log
 
@@ -218,3 +222,21 @@ def test_each_column_of_a_wide_table_keeps_its_own_spelling(written):
     text = f"action;reward;propensity{names}\na;1;0.5" + ";1,5;$2.5;NA" * 20 + "\n"
     contexts = read_log(written(text)).contexts.matrix
     np.testing.assert_array_equal(contexts, [[1.5, 2.5, np.nan] * 20])
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(
+    later=st.lists(st.sampled_from(["Oslo", " Oslo", "oslo", "Rome", "Köln ", "", "1.0", "sum"])),
+    as_frame=st.booleans(),
+)
+def test_texts_that_come_late_are_read_as_early_ones_are(later, as_frame, tmp_path_factory):
+    """The first rows settle which texts are held as small numbers."""
+    cities = ["Oslo", "Lyon"] * 120 + later
+    actions = ["a"] * 240 + ["b"] * len(later)
+    frame = pd.DataFrame({"action": actions, "reward": 1, "city": cities})
+    frame.to_csv(path := tmp_path_factory.mktemp("late") / "log.csv", index=False)
+    with mock.patch("reweigh.io.ingest.numbers._SAMPLE_CELLS", 200):
+        log = read_log(frame if as_frame else path, propensity="1/2")
+    meant = [city.strip().replace("oslo", "Oslo") or None for city in cities]
+    assert log.contexts["city"].tolist() == meant
+    assert [log.action_labels[action] for action in log.actions] == actions
