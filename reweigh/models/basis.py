@@ -27,6 +27,12 @@ def centre_and_spread(features: np.ndarray, least: float = 0.0) -> tuple[np.ndar
     return centre * size, np.where(spread > least, spread, 0) * size
 
 
+def median(values: np.ndarray) -> float:
+    """Of numbers with no gaps. numpy's own selects three of them, which is several times slower."""
+    ranked = np.partition(values, half := len(values) // 2)
+    return float(ranked[half] if len(values) % 2 else (ranked[:half].max() + ranked[half]) / 2)
+
+
 class Scaling(NamedTuple):
     """Standard scores of the columns that vary. One wild value is held at `reach`."""
 
@@ -146,18 +152,21 @@ def _matern(points: np.ndarray, doubled: np.ndarray, squares: np.ndarray) -> np.
     distance += (points**2).sum(axis=1)[:, None]
     distance += squares
     np.sqrt(distance.clip(0.0, 900.0, out=distance), out=distance)
-    return (1 + distance) * np.exp(-distance)
+    decay = np.negative(distance)
+    distance += 1
+    return np.multiply(distance, np.exp(decay, out=decay), out=distance)
 
 
 def varying_columns(features: np.ndarray) -> np.ndarray:
     """The columns that are not constant, those that most often leave their median first."""
-    departures = np.array([np.count_nonzero(values != np.median(values)) for values in features.T])
+    columns = map(np.ascontiguousarray, features.T)
+    departures = np.array([np.count_nonzero(values != median(values)) for values in columns])
     return np.argsort(-departures, kind="stable")[: np.count_nonzero(departures)]
 
 
 def linear_basis(features: np.ndarray, columns: np.ndarray) -> Basis:
     """The standardised features."""
-    start, stop = np.array([_central_range(features[:, j]) for j in columns]).T
+    start, stop = np.array([_central_range(features[:, j].copy()) for j in columns]).T
     return Basis(columns, start, stop, np.full(len(columns), 2 * _REACH))
 
 
@@ -179,7 +188,7 @@ def two_valued(features: np.ndarray) -> np.ndarray:
 
 
 def _central_range(values: np.ndarray) -> tuple[float, float]:
-    low, high = np.quantile(values, [0.001, 0.999], method="nearest")
+    low, high = np.quantile(np.sort(values), [0.001, 0.999], method="nearest")
     if low < high:  # one wild value would otherwise flatten all the rest
         values = np.clip(values, low, high)
     centre, spread = map(float, centre_and_spread(values))
@@ -200,7 +209,7 @@ def additive_basis(features: np.ndarray, columns: np.ndarray, max_width: int) ->
 
 
 def _knots(values: np.ndarray, pieces: int) -> np.ndarray:
-    distinct = np.unique(values)
+    distinct = np.unique(values := np.sort(values))  # quantiles are then found sooner too
     if len(distinct) <= pieces + 1:
         return distinct
     knots = np.unique(np.quantile(values, np.linspace(0, 1, pieces + 1)))

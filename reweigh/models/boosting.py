@@ -7,7 +7,7 @@ from reweigh.data.extras import fixed_lots
 from reweigh.models.forecast import Forecast
 from reweigh.models.linear import ActionRidge
 from reweigh.models.pairs import Pairs
-from reweigh.models.trees import DEPTH, LevelGrower
+from reweigh.models.trees import DEPTH, LevelGrower, leaf_sums
 
 _RATE, _SPLIT_COLUMNS = 0.2, 32
 _FEWEST_ROWS, _MOST_ROWS = 400, 12_000
@@ -73,8 +73,8 @@ def boosted_trees(rows: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, 
         moments[:, 0] = left * moments[:, 1]
         half = fitted.compress(coins >> 8 + len(trees) % 56 & 1 > 0)
         offered = np.roll(np.arange(len(columns)), -_SPLIT_COLUMNS * len(trees))[:_SPLIT_COLUMNS]
-        tree = grower.grow(moments, half, offered, _RIDGE)
-        totals, counts = tree.sums.T
+        tree = grower.grow(moments.take(half, axis=0), half, offered, _RIDGE)
+        totals, counts = leaf_sums(tree.leaf, moments).T
         values = _RATE * totals / (counts + _RIDGE)
         left -= values[tree.leaf]
         trees.append((tree.column, tree.threshold, values * scale))

@@ -15,6 +15,7 @@ from reweigh._support.documents import Document
 from reweigh._support.labels import label_text, tidy_text
 from reweigh._support.validation import RowError, refuse_rows
 from reweigh.data.kinds import CATEGORY, MAX_LEVELS, NUMBER
+from reweigh.models.basis import median
 
 UNKNOWN, _ABSENT = -1, -2  # in place of a level's index
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,15}(\.0)?")
@@ -78,10 +79,9 @@ class NumberFeature(Feature):
 
     @classmethod
     def fit(cls, name: str, values: np.ndarray, texts: Texts = None) -> Self:
-        values = values if texts is None else cls(name)._numbers(values, texts)
+        values = values.copy() if texts is None else cls(name)._numbers(values, texts)
         present = values[~np.isnan(values)]
-        median = float(np.median(present)) if len(present) else 0.0
-        return cls(name, median, len(present) < len(values))
+        return cls(name, median(present) if len(present) else 0.0, len(present) < len(values))
 
     @property
     def tests(self) -> Sequence[str | None]:

@@ -4,16 +4,22 @@ A tree that asks one question a level is cheap for many outputs, and runs in pla
 single output, one that branches wherever it gains most finds finer interplay.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
+from numba.extending import intrinsic
 
 from reweigh._support.compiling import compiled
 
 DEPTH, _LEVEL_BINS = 5, 32
 NODES, _BRANCH_BINS, _LEAST_LEAF = 61, 255, 10
 _BRANCH_RATE, _RIDGE = 0.04, 5.0
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _LANES = 256, 8
 
 
 class _Grower:
@@ -21,17 +27,17 @@ class _Grower:
 
     def __init__(self, features: np.ndarray, columns: np.ndarray, count: int) -> None:
         self.columns = columns
-        self._cuts = np.array([_cuts(features[:, column], count) for column in columns])
+        self._cuts = np.empty((len(columns), count))
         self._bins = np.empty((len(columns), len(features)), dtype=np.uint8)
         for cuts, row, column in zip(self._cuts, self._bins, columns, strict=True):
-            _count_below(cuts, features[:, column].astype(float), row)
+            cuts[:] = _cuts(values := features[:, column].astype(float), count)
+            _count_below(cuts, values, row)
 
 
 class LevelTree(NamedTuple):
     column: np.ndarray  # for each level
     threshold: np.ndarray
     leaf: np.ndarray  # for each row
-    sums: np.ndarray  # of the moments, for each leaf
 
 
 class LevelGrower(_Grower):
@@ -43,16 +49,18 @@ class LevelGrower(_Grower):
     def grow(
         self, moments: np.ndarray, rows: np.ndarray, offered: np.ndarray, ridge: float
     ) -> LevelTree:
-        """`moments` has each row's slopes in the outputs and then its curvatures, as float32.
+        """`moments` has the slopes in the outputs and then the curvatures of `rows`, as float32.
 
-        Only `rows` choose the splits, among the `offered` places in its columns.
+        Those choose the splits, among the `offered` places in its columns.
         """
-        bins = np.ascontiguousarray(self._bins[offered].take(rows, axis=1))
-        chosen, cut = _levels(bins, moments.take(rows, axis=0), np.float32(ridge))
+        bins, width = self._bins[offered].take(rows, axis=1), moments.shape[1]
+        padded = np.zeros((len(rows), width + -width % _LANES), np.float32)
+        padded[:, :width] = moments
+        chosen, cut = _levels(bins, padded, width // 2, np.float32(ridge))
         own = offered[chosen]
         above = self._bins[own] > cut.astype(np.uint8)[:, None]
         leaf = np.bitwise_or.reduce(above * (1 << np.arange(DEPTH, dtype=np.uint8))[:, None])
-        return LevelTree(self.columns[own], self._cuts[own, cut], leaf, _leaf_sums(leaf, moments))
+        return LevelTree(self.columns[own], self._cuts[own, cut], leaf)
 
 
 class BranchGrower(_Grower):
@@ -96,44 +104,66 @@ def _count_below(cuts: np.ndarray, values: np.ndarray, counts: np.ndarray) -> No
         counts[row] = count
 
 
-@compiled(inline="always")
-def _add(total: np.ndarray, part: np.ndarray) -> None:
-    for k in range(len(part)):
-        total[k] += part[k]
-
-
 @compiled(nogil=True)
-def _leaf_sums(leaf: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    sums = np.zeros((1 << DEPTH, moments.shape[1]))
+def leaf_sums(leaf: np.ndarray, values: np.ndarray) -> np.ndarray:
+    sums = np.zeros((1 << DEPTH, values.shape[1]))
     for row in range(len(leaf)):
-        _add(sums[leaf[row]], moments[row])
+        for k in range(values.shape[1]):
+            sums[leaf[row], k] += values[row, k]
     return sums
+
+
+@intrinsic
+def _add_lanes(
+    typing: object, total: types.Array, at: types.Integer, part: types.Array, start: types.Integer
+) -> tuple[Signature, Callable[..., None]]:
+    """`total.flat[at:][:8] += part.flat[start:][:8]` in one instruction, for float32.
+
+    numba would not use vector units on so short a loop.
+    """
+
+    def emit(
+        context: BaseContext, code: ir.IRBuilder, signature: Signature, given: Sequence[ir.Value]
+    ) -> None:
+        def lanes(place: int) -> ir.Value:
+            array = context.make_array(signature.args[place])(context, code, given[place])
+            vector = ir.VectorType(ir.FloatType(), _LANES)
+            return code.bitcast(code.gep(array.data, [given[place + 1]]), vector.as_pointer())
+
+        added = code.fadd(code.load(lanes(0), align=4), code.load(lanes(2), align=4))
+        code.store(added, lanes(0), align=4)
+
+    return types.void(total, types.intp, part, types.intp), emit
 
 
 @compiled(nogil=True, fastmath=True, error_model="numpy")
 def _levels(
-    bins: np.ndarray, moments: np.ndarray, ridge: np.float32
+    bins: np.ndarray, moments: np.ndarray, outputs: int, ridge: np.float32
 ) -> tuple[np.ndarray, np.ndarray]:
     """One split for each level, shared by all its nodes."""
     width = moments.shape[1]
-    outputs = width // 2
     columns, cuts = np.zeros(DEPTH, np.int64), np.zeros(DEPTH, np.int64)
-    node = np.zeros(len(moments), np.uint8)
+    node, tops = np.zeros(len(moments), np.uint8), np.zeros(len(bins), np.uint8)
+    for column in range(len(bins)):
+        for row in range(len(moments)):
+            tops[column] = max(tops[column], bins[column, row])
     for level in range(DEPTH):
         best = -1.0
         for column in range(len(bins)):
             below = np.zeros((_LEVEL_BINS, 1 << level, width), np.float32)
-            top = 0
-            for row in range(len(moments)):
-                place, own = bins[column, row], node[row]
-                top = max(top, place)
-                if outputs == 1:  # a loop would cost more than its work
-                    below[place, own, 0] += moments[row, 0]
-                    below[place, own, 1] += moments[row, 1]
-                else:
-                    _add(below[place, own], moments[row])
-            for cut in range(top):
-                _add(below[cut + 1].ravel(), below[cut].ravel())
+            top, step = tops[column], width << level
+            if width <= 2 * _LANES:  # an inner loop would cost more than its work
+                for lane in range(0, width, _LANES):
+                    for row in range(len(moments)):
+                        at = bins[column, row] * step + node[row] * width
+                        _add_lanes(below, at + lane, moments, row * width + lane)
+            else:
+                for row in range(len(moments)):
+                    at = bins[column, row] * step + node[row] * width
+                    for lane in range(0, width, _LANES):
+                        _add_lanes(below, at + lane, moments, row * width + lane)
+            for at in range(0, top * step, _LANES):
+                _add_lanes(below, at + step, below, at)
             for cut in range(top):
                 gain = np.float32(0)
                 for each in range(1 << level):

@@ -17,7 +17,7 @@ _BINS = 16
 _ROUNDS_A_BIN = 100  # at least
 _STEPS = 12
 _MAX_LOG_ODDS = 7.0  # no group is trusted further, in case the prize is not quite fixed
-_DIRECT, _BOUNDED, _COMPETING = range(3)
+_DIRECT, _BOUNDED, COMPETING = range(3)
 NO_CURVATURE = np.empty((0, 0), np.float32)
 
 # The contexts' first groups; the groups' actions, targets and weights; the link's kind and numbers.
@@ -29,7 +29,7 @@ def loss_of(pooled: PooledRounds, link: Link) -> tuple[Loss, np.ndarray]:
     kind = ("direct", "bounded", "competing").index(link.kind)
     targets, weights, numbers = (pooled.reward - link.low) / link.span, pooled.weight, np.zeros(4)
     totals = np.bincount(pooled.context, weights)
-    if kind == _COMPETING:  # repeats tell more surely who holds a prize, but it is one prize
+    if kind == COMPETING:  # repeats tell more surely who holds a prize, but it is one prize
         bins = np.searchsorted(link.edges, pooled.rounds.reward)
         targets = _odds(np.asarray(link.log_odds), bins, pooled)
         weights, totals = np.sign(weights), np.sign(totals)
@@ -71,13 +71,13 @@ def to_slopes(
     steepness, intercept, margin, unit = numbers[0], numbers[1], numbers[2], numbers[3]
     n_actions, bends = outputs.shape[1], len(curvature) > 0
     pulls, total = np.empty(n_actions), 0.0
-    if kind == _COMPETING:
+    if kind == COMPETING:
         exponentiate(outputs)
     curvature.fill(0)
     for row in range(len(outputs)):
         first, last = starts[contexts[row]], starts[contexts[row] + 1]
         kept = np.float32(0)  # of each output, in its slope
-        if kind == _COMPETING:
+        if kind == COMPETING:
             before = 0.0
             for k in range(n_actions):
                 before += outputs[row, k]

@@ -1,6 +1,7 @@
 """Reward models with two hidden layers that all actions share."""
 
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 
@@ -18,6 +19,7 @@ _JITTER = 0.2  # the standard deviation of noise added to the inputs, which smoo
 _BALANCE = 0.1  # the strength of the prior in `_keep_in_play`
 _NOISES = 2**16  # each batch's noise is a window on this many draws
 _STEPS_AT_ONCE = 100
+_EPOCHS, _WARM_EPOCHS = 6, 4  # at least
 
 Layers = tuple[np.ndarray, np.ndarray, np.ndarray]  # a matrix each, with the bias as its last row
 
@@ -26,6 +28,7 @@ class NetworkFamily(Family):
     """Trained by Adam with a falling rate, for a number of steps that grows with the data."""
 
     hidden = 128, 64
+    _begun: LayeredModel | None = None  # on a sample of its contexts
 
     def __init__(
         self, basis: Basis, variance: float, rng: np.random.Generator, pooled: PooledRounds
@@ -46,8 +49,11 @@ class NetworkFamily(Family):
         size = sum((fan_in + 1) * fan_out for fan_in, fan_out in pairwise(self._sizes))
         state = np.zeros((4, size), np.float32)  # parameters, gradient, and Adam's two averages
         layers, gradients = self._layers(state[0]), self._layers(state[1])
-        for layer in layers:
-            layer[:-1] = self._rng.normal(0, len(layer) ** -0.5, layer[:-1].shape)
+        for depth, layer in enumerate(layers):
+            if self._begun:
+                layer[:-1], layer[-1] = self._begun.weights[depth], self._begun.biases[depth]
+            else:
+                layer[:-1] = self._rng.normal(0, len(layer) ** -0.5, layer[:-1].shape)
         loss, weight = loss_of(pooled, link)
         # A context is drawn as often as it weighs, so its groups' weights need only be relative.
         if link.kind != "competing":
@@ -77,6 +83,11 @@ class NetworkFamily(Family):
         biases = [each[-1].copy() for each in layers]
         return Fit(LayeredModel(self._basis, weights, biases, link))
 
+    def take_over(self, sampled: Self, fit: Fit) -> Fit:
+        assert isinstance(fit.model, LayeredModel)
+        self._begun = fit.model
+        return fit
+
     def _layers(self, flat: np.ndarray) -> Layers:
         shapes = [(fan_in + 1, fan_out) for fan_in, fan_out in pairwise(self._sizes)]
         parts = np.split(flat, np.cumsum([rows * columns for rows, columns in shapes])[:-1])
@@ -87,7 +98,8 @@ class NetworkFamily(Family):
         """Contexts drawn in proportion to their weight, a row for each step."""
         n = int(np.count_nonzero(weight))
         batch = int(np.clip(n // 200, _BATCH, 4 * _BATCH))
-        steps = max(min(300 + n // 5, 1200 + 100 * n_actions), 6 * n // batch)
+        epochs = _WARM_EPOCHS if self._begun else _EPOCHS
+        steps = max(min(300 + n // 5, 1200 + 100 * n_actions), epochs * n // batch)
         total = np.cumsum(weight)
         evenly = (np.arange(steps * batch) + 0.5) * (total[-1] / (steps * batch))
         return self._rng.permutation(np.searchsorted(total, evenly)).reshape(steps, batch)
@@ -117,14 +129,12 @@ def _train(
     slopes = values[1].copy(), values[2].copy(), values[3].copy()
     none = np.empty((0, 0), np.float32)
     for step in range(first, min(first + _STEPS_AT_ONCE, len(batches))):
-        for row in range(size):
-            given, added = inputs[batches[step, row]], noise[windows[step] + row * width :]
-            for j in range(width):
-                values[0][row, j] = given[j] + added[j]
+        _gather(inputs, batches[step], noise[windows[step] :], values[0])
         for depth in range(3):
             np.dot(values[depth], layers[depth][:-1], values[depth + 1])
             floor = np.float32(0 if depth < 2 else -1e30)
-            _activate(values[depth + 1], layers[depth][-1], floor, slopes[depth])
+            _activate(values[depth + 1], layers[depth][-1], floor)
+        slopes[2][:] = values[3]
         to_slopes(slopes[2], batches[step], loss, none)
         if len(usage):
             _keep_in_play(values[3], usage, slopes[2])
@@ -141,11 +151,20 @@ def _train(
 
 
 @compiled(fastmath=True)
-def _activate(values: np.ndarray, bias: np.ndarray, floor: np.float32, copy: np.ndarray) -> None:
+def _gather(inputs: np.ndarray, rows: np.ndarray, noise: np.ndarray, values: np.ndarray) -> None:
+    for at, row in enumerate(rows):
+        for j in range(inputs.shape[1]):
+            values[at, j] = inputs[row, j]
+    flat = values.reshape(-1)
+    for i in range(len(flat)):
+        flat[i] += noise[i]
+
+
+@compiled(fastmath=True)
+def _activate(values: np.ndarray, bias: np.ndarray, floor: np.float32) -> None:
     for row in range(len(values)):
         for j in range(len(bias)):
-            value = max(values[row, j] + bias[j], floor)
-            values[row, j], copy[row, j] = value, value
+            values[row, j] = max(values[row, j] + bias[j], floor)
 
 
 @compiled(fastmath=True)

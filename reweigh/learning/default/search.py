@@ -20,7 +20,7 @@ LONG_LOG = 16_000  # contexts
 _PILOT = 4000, 4000  # earlier and later contexts on which dear models qualify
 _QUALIFYING = 0.3  # of the weight in a blend there
 _MIN_WEIGHT = 0.04  # a member below this costs more to store and run than it adds
-_MINOR = 0.1  # a member below this gains nothing from more rounds than a long log's sample
+_MINOR = 0.2  # a member below this gains little from up to four times the contexts that it saw
 _SURE = 20_000  # later groups, on which one step for the worse is no accident
 _CHUNKS, _RESAMPLES = 64, 40
 
@@ -234,10 +234,11 @@ class Search:
         """
         pooled = pooled.discounting_repeats(self.variance())
         sampled = pooled.features is not self.holdout.pooled.features
+        minor = _MINOR * min(4 * self.holdout.pooled.later / pooled.n_contexts, 1) ** 0.5
 
         def models(tuned: Tuned, weight: float) -> list[Model]:
             family, start = tuned.family, tuned.fit
-            if sampled and weight < _MINOR:
+            if sampled and weight < minor:
                 return [start.model]
             if sampled:
                 family = tuned.entry.make_family(pooled)

@@ -10,7 +10,7 @@ from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import Family, Fit
 from reweigh.learning.default.terms import Dictionary, Terms
 from reweigh.models.basis import Basis
-from reweigh.models.fitted import HurdleModel, Link, SparseModel
+from reweigh.models.fitted import BLOCK, HurdleModel, Link, SparseModel
 
 _USUAL = 0.3  # the share of rounds with one same reward, from which the others are modelled apart
 _NEW_LEVEL_TERMS, _NEW_EFFECT_TERMS = 120, 320  # from one screening
@@ -79,13 +79,18 @@ class SparseFamily(Family):
     apart, each is personalised as far as its own evidence goes.
     """
 
+    _turns: tuple[str, ...] = _WARM_TURNS  # that follow a start
+
     def __init__(
         self, basis: Basis, chances: np.ndarray, rng: np.random.Generator, pooled: PooledRounds
     ) -> None:
         """`basis` standardises the features. `chances` are the logger's, for each context."""
         super().__init__(pooled)
         self._basis, self._chances, self._rng = basis, chances, rng
-        self._dictionary = Dictionary(basis.expand(pooled.features, np.float32).T.copy())
+        inputs = np.empty((basis.width, pooled.n_contexts), np.float32)
+        for first in range(0, pooled.n_contexts, BLOCK):
+            inputs[:, first : first + BLOCK] = basis.expand(pooled.features[first:][:BLOCK]).T
+        self._dictionary = Dictionary(inputs)
 
     def fit(
         self, pooled: PooledRounds, link: Link, penalty: float, start: Fit | None = None
@@ -96,7 +101,7 @@ class SparseFamily(Family):
         def part(name: str, link: Link, outcome: np.ndarray, weight: np.ndarray) -> SparseModel:
             seen = self._observations(pooled, outcome, weight)
             regression = SparseRegression(self._dictionary, seen, link, self._rng)
-            sums[name, link.kind] = regression.fit(earlier.get((name, link.kind)))
+            sums[name, link.kind] = regression.fit(earlier.get((name, link.kind)), self._turns)
             return self._model(*sums[name, link.kind], link)
 
         usual = _usual_rewards(pooled)
@@ -121,7 +126,8 @@ class SparseFamily(Family):
         return Fit(HurdleModel(usual, whether, how_much), sums)
 
     def take_over(self, sampled: Self, fit: Fit) -> Fit:
-        self._dictionary = sampled._dictionary.on(self._dictionary)
+        """The level ranks no actions, so a long log's sample is enough for it."""
+        self._dictionary, self._turns = sampled._dictionary.on(self._dictionary), ("effects",)
         return fit
 
     def _observations(
@@ -193,7 +199,9 @@ class SparseRegression:
     ) -> None:
         self._dictionary, self._seen, self._link, self._rng = dictionary, seen, link, rng
 
-    def fit(self, start: tuple[TermSum, TermSum] | None) -> tuple[TermSum, TermSum]:
+    def fit(
+        self, start: tuple[TermSum, TermSum] | None, turns: tuple[str, ...] = _WARM_TURNS
+    ) -> tuple[TermSum, TermSum]:
         seen = self._seen
         if start is None and (stride := len(seen.context) // _OPENING) > 2:
             some = SparseRegression(self._dictionary, seen.every(stride), self._link, self._rng)
@@ -204,7 +212,7 @@ class SparseRegression:
             level = replace(level, size=np.array([_output_for(self._link, mean)]))
         shared, own = (part.at(self._dictionary, seen.context) for part in (level, effects))
         everywhere, played = np.ones_like(shared), (seen.action, np.arange(len(seen.action)))
-        for turn in _WARM_TURNS if start else _COLD_TURNS:
+        for turn in turns if start else _COLD_TURNS:
             outputs = shared[0] + own[played]
             if turn == "level":
                 level = self._step(

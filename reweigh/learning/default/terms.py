@@ -161,8 +161,8 @@ class Dictionary:
         ups, own = np.unique(self.ramp[paired], return_inverse=True)
         cross = np.zeros((len(pulls), len(ups), len(ups)), np.float32)
         for rows, values in self.blocks(_alone(ups), contexts):
-            for total, pull in zip(cross, pulls[:, rows], strict=True):
-                total += (values * pull) @ values.T
+            weighted = (values * pulls[:, None, rows]).reshape(-1, values.shape[1])
+            cross += (weighted @ values.T).reshape(cross.shape)
         down = (paired >= self.ups).astype(np.float32)
         sums = sums[:, ups[own]]
         cross = cross[:, own][:, :, own] - down[:, None] * sums[:, None] - down * sums[:, :, None]

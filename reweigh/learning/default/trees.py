@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import cycle
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from reweigh.learning.default.rounds import PooledRounds
 from reweigh.learning.default.search import Family, Fit
 from reweigh.learning.default.workers import check_time
 from reweigh.models.fitted import BranchingTrees, LevelTrees, Link, Model
-from reweigh.models.trees import NODES, BranchGrower, LevelGrower
+from reweigh.models.trees import NODES, BranchGrower, LevelGrower, leaf_sums
 
 Tree = tuple[np.ndarray, ...]
 
@@ -66,23 +67,28 @@ class LevelTreeFamily(_Boosting):
 
     counts, precision = (8, 14, 24, 40, 70, 120, 200), np.float32
     _RATE, _FEWEST_COLUMNS = 0.2, 32
-    _MOST_ROWS = 10_000  # that choose a tree's splits; all rows set its leaves
+    _MOST_ROWS, _LOT = 10_000, 100_000  # that choose a tree's splits, and that set its leaves
 
     def __init__(self, columns: np.ndarray, rng: np.random.Generator, pooled: PooledRounds) -> None:
         self._grower, self._rng = LevelGrower(pooled.features, columns), rng
 
     def _grow(self, pooled: PooledRounds, link: Link, outputs: np.ndarray) -> Iterator[Tree]:
-        rows, width = np.unique(pooled.context[pooled.weight > 0]), len(self._grower.columns)
-        size = min(-(-len(rows) // 2), self._MOST_ROWS)
-        loss, contexts = loss_of(pooled, link)[0], np.arange(len(outputs))
-        ridge = 0.5 if link.kind == "competing" else 10.0
-        while True:
-            slopes, curvature = outputs.copy(), np.empty_like(outputs)
-            to_slopes(slopes, contexts, loss, curvature)
-            sample = np.sort(self._rng.choice(rows, size, replace=False, shuffle=False))
+        used = np.flatnonzero(np.bincount(pooled.context, pooled.weight))
+        size, width = min(-(-len(used) // 2), self._MOST_ROWS), len(self._grower.columns)
+        loss, ridge = loss_of(pooled, link)[0], 0.5 if link.kind == "competing" else 10.0
+        lots = [used]
+        if len(used) > self._LOT:
+            lots = np.array_split(self._rng.permutation(used), -(-len(used) // self._LOT))
+        for rows in cycle(map(np.sort, lots)):
+            slopes = outputs.take(rows, axis=0)
+            to_slopes(slopes, rows, loss, curvature := np.empty_like(slopes))
+            some = np.sort(self._rng.choice(len(rows), size, replace=False, shuffle=False))
             offered = self._rng.permutation(width)[: max(self._FEWEST_COLUMNS, width // 8)]
-            tree = self._grower.grow(np.hstack([slopes, curvature]), sample, offered, ridge)
-            step = _newton_step(tree.sums, ridge, share=link.kind != "competing")
+            moments = np.hstack([slopes.take(some, axis=0), curvature.take(some, axis=0)])
+            tree = self._grower.grow(moments, rows[some], offered, ridge)
+            leaf = tree.leaf[rows]
+            sums = leaf_sums(leaf, slopes), leaf_sums(leaf, curvature)
+            step = _newton_step(*sums, ridge, share=link.kind != "competing")
             values = (self._RATE * step).astype(np.float32)
             outputs += values.take(tree.leaf, axis=0)
             yield tree.column, tree.threshold, values
@@ -92,11 +98,10 @@ class LevelTreeFamily(_Boosting):
         return LevelTrees(column, threshold, leaves, link)
 
 
-def _newton_step(sums: np.ndarray, ridge: float, share: bool) -> np.ndarray:
+def _newton_step(slope: np.ndarray, curvature: np.ndarray, ridge: float, share: bool) -> np.ndarray:
     """With `share`, actions are shrunk to their leaf's mean, and not to 0."""
-    slope, curvature = np.hsplit(sums, 2)
     own = 1 / (curvature + ridge)
-    common = np.zeros((len(sums), 1))
+    common = np.zeros((len(slope), 1))
     if share:
         common -= (slope * own).sum(1, keepdims=True) / ((curvature * own).sum(1)[:, None] + 0.5)
     return common - (slope + curvature * common) * own

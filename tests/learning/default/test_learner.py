@@ -204,3 +204,19 @@ def test_with_no_time_the_best_single_action_is_played():
     assert "past the time limit" in learn(log, "tree", time_limit=1e-9).selection["warnings"][0]
     with pytest.raises(ValueError, match="time_limit must be"):
         learn(log, time_limit=0)
+
+
+@pytest.mark.parametrize("bend", [0.0, 1.0])
+def test_a_very_long_log_gets_flexible_models_only_if_a_line_misses_something(bend):
+    rng, count = np.random.default_rng(0), 140_000
+
+    def means_at(x):
+        return np.c_[x[:, 0] / 2 + bend * np.sin(2 * x.sum(axis=1)), x[:, 2] / 2]
+
+    contexts, actions = rng.normal(size=(count, 3)), rng.integers(2, size=count)
+    rewards = rng.normal(means_at(contexts)[np.arange(count), actions], 0.5)
+    policy = learn(BanditLog(contexts, actions, rewards, np.full((count, 2), 0.5)))
+    kinds = {each["name"].split()[0] for each in policy.selection["candidates"]}
+    assert bool(kinds & {"kernel", "network", "trees"}) == bool(bend)
+    means = means_at(fresh := rng.normal(size=(20_000, 3)))
+    assert means[np.arange(len(fresh)), policy.predict(fresh)].mean() > 0.9 * means.max(1).mean()

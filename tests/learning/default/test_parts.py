@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reweigh.learning.default.design import Design, LongDesign
 from reweigh.learning.default.linear import RidgeFamily, minimise
 from reweigh.learning.default.losses import NO_CURVATURE, loss_of, refined_competing_link, to_slopes
 from reweigh.learning.default.rounds import pool, standardise
@@ -12,6 +13,7 @@ from reweigh.learning.default.trees import BranchingTreeFamily, LevelTreeFamily
 from reweigh.models import basis as bases
 from reweigh.models.fitted import BranchingTrees, Link
 from reweigh.models.pairs import context_keys
+from reweigh.models.screening import products_tell
 
 LINKS = [
     Link(),
@@ -174,7 +176,7 @@ def test_branching_trees_give_what_a_walk_from_each_root_gives(seed, count):
 
 
 def test_a_long_log_is_refitted_from_its_sample_to_least_squares():
-    rng, count = np.random.default_rng(0), 30_000
+    rng, count = np.random.default_rng(0), 33_000
     features, actions = rng.normal(5, 1, size=(count, 3)), rng.integers(2, size=count)
     rewards = standardise(features[np.arange(count), actions] + rng.normal(size=count))[0]
     pooled = pool(features, actions, rewards, np.full(count, 0.5), 2, None)
@@ -188,3 +190,36 @@ def test_a_long_log_is_refitted_from_its_sample_to_least_squares():
         own = actions == action
         expected = design @ np.linalg.lstsq(design[own], rewards[own])[0]
         assert np.abs(found[:, action] - expected).max() < 0.01
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_a_long_design_has_the_loss_and_the_slopes_of_a_rotated_one(link):
+    rng, count = np.random.default_rng(0), 12_000
+    features = rng.normal(size=(5003, 3))[rng.integers(5003, size=count)]
+    pooled = pool(features, rng.integers(5, size=count), rng.normal(size=count), np.ones(count), 5)
+    basis = bases.additive_basis(pooled.features, np.arange(3), 100)
+    coefficients, loss = rng.normal(size=(basis.width + 1, 5)) / 3, loss_of(pooled, link)[0]
+    short, long = Design(basis, pooled.features), LongDesign(basis, pooled.features)
+
+    def answers(design):
+        fit = design.loss(loss, pooled.n_contexts, coefficients)
+        return *fit, design.times(coefficients, slice(7, None)), design.sums(pooled.reward[:99])
+
+    for ours, theirs in zip(answers(long), answers(short), strict=True):
+        assert np.allclose(ours, theirs, rtol=1e-3, atol=0.01)
+    assert long.variances() == pytest.approx(short.variances(), rel=0.2)
+
+
+@given(st.lists(st.floats(-1e9, 1e9), min_size=1))
+def test_the_median_is_numpys(values):
+    assert bases.median(np.array(values)) == np.median(values)
+
+
+def test_products_tell_if_one_is_clear_or_many_are_weak_and_seldom_by_chance():
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(5000, 20))
+    noises = rng.normal(size=(50, 5000)) * (1 + np.abs(inputs[:, 0]))
+    assert sum(products_tell([(inputs, noise)]) for noise in noises) <= 1
+    assert products_tell([(inputs, noises[0] + 0.3 * inputs[:, 3] * inputs[:, 7])])
+    weak = np.vecdot(inputs @ np.triu(rng.choice([-0.025, 0.025], (20, 20)), 1), inputs)
+    assert products_tell([(inputs, noises[0] + weak)])
