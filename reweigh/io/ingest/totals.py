@@ -36,16 +36,17 @@ def marks_sql(
         cell = f"c{position}::VARCHAR"
         # These tests are quick, and pass over numbers, dates and nearly all other text.
         worded = f"{cell} >= ':' OR {cell} < '-' OR contains({cell}, 'l') OR contains({cell}, 'L')"
-        found = f"CASE WHEN {ordinary.get(position, 'false')} THEN NULL "
-        found += f"WHEN {worded} THEN regexp_matches({cell}, '{_ANY_WORD}') END"
+        found = f"CASE WHEN {worded} THEN regexp_matches({cell}, '{_ANY_WORD}') END"
         words += (
-            f"CASE WHEN ({found}) IS NOT TRUE THEN NULL "
+            f"CASE WHEN {ordinary.get(position, 'false')} THEN NULL "
+            f"WHEN ({found}) IS NOT TRUE THEN NULL "
             f"WHEN regexp_matches({cell}, '{_SUBTOTAL}') THEN 'subtotal' "
             f"WHEN regexp_matches({cell}, '{_TOTAL}') "
             f"THEN '{role} ' || lower(regexp_extract({cell}, '{_TOTAL}', 1)) "
             f"WHEN regexp_matches({cell}, '{_OF_GROUP}') THEN 'group:' || trim({cell}) END, "
         )
-    return f"coalesce({words}NULL::VARCHAR) AS total, flaw"
+    known = " AND ".join(ordinary.get(position, "false") for position in cells.values()) or "true"
+    return f"CASE WHEN {known} THEN NULL ELSE coalesce({words}NULL::VARCHAR) END AS total, flaw"
 
 
 def flag_totals(

@@ -32,6 +32,7 @@ MAX_CATEGORIES = 1_000_000  # over all of a table's columns
 SLAB_ROWS = 245_760  # two of DuckDB's row groups
 _CELLS_AT_ONCE = 2_000_000
 _ROWS_AT_ONCE = 61_440  # half of one of DuckDB's row groups
+_ROWS_IN_CACHE = 4096
 _ISO_TIME = r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?"
 _SKIPPABLE_SHARE = 0.05
 _NUMBERS_ONLY = "this column holds numbers, so a cell must be a number or empty"
@@ -226,8 +227,10 @@ class TypedTable:
     def matrix(self, chunk: Mapping[str, np.ndarray], names: Sequence[str]) -> np.ndarray:
         """Those columns as `Columns.matrix` holds them."""
         matrix = np.empty((len(chunk["line"]), len(names)))
-        for index, name in enumerate(names):
-            matrix[:, index] = chunk[self.slot(name)]
+        for start in range(0, len(matrix), _ROWS_IN_CACHE):
+            rows = slice(start, start + _ROWS_IN_CACHE)
+            for index, name in enumerate(names):
+                matrix[rows, index] = chunk[self.slot(name)][rows]
         return matrix
 
     def columns(self) -> Columns:
