@@ -4,7 +4,7 @@ Each takes `pulls`: a row for each round, and columns whose means do not depend 
 of no use, such as residuals.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 _PRODUCTS_AT_ONCE, _MOST_WORK, _FLIPS, _BINS = 120, 100_000_000, 24, 12
 _PLAINLY, _CLEAR_STEP = 4.0, 4.5  # standard errors
-_SELDOM = 0.001
 
 
 def chances(
@@ -127,20 +126,6 @@ def clear_steps(features: np.ndarray, columns: np.ndarray, errors: np.ndarray) -
         if jumps[best := jumps.argmax()] > _CLEAR_STEP:
             steps[column] = values[best]
     return steps
-
-
-def products_tell(groups: Iterable[tuple[np.ndarray, np.ndarray]]) -> bool:
-    """Whether errors are tied to products of two centred columns: one clearly, or many weakly.
-
-    Each group has its own columns and errors, and may have its own ties.
-    """
-    found = []
-    for inputs, errors in groups:
-        pulls, pairs = inputs * errors[:, None], np.triu_indices(inputs.shape[1])
-        found.append(((pulls.T @ inputs) ** 2 / ((pulls**2).T @ inputs**2 + 1e-12))[pairs])
-    squares = np.concatenate(found, dtype=float)
-    count = len(squares)
-    return bool(min(count * chdtrc(1, squares.max()), chdtrc(count, squares.sum())) < _SELDOM)
 
 
 def is_rough(values: np.ndarray, pulls: np.ndarray) -> bool:

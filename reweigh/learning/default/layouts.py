@@ -9,7 +9,7 @@ import numpy as np
 from reweigh._support.sampling import spread_sample
 from reweigh._support.validation import require_cells
 from reweigh.data.log import BanditLog
-from reweigh.data.units import centred, unit_hashes
+from reweigh.data.units import unit_hashes
 from reweigh.learning.default import bilinear, losses
 from reweigh.learning.default.linear import RidgeFamily
 from reweigh.learning.default.network import NetworkFamily
@@ -31,7 +31,6 @@ from reweigh.models import basis as bases
 from reweigh.models.basis import Basis
 from reweigh.models.fitted import BLOCK, Blend, LayeredModel, Link
 from reweigh.models.pairs import Pairs, named_count, shared, situation_keys
-from reweigh.models.screening import products_tell
 from reweigh.models.token_layer import Crossing, TokenLayer
 from reweigh.models.tokens import Tokens, with_marks
 from reweigh.policy.ensemble import BARRED, Ensemble, PairColumns
@@ -42,10 +41,10 @@ _MIN_FLEXIBLE = 100  # contexts
 _MIN_SITUATIONS = 50
 _MAX_ACTIONS, _MAX_SPARSE_ACTIONS, _MAX_TREE_ACTIONS = 1000, 100, 64
 _MAX_STACKED = 32  # actions, each of whose sums of tokens is a feature
-_MAX_COLUMNS, _MAX_NETWORK_INPUTS, _MAX_MULTIPLIED = 4096, 1024, 128
+_MAX_COLUMNS, _MAX_NETWORK_INPUTS = 4096, 1024
 _MAX_PARAMETERS = 400_000  # columns times actions
 _MAX_SEARCHED = 100_000  # contexts, for up to 40 actions
-_CENTRES, _CALIBRATED = 400, 32
+_CENTRES = 400
 _HOPELESS = 0.98  # a plain model's risk, as a share of a competing one's, that ends the contest
 _SIMPLE = "constant", "linear", "sparse", TOKENS
 _CLEAR = 1.5  # standard errors; a blend always looks a little better on the rounds that chose it
@@ -327,12 +326,8 @@ def _plain_bases(search: Search) -> tuple[Basis, Basis]:
 
 
 def _promising(search: Search, linear: Basis, flexible: list[Entry]) -> list[Entry]:
-    """Those that are worth their time on a very long log, which shows well what the rest miss."""
+    """Those that are worth their time on a very long log."""
     holdout, best = search.holdout, search.holdout.best(search.tuned)
-    if linear.width <= _MAX_MULTIPLIED and not _misses_products(holdout.pooled, linear, best):
-        line = holdout.best([each for each in search.tuned if each.entry.kind == "linear"])
-        is_bent = holdout.lead(best.means, line.means) > _CLEAR
-        return [each for each in flexible if is_bent and each.kind == "trees"]  # for sharp steps
     # A kernel learns more from the small sample on which they qualify, and from faint effects. But
     # its few centres cannot follow strong ones as closely as a network does, given so many rounds.
     names = {each.name for each in search.qualified(flexible)}
@@ -341,18 +336,6 @@ def _promising(search: Search, linear: Basis, flexible: list[Entry]) -> list[Ent
     if is_strong and linear.width > _FEW_COLUMNS and network and kernel.name in names:
         names = names - {kernel.name} | {network.name}
     return [each for each in flexible if each.name in names]
-
-
-def _misses_products(pooled: PooledRounds, linear: Basis, tuned: Tuned) -> bool:
-    """Of the features and of their sizes, without which a wave such as sin(a + b) would pass."""
-    inputs = linear.expand(pooled.features, np.float32)
-    inputs = np.hstack([inputs, np.abs(inputs) - np.abs(inputs).mean(axis=0)])
-    means = tuned.all_means()[pooled.context, pooled.action]
-    # Means that are only too timid or too bold still rank the actions rightly.
-    bins = np.searchsorted(np.linspace(means.min(), means.max(), _CALIBRATED), means)
-    errors = centred(bins, means - pooled.reward).astype(np.float32)
-    played = (pooled.action == action for action in np.unique(pooled.action))
-    return products_tell((inputs[pooled.context[own]], errors[own]) for own in played)
 
 
 def _competing(holdout: Holdout, linear: Tuned, additive: Entry) -> list[Tuned]:

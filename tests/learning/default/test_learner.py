@@ -206,17 +206,13 @@ def test_with_no_time_the_best_single_action_is_played():
         learn(log, time_limit=0)
 
 
-@pytest.mark.parametrize("bend", [0.0, 1.0])
-def test_a_very_long_log_gets_flexible_models_only_if_a_line_misses_something(bend):
+@pytest.mark.parametrize(
+    "effect", [lambda x: np.sin(2 * x.sum(axis=1)), lambda x: np.sign(x.prod(axis=1))]
+)
+def test_a_very_long_log_finds_what_no_line_or_pair_of_features_shows(effect):
     rng, count = np.random.default_rng(0), 140_000
-
-    def means_at(x):
-        return np.c_[x[:, 0] / 2 + bend * np.sin(2 * x.sum(axis=1)), x[:, 2] / 2]
-
     contexts, actions = rng.normal(size=(count, 3)), rng.integers(2, size=count)
-    rewards = rng.normal(means_at(contexts)[np.arange(count), actions], 0.5)
+    rewards = rng.normal(actions * effect(contexts), 0.5)
     policy = learn(BanditLog(contexts, actions, rewards, np.full((count, 2), 0.5)))
-    kinds = {each["name"].split()[0] for each in policy.selection["candidates"]}
-    assert bool(kinds & {"kernel", "network", "trees"}) == bool(bend)
-    means = means_at(fresh := rng.normal(size=(20_000, 3)))
-    assert means[np.arange(len(fresh)), policy.predict(fresh)].mean() > 0.9 * means.max(1).mean()
+    gains = effect(fresh := rng.normal(size=(20_000, 3)))
+    assert gains @ policy.predict(fresh) > 0.9 * gains.clip(0).sum()

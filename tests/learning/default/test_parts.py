@@ -13,7 +13,6 @@ from reweigh.learning.default.trees import BranchingTreeFamily, LevelTreeFamily
 from reweigh.models import basis as bases
 from reweigh.models.fitted import BranchingTrees, Link
 from reweigh.models.pairs import context_keys
-from reweigh.models.screening import products_tell
 
 LINKS = [
     Link(),
@@ -213,13 +212,3 @@ def test_a_long_design_has_the_loss_and_the_slopes_of_a_rotated_one(link):
 @given(st.lists(st.floats(-1e9, 1e9), min_size=1))
 def test_the_median_is_numpys(values):
     assert bases.median(np.array(values)) == np.median(values)
-
-
-def test_products_tell_if_one_is_clear_or_many_are_weak_and_seldom_by_chance():
-    rng = np.random.default_rng(0)
-    inputs = rng.normal(size=(5000, 20))
-    noises = rng.normal(size=(50, 5000)) * (1 + np.abs(inputs[:, 0]))
-    assert sum(products_tell([(inputs, noise)]) for noise in noises) <= 1
-    assert products_tell([(inputs, noises[0] + 0.3 * inputs[:, 3] * inputs[:, 7])])
-    weak = np.vecdot(inputs @ np.triu(rng.choice([-0.025, 0.025], (20, 20)), 1), inputs)
-    assert products_tell([(inputs, noises[0] + weak)])
