@@ -14,7 +14,7 @@ from reweigh.models.pairs import Pairs
 from reweigh.models.ridge import Ridge
 
 _REACH = 10.0  # in standard deviations; one wild feature must not make one wild prediction
-_ROWS_AT_ONCE, _NARROW = 4096, 32
+_ROWS_AT_ONCE, _CELLS_AT_ONCE, _NARROW = 4096, 2**17, 32
 
 
 class DesignMatrix(Featurizer):
@@ -37,8 +37,9 @@ class DesignMatrix(Featurizer):
             return np.ones((len(columns), 1))
         rows = np.empty((len(columns), self.width))
         used, centre, scale, reach = self._scaling
-        for start in range(0, len(columns), _ROWS_AT_ONCE):
-            part = slice(start, start + _ROWS_AT_ONCE)
+        step = max(_CELLS_AT_ONCE // len(self.names), _ROWS_AT_ONCE)
+        for start in range(0, len(columns), step):
+            part = slice(start, start + step)
             encoded = super().transform(columns[part])
             encoded = encoded if len(used) == encoded.shape[1] else encoded.take(used, axis=1)
             _fill_design(encoded, centre, 1 / scale, reach, rows[part])

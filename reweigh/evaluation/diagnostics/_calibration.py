@@ -31,6 +31,7 @@ _STAKES = np.r_[0.9, 0.75, 0.5 ** np.arange(1, 15)]
 ROUNDING = 1.025  # an error of this factor, as of 0.33 for 1/3, wins no bet
 _LEAST_CHANCE = 1e-30  # that single precision holds
 _SLACK = 1e-6  # a round, lest rounding leave a sum of squares too small
+_TILE = 256  # rounds
 _CAP = 30  # one huge weight would otherwise drown a bet's evidence in its ΣD²
 # The whole log, then its halves, quarters and eighths, with their shares of the capital.
 _STRETCHES = [(0, PARTS, 0.5)] + [
@@ -158,25 +159,40 @@ def _sums(
 ) -> tuple[np.ndarray, np.ndarray]:
     """ΣD and ΣD² of the two tilted bets; and by action Σg, Σg² and Σg where it was played.
 
-    A row stands for `counts` rounds, of which one number may serve all.
+    A row stands for `counts` rounds, of which one number may serve all. Tiles of rows go side by
+    side, in single precision: `ROUNDING` dwarfs its error.
     """
     tilted, by_action = np.zeros((2, 2)), np.zeros((3, logged.shape[1]))
-    step = int(len(counts) > 1)
-    for t in range(len(actions)):
-        count, squares, roots = counts[np.uint64(t * step)], 0.0, np.float32(0)
+    chances, times = np.empty(_TILE, np.float32), np.empty(_TILE, np.float32)
+    squares, roots = np.empty(_TILE, np.float32), np.empty(_TILE, np.float32)
+    for first in range(0, len(actions), _TILE):
+        tile, chosen = logged[first : first + _TILE], played[first : first + _TILE]
+        for t in range(len(tile)):
+            times[t], squares[t], roots[t] = counts[(first + t) * (len(counts) > 1)], 0, 0
+            by_action[2, np.uint64(actions[first + t])] += times[t] * chosen[t]
         for action in range(logged.shape[1]):
-            chance = logged[t, action]
-            by_action[0, action] += count * chance
-            by_action[1, action] += count * chance * chance
-            squares += chance * chance
-            roots += np.sqrt(np.float32(chance))  # `ROUNDING` dwarfs the error of single precision
-        by_action[2, np.uint64(actions[t])] += count * played[t]
+            total = total_square = np.float32(0)
+            for t in range(len(tile)):
+                chances[t] = tile[t, action]
+            for t in range(len(tile)):
+                total += times[t] * chances[t]
+                total_square += times[t] * chances[t] * chances[t]
+                squares[t] += chances[t] * chances[t]
+                roots[t] += np.sqrt(chances[t])
+            by_action[0, action] += total
+            by_action[1, action] += total_square
         # q(A)/g(A) for q ∝ g^τ. A stake under 1 mixes q with g, which stands for a τ nearer to 1.
-        flatter = min(1 / (np.sqrt(np.float32(max(played[t], _LEAST_CHANCE))) * roots), _CAP)
-        for bet, gain in enumerate((flatter - 1, played[t] / squares - 1)):
-            gain = min(gain, gain * ROUNDING**-2)
-            tilted[bet, 0] += count * gain
-            tilted[bet, 1] += count * gain * gain
+        for t in range(len(tile)):
+            chance = np.float32(max(chosen[t], _LEAST_CHANCE))
+            roots[t] = min(np.float32(1) / (np.sqrt(chance) * roots[t]), np.float32(_CAP))
+            squares[t] = chance / squares[t]
+        for bet, ratios in enumerate((roots, squares)):
+            gains = gain_squares = 0.0
+            for t in range(len(tile)):
+                gain = min(ratios[t] - 1.0, (ratios[t] - 1.0) * ROUNDING**-2)
+                gains, gain_squares = gains + times[t] * gain, gain_squares + times[t] * gain * gain
+            tilted[bet, 0] += gains
+            tilted[bet, 1] += gain_squares
     return tilted, by_action
 
 

@@ -27,7 +27,7 @@ _HEAVIEST_REPEAT = 100.0
 _LOG_CHANCE = -20.0
 _SORTED = 0.1  # of the changes of action that a shuffled log would have
 
-_SAMPLE_ROWS = 200_000
+_SAMPLE_ROWS, _MOST_WHOLE = 100_000, 200_000
 _NONE = np.zeros(1, np.uint64)
 _MOST_COPIES = 5  # a value that is more common than this is taken to be an ordinary one
 _FEWEST, _LEAST_SHARE, _SERIOUS_SHARE = 10, 0.01, 0.1
@@ -158,7 +158,7 @@ class CopyTally:
         roles = header_of(log).roles
         self._rounds, self._n_actions, self._time = len(log), log.n_actions, roles.time
         # One key in so many is kept, which bounds memory and keeps copies together.
-        self._step = len(log) // _SAMPLE_ROWS + 1
+        self._step = len(log) // _SAMPLE_ROWS + 1 if len(log) >= _MOST_WHOLE else 1
         self._weight = 0.0
         self._by_context = [np.empty((4, 0), dtype=np.uint64)]
         self._by_reward: list[np.ndarray] = []

@@ -105,8 +105,8 @@ class StabilizedTally:
         They are dealt into groups in turn, which bounds memory and keeps their variance.
         """
         numbers = self._draws + draws
-        dealt = numbers - numbers // self._draw_groups * self._draw_groups  # quicker than %
-        return np.array([units] * self._by_unit + [dealt] * self._by_draw)
+        numbers -= numbers // self._draw_groups * self._draw_groups  # quicker than %
+        return np.array([units, numbers][: 1 + self._by_draw]) if self._by_unit else numbers[None]
 
     def _unseen(self, part: "_Part", fit: "Calibrated") -> np.ndarray:
         """Expected counts and total losses, of plays that would lower and raise the estimate."""
@@ -452,17 +452,17 @@ def _add_plays(
         row, h, played = np.uint64(t * step), time_weights[t], -1 if exact else actions[t]
         for action in range(logger.shape[1]):
             mass, chance = h * policy[row, action], logger[t, action]
-            if mass and chance:
+            if mass > 0 and chance > 0:
                 # A float's leading bits are its logarithm, near enough.
                 weight = mass / chance
                 place = int(np.float64(weight).view(np.int64) >> 49) - 1023 * _BINS_AN_OCTAVE
-                place = min(max(place + _BINS // 2, 0), _BINS - 1)
+                own = np.uint64(min(max(place + _BINS // 2, 0), _BINS - 1))
                 # An even share hides uneven chances, so a play that was drawn counts in full.
-                drawn = int(action == played)
+                drawn = np.uint64(action == played)
                 count, total = (1.0, weight) if drawn else (chance, mass)
-                bins[place, drawn, 0] += count
-                bins[place, drawn, 1] += total
-                bins[place, drawn, 2] += total * (predictions[t, action] - origin)
+                bins[own, drawn, 0] += count
+                bins[own, drawn, 1] += total
+                bins[own, drawn, 2] += total * (predictions[t, action] - origin)
 
 
 # Step 5: how far a mean can move before the log becomes too unlikely.

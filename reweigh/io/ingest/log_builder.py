@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +87,8 @@ def table_log(
     candidates: CandidateTable | None,
     warnings: list[str],
 ) -> BanditLog:
-    built = build(cells, layout, request, candidates, (spool := Spool()).extend)
+    keep = partial((spool := Spool()).extend, most=cells.count())
+    built = build(cells, layout, request, candidates, keep)
     return spool.log(header_from(built, spool.read, cells.tables, layout, warnings))
 
 

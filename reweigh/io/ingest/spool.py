@@ -1,6 +1,7 @@
 """Rounds that are dear to make, and too many to hold: they wait in temporary files."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
@@ -39,9 +41,19 @@ class Spool:
         (spool := cls()).extend(blocks)
         return spool
 
-    def extend(self, blocks: Iterable[Rounds]) -> None:
-        for rounds in blocks:
-            self.append(rounds)
+    def extend(self, blocks: Iterable[Rounds], most: int = 0) -> None:
+        """If the `most` that there can be fit in memory, they are not held twice to be joined."""
+        first = [*islice(blocks := iter(blocks), 1)]
+        if not (first and first[0].size < most <= _MOST_BYTES_HELD / _round_bytes(first[0])):
+            for rounds in chain(first, blocks):
+                self.append(rounds)
+            return
+        room, size = first[0].map(lambda own: np.empty((most, *own.shape[1:]), own.dtype)), 0
+        for rounds in chain(first, blocks):
+            for target, array in zip(_arrays(room), _arrays(rounds), strict=True):
+                target[size : size + rounds.size] = array
+            size += rounds.size
+        self.append(room.cut(0, size))
 
     @property
     def size(self) -> int:
@@ -51,8 +63,7 @@ class Spool:
         self._empty = rounds.cut(0, 0).map(np.copy)
         self._ends.append(self.size + rounds.size)
         self._blocks.append(rounds)
-        for array in (*rounds.arrays().values(), *rounds.extras.values()):
-            self._bytes += array.nbytes + _TEXT_BYTES * array.size * (array.dtype == object)
+        self._bytes += rounds.size * _round_bytes(rounds)
         if self._bytes > _MOST_BYTES_HELD:
             self._blocks = [b if isinstance(b, int) else self._write(b) for b in self._blocks]
 
@@ -89,6 +100,17 @@ class Spool:
         with self._lock:
             self._file.seek(block)
             return _read_rounds(self._file)
+
+
+def _arrays(rounds: Rounds) -> list[np.ndarray]:
+    return [*rounds.arrays().values(), *rounds.extras.values()]
+
+
+def _round_bytes(rounds: Rounds) -> int:
+    return sum(
+        math.prod(array.shape[1:]) * (array.itemsize + _TEXT_BYTES * (array.dtype == object))
+        for array in _arrays(rounds)
+    )
 
 
 class _LatestPiece(threading.local):
