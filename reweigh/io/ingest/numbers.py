@@ -97,17 +97,20 @@ def spelled_numbers(database: duckdb.DuckDBPyConnection) -> Iterator[None]:
         database.remove_function("spelled_number")  # or it would outlive the database
 
 
-def number_sql(cell: str, decimal: str, currency: str, yes_no: bool, false_numbers: bool) -> str:
-    """As `spelled_number`, which sees only the cells that DuckDB cannot read itself."""
-    spelled = f"spelled_number({cell}, '{decimal}', '{currency}', {yes_no})"
+def plain_sql(cell: str, decimal: str, false_numbers: bool) -> str:
+    """The cell's number, if DuckDB can read it rightly itself."""
     plain = cell if decimal == "." else f"replace({cell}, ',', '.')"
     foreign = ["_", "+-"] * false_numbers + ["."] * (decimal == ",")
     misread = "".join(f"contains({cell}, '{mark}') OR " for mark in foreign)
+    return f"CASE WHEN {misread}false THEN NULL ELSE try_cast({plain} AS DOUBLE) END"
+
+
+def number_sql(cell: str, plain: str, decimal: str, currency: str, yes_no: bool) -> str:
+    """As `spelled_number`, which sees only the cells that the column `plain` has no number for."""
+    spelled = f"spelled_number({cell}, '{decimal}', '{currency}', {yes_no})"
     words = " ".join(f"WHEN {cell} IN {cells} THEN {sql}" for sql, cells in _COMMON_WORDS.items())
-    return (
-        f"coalesce(CASE WHEN {misread}false THEN NULL ELSE try_cast({plain} AS DOUBLE) END, "
-        f"CASE {words} WHEN {cell} IS NOT NULL THEN {spelled} END, 'nan'::DOUBLE)"
-    )
+    other = f"coalesce(CASE {words} WHEN {cell} IS NOT NULL THEN {spelled} END, 'nan'::DOUBLE)"
+    return f"CASE WHEN {plain} NOTNULL THEN {plain} ELSE {other} END"  # coalesce would copy it
 
 
 @dataclass

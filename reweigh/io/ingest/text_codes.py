@@ -11,6 +11,7 @@ from reweigh._support.labels import tidy_text
 from reweigh.io.ingest.totals import may_mark_totals
 
 _LEAST_REPEATS = 10  # on average, or most cells would be looked up in vain
+_FIRST_ROWS = 2**15
 _RESPELLED = re.compile(r"\.0*$|^nan$")  # if its source holds it as a number
 
 
@@ -56,14 +57,15 @@ class TextColumn:
         return Counter(dict(self._database.execute(query).fetchall()))
 
     def distinct(self, rows: str) -> set[str]:
-        common, others = (
-            self._database.sql(f"SELECT DISTINCT {cell} AS text FROM {rows} WHERE text NOTNULL")
-            .fetchnumpy()["text"]
-            .tolist()
-            for cell in (f"enum_code({self.place})" if self._common else self.place, self._slot)
-        )
-        self._has_others = bool(others)
-        return {*(self._common[place] for place in common), *others}
+        def among(cell: str, rest: str = "") -> list[str]:
+            query = f"SELECT DISTINCT text FROM (SELECT {cell} AS text FROM {rows} {rest})"
+            return [text for (text,) in self._database.sql(query).fetchall() if text is not None]
+
+        # They are from the first rows, unless those were skipped or are another part's.
+        if len(common := among(self.place, f"LIMIT {_FIRST_ROWS}")) < len(self._common):
+            common = among(self.place)
+        self._has_others = bool(others := among(self._slot, f"WHERE {self._slot} NOTNULL"))
+        return {*common, *others}
 
     def assign(self, codes: Mapping[str, int]) -> None:
         """Give these to the `distinct` texts."""

@@ -109,9 +109,10 @@ def order_by_time(
         zones = Zones.of(database, slot)
         moment, is_date = _best_reading(cells, name, zones, iso)
     selected = f"rowid AS id, {moment} AS moment, {finer} AS finer"
-    database.execute(f"CREATE TABLE moments AS SELECT {selected} FROM cells")
+    kept_as = "VIEW" if moment == iso else "TABLE"  # any other is too dear to work out again
+    database.execute(f"CREATE {kept_as} moments AS SELECT {selected} FROM cells")
     untimed = "FROM moments WHERE isfinite(moment) IS NOT TRUE"
-    if database.execute(f"SELECT 1 {untimed} LIMIT 1").fetchall():
+    if moment != iso and database.execute(f"SELECT 1 {untimed} LIMIT 1").fetchall():
         advice = _ZONE_ADVICE.format(listed(zones.unknown, 3)) if zones.unknown else _ADVICE
         field = Field(name, demand=_DEMAND, advice=advice)
         cells.reject_where([(f"rowid IN (SELECT id {untimed})", field)])

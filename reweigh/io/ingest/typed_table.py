@@ -18,6 +18,7 @@ from reweigh.io.ingest.numbers import (
     holds_numbers,
     number_sql,
     number_styles,
+    plain_sql,
     profiles_of,
     spelled_numbers,
     text_sql,
@@ -396,8 +397,9 @@ class TypedTable:
             elif kind == "number":
                 value = f"coalesce({cell}::DOUBLE, 'nan'::DOUBLE)"
             else:
-                how = *styles[position], field.yes_no, table.false_numbers
-                value = number_sql(f"{cell}::VARCHAR", *how)
+                text, (decimal, currency) = f"{cell}::VARCHAR", styles[position]
+                found.append(f", {plain_sql(text, decimal, table.false_numbers)} AS plain_{slot}")
+                value = number_sql(text, f"plain_{slot}", decimal, currency, field.yes_no)
             values.append(f", {value} AS {slot}")
             if field.with_text and field.numeric:
                 values.append(f", {text_of(cell, kind)} AS {self.text_slot(field.name)}")
