@@ -304,7 +304,18 @@ def test_other_policies_are_refused_by_name(name, message):
     assert message in refusal and "--format onnx" in refusal
 
 
-def test_so_are_a_stochastic_policy_and_an_unknown_dialect(by_number):
+@pytest.mark.parametrize("learner", [TreeLearner(1), SoftmaxLearner()], ids=repr)
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_sql_says_that_it_ignores_the_masks_of_its_log(learner, is_masked, recwarn):
+    x, allowed = np.arange(200) % 5, np.arange(200) < 150
+    table = {"x": x, "action": np.where(allowed & (np.arange(200) % 2 == 0), "a", "b")}
+    table |= {"reward": table["action"] == "a", "propensity": np.where(allowed, 0.5, 1)}
+    table |= {"allowed_a": allowed} if is_masked else {}
+    reweigh.export_policy(learn(reweigh.read_log(table), learner, scores="is"))
+    assert any("knows of no masks" in str(each.message) for each in recwarn) == is_masked
+
+
+def test_a_stochastic_policy_and_an_unknown_dialect_are_refused(by_number):
     with pytest.raises(ValueError, match="is stochastic"):
         reweigh.export_policy(learn(shop_log(), SoftmaxLearner(stochastic=True), scores="is"))
     assert (

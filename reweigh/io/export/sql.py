@@ -44,7 +44,15 @@ def case_expression(policy: LearnedPolicy, dialect: str) -> str:
     ):
         if is_unfit:
             raise ValueError(f"this policy {reason}. It can be exported with --format onnx")
-    return _expression(policy.rule, _SqlWriter(policy, sql))
+    expression = _expression(policy.rule, _SqlWriter(policy, sql))
+    leaves = policy.rule.leaves if isinstance(policy.rule, TreePolicy) else ()
+    if policy.offers_vary or any(leaf.fallbacks for leaf in leaves):
+        warnings.warn(
+            "The policy was learned where some actions were not allowed. The SQL knows of no "
+            "masks, and gives each row's first choice. A model from --format onnx takes a mask.",
+            stacklevel=2,
+        )
+    return expression
 
 
 class _SqlWriter:
@@ -134,13 +142,6 @@ def _expression(rule: object, writer: _SqlWriter) -> str:
 
 @_expression.register
 def _tree(rule: TreePolicy, writer: _SqlWriter) -> str:
-    if any(leaf.fallbacks for leaf in rule.leaves):
-        warnings.warn(
-            "The tree was learned where some actions were not allowed. The SQL knows of no masks, "
-            "and gives each row's first choice.",
-            stacklevel=2,
-        )
-
     def case(node: Node, indent: str) -> str:
         if isinstance(node, Leaf):
             return writer.labels[node.ranking[0]]
