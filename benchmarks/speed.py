@@ -1,11 +1,11 @@
 """reweigh beside its last release and its peers, on the same work and one thread each.
 
-python benchmarks/speed.py [NAME ...] [--release REVISION]
+python benchmarks/speed.py [NAME ...] [--release REVISION] [--repeats N]
 
 A NAME chooses the rows whose names start with it, and --list shows those. The names `start` and
 `growth` add the time of starting up, and how the cost grows. Each side of each row runs in a
 process of its own. Times are CPU time: the least of a few runs after one that pays for any
-compilation, or a single run of long work.
+compilation, or a single run of long work. With --repeats, the fastest process counts.
 """
 
 import argparse
@@ -53,15 +53,17 @@ def shown(timing: Timing) -> str:
     return speed if score is None else f"{speed}, value {score:.4f}"
 
 
-def print_rows(rows: list[Row], release: Path) -> None:
+def print_rows(rows: list[Row], release: Path, repeats: int) -> None:
     print("| Work | Now | Peak MB | Release | Speed-up | Peer | Its speed | Our lead |")
     print("| --- " * 8 + "|")
     for row in rows:
-        now, then = measure(row.ours, HERE), measure(row.ours, release)
+        sides = [(row.ours, HERE), (row.ours, release), *[(row.peer, HERE)] * bool(row.peer)]
+        # In turns, so that a busy spell of the machine does not fall on one side alone.
+        turns = [[measure(*side) for side in sides] for _ in range(repeats)]
+        now, then, *peers = map(min, zip(*turns, strict=True))
         cells = [row.title, shown(now), f"{now.megabytes:.0f}", shown(then)]
         cells += [f"{then.seconds / now.seconds:.1f}×", row.peer_name, "", ""]
-        if row.peer:
-            peer = measure(row.peer, HERE)
+        for peer in peers:
             cells[-2:] = shown(peer), f"{peer.seconds / now.seconds:.3g}×"
         print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -92,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default, all the rows")
     parser.add_argument("--release", default=LAST_RELEASE, help="a git revision, or its folder")
+    parser.add_argument("--repeats", type=int, default=1, help="processes for each side")
     parser.add_argument("--list", action="store_true", help="show the rows' names, and stop")
     options = parser.parse_args()
     known = [*(row.name for row in ROWS), "start", "growth"]
@@ -105,7 +108,7 @@ def main() -> None:
     if rows := [row for row in ROWS if row.name.startswith((*options.names,) or "")]:
         release = unpacked(options.release)
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            print_rows(rows, release)
+            print_rows(rows, release, options.repeats)
     if "start" in options.names:
         print_start()
     if "growth" in options.names:

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +38,6 @@ class Timing(NamedTuple):
     score: float | None
 
 
-@cache
 def measure(prepare: Prepare, tree: Path) -> Timing:
     """In a process of its own, which imports the reweigh that is in `tree`."""
     before, sys.path = sys.path, [str(tree), *sys.path]
