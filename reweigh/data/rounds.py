@@ -214,7 +214,8 @@ def read_blocks(
     block: Callable[[int], Rounds], ends: Sequence[int], start: int, stop: int
 ) -> Rounds:
     """Those rounds, where block i holds the rounds from `ends[i]` to `ends[i + 1]`."""
-    pieces = [*pieces_between(ends, start, stop)] or [(0, 0, 0)]
+    # If there are none, any block shows which arrays there are, and a writer has the last at hand.
+    pieces = [*pieces_between(ends, start, stop)] or [(len(ends) - 2, 0, 0)]
     return join_rounds([block(number).cut(first, last) for number, first, last in pieces])
 
 

@@ -140,8 +140,6 @@ class Checkpoint:
         self._latest = {n: self._latest[n] for n in sorted(self._latest)[-1:]} | {number: rounds}
 
     def _read(self, start: int, stop: int) -> Rounds:
-        if start == stop:  # any block shows which arrays there are, and the last is at hand
-            start = stop = self.rounds
         rounds = read_blocks(self._block, self._ends, start, stop)
         if self._masked and rounds.masks is None:
             shape = (rounds.size, len(self.header.action_labels))

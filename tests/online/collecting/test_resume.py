@@ -16,7 +16,7 @@ from stubs import Interrupt
 import reweigh
 from reweigh.agents import EpsilonGreedy, ThompsonSampling
 from reweigh.io.duck import connect
-from reweigh.io.stored import log_file
+from reweigh.io.stored import checkpoint, log_file
 
 
 class Failing(gym.Wrapper):
@@ -197,6 +197,17 @@ def test_a_resumed_run_writes_only_the_pieces_that_it_lacks(harm, tmp_path, monk
     assert len(others) >= 4
     assert len(written) == 10 - len(others) - (harm is None)
     assert out.read_bytes() == unbroken
+
+
+def test_a_run_encodes_its_rounds_without_reading_them_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("reweigh.online.collecting.recorder._CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(log_file, "_CELLS_AT_ONCE", 100 * 20)
+    reads, read = [], checkpoint.read_archive
+    monkeypatch.setattr(checkpoint, "read_archive", lambda *a: reads.append(a[0].name) or read(*a))
+    run = partial(reweigh.collect, gym.make("reweigh/Linear-v0"), rounds=950)
+    log = run(EpsilonGreedy(5), out=tmp_path / "log.parquet", callbacks=[Interrupt(130, 10_000)])
+    assert reads == []
+    assert_same_log(log, run(EpsilonGreedy(5)))
 
 
 def test_pieces_are_written_again_when_a_column_appears(tmp_path, monkeypatch):
