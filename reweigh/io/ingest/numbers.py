@@ -41,6 +41,8 @@ _GROUPED = {
     )
     for mark, group, lakhs in ((".", ",", r"|[1-9]\d?(,\d\d)+,\d{3}"), (",", ".", ""))
 }
+_SURE_POINT = re.compile(r"\.(?!\d{3}$)|^[-+]?0?\.|\d{4}\.", re.MULTILINE)  # unlike 1.234
+_PADDED = re.compile(r"\.\d\d0")
 _SAMPLE_CELLS, _ROWS_ALONG = 200_000, 2048
 _TEXTUAL = ("cell", "string", "value")
 _CURRENCY = re.compile(f"[{_CURRENCIES}]")
@@ -119,6 +121,7 @@ class _Spellings:
     numbers: Counter[str] = field(default_factory=Counter)
     votes: Counter[str] = field(default_factory=Counter)  # cells that need one decimal mark
     ambiguous: list[str] = field(default_factory=list)  # such as 1,234
+    has_whole: bool = False  # a number but 0 with no mark, as 850 is beside 1.570
     currency: str = ""
 
     @property
@@ -139,6 +142,8 @@ class Profile:
         cells = set(filter(None, self.cells)).difference(*_COMMON_WORDS.values())
         text = "\n" + "\n".join(cells).replace(" ", "")
         if not text.isascii() or "_" in text or "\t" in text or re.search(r"\n0\d", text):
+            return False
+        if "." in text and not _SURE_POINT.search(text):
             return False
         try:
             return math.inf not in map(abs, map(float, cells))
@@ -171,6 +176,8 @@ class Profile:
                 found.votes["." if by_point else ","] += repeats
             elif by_point and point != comma:
                 found.ambiguous.append(cell)
+            elif by_point and point:
+                found.has_whole = True
             if cell != bare and (by_point or by_comma) and not found.currency:
                 found.currency = _CURRENCY.findall(cell)[0]
         return found
@@ -226,7 +233,9 @@ def _decimal_mark(
     line = profiles[position].lines[profiles[position].cells.index(profile.ambiguous[0])]
     place = table.place(line, table.names[position])
     marks = {other.mark for other in others if other.mark is not None}
-    if not marks and "," not in text:
+    # A program that pads its decimals with zeros gives some to whole numbers too.
+    is_grouped = profile.has_whole and any(map(_PADDED.search, profile.ambiguous))
+    if not marks and "," not in text and not is_grouped:
         return "."
     if len(marks) != 1:
         raise ValueError(

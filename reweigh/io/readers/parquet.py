@@ -40,12 +40,16 @@ def parquet_files(folder: Path) -> list[Path]:
             f"{folder} is a Delta, Hudi or Iceberg table, whose files include rows that were "
             "deleted or replaced. Export it as plain Parquet, or pass it as a data frame"
         )
-    files = [
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and all(part[0] not in "_." or "=" in part for part in path.relative_to(folder).parts)
-    ]
+    files = []
+    for path in filter(Path.is_file, folder.rglob("*")):
+        hidden = [p for p in path.relative_to(folder).parts if p[0] in "_." and "=" not in p]
+        if not hidden:
+            files.append(path)
+        elif hidden == [path.name] and path.match("_*.parquet"):
+            raise ValueError(
+                f"{path} may be a part of the table, or may have been set aside by its leading "
+                "underscore. Rename it, or move it out of the folder"
+            )
     if not files or (others := [path.name for path in files if not is_parquet(path)]):
         found = f"also holds {listed(others, 3)}" if files else "is empty"
         raise ValueError(

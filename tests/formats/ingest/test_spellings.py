@@ -103,6 +103,12 @@ def test_numbers_as_people_write_them(written, cells, values):
     assert read_log(written(with_rewards(*cells))).rewards.tolist() == values
 
 
+@pytest.mark.parametrize("cells", [("1.570", "0", "12.000"), ("1.571", "850")])
+def test_three_decimals_need_no_option_where_a_program_could_have_written_them(written, cells):
+    log = read_log(written(with_rewards(*cells, propensity="1")))
+    assert log.rewards.tolist() == [*map(float, cells)]
+
+
 def test_other_columns_settle_a_thousands_separator_and_it_is_said(written):
     log = read_log(written(with_rewards("1.234", "12", propensity="0,5")))
     assert log.rewards.tolist() == [1234, 12]
@@ -115,6 +121,8 @@ def test_other_columns_settle_a_thousands_separator_and_it_is_said(written):
         (with_rewards("1,234", "2", propensity="1"), ",", 1.234),
         (with_rewards("1,234", "2", propensity="1"), ".", 1234),
         (with_rewards("1,234", "2,345", "12,34"), None, None),
+        (with_rewards("1.570", "850", "0", propensity="1"), ",", 1570),
+        (with_rewards("1.570 €", "850 €", propensity="1"), ".", 1.57),
     ],
 )
 def test_an_ambiguous_number_is_not_guessed(written, text, decimal, first):

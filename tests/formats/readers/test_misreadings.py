@@ -255,6 +255,17 @@ def test_a_partitioned_folder_is_one_log(tmp_path):
         assert log.rewards.tolist() == [1, 0, 0, 1]
 
 
+def test_a_folder_passes_over_only_what_is_surely_no_data(tmp_path):
+    frame = pd.DataFrame({"action": [0, 1], "reward": [1, 0], "propensity": 0.5})
+    (tmp_path / "_temporary").mkdir()
+    for name in ("part-0.parquet", "._part-0.parquet", "_metadata", "_temporary/part-1.parquet"):
+        frame.to_parquet(tmp_path / name)
+    assert len(read_log(tmp_path)) == 2
+    frame.to_parquet(tmp_path / "_part-1.parquet")
+    with pytest.raises(ValueError, match="_part-1.parquet may be a part of the table"):
+        read_log(tmp_path)
+
+
 def test_parquet_from_pandas_reads_as_the_frame_does(tmp_path):
     table = frame().set_index(pd.Index([5, 9, 2, 4], name="customer"))
     table.to_parquet(tmp_path / "log.parquet")
