@@ -153,6 +153,8 @@ def policy_named(name: str, trust: Sequence[str]) -> AnyPolicy:
     is_code = factory.isidentifier() and module.replace(".", "").isidentifier()
     if is_code and not Path(name).exists():
         return make(name, None)
+    if not (Path(name).suffix or Path(name).exists()):
+        raise ValueError(f"there is no policy file {name}. For an action, write {CONSTANT}{name}")
     return reweigh.load_policy(name, trusted=trust)
 
 

@@ -140,6 +140,7 @@ def test_a_champion_that_knows_every_customer_can_be_replaced():
         (f"{NIGHTLY} --report champion.rwp", "two outputs"),
         (f"{LEARN} --baseline log.parquet --out log.parquet --require better", "also an input"),
         (f"{LEARN} --baseline absent.rwp --out champion.rwp --require better", "absent.rwp"),
+        (f"{LEARN} --baseline control", "For an action, write constant:control"),
         (f"{NIGHTLY} --holdout 0", "--holdout 0 gives none"),
         (f"{NIGHTLY} --require worse", "cannot be 'worse'"),
         (NIGHTLY, "the baseline learned from the held-out rounds"),
