@@ -85,6 +85,53 @@ def both_logs(arrays: Arrays) -> list[reweigh.BanditLog]:
     return [full, reweigh.BanditLog(*shared, propensities=chosen, n_actions=full.n_actions)]
 
 
+def visits(
+    seed: int,
+    returns: tuple[float, ...] = (1.0, 1.0),
+    spends: tuple[float, ...] = (10.0, 10.0),
+    customers: int = 1500,
+    ramp: bool = False,
+    lost: float = 0.0,
+) -> reweigh.BanditLog:
+    """A test with a row for each visit. Each arm has its mean of later visits, and of a sale."""
+    rng, arms = np.random.default_rng(seed), len(returns)
+    late = (np.arange(customers) >= customers // 2) & ramp  # they have had less time to return
+    chances = np.full((customers, arms), 1 / arms)
+    chances[ramp & ~late] = np.r_[0.9, np.full(arms - 1, 0.1 / (arms - 1))]
+    own = (rng.random((customers, 1)) > chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
+    keenness = rng.lognormal(-0.5, 1, customers) * np.where(late, 0.3, 1)
+    who = np.repeat(np.arange(customers), 1 + rng.poisson(np.take(returns, own) * keenness))
+    actions = own[who]
+    rewards = (rng.random(len(who)) < 0.5) * rng.gamma(2, np.take(spends, actions)).round()
+    kept = (actions == 0) | (rewards > 0) | (rng.random(len(who)) >= lost)
+    table = {"action": actions, "reward": rewards, "propensity": chances[who, actions], "who": who}
+    return reweigh.read_log({name: cells[kept] for name, cells in table.items()}, unit="who")
+
+
+TESTS: dict[str, dict[str, Any]] = {
+    "clean": {},
+    "clean: 100 customers": {"customers": 100},
+    "clean: few return": {"returns": (0.02, 0.02)},
+    "clean: a ramp": {"ramp": True},
+    "clean: 20 arms": {"returns": (1.0,) * 20, "spends": (10.0,) * 20},
+    "a fifth of one arm's rows with no sale are lost": {
+        "returns": (0.0, 0.0),
+        "customers": 10_000,
+        "lost": 0.2,
+    },
+    "3 visits for 2, at 15% less a visit": {"returns": (1.0, 2.0), "spends": (10.0, 8.5)},
+}
+
+
+def print_tests(repeats: int) -> None:
+    codes = ["probability_mismatch", "uneven_returns", "totals_row"]
+    print("\n| A/B test | " + " | ".join(codes) + " |\n" + "| --- " * 4 + "|")
+    for name, settings in TESTS.items():
+        found = [{f.code for f in check(visits(n, **settings)).findings} for n in range(repeats)]
+        cells = (f"{100 * np.mean([code in each for each in found]):.3g}" for code in codes)
+        print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=200)
@@ -106,6 +153,7 @@ def main() -> None:
                 alarms[:, kind] += [bool(codes & wanted) for wanted in (*ALARMS.values(), codes)]
         cells = (f"{full:.3g} / {chosen:.3g}" for full, chosen in 100 * alarms / options.repeats)
         print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
+    print_tests(options.repeats)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from reweigh.evaluation._predictor import RewardPredictor
 from reweigh.evaluation.diagnostics import _calibration as calibration
 from reweigh.evaluation.diagnostics import _features as features
 from reweigh.evaluation.diagnostics import _overlap as overlap
+from reweigh.evaluation.diagnostics._counts import ReturnTally, on_broken_split, on_totals
 from reweigh.evaluation.diagnostics._dependence import (
     CopyTally,
     OrderTally,
@@ -104,13 +105,14 @@ class AuditTally:
         self.overlap = overlap.OverlapTally(log) if header_of(log).estimated else None
         self.calibration = calibration.CalibrationTally(log.n_actions)
         self.order, self.copies = OrderTally(log.n_actions), copies
-        self.sample = SampleTally(log, draws)
+        self.sample, self.returns = SampleTally(log, draws), ReturnTally(log)
         self.drift = DriftTally(log) if drift else None
         self.lowest, self.highest = math.inf, -math.inf
         self._rounds, self.mean = len(log), 0.0
 
     def add(self, block: BanditLog, independent: Iterable[DrawnRounds]) -> None:
         self.copies.add(block)
+        self.returns.add(block)
         if self.overlap:
             self.overlap.add(block)
         self.lowest = min(self.lowest, float(block.rewards.min()))
@@ -127,6 +129,7 @@ class AuditTally:
     def merge(self, later: Self) -> None:
         self.sample.merge(later.sample)
         self.copies.merge(later.copies)
+        self.returns.merge(later.returns)
         self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
         self.mean += later.mean
         self.order.merge(later.order)
@@ -230,6 +233,8 @@ class Audit:
         self.outcomes = (*self.outcomes, *self._realised)
         self.findings += [*copied, *features.leak_findings(log, self.outcomes)]
         self.findings += [on_slots()] * slots_interact(log)
+        self.findings += tally.returns.result(log, self._alpha)
+        self.findings += on_totals(log, max(tally.highest, -tally.lowest), tally.mean)
         if tally.lowest == tally.highest and len(log) > 1:
             self.findings.append(_on_constant_reward(tally.lowest))
         self.findings += on_heavy_tail(self.sample.rounds.rewards)
@@ -329,6 +334,8 @@ class Audit:
             yield calibration.on_mismatch(log, self.evidence, bets.plays)
         elif shortfall:
             yield calibration.on_shortfall(log)
+        elif broken := on_broken_split(log, self.sample, bets.plays, self._alpha):
+            yield broken
         elif dependent := dependent + self._dependent_action_features():
             guessed = tuple(name for name in guessed if name not in [d.name for d in dependent])
             self.outcomes = (*(each.name for each in dependent), *guessed)

@@ -5,6 +5,11 @@ from fractions import Fraction
 
 from reweigh._support.labels import as_amounts, as_names
 
+SPLIT_ADVICE = (
+    "Rows that were lost from one action would bias the result, so look for those first. If whole "
+    "customers were assigned, name them in --unit. If the split changed or was another, use "
+    "--propensity shares"
+)
 _ROUNDING = 0.0051  # for each action, as of 0.33 for a third
 
 

@@ -16,7 +16,7 @@ from reweigh._support.validation import require_cells
 from reweigh.data.log import BanditLog, derived_log, header_of, rounds_of, with_header
 from reweigh.data.rounds import Rounds
 from reweigh.data.units import find_recurrence, unit_hashes, with_unit
-from reweigh.io.ingest.assignment import OwnShares, StatedSplit
+from reweigh.io.ingest.assignment import SPLIT_ADVICE, OwnShares, StatedSplit
 from reweigh.io.ingest.clues import DATES, LIKE_DATES, with_clues_settled
 from reweigh.io.ingest.counts import row_counts
 from reweigh.io.ingest.ramps import SplitHistory, Tosses, log_likelihood
@@ -75,9 +75,7 @@ class _Experiment:
         if found:
             raise ValueError(
                 f"the stated split is {self._shown(stated)}, but the {self._counted} were split "
-                f"otherwise, beyond chance: {found}. Rows that were lost from one action would "
-                "bias the result, so look for those first. If whole customers were assigned, name "
-                "them in --unit. If the split changed or was another, use --propensity shares"
+                f"otherwise, beyond chance: {found}. {SPLIT_ADVICE}"
             )
         return _with_chances(log, chances, cells[self._draw_of])
 
