@@ -12,7 +12,7 @@ from reweigh.data.views import without_features
 
 _LEAST_PROPENSITY = 1e-100  # so that the powers of its weight stay finite
 _MAX_SLOTS = 100
-_LEARNED_ROUNDS, _LEARNED_CELLS = (300_000, 800_000), 24_000_000
+_LEARNED_ROUNDS, _LEARNED_CELLS = (300_000, 500_000), 24_000_000
 
 
 def require_workable(block: BanditLog, stated: tuple[float, float] | None = None) -> None:

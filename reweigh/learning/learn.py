@@ -70,7 +70,7 @@ def learn(
         time_limit: Seconds, after which the default learner or a `TorchLearner` returns the best
             that it has found. Another runs to its end, and a warning says if that took longer.
         max_rounds: Of a longer log, it learns from a random sample of so many, with a warning, and
-            the whole log counts as seen. By default 800,000, or from 300,000 if they are wide.
+            the whole log counts as seen. By default 500,000, or from 300,000 if they are wide.
         seed: The seed of every random draw.
         callbacks: Told of the start, of each candidate or epoch, and of the end.
 

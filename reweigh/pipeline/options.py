@@ -189,7 +189,7 @@ OPTIONS = {
         Step.LEARN, "Return the best policy found by then.", "SECONDS", kind=float
     ),
     "max_rounds": Option(
-        Step.LEARN, "Learn from a sample of so many rounds; by default up to 800,000.", kind=int
+        Step.LEARN, "Learn from a sample of so many rounds; by default up to 500,000.", kind=int
     ),
     "holdout": Option(
         Step.HOLD_OUT,
